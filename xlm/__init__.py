@@ -1,0 +1,80 @@
+"""Causal, masked and translation language models, pretrained from raw text."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from xlm.errors import (
+    CheckpointError,
+    DataError,
+    OptionError,
+    StorageError,
+    TrainingError,
+    XLMError,
+    XLMWarning,
+)
+
+if TYPE_CHECKING:
+    from xlm.data.iterators import BPTTIterator, BucketIterator
+    from xlm.inference.filling import Candidate, Filled
+    from xlm.model import Model, Score, load
+    from xlm.nn.loss import Loss
+    from xlm.tasks import get_model
+    from xlm.tasks.base import Task
+    from xlm.tasks.batch import Batch
+    from xlm.tasks.causal import CausalLM
+    from xlm.tasks.masked import MaskedLM
+    from xlm.tasks.translation import TranslationLM
+    from xlm.text.tokenizer import Tokenizer
+    from xlm.training.trainer import Trainer, train
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BPTTIterator",
+    "Batch",
+    "BucketIterator",
+    "Candidate",
+    "CausalLM",
+    "CheckpointError",
+    "DataError",
+    "Filled",
+    "Loss",
+    "MaskedLM",
+    "Model",
+    "OptionError",
+    "Score",
+    "StorageError",
+    "Task",
+    "Tokenizer",
+    "Trainer",
+    "TrainingError",
+    "TranslationLM",
+    "XLMError",
+    "XLMWarning",
+    "get_model",
+    "load",
+    "train",
+]
+
+# Imported on first use, so that `--help` answers without torch.
+_LAZY = {
+    "data.iterators": ("BPTTIterator", "BucketIterator"),
+    "inference.filling": ("Candidate", "Filled"),
+    "model": ("Model", "Score", "load"),
+    "nn.loss": ("Loss",),
+    "tasks": ("CausalLM", "MaskedLM", "Task", "TranslationLM", "get_model"),
+    "tasks.batch": ("Batch",),
+    "text.tokenizer": ("Tokenizer",),
+    "training.trainer": ("Trainer", "train"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(importlib.import_module(f"xlm.{module}"), name)
+    raise AttributeError(f"module 'xlm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

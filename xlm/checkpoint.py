@@ -1,0 +1,181 @@
+"""The checkpoint format, and finding and opening checkpoints without running code from them."""
+
+import dataclasses
+import hashlib
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xlm.config import TrainOptions
+from xlm.config.layers import refuse_unnamed_code
+from xlm.data.languages import Languages
+from xlm.errors import CheckpointError, OptionError
+from xlm.nn.transformer import TransformerConfig
+from xlm.tasks.network import Network
+from xlm.text.field import parse_field
+from xlm.text.splitters import Subwords
+from xlm.text.tokenizer import Tokenizer
+
+FORMAT = 1
+BEST, LAST = "checkpoint_best.pt", "checkpoint_last.pt"
+_ZIP = b"PK\x03\x04"
+_KEYS = {"epoch", "iteration", "best_loss", "args", "weights", "model", "tokenizer", "languages"}
+
+
+def periodic_checkpoints(folder: Path) -> list[Path]:
+    """The files checkpoint_N.pt, oldest first."""
+    matches = (re.fullmatch(r"checkpoint_(\d+)\.pt", path.name) for path in folder.glob("*.pt"))
+    return [folder / m[0] for m in sorted(filter(None, matches), key=lambda m: int(m[1]))]
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    named = [folder / name for name in (BEST, LAST) if (folder / name).is_file()]
+    return periodic_checkpoints(folder) + named
+
+
+def describe_network(network: Network) -> dict[str, Any]:
+    """The part of a checkpoint that `generate` needs."""
+    return {
+        "format": FORMAT,
+        "args": network.options.to_dict(),
+        "model": dataclasses.asdict(network.transformer.config),
+        "weights": {name: tensor.cpu() for name, tensor in network.weights().items()},
+        "tokenizer": network.tokenizer.to_state(),
+        "vocabulary_digest": _vocabulary_digest(network.tokenizer),
+        "languages": network.languages.to_state(),
+    }
+
+
+def _vocabulary_digest(tokenizer: Tokenizer) -> str:
+    return hashlib.sha256(json.dumps(tokenizer.tokens).encode()).hexdigest()
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.state: dict[str, Any] = _read(path)
+
+    @classmethod
+    def find(cls, name: str | Path, *, latest: bool = False) -> "Checkpoint":
+        """Open a file, or a run folder's best checkpoint (its `latest` one, for resuming)."""
+        path = Path(name).expanduser()
+        if not path.exists():
+            raise CheckpointError(
+                f"{name}: no such checkpoint or run folder. Check the path, or train a model first "
+                "with `xlm train`."
+            )
+        if not path.is_dir():
+            return cls(path)
+        for preferred in (LAST,) if latest else (BEST, LAST):
+            if (path / preferred).is_file():
+                return cls(path / preferred)
+        if not checkpoints_in(path):
+            raise CheckpointError(f"{name} holds no checkpoint. Name a run's --savedir, or a file.")
+        return max(map(cls, checkpoints_in(path)), key=lambda found: found.state["iteration"])
+
+    @contextmanager
+    def unpacking(self) -> Iterator[None]:
+        """Report a checkpoint whose parts are missing or do not fit together."""
+        try:
+            yield
+        except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise CheckpointError(f"{self.path} is damaged: {reason}. Use another.") from error
+
+    @cached_property
+    def options(self) -> TrainOptions:
+        try:
+            with self.unpacking():
+                return TrainOptions.of(self.state["args"])
+        except OptionError as error:
+            raise CheckpointError(
+                f"{self.path} has settings that this xlm cannot use: {error} Try upgrading xlm."
+            ) from None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        with self.unpacking():
+            tokenizer = Tokenizer.from_state(self.state["tokenizer"])
+            if _vocabulary_digest(tokenizer) != self.state["vocabulary_digest"]:
+                raise ValueError("its vocabulary is not the one that its weights were trained with")
+            return tokenizer
+
+    @cached_property
+    def languages(self) -> Languages:
+        with self.unpacking():
+            return Languages.from_state(self.state["languages"])
+
+    def network(self, task: str | None = None) -> Network:
+        """The trained model. `task` repeats the checkpoint's, to allow importing a custom one."""
+        if task is None:
+            refuse_unnamed_code(self.options.task, str(self.path))
+        elif task != self.options.task:
+            raise OptionError(f"{self.path} was trained with --task {self.options.task}.")
+        with self.unpacking(), torch.random.fork_rng(devices=[]):
+            config = TransformerConfig(**self.state["model"])
+            network = Network(self.options, config, self.tokenizer, self.languages)
+            network.load_weights(self.state["weights"])
+        return network
+
+
+def _read(path: Path) -> dict[str, Any]:
+    foreign = CheckpointError(
+        f"{path} is not an xlm checkpoint. Name a checkpoint_*.pt that `xlm train` wrote."
+    )
+    cut_short = CheckpointError(
+        f"{path} is cut short or damaged. Copy it again, or use another checkpoint of that run."
+    )
+    try:
+        with path.open("rb") as file:
+            if not _ZIP.startswith(file.read(4)):
+                raise foreign
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}.") from None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            damaged = archive.testzip()  # torch does not check the sums that it writes
+    except Exception as error:
+        raise cut_short from error
+    if damaged:
+        raise cut_short
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a pickle can fail in any way
+        raise foreign from error
+    if not isinstance(state, dict) or not isinstance(state.get("format"), int):
+        raise foreign
+    if state["format"] > FORMAT:
+        raise CheckpointError(
+            f"{path} has the newer format {state['format']}, and this xlm reads up to {FORMAT}. "
+            "Upgrade xlm."
+        )
+    if not state.keys() >= _KEYS:
+        raise foreign
+    return state
+
+
+def load_vocabulary(name: str) -> tuple[Tokenizer, list[int]]:
+    """The tokenizer of a checkpoint, text.field or sentencepiece model, and any token counts."""
+    path = Path(name).expanduser()
+    try:
+        if path.is_dir() or zipfile.is_zipfile(path) or path.suffix == ".pt":
+            checkpoint = Checkpoint.find(path)
+            counts = checkpoint.languages.counts
+            return checkpoint.tokenizer, [] if counts is None else counts.sum(0).tolist()
+        data = path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot read the vocabulary {name}: {error.strerror}. Name a sentencepiece model, "
+            "a text.field or a checkpoint; a new one is bpe, unigram, word or char."
+        ) from None
+    try:
+        return parse_field(data) if data.startswith(b"\x80") else (Tokenizer(Subwords(data)), [])
+    except ValueError as error:
+        raise CheckpointError(f"cannot use the vocabulary {name}: {error}.") from None

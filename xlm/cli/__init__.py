@@ -1,0 +1,48 @@
+"""The `xlm` command. Nothing here imports torch until a command runs."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from xlm import __version__
+from xlm.cli import generate, train, vocab
+from xlm.cli.console import reporting
+from xlm.cli.parser import Parser
+from xlm.errors import XLMError
+
+_COMMANDS = {"train": train, "generate": generate, "vocab": vocab}
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="xlm", description="Pretrain language models on raw text, and use them.")
+    parser.add_argument("--version", action="version", version=f"xlm {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
+        module.add_arguments(command)
+        command.set_defaults(command=module.run, parser=command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # results are UTF-8 in any locale
+    try:
+        namespace, unknown = build_parser().parse_known_args(argv)
+        arguments = vars(namespace)
+        command, parser = arguments.pop("command"), arguments.pop("parser")
+        parser.refuse(unknown)
+        with reporting():
+            status: int = command(arguments)
+        sys.stdout.flush()
+        return status
+    except XLMError as error:
+        print(f"xlm: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nxlm: interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `xlm generate … | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

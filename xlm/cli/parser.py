@@ -1,0 +1,53 @@
+"""Turning declared options into flags."""
+
+import argparse
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+from xlm.config.fields import Option, Options, did_you_mean, flag
+from xlm.errors import OptionError
+
+_METAVARS = {int: "N", float: "X", str: "TEXT"}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation that works today would break when a longer flag is added.
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message}. See `{self.prog} --help`.")
+
+    def refuse(self, unknown: Sequence[str]) -> None:
+        if unknown:
+            hint = did_you_mean(unknown[0].partition("=")[0], self._option_string_actions)
+            raise OptionError(f"unknown argument {unknown[0]}.{hint} See `{self.prog} --help`.")
+
+    def add_options(self, options: type[Options], only: Collection[str] | None = None) -> None:
+        """Flags that are not given stay out of the result, for a preset or checkpoint to fill."""
+        groups: dict[str, Any] = {}
+        for name, option in options.declared().items():
+            if only is None or name in only:
+                if option.group not in groups:
+                    groups[option.group] = self.add_argument_group(option.group)
+                groups[option.group].add_argument(
+                    flag(name),
+                    default=argparse.SUPPRESS,
+                    help=help_text(option).replace("%", "%%"),
+                    **_value_settings(option),
+                )
+
+
+def help_text(option: Option) -> str:
+    if option.default is None or option.default == ():
+        return option.help
+    default = {True: "on", False: "off"}[option.default] if option.kind is bool else option.default
+    return f"{option.help} (default: {default})"
+
+
+def _value_settings(option: Option) -> dict[str, Any]:
+    if option.kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    choices = "{" + ",".join(option.choices) + "}" if option.choices else None
+    settings = {"type": option.kind, "metavar": option.metavar or choices or _METAVARS[option.kind]}
+    return settings | {"nargs": "+", "action": "extend"} if option.many else settings

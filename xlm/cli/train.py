@@ -1,0 +1,83 @@
+"""`xlm train`."""
+
+import ctypes
+import logging
+import os
+import platform
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from xlm.cli.parser import Parser
+from xlm.config import TrainOptions
+
+SUMMARY = "Pretrain a model on raw text, or resume a run."
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s [--task TASK] [--train DATA ...] [options]"
+    parser.add_options(TrainOptions)
+
+
+def run(flags: dict[str, Any]) -> int:
+    TrainOptions.convert(flags)  # a wrong value need not wait for torch to load
+    from xlm.training.trainer import Trainer
+
+    _keep_freed_memory()
+    trainer = Trainer(**flags)
+    with _stopping_gently(trainer.request_stop) as received:
+        model = trainer.run()
+    if not trainer.finished:
+        command = [*_launcher(), "--re-training", str(model.path.parent)]
+        if ":" in flags.get("task", ""):
+            command += ["--task", flags["task"]]
+        log.info("Resume with: %s", shlex.join(command))
+    return 128 + received[0] if received and not trainer.finished else 0
+
+
+def _launcher() -> list[str]:
+    script = Path(sys.argv[0])
+    if script.name == "train.py":
+        return ["python", str(script)]
+    return ["python", "-m", "xlm", "train"] if script.suffix == ".py" else ["xlm", "train"]
+
+
+@contextmanager
+def _stopping_gently(request_stop: Callable[[], None]) -> Iterator[list[int]]:
+    """A signal ends the run after its update, and a second Ctrl-C at once. Yields the signals."""
+    received: list[int] = []
+
+    def handle(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        request_stop()
+        with suppress(OSError):  # not through a stream, which the signal may have interrupted
+            os.write(2, b"\nSaving after this update. Ctrl-C again stops at once.\n")
+
+    numbers = [getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    # Under nohup, a hang-up is meant to be ignored.
+    if numbers[2] is None or signal.getsignal(numbers[2]) == signal.SIG_IGN:
+        numbers.pop()
+    earlier = {number: signal.signal(number, handle) for number in numbers if number}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, and each update then faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -1,0 +1,105 @@
+"""`xlm vocab`."""
+
+import argparse
+import json
+import tempfile
+from typing import TYPE_CHECKING, Any
+
+from xlm.cli.parser import Parser
+from xlm.config import TrainOptions
+
+if TYPE_CHECKING:
+    from xlm.text.tokenizer import Tokenizer
+
+SUMMARY = "Inspect a vocabulary, and how well it suits a text."
+
+_SHOWN = 15
+_FIGURES = {
+    "words": ",",
+    "tokens": ",",
+    "types": ",",
+    "tokens_per_word": ".2f",
+    "unknown_rate": ".2%",
+    "byte_fallback_rate": ".2%",
+}
+
+
+def add_arguments(parser: Parser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CKPT", nargs="?", default="./checkpoints",
+        help="a checkpoint, run folder, text.field or sentencepiece model "
+        "(default: %(default)s)")  # fmt: skip
+    add(
+        "--text", action="append", default=[], help="show how this sentence splits; may be repeated"
+    )
+    add("--data", nargs="+", action="extend", default=[], metavar="DATA",
+        help="measure the vocabulary on this text, named as for --train")  # fmt: skip
+    add("--json", action=argparse.BooleanOptionalAction, default=False,
+        help="print one flat JSON object (default: off)")  # fmt: skip
+    parser.add_options(TrainOptions, only=("columns", "encoding"))
+
+
+def run(flags: dict[str, Any]) -> int:
+    reading = TrainOptions.of({name: flags.get(name) for name in ("columns", "encoding")})
+    from xlm.checkpoint import load_vocabulary
+    from xlm.text.tokenizer import checked
+
+    tokenizer, counts = load_vocabulary(flags["checkpoint"])
+    controls = sorted(tokenizer.controls.values())
+    report: dict[str, Any] = {
+        "size": len(tokenizer),
+        "kind": tokenizer.splitter.kind,
+        "special_tokens": [tokenizer.tokens[i] for i in controls],
+    }
+    if counts:
+        seen = [(tokenizer.tokens[i], n) for i, n in enumerate(counts) if n and i not in controls]
+        seen.sort(key=lambda entry: -entry[1])
+        report["unused"] = len(tokenizer) - len(controls) - len(seen)
+        report |= {"commonest": seen[:_SHOWN], "rarest": seen[::-1][:_SHOWN]}
+    if flags["text"]:
+        report["ids"] = [tokenizer.encode(checked(text)) for text in flags["text"]]
+        report["tokens"] = [[tokenizer.tokens[i] for i in ids] for ids in report["ids"]]
+    if flags["data"]:
+        report |= _measure(tokenizer, flags["data"], reading)
+    print(json.dumps(report, ensure_ascii=False) if flags["json"] else _readable(report))
+    return 0
+
+
+def _measure(tokenizer: "Tokenizer", specs: list[str], options: TrainOptions) -> dict[str, Any]:
+    from xlm.data.cache import Cache
+    from xlm.data.sources import ReadOptions, find_sources, map_paths
+    from xlm.evaluation.vocabulary import usage_by_language
+
+    reading = ReadOptions(columns=options.columns, encoding=options.encoding)
+    with tempfile.TemporaryDirectory() as scratch:
+        specs = [map_paths(spec, Cache(scratch).keep_pipe) for spec in specs]
+        return usage_by_language(tokenizer, find_sources(specs, reading, pairs=False))
+
+
+def _readable(report: dict[str, Any]) -> str:
+    from xlm.text.tokenizer import on_one_line
+
+    rows = [
+        ("Size", f"{report['size']:,} types, {report['kind']}"),
+        ("Special", " ".join(report["special_tokens"])),
+    ]
+    if "unused" in report:
+        for name in ("commonest", "rarest"):
+            rows.append((name.title(), "  ".join(f"{token} {n:,}" for token, n in report[name])))
+        rows.append(("Unused", f"{report['unused']:,} types do not occur in the training text"))
+    for tokens, ids in zip(report.get("tokens", ()), report.get("ids", ()), strict=True):
+        rows += [("Tokens", " ".join(tokens)), ("Ids", " ".join(map(str, ids)))]
+    lines = [f"{title:10} {on_one_line(text)}" for title, text in rows]
+
+    scores = [(*name.split("/")[1:], value) for name, value in report.items() if "/" in name]
+    if languages := [name for name, metric, _ in scores if metric == "words"]:
+        lines += ["", " " * 20 + "".join(f"{language:>12}" for language in languages)]
+        for metric, style in _FIGURES.items():
+            cells = (f"{report[f'vocab/{language}/{metric}']:>12{style}}" for language in languages)
+            lines.append(f"{metric.replace('_', ' '):20}" + "".join(cells))
+    lines += [
+        f"{name} overlap: {value:.1%} of the types that either uses"
+        for name, metric, value in scores
+        if metric == "overlap"
+    ]
+    return "\n".join(lines)

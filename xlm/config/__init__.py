@@ -1,0 +1,7 @@
+"""Options: each is defined once, and gives a flag, a keyword, a TOML key and its help."""
+
+from xlm.config.fields import flag
+from xlm.config.generate import GenerateOptions
+from xlm.config.train import TrainOptions
+
+__all__ = ["GenerateOptions", "TrainOptions", "flag"]

@@ -1,0 +1,98 @@
+"""How defaults, a preset, a checkpoint's settings and the user's flags make one set of options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from xlm.config.fields import flag
+from xlm.config.presets import read_preset
+from xlm.config.train import BUDGETS, DEFAULT_EPOCHS, TOKENIZER_KINDS, TrainOptions
+from xlm.errors import OptionError
+
+Values = Mapping[str, Any]
+
+# What --init takes from its checkpoint: first what cannot differ, then what may.
+_SHAPE = ("embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
+_INHERITED = ("bptt_len", "lines", "dropout", "attention_dropout", "activation_dropout")
+
+
+def with_preset(flags: Values) -> dict[str, Any]:
+    """The user's flags laid over the preset that they name."""
+    if "preset" not in flags:
+        return dict(flags)
+    preset = read_preset(flags["preset"])
+    if "task" not in flags:
+        refuse_unnamed_code(preset.get("task", ""), f"preset {flags['preset']}")
+    if "batch_size" in flags or "batch_tokens" in flags:
+        preset.pop("batch_size", None)
+        preset.pop("batch_tokens", None)
+    if _wants_words(flags) and not _wants_words(preset):
+        preset.pop("vocab_size", None)  # a size meant for subwords
+    return {**preset, **flags}
+
+
+def for_new_run(flags: Values, init: Values | None = None) -> TrainOptions:
+    """`init` holds the options of the checkpoint that --init names."""
+    values = with_preset(flags)
+    if not values.get("train") and "preset" not in flags and init is None:
+        values = with_preset({**flags, "preset": "tiny"})
+    if init is not None:
+        _refuse_changes(values, init, _SHAPE, "with --init")
+        values = {**{name: init[name] for name in _SHAPE + _INHERITED}, **values}
+    if _wants_words(values):
+        values.setdefault("vocab_size", 0)
+    if not any(name in values for name in BUDGETS):
+        values["max_epoch"] = DEFAULT_EPOCHS
+    return TrainOptions.of(values)
+
+
+def for_resume(flags: Values, saved: Values, spent: list[str]) -> TrainOptions:
+    """`spent` names the budgets that the run has used up: a new budget lifts them."""
+    declared = TrainOptions.declared()
+    saved = TrainOptions.of({k: v for k, v in saved.items() if not declared[k].once}).to_dict()
+    values = with_preset(flags)
+    if flags.get("preset") == saved["preset"]:
+        # The same preset has been applied already, and flags may have overridden it then.
+        values = {k: v for k, v in values.items() if k in flags or not declared[k].fixed}
+    in_effect = TrainOptions.of(saved)
+    fixed = {name: getattr(in_effect, name) for name in declared if declared[name].fixed}
+    fixed["tokenizer"] = in_effect.tokenizer_name
+    if not in_effect.batch_size:
+        fixed["batch_tokens"] = in_effect.tokens_per_update
+    if values.get("tokenizer", "bpe") not in TOKENIZER_KINDS:
+        del fixed["tokenizer"]  # a file is compared by its content, once it is read
+    _refuse_changes(values, fixed, tuple(fixed), "when a run resumes")
+    if any(name in values for name in BUDGETS):
+        saved = {name: value for name, value in saved.items() if name not in spent}
+    return TrainOptions.of({**saved, **values})
+
+
+def refuse_unnamed_code(task: str, origin: str) -> None:
+    """A file may name a task's module, but only the user can have it imported."""
+    if ":" in task:
+        raise OptionError(
+            f"{origin} names the task {task}, and code is never imported on a file's word. "
+            f"If you trust that module, add --task {task}."
+        )
+
+
+def _wants_words(values: Values) -> bool:
+    implied = "word" if values.get("min_freq") or values.get("embed_path") else None
+    return bool(values.get("tokenizer", implied) == "word")
+
+
+def _refuse_changes(values: Values, saved: Values, names: tuple[str, ...], when: str) -> None:
+    changes = [
+        f"{flag(name)} ({_shown(saved[name])} in the checkpoint, {_shown(values[name])} now)"
+        for name in names
+        if name in values and values[name] != saved[name]
+    ]
+    if changes:
+        raise OptionError(
+            f"{' and '.join(changes)} cannot change {when}. Leave that out, or start a new run."
+        )
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        value = " ".join(value) or None
+    return "unset" if value is None else str(value)

@@ -1,0 +1,227 @@
+"""The options of `xlm train`. The defaults are the `small` preset."""
+
+from dataclasses import dataclass
+
+from xlm.config.fields import Options, flag, option
+from xlm.errors import OptionError
+
+DEFAULT_EPOCHS = 10
+DEFAULT_BATCH_TOKENS = 2048
+BUDGETS = ("max_epoch", "max_update", "max_minutes")
+TOKENIZER_KINDS = ("bpe", "unigram", "word", "char")
+DEFAULT_RATES = {"muon": 0.01, "adamw": 0.002, "adam": 0.002, "sgd": 0.2, "adagrad": 0.01}
+
+RUN, DATA, VOCABULARY, MODEL, OBJECTIVE = "Run", "Data", "Vocabulary", "Model", "Objective"
+OPTIMISING, STOPPING, SAVING, MACHINE = "Optimising", "Stopping", "Saving", "Machine"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(Options):
+    # fmt: off
+    task: str = option(
+        "causal", RUN, "causal, masked, translation or my_module:MyTask; join with + to mix",
+        "TASK", fixed=True)
+    preset: str | None = option(
+        None, RUN, "tiny, small, base, large or a TOML file of options; flags override it "
+        "(default: small, or tiny on the built-in sample)", "NAME|FILE")
+    re_training: str | None = option(
+        None, RUN, "resume from a checkpoint, from a run folder's last one, or with 'auto' from "
+        "--savedir if it holds a run", "CKPT", once=True)
+    init: str | None = option(
+        None, RUN, "start a new run from this checkpoint's weights and vocabulary", "CKPT",
+        fixed=True)
+    seed: int = option(
+        1, RUN, "decides first weights, order, masks and dropout", least=0, fixed=True)
+    verbose: bool = option(False, RUN, "also print the model and the optimiser", once=True)
+
+    train: tuple[str, ...] = option(
+        (), DATA, "text (corpus.txt, en=wiki.txt) or pairs (en,de=pairs.tsv, train.en train.de) "
+        "(default: the built-in synthetic sample)", "DATA")
+    valid: tuple[str, ...] = option(
+        (), DATA, "validation data (default: a small slice held out of --train)", "DATA")
+    lines: str = option(
+        "sentences", DATA, "sentences: trimmed lines in one stream; document: keep newlines and "
+        "spacing; records: train each line alone",
+        choices=("sentences", "document", "records"), fixed=True)
+    columns: tuple[str, ...] = option(
+        (), DATA, "columns of a table to read, by name or by number from 1", "COLUMN")
+    encoding: str | None = option(
+        None, DATA, "encoding of files that are not UTF-8 or UTF-16 (default: detected)", "NAME")
+    cache_dir: str | None = option(
+        None, DATA, "where tokenized corpora are kept (default: $XLM_CACHE, else ~/.cache/xlm)",
+        "DIR")
+    lang_alpha: float = option(
+        0.7, DATA, "languages are sampled by share^alpha: 1 is as they come, 0 is evenly",
+        least=0, most=1, fixed=True)
+    bptt_len: int = option(
+        128, DATA, "window length of streams, and the model's context", least=2, fixed=True)
+    src_minlen: int = option(
+        1, DATA, "drop pairs with fewer tokens on the first side", least=1, fixed=True)
+    src_maxlen: int = option(
+        128, DATA, "drop pairs with more tokens on the first side", least=1, fixed=True)
+    tgt_minlen: int = option(
+        1, DATA, "drop pairs with fewer tokens on the second side", least=1, fixed=True)
+    tgt_maxlen: int = option(
+        128, DATA, "drop pairs with more tokens on the second side", least=1, fixed=True)
+
+    tokenizer: str | None = option(
+        None, VOCABULARY, "bpe, unigram, word, char, or the path of a sentencepiece model, "
+        "text.field or checkpoint (default: bpe)", "KIND|FILE", fixed=True)
+    vocab_size: int = option(
+        8000, VOCABULARY, "upper bound on the types of a new vocabulary; 0 is no bound, the "
+        "default for words", least=0, fixed=True)
+    min_freq: int | None = option(
+        None, VOCABULARY, "keep words seen this often; implies --tokenizer word (default: 1)",
+        least=1, fixed=True)
+    embed_path: str | None = option(
+        None, VOCABULARY, "start embeddings from GloVe, word2vec or fastText text vectors; "
+        "implies --tokenizer word", "VECTORS", fixed=True)
+
+    embed_dim: int = option(256, MODEL, "width of the model", least=2, fixed=True)
+    hidden_dim: int = option(
+        1024, MODEL, "feed-forward size; the gated layer is two thirds as wide, at the same cost",
+        least=2, fixed=True)
+    layers: int = option(4, MODEL, "number of blocks", least=1, fixed=True)
+    heads: int = option(8, MODEL, "attention heads", least=1, fixed=True)
+    tied_embed: bool = option(True, MODEL, "share input and output embeddings", fixed=True)
+    lang_embed: bool = option(
+        False, MODEL, "add XLM's language embeddings, and restart positions at a pair's second "
+        "sentence", fixed=True)
+    bidirectional: bool | None = option(
+        None, MODEL, "masked tasks always are; an error with causal")
+    dropout: float = option(
+        0.1, MODEL, "on embeddings and on each sub-layer's output", least=0, below=1)
+    attention_dropout: float = option(
+        0.0, MODEL, "on attention weights; slow on a CPU", least=0, below=1)
+    activation_dropout: float = option(
+        0.0, MODEL, "inside the feed-forward layer", least=0, below=1)
+
+    mask_rate: float = option(
+        0.3, OBJECTIVE, "share of tokens to predict in training; validation always uses 0.15",
+        above=0, below=1)
+    translate_share: float = option(
+        0.75, OBJECTIVE, "share of translation batches spent translating: 0 is pure TLM, 1 is "
+        "plain supervised translation", least=0, most=1, fixed=True)
+    directions: tuple[str, ...] = option(
+        (), OBJECTIVE, "translate only in these directions, as in en-de (default: all)",
+        "FROM-TO", fixed=True)
+    label_smoothing: float = option(
+        0.1, OBJECTIVE, "for translating; reported losses are never smoothed", least=0, below=1)
+
+    batch_size: int | None = option(
+        None, OPTIMISING, "sequences per update, instead of --batch-tokens", least=1, fixed=True)
+    batch_tokens: int | None = option(
+        None, OPTIMISING, f"tokens per update, padding included (default: {DEFAULT_BATCH_TOKENS})",
+        least=1, fixed=True)
+    micro_batch_size: int | None = option(
+        None, OPTIMISING, "sequences per forward pass: splits an update to save memory", least=1)
+    optimizer: str = option(
+        "muon", OPTIMISING, "muon is Muon for the blocks and AdamW for the rest",
+        choices=tuple(DEFAULT_RATES), fixed=True)
+    lr: float | None = option(
+        None, OPTIMISING, "peak learning rate (default: "
+        + ", ".join(f"{name} {rate}" for name, rate in DEFAULT_RATES.items())
+        + "; those of adam and adamw shrink for models wider than 256)", above=0)
+    min_lr: float = option(0.0, OPTIMISING, "the rate decays no lower than this", least=0)
+    schedule: str = option(
+        "linear", OPTIMISING, "linear holds the rate, then decays over the last 70% of the budget; "
+        "plateau halves it when validation does not improve",
+        choices=("linear", "cosine", "inverse-sqrt", "constant", "plateau"))
+    warmup: float = option(
+        0.05, OPTIMISING, "a share of the budget if below 1, else a number of updates", least=0)
+    weight_decay: float = option(
+        0.01, OPTIMISING, "on the blocks' matrices, with muon and adamw", least=0)
+    clip: float = option(1.0, OPTIMISING, "largest gradient norm; 0 is no clipping", least=0)
+
+    max_epoch: int | None = option(
+        None, STOPPING, "epochs over the whole run, resumes included; 0 is no limit "
+        f"(default: {DEFAULT_EPOCHS} if no other budget is given)", least=0)
+    max_update: int | None = option(
+        None, STOPPING, "updates over the whole run; 0 is no limit", least=0)
+    max_minutes: float | None = option(
+        None, STOPPING, "training time over the whole run, without start-up, validation and "
+        "saving; 0 is no limit", least=0)
+    stop_after: int | None = option(
+        None, STOPPING, "pause after this update, leaving the schedule alone", least=1, once=True)
+    patience: int = option(
+        0, STOPPING, "stop after this many validations without a better score; 0 is never",
+        least=0)
+    best_metric: str = option(
+        "valid/loss", STOPPING, "the validation score that chooses checkpoint_best.pt", "NAME",
+        fixed=True)
+    valid_updates: int = option(
+        0, STOPPING, "also validate every N updates; 0 is only after each epoch", least=0)
+
+    savedir: str = option("./checkpoints", SAVING, "the run folder", "DIR", once=True)
+    save_epoch: int = option(
+        10, SAVING, "also keep checkpoint_N.pt every N epochs; 0 is never", least=0)
+    save_minutes: float = option(
+        10.0, SAVING, "also write checkpoint_last.pt this often within an epoch; 0 is never",
+        least=0)
+    keep_last: int = option(
+        0, SAVING, "keep only the newest N checkpoint_N.pt files; 0 keeps all", least=0)
+    overwrite: bool = option(
+        False, SAVING, "drop an earlier run in --savedir instead of moving it to a dated subfolder",
+        once=True)
+
+    device: str = option("auto", MACHINE, "auto, cpu, cuda or cuda:N", "DEVICE", once=True)
+    gpu: bool = option(False, MACHINE, "require a GPU", once=True)
+    precision: str = option(
+        "auto", MACHINE, "of matrix products; auto is bfloat16 on a GPU that has it, else float32",
+        choices=("auto", "float32", "bfloat16"))
+    threads: int | None = option(None, MACHINE, "CPU threads (default: torch's choice)", least=1)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.embed_dim % (2 * self.heads):
+            raise OptionError(
+                f"--embed-dim {self.embed_dim} does not split into {self.heads} heads of even "
+                f"width. Use a multiple of {2 * self.heads}, or change --heads."
+            )
+        if self.batch_size and self.batch_tokens:
+            raise OptionError("give --batch-size or --batch-tokens, not both.")
+        for side in ("src", "tgt"):
+            if getattr(self, f"{side}_minlen") > getattr(self, f"{side}_maxlen"):
+                raise OptionError(f"--{side}-minlen is above --{side}-maxlen: no pair would fit.")
+        for name in ("min_freq", "embed_path"):
+            if getattr(self, name) and self.tokenizer in ("bpe", "unigram", "char"):
+                raise OptionError(
+                    f"{flag(name)} is for word vocabularies. Leave it out, or use --tokenizer word."
+                )
+        if self.lines == "document" and self.tokenizer_name == "word":
+            raise OptionError(
+                "--lines document keeps spacing, which a word vocabulary drops. "
+                "Use --tokenizer bpe or char."
+            )
+        if self.min_lr > self.peak_lr:
+            raise OptionError(f"--min-lr {self.min_lr:g} is above the rate, --lr {self.peak_lr:g}.")
+        check_encoding(self.encoding)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer or ("word" if self.min_freq or self.embed_path else "bpe")
+
+    @property
+    def usual_lr(self) -> float:
+        rate = DEFAULT_RATES[self.optimizer]
+        return rate * min(1, 256 / self.embed_dim) if "adam" in self.optimizer else rate
+
+    @property
+    def peak_lr(self) -> float:
+        return self.lr or self.usual_lr
+
+    @property
+    def tokens_per_update(self) -> int:
+        if self.batch_size:
+            return self.batch_size * self.bptt_len
+        return self.batch_tokens or DEFAULT_BATCH_TOKENS
+
+
+def check_encoding(name: str | None) -> None:
+    try:
+        "a".encode(name or "utf-8")
+    except LookupError:
+        raise OptionError(
+            f"--encoding {name} is not a known encoding. Try a name such as cp1252 or shift_jis."
+        ) from None

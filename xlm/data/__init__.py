@@ -1,0 +1,1 @@
+"""From files to batches: reader, token cache, iterators and the mixture of languages."""

@@ -1,0 +1,96 @@
+"""The cache folder: entries named by what they are made from, and either whole or absent."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from xlm.atomic import PARTIAL_SUFFIX, writing_to
+from xlm.data.files import content_digest
+
+_VERSION = 1  # raise it when the same files would give other entries
+_MANIFEST = "manifest.json"
+
+
+def is_pipe(path: str) -> bool:
+    """True for what can be read only once."""
+    found = Path(path)
+    return path in ("-", "/dev/stdin") or found.is_fifo() or found.is_char_device()
+
+
+def copy_pipe(path: str, target: Path) -> None:
+    opened = nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb")  # noqa: SIM115
+    with opened as pipe, target.open("wb") as file:
+        shutil.copyfileobj(pipe, file)
+
+
+class Cache:
+    def __init__(self, folder: str | None = None) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "xlm"
+        self.folder = Path(folder or os.environ.get("XLM_CACHE") or default).expanduser().absolute()
+
+    def entry(self, kind: str, inputs: Any, build: Callable[[Path], object]) -> Path:
+        """The folder that `build` fills from `inputs`. Of two processes, one builds, one waits."""
+        key = hashlib.sha256(json.dumps([_VERSION, inputs]).encode()).hexdigest()[:24]
+        entry = self.folder / f"{kind}-{key}"
+        if _is_whole(entry):
+            return entry
+        partial = entry.with_suffix(PARTIAL_SUFFIX)
+        with writing_to(self.folder, "name another place with --cache-dir"):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(entry.with_suffix(".lock")):
+                if not _is_whole(entry):
+                    shutil.rmtree(partial, ignore_errors=True)
+                    partial.mkdir()
+                    try:
+                        build(partial)
+                        _seal(partial)
+                        shutil.rmtree(entry, ignore_errors=True)
+                        partial.rename(entry)
+                    finally:
+                        shutil.rmtree(partial, ignore_errors=True)
+        return entry
+
+    def json(self, kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
+        def build(folder: Path) -> None:
+            (folder / "value.json").write_bytes(json.dumps(compute()).encode())
+
+        return json.loads((self.entry(kind, inputs, build) / "value.json").read_bytes())
+
+    def keep_pipe(self, path: str) -> str:
+        """A pipe's content as a file, which can be read again and resumed from."""
+        if not is_pipe(path):
+            return path
+        name = "stdin" if path == "-" else Path(path).name
+        with writing_to(self.folder, "name another place with --cache-dir"):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, "pipe-", self.folder) as scratch:
+                copy = Path(scratch) / name
+                copy_pipe(path, copy)
+                inputs = [name, content_digest(copy)]
+                return str(self.entry("pipe", inputs, lambda to: copy.rename(to / name)) / name)
+
+
+def _seal(folder: Path) -> None:
+    sizes = {}
+    for path in folder.iterdir():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+        sizes[path.name] = path.stat().st_size
+    (folder / _MANIFEST).write_bytes(json.dumps(sizes).encode())
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        sizes = json.loads((entry / _MANIFEST).read_bytes())
+        return all((entry / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,91 @@
+"""A tokenized corpus as tasks see it: text by language, and pairs by language pair."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from xlm.data.encoded import Side
+from xlm.data.sources import Source
+from xlm.data.spans import Spans, Stream
+
+
+@dataclass(frozen=True)
+class Pairs:
+    first: Spans  # without <eos>
+    second: Spans
+    dropped: Counter[str]
+
+
+class Corpus:
+    def __init__(self, parts: Sequence[tuple[Source, Sequence[Side]]]) -> None:
+        self._parts = parts
+        texts: dict[str, dict[object, Side]] = {}
+        for source, sides in parts:
+            for index, (language, side) in enumerate(zip(source.languages, sides, strict=True)):
+                # A file that is aligned with several others is still one text.
+                files = tuple(part[index % len(part)] for part in source.parts)
+                if len(side.tokens):
+                    texts.setdefault(language, {}).setdefault(files, side)
+        self._texts = {language: list(sides.values()) for language, sides in texts.items()}
+
+    @property
+    def languages(self) -> list[str]:
+        return list(self._texts)
+
+    @property
+    def language_pairs(self) -> list[tuple[str, str]]:
+        """Each in the order in which it is first named."""
+        return pairs_of([source for source, sides in self._parts if len(sides[0].lengths)])
+
+    def counts(self, language: str) -> np.ndarray:
+        total: np.ndarray = np.sum([side.counts for side in self._texts[language]], axis=0)
+        return total
+
+    def rows(self, language: str) -> int:
+        return sum(int(np.count_nonzero(side.lengths)) for side in self._texts[language])
+
+    def stream(self, language: str) -> Stream:
+        return Stream([side.tokens for side in self._texts[language]])
+
+    def records(self, language: str, longest: int) -> Spans:
+        """Each line alone, led by the token before it: the <eos> that a prompt starts with."""
+        spans = _end_to_end(self._texts[language]).cut(longest)
+        return Spans(spans.stream, spans.starts - 1, spans.lengths + 1)
+
+    def pairs(self, first: str, second: str, limits: Sequence[tuple[int, int]]) -> Pairs:
+        """The pairs whose sides have between `limits[side]` tokens."""
+        having = [
+            (sides[source.languages.index(first)], sides[source.languages.index(second)])
+            for source, sides in self._parts
+            if {first, second} <= set(source.languages)
+        ]
+        halves = [_end_to_end(half) for half in zip(*having, strict=True)]
+        lengths = np.stack([half.lengths - 1 for half in halves])
+        bounds = np.array(limits)
+        kept = np.ones(lengths.shape[1], bool)
+        dropped: Counter[str] = Counter()
+        for reason, failing in (
+            ("with a blank side", lengths <= 0),
+            ("under --src-minlen or --tgt-minlen", lengths < bounds[:, :1]),
+            ("over --src-maxlen or --tgt-maxlen", lengths > bounds[:, 1:]),
+        ):
+            dropped[reason] = int((kept & failing.any(0)).sum())
+            kept &= ~failing.any(0)
+        spans = [Spans(half.stream, half.starts[kept], half.lengths[kept] - 1) for half in halves]
+        return Pairs(spans[0], spans[1], +dropped)
+
+
+def pairs_of(sources: Sequence[Source]) -> list[tuple[str, str]]:
+    found: dict[frozenset[str], tuple[str, str]] = {}
+    for source in sources:
+        for pair in itertools.combinations(source.languages, 2):
+            found.setdefault(frozenset(pair), pair)
+    return list(found.values())
+
+
+def _end_to_end(sides: Sequence[Side]) -> Spans:
+    lengths = np.concatenate([side.lengths for side in sides])
+    return Spans.tiling([side.tokens for side in sides], lengths)

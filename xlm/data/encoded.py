@@ -1,0 +1,131 @@
+"""The token cache: a source's ids in flat files, written once and then memory-mapped."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+from collections.abc import Sequence, Set
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xlm.data.cache import Cache
+from xlm.data.findings import Findings
+from xlm.data.holdout import split_block
+from xlm.data.reader import Block, read_source
+from xlm.data.sources import Source
+from xlm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+Ids = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Side:
+    """One language's half of a source."""
+
+    tokens: Ids  # all rows end to end, each sentence closed by <eos>
+    lengths: Ids  # of each row, <eos> included; 0 for a blank side
+    counts: Ids  # of each id
+
+
+@dataclass(frozen=True)
+class EncodedSource:
+    source: Source
+    sides: list[Side]
+    held_out: list[Side]
+    findings: Findings
+
+
+def id_type(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+
+
+def encode_source(
+    source: Source, tokenizer: Tokenizer, held: Set[str], cache: Cache
+) -> EncodedSource:
+    # Added tags never occur in text, so runs that differ only in them share an entry.
+    types = max(len(tokenizer.splitter.tokens), tokenizer.eos_id + 1)
+    held_digest = hashlib.sha256(json.dumps(sorted(held)).encode()).hexdigest()
+    folder = cache.entry(
+        "tokens",
+        [source.digest, tokenizer.fingerprint, held_digest],
+        lambda folder: _build(folder, source, tokenizer, held, types),
+    )
+
+    def side(name: str) -> Side:
+        counts = np.fromfile(folder / f"{name}.counts", "<i8")
+        return Side(
+            _mapped(folder / f"{name}.tokens", id_type(types)),
+            _mapped(folder / f"{name}.lengths", np.dtype("<i4")),
+            np.pad(counts, (0, len(tokenizer) - len(counts))),
+        )
+
+    indices = range(len(source.languages))
+    return EncodedSource(
+        source,
+        [side(f"train{index}") for index in indices],
+        [side(f"held{index}") for index in indices],
+        Findings(**json.loads((folder / "findings.json").read_bytes())),
+    )
+
+
+def _mapped(path: Path, dtype: np.dtype[Any]) -> Ids:
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
+
+
+def encode_rows(tokenizer: Tokenizer, texts: Sequence[str], block: Block) -> list[list[int]]:
+    """The ids of one side of a block, with <eos> where a sentence ends."""
+    groups = {
+        starts: iter(tokenizer.splitter.encode(chosen, not starts))
+        for starts in (True, False)
+        if (chosen := [t for t, s in zip(texts, block.starts, strict=True) if s == starts])
+    }
+    rows = [next(groups[starts]) for starts in block.starts]
+    for ids, starts, ends in zip(rows, block.starts, block.ends, strict=True):
+        if ends and (ids or not starts):
+            ids.append(tokenizer.eos_id)
+    return rows
+
+
+def _build(folder: Path, source: Source, tokenizer: Tokenizer, held: Set[str], types: int) -> None:
+    log.info("Tokenizing %s", source.name)
+    findings = Findings()
+    names = [f"{part}{i}" for part in ("train", "held") for i in range(len(source.languages))]
+    counts = {name: np.zeros(types, "<i8") for name in names}
+    with ExitStack() as stack:
+        files = {
+            (name, kind): stack.enter_context((folder / f"{name}.{kind}").open("wb"))
+            for name in names
+            for kind in ("tokens", "lengths")
+        }
+        validating: set[tuple[str, ...]] = set()
+        for block in read_source(source, findings):
+            training, held_out = split_block(block, held)
+            held_out = held_out.select(_first_seen(held_out, validating))
+            findings.drop("repeating held-out text", len(block) - len(training) - len(held_out))
+            for part, rows in (("train", training), ("held", held_out)):
+                for index, texts in enumerate(rows.sides):
+                    name, encoded = f"{part}{index}", encode_rows(tokenizer, texts, rows)
+                    ids = np.fromiter(itertools.chain.from_iterable(encoded), id_type(types))
+                    files[name, "tokens"].write(ids.tobytes())
+                    files[name, "lengths"].write(np.fromiter(map(len, encoded), "<i4").tobytes())
+                    counts[name] += np.bincount(ids, minlength=types)
+    for name in names:
+        (folder / f"{name}.counts").write_bytes(counts[name].tobytes())
+    (folder / "findings.json").write_bytes(json.dumps(dataclasses.asdict(findings)).encode())
+
+
+def _first_seen(block: Block, seen: set[tuple[str, ...]]) -> list[int]:
+    first = []
+    for index, row in enumerate(zip(*block.sides, strict=True)):
+        if row not in seen:
+            seen.add(row)
+            first.append(index)
+    return first

@@ -1,0 +1,170 @@
+"""The one reader: a source's rows, streamed in blocks."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from xlm.data.encoding import detect_form
+from xlm.data.findings import Findings
+from xlm.data.lines import find_cut, read_chunks, read_lines
+from xlm.data.sources import Source
+from xlm.data.tables import open_table
+from xlm.errors import DataError
+
+LONGEST_PIECE = 4000  # characters; a longer line of plain text comes as several rows
+_BLOCK_CHARACTERS = 1 << 18
+_SHORTEST_PASSAGE, _LONGEST_PASSAGE = 200, 2000
+_FEW_BAD_ROWS, _FEW_BAD_SHARE = 10, 0.01
+
+# The line number, the sides, and whether the row starts and ends a sentence.
+_Row = tuple[int, Sequence[str], bool, bool]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows. A row that does not start a sentence continues the row before it."""
+
+    file: int  # index into the source's paths
+    lines: Sequence[int]
+    sides: Sequence[Sequence[str]]  # [side][row]; "" is a blank side
+    starts: Sequence[bool]
+    ends: Sequence[bool]
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def select(self, rows: Sequence[int]) -> "Block":
+        return Block(
+            self.file,
+            [self.lines[row] for row in rows],
+            [[side[row] for row in rows] for side in self.sides],
+            [self.starts[row] for row in rows],
+            [self.ends[row] for row in rows],
+        )
+
+
+def read_source(source: Source, findings: Findings | None = None) -> Iterator[Block]:
+    """Blocks of bounded size. What is dropped or assumed on the way goes into `findings`."""
+    findings = findings or Findings()
+    encoding, file, has_text = source.options.encoding, 0, False
+    for part in source.parts:
+        for index, path in enumerate(part, start=file):
+            if note := detect_form(path, encoding).note:
+                findings.notes.append((index, note))
+        if source.layout == "aligned":
+            rows = _aligned_rows(part, encoding)
+        elif source.layout == "table":
+            rows = _table_rows(source, file, findings)
+        elif source.options.lines == "document":
+            rows = _passages(part[0], encoding)
+        else:
+            rows = _sentences(part[0], encoding, findings)
+        for block in _in_blocks(rows, file):
+            has_text = has_text or any(text.strip() for side in block.sides for text in side)
+            yield block
+        file += len(part)
+    if not has_text:
+        raise DataError(f"{source.name} holds no text: it is empty, or all its lines are blank.")
+
+
+def _in_blocks(rows: Iterable[_Row], file: int) -> Iterator[Block]:
+    def block() -> Block:
+        lines, sides, starts, ends = zip(*waiting, strict=True)
+        return Block(file, lines, list(zip(*sides, strict=True)), starts, ends)
+
+    waiting: list[_Row] = []
+    size = 0
+    for row in rows:
+        waiting.append(row)
+        size += 1 + sum(map(len, row[1]))
+        if size >= _BLOCK_CHARACTERS:
+            yield block()
+            waiting, size = [], 0
+    if waiting:
+        yield block()
+
+
+def _pieces(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > LONGEST_PIECE:
+        cut = find_cut(text, start + LONGEST_PIECE, start)
+        yield text[start:cut]
+        start = cut
+    yield text[start:]
+
+
+def _sentences(path: Path, encoding: str | None, findings: Findings) -> Iterator[_Row]:
+    number, starts = 1, True
+    for chunk in read_chunks(path, encoding):
+        lines = chunk.split("\n")
+        for index, line in enumerate(lines, start=1):
+            ends = index < len(lines)
+            text = line.lstrip() if starts else line
+            text = text.rstrip() if ends else text
+            if len(text) > LONGEST_PIECE:
+                *leading, text = _pieces(text)
+                for piece in leading:
+                    yield number, (piece,), starts, False
+                    starts = False
+            if text or (ends and not starts):
+                yield number, (text,), starts, ends
+                starts = ends
+            elif ends:
+                findings.drop("blank lines")
+            number += ends
+
+
+def _passages(path: Path, encoding: str | None) -> Iterator[_Row]:
+    """A document verbatim, cut at blank lines, so that what is held out hangs together."""
+    first = number = 1
+    passage = ""
+    for chunk in read_chunks(path, encoding):
+        *lines, unfinished = chunk.split("\n")
+        for line in itertools.chain((line + "\n" for line in lines), filter(None, [unfinished])):
+            passage += line
+            number += line.endswith("\n")
+            if len(passage) >= (_SHORTEST_PASSAGE if line.isspace() else _LONGEST_PASSAGE):
+                yield from ((first, (piece,), False, False) for piece in _pieces(passage))
+                first, passage = number, ""
+    if number > 1:
+        yield first, (passage,), False, True
+
+
+def _aligned_rows(paths: Sequence[Path], encoding: str | None) -> Iterator[_Row]:
+    readers = [read_lines(path, encoding) for path in paths]
+    for number, lines in enumerate(itertools.zip_longest(*readers), start=1):
+        sides = [(line or "").strip() for line in lines]
+        if None in lines and any(sides):  # further blank lines at the end do no harm
+            counts = [f"{p} has {sum(1 for _ in read_lines(p, encoding)):,}" for p in paths]
+            raise DataError(
+                f"aligned files must have the same number of lines, but {' and '.join(counts)}. "
+                "Find the missing or broken line, or name each file alone (en=FILE) as plain text."
+            )
+        if any(sides):
+            yield number, sides, True, True
+
+
+def _table_rows(source: Source, file: int, findings: Findings) -> Iterator[_Row]:
+    path, options = source.paths[file], source.options
+    table = open_table(path, options.encoding, source.languages, options.column_names)
+    findings.notes += [(file, note) for note in table.notes]
+    good = bad = 0
+    first_bad = ""
+    for number, cells in table.rows():
+        if isinstance(cells, tuple):
+            reason, text = cells
+            findings.drop_row(reason, file, number, text)
+            first_bad = first_bad or f"line {number} ({reason}): {text[:80]!r}"
+            bad += 1
+            if bad > max(1000, good):
+                break
+        else:
+            good += 1
+            if any(cells):
+                yield number, cells, True, True
+    if bad > min(good / 2, max(_FEW_BAD_ROWS, _FEW_BAD_SHARE * good)):
+        raise DataError(
+            f"{path}: {bad:,} of the {good + bad:,} rows read are bad, the first on {first_bad}. "
+            "Repair them, or save the table again as TSV or JSON Lines."
+        )

@@ -1,0 +1,171 @@
+"""What `--train`, `--valid` and `--data` name: files, their languages and their layout."""
+
+import dataclasses
+import glob
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from xlm.data.files import content_digest, find_files, unpacked_name
+from xlm.data.language_names import UNDETERMINED, language_name, suffix_language
+from xlm.data.tables import TABLE_SUFFIXES, open_table
+from xlm.errors import DataError
+
+UNNAMED_PAIR = ("src", "tgt")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    lines: str = "sentences"
+    columns: tuple[str, ...] = ()
+    encoding: str | None = None
+
+    @property
+    def column_names(self) -> list[str]:
+        return [name.strip() for written in self.columns for name in written.split(",")]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Rows with one side for each language."""
+
+    languages: tuple[str, ...]
+    layout: Literal["text", "table", "aligned"]
+    parts: tuple[tuple[Path, ...], ...]  # read in turn; an aligned part has a file for each side
+    options: ReadOptions
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for part in self.parts for path in part]
+
+    @property
+    def name(self) -> str:
+        more = f" and {len(self.parts) - 1} more" if len(self.parts) > 1 else ""
+        return ",".join(map(str, self.parts[0])) + more
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes when what is read changes, but not when the files move."""
+        contents = [content_digest(path) for path in self.paths]
+        described = [self.languages, self.layout, contents, dataclasses.astuple(self.options)]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+
+def split_spec(spec: str) -> tuple[tuple[str, ...], list[str]]:
+    """`en,de=a,b` as its languages and its path patterns."""
+    names, equals, rest = spec.partition("=")
+    if not equals or os.path.lexists(spec) or re.search(r"[/\\*]", names):
+        return (), [spec]
+    languages = tuple(language_name(name) for name in names.split(","))
+    if len(set(languages)) < len(languages):
+        raise DataError(f"{spec} names one language twice. Give each side its own name.")
+    if len(languages) == 1 or "," not in rest or os.path.lexists(rest):
+        patterns = [rest]
+    elif len(patterns := _split_paths(rest)) != len(languages):
+        raise DataError(
+            f"{spec} names {len(languages)} languages but {len(patterns)} files. "
+            "Give one table, or one file for each language."
+        )
+    if not all(patterns):
+        raise DataError(f"{spec} lacks a path.")
+    return languages, patterns
+
+
+def _split_paths(joined: str) -> list[str]:
+    """Split at commas, but not at those within the name of an existing file."""
+    pieces, paths = joined.split(","), []
+    while pieces:
+        ends = range(len(pieces), 1, -1)
+        end = next((end for end in ends if os.path.lexists(",".join(pieces[:end]))), 1)
+        paths.append(",".join(pieces[:end]))
+        del pieces[:end]
+    return paths
+
+
+def map_paths(spec: str, change: Callable[[str], str]) -> str:
+    languages, patterns = split_spec(spec)
+    return (",".join(languages) + "=" if languages else "") + ",".join(map(change, patterns))
+
+
+def absolute(pattern: str) -> str:
+    """The pattern in a form that means the same from any folder."""
+    expanded = os.path.expanduser(pattern)  # noqa: PTH111
+    here = Path.cwd() if os.path.lexists(expanded) else Path(glob.escape(str(Path.cwd())))
+    return os.path.normpath(here / expanded)
+
+
+def find_sources(specs: Sequence[str], options: ReadOptions, *, pairs: bool) -> list[Source]:
+    """With `pairs`, files with one stem are aligned, and plain files may turn out to be tables."""
+    sources: list[Source] = []
+    stems: dict[Path, dict[str, Path]] = {}
+    for spec in specs:
+        languages, patterns = split_spec(spec)
+        groups = [find_files(pattern) for pattern in patterns]
+        if len(groups) > 1:
+            if len(set(map(len, groups))) > 1:
+                counts = " and ".join(str(len(group)) for group in groups)
+                raise DataError(f"{spec}: the sides match {counts} files, so they cannot align.")
+            sources.append(Source(languages, "aligned", tuple(zip(*groups, strict=True)), options))
+            continue
+        for path in groups[0]:
+            stem, by_suffix = _stem_and_language(path)
+            if by_suffix and not languages:
+                if stems.setdefault(stem, {}).setdefault(by_suffix, path) != path:
+                    raise DataError(
+                        f"{path} and {stems[stem][by_suffix]} look like one file twice."
+                    )
+            else:
+                sources.append(_single_file(path, languages, options, pairs))
+    for files in stems.values():
+        if pairs and len(files) > 1:
+            sources.append(Source(tuple(files), "aligned", (tuple(files.values()),), options))
+        else:
+            sources += [
+                Source((name,), "text", ((path,),), options) for name, path in files.items()
+            ]
+    return _merged(sources)
+
+
+def _stem_and_language(path: Path) -> tuple[Path, str | None]:
+    name = unpacked_name(path)
+    name = name.with_suffix("") if name.suffix.lower() == ".txt" else name
+    return name.with_suffix(""), suffix_language(name.suffix)
+
+
+def _single_file(
+    path: Path, languages: tuple[str, ...], options: ReadOptions, pairs: bool
+) -> Source:
+    is_table = len(languages) > 1 or unpacked_name(path).suffix.lower() in TABLE_SUFFIXES
+    if not languages and (is_table or pairs):
+        try:
+            sides = len(open_table(path, options.encoding, (), options.column_names).columns)
+        except DataError:
+            if is_table:
+                raise
+            sides = 1
+        if sides > 2:
+            raise DataError(f"name the languages of {sides} columns, as in en,de,fr={path}.")
+        if sides == 2:
+            languages, is_table = UNNAMED_PAIR, True
+    return Source(
+        languages or (UNDETERMINED,), "table" if is_table else "text", ((path,),), options
+    )
+
+
+def _merged(sources: list[Source]) -> list[Source]:
+    """One source for each kind of row, so that a thousand shards make one cache entry."""
+    kinds: dict[tuple[tuple[str, ...], str], list[Source]] = {}
+    for source in sources:
+        kinds.setdefault((source.languages, source.layout), []).append(source)
+    return [
+        dataclasses.replace(
+            alike[0], parts=tuple(dict.fromkeys(part for each in alike for part in each.parts))
+        )
+        for alike in kinds.values()
+    ]

@@ -1,0 +1,1 @@
+"""Scores. Each has one name everywhere: OBJECTIVE/LANG/METRIC."""

@@ -1,0 +1,44 @@
+"""Figures that show how well a vocabulary suits a text."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from xlm.data.encoded import encode_rows
+from xlm.data.reader import read_source
+from xlm.data.sources import Source
+from xlm.text.tokenizer import Tokenizer
+
+
+def usage_by_language(tokenizer: Tokenizer, sources: Sequence[Source]) -> dict[str, Any]:
+    """Scores named vocab/LANG/METRIC, and vocab/LANG-LANG/overlap for each two languages."""
+    counts: dict[str, np.ndarray] = {}
+    words: Counter[str] = Counter()
+    for source in sources:
+        for block in read_source(source):
+            for language, texts in zip(source.languages, block.sides, strict=True):
+                ids = np.fromiter(itertools.chain(*encode_rows(tokenizer, texts, block)), np.int64)
+                counts[language] = counts.get(language, 0) + np.bincount(ids, None, len(tokenizer))
+                words[language] += len(" ".join(texts).split())
+    scores: dict[str, Any] = {}
+    used = {}
+    for language, count in counts.items():
+        count[tokenizer.eos_id] = 0
+        tokens = max(1, int(count.sum()))
+        unknown, *spelt = count[tokenizer.fallback_ids].tolist()
+        used[language] = set(count.nonzero()[0].tolist()) - {tokenizer.unk_id}
+        figures = {
+            "words": words[language],
+            "tokens": int(count.sum()),
+            "types": len(used[language]),
+            "tokens_per_word": tokens / max(1, words[language]),
+            "unknown_rate": unknown / tokens,
+            "byte_fallback_rate": sum(spelt) / tokens,
+        }
+        scores |= {f"vocab/{language}/{name}": value for name, value in figures.items()}
+    for a, b in itertools.combinations(used, 2):
+        scores[f"vocab/{a}-{b}/overlap"] = len(used[a] & used[b]) / max(1, len(used[a] | used[b]))
+    return scores

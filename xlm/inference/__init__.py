@@ -1,0 +1,1 @@
+"""Using a transformer: sampling, beam search and mask filling, on ids."""

@@ -1,0 +1,120 @@
+"""Stepping a batch of prompts through the transformer, one token at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from xlm.nn.cache import KVCache
+from xlm.nn.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Sequence[int]
+    max_new: int = 0
+    prefix: int = 0  # how many tokens at its start attend both ways
+    positions: Sequence[int] | None = None  # new tokens count on from the last position,
+    segments: Sequence[int] | None = None  # and stay in the last segment
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Search:
+    eos_id: int
+    banned: Sequence[int] = ()
+    min_new: int = 0
+    runs_on: bool = False  # before `min_new`, <eos> is a line break rather than forbidden
+    window: int | None = None
+    samples: int = 1
+    repetition_penalty: float = 1.0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    beam: int = 0  # 0 samples, or is greedy at temperature 0
+    length_penalty: float = 1.0
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    ids: list[int]  # without the closing <eos>
+    log_probability: float  # with it, if there is one
+
+
+def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """Rows padded on the right with 0; which id pads is all one, as no real token sees it."""
+    longest = max(map(len, rows))
+    return torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], device=device)
+
+
+def prompt_tensors(prompts: Sequence[Prompt], device: torch.device) -> tuple[Tensor, ...]:
+    """Tokens, positions and segments [batch, time]."""
+    return (
+        padded([p.ids for p in prompts], device),
+        padded([p.positions or range(len(p.ids)) for p in prompts], device),
+        padded([p.segments or [0] * len(p.ids) for p in prompts], device),
+    )
+
+
+class Decoder:
+    """Holds the scores of each row's next token, and takes the tokens that a search chooses."""
+
+    def __init__(self, transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> None:
+        self._transformer, self._search = transformer, search
+        self.steps = 0
+        device = transformer.device
+        tokens, positions, segments = prompt_tensors(prompts, device)
+        lengths = torch.tensor([len(prompt.ids) for prompt in prompts], device=device)
+        last = torch.arange(tokens.size(1), device=device) == lengths[:, None] - 1
+        prefix = torch.tensor([prompt.prefix for prompt in prompts])
+        self._cache = KVCache(lengths, max(prompt.max_new for prompt in prompts), search.window)
+        self._positions, self._segments = positions[last][:, None], segments[last][:, None]
+        self._hidden = transformer(
+            tokens,
+            prefix=prefix if prefix.any() else None,
+            positions=positions,
+            segments=segments,
+            select=last,
+            cache=self._cache,
+        )
+        self._banned = torch.tensor(list(search.banned), dtype=torch.long, device=device)
+        self._written: Tensor | None = None  # [rows, vocabulary]
+        if search.repetition_penalty != 1:
+            shape = (len(prompts), transformer.config.vocab_size)
+            self._written = torch.zeros(shape, dtype=torch.bool, device=device)
+            for row, prompt in enumerate(prompts):
+                self._written[row, list(prompt.ids[prompt.prefix :])] = True
+
+    @property
+    def may_end(self) -> bool:
+        return self.steps >= self._search.min_new
+
+    def log_probs(self) -> Tensor:
+        """[rows, vocabulary], after the penalty and with what may not be written ruled out."""
+        search = self._search
+        logits = self._transformer.logits(self._hidden).float()
+        if self._written is not None:
+            self._written[:, search.eos_id] = False
+            penalty = torch.where(
+                logits > 0, 1 / search.repetition_penalty, search.repetition_penalty
+            )
+            logits = torch.where(self._written, logits * penalty, logits)
+        log_probs = logits.log_softmax(-1).index_fill_(1, self._banned, -torch.inf)
+        if not self.may_end and not search.runs_on:
+            log_probs[:, search.eos_id] = -torch.inf
+        return log_probs
+
+    def advance(self, tokens: Tensor, rows: Tensor | None = None) -> None:
+        """Go on with `rows` (default: all as they are), each extended by its token."""
+        if rows is not None:
+            self._cache.select(rows)
+            self._positions, self._segments = self._positions[rows], self._segments[rows]
+            self._written = None if self._written is None else self._written[rows]
+        if self._written is not None:
+            self._written.scatter_(1, tokens[:, None], True)
+        self.steps += 1
+        self._positions = self._positions + 1
+        self._hidden = self._transformer(
+            tokens[:, None], positions=self._positions, segments=self._segments, cache=self._cache
+        )[:, 0]

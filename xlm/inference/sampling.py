@@ -1,0 +1,55 @@
+"""Greedy decoding and sampling. Each row draws its own lots, so batching changes nothing."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from xlm.inference.decoder import Decoder, Hypothesis, Prompt, Search
+from xlm.nn.transformer import Transformer
+
+
+def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
+    """A token for each row, by inverting its cumulative distribution at `uniform` [rows]."""
+    if search.temperature == 0:
+        return log_probs.argmax(-1)
+    ids = None
+    if search.top_k or search.top_p < 1:
+        vocab = log_probs.size(-1)
+        log_probs, ids = log_probs.topk(min(search.top_k or vocab, vocab))
+    probs = (log_probs.double() / search.temperature).softmax(-1)
+    if search.top_p < 1:
+        probs = probs * (probs.cumsum(-1) - probs < search.top_p)
+    cumulative = probs.cumsum(-1)
+    picks = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return (picks if ids is None else ids.gather(1, picks))[:, 0]
+
+
+def sample(transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> list[Hypothesis]:
+    decoder = Decoder(transformer, prompts, search)
+    device = transformer.device
+    rngs = [random.Random(prompt.seed) for prompt in prompts]
+    written: list[list[int]] = [[] for _ in prompts]
+    totals = [0.0] * len(prompts)
+    active = list(range(len(prompts)))
+    while True:
+        log_probs = decoder.log_probs()
+        draws = [rngs[index].random() for index in active]
+        tokens = choose(log_probs, torch.tensor(draws, dtype=torch.float64, device=device), search)
+        scores = log_probs.gather(1, tokens[:, None])[:, 0].tolist()
+        going_on = []
+        for row, (index, token) in enumerate(zip(active, tokens.tolist(), strict=True)):
+            totals[index] += scores[row]
+            if token != search.eos_id or not decoder.may_end:
+                written[index].append(token)
+                if len(written[index]) < prompts[index].max_new:
+                    going_on.append(row)
+        if not going_on:
+            return [Hypothesis(ids, total) for ids, total in zip(written, totals, strict=True)]
+        if len(going_on) == len(active):
+            decoder.advance(tokens)
+        else:
+            rows = torch.tensor(going_on, device=device)
+            decoder.advance(tokens[rows], rows)
+            active = [active[row] for row in going_on]

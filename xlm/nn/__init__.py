@@ -1,0 +1,1 @@
+"""The transformer, its decoding cache and its loss: tensors in, tensors out."""

@@ -1,0 +1,33 @@
+"""The built-in sample: synthetic English, German and French pairs from a seeded grammar.
+
+It shows that the tool works. Its scores say nothing about real text.
+"""
+
+from pathlib import Path
+
+from xlm.sample.grammar import sentence
+from xlm.sample.meaning import Imagination
+
+PAIRS = (("en", "de"), ("en", "fr"), ("de", "fr"))
+PAIRS_EACH = 3000
+
+
+def sample_pairs(languages: tuple[str, str], count: int, seed: int) -> list[tuple[str, str]]:
+    imagination = Imagination(seed)
+    clauses = (imagination.clause() for _ in range(count))
+    return [(sentence(clause, languages[0]), sentence(clause, languages[1])) for clause in clauses]
+
+
+def sample_files() -> dict[str, str]:
+    """The content of each TSV file, by name."""
+    return {
+        f"synthetic.{'-'.join(pair)}.tsv": "".join(
+            f"{first}\t{second}\n" for first, second in sample_pairs(pair, PAIRS_EACH, seed)
+        )
+        for seed, pair in enumerate(PAIRS)
+    }
+
+
+def sample_specs(folder: Path) -> list[str]:
+    """What `--train` would say for the files of `sample_files` in `folder`."""
+    return [f"{a},{b}={folder / f'synthetic.{a}-{b}.tsv'}" for a, b in PAIRS]

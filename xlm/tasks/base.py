@@ -1,0 +1,219 @@
+"""The base class of tasks."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from xlm.config import GenerateOptions, TrainOptions
+from xlm.data.corpus import Corpus
+from xlm.data.iterators import BPTTIterator, BucketIterator
+from xlm.data.language_names import UNDETERMINED
+from xlm.data.languages import Languages
+from xlm.data.sources import UNNAMED_PAIR
+from xlm.nn.loss import Loss, output_loss
+from xlm.nn.transformer import Transformer, TransformerConfig
+from xlm.tasks.batch import NO_TARGET, Batch, Feed, Output, Request
+from xlm.text.tokenizer import Tokenizer
+
+# Validation is batched and masked alike in every run, whatever the batch size and seed.
+_VALIDATION_TOKENS = 2048
+
+
+def transformer_config(options: TrainOptions, vocab_size: int, languages: int) -> TransformerConfig:
+    return TransformerConfig(
+        vocab_size=vocab_size,
+        embed_dim=options.embed_dim,
+        # Three matrices of two thirds the width cost what two do; products like multiples of 8.
+        gated_dim=8 * max(1, round(options.hidden_dim / 12)),
+        layers=options.layers,
+        heads=options.heads,
+        segments=languages if options.lang_embed else 0,
+        tied_embed=options.tied_embed,
+        dropout=options.dropout,
+        attention_dropout=options.attention_dropout,
+        activation_dropout=options.activation_dropout,
+    )
+
+
+class Task(nn.Module):
+    """An objective on a transformer, which it may share with other tasks.
+
+    A subclass must define `batches`. It may add parameters, and override `feeds` (what it reads),
+    `losses` (what it minimises), and `job` with `respond` (what `generate` does with it).
+    """
+
+    reads_pairs: ClassVar[bool] = False
+    overlap: ClassVar[int] = 0  # tokens of context that lead each window of a stream
+    usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        options: TrainOptions | None = None,
+        *,
+        languages: Sequence[str] | Languages = (),
+        transformer: Transformer | None = None,
+        **flags: Any,
+    ) -> None:
+        """`flags` are those of `xlm train`. Without a `transformer`, they size a new one."""
+        super().__init__()
+        self.options = dataclasses.replace(options or TrainOptions(), **TrainOptions.convert(flags))
+        if not isinstance(languages, Languages):
+            names = tuple(languages) or (UNNAMED_PAIR if self.reads_pairs else (UNDETERMINED,))
+            languages = Languages(names, tuple(itertools.combinations(names, 2)))
+        self.languages = languages
+        self.tokenizer = tokenizer.with_controls(self.control_tokens(self.options, languages.pairs))
+        self.transformer = transformer or Transformer(
+            transformer_config(self.options, len(self.tokenizer), len(languages.names))
+        )
+
+    # Setting up
+
+    @classmethod
+    def check(cls, options: TrainOptions) -> None:
+        """Raise OptionError for options that this task cannot train with."""
+
+    @classmethod
+    def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
+        """Tokens to add to the vocabulary, given the corpus's language pairs."""
+        return []
+
+    def describe(self) -> str:
+        """What the run's header says about this task's settings."""
+        return ""
+
+    # Training
+
+    def feeds(self, corpus: Corpus) -> list[Feed]:
+        """What this task reads of a corpus. By default all text: one feed for each language."""
+        length = self.options.bptt_len
+        batching = self.batching()
+        feeds = []
+        for language in corpus.languages:
+            if self.options.lines == "records":
+                records = corpus.records(language, length)
+                feeds.append(Feed((language,), BucketIterator(records, **batching)))
+            else:
+                rows = batching["batch_size"] or max(1, batching["batch_tokens"] // length)
+                windows = BPTTIterator(
+                    corpus.stream(language),
+                    batch_size=rows,
+                    bptt_len=length,
+                    overlap=self.overlap,
+                    pad_id=batching["pad_id"],
+                    seed=batching["seed"],
+                    shuffle=batching["shuffle"],
+                )
+                feeds.append(Feed((language,), windows))
+        return feeds
+
+    def batching(self) -> dict[str, Any]:
+        """BucketIterator's keywords: the run's in training mode, fixed ones in evaluation mode."""
+        options = self.options
+        rows = options.batch_size if self.training else None
+        tokens = options.tokens_per_update if self.training else _VALIDATION_TOKENS
+        return {
+            "batch_size": rows,
+            "batch_tokens": None if rows else tokens,
+            "pad_id": self.tokenizer.pad_id,
+            "seed": options.seed,
+            "shuffle": self.training,
+        }
+
+    def batches(
+        self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
+    ) -> list[Batch]:
+        """Inputs and targets for a feed's padded ids. All chance must come from `rng`."""
+        raise NotImplementedError(f"{type(self).__name__} must define batches()")
+
+    def losses(self, batch: Batch) -> dict[str, Loss]:
+        """Summed losses by OBJECTIVE/LANG. By default, cross-entropy wherever there is a target."""
+        wanted = batch.targets != NO_TARGET
+        targets = batch.targets[wanted].to(self.transformer.device)
+        hidden = self.hidden(batch, wanted)
+        weight = self.transformer.output_weight
+        return {batch.name: output_loss(hidden, weight, targets, batch.label_smoothing)}
+
+    def hidden(self, batch: Batch, select: Tensor | None = None) -> Tensor:
+        """The last layer's states: [rows, time, dim], or [n, dim] where `select` is true."""
+        tokens, positions, segments = (
+            tensor if tensor is None else tensor.to(self.transformer.device, non_blocking=True)
+            for tensor in (batch.tokens, batch.positions, batch.segments)
+        )
+        states: Tensor = self.transformer(
+            tokens, prefix=batch.prefix, positions=positions, segments=segments, select=select
+        )
+        return states
+
+    def segments(self, tokens: Tensor, language: str) -> Tensor | None:
+        """`language`'s embedding index at every token, if the model has language embeddings."""
+        return torch.full_like(tokens, self.segment(language)) if self.options.lang_embed else None
+
+    def segment(self, language: str) -> int:
+        return self.languages.names.index(language)
+
+    # In a hand-written loop
+
+    def prefix(self, tokens: Tensor) -> Tensor | None:
+        """How many tokens of each row attend both ways: by default, all but the padding."""
+        return (tokens != self.tokenizer.pad_id).sum(1)
+
+    def forward(self, tokens: Tensor, **arguments: Any) -> Tensor:
+        """Logits [rows, time, vocabulary]; `arguments` are the transformer's."""
+        defaults = {
+            "prefix": self.prefix(tokens),
+            "segments": self.segments(tokens, self.languages.names[0]),
+        }
+        return self.transformer.logits(self.transformer(tokens, **defaults | arguments))
+
+    def loss(
+        self, *sides: Tensor, languages: Sequence[str] = (), rng: torch.Generator | None = None
+    ) -> Tensor:
+        """The mean loss on a BPTTIterator's batch, or on the sides of a BucketIterator's."""
+        names = languages or self.languages.names[: len(sides)]
+        batches = self.batches([side.cpu() for side in sides], names, rng)
+        losses = [loss for batch in batches for loss in self.losses(batch).values()]
+        count = sum(loss.count for loss in losses)
+        return torch.stack([loss.total for loss in losses]).sum() / max(1, count)
+
+    # In `generate`
+
+    @classmethod
+    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
+        """What this task would do with `prompt`, as in "fill masks"; None if it is not for it."""
+        return None
+
+    def trained_for(self, job: str) -> bool:
+        return True
+
+    def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
+        """Raise for a prompt that `respond` would refuse, before a long file is started on."""
+
+    def respond(
+        self, job: str, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        """`options.num_samples` outputs for each request."""
+        raise NotImplementedError(f"{type(self).__name__} has a job, so it must define respond()")
+
+    def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
+        """Batches whose summed loss is the text's score; None if this task cannot score it."""
+        return None
+
+    @property
+    def verbatim(self) -> bool:
+        """Whether the model read its text with the spacing as it stood."""
+        return self.options.lines == "document"
+
+    def opening(self) -> list[int]:
+        """What stood before a line in training, and so stands before a prompt."""
+        newline = self.tokenizer.encode("\n", continued=True) if self.verbatim else []
+        return newline or [self.tokenizer.eos_id]
+
+    def language_of(self, ids: Sequence[int], options: GenerateOptions) -> str:
+        if options.lang:
+            return self.languages.find(options.lang, "--lang")
+        return self.languages.guess(ids)

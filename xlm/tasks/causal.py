@@ -1,0 +1,100 @@
+"""The causal language model: predict the next token, and continue a prompt."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from xlm.config import GenerateOptions, TrainOptions
+from xlm.config.generate import DEFAULT_NEW_TOKENS
+from xlm.errors import OptionError, XLMWarning
+from xlm.inference.decoder import Prompt
+from xlm.inference.writing import plan_search, write
+from xlm.tasks.base import Task
+from xlm.tasks.batch import NO_TARGET, Batch, Output, Request
+from xlm.text.tokenizer import MASK
+
+
+class CausalLM(Task):
+    overlap = 1
+    usage = 'continue text (--prompt "Once upon a")'
+
+    @classmethod
+    def check(cls, options: TrainOptions) -> None:
+        if options.bidirectional:
+            raise OptionError(
+                "--bidirectional would show a causal model the token that it must predict. "
+                "Leave it out, or use --task masked."
+            )
+
+    def prefix(self, tokens: Tensor) -> None:
+        return None
+
+    def batches(
+        self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
+    ) -> list[Batch]:
+        (window,), (language,) = sides, languages
+        tokens, following = window[:, :-1], window[:, 1:]
+        targets = following.masked_fill(following == self.tokenizer.pad_id, NO_TARGET)
+        segments = self.segments(tokens, language)
+        return [Batch(f"causal/{language}", tokens, targets, segments=segments)]
+
+    @classmethod
+    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
+        return None if MASK in prompt or options.to else "continue text"
+
+    def respond(
+        self, job: str, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        context, is_record = self.options.bptt_len, self.options.lines == "records"
+        longest = options.max_new_tokens or max(DEFAULT_NEW_TOKENS, options.min_new_tokens)
+        prompts = []
+        for request in requests:
+            ids = self._encode(request.text)
+            if len(ids) > context:
+                message = (
+                    f"a prompt is longer than the model's context: its last {context} tokens count"
+                )
+                warnings.warn(message, XLMWarning, stacklevel=1)
+            ids = ids[-context:]
+            segments = [self.segment(self.language_of(ids, options))] * len(ids)
+            prompts.append(Prompt(ids, longest, segments=segments, seed=request.seed))
+        search = dataclasses.replace(
+            plan_search(options, self.tokenizer), runs_on=not is_record, window=context
+        )
+        if is_record and options.min_new_tokens == 1:
+            search = dataclasses.replace(search, min_new=0)  # a whole record has no continuation
+        found = write(self.transformer, prompts, search, options.batch_size)
+        return [
+            [
+                Output(
+                    self._joined(request.text, prompt.ids, hypothesis.ids),
+                    {"log_probability": hypothesis.log_probability},
+                )
+                for hypothesis in hypotheses
+            ]
+            for request, prompt, hypotheses in zip(requests, prompts, found, strict=True)
+        ]
+
+    def _encode(self, text: str) -> list[int]:
+        if self.verbatim:
+            return self.opening() + self.tokenizer.encode(text.rstrip(" "), continued=True)
+        lines = text.split("\n")
+        return [i for line in lines for i in self.opening() + self.tokenizer.encode(line.strip())]
+
+    def _joined(self, text: str, ids: Sequence[int], new: list[int]) -> str:
+        # How a token is spelt depends on what precedes it, so decode it after the prompt.
+        before = self.tokenizer.decode(ids)
+        added = self.tokenizer.decode([*ids, *new])[len(before) :]
+        # A prompt's last space belongs to the next word, which the model was left to choose.
+        return text.rstrip(" ") + added
+
+    def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
+        if options.to:
+            return None
+        ids = self._encode(text) + ([] if self.verbatim else [self.tokenizer.eos_id])
+        language, context = self.language_of(ids, options), self.options.bptt_len
+        windows = (ids[start : start + context + 1] for start in range(0, len(ids) - 1, context))
+        return [self.batches([torch.tensor([w])], [language], None)[0] for w in windows]

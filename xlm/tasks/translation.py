@@ -1,0 +1,268 @@
+"""The translation language model: XLM's TLM, and translating as a prefix LM.
+
+TLM reads `first <eos> second <eos>` both ways, with tokens of both sides masked. Translating reads
+`source <2xx> target <eos>`: the source and the tag attend both ways, the target causally.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from xlm.config import GenerateOptions, TrainOptions
+from xlm.config.generate import DEFAULT_BEAM
+from xlm.data.corpus import Corpus
+from xlm.data.iterators import BucketIterator
+from xlm.errors import DataError, OptionError, XLMWarning
+from xlm.inference.decoder import Prompt
+from xlm.inference.filling import encode_masked
+from xlm.inference.writing import plan_search, write
+from xlm.tasks.batch import NO_TARGET, Batch, Feed, Output, Request
+from xlm.tasks.masked import MaskingTask, split_pair
+from xlm.text.splitters import language_tag
+from xlm.text.tokenizer import MASK
+
+TRANSLATE, FILL_PAIR = "translate", "fill masks in a pair"
+LONGEST_SOURCE = 1024  # tokens, or --src-maxlen and --tgt-maxlen if those are more
+
+Direction = tuple[str, str]
+
+
+def directions_of(options: TrainOptions, pairs: Sequence[Direction]) -> list[Direction]:
+    """The directions to train: none for pure TLM, else those of --directions, else all."""
+    possible = {f"{a}-{b}": (a, b) for pair in pairs for a, b in (pair, pair[::-1])}
+    by_spelling = {name.replace("_", "-"): direction for name, direction in possible.items()}
+    asked = [
+        name.replace("_", "-") for written in options.directions for name in written.split(",")
+    ]
+    for name in asked:
+        if name not in by_spelling:
+            raise OptionError(f"--directions {name}: the data offers {', '.join(possible)}.")
+    chosen = [by_spelling[name] for name in asked] or possible.values()
+    return list(dict.fromkeys(chosen)) if options.translate_share else []
+
+
+class TranslationLM(MaskingTask):
+    reads_pairs = True
+    usage = (
+        f'translate (--prompt TEXT --to LANG) or fill masks in a pair (--prompt "A {MASK}.<TAB>'
+        'Ein Hund."), as far as --translate-share let it learn each'
+    )
+
+    @classmethod
+    def control_tokens(cls, options: TrainOptions, pairs: Sequence[Direction]) -> list[str]:
+        return sorted({language_tag(target) for _, target in directions_of(options, pairs)})
+
+    @property
+    def directions(self) -> list[Direction]:
+        return directions_of(self.options, self.languages.pairs)
+
+    def describe(self) -> str:
+        share, arrows = self.options.translate_share, map("-".join, self.directions)
+        translating = f"{share:.0%} of batches translate ({', '.join(arrows)})"
+        masking = f"{1 - share:.0%} are TLM, predicting {self.options.mask_rate:.0%} of tokens"
+        if share in (0, 1):
+            return translating if share else "pure TLM"
+        return f"{translating}; {masking}"
+
+    def feeds(self, corpus: Corpus) -> list[Feed]:
+        options = self.options
+        limits = [
+            (options.src_minlen, options.src_maxlen),
+            (options.tgt_minlen, options.tgt_maxlen),
+        ]
+        present = {frozenset(pair) for pair in corpus.language_pairs}
+        feeds = []
+        for pair in self.languages.pairs:
+            is_used = options.translate_share < 1 or self._directions_in(pair)
+            if frozenset(pair) not in present or not is_used:
+                continue
+            pairs = corpus.pairs(*pair, limits)
+            if len(pairs.first):
+                buckets = BucketIterator(
+                    pairs.first, pairs.second, extra_tokens=2, **self.batching()
+                )
+                feeds.append(Feed(pair, buckets, f"{len(pairs.first):,} pairs", pairs.dropped))
+            elif self.training:
+                reasons = ", ".join(f"{count:,} {why}" for why, count in pairs.dropped.items())
+                raise DataError(f"no {'-'.join(pair)} pair is left to train on: {reasons}.")
+        return feeds
+
+    def _directions_in(self, pair: Sequence[str]) -> list[Direction]:
+        return [direction for direction in self.directions if set(direction) == set(pair)]
+
+    def batches(
+        self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
+    ) -> list[Batch]:
+        """One objective by chance in training mode; all of them in evaluation mode."""
+        by_language = dict(zip(languages, sides, strict=True))
+        directions, share = self._directions_in(languages), self.options.translate_share
+        with_tlm = share < 1 or not directions
+        lot, pick = torch.rand(2, generator=rng).tolist()
+        if self.training and directions:
+            with_tlm = lot >= share
+            directions = [] if with_tlm else [directions[int(pick * len(directions))]]
+        batches = [self._translating(by_language[a], by_language[b], (a, b)) for a, b in directions]
+        if with_tlm:
+            order = languages[::-1] if pick < 0.5 else languages
+            joined = self._join(by_language[order[0]], by_language[order[1]], order, tagged=False)
+            tokens, targets = self.mask(joined.tokens, rng)
+            name = f"tlm/{'-'.join(languages)}"
+            batches.append(dataclasses.replace(joined, name=name, tokens=tokens, targets=targets))
+        return batches
+
+    def _join(self, first: Tensor, second: Tensor, languages: Sequence[str], tagged: bool) -> Batch:
+        """`first <eos> second <eos>`, or with the second's tag between; the targets are unset."""
+        tokenizer = self.tokenizer
+        ends, rest = ((side != tokenizer.pad_id).sum(1, keepdim=True) for side in (first, second))
+        lengths = ends + rest + 2  # [rows, 1]
+        steps = torch.arange(int(lengths.max())).expand(len(first), -1)
+        tokens = torch.full(steps.shape, tokenizer.pad_id)
+        tokens[steps < ends] = first[first != tokenizer.pad_id]
+        tokens[(steps > ends) & (steps < lengths - 1)] = second[second != tokenizer.pad_id]
+        between = tokenizer.controls[language_tag(languages[1])] if tagged else tokenizer.eos_id
+        tokens[steps == ends] = between
+        tokens[steps == lengths - 1] = tokenizer.eos_id
+        positions = segments = None
+        if self.options.lang_embed:
+            # Without embeddings to tell the sides apart, equal positions would be confused.
+            restart = ends if tagged else ends + 1
+            positions = torch.where(steps < restart, steps, steps - restart)
+            segments = torch.where(steps < restart, *map(self.segment, languages))
+        prefix = (ends + 1 if tagged else lengths)[:, 0]
+        return Batch("", tokens, tokens, prefix, positions, segments)
+
+    def _translating(self, source: Tensor, target: Tensor, direction: Direction) -> Batch:
+        joined = self._join(source, target, direction, tagged=True)
+        following = joined.tokens[:, 1:]
+        source_lengths = (source != self.tokenizer.pad_id).sum(1, keepdim=True)
+        given = torch.arange(following.size(1)) < source_lengths
+        return Batch(
+            f"translation/{'-'.join(direction)}",
+            joined.tokens[:, :-1],
+            following.masked_fill(given | (following == self.tokenizer.pad_id), NO_TARGET),
+            joined.prefix,
+            None if joined.positions is None else joined.positions[:, :-1],
+            None if joined.segments is None else joined.segments[:, :-1],
+            self.options.label_smoothing if self.training else 0.0,
+        )
+
+    @classmethod
+    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
+        if MASK in prompt:
+            return FILL_PAIR if split_pair(prompt) else None
+        return TRANSLATE
+
+    def trained_for(self, job: str) -> bool:
+        share = self.options.translate_share
+        return share > 0 if job == TRANSLATE else share < 1
+
+    def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
+        for side in (job == FILL_PAIR and split_pair(prompt)) or [prompt]:
+            self._encode_side(side, masks=job == FILL_PAIR)
+
+    def respond(
+        self, job: str, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        if job == TRANSLATE:
+            return self._translate(requests, options)
+        pairs = [split_pair(request.text) or ("", "") for request in requests]
+        prompts = [[self._pair_prompt(pair, options)] for pair in pairs]
+        return self.filled(["\t".join(pair) for pair in pairs], prompts, options)
+
+    def _translate(
+        self, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        sources = [self._encode_side(request.text) for request in requests]
+        directions = [self._direction(source, options) for source in sources]
+        prompts = [
+            dataclasses.replace(
+                self._prompt(source, [], direction, tagged=True),
+                max_new=options.max_new_tokens or max(3 * len(source) + 10, options.min_new_tokens),
+                seed=request.seed,
+            )
+            for request, source, direction in zip(requests, sources, directions, strict=True)
+        ]
+        search = plan_search(options, self.tokenizer, DEFAULT_BEAM)
+        found = write(self.transformer, prompts, search, options.batch_size)
+        return [
+            [
+                Output(
+                    self.tokenizer.decode(each.ids) if source else "",
+                    {"to": target, "log_probability": each.log_probability if source else 0.0},
+                )
+                for each in hypotheses
+            ]
+            for source, (_, target), hypotheses in zip(sources, directions, found, strict=True)
+        ]
+
+    def _encode_side(self, text: str, masks: bool = False) -> list[int]:
+        text = " ".join(text.strip().split("\n"))
+        ids = encode_masked(self.tokenizer, text) if masks else self.tokenizer.encode(text)
+        trained = max(self.options.src_maxlen, self.options.tgt_maxlen)
+        if len(ids) > max(trained, LONGEST_SOURCE):
+            raise DataError(
+                f"{text[:40]!r}… has {len(ids):,} tokens, and this model reads sentences of up to "
+                f"{trained}. Give it one sentence a line."
+            )
+        if len(ids) > trained:
+            message = f"a sentence has over {trained} tokens, more than any in training"
+            warnings.warn(f"{message}; give one sentence a line", XLMWarning, stacklevel=1)
+        return ids
+
+    def _direction(self, source: Sequence[int], options: GenerateOptions) -> Direction:
+        target = options.to and self.languages.find(options.to, "--to")
+        origin = options.lang and self.languages.find(options.lang, "--lang")
+        fitting = [
+            (a, b) for a, b in self.directions if origin in (None, a) and target in (None, b)
+        ]
+        if not fitting:
+            raise OptionError(
+                f"this model translates only {', '.join(map('-'.join, self.directions))}. To teach "
+                f"it more: xlm train --task translation --init CKPT --train DATA "
+                f"--directions {origin or 'FROM'}-{target or 'TO'}"
+            )
+        origin = self.languages.guess(source, list(dict.fromkeys(a for a, _ in fitting)))
+        direction = next(each for each in fitting if each[0] == origin)
+        if not target and len({b for _, b in fitting}) > 1:
+            message = "translating {} into {}; --to chooses the language".format(*direction)
+            warnings.warn(message, XLMWarning, stacklevel=1)
+        return direction
+
+    def _pair_prompt(self, pair: tuple[str, str], options: GenerateOptions) -> Prompt:
+        first, second = (self._encode_side(side, masks=True) for side in pair)
+        origin = self.language_of(first, options)
+        others = [name for name in self.languages.names if name != origin]
+        target = options.to and self.languages.find(options.to, "--to")
+        languages = (origin, target or self.languages.guess(second, others))
+        return self._prompt(first, second, languages, tagged=False)
+
+    def _prompt(
+        self, first: list[int], second: list[int], languages: Direction, tagged: bool
+    ) -> Prompt:
+        """Laid out as in training; a tagged prompt stops at its tag."""
+        joined = self._join(_row(first), _row(second), languages, tagged)
+        length = len(first) + 1 if tagged else joined.tokens.size(1)
+        positions, segments = (
+            None if tensor is None else tensor[0, :length].tolist()
+            for tensor in (joined.positions, joined.segments)
+        )
+        ids = joined.tokens[0, :length].tolist()
+        return Prompt(ids, prefix=length, positions=positions, segments=segments)
+
+    def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
+        pair = split_pair(text)
+        if pair is None or not self.directions:
+            return None
+        source, target = map(self._encode_side, pair)
+        targets = list(dict.fromkeys(b for _, b in self.directions))
+        options = dataclasses.replace(
+            options, to=options.to or self.languages.guess(target, targets)
+        )
+        return [self._translating(_row(source), _row(target), self._direction(source, options))]
+
+
+def _row(ids: list[int]) -> Tensor:
+    return torch.tensor([ids], dtype=torch.long)

@@ -1,0 +1,1 @@
+"""Tokenizers, and the files that carry a vocabulary to people and scripts."""

@@ -1,0 +1,96 @@
+"""Learning a vocabulary: subwords from a sample of text, words and characters from counts."""
+
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import sentencepiece
+
+from xlm.errors import OptionError
+from xlm.text.splitters import SPACE_MARK, SPECIALS, Characters, Splitter, Subwords, Words, is_tag
+
+LISTED_KINDS = ("word", "char")
+_NO_BOUND = 1_000_000
+_LONGEST_SENTENCE = 1000  # characters; the trainer ignores very long sentences
+_ALPHABET_SHARE = 0.75  # of the free slots; the rest is left for longer pieces
+
+
+def check_size(kind: str, size: int, reserved: int = 0) -> None:
+    """`size` is a bound (0 is none), of which `reserved` is kept for further control tokens."""
+    listed = kind in LISTED_KINDS
+    # Subwords need the 256 bytes, the space and one character.
+    smallest = len(SPECIALS) + reserved + (1 if listed else 258)
+    if 0 < size < smallest:
+        raise OptionError(
+            f"--vocab-size {size} leaves no room for text beside the special tokens"
+            f"{'' if listed else ' and the 256 bytes'}. Use {smallest} or more"
+            f"{'' if listed else ', or --tokenizer char'}."
+        )
+
+
+def learn_subwords(sample: Sequence[str], kind: str, size: int, verbatim: bool = False) -> Splitter:
+    """A lossless vocabulary of at most `size` pieces. `verbatim` text keeps its own spacing."""
+    size = size or _NO_BOUND
+    alphabet = _alphabet(sample, size - len(SPECIALS) - 256 - 1)
+    # sentencepiece insists on covering 98% of characters, which a small size cannot always do.
+    # It is shown only those that fit; the others fall back to bytes.
+    covered = re.compile(f"[{re.escape(''.join(alphabet))} ]{{1,{_LONGEST_SENTENCE}}}")
+    sentences = [part for text in sample for part in covered.findall(text) if part.strip(" ")]
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        # The last sentence makes sure that a space has a piece.
+        sentence_iterator=iter([*sentences, f"{alphabet[0]} {alphabet[0]}"]),
+        model_writer=model,
+        model_type=kind,
+        vocab_size=size,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        add_dummy_prefix=not verbatim,
+        allow_whitespace_only_pieces=verbatim,
+        unk_id=0,
+        pad_id=1,
+        bos_id=2,
+        eos_id=3,
+        bos_piece=SPECIALS[2],
+        eos_piece=SPECIALS[3],
+        control_symbols=list(SPECIALS[4:]),
+        num_threads=4,  # fixed, because unigram's result depends on it
+        minloglevel=2,
+    )
+    return Subwords(model.getvalue())
+
+
+def _alphabet(sample: Sequence[str], slots: int) -> list[str]:
+    counts: Counter[str] = Counter()
+    for text in sample:
+        counts.update(text)
+    for character in f" \t\n\r\0▅{SPACE_MARK}":  # sentencepiece gives these no piece of their own
+        del counts[character]
+    rarest = counts.total() // 1_000_000
+    kept = _commonest(counts, max(1, int(slots * _ALPHABET_SHARE)), least=rarest)
+    return kept or ["a"]
+
+
+def learn_listed(texts: Iterable[str], kind: str, size: int, min_freq: int = 1) -> Splitter:
+    """A vocabulary of the commonest words or characters."""
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(text.lower().split() if kind == "word" else text)
+    for token in [token for token in counts if token in SPECIALS or is_tag(token)]:
+        del counts[token]
+    tokens = _commonest(counts, size - len(SPECIALS) if size else None, least=min_freq)
+    if not tokens:
+        raise OptionError(
+            f"no {kind} occurs {min_freq} times or more, so the vocabulary would be empty. "
+            "Lower --min-freq, or add text."
+        )
+    return (Words if kind == "word" else Characters)([*SPECIALS, *tokens])
+
+
+def _commonest(counts: Counter[str], limit: int | None, least: int) -> list[str]:
+    ranked = sorted(counts, key=lambda token: (-counts[token], token))
+    return [token for token in ranked[:limit] if counts[token] >= least]

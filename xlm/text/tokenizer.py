@@ -1,0 +1,111 @@
+"""The tokenizer that models see: a splitter, followed by the control tokens that it lacks."""
+
+import hashlib
+import itertools
+import json
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from xlm.errors import DataError, OptionError
+from xlm.text.learn import LISTED_KINDS, check_size, learn_listed, learn_subwords
+from xlm.text.splitters import SPACE_MARK, SPECIALS, Splitter, Subwords, restore_splitter
+
+MASK = "<mask>"
+_LINE_BREAKS = {ord(c): repr(c)[1:-1] for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
+
+
+def normalise(text: str) -> str:
+    """The only rewriting that text undergoes: accents composed, byte-order marks removed."""
+    return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
+
+
+def checked(text: object) -> str:
+    """Text that comes from a caller rather than from the reader, normalised."""
+    if not isinstance(text, str):
+        raise DataError(f"expected a string or a list of strings, but found {text!r}.")
+    if text.encode("utf-8", "ignore").decode() != text:
+        raise DataError(f"{text!a} is not valid Unicode. Is the terminal set to UTF-8?")
+    return normalise(text)
+
+
+def on_one_line(text: str) -> str:
+    r"""Write line breaks as escapes such as \n, for files that hold one entry a line."""
+    return text.translate(_LINE_BREAKS)
+
+
+class Tokenizer:
+    """Text to ids and back. Text that looks like a control token stays text."""
+
+    def __init__(self, splitter: Splitter, added: Iterable[str] = ()) -> None:
+        self.splitter = splitter
+        missing = [name for name in SPECIALS if name not in splitter.roles]
+        self._added = list(dict.fromkeys([*missing, *added]))
+        self.tokens: list[str] = splitter.tokens + self._added
+        self.controls: dict[str, int] = splitter.roles | {
+            name: i for i, name in enumerate(self._added, start=len(splitter.tokens))
+        }
+        self.unk_id, self.pad_id, self.bos_id, self.eos_id, self.sep_id, self.mask_id = (
+            self.controls[name] for name in SPECIALS
+        )
+
+    @classmethod
+    def learn(cls, lines: Iterable[str], *, kind: str = "bpe", size: int = 8000) -> "Tokenizer":
+        """Learn a bpe, unigram, word or char vocabulary of at most `size` types, in memory."""
+        if kind not in ("bpe", "unigram", *LISTED_KINDS):
+            raise OptionError(f"kind must be bpe, unigram, word or char, not {kind!r}.")
+        check_size(kind, size)
+        learn = learn_listed if kind in LISTED_KINDS else learn_subwords
+        return cls(learn([normalise(line).strip() for line in lines], kind, size))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def with_controls(self, names: Iterable[str]) -> "Tokenizer":
+        """This tokenizer with further control tokens at its end; no id changes."""
+        return Tokenizer(self.splitter, [*self._added, *names])
+
+    def encode(self, text: str, *, continued: bool = False) -> list[int]:
+        """The ids of `text`, without <eos>. A `continued` text does not start a new word."""
+        return self.splitter.encode([normalise(text)], continued)[0]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`. <eos> becomes a newline, and other control tokens but <unk> vanish."""
+        hidden = set(self.controls.values()) - {self.unk_id, self.eos_id}
+        shown = (int(i) for i in ids if int(i) not in hidden)
+        return "".join(
+            "\n" * len(list(run)) if is_end else self.splitter.decode(list(run))
+            for is_end, run in itertools.groupby(shown, key=lambda i: i == self.eos_id)
+        )
+
+    def starts_word(self, token_id: int) -> bool:
+        return isinstance(self.splitter, Subwords) and self.tokens[token_id][0] == SPACE_MARK
+
+    @property
+    def fallback_ids(self) -> Sequence[int]:
+        """The ids that stand in for text outside the vocabulary: <unk>, and single bytes."""
+        spelt = self.splitter.byte_ids if isinstance(self.splitter, Subwords) else []
+        # A byte is how tabs and newlines are always written.
+        return [self.unk_id, *(i for byte, i in enumerate(spelt) if byte not in b"\t\n")]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give every text the same ids. Added tags do not count."""
+        listing = json.dumps([self.splitter.kind, self.splitter.tokens]).encode()
+        return hashlib.sha256(listing + self.splitter.to_bytes()).hexdigest()
+
+    def to_state(self) -> dict[str, Any]:
+        return {
+            "kind": self.splitter.kind,
+            "tokens": self.splitter.tokens,
+            "model": self.splitter.to_bytes().hex(),
+            "added": self._added,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Tokenizer":
+        splitter = restore_splitter(state["kind"], state["tokens"], bytes.fromhex(state["model"]))
+        if splitter.tokens != state["tokens"]:
+            raise ValueError("the token list disagrees with the sentencepiece model")
+        return cls(splitter, state["added"])

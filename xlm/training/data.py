@@ -1,0 +1,150 @@
+"""Preparing a run's data: from what the user named to tokenized corpora."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from xlm.config import TrainOptions
+from xlm.data.cache import Cache
+from xlm.data.corpus import Corpus, pairs_of
+from xlm.data.encoded import encode_source
+from xlm.data.holdout import choose_held_out
+from xlm.data.language_names import UNDETERMINED
+from xlm.data.languages import Languages
+from xlm.data.sources import UNNAMED_PAIR, ReadOptions, Source, absolute, find_sources, map_paths
+from xlm.data.vocabulary import VocabularyOptions, learn_vocabulary
+from xlm.errors import DataError
+from xlm.sample import sample_files, sample_specs
+from xlm.tasks import task_classes
+from xlm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Data:
+    tokenizer: Tokenizer
+    languages: Languages
+    train: Corpus
+    valid: Corpus
+    digests: dict[str, list[str]]  # of what "train" and "valid" are made from
+    notes: list[str]  # what the reader dropped or assumed
+
+
+def pin_paths(options: TrainOptions) -> TrainOptions:
+    """Name the data so that it can be found again: from any folder, and after a pipe has ended."""
+    cache = Cache(options.cache_dir)
+
+    def pinned(specs: Sequence[str]) -> tuple[str, ...]:
+        return tuple(map_paths(spec, lambda p: absolute(cache.keep_pipe(p))) for spec in specs)
+
+    return dataclasses.replace(
+        options,
+        train=pinned(options.train),
+        valid=pinned(options.valid),
+        cache_dir=options.cache_dir and str(cache.folder),
+    )
+
+
+def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
+    """The training and the validation sources."""
+    reading = ReadOptions(options.lines, options.columns, options.encoding)
+    pairs = any(task.reads_pairs for task in task_classes(options.task).values())
+    specs = options.train or _sample(Cache(options.cache_dir))
+    train = find_sources(specs, reading, pairs=pairs)
+    valid = [
+        _named_alike(each, train) for each in find_sources(options.valid, reading, pairs=pairs)
+    ]
+    if pairs and not pairs_of(train):
+        raise DataError(
+            f"--task {options.task} needs sentence pairs, but --train names only plain text. "
+            "Give a table (en,de=pairs.tsv) or two aligned files (en,de=train.en,train.de)."
+        )
+    return train, valid
+
+
+def _sample(cache: Cache) -> list[str]:
+    files = sample_files()
+
+    def build(folder: Path) -> None:
+        for name, text in files.items():
+            (folder / name).write_bytes(text.encode())
+
+    return sample_specs(cache.entry("sample", files, build))
+
+
+def _named_alike(valid: Source, train: Sequence[Source]) -> Source:
+    """Where either is unnamed, validation is in the training data's only language or pair."""
+    kinds = {each.languages for each in train if len(each.languages) == len(valid.languages)}
+    if len(kinds) == 1 and {valid.languages, *kinds} & {(UNDETERMINED,), UNNAMED_PAIR}:
+        return dataclasses.replace(valid, languages=kinds.pop())
+    return valid
+
+
+def prepare_data(
+    options: TrainOptions,
+    train: Sequence[Source],
+    valid: Sequence[Source],
+    tokenizer: Tokenizer | None = None,
+    known_languages: Iterable[str] = (),
+) -> Data:
+    """Without a `tokenizer`, one is learnt. `known_languages` keep their places."""
+    cache = Cache(options.cache_dir)
+    digests = [source.digest for source in train]
+    held = frozenset(() if valid else cache.json("held", digests, lambda: choose_held_out(train)))
+    pairs = pairs_of(train)
+    tasks = task_classes(options.task).values()
+    controls = [token for task in tasks for token in task.control_tokens(options, pairs)]
+    if tokenizer is None:
+        wanted = VocabularyOptions(
+            options.tokenizer_name,
+            options.vocab_size,
+            len(controls),
+            options.min_freq or 1,
+            options.lang_alpha,
+        )
+
+        def learn() -> object:
+            log.info("Learning a %s vocabulary", wanted.kind)
+            return learn_vocabulary(train, held, wanted).to_state()
+
+        inputs = [digests, bool(valid), dataclasses.astuple(wanted)]
+        tokenizer = Tokenizer.from_state(cache.json("vocabulary", inputs, learn))
+    tokenizer = tokenizer.with_controls(controls)
+
+    encoded = [encode_source(source, tokenizer, held, cache) for source in train]
+    given = [encode_source(source, tokenizer, frozenset(), cache) for source in valid]
+    corpus = Corpus([(each.source, each.sides) for each in encoded])
+    validation = Corpus(
+        [(each.source, each.sides) for each in given]
+        or [(each.source, each.held_out) for each in encoded]
+    )
+    if not corpus.languages:
+        raise DataError("no text is left to train on beside the held-out slice. Give --valid.")
+
+    names = tuple(dict.fromkeys([*known_languages, *(n for each in train for n in each.languages)]))
+    if options.lang_embed and (new := [n for n in validation.languages if n not in names]):
+        raise DataError(
+            f"--valid has text in {', '.join(new)}, which --train lacks, so --lang-embed has no "
+            f"embedding for it. Name it as one of {', '.join(names)}, or leave it out."
+        )
+    counts = np.zeros((len(names), len(tokenizer)), np.int64)
+    for language in corpus.languages:
+        counts[names.index(language)] = corpus.counts(language)
+    return Data(
+        tokenizer,
+        Languages(names, tuple(pairs), torch.from_numpy(counts)),
+        corpus,
+        validation,
+        {"train": digests, "valid": [source.digest for source in valid] or digests},
+        [
+            line
+            for each in encoded + given
+            for line in each.findings.describe(each.source.name, each.source.paths)
+        ],
+    )

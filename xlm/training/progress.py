@@ -1,0 +1,49 @@
+"""Where a run stands: all the state, beside weights and moments, that resuming needs."""
+
+import math
+from dataclasses import dataclass
+
+from xlm.config import TrainOptions
+
+
+@dataclass
+class Progress:
+    update: int = 0
+    epoch: int = 0  # completed
+    epoch_start: int = 0  # the update count when the current epoch began
+    seconds: float = 0.0  # spent on updates
+    best_loss: float = math.inf
+    best_score: float = math.inf  # of --best-metric
+    score: float | None = None  # of these very weights, if they have been validated
+    stalled: int = 0  # validations since the best
+    halvings: int = 0  # of the plateau schedule
+    trouble: float = 0.0  # rises with each skipped update and fades with good ones
+    # Where the schedule began: later than zero once a finished run has been given more budget.
+    leg_update: int = 0
+    leg_seconds: float = 0.0
+
+    @property
+    def step(self) -> int:
+        """Updates made in the current epoch."""
+        return self.update - self.epoch_start
+
+    def record_validation(self, loss: float, score: float) -> None:
+        self.best_loss, self.score = min(self.best_loss, loss), score
+        if score < self.best_score:
+            self.best_score, self.stalled = score, 0
+        else:
+            self.stalled += 1
+            self.halvings += 1
+
+    def spent_budgets(self, options: TrainOptions) -> list[str]:
+        used = {
+            "max_epoch": self.epoch,
+            "max_update": self.update,
+            "max_minutes": self.seconds / 60,
+        }
+        return [name for name in used if used[name] >= (getattr(options, name) or math.inf)]
+
+    def last_update(self, options: TrainOptions, epoch_length: int) -> float:
+        """Where the budgets of epochs and updates end; infinite if there are none."""
+        epochs_left = (options.max_epoch or math.inf) - self.epoch
+        return min(options.max_update or math.inf, self.epoch_start + epochs_left * epoch_length)

@@ -1,0 +1,174 @@
+"""From the user's flags to a run that is ready for its next update. Nothing is written yet."""
+
+import dataclasses
+import logging
+import math
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xlm.checkpoint import Checkpoint, checkpoints_in, load_vocabulary
+from xlm.config import TrainOptions
+from xlm.config.layers import for_new_run, for_resume, refuse_unnamed_code, with_preset
+from xlm.config.train import TOKENIZER_KINDS
+from xlm.data.vectors import VectorFile
+from xlm.errors import CheckpointError, DataError, OptionError
+from xlm.nn.device import pick_device
+from xlm.tasks import task_classes
+from xlm.tasks.base import transformer_config
+from xlm.tasks.network import Network
+from xlm.text.tokenizer import Tokenizer
+from xlm.training.data import Data, find_data, pin_paths, prepare_data
+from xlm.training.embeddings import start_from_vectors
+from xlm.training.folder import RunFolder
+from xlm.training.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Start:
+    options: TrainOptions
+    data: Data
+    network: Network
+    progress: Progress
+    run_id: str
+    resumed: Checkpoint | None
+    origins: list[Path]  # files that the run starts from, which must never be dropped
+    notes: list[str]
+
+
+def run_folder(flags: Mapping[str, Any]) -> RunFolder:
+    values = with_preset(flags)
+    resume = values.get("re_training", "auto")
+    if "savedir" in values or resume == "auto":
+        return RunFolder(Path(values.get("savedir", TrainOptions.savedir)).expanduser())
+    path = Path(resume).expanduser()
+    return RunFolder(path if path.is_dir() else path.parent)
+
+
+def start_run(flags: Mapping[str, Any], folder: RunFolder) -> Start:
+    flags = {**flags, "savedir": str(folder.path)}
+    resume = with_preset(flags).get("re_training")
+    if resume == "auto":
+        resume = folder.path if checkpoints_in(folder.path) else None
+    return _resume(flags, Checkpoint.find(resume, latest=True)) if resume else _begin(flags)
+
+
+def _set_up(options: TrainOptions) -> tuple[TrainOptions, torch.device]:
+    """Make the checks that need no data, so that they fail at once."""
+    for task in task_classes(options.task).values():
+        task.check(options)
+    device = pick_device(options.device, require_gpu=options.gpu)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    if not 1 / 30 <= options.peak_lr / options.usual_lr <= 10:
+        log.warning(
+            "--lr %g is far from %s's usual %g.", options.lr, options.optimizer, options.usual_lr
+        )
+    return pin_paths(options), device
+
+
+def _begin(flags: Mapping[str, Any]) -> Start:
+    init_name = with_preset(flags).get("init")
+    init = Checkpoint.find(init_name) if init_name else None
+    options, device = _set_up(for_new_run(flags, init.options.to_dict() if init else None))
+    vectors = VectorFile(options.embed_path, options.encoding) if options.embed_path else None
+    tokenizer = _named_tokenizer(options.tokenizer)
+    if init:
+        _check_vocabulary(tokenizer, init)
+        _refuse_new_vocabulary(flags, init)
+        tokenizer = init.tokenizer
+    known = init.languages.names if init and options.lang_embed else ()
+    data = prepare_data(options, *find_data(options), tokenizer, known)
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(options.seed % 2**63)
+        config = transformer_config(options, len(data.tokenizer), len(data.languages.names))
+        network = Network(options, config, data.tokenizer, data.languages)
+    notes = []
+    if init:
+        with init.unpacking():
+            network.start_from(init.state["weights"])
+        notes.append(f"weights and vocabulary start from {init.path}")
+    if vectors:
+        notes.append(start_from_vectors(network, vectors))
+    origins = [Path(name).expanduser() for name in (options.tokenizer, options.preset) if name]
+    origins += [init.path] if init else []
+    network.to(device)
+    return Start(options, data, network, Progress(), uuid.uuid4().hex, None, origins, notes)
+
+
+def _named_tokenizer(name: str | None) -> Tokenizer | None:
+    return load_vocabulary(name)[0] if name and name not in TOKENIZER_KINDS else None
+
+
+def _check_vocabulary(tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> None:
+    if tokenizer and tokenizer.fingerprint != checkpoint.tokenizer.fingerprint:
+        raise CheckpointError(
+            f"--tokenizer names another vocabulary than the one that {checkpoint.path} was "
+            "trained with, so ids and weights would disagree. Leave --tokenizer out."
+        )
+
+
+def _refuse_new_vocabulary(flags: Mapping[str, Any], init: Checkpoint) -> None:
+    saved = init.options.to_dict() | {"tokenizer": init.options.tokenizer_name}
+    for name in ("tokenizer", "vocab_size", "min_freq", "embed_path"):
+        is_file = name == "tokenizer" and flags.get(name) not in TOKENIZER_KINDS
+        if name in flags and not is_file and (flags[name] != saved[name] or name == "embed_path"):
+            raise OptionError(
+                f"--init takes its vocabulary from {init.path}. "
+                f"Leave out --{name.replace('_', '-')}."
+            )
+
+
+def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
+    saved = checkpoint.options
+    if "task" not in flags:
+        refuse_unnamed_code(saved.task, str(checkpoint.path))
+    with checkpoint.unpacking():
+        progress = Progress(**checkpoint.state["progress"])
+        run_id, digests = checkpoint.state["run"], checkpoint.state["data"]
+    spent = progress.spent_budgets(saved)
+    options, device = _set_up(for_resume(flags, saved.to_dict(), spent))
+    if options.tokenizer != saved.tokenizer or Path(options.tokenizer or "").is_file():
+        _check_vocabulary(_named_tokenizer(options.tokenizer), checkpoint)
+    try:
+        sources = find_data(options)
+    except DataError as error:
+        raise DataError(
+            f"{error} If the run's data has moved, name it again with --train and --valid."
+        ) from None
+    languages = checkpoint.languages
+    data = prepare_data(options, *sources, checkpoint.tokenizer, languages.names)
+    if (data.languages.names, {*data.languages.pairs}) != (languages.names, {*languages.pairs}):
+        raise DataError(
+            f"the data's languages differ from those of {checkpoint.path} "
+            f"({', '.join(languages.names)}). Name them as before, or start a new run with --init."
+        )
+
+    notes = [f"resuming {checkpoint.path} after epoch {progress.epoch}, update {progress.update}"]
+    if data.digests["train"] != digests["train"]:
+        log.warning("The training data has changed since the checkpoint; its epoch starts again.")
+        progress.epoch_start = progress.update
+    if data.digests["valid"] != digests["valid"]:
+        log.warning("The validation data has changed, so the best score starts afresh.")
+        progress = dataclasses.replace(
+            progress, best_loss=math.inf, best_score=math.inf, score=None, stalled=0
+        )
+        run_id = uuid.uuid4().hex  # so that the earlier checkpoints are kept, in a subfolder
+    if spent and not progress.spent_budgets(options):
+        notes.append("the run had finished: the rate warms up again and decays over the rest")
+        progress.leg_update, progress.leg_seconds = progress.update, progress.seconds
+        progress.stalled = progress.halvings = 0
+
+    with checkpoint.unpacking(), torch.random.fork_rng(devices=[]):
+        config = transformer_config(options, len(data.tokenizer), len(languages.names))
+        network = Network(options, config, data.tokenizer, data.languages)
+        network.load_weights(checkpoint.state["weights"])
+    network.to(device)
+    return Start(options, data, network, progress, run_id, checkpoint, [checkpoint.path], notes)
