@@ -133,7 +133,7 @@ class Model:
         return _one_or_many(text, run)
 
     @overload
-    def fill(self, text: str, **options: Any) -> Filled: ...  # type: ignore[overload-overlap]
+    def fill(self, text: str, **options: Any) -> Filled: ...
     @overload
     def fill(self, text: Sequence[str], **options: Any) -> list[Filled]: ...
     def fill(self, text: str | Sequence[str], **options: Any) -> Filled | list[Filled]:
@@ -155,7 +155,7 @@ class Model:
         return _one_or_many(text, run)
 
     @overload
-    def score(self, text: str, **options: Any) -> Score: ...  # type: ignore[overload-overlap]
+    def score(self, text: str, **options: Any) -> Score: ...
     @overload
     def score(self, text: Sequence[str], **options: Any) -> list[Score]: ...
     def score(self, text: str | Sequence[str], **options: Any) -> Score | list[Score]:

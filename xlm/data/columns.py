@@ -10,8 +10,8 @@ from xlm.errors import DataError
 _SOURCE_WORDS = {"src", "source", "input", "original", "quelle"}
 _TARGET_WORDS = {"tgt", "trg", "target", "output", "translation", "reference", "übersetzung"}
 _TEXT_WORDS = {"text", "sentence", "sentences", "content", "phrase", "segment"}
-_OTHER_WORDS = {"id", "index", "lang", "language", "label", "score", "credit", "attribution", "col"}
-_HEADER_WORDS = _SOURCE_WORDS | _TARGET_WORDS | _TEXT_WORDS | _OTHER_WORDS | {"column"}
+_OTHER_WORDS = {"id", "index", "lang", "language", "label", "score", "credit", "col", "column"}
+_HEADER_WORDS = _SOURCE_WORDS | _TARGET_WORDS | _TEXT_WORDS | _OTHER_WORDS
 
 
 def _words(cell: str) -> list[str]:
@@ -33,17 +33,16 @@ def _holds_text(rows: Sequence[list[str]], column: int) -> bool:
 def is_header(
     cells: list[str], below: Sequence[list[str]], languages: Sequence[str], asked: Sequence[str]
 ) -> bool:
-    names = {name.casefold() for name in (*languages, *asked) if not name.isdigit()}
+    wanted = {name.casefold() for name in asked if not name.isdecimal()}
+    if wanted and wanted <= {cell.casefold() for cell in cells}:
+        return True
+    names = {language.casefold() for language in languages}
 
     def is_column_name(cell: str) -> bool:
         words = _words(cell)
         known = all(word.casefold() in _HEADER_WORDS or language_code(word) for word in words)
-        plain = 0 < len(words) <= 3 and not re.search(r"[.!?]$", cell)
-        return (
-            cell.casefold().replace("-", "_") in names
-            or cell.casefold() in names
-            or (plain and known)
-        )
+        plain = 0 < len(words) <= 3 and not cell.endswith((".", "!", "?"))
+        return cell.casefold().replace("-", "_") in names or (plain and known)
 
     filled = [cell for cell in cells if cell]
     over_numbers = len(below) > 2 and any(

@@ -29,7 +29,8 @@ class Loss:
 
 def output_loss(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Loss:
     """Cross-entropy of `hidden @ weight.T` ([n, dim], [vocab, dim]) against `targets` ([n])."""
-    total, plain = _ChunkedLoss.apply(hidden, weight, targets, smoothing, torch.is_grad_enabled())
+    grad = torch.is_grad_enabled()
+    total, plain = _ChunkedLoss.apply(hidden, weight, targets, smoothing, grad)  # type: ignore[no-untyped-call]
     return Loss(total, len(targets), plain)
 
 

@@ -14,6 +14,7 @@ from xlm.inference.decoder import Prompt
 from xlm.inference.writing import plan_search, write
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Output, Request
+from xlm.text.splitters import Characters
 from xlm.text.tokenizer import MASK
 
 
@@ -80,7 +81,7 @@ class CausalLM(Task):
 
     def _encode(self, text: str) -> list[int]:
         if self.verbatim:
-            return self.opening() + self.tokenizer.encode(text.rstrip(" "), continued=True)
+            return self.opening() + self.tokenizer.encode(self._given(text), continued=True)
         lines = text.split("\n")
         return [i for line in lines for i in self.opening() + self.tokenizer.encode(line.strip())]
 
@@ -88,8 +89,12 @@ class CausalLM(Task):
         # How a token is spelt depends on what precedes it, so decode it after the prompt.
         before = self.tokenizer.decode(ids)
         added = self.tokenizer.decode([*ids, *new])[len(before) :]
-        # A prompt's last space belongs to the next word, which the model was left to choose.
-        return text.rstrip(" ") + added
+        return text + (added if self._given(text) == text else added.removeprefix(" "))
+
+    def _given(self, text: str) -> str:
+        """A last space belongs to the next word's first piece, which is the model's to choose."""
+        keeps_space = self.verbatim and isinstance(self.tokenizer.splitter, Characters)
+        return text if keeps_space else text.removesuffix(" ")
 
     def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
         if options.to:

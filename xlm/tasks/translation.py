@@ -130,7 +130,8 @@ class TranslationLM(MaskingTask):
             # Without embeddings to tell the sides apart, equal positions would be confused.
             restart = ends if tagged else ends + 1
             positions = torch.where(steps < restart, steps, steps - restart)
-            segments = torch.where(steps < restart, *map(self.segment, languages))
+            before, after = map(self.segment, languages)
+            segments = torch.where(steps < restart, before, after)
         prefix = (ends + 1 if tagged else lengths)[:, 0]
         return Batch("", tokens, tokens, prefix, positions, segments)
 

@@ -60,7 +60,7 @@ class Subwords:
 
     def _encode_plain(self, texts: list[str], continued: bool) -> list[list[int]]:
         if not continued:
-            return self._processor.encode(texts)
+            return list(self._processor.encode(texts))
         # sentencepiece starts a text with a space. Let a newline take it, and cut that off.
         skip = len(self._newline)
         return [ids[skip:] for ids in self._processor.encode(["\n" + text for text in texts])]
@@ -74,7 +74,7 @@ class Subwords:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._processor.decode(list(ids))
+        return str(self._processor.decode(list(ids)))
 
     def to_bytes(self) -> bytes:
         return self._model

@@ -23,7 +23,8 @@ class Monitor:
         self._epoch_length = epoch_length
         # What has happened since the last row.
         self._tally = Tally(dict(state["sums"]) if state else {})
-        self._tokens, self._seconds = (state["tokens"], state["seconds"]) if state else (0, 0.0)
+        self._tokens: int = state["tokens"] if state else 0
+        self._seconds: float = state["seconds"] if state else 0.0
         self._rate = 0.0
         self._bar: tqdm[Any] | None = None
         self._last_line = time.monotonic()

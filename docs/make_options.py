@@ -1,0 +1,41 @@
+"""Rewrite the tables of options.md from the flags themselves: python docs/make_options.py."""
+
+import argparse
+import re
+from pathlib import Path
+
+from xlm.cli import build_parser
+
+PAGE = Path(__file__).with_name("options.md")
+
+
+def tables(command: str) -> str:
+    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    lines = []
+    for group in commands.choices[command]._action_groups:
+        actions = [action for action in group._group_actions if action.dest != "help"]
+        if actions:
+            title = {"options": "Flags", "positional arguments": "Argument"}.get(group.title)
+            lines += ["", f"| {title or group.title} | |", "|---|---|", *map(row, actions)]
+    return "\n".join(lines)
+
+
+def row(action: argparse.Action) -> str:
+    choices = action.choices and "{" + ",".join(action.choices) + "}"
+    value = "" if action.nargs == 0 else action.metavar or choices or action.dest.upper()
+    usage = " ".join([*action.option_strings[:1], value + "…" * (action.nargs == "+")]).strip()
+    meaning = re.sub(r"--[a-z-]+|<\w+>", r"`\g<0>`", action.help % vars(action))
+    return "| `{}` | {} |".format(usage.replace("|", r"\|"), meaning)
+
+
+def current_page() -> str:
+    return re.sub(
+        r"<!-- flags of (\w+) -->.*?<!-- end -->",
+        lambda match: f"<!-- flags of {match[1]} -->\n{tables(match[1])}\n\n<!-- end -->",
+        PAGE.read_text("utf-8"),
+        flags=re.DOTALL,
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), "utf-8")

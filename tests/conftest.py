@@ -1,0 +1,68 @@
+import os
+
+import pytest
+import torch
+
+import xlm
+from tests.support import SPECK, write
+from xlm.cli import main
+from xlm.sample import sample_pairs
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    os.environ["XLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def pairs():
+    return sample_pairs(("en", "de"), 200, seed=7)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory, pairs):
+    path = tmp_path_factory.mktemp("corpus") / "pairs.tsv"
+    return "en,de=" + write(path, "".join(f"{en}\t{de}\n" for en, de in pairs))
+
+
+@pytest.fixture(scope="session")
+def tokenizer(pairs):
+    return xlm.Tokenizer.learn([text for pair in pairs for text in pair], size=400)
+
+
+@pytest.fixture(scope="session")
+def train(corpus):
+    """xlm.train on a small corpus with a tiny model, for one epoch unless told otherwise."""
+
+    def run(**options):
+        budget = {} if any(name.startswith("max_") for name in options) else {"max_epoch": 1}
+        return xlm.train(**SPECK | {"train": [corpus]} | budget | options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory, train):
+    """A barely trained model for each task."""
+    tasks = ("causal", "masked", "translation")
+    return {
+        t: train(task=t, max_epoch=6, layers=2, savedir=tmp_path_factory.mktemp(t)) for t in tasks
+    }
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process; return its status, standard output and standard error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main(list(map(str, arguments)))
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,122 @@
+import bz2
+import gzip
+import lzma
+import random
+import unicodedata
+
+import pytest
+
+import xlm
+from tests.support import read_rows, write
+from xlm.data import lines as lines_module
+from xlm.data.findings import Findings
+
+LINES = ["Die Größe zählt.", "Ein Café für 3 €.", "„Schön“, sagte er."]
+TEXT = "\n".join(LINES) + "\n"
+FORMS = {
+    "utf-8": TEXT.encode(),
+    "utf-8 with a mark": TEXT.encode("utf-8-sig"),
+    "marks mid-file": b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
+    "utf-16": TEXT.encode("utf-16"),
+    "utf-16 big-endian": ("\ufeff" + TEXT).encode("utf-16-be"),
+    "utf-16 unmarked": TEXT.encode("utf-16-le"),
+    "utf-32": TEXT.encode("utf-32"),
+    "windows-1252": TEXT.encode("cp1252"),
+    "crlf": TEXT.replace("\n", "\r\n").encode(),
+    "cr": TEXT.replace("\n", "\r").encode(),
+    "no final newline": TEXT.rstrip().encode(),
+    "blank lines": TEXT.replace("\n", "\n\n \n").encode(),
+    "trailing spaces": TEXT.replace("\n", "  \t\n").encode(),
+    "decomposed": unicodedata.normalize("NFD", TEXT).encode(),
+    "gz": gzip.compress(TEXT.encode()),
+    "bz2": bz2.compress(TEXT.encode("utf-16")),
+    "xz": lzma.compress(TEXT.encode()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_reads_as_the_clean_file(form):
+    assert read_rows(write("a file ü.txt", FORMS[form])) == [(line,) for line in LINES]
+
+
+def test_a_guessed_encoding_is_said():
+    findings = Findings()
+    read_rows(write("a.txt", TEXT.encode("cp1252")), findings=findings)
+    assert "Windows-1252, as in 'Größe'" in findings.describe("a", ["a.txt"])[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Привет, как дела?", "cp1251"),
+        ("Muž v červené košili jede přes řeku, děti běží.", "cp1250"),
+        ("Mały chłopiec głośno śpiewał piosenkę.", "cp1250"),
+        ("Küçük çocuk dışarıda yağmurda koşuyor.", "cp1254"),
+        ("これは日本語です。", "shift_jis"),
+    ],
+)
+def test_other_encodings_must_be_named(text, encoding):
+    path = write("a.txt", f"Title\n{text}\n".encode(encoding))
+    with pytest.raises(xlm.DataError, match=r"a\.txt, line 2: byte .*--encoding"):
+        read_rows(path)
+    assert read_rows(path, encoding=encoding)[1] == (text,)
+
+
+def test_a_named_encoding_leaves_utf8_files_alone():
+    assert read_rows(write("a.txt", TEXT), encoding="cp1250")[0] == (LINES[0],)
+
+
+def test_two_encodings_in_one_file_are_not_guessed():
+    with pytest.raises(xlm.DataError, match="line 4"):
+        read_rows(write("a.txt", TEXT.encode() + TEXT.encode("cp1252")))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "holds no text"),
+        (b" \n\n", "holds no text"),
+        (random.Random(0).randbytes(5000), "binary"),
+        (bytes(5000), "binary"),
+        (b"PK\x03\x04 and so on", "zip archive"),
+        (gzip.compress(TEXT.encode())[:-9], "cut short"),
+    ],
+)
+def test_what_is_not_text_is_named(content, message):
+    with pytest.raises(xlm.DataError, match=rf"a\.txt.*{message}"):
+        read_rows(write("a.txt", content))
+
+
+@pytest.mark.parametrize("mark", ["\u2028", "\x85", "\x0c", "\r", "\t"])
+def test_odd_separators_do_not_shift_a_side(mark):
+    english = write("t.en", f"one{mark}uno\ntwo\nthree\n")
+    rows = read_rows(english, write("t.de", "eins\nzwei\ndrei\n"))
+    assert rows == [(f"one{mark}uno", "eins"), ("two", "zwei"), ("three", "drei")]
+
+
+def test_unequal_files_fail_with_both_counts():
+    with pytest.raises(xlm.DataError, match=r"t\.en has 3 and t\.de has 2"):
+        read_rows(write("t.en", "a\nb\nc\n"), write("t.de", "x\ny\n"))
+
+
+def test_blank_lines_keep_their_place_in_aligned_files():
+    rows = read_rows(write("t.en", "a\n\nc\n\n\n"), write("t.de", "x\ny\nz"))
+    assert rows == [("a", "x"), ("", "y"), ("c", "z")]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_chunk_borders_change_nothing(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(lines_module, "_CHUNK", rng.randrange(8, 40))
+    lines = ["".join(rng.choices("ab éñ😀", k=rng.randrange(90))) for _ in range(25)]
+    text = rng.choice(["\n", "\r\n", "\r"]).join([*lines, "end"])
+    text = unicodedata.normalize(rng.choice(["NFC", "NFD"]), text)
+    path = write("a.txt", text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
+    assert list(lines_module.read_lines(lines_module.Path(path))) == [*lines, "end"]
+    document = "".join(side for (side,) in read_rows(path, lines="document"))
+    assert document == "\n".join([*lines, "end\n"])
+
+
+def test_a_line_that_must_be_held_whole_has_a_limit():
+    with pytest.raises(xlm.DataError, match="line 2: over 1,000,000 characters"):
+        read_rows(write("t.en", "a\n" + "word " * 300_000), write("t.de", "x\ny\n"))
