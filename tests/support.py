@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,13 @@ SPECK = {
     "device": "cpu",
     "threads": 1,
 }
+
+
+class Trap:
+    """Unpickling this makes a folder called sprung."""
+
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
 
 
 def as_flags(**options):

@@ -86,7 +86,7 @@ def test_every_boolean_flag_has_a_negative():
             assert vars(parser.parse_args(["train", "--no-" + flag(name)[2:]]))[name] is False
 
 
-@pytest.mark.parametrize("command", ["train", "generate", "vocab"])
+@pytest.mark.parametrize("command", ["train", "generate", "vocab", "check"])
 def test_help_does_not_import_torch(command):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "xlm", command, "--help"],

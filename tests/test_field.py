@@ -1,5 +1,4 @@
 import json
-import os
 import pickle
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import pytest
 from torchtext.data import Field
 
 import xlm
-from tests.support import write
+from tests.support import Trap, write
 from xlm.checkpoint import load_vocabulary
 
 SCRIPT = """
@@ -57,11 +56,6 @@ def test_a_field_made_with_torchtext_keeps_its_ids(tokenize):
     field.build_vocab([["Big", "dogs", "dogs"]])
     tokenizer, _ = load_vocabulary(write("text.field", dill.dumps(field)))
     assert tokenizer.encode("Big dogs big") == [field.vocab.stoi[w] for w in ("Big", "dogs", "big")]
-
-
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
 
 
 def test_reading_a_field_runs_nothing():

@@ -1,15 +1,10 @@
 """`xlm vocab`."""
 
-import argparse
 import json
-import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xlm.cli.parser import Parser
-from xlm.config import TrainOptions
-
-if TYPE_CHECKING:
-    from xlm.text.tokenizer import Tokenizer
+from xlm.cli.reading import add_reading_arguments, named_sources
 
 SUMMARY = "Inspect a vocabulary, and how well it suits a text."
 
@@ -34,14 +29,12 @@ def add_arguments(parser: Parser) -> None:
     )
     add("--data", nargs="+", action="extend", default=[], metavar="DATA",
         help="measure the vocabulary on this text, named as for --train")  # fmt: skip
-    add("--json", action=argparse.BooleanOptionalAction, default=False,
-        help="print one flat JSON object (default: off)")  # fmt: skip
-    parser.add_options(TrainOptions, only=("columns", "encoding"))
+    add_reading_arguments(parser)
 
 
 def run(flags: dict[str, Any]) -> int:
-    reading = TrainOptions.of({name: flags.get(name) for name in ("columns", "encoding")})
     from xlm.checkpoint import load_vocabulary
+    from xlm.evaluation.vocabulary import usage_by_language
     from xlm.text.tokenizer import checked
 
     tokenizer, counts = load_vocabulary(flags["checkpoint"])
@@ -59,21 +52,10 @@ def run(flags: dict[str, Any]) -> int:
     if flags["text"]:
         report["ids"] = [tokenizer.encode(checked(text)) for text in flags["text"]]
         report["tokens"] = [[tokenizer.tokens[i] for i in ids] for ids in report["ids"]]
-    if flags["data"]:
-        report |= _measure(tokenizer, flags["data"], reading)
+    with named_sources(flags, pairs=False) as find:
+        report |= usage_by_language(tokenizer, find(flags["data"]))
     print(json.dumps(report, ensure_ascii=False) if flags["json"] else _readable(report))
     return 0
-
-
-def _measure(tokenizer: "Tokenizer", specs: list[str], options: TrainOptions) -> dict[str, Any]:
-    from xlm.data.cache import Cache
-    from xlm.data.sources import ReadOptions, find_sources, map_paths
-    from xlm.evaluation.vocabulary import usage_by_language
-
-    reading = ReadOptions(columns=options.columns, encoding=options.encoding)
-    with tempfile.TemporaryDirectory() as scratch:
-        specs = [map_paths(spec, Cache(scratch).keep_pipe) for spec in specs]
-        return usage_by_language(tokenizer, find_sources(specs, reading, pairs=False))
 
 
 def _readable(report: dict[str, Any]) -> str:

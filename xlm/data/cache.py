@@ -1,17 +1,17 @@
 """The cache folder: entries named by what they are made from, and either whole or absent."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
 import sys
-import tempfile
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from xlm.atomic import PARTIAL_SUFFIX, writing_to
 from xlm.data.files import content_digest
@@ -44,19 +44,17 @@ class Cache:
         if _is_whole(entry):
             return entry
         partial = entry.with_suffix(PARTIAL_SUFFIX)
-        with writing_to(self.folder, "name another place with --cache-dir"):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(entry.with_suffix(".lock")):
-                if not _is_whole(entry):
+        with self._writing(), FileLock(entry.with_suffix(".lock")):
+            if not _is_whole(entry):
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                try:
+                    build(partial)
+                    _seal(partial)
+                    shutil.rmtree(entry, ignore_errors=True)
+                    partial.rename(entry)
+                finally:
                     shutil.rmtree(partial, ignore_errors=True)
-                    partial.mkdir()
-                    try:
-                        build(partial)
-                        _seal(partial)
-                        shutil.rmtree(entry, ignore_errors=True)
-                        partial.rename(entry)
-                    finally:
-                        shutil.rmtree(partial, ignore_errors=True)
         return entry
 
     def json(self, kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
@@ -70,13 +68,32 @@ class Cache:
         if not is_pipe(path):
             return path
         name = "stdin" if path == "-" else Path(path).name
+        with self._writing(), self._scratch_file() as copy:
+            copy_pipe(path, copy)
+            inputs = [name, content_digest(copy)]
+            return str(self.entry("pipe", inputs, lambda to: copy.rename(to / name)) / name)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         with writing_to(self.folder, "name another place with --cache-dir"):
             self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, "pipe-", self.folder) as scratch:
-                copy = Path(scratch) / name
-                copy_pipe(path, copy)
-                inputs = [name, content_digest(copy)]
-                return str(self.entry("pipe", inputs, lambda to: copy.rename(to / name)) / name)
+            yield
+
+    @contextmanager
+    def _scratch_file(self) -> Iterator[Path]:
+        """The first of a few fixed names that no process is using, so that none pile up."""
+        for slot in itertools.count():
+            path = self.folder / f"pipe-{slot}{PARTIAL_SUFFIX}"
+            try:
+                lock = FileLock(path.with_suffix(".lock")).acquire(timeout=0)
+            except Timeout:
+                continue
+            with lock:
+                try:
+                    yield path
+                finally:
+                    path.unlink(missing_ok=True)
+            return
 
 
 def _seal(folder: Path) -> None:

@@ -25,10 +25,8 @@ class Corpus:
         texts: dict[str, dict[object, Side]] = {}
         for source, sides in parts:
             for index, (language, side) in enumerate(zip(source.languages, sides, strict=True)):
-                # A file that is aligned with several others is still one text.
-                files = tuple(part[index % len(part)] for part in source.parts)
                 if len(side.tokens):
-                    texts.setdefault(language, {}).setdefault(files, side)
+                    texts.setdefault(language, {}).setdefault(source.text_key(index), side)
         self._texts = {language: list(sides.values()) for language, sides in texts.items()}
 
     @property

@@ -75,14 +75,20 @@ def _in_blocks(rows: Iterable[_Row], file: int) -> Iterator[Block]:
 
     waiting: list[_Row] = []
     size = 0
-    for row in rows:
-        waiting.append(row)
-        size += 1 + sum(map(len, row[1]))
-        if size >= _BLOCK_CHARACTERS:
-            yield block()
-            waiting, size = [], 0
+    failure = None
+    try:
+        for row in rows:
+            waiting.append(row)
+            size += 1 + sum(map(len, row[1]))
+            if size >= _BLOCK_CHARACTERS:
+                yield block()
+                waiting, size = [], 0
+    except DataError as error:
+        failure = error  # `xlm check` learns most from the rows just before it
     if waiting:
         yield block()
+    if failure:
+        raise failure
 
 
 def _pieces(text: str) -> Iterator[str]:
@@ -139,7 +145,7 @@ def _aligned_rows(paths: Sequence[Path], encoding: str | None) -> Iterator[_Row]
             counts = [f"{p} has {sum(1 for _ in read_lines(p, encoding)):,}" for p in paths]
             raise DataError(
                 f"aligned files must have the same number of lines, but {' and '.join(counts)}. "
-                "Find the missing or broken line, or name each file alone (en=FILE) as plain text."
+                "`xlm check` on the same files shows where they slip apart."
             )
         if any(sides):
             yield number, sides, True, True

@@ -49,6 +49,10 @@ class Source:
         more = f" and {len(self.parts) - 1} more" if len(self.parts) > 1 else ""
         return ",".join(map(str, self.parts[0])) + more
 
+    def text_key(self, side: int) -> object:
+        """Equal for sides that are the same text, as when one file is aligned with several."""
+        return self.languages[side], tuple(part[side % len(part)] for part in self.parts)
+
     @cached_property
     def digest(self) -> str:
         """Changes when what is read changes, but not when the files move."""
@@ -130,6 +134,14 @@ def find_sources(specs: Sequence[str], options: ReadOptions, *, pairs: bool) -> 
                 Source((name,), "text", ((path,),), options) for name, path in files.items()
             ]
     return _merged(sources)
+
+
+def named_alike(valid: Source, train: Sequence[Source]) -> Source:
+    """Where either is unnamed, validation is in the training data's only language or pair."""
+    kinds = {each.languages for each in train if len(each.languages) == len(valid.languages)}
+    if len(kinds) == 1 and {valid.languages, *kinds} & {(UNDETERMINED,), UNNAMED_PAIR}:
+        return dataclasses.replace(valid, languages=kinds.pop())
+    return valid
 
 
 def _stem_and_language(path: Path) -> tuple[Path, str | None]:

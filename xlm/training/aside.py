@@ -9,7 +9,7 @@ from pathlib import Path
 
 from xlm.atomic import replacing, write_text, writing_to
 
-_PLAN = ".moving.json"
+PLAN = ".moving.json"
 
 
 def set_aside(
@@ -21,16 +21,16 @@ def set_aside(
     target = next(name for name in names if not (folder / name).exists())
     steps = {"move": move, "copy": copy, "drop": drop}
     plan = {"target": target} | {key: [path.name for path in steps[key]] for key in steps}
-    write_text(folder / _PLAN, json.dumps(plan))
+    write_text(folder / PLAN, json.dumps(plan))
     finish_setting_aside(folder)
     return folder / target if move or copy else None
 
 
 def finish_setting_aside(folder: Path) -> None:
     """Carry out a written plan. Each step may have been done already."""
-    if not (folder / _PLAN).is_file():
+    if not (folder / PLAN).is_file():
         return
-    plan = json.loads((folder / _PLAN).read_bytes())
+    plan = json.loads((folder / PLAN).read_bytes())
 
     def present(step: str) -> list[Path]:
         return [path for path in folder.iterdir() if path.name in plan[step]]
@@ -46,4 +46,4 @@ def finish_setting_aside(folder: Path) -> None:
             path.replace(target / path.name)
         for path in present("drop"):
             path.unlink()
-        (folder / _PLAN).unlink()
+        (folder / PLAN).unlink()

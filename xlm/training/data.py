@@ -14,14 +14,21 @@ from xlm.data.cache import Cache
 from xlm.data.corpus import Corpus, pairs_of
 from xlm.data.encoded import encode_source
 from xlm.data.holdout import choose_held_out
-from xlm.data.language_names import UNDETERMINED
 from xlm.data.languages import Languages
-from xlm.data.sources import UNNAMED_PAIR, ReadOptions, Source, absolute, find_sources, map_paths
+from xlm.data.sources import (
+    ReadOptions,
+    Source,
+    absolute,
+    find_sources,
+    map_paths,
+    named_alike,
+)
 from xlm.data.vocabulary import VocabularyOptions, learn_vocabulary
 from xlm.errors import DataError
 from xlm.sample import sample_files, sample_specs
 from xlm.tasks import task_classes
 from xlm.text.tokenizer import Tokenizer
+from xlm.training.screening import screen
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +41,7 @@ class Data:
     valid: Corpus
     digests: dict[str, list[str]]  # of what "train" and "valid" are made from
     notes: list[str]  # what the reader dropped or assumed
+    warnings: list[str]  # what looks wrong with the text
 
 
 def pin_paths(options: TrainOptions) -> TrainOptions:
@@ -57,9 +65,7 @@ def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
     pairs = any(task.reads_pairs for task in task_classes(options.task).values())
     specs = options.train or _sample(Cache(options.cache_dir))
     train = find_sources(specs, reading, pairs=pairs)
-    valid = [
-        _named_alike(each, train) for each in find_sources(options.valid, reading, pairs=pairs)
-    ]
+    valid = [named_alike(each, train) for each in find_sources(options.valid, reading, pairs=pairs)]
     if pairs and not pairs_of(train):
         raise DataError(
             f"--task {options.task} needs sentence pairs, but --train names only plain text. "
@@ -78,14 +84,6 @@ def _sample(cache: Cache) -> list[str]:
     return sample_specs(cache.entry("sample", files, build))
 
 
-def _named_alike(valid: Source, train: Sequence[Source]) -> Source:
-    """Where either is unnamed, validation is in the training data's only language or pair."""
-    kinds = {each.languages for each in train if len(each.languages) == len(valid.languages)}
-    if len(kinds) == 1 and {valid.languages, *kinds} & {(UNDETERMINED,), UNNAMED_PAIR}:
-        return dataclasses.replace(valid, languages=kinds.pop())
-    return valid
-
-
 def prepare_data(
     options: TrainOptions,
     train: Sequence[Source],
@@ -96,6 +94,8 @@ def prepare_data(
     """Without a `tokenizer`, one is learnt. `known_languages` keep their places."""
     cache = Cache(options.cache_dir)
     digests = [source.digest for source in train]
+    # This reads everything once, so a bad file fails before any slow work.
+    warnings = screen(train, valid, cache)
     held = frozenset(() if valid else cache.json("held", digests, lambda: choose_held_out(train)))
     pairs = pairs_of(train)
     tasks = task_classes(options.task).values()
@@ -147,4 +147,5 @@ def prepare_data(
             for each in encoded + given
             for line in each.findings.describe(each.source.name, each.source.paths)
         ],
+        warnings,
     )

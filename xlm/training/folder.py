@@ -18,7 +18,7 @@ from xlm.errors import CheckpointError, StorageError
 from xlm.tasks.network import Network
 from xlm.text.field import dump_field
 from xlm.text.tokenizer import on_one_line
-from xlm.training.aside import finish_setting_aside, set_aside
+from xlm.training.aside import PLAN, finish_setting_aside, set_aside
 from xlm.training.metrics import METRICS, MetricsFile
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class RunFolder:
             raise StorageError(f"--savedir {self.path}: {nearest} is a file. Name a folder.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise StorageError(f"{nearest} is read-only. Change that, or {_WAY_OUT}.")
-        if (self.path / ".lock").exists():
+        if (self.path / ".lock").exists() or (self.path / PLAN).exists():
             self._claim()
 
     def _claim(self) -> None:

@@ -42,6 +42,8 @@ def log_header(start: Start, feeds: Sequence[TaskFeed], precision: torch.dtype) 
     for title, lines in sections.items():
         for index, line in enumerate(lines):
             log.info("%-11s %s", "" if index else title, line)
+    for warning in start.data.warnings:
+        log.warning("%s", warning)
 
 
 def _data(start: Start, feeds: Sequence[TaskFeed]) -> list[str]:

@@ -1,0 +1,78 @@
+"""`xlm check`."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from xlm.cli.parser import Parser
+from xlm.cli.reading import add_reading_arguments, named_sources
+from xlm.errors import DataError
+
+if TYPE_CHECKING:
+    from xlm.inspection import Inspection
+
+SUMMARY = "Inspect a corpus before training on it."
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument(
+        "data", metavar="DATA", nargs="+", help="text or pairs, named as for --train"
+    )
+    parser.add_argument(
+        "--valid", nargs="+", action="extend", default=[], metavar="DATA",
+        help="validation data, which is also compared with the training data",
+    )  # fmt: skip
+    add_reading_arguments(parser)
+
+
+def run(flags: dict[str, Any]) -> int:
+    from xlm.data.sources import named_alike
+    from xlm.inspection import Inspection
+
+    inspection, failure = Inspection(), None
+    with named_sources(flags, pairs=True) as find:
+        train = find(flags["data"])
+        valid = [named_alike(source, train) for source in find(flags["valid"])]
+        try:
+            inspection.read(train, valid)
+        except DataError as error:
+            failure = error  # what was read until then may show where the fault lies
+    if not failure or any(figures.get("lines") for figures in inspection.figures().values()):
+        report = _flat(inspection)
+        print(json.dumps(report, ensure_ascii=False) if flags["json"] else _readable(inspection))
+    if failure:
+        raise failure
+    return 0
+
+
+def _flat(inspection: "Inspection") -> dict[str, Any]:
+    report: dict[str, Any] = {"notes": inspection.notes}
+    problems = inspection.problems()
+    for name, figures in inspection.figures().items():
+        report |= {f"{name}/{key}": value for key, value in figures.items()}
+        for problem in problems[name]:
+            report[f"{name}/{problem.key}"] = problem.count
+            places = [f"{inspection.files[file]}:{line}" for file, line in problem.places]
+            report |= {f"{name}/{problem.key}_at": places} if places else {}
+    return report
+
+
+def _readable(inspection: "Inspection") -> str:
+    lines = list(inspection.notes)
+    problems = inspection.problems()
+    for name, figures in inspection.figures().items():
+        title = name.rpartition("/")[2] + (" (validation)" if name.startswith("valid/") else "")
+        sizes = (
+            f"{figures[k]:,} {k}" for k in ("pairs", "lines", "words", "characters") if k in figures
+        )
+        lines.append(f"{title}: {', '.join(sizes)}")
+        for label, prefix, style in (
+            ("words a line", "words_per_line_", ","),
+            ("scripts", "script_", ".1%"),
+        ):
+            keys = [key for key in figures if key.startswith(prefix)]
+            if listed := ", ".join(f"{k.removeprefix(prefix)} {figures[k]:{style}}" for k in keys):
+                lines.append(f"  {label}: {listed}")
+        lines += [f"  ! {each.describe(inspection.files)}" for each in problems[name] if each.count]
+    if not any(each.count for some in problems.values() for each in some):
+        lines.append("Found no duplicates, overlap, misalignment or encoding damage.")
+    return "\n".join(lines)
