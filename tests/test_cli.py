@@ -11,6 +11,7 @@ import torch
 
 from tests.support import ROOT, SPECK, as_flags, run_script, snapshot, state_of, write
 
+ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 MISTAKES = [
     (["--max-epochs", 3], "Did you mean --max-epoch?"),
     (["--layers", "two"], "--layers"),
@@ -69,12 +70,24 @@ def test_the_scripts_as_a_user_runs_them():
     assert "synthetic" in trained.stderr
     assert trained.stderr.endswith("train.py --re-training checkpoints\n")
     assert "\r" not in trained.stderr
-    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     flags = ["--to", "de", "--max-new-tokens", 3]
-    result = run_script("generate.py", *flags, input="Où\n\nNo <mask>\tÇa\n", env=ascii_locale)
+    result = run_script(
+        "generate.py", *flags, input="Où\n\nNo <mask>\tÇa\n", env=os.environ | ASCII_LOCALE
+    )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("\n") == 3
     assert result.stdout.endswith("\tÇa\n")
+
+
+def test_names_and_prompts_that_the_locale_cannot_spell():
+    settings = {"env": os.environ | ASCII_LOCALE}
+    data = write("größe.txt", "Größe zählt.\n" * 2)
+    flags = as_flags(**SPECK, train=data, savedir="läuft", stop_after=1)
+    assert run_script("train.py", *flags, **settings).stderr.endswith("--re-training 'läuft'\n")
+    written = run_script("generate.py", "--checkpoint", "läuft", "--prompt", "Größe", **settings)
+    assert written.stdout.startswith("Größe")
+    command = [sys.executable, "-m", "xlm", "check", data]
+    assert "größe.txt, line 2" in subprocess.check_output(command, encoding="utf-8", **settings)
 
 
 def test_a_terminal_gets_a_bar_and_a_prompt_loop(corpus):

@@ -69,6 +69,7 @@ def test_a_preset_saved_on_windows(encoding):
         ('layers = "3"', "--layers must be a whole number"),
         ("layers = true", "--layers must be a whole number"),
         ("dropout = nan", "finite"),
+        ("# layers = 3", "sets no option"),
         ("layers: 3", "not TOML.*line 1"),
         ('task = "evil:Task"', "never imported"),
     ],

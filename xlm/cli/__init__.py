@@ -25,9 +25,17 @@ def build_parser() -> Parser:
     return parser
 
 
+def _write_utf8() -> None:
+    """Results are UTF-8 in any locale, and a path that the locale cannot spell keeps its bytes."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and (
+            stream is sys.stdout or stream.encoding in ("ascii", "utf-8")
+        ):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # results are UTF-8 in any locale
+    _write_utf8()
     try:
         namespace, unknown = build_parser().parse_known_args(argv)
         arguments = vars(namespace)

@@ -62,7 +62,9 @@ def run(flags: dict[str, Any]) -> int:
     as_json = flags["format"] == "jsonl"
     with _destination(flags["output"]) as write:
         if flags["prompt"] is not None:
-            write(_shown(respond([flags["prompt"]])[0], as_json))
+            # In an ASCII locale, Python hands over the other bytes of an argument undecoded.
+            typed = flags["prompt"].encode(errors="surrogateescape")
+            write(_shown(respond([typed.decode(errors="surrogateescape")])[0], as_json))
         elif flags["input"] is None and sys.stdin.isatty():
             _prompt_loop(respond, as_json, write)
         else:

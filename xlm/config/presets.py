@@ -39,6 +39,8 @@ def read_preset(name: str) -> dict[str, Any]:
         values = TrainOptions.convert({key.replace("-", "_"): table[key] for key in table})
     except OptionError as error:
         raise OptionError(f"preset {path}: {error}") from None
+    if not table:
+        raise OptionError(f"preset {path} sets no option. Write one a line, as in layers = 6.")
     if "preset" in values:
         raise OptionError(f"preset {path} names another preset. Copy that one's options into it.")
     return values
