@@ -3,8 +3,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import randomised
+from xlm.inference.decoder import best_tokens
 from xlm.nn import loss as loss_module
 from xlm.nn.cache import KVCache
+from xlm.nn.layers import RMSNorm, dropout
 from xlm.nn.transformer import Transformer, TransformerConfig
 from xlm.training.muon import Muon, orthogonalise
 
@@ -75,23 +77,52 @@ def test_selecting_positions_equals_indexing(transformer):
     torch.testing.assert_close(transformer(tokens, select=select), transformer(tokens)[select])
 
 
-def test_cached_steps_equal_one_pass(transformer):
-    tokens, lengths = torch.randint(50, (2, 10)), torch.tensor([6, 3])
-    whole = transformer(tokens, prefix=lengths)
-    cache, rows = KVCache(lengths, 4), torch.tensor([1, 0, 1])
-    with torch.no_grad():
-        transformer(tokens[:, :6], prefix=lengths, cache=cache)
-        cache.select(rows)
-        for step in range(4):
-            at = lengths[rows] + step
-            hidden = transformer(tokens[rows, at][:, None], positions=at[:, None], cache=cache)
-            torch.testing.assert_close(hidden[:, 0], whole[rows, at])
+@torch.no_grad()
+def test_cached_steps_equal_one_pass_while_hypotheses_change_places(transformer):
+    prompts, lengths = torch.randint(50, (3, 6)), torch.tensor([6, 2, 3])
+    cache, rows = KVCache(lengths, 5, width=3), torch.tensor([2, 0])
+    transformer(prompts, prefix=lengths, cache=cache)
+    cache.select(rows)
+    texts = [[prompts[row, : lengths[row]].tolist()] * 3 for row in rows]
+    for step in range(5):
+        tokens, parents = torch.randint(50, (2, 3)), torch.randint(3, (2, 3))
+        cache.follow(parents)
+        hidden = transformer(tokens, positions=lengths[rows, None] + step, cache=cache)
+        for n, row in enumerate(rows):
+            texts[n] = [[*texts[n][p], int(t)] for p, t in zip(parents[n], tokens[n], strict=True)]
+            whole = transformer(torch.tensor(texts[n]), prefix=lengths[row].expand(3))
+            torch.testing.assert_close(hidden[n], whole[:, -1])
 
 
 def test_a_window_hides_older_tokens():
     cache = KVCache(torch.tensor([3, 1]), 2, window=3)
     cache.advance(3)
-    assert cache.advance(1)[:, 0, 0].int().tolist() == [[0, 1, 1, 1], [1, 0, 0, 1]]
+    assert cache.advance(1)[:, 0, 0].exp().tolist() == [[0, 1, 1, 1], [1, 0, 0, 1]]
+    assert cache.advance(1)[:, 0, 0].exp().tolist() == [[0, 0, 1, 1, 1], [1, 0, 0, 1, 1]]
+
+
+@pytest.mark.parametrize(("vocab", "count"), [(4096, 1), (4001, 6), (4063, 15), (3, 6)])
+def test_the_best_tokens_are_topks(vocab, count):
+    scores = torch.randn(4, 5, vocab)
+    scores[0, :, -1], scores[1, :, :2], scores[2, :, :-count] = 9, torch.tensor([8, 7]), -torch.inf
+    torch.testing.assert_close(best_tokens(scores, count), tuple(scores.topk(min(count, vocab))))
+
+
+def test_the_norm_and_its_gradient_are_torchs():
+    norm, x = RMSNorm(8, 1e-2).double(), torch.randn(2, 3, 8, dtype=torch.float64)
+    inputs, direction = [x.requires_grad_(), norm.weight], torch.randn_like(x)
+    torch.nn.init.normal_(norm.weight)
+    results = norm(x), F.rms_norm(x, [8], norm.weight, 1e-2)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, inputs, direction)) for y in results))
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    result = dropout(torch.ones(100_001, 5), rate)
+    assert result.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-3)
+    assert (result == 0).float().mean(0).tolist() == pytest.approx([rate] * 5, abs=0.01)
+    torch.testing.assert_close(result.T.corrcoef(), torch.eye(5), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -106,6 +137,9 @@ def test_the_chunked_loss_equals_the_plain_one(smoothing, monkeypatch):
     torch.testing.assert_close(ours.logged, F.cross_entropy(logits, targets, reduction="sum"))
     gradients = (torch.autograd.grad(total / 3, [hidden, weight]) for total in (ours.total, plain))
     torch.testing.assert_close(*gradients)
+    with torch.no_grad():
+        scored = loss_module.output_loss(hidden, weight, targets, smoothing)
+    torch.testing.assert_close(scored.total, plain)
 
 
 def test_orthogonalising_brings_singular_values_near_one():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from xlm.inference.decoder import Decoder, Hypothesis, Prompt, Search
+from xlm.inference.decoder import Decoder, Hypothesis, Prompt, Search, best_tokens
 from xlm.nn.transformer import Transformer
 
 
@@ -17,24 +17,28 @@ class _Beam:
         self.open = [Hypothesis([], 0.0)]
         self._finished: list[tuple[float, Hypothesis]] = []
 
-    def extend(self, options: list[list[tuple[float, int]]], may_end: bool) -> list[int]:
-        """Take each hypothesis's best (log-probability, token)s; return the new ones' parents."""
+    def extend(
+        self, log_probs: list[list[float]], tokens: list[list[int]], *, may_end: bool
+    ) -> list[int]:
+        """Take each hypothesis's best next tokens; return the new hypotheses' parents."""
         width, length = self._search.beam, len(self.open[0].ids) + 1
         candidates = [
-            (self.open[parent].log_probability + log_prob, parent, token)
-            for parent, best in enumerate(options)
-            for log_prob, token in best
+            (hypothesis.log_probability + log_prob, parent, token)
+            for parent, hypothesis in enumerate(self.open)
+            for log_prob, token in zip(log_probs[parent], tokens[parent], strict=True)
             if log_prob > -math.inf
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         extended: list[Hypothesis] = []
         parents = []
         for rank, (total, parent, token) in enumerate(candidates):
+            if len(extended) == width:
+                break
             ids = self.open[parent].ids
             if token == self._search.eos_id and may_end:
                 if rank < width:
                     self._finish(Hypothesis(ids, total), length)
-            elif len(extended) < width:
+            else:
                 extended.append(Hypothesis([*ids, token], total))
                 parents.append(parent)
         if self._is_settled(extended, length):
@@ -69,23 +73,21 @@ def beam_search(
     transformer: Transformer, prompts: Sequence[Prompt], search: Search
 ) -> list[list[Hypothesis]]:
     decoder = Decoder(transformer, prompts, search)
-    beams = [_Beam(prompt, search) for prompt in prompts]
+    active = beams = [_Beam(prompt, search) for prompt in prompts]
     while True:
-        log_probs = decoder.log_probs()
         # One more than the width, since one of them may be <eos>.
-        values, ids = log_probs.topk(min(search.beam + 1, log_probs.size(-1)))
-        options = [
-            list(zip(row_values, row_ids, strict=True))
-            for row_values, row_ids in zip(values.tolist(), ids.tolist(), strict=True)
-        ]
-        rows: list[int] = []
-        first = 0
-        for beam in beams:
-            if count := len(beam.open):
-                parents = beam.extend(options[first : first + count], decoder.may_end)
-                rows += [first + parent for parent in parents]
-                first += count
+        values, ids = best_tokens(decoder.log_probs(), search.beam + 1)
+        rows, tokens, parents = [], [], []
+        for row, (beam, *best) in enumerate(
+            zip(active, values.tolist(), ids.tolist(), strict=True)
+        ):
+            if chosen := beam.extend(*best, may_end=decoder.may_end):
+                idle = [0] * (search.beam - len(chosen))  # a tiny vocabulary may not fill a beam
+                rows.append(row)
+                tokens.append([hypothesis.ids[-1] for hypothesis in beam.open] + idle)
+                parents.append(chosen + idle)
         if not rows:
             return [beam.best() for beam in beams]
-        tokens = [hypothesis.ids[-1] for beam in beams for hypothesis in beam.open]
-        decoder.advance(*torch.tensor([tokens, rows], device=transformer.device))
+        active = [active[row] for row in rows]
+        decoder.keep(rows)
+        decoder.advance(*torch.tensor([tokens, parents], device=transformer.device))

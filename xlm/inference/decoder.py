@@ -9,6 +9,8 @@ from torch import Tensor
 from xlm.nn.cache import KVCache
 from xlm.nn.transformer import Transformer
 
+_BLOCK = 64
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -57,8 +59,28 @@ def prompt_tensors(prompts: Sequence[Prompt], device: torch.device) -> tuple[Ten
     )
 
 
+def best_tokens(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` along the last axis, with at most `count` results.
+
+    A CPU's `topk` and `argmax` take one number at a time, while `amax` takes many. So the best
+    blocks of the vocabulary are found first: the best tokens all lie in them.
+    """
+    *leading, vocab = log_probs.shape
+    if not log_probs.is_cpu or log_probs.numel() < 2**14 or 4 * count * _BLOCK > vocab:
+        return log_probs.topk(min(count, vocab))
+    whole = vocab - vocab % _BLOCK
+    blocks = log_probs[..., :whole].unflatten(-1, (-1, _BLOCK)).amax(-1).topk(count).indices
+    in_blocks = (blocks[..., None] * _BLOCK + torch.arange(_BLOCK)).flatten(-2)
+    ids = torch.cat([in_blocks, torch.arange(whole, vocab).expand(*leading, -1)], -1)
+    values, places = log_probs.gather(-1, ids).topk(count)
+    return values, ids.gather(-1, places)
+
+
 class Decoder:
-    """Holds the scores of each row's next token, and takes the tokens that a search chooses."""
+    """Holds the scores of each hypothesis's next token, and takes the tokens that a search chooses.
+
+    Each prompt is a row with one hypothesis at first, and with a beam's width of them after that.
+    """
 
     def __init__(self, transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> None:
         self._transformer, self._search = transformer, search
@@ -68,7 +90,8 @@ class Decoder:
         lengths = torch.tensor([len(prompt.ids) for prompt in prompts], device=device)
         last = torch.arange(tokens.size(1), device=device) == lengths[:, None] - 1
         prefix = torch.tensor([prompt.prefix for prompt in prompts])
-        self._cache = KVCache(lengths, max(prompt.max_new for prompt in prompts), search.window)
+        longest = max(prompt.max_new for prompt in prompts)
+        self._cache = KVCache(lengths, longest, search.beam or 1, search.window)
         self._positions, self._segments = positions[last][:, None], segments[last][:, None]
         self._hidden = transformer(
             tokens,
@@ -77,44 +100,52 @@ class Decoder:
             segments=segments,
             select=last,
             cache=self._cache,
-        )
+        )[:, None]
         self._banned = torch.tensor(list(search.banned), dtype=torch.long, device=device)
-        self._written: Tensor | None = None  # [rows, vocabulary]
+        self._written: Tensor | None = None  # [rows, hypotheses, vocabulary]
         if search.repetition_penalty != 1:
-            shape = (len(prompts), transformer.config.vocab_size)
+            shape = (len(prompts), 1, transformer.config.vocab_size)
             self._written = torch.zeros(shape, dtype=torch.bool, device=device)
             for row, prompt in enumerate(prompts):
-                self._written[row, list(prompt.ids[prompt.prefix :])] = True
+                self._written[row, 0, list(prompt.ids[prompt.prefix :])] = True
 
     @property
     def may_end(self) -> bool:
         return self.steps >= self._search.min_new
 
     def log_probs(self) -> Tensor:
-        """[rows, vocabulary], after the penalty and with what may not be written ruled out."""
+        """[rows, hypotheses, vocabulary], after the penalty and without what may not be written."""
         search = self._search
         logits = self._transformer.logits(self._hidden).float()
         if self._written is not None:
-            self._written[:, search.eos_id] = False
+            self._written[..., search.eos_id] = False
             penalty = torch.where(
                 logits > 0, 1 / search.repetition_penalty, search.repetition_penalty
             )
             logits = torch.where(self._written, logits * penalty, logits)
-        log_probs = logits.log_softmax(-1).index_fill_(1, self._banned, -torch.inf)
+        log_probs = logits.log_softmax(-1).index_fill_(-1, self._banned, -torch.inf)
         if not self.may_end and not search.runs_on:
-            log_probs[:, search.eos_id] = -torch.inf
+            log_probs[..., search.eos_id] = -torch.inf
         return log_probs
 
-    def advance(self, tokens: Tensor, rows: Tensor | None = None) -> None:
-        """Go on with `rows` (default: all as they are), each extended by its token."""
-        if rows is not None:
-            self._cache.select(rows)
-            self._positions, self._segments = self._positions[rows], self._segments[rows]
-            self._written = None if self._written is None else self._written[rows]
+    def keep(self, rows: Sequence[int]) -> None:
+        """Let the other rows leave the batch."""
+        if len(rows) < len(self._positions):
+            kept = torch.tensor(rows, device=self._positions.device)
+            self._cache.select(kept)
+            self._positions, self._segments = self._positions[kept], self._segments[kept]
+            self._written = None if self._written is None else self._written[kept]
+
+    def advance(self, tokens: Tensor, parents: Tensor | None = None) -> None:
+        """Add `tokens` [rows, hypotheses], each to the hypothesis of its row that `parents` names."""
+        if parents is not None:
+            self._cache.follow(parents)
         if self._written is not None:
-            self._written.scatter_(1, tokens[:, None], True)
+            if parents is not None:
+                self._written = self._written.take_along_dim(parents[:, :, None], 1)
+            self._written.scatter_(2, tokens[:, :, None], True)
         self.steps += 1
         self._positions = self._positions + 1
         self._hidden = self._transformer(
-            tokens[:, None], positions=self._positions, segments=self._segments, cache=self._cache
-        )[:, 0]
+            tokens, positions=self._positions, segments=self._segments, cache=self._cache
+        )

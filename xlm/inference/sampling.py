@@ -6,18 +6,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from xlm.inference.decoder import Decoder, Hypothesis, Prompt, Search
+from xlm.inference.decoder import Decoder, Hypothesis, Prompt, Search, best_tokens
 from xlm.nn.transformer import Transformer
 
 
 def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
     """A token for each row, by inverting its cumulative distribution at `uniform` [rows]."""
     if search.temperature == 0:
-        return log_probs.argmax(-1)
+        return best_tokens(log_probs, 1)[1][:, 0]
     ids = None
     if search.top_k or search.top_p < 1:
-        vocab = log_probs.size(-1)
-        log_probs, ids = log_probs.topk(min(search.top_k or vocab, vocab))
+        log_probs, ids = best_tokens(log_probs, search.top_k or log_probs.size(-1))
     probs = (log_probs.double() / search.temperature).softmax(-1)
     if search.top_p < 1:
         probs = probs * (probs.cumsum(-1) - probs < search.top_p)
@@ -34,7 +33,7 @@ def sample(transformer: Transformer, prompts: Sequence[Prompt], search: Search) 
     totals = [0.0] * len(prompts)
     active = list(range(len(prompts)))
     while True:
-        log_probs = decoder.log_probs()
+        log_probs = decoder.log_probs()[:, 0]
         draws = [rngs[index].random() for index in active]
         tokens = choose(log_probs, torch.tensor(draws, dtype=torch.float64, device=device), search)
         scores = log_probs.gather(1, tokens[:, None])[:, 0].tolist()
@@ -47,9 +46,7 @@ def sample(transformer: Transformer, prompts: Sequence[Prompt], search: Search) 
                     going_on.append(row)
         if not going_on:
             return [Hypothesis(ids, total) for ids, total in zip(written, totals, strict=True)]
-        if len(going_on) == len(active):
-            decoder.advance(tokens)
-        else:
-            rows = torch.tensor(going_on, device=device)
-            decoder.advance(tokens[rows], rows)
-            active = [active[row] for row in going_on]
+        if len(going_on) < len(active):
+            decoder.keep(going_on)
+            tokens, active = tokens[going_on], [active[row] for row in going_on]
+        decoder.advance(tokens[:, None])

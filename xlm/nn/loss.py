@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 26}
-_FEWEST_CHUNK_ROWS = 128  # below this, the products with the weight become slow
+_CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
+_FEWEST_CHUNK_ROWS = 256  # below this, the products with the weight become slow
 
 
 @dataclass(frozen=True)
@@ -29,41 +30,49 @@ class Loss:
 
 def output_loss(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Loss:
     """Cross-entropy of `hidden @ weight.T` ([n, dim], [vocab, dim]) against `targets` ([n])."""
-    grad = torch.is_grad_enabled()
-    total, plain = _ChunkedLoss.apply(hidden, weight, targets, smoothing, grad)  # type: ignore[no-untyped-call]
-    return Loss(total, len(targets), plain)
+    if torch.is_grad_enabled():
+        plain = _ChunkedLoss.apply(hidden, weight, targets)  # type: ignore[no-untyped-call]
+    else:
+        plain = weight.new_zeros(())
+        for rows in _chunks(hidden, weight):
+            plain += F.cross_entropy(hidden[rows] @ weight.T, targets[rows], reduction="sum")
+    if not smoothing:
+        return Loss(plain, len(targets))
+    # A uniform target costs as much more as the target's logit lies above the mean one.
+    above = (hidden * (F.embedding(targets, weight) - weight.mean(0))).sum()
+    return Loss(plain + smoothing * above, len(targets), plain)
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    """Of even size, since a last small one would cost nearly as much as the others."""
+    logits_at_once = _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS["cuda"])
+    rows = len(hidden)
+    count = -(-rows // max(_FEWEST_CHUNK_ROWS, logits_at_once // len(weight)))
+    return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float, grad: bool
-    ) -> tuple[Tensor, Tensor]:
-        vocab = len(weight)
-        plain, uniform = weight.new_zeros(()), weight.new_zeros(())
-        if grad:
-            hidden_grad, weight_grad = torch.empty_like(hidden), torch.zeros_like(weight)
-            ctx.save_for_backward(hidden_grad, weight_grad)
-        logits_at_once = _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS["cuda"])
-        size = max(_FEWEST_CHUNK_ROWS, logits_at_once // vocab)
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        total = weight.new_zeros(())
+        hidden_grad, weight_grad = torch.empty_like(hidden), torch.zeros_like(weight)
+        for rows in _chunks(hidden, weight):
             wanted = targets[rows, None]
-            log_probs = (hidden[rows] @ weight.T).log_softmax(-1, dtype=weight.dtype)
-            picked = log_probs.gather(1, wanted)
-            plain -= picked.sum()
-            if smoothing:
-                uniform -= log_probs.sum() / vocab
-            if grad:
-                logits_grad = log_probs.exp_().scatter_(1, wanted, picked.exp() - (1 - smoothing))
-                if smoothing:
-                    logits_grad -= smoothing / vocab
-                hidden_grad[rows] = logits_grad @ weight
+            probs = (hidden[rows] @ weight.T).softmax(-1, dtype=weight.dtype)
+            picked = probs.gather(1, wanted)
+            # One token's loss is capped, at 87 in float32, but its gradient is not.
+            total -= picked.clamp(min=torch.finfo(picked.dtype).tiny).log().sum()
+            logits_grad = probs.scatter_(1, wanted, picked - 1)
+            hidden_grad[rows] = logits_grad @ weight
+            if torch.is_autocast_enabled(hidden.device.type):  # which in-place products ignore
                 weight_grad += logits_grad.T @ hidden[rows]
-        ctx.mark_non_differentiable(plain)
-        return (1 - smoothing) * plain + smoothing * uniform, plain
+            else:
+                weight_grad.addmm_(logits_grad.T, hidden[rows])
+        ctx.save_for_backward(hidden_grad, weight_grad)
+        return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         hidden_grad, weight_grad = ctx.saved_tensors
-        return hidden_grad * grad, weight_grad * grad, None, None, None
+        return hidden_grad * grad, weight_grad * grad, None

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xlm.nn.cache import KVCache
+from xlm.nn.layers import RMSNorm, dropout
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,17 @@ class TransformerConfig:
 class _Context:
     """What all layers of one call share."""
 
-    cos: Tensor  # [batch or 1, time, 1, head_dim]
-    sin: Tensor
-    mask: Tensor | None  # [batch, 1, queries, keys]; True where a query sees a key
+    turns: Tensor  # complex [batch or 1, time, 3, 1, head_dim / 2]; values turn by nothing
+    mask: Tensor | None  # [batch, 1, queries, keys], added to the scores
     causal: bool
     cache: KVCache | None
 
 
-def _rotate(x: Tensor, context: _Context) -> Tensor:
-    # The first half of `sin` is negated, so swapping halves completes the rotation.
-    swapped = x.roll(x.size(-1) // 2, dims=-1)
-    return torch.addcmul(x * context.cos, swapped, context.sin).to(x.dtype)
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Projections [batch, time, 3 * dim], turned, as [batch, time, 3, heads, head_dim]."""
+    pairs = x.to(turns.dtype.to_real()).view(*x.shape[:2], 3, -1, turns.size(-1), 2)
+    turned = torch.view_as_real(torch.view_as_complex(pairs) * turns)
+    return turned.flatten(4).to(x.dtype)
 
 
 class Attention(nn.Module):
@@ -60,52 +61,73 @@ class Attention(nn.Module):
         self.value = nn.Linear(config.embed_dim, config.embed_dim, bias=False)
         self.output = nn.Linear(config.embed_dim, config.embed_dim, bias=False)
 
-    def forward(self, x: Tensor, context: _Context) -> Tensor:
-        split = (*x.shape[:2], self.heads, -1)  # [batch, time, heads, head_dim]
-        queries = _rotate(self.query(x).view(split), context).transpose(1, 2)
-        keys = _rotate(self.key(x).view(split), context).transpose(1, 2)
-        values = self.value(x).view(split).transpose(1, 2)
-        if context.cache is not None:
-            keys, values = context.cache.store(self.layer, keys, values)
-        dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(
-            queries, keys, values, context.mask, dropout, is_causal=context.causal
+    def _projection(self) -> Tensor:
+        """Query, key and value weights as one matrix.
+
+        The two halves of each query and key are interleaved. That changes no score, and makes
+        each rotary pair one complex number, which a single product turns.
+        """
+        width = self.value.in_features
+        interleaved = (
+            linear.weight.view(self.heads, 2, -1, width).transpose(1, 2).reshape(width, width)
+            for linear in (self.query, self.key)
         )
-        result: Tensor = self.output(mixed.transpose(1, 2).reshape(x.shape))
+        return torch.cat([*interleaved, self.value.weight])
+
+    def forward(self, x: Tensor, context: _Context, select: Tensor | None = None) -> Tensor:
+        cache = context.cache
+        if cache is None:
+            parts = _rotate(F.linear(x, self._projection()), context.turns).unbind(2)
+            queries, keys, values = (part.transpose(1, 2) for part in parts)
+        else:
+            if self.layer not in cache.projections:
+                cache.projections[self.layer] = self._projection()
+            projected = _rotate(F.linear(x, cache.projections[self.layer]), context.turns)
+            projected = projected.permute(2, 0, 3, 1, 4)
+            queries, (keys, values) = projected[0], cache.store(self.layer, projected[1:])
+        rate = self.dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(
+            queries, keys, values, context.mask, rate, is_causal=context.causal
+        )
+        result: Tensor = self.output(_selected(mixed.transpose(1, 2).reshape(x.shape), select))
         return result
+
+
+def _selected(x: Tensor, select: Tensor | None) -> Tensor:
+    return x if select is None else x.flatten(0, 1).index_select(0, select)
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
+        self.dropout = config.activation_dropout
         self.gate = nn.Linear(config.embed_dim, config.gated_dim, bias=False)
         self.up = nn.Linear(config.embed_dim, config.gated_dim, bias=False)
-        self.dropout = nn.Dropout(config.activation_dropout)
         self.down = nn.Linear(config.gated_dim, config.embed_dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = self.down(self.dropout(F.silu(self.gate(x)) * self.up(x)))
+        gated = F.silu(self.gate(x)) * self.up(x)
+        result: Tensor = self.down(dropout(gated, self.training * self.dropout))
         return result
 
 
 class Block(nn.Module):
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(config.embed_dim, eps=config.norm_eps)
+        self.dropout = config.dropout
+        self.attention_norm = RMSNorm(config.embed_dim, config.norm_eps)
         self.attention = Attention(config, layer)
-        self.feed_forward_norm = nn.RMSNorm(config.embed_dim, eps=config.norm_eps)
+        self.feed_forward_norm = RMSNorm(config.embed_dim, config.norm_eps)
         self.feed_forward = FeedForward(config)
-        self.dropout = nn.Dropout(config.dropout)
         # Each block starts as the identity, so depth does not slow the first updates.
         nn.init.zeros_(self.attention.output.weight)
         nn.init.zeros_(self.feed_forward.down.weight)
 
     def forward(self, x: Tensor, context: _Context, select: Tensor | None = None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), context))
-        if select is not None:
-            x = x.flatten(0, 1).index_select(0, select)
-        result: Tensor = x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
-        return result
+        rate = self.training * self.dropout
+        attended = self.attention(self.attention_norm(x), context, select)
+        x = _selected(x, select) + dropout(attended, rate)
+        return x + dropout(self.feed_forward(self.feed_forward_norm(x)), rate)
 
 
 class Transformer(nn.Module):
@@ -114,10 +136,13 @@ class Transformer(nn.Module):
         self.config = config
         self.embedding = self._table(config.vocab_size)
         self.segment_embedding = self._table(config.segments) if config.segments else None
-        self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
-        self.norm = nn.RMSNorm(config.embed_dim, eps=config.norm_eps)
+        self.norm = RMSNorm(config.embed_dim, config.norm_eps)
         self.head = None if config.tied_embed else self._table(config.vocab_size)
+        head_dim = config.embed_dim // config.heads
+        speeds = config.rotary_base ** -(torch.arange(0, head_dim, 2) / head_dim)
+        self.speeds: Tensor  # [3, 1, head_dim / 2] radians a position, for queries, keys and values
+        self.register_buffer("speeds", torch.stack([speeds, speeds, 0 * speeds])[:, None], False)
 
     def _table(self, rows: int) -> nn.Embedding:
         table = nn.Embedding(rows, self.config.embed_dim)
@@ -152,12 +177,12 @@ class Transformer(nn.Module):
         prefix LM; and no row is ever left with nothing to see.
 
         With `select` [batch, time], only the states where it is true come back, as [n, dim],
-        and the last feed-forward layer skips the others.
+        and the last block skips the others once it has attended.
         """
         x = self.embedding(tokens)
         if self.segment_embedding is not None and segments is not None:
             x = x + self.segment_embedding(segments)
-        x = self.dropout(x)
+        x = dropout(x, self.training * self.config.dropout)
         context = self._context(tokens.size(1), prefix, positions, cache)
         chosen = None if select is None else select.flatten().nonzero()[:, 0].to(self.device)
         for layer, block in enumerate(self.blocks, start=1):
@@ -168,16 +193,14 @@ class Transformer(nn.Module):
     def _context(
         self, time: int, prefix: Tensor | None, positions: Tensor | None, cache: KVCache | None
     ) -> _Context:
-        steps = torch.arange(time, device=self.device)
-        head_dim = self.config.embed_dim // self.config.heads
-        exponents = torch.arange(0, head_dim, 2, device=self.device) / head_dim
-        positions = steps[None] if positions is None else positions
-        angles = positions[:, :, None, None] * self.config.rotary_base**-exponents
-        cos, sin = angles.cos(), angles.sin()
-        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        if positions is None:
+            positions = torch.arange(time, device=self.device)[None]
+        angles = positions[:, :, None, None, None] * self.speeds
+        turns = torch.complex(angles.cos(), angles.sin())
 
         mask = None if cache is None else cache.advance(time)
         if mask is None and prefix is not None and bool((prefix < time).any()):
+            steps = torch.arange(time, device=self.device)
             in_prefix = steps < prefix.to(self.device)[:, None, None, None]
-            mask = in_prefix | (steps <= steps[:, None])
-        return _Context(cos, sin, mask, mask is None and prefix is None, cache)
+            mask = torch.where(in_prefix | (steps <= steps[:, None]), 0.0, -torch.inf)
+        return _Context(turns, mask, mask is None and prefix is None, cache)

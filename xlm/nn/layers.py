@@ -1,0 +1,53 @@
+"""torch's RMSNorm and Dropout, with faster paths for training on a CPU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and torch.is_grad_enabled():
+            normed: Tensor = _RMSNorm.apply(x, self.weight, self.eps)  # type: ignore[no-untyped-call]
+            return normed
+        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """A CPU has no fused kernel for it, and autograd's gradient takes twice as many passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
+        scale = squares.div_(x.size(-1)).add_(eps).rsqrt_()
+        unit = x * scale
+        ctx.save_for_backward(unit, scale, weight)
+        return unit * weight
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        unit, scale, weight = ctx.saved_tensors
+        product = grad * unit
+        along = product @ weight[:, None]  # scaling a row changes nothing, so this part goes
+        x_grad = (grad * weight).addcmul_(unit, along, value=-1 / len(weight)).mul_(scale)
+        return x_grad, product.view(-1, len(weight)).sum(0), None
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """On a CPU, one random number serves four units, as drawing them is most of the cost."""
+    if not rate:
+        return x
+    if not x.is_cpu:
+        return F.dropout(x, rate)
+    numbers = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    lots = numbers.view(torch.int16)[: x.numel()].view(x.shape)
+    dropped = min(round(rate * 2**16), 2**16 - 1)
+    kept = lots.ge_(dropped - 2**15).to(x.dtype)
+    return x * kept.mul_(2**16 / (2**16 - dropped))
