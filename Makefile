@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+WRITE := $(BIN)/python generate.py --checkpoint runs/demo
 
 .PHONY: setup demo test lint
 
@@ -12,11 +13,11 @@ $(READY): setup.cfg constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python train.py --task causal+masked+translation --max-epoch 3 --savedir runs/demo --overwrite
-	$(BIN)/python generate.py --checkpoint runs/demo --prompt "Yesterday the" --num-samples 3
-	$(BIN)/python generate.py --checkpoint runs/demo --prompt "Die Kinder <mask> heute im Garten."
-	$(BIN)/python generate.py --checkpoint runs/demo --prompt "The old woman did not buy the red car." --to de
-	$(BIN)/python generate.py --checkpoint runs/demo --prompt "The old woman did not buy the red car." --to fr
+	$(BIN)/python train.py --task translation --max-epoch 8 --savedir runs/demo --overwrite
+	$(WRITE) --prompt "The old woman did not buy the red car." --to de
+	$(WRITE) --prompt "The old woman did not buy the red car." --to fr
+	$(WRITE) --prompt "Hat der Lehrer das Buch gelesen?" --to en
+	$(WRITE) --prompt "The <mask> is sleeping.<TAB>Der Hund schläft."
 
 test: $(READY)
 	$(BIN)/python -m pytest

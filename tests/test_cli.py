@@ -19,6 +19,7 @@ MISTAKES = [
     (["--heads", 3], "--heads"),
     (["--task", "maksed"], "Did you mean masked?"),
     (["--task", "nowhere:Task"], "No module named 'nowhere'"),
+    (["--task", "mlm"], "Did you mean masked?"),
     (["--bidirectional"], "--task masked"),
     (["--optimizer", "lion"], "one of muon"),
     (["--preset", "huge"], "base, large, small, tiny"),
@@ -183,3 +184,26 @@ def test_vocab(cli, train):
 def test_vocab_shows_byte_fallback(cli, models):
     flags = [models["causal"].path, "--data", "zh=" + write("a.txt", "中文\n"), "--json"]
     assert json.loads(cli("vocab", *flags)[1])["vocab/zh/byte_fallback_rate"] == 6 / 7
+
+
+def test_generate_never_replaces_its_input(cli, models):
+    path = write("a.txt", "The dog\n")
+    status, _, err = cli(
+        "generate", "--checkpoint", models["causal"].path, "--input", path, "--output", path
+    )
+    assert (status, Path(path).read_text()) == (2, "The dog\n")
+    assert "would replace the input" in err
+
+
+def test_translating_into_the_inputs_own_language_draws_a_note(cli, models, pairs):
+    asking = ("generate", "--checkpoint", models["translation"].path, "--prompt", pairs[0][0])
+    assert "in en already" in cli(*asking, "--to", "en")[2]
+    assert "already" not in cli(*asking, "--to", "de")[2]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no device that is always full")
+def test_a_full_disk_under_standard_output():
+    command = [sys.executable, "-m", "xlm", "check", write("a.txt", "Text.\n")]
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)

@@ -119,13 +119,13 @@ def test_a_document_keeps_its_spacing(tokenizer):
 def test_held_out_text_is_trained_on_through_no_source_pair_or_tokenizer():
     rows = range(300)
     sources = [
-        "en,de=" + write("a.tsv", "".join(f"en{n}\tde{n}\n" for n in rows)),
-        "de,fr=" + write("b.tsv", "".join(f"de{n}\tfr{n}\n" for n in rows)),
-        "fr=" + write("c.txt", "".join(f"fr{n}\n" for n in rows)),
+        "en,de=" + write("a.tsv", "".join(f"en{n}!\tde{n}!\n" for n in rows)),
+        "de,fr=" + write("b.tsv", "".join(f"de{n}!\tfr{n}!\n" for n in rows)),
+        "fr=" + write("c.txt", "".join(f"fr{n}!\n" for n in rows)),
     ]
     options = TrainOptions.of({"train": sources, "task": "translation", "tokenizer": "word"})
     learnt = prepare_data(options, *find_data(options)).tokenizer
-    knows_all = xlm.Tokenizer.learn([f"en{n} de{n} fr{n}" for n in rows], kind="word")
+    knows_all = xlm.Tokenizer.learn([f"en{n}! de{n}! fr{n}!" for n in rows], kind="word")
     data = prepare_data(options, *find_data(options), knows_all)
     for language in ("en", "de", "fr"):
         held = set(text_of(data, data.valid, language).split())

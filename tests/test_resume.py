@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import dill
@@ -9,6 +10,7 @@ import torch
 
 import xlm
 from tests.support import TASKS, metrics_of, run_script, same_weights, snapshot, state_of, write
+from xlm.training.folder import RunFolder
 
 
 def resume(checkpoint="checkpoints", **flags):
@@ -180,3 +182,49 @@ def test_overwrite_drops_all_but_the_file_that_the_run_starts_from(train):
 def test_keep_last_rotates_only_periodic_files(train):
     train(max_epoch=11, save_epoch=1, keep_last=2, batch_tokens=8192)
     assert {p.stem[11:] for p in Path("checkpoints").glob("*.pt")} == {"10", "11", "best", "last"}
+
+
+def test_resuming_into_another_branchs_folder_keeps_that_branch(train):
+    train(max_epoch=2, save_epoch=1, savedir="trunk")
+    resume("trunk/checkpoint_1.pt", savedir="branch", lr=0.02)
+    branch = {path.name: path.read_bytes() for path in Path("branch").glob("*.pt")}
+    resume("trunk", savedir="branch")
+    (aside,) = subfolders("branch")
+    assert {path.name: path.read_bytes() for path in aside.glob("*.pt")} == branch
+    assert same_weights("branch/checkpoint_best.pt", "trunk/checkpoint_best.pt")
+
+
+@pytest.mark.parametrize("name", ["last", "best"])
+def test_new_validation_data_never_leaves_the_folder_without_a_checkpoint(train, monkeypatch, name):
+    train(max_epoch=3, save_epoch=1, stop_after=30)
+    path, valid = f"checkpoints/checkpoint_{name}.pt", "en=" + write("v.txt", "Zzz qqq xxx.\n")
+    update = state_of(path)["iteration"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(RunFolder, "save", lambda *_: sys.exit())
+        resume(path, valid=valid)
+    assert state_of(path)["iteration"] == update
+    assert resume("auto", valid=valid).path.name == "checkpoint_best.pt"
+    assert state_of("checkpoints/checkpoint_best.pt")["run"] == state_of("checkpoints")["run"]
+
+
+def test_changed_data_leaves_a_finished_run_as_it_is(train, pairs, caplog):
+    text = "".join(en + "\n" for en, _ in pairs)
+    train(train=write("a.txt", text))
+    write("a.txt", text + "More.\n")
+    assert resume().path.name == "checkpoint_best.pt"
+    assert not subfolders()
+    resume(max_epoch=2)
+    assert "training data has changed" in caplog.text
+
+
+def test_a_resume_does_not_depend_on_the_files_and_presets_that_began_it(train):
+    train(savedir="other")
+    train(tokenizer="other/text.field", preset="tiny", dropout=0.2, stop_after=2)
+    train(savedir="other", tokenizer="word")
+    resume(preset="tiny")
+    assert state_of("checkpoints")["args"]["dropout"] == 0.2
+
+
+def test_data_that_the_run_would_overwrite_is_refused(train):
+    with pytest.raises(xlm.DataError, match="the run would write it"):
+        train(train=write("checkpoints/vocab.txt", "My own words.\n"), overwrite=True)

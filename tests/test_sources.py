@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import xlm
-from tests.support import write
+from tests.support import read_rows, write
 from xlm.data.sources import ReadOptions, absolute, find_sources
 
 
@@ -34,8 +34,19 @@ def test_the_ways_to_name_data():
 
 def test_files_pair_up_only_where_the_task_needs_pairs():
     assert [layout for _, layout, _ in found("train.en", "train.de", pairs=False)] == ["text"] * 2
-    assert found("deu.txt")[0][1] == "table"
-    assert found("deu.txt", pairs=False)[0][1] == "text"
+    write("sheet.txt", "Go.;Geh.\n")
+    assert found("sheet.txt")[0][1] == "table"
+    assert found("sheet.txt", pairs=False)[0][1] == "text"
+
+
+def test_a_table_is_known_by_its_content():
+    assert found("deu.txt", pairs=False)[0][:2] == (("src", "tgt"), "table")
+    assert read_rows("en=deu.txt", columns=("1",), pairs=False) == [("Go.",)]
+    assert read_rows("en=" + write("stdin", '{"id": 1, "text": "Go."}\n')) == [("Go.",)]
+    assert read_rows("en=" + write("stdin", "a,b\nGo.,Geh.\n"), columns=("a",)) == [("Go.",)]
+    assert read_rows("en=a.txt", columns=("a",)) == [("Some text.",)]
+    assert read_rows("en=" + write("indented", "\tGo.\n")) == [("Go.",)]
+    assert read_rows("en=deu.txt", lines="document") == [("Go.\tGeh.\n",)]
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,17 @@ FORMS = {
     "fields.jsonl": json_lines(lambda en, de: {"id": 1, "de": de, "en": en}),
     "roles.jsonl": json_lines(lambda en, de: {"target": de, "source": en}),
     "nested.jsonl": json_lines(lambda en, de: {"translation": {"de": de, "en": en}}),
+    "alike.jsonl": json_lines(lambda en, de: {"target": {"text": de}, "source": {"text": en}}),
+    "shadowed.jsonl": json_lines(lambda en, de: {"en": en, "de": de, "image": {"en": "A cat."}}),
+    "locales.csv": spreadsheet(
+        [("source_lang", "target_lang", "source_text", "target_text")]
+        + [("en-US", "de-DE", *pair) for pair in PAIRS]
+    ),
+    "lettered ids.tsv": raw([(f"e{n}", en, f"d-{n}", de) for n, (en, de) in enumerate(PAIRS)]),
+    "long names.csv": spreadsheet(
+        [("German words/sentences", "English words/sentences"), *SWAPPED]
+    ),
+    "r.tsv": raw([("de", "en"), *((n, *pair) for n, pair in enumerate(SWAPPED))]),
     "lists.jsonl": json_lines(lambda en, de: [en, de]),
 }
 
@@ -70,6 +81,23 @@ def test_every_form_gives_the_same_pairs(name):
 def test_prose_with_unbalanced_quotes_keeps_every_pair(delimiter):
     prose = [('"Stop', '"Halt'), ("a", "b"), ('now"', "jetzt"), ('"Yes."', '"Ja."'), ("c", 'd"')]
     assert read_rows(write("prose.csv", raw(prose, delimiter))) == prose
+
+
+def test_a_raw_quote_swallows_no_rows_of_a_csv():
+    prose = [('"I will go.', "Ich gehe."), *[("Yes.", "Ja.")] * 3, ('He left."', "Er ging.")]
+    assert read_rows(write("prose.csv", raw(prose, ","))) == prose
+
+
+@pytest.mark.parametrize("delimiter", [",", ";"])
+@pytest.mark.parametrize("sides", [1, 2])
+@pytest.mark.parametrize("cell", ['Good, ok.\nSo; "good".', "def f():\n" + "\tx = y\n" * 70])
+def test_cells_of_several_lines_stay_whole(delimiter, sides, cell):
+    rows = [("Some text.", cell)[-sides:]] * 3
+    path, findings = write("a.csv", spreadsheet(rows, delimiter)), Findings()
+    assert read_rows(path, lines="document") == rows
+    joined = [tuple(" ".join(each.split()) for each in row) for row in rows]
+    assert read_rows(path, findings=findings) == joined
+    assert "line breaks in cells, as on line 1" in findings.notes[0][1]
 
 
 def test_quotes_around_a_whole_sentence_are_kept_in_a_raw_file():
@@ -115,11 +143,13 @@ def test_one_column_of_text():
         read_rows("en=" + write("a.tsv", raw(PAIRS)))
 
 
-@pytest.mark.parametrize("padding", [(), ("",)])
-def test_a_tab_in_a_sentence_makes_a_bad_row_and_not_a_cut_one(padding):
-    rows = [*PAIRS, ("In a fountain.", "In einer \tFontäne."), *PAIRS]
+@pytest.mark.parametrize(("padding", "its_own"), [((), ()), (("",), ("",)), (("",), ())])
+def test_a_tab_in_a_sentence_makes_a_bad_row_and_not_a_cut_one(padding, its_own):
+    sound = [pair + padding for pair in PAIRS]
     findings = Findings()
-    path = write("a.tsv", raw([row + padding for row in rows]))
+    path = write(
+        "a.tsv", raw([*sound, ("In a fountain.", "In einer \tFontäne.", *its_own), *sound])
+    )
     assert read_rows(path, findings=findings) == PAIRS * 2
     report = "\n".join(findings.describe("a.tsv", [path]))
     assert "dropped 1" in report
@@ -146,6 +176,14 @@ def test_many_bad_rows_stop_the_run():
         ("a.tsv", "en\tde\n", "header but no rows"),
         ("a.tsv", "", "empty"),
         ("a.json", json.dumps([{"en": "a", "de": "b"}], indent=1), "not JSON Lines"),
+        ("a.json", json.dumps([en for en, _ in PAIRS]), "not JSON Lines"),
+        (
+            "a.json",
+            json.dumps({"en": dict(enumerate("ab")), "de": dict(enumerate("cd"))}),
+            "not JS",
+        ),
+        ("a.jsonl", '{"id": "a0", "messages": []}\n', "0 column"),
+        ("a.tsv", raw([("en", "fr"), *PAIRS]), "columns en, fr, but none for de"),
     ],
 )
 def test_what_holds_no_pairs_is_named(name, content, message):

@@ -1,5 +1,6 @@
 """The `xlm` command. Nothing here imports torch until a command runs."""
 
+import errno
 import io
 import os
 import sys
@@ -51,6 +52,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nxlm: interrupted.", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as in `xlm generate … | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would retry
+        if error.errno == errno.EPIPE:  # as in `xlm generate … | head`
+            return 141
+        print(f"xlm: error: {error.strerror}. Free some space.", file=sys.stderr)
+        return 2

@@ -37,8 +37,8 @@ def run(flags: dict[str, Any]) -> int:
         except DataError as error:
             failure = error  # what was read until then may show where the fault lies
     if not failure or any(figures.get("lines") for figures in inspection.figures().values()):
-        report = _flat(inspection)
-        print(json.dumps(report, ensure_ascii=False) if flags["json"] else _readable(inspection))
+        as_json = flags["json"] and json.dumps(_flat(inspection), ensure_ascii=False)
+        print(as_json or _readable(inspection, is_whole=not failure))
     if failure:
         raise failure
     return 0
@@ -56,7 +56,7 @@ def _flat(inspection: "Inspection") -> dict[str, Any]:
     return report
 
 
-def _readable(inspection: "Inspection") -> str:
+def _readable(inspection: "Inspection", is_whole: bool) -> str:
     lines = list(inspection.notes)
     problems = inspection.problems()
     for name, figures in inspection.figures().items():
@@ -73,6 +73,9 @@ def _readable(inspection: "Inspection") -> str:
             if listed := ", ".join(f"{k.removeprefix(prefix)} {figures[k]:{style}}" for k in keys):
                 lines.append(f"  {label}: {listed}")
         lines += [f"  ! {each.describe(inspection.files)}" for each in problems[name] if each.count]
-    if not any(each.count for some in problems.values() for each in some):
-        lines.append("Found no duplicates, overlap, misalignment or encoding damage.")
+    training = [name for name in problems if not name.startswith("valid/")]
+    if len(training) > 1 and not any("-" in name for name in training):
+        lines.append("No files were read as pairs. To align two: en,de=FILE,FILE")
+    if is_whole and not any(each.count for some in problems.values() for each in some):
+        lines.append("Found no problems.")
     return "\n".join(lines)

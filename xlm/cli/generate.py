@@ -37,6 +37,7 @@ def add_arguments(parser: Parser) -> None:
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
     add("--gpu", action=argparse.BooleanOptionalAction, default=False,
         help="require a GPU (default: off)")  # fmt: skip
+    add("--threads", type=int, metavar="N", help="CPU threads (default: torch's choice)")
     add = parser.add_argument_group("Input and output").add_argument
     add("--prompt", metavar="TEXT", help="one input (default: a prompt loop, or standard input)")
     add("--input", metavar="FILE", help="one input a line; - is standard input")
@@ -54,9 +55,18 @@ def run(flags: dict[str, Any]) -> int:
     check_encoding(flags["encoding"])
     if flags["prompt"] is not None and flags["input"] is not None:
         raise OptionError("give --prompt or --input, not both.")
+    given, output = (Path(flags[name] or "-").expanduser() for name in ("input", "output"))
+    if given.is_file() and output.is_file() and given.samefile(output):
+        raise OptionError(f"--output would replace the input, {given}. Name another file.")
+    if flags["threads"] is not None and flags["threads"] < 1:
+        raise OptionError("--threads must be at least 1.")
+    import torch
+
     from xlm.model import Responder, load
     from xlm.nn.device import pick_device
 
+    if flags["threads"]:
+        torch.set_num_threads(flags["threads"])
     device = pick_device(flags["device"], require_gpu=flags["gpu"])
     respond = Responder(load(flags["checkpoint"], device=str(device), task=flags["task"]), options)
     as_json = flags["format"] == "jsonl"

@@ -21,7 +21,9 @@ class Parser(argparse.ArgumentParser):
     def refuse(self, unknown: Sequence[str]) -> None:
         if unknown:
             hint = did_you_mean(unknown[0].partition("=")[0], self._option_string_actions)
-            raise OptionError(f"unknown argument {unknown[0]}.{hint} See `{self.prog} --help`.")
+            if not unknown[0].startswith("-"):
+                hint = " A value needs its flag before it."
+            raise OptionError(f"unknown argument {unknown[0]!r}.{hint} See `{self.prog} --help`.")
 
     def add_options(self, options: type[Options], only: Collection[str] | None = None) -> None:
         """Flags that are not given stay out of the result, for a preset or checkpoint to fill."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xlm.config.fields import flag
-from xlm.config.presets import read_preset
+from xlm.config.presets import preset_names, read_preset
 from xlm.config.train import BUDGETS, DEFAULT_EPOCHS, TOKENIZER_KINDS, TrainOptions
 from xlm.errors import OptionError
 
@@ -52,7 +52,9 @@ def for_resume(flags: Values, saved: Values, spent: list[str]) -> TrainOptions:
     values = with_preset(flags)
     if flags.get("preset") == saved["preset"]:
         # The same preset has been applied already, and flags may have overridden it then.
-        values = {k: v for k, v in values.items() if k in flags or not declared[k].fixed}
+        # Only a user's own file can have been edited since.
+        edited = [] if saved["preset"] in preset_names() else values
+        values = {k: values[k] for k in edited if not declared[k].fixed} | dict(flags)
     in_effect = TrainOptions.of(saved)
     fixed = {name: getattr(in_effect, name) for name in declared if declared[name].fixed}
     fixed["tokenizer"] = in_effect.tokenizer_name

@@ -9,8 +9,12 @@ from xlm.errors import DataError
 
 _SOURCE_WORDS = {"src", "source", "input", "original", "quelle"}
 _TARGET_WORDS = {"tgt", "trg", "target", "output", "translation", "reference", "übersetzung"}
-_TEXT_WORDS = {"text", "sentence", "sentences", "content", "phrase", "segment"}
-_OTHER_WORDS = {"id", "index", "lang", "language", "label", "score", "credit", "col", "column"}
+_TEXT_WORDS = {"text", "sentence", "sentences", "content", "phrase", "segment", "body"}
+_OTHER_WORDS = {
+    "id", "index", "lang", "language", "label", "score", "credit", "col", "column", "title", "url",
+    "word", "words",
+}  # fmt: skip
+_IDENTIFIER = re.compile(r"https?://\S+|(?=\D*\d)[\w:/#.-]*\w", re.ASCII)
 _HEADER_WORDS = _SOURCE_WORDS | _TARGET_WORDS | _TEXT_WORDS | _OTHER_WORDS
 
 
@@ -23,11 +27,13 @@ def _is_number(cell: str) -> bool:
 
 
 def _holds_text(rows: Sequence[list[str]], column: int) -> bool:
-    """False for ids, dates and scores, for empty columns, and for a language code on each row."""
+    """False for ids, links, dates and scores, for empty columns, and for language codes."""
     cells = [row[column] for row in rows if column < len(row) and row[column]]
-    if len(cells) > 2 and len(set(cells)) == 1 and language_code(cells[0]):
+    if 2 * len(set(cells)) <= len(cells) and all(
+        language_code(re.split("[-_]", c)[0]) for c in cells
+    ):
         return False
-    return sum(not _is_number(cell) for cell in cells) > len(cells) / 10
+    return sum(not _is_number(c) and not _IDENTIFIER.fullmatch(c) for c in cells) > len(cells) / 10
 
 
 def is_header(
@@ -87,7 +93,15 @@ def choose_columns(
     # A column that is named after a language goes to that language; the rest go in order.
     matched = [_language_column(named, language) for language in languages] or [None] * wanted
     others = (column for column in texts if column not in matched)
-    return [next(others) if column is None else column for column in matched], len(texts) > wanted
+    chosen = [next(others) if column is None else column for column in matched]
+    for language, column in zip(languages, chosen, strict=False):
+        codes = language_code(language.split("_")[0]), language_code(named.get(column, ""))
+        if all(codes) and codes[0] != codes[1]:
+            raise DataError(
+                f"{path} has the columns {listing}, but none for {language}. "
+                "Name the languages as it does, or pick with --columns."
+            )
+    return chosen, len(texts) > wanted
 
 
 def _asked_column(path: Path, name: str, header: list[str], width: int, listing: str) -> int:
@@ -112,14 +126,15 @@ def _language_column(named: dict[int, str], language: str) -> int | None:
 
 
 def _named_columns(named: dict[int, str], languages: Sequence[str]) -> list[int] | None:
+    plain_texts = [c for c, name in named.items() if _TEXT_WORDS & set(_words(name.casefold()))]
+
     def first(words: set[str]) -> int | None:
-        found = (c for c, name in named.items() if words & set(_words(name.casefold())))
-        return next(found, None)
+        found = [c for c, name in named.items() if words & set(_words(name.casefold()))]
+        return min(found, key=lambda column: column not in plain_texts, default=None)
 
     attempts = [[_language_column(named, language) for language in languages]]
     if len(languages) in (0, 2):
         attempts.append([first(_SOURCE_WORDS), first(_TARGET_WORDS)])
-    plain_texts = [c for c, name in named.items() if _TEXT_WORDS & set(_words(name.casefold()))]
     if len(plain_texts) == 1 and len(languages) < 2 and (languages or not first(_TARGET_WORDS)):
         attempts.append([plain_texts[0]])
     elif len(plain_texts) == 2 and not languages:

@@ -145,10 +145,14 @@ def _aligned_rows(paths: Sequence[Path], encoding: str | None) -> Iterator[_Row]
             counts = [f"{p} has {sum(1 for _ in read_lines(p, encoding)):,}" for p in paths]
             raise DataError(
                 f"aligned files must have the same number of lines, but {' and '.join(counts)}. "
-                "`xlm check` on the same files shows where they slip apart."
+                "A line is missing or split on one side; `xlm check` looks for the place."
             )
         if any(sides):
             yield number, sides, True, True
+
+
+def _one_line(cell: str) -> str:
+    return " ".join(filter(None, map(str.strip, cell.split("\n"))))
 
 
 def _table_rows(source: Source, file: int, findings: Findings) -> Iterator[_Row]:
@@ -156,7 +160,7 @@ def _table_rows(source: Source, file: int, findings: Findings) -> Iterator[_Row]
     table = open_table(path, options.encoding, source.languages, options.column_names)
     findings.notes += [(file, note) for note in table.notes]
     good = bad = 0
-    first_bad = ""
+    first_bad, joined = "", False
     for number, cells in table.rows():
         if isinstance(cells, tuple):
             reason, text = cells
@@ -167,7 +171,13 @@ def _table_rows(source: Source, file: int, findings: Findings) -> Iterator[_Row]
                 break
         else:
             good += 1
-            if any(cells):
+            if options.lines != "document":
+                if not joined and (joined := any("\n" in cell.strip() for cell in cells)):
+                    findings.notes.append(
+                        (file, f"line breaks in cells, as on line {number}, become spaces")
+                    )
+                cells = [_one_line(cell) for cell in cells]
+            if any(map(str.strip, cells)):
                 yield number, cells, True, True
     if bad > min(good / 2, max(_FEW_BAD_ROWS, _FEW_BAD_SHARE * good)):
         raise DataError(

@@ -14,7 +14,7 @@ from typing import Literal
 
 from xlm.data.files import content_digest, find_files, unpacked_name
 from xlm.data.language_names import UNDETERMINED, language_name, suffix_language
-from xlm.data.tables import TABLE_SUFFIXES, open_table
+from xlm.data.tables import TABLE_SUFFIXES, looks_like_table, open_table
 from xlm.errors import DataError
 
 UNNAMED_PAIR = ("src", "tgt")
@@ -154,6 +154,8 @@ def _single_file(
     path: Path, languages: tuple[str, ...], options: ReadOptions, pairs: bool
 ) -> Source:
     is_table = len(languages) > 1 or unpacked_name(path).suffix.lower() in TABLE_SUFFIXES
+    if not is_table and (options.columns or options.lines != "document"):
+        is_table = looks_like_table(path, options.encoding, any_delimiter=bool(options.columns))
     if not languages and (is_table or pairs):
         try:
             sides = len(open_table(path, options.encoding, (), options.column_names).columns)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from xlm.data.columns import choose_columns, is_header
-from xlm.data.delimited import detect_dialect
+from xlm.data.delimited import detect_dialect, find_delimiter
 from xlm.data.files import unpacked_name
-from xlm.data.lines import read_lines
+from xlm.data.lines import read_chunks, read_lines
 from xlm.errors import DataError
 from xlm.text.tokenizer import normalise
 
@@ -33,8 +33,17 @@ def open_table(
     return (JsonTable if is_json else DelimitedTable)(path, encoding, languages, asked)
 
 
-def _one_line(cell: str) -> str:
-    return " ".join(part.strip() for part in cell.split("\n") if part.strip())
+def looks_like_table(path: Path, encoding: str | None, any_delimiter: bool) -> bool:
+    """For a file whose name does not say. Prose has commas, so they count only if asked to."""
+    lines = next(read_chunks(path, encoding), "").split("\n")[:-1]
+    sample = list(filter(None, map(str.strip, lines)))[:_SAMPLE]
+    fitting = sum(
+        "\t" in line or " ||| " in line or (line[0] in "{[" and _json_fields(line) is not None)
+        for line in sample
+    )
+    return bool(sample) and (
+        fitting >= 0.9 * len(sample) or (any_delimiter and bool(find_delimiter(sample, False)))
+    )
 
 
 def _filled_width(cells: list[str]) -> int:
@@ -64,10 +73,20 @@ class DelimitedTable:
         if start == len(rows):
             raise DataError(f"{path} has a header but no rows.")
         self._first_line = sample[start][0]
-        self._header = header
+        self._header = names = header
+        if (
+            header
+            and len(header) == self._width - 1
+            and all(r[0].isdecimal() for r in rows[start:])
+        ):
+            names = ["", *header]  # R leaves its row numbers unnamed
         self.columns, guessed = choose_columns(
-            path, header, rows[start:], self._width, languages, asked
+            path, names, rows[start:], self._width, languages, asked
         )
+        # Text in a column that is only padding has spilt over from a cell with a delimiter in it.
+        self._used = max(self._filled, _filled_width(names or []), max(self.columns) + 1)
+        if sum(_filled_width(cells) > self._used for cells in rows) > 1 + len(rows) // 50:
+            self._used = self._width
         self.notes = [
             f"line {number} is taken as a {'header' if cells is header else 'title'}: "
             + repr(" | ".join(filter(None, cells))[:80])
@@ -100,15 +119,18 @@ class DelimitedTable:
             if number < self._first_line or (self._header and cells == self._header):
                 continue  # files that were joined end to end repeat their header
             fits = len(cells) == self._width or _filled_width(cells) == self._filled
-            if fits and len(cells) >= needed:
-                yield number, [_one_line(cells[column]) for column in self.columns]
+            if fits and len(cells) >= needed and _filled_width(cells) <= self._used:
+                yield number, [cells[column] for column in self.columns]
             else:
-                reason = f"not {self._width} columns like the other rows"
+                reason = f"not {self._used} columns like the other rows"
                 yield number, (reason, self._dialect.delimiter.join(cells))
 
 
 def _json_fields(line: str) -> dict[str, Any] | None:
-    """A line's fields. Those of nested objects, as in {"translation": {…}}, count as its own."""
+    """A line's fields. Those of nested objects, as in {"translation": {…}}, count as its own.
+
+    Where that would give two fields one name, a nested one is called OUTER.INNER.
+    """
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -117,10 +139,14 @@ def _json_fields(line: str) -> dict[str, Any] | None:
         return {str(number): value for number, value in enumerate(record, start=1)}
     if not isinstance(record, dict):
         return None
-    fields = {}
-    for name, value in record.items():
-        fields.update(value if isinstance(value, dict) else {name: value})
-    return fields
+    fields = {name: value for name, value in record.items() if not isinstance(value, dict)}
+    nested = [
+        (outer, *item) for outer in record if outer not in fields for item in record[outer].items()
+    ]
+    uses = Counter([*fields, *(name for _, name, _ in nested)])
+    return fields | {
+        name if uses[name] == 1 else f"{outer}.{name}": value for outer, name, value in nested
+    }
 
 
 class JsonTable:
@@ -134,12 +160,13 @@ class JsonTable:
             for fields in map(_json_fields, lines)
             if fields and any(isinstance(value, str) for value in fields.values())
         ]
-        if 2 * len(records) < len(lines):
+        names = list(dict.fromkeys(name for fields in records for name in fields))
+        is_one_document = len(lines) == 1 and sum(name[-1:].isdecimal() for name in names) > 3
+        if 2 * len(records) < len(lines) or is_one_document:
             raise DataError(
                 f"{path} is not JSON Lines with text in it. Write one object a line, as in "
                 '{"en": "Hello.", "de": "Hallo."}, without an enclosing list.'
             )
-        names = list(dict.fromkeys(name for fields in records for name in fields))
         rows = [
             [value if isinstance(value := fields.get(name), str) else "" for name in names]
             for fields in records
@@ -159,7 +186,7 @@ class JsonTable:
             elif bad := [name for name in self._names if not _is_text(fields.get(name))]:
                 yield number, (f"no text in the field {bad[0]!r}", line)
             else:
-                yield number, [_one_line(normalise(fields[name])) for name in self._names]
+                yield number, [normalise(fields[name]) for name in self._names]
 
 
 def _is_text(value: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from xlm.nn.loss import Loss
 from xlm.tasks.base import Task
-from xlm.tasks.batch import Feed
+from xlm.tasks.batch import Batch, Feed
 
 TaskFeed = tuple[Task, Feed]
 
@@ -40,6 +40,11 @@ class Tally:
         return sum(total for total, _ in self.sums.values()) / count if count else math.nan
 
 
+def validation_batches(task: Task, feed: Feed, index: int) -> list[Batch]:
+    rng = torch.Generator().manual_seed(index)  # the same masks in every run
+    return task.batches(feed.sides(index), feed.languages, rng)
+
+
 @torch.no_grad()
 def validation_scores(
     feeds: Sequence[TaskFeed], micro_batch_size: int | None, *, probe: bool = False
@@ -53,8 +58,7 @@ def validation_scores(
     for task, feed in feeds:
         tally = tallies.setdefault(task, Tally())
         for index in range(len(feed.batches)):
-            rng = torch.Generator().manual_seed(index)  # the same masks in every run
-            batches = task.batches(feed.sides(index), feed.languages, rng)
+            batches = validation_batches(task, feed, index)
             parts = (part for batch in batches for part in batch.split(micro_batch_size))
             losses = [task.losses(part) for part in parts]
             for each in losses:

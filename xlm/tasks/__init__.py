@@ -16,6 +16,7 @@ BUILT_IN: dict[str, type[Task]] = {
     "masked": MaskedLM,
     "translation": TranslationLM,
 }
+_PAPERS_NAMES = {"clm": "causal", "mlm": "masked", "tlm": "translation", "mt": "translation"}
 
 
 def get_model(task: str) -> type[Task]:
@@ -26,7 +27,7 @@ def get_model(task: str) -> type[Task]:
     if not all(part.isidentifier() for part in (*module.split("."), name)):
         raise OptionError(
             f"--task {task} is not one of {', '.join(BUILT_IN)} or my_module:MyTask."
-            + did_you_mean(task, BUILT_IN)
+            + did_you_mean(_PAPERS_NAMES.get(task.lower(), task), BUILT_IN)
         )
     # The `xlm` command, unlike `python`, does not look in the current folder by itself.
     if str(Path.cwd()) not in sys.path:

@@ -28,6 +28,7 @@ from xlm.errors import DataError
 from xlm.sample import sample_files, sample_specs
 from xlm.tasks import task_classes
 from xlm.text.tokenizer import Tokenizer
+from xlm.training.folder import OUTPUTS
 from xlm.training.screening import screen
 
 log = logging.getLogger(__name__)
@@ -66,10 +67,17 @@ def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
     specs = options.train or _sample(Cache(options.cache_dir))
     train = find_sources(specs, reading, pairs=pairs)
     valid = [named_alike(each, train) for each in find_sources(options.valid, reading, pairs=pairs)]
+    outputs = {(Path(options.savedir) / name).resolve() for name in OUTPUTS}
+    for path in (path for source in train + valid for path in source.paths):
+        if path.resolve() in outputs:
+            raise DataError(
+                f"{path} is data, but the run would write it. Choose another --savedir."
+            )
     if pairs and not pairs_of(train):
         raise DataError(
             f"--task {options.task} needs sentence pairs, but --train names only plain text. "
-            "Give a table (en,de=pairs.tsv) or two aligned files (en,de=train.en,train.de)."
+            "Give a table (en,de=pairs.tsv) or two aligned files (en,de=train.en,train.de); "
+            "unnamed files pair up only if they share a stem."
         )
     return train, valid
 

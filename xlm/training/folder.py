@@ -24,6 +24,7 @@ from xlm.training.metrics import METRICS, MetricsFile
 log = logging.getLogger(__name__)
 
 _FIELD, _VOCAB, _OPTIONS = "text.field", "vocab.txt", "options.toml"
+OUTPUTS = (_FIELD, _VOCAB, _OPTIONS, METRICS)
 _WAY_OUT = "choose another --savedir"
 
 
@@ -73,7 +74,8 @@ class RunFolder:
                 leftover.unlink()
         if resumed and not (self.path / BEST).exists():
             self._inherit_best(run_id, resumed)
-        self._best_score = _summary(self.path / BEST).get("score") or math.inf
+        best = _summary(self.path / BEST)
+        self._best_score = (best.get("run") == run_id and best["score"]) or math.inf
 
         tokenizer, counts = network.tokenizer, network.languages.counts
         assert counts is not None
@@ -86,24 +88,26 @@ class RunFolder:
     def _make_room(
         self, run_id: str, resumed: Checkpoint | None, origins: Sequence[Path], overwrite: bool
     ) -> None:
-        outputs = [self.path / name for name in (_FIELD, _VOCAB, _OPTIONS, METRICS)]
-        outputs = [path for path in outputs if path.is_file()]
-        displaced = checkpoints_in(self.path)
-        if resumed:
+        outputs = [self.path / name for name in OUTPUTS if (self.path / name).is_file()]
+        displaced, staying = checkpoints_in(self.path), []
+        # Only a folder's own checkpoints are one line: those of another may be another branch.
+        if resumed and resumed.path.parent.samefile(self.path):
             update = resumed.state["iteration"]
             last = _summary(self.path / LAST)
             if (last.get("run"), last.get("update")) == (run_id, update):
                 return
             displaced = [path for path in displaced if not _precedes(path, run_id, update)]
+            staying = [path for path in displaced if path.name == resumed.path.name]
         if not displaced and (resumed or not outputs):
             return
-        # A resumed run goes on from its log, so the subfolder gets a copy.
-        move, copy = (displaced, outputs) if resumed else (displaced + outputs, [])
+        # What a resumed run goes on from must stay, in case of a kill: the subfolder gets a copy.
+        copy = staying + outputs if resumed else []
+        move = [path for path in displaced + outputs if path not in copy]
         drop = []
         if overwrite:
             spared = [path.resolve() for path in origins]
             drop = [path for path in move if path.resolve() not in spared]
-            move, copy = [path for path in move if path not in drop], []
+            move, copy = [path for path in move if path not in drop], staying
         if target := set_aside(self.path, move=move, copy=copy, drop=drop):
             log.warning("Moved earlier files of %s to %s.", self.path, target)
 

@@ -135,7 +135,8 @@ def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
         run_id, digests = checkpoint.state["run"], checkpoint.state["data"]
     spent = progress.spent_budgets(saved)
     options, device = _set_up(for_resume(flags, saved.to_dict(), spent))
-    if options.tokenizer != saved.tokenizer or Path(options.tokenizer or "").is_file():
+    repeated = "tokenizer" in flags and Path(flags["tokenizer"]).is_file()
+    if options.tokenizer != saved.tokenizer or repeated:
         _check_vocabulary(_named_tokenizer(options.tokenizer), checkpoint)
     try:
         sources = find_data(options)
@@ -151,7 +152,12 @@ def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
             f"({', '.join(languages.names)}). Name them as before, or start a new run with --init."
         )
 
-    notes = [f"resuming {checkpoint.path} after epoch {progress.epoch}, update {progress.update}"]
+    notes = [
+        f"resuming {checkpoint.path} at update {progress.update}, in epoch {progress.epoch + 1}"
+    ]
+    if progress.spent_budgets(options) and data.digests != digests:
+        log.warning("The data has changed since the checkpoint.")
+        data = dataclasses.replace(data, digests=digests)  # nothing will be trained on it yet
     if data.digests["train"] != digests["train"]:
         log.warning("The training data has changed since the checkpoint; its epoch starts again.")
         progress.epoch_start = progress.update

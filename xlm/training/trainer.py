@@ -146,11 +146,13 @@ class Trainer:
         options, progress = self._options, self._progress
         ends_epoch = progress.step == self._feeds.epoch_length
         on_interval = options.valid_updates and progress.update % options.valid_updates == 0
+        began = time.perf_counter()
         scores = self._validate() if ends_epoch or on_interval or self.finished else {}
         if not all(map(math.isfinite, scores.values())):
             raise self._diverged("the validation loss is not finite")
         if scores:
             progress.record_validation(scores["valid/loss"], scores[options.best_metric])
+            scores["valid/seconds"] = round(time.perf_counter() - began, 3)
         if scores or self._monitor.row_is_due(progress.step):
             self._metrics.append(self._monitor.row(progress, self._feeds.passes(progress), scores))
         if ends_epoch:
