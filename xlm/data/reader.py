@@ -53,14 +53,14 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
             if note := detect_form(path, encoding).note:
                 findings.notes.append((index, note))
         if source.layout == "aligned":
-            rows = _aligned_rows(part, encoding)
+            blocks = _in_blocks(_aligned_rows(part, encoding), file)
         elif source.layout == "table":
-            rows = _table_rows(source, file, findings)
+            blocks = _in_blocks(_table_rows(source, file, findings), file)
         elif source.options.lines == "document":
-            rows = _passages(part[0], encoding)
+            blocks = _in_blocks(_passages(part[0], encoding), file)
         else:
-            rows = _sentences(part[0], encoding, findings)
-        for block in _in_blocks(rows, file):
+            blocks = _sentences(part[0], encoding, file, findings)
+        for block in blocks:
             has_text = has_text or any(text.strip() for side in block.sides for text in side)
             yield block
         file += len(part)
@@ -100,25 +100,39 @@ def _pieces(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _sentences(path: Path, encoding: str | None, findings: Findings) -> Iterator[_Row]:
+def _sentences(path: Path, encoding: str | None, file: int, findings: Findings) -> Iterator[Block]:
     number, starts = 1, True
     for chunk in read_chunks(path, encoding):
-        lines = chunk.split("\n")
-        for index, line in enumerate(lines, start=1):
-            ends = index < len(lines)
-            text = line.lstrip() if starts else line
-            text = text.rstrip() if ends else text
-            if len(text) > LONGEST_PIECE:
-                *leading, text = _pieces(text)
-                for piece in leading:
-                    yield number, (piece,), starts, False
-                    starts = False
-            if text or (ends and not starts):
-                yield number, (text,), starts, ends
-                starts = ends
-            elif ends:
-                findings.drop("blank lines")
-            number += ends
+        *lines, unfinished = chunk.split("\n")
+        if starts and not unfinished and max(map(len, lines), default=0) <= LONGEST_PIECE:
+            # The usual case, without a step in Python for each line.
+            texts = list(map(str.strip, lines))
+            numbers = list(itertools.compress(itertools.count(number), texts))
+            findings.drop("blank lines", len(lines) - len(numbers))
+            if whole := [True] * len(numbers):
+                yield Block(file, numbers, [list(filter(None, texts))], whole, whole)
+        elif rows := list(_cut_sentences([*lines, unfinished], number, starts, findings)):
+            yield from _in_blocks(rows, file)
+            starts = rows[-1][3]
+        number += len(lines)
+
+
+def _cut_sentences(
+    lines: list[str], first: int, starts: bool, findings: Findings
+) -> Iterator[_Row]:
+    """Long lines in pieces. The last line goes on in the next chunk."""
+    for number, line in enumerate(lines, start=first):
+        ends = number < first + len(lines) - 1
+        text = line.lstrip() if starts else line
+        *leading, text = _pieces(text.rstrip() if ends else text)
+        for piece in leading:
+            yield number, (piece,), starts, False
+            starts = False
+        if text or (ends and not starts):
+            yield number, (text,), starts, ends
+            starts = ends
+        elif ends:
+            findings.drop("blank lines")
 
 
 def _passages(path: Path, encoding: str | None) -> Iterator[_Row]:

@@ -1,6 +1,8 @@
 """The three ways to split text: sentencepiece's subwords, words and characters."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Protocol
 
 import sentencepiece
@@ -8,6 +10,7 @@ import sentencepiece
 UNK = "<unk>"
 SPECIALS = (UNK, "<pad>", "<bos>", "<eos>", "<sep>", "<mask>")
 SPACE_MARK = "▁"
+_REMEMBERED_CHARACTERS = 1_000_000
 
 
 def language_tag(language: str) -> str:
@@ -49,6 +52,8 @@ class Subwords:
         self.roles |= {name: i for name, i in zip(SPECIALS, native, strict=False) if i >= 0}
         self.byte_ids = [i for i in range(len(self.tokens)) if processor.is_byte(i)]
         self._newline: list[int] = processor.encode("\n")
+        self._words: dict[str, list[int]] = {}
+        self._remembered = 0
 
     def encode(self, texts: list[str], continued: bool) -> list[list[int]]:
         encoded = self._encode_plain(texts, continued)
@@ -60,10 +65,33 @@ class Subwords:
 
     def _encode_plain(self, texts: list[str], continued: bool) -> list[list[int]]:
         if not continued:
-            return list(self._processor.encode(texts))
+            by_words = len(texts) > 1 and self._words_are_independent
+            return self._encode_words(texts) if by_words else list(self._processor.encode(texts))
         # sentencepiece starts a text with a space. Let a newline take it, and cut that off.
         skip = len(self._newline)
         return [ids[skip:] for ids in self._processor.encode(["\n" + text for text in texts])]
+
+    @cached_property
+    def _words_are_independent(self) -> bool:
+        """True of a lossless BPE model whose pieces span no space. A unigram model's ties vary."""
+        processor, probe = self._processor, " Ａ  b\t "
+        ids = processor.encode(probe)
+        return (
+            all(processor.get_score(i) % 1 == 0 for i in range(len(self.tokens)))  # BPE's ranks
+            and not any(SPACE_MARK in token[1:] for token in self.tokens)
+            and processor.decode(ids) == probe
+            and self._encode_words([probe]) == [ids]
+        )
+
+    def _encode_words(self, texts: list[str]) -> list[list[int]]:
+        """Most words have come before, and looking one up is far quicker than splitting it."""
+        if not self._words or self._remembered > _REMEMBERED_CHARACTERS:
+            self._words, self._remembered = {"": [self._processor.piece_to_id(SPACE_MARK)]}, 0
+        known, lines = self._words, [text.split(" ") if text else [] for text in texts]
+        new = list(set(chain.from_iterable(lines)).difference(known))
+        known.update(zip(new, self._processor.encode(new), strict=True))
+        self._remembered += sum(map(len, new))
+        return [list(chain.from_iterable(map(known.__getitem__, words))) for words in lines]
 
     def _encode_with_marks(self, text: str, continued: bool) -> list[int]:
         """sentencepiece would read a literal ▁ as a space; spelt in bytes, it survives."""
