@@ -91,4 +91,6 @@ def randomised(module):
         for parameter in module.parameters():
             if parameter.dim() == 2:
                 parameter.normal_(0, 0.25, generator=generator)
+            else:
+                parameter.uniform_(0.5, 1.5, generator=generator)
     return module

@@ -7,6 +7,7 @@ from xlm.inference.decoder import best_tokens
 from xlm.nn import loss as loss_module
 from xlm.nn.cache import KVCache
 from xlm.nn.layers import RMSNorm, dropout
+from xlm.nn.stepper import Stepper
 from xlm.nn.transformer import Transformer, TransformerConfig
 from xlm.training.muon import Muon, orthogonalise
 
@@ -78,7 +79,8 @@ def test_selecting_positions_equals_indexing(transformer):
 
 
 @torch.no_grad()
-def test_cached_steps_equal_one_pass_while_hypotheses_change_places(transformer):
+@pytest.mark.parametrize("fast", [False, True])
+def test_cached_steps_equal_one_pass_while_hypotheses_change_places(transformer, fast):
     prompts, lengths = torch.randint(50, (3, 6)), torch.tensor([6, 2, 3])
     cache, rows = KVCache(lengths, 5, width=3), torch.tensor([2, 0])
     transformer(prompts, prefix=lengths, cache=cache)
@@ -87,11 +89,15 @@ def test_cached_steps_equal_one_pass_while_hypotheses_change_places(transformer)
     for step in range(5):
         tokens, parents = torch.randint(50, (2, 3)), torch.randint(3, (2, 3))
         cache.follow(parents)
-        hidden = transformer(tokens, positions=lengths[rows, None] + step, cache=cache)
+        at = lengths[rows, None] + step
+        if fast:
+            logits = Stepper(transformer, cache)(tokens, at, None)
+        else:
+            logits = transformer.logits(transformer(tokens, positions=at, cache=cache))
         for n, row in enumerate(rows):
             texts[n] = [[*texts[n][p], int(t)] for p, t in zip(parents[n], tokens[n], strict=True)]
             whole = transformer(torch.tensor(texts[n]), prefix=lengths[row].expand(3))
-            torch.testing.assert_close(hidden[n], whole[:, -1])
+            torch.testing.assert_close(logits[n], transformer.logits(whole[:, -1]))
 
 
 def test_a_window_hides_older_tokens():
@@ -142,23 +148,47 @@ def test_the_chunked_loss_equals_the_plain_one(smoothing, monkeypatch):
     torch.testing.assert_close(scored.total, plain)
 
 
-def test_orthogonalising_brings_singular_values_near_one():
-    values = torch.linalg.svdvals(orthogonalise(torch.randn(3, 16, 48) * 1e-4))
-    assert 0.6 < values.min() <= values.max() < 1.25
+@pytest.mark.parametrize("rows", [16, 264])
+@pytest.mark.parametrize("scale", [1e-9, 1e3])
+def test_orthogonalising_keeps_the_directions_and_evens_their_lengths(rows, scale):
+    left, _, right = torch.linalg.svd(torch.randn(2, rows, rows + 8), full_matrices=False)
+    values = scale * torch.logspace(0, -1.2, rows)
+    evened = left.mT @ orthogonalise(left * values @ right) @ right.mT
+    lengths = evened.diagonal(dim1=1, dim2=2)
+    assert 0.65 < lengths.min() <= lengths.max() < 1.25
+    torch.testing.assert_close(evened, lengths.diag_embed(), atol=1e-3, rtol=0)
+    assert not orthogonalise(torch.zeros(1, rows, rows)).any()
 
 
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
-def test_muon_follows_torchs():
+def test_muon_is_nesterov_momentum_on_each_matrix_alone():
     torch.manual_seed(0)
-    start = [torch.randn(shape) for shape in ((8, 24), (24, 8), (8, 8))]
-    moved = []
-    for optimizer in (Muon, torch.optim.Muon):
-        matrices = [each.clone().requires_grad_() for each in start]
-        stepper = optimizer(matrices, lr=0.1, weight_decay=0.1)
-        torch.manual_seed(1)
-        for _ in range(3):
-            for matrix in matrices:
-                matrix.grad = torch.randn_like(matrix)
-            stepper.step()
-        moved.append(matrices)
-    torch.testing.assert_close(*moved, atol=0.01, rtol=0)  # torch's rounds to bfloat16
+    matrices = [torch.randn(shape) for shape in ((8, 24), (24, 8), (8, 8))]
+    expected = [(each.clone(), torch.zeros_like(each)) for each in matrices]
+    optimizer = Muon(matrices, lr=0.1, weight_decay=0.2, momentum=0.9)
+    for _ in range(3):
+        for matrix, (plain, momentum) in zip(matrices, expected, strict=True):
+            matrix.grad = torch.randn_like(matrix)
+            direction = matrix.grad + 0.9 * momentum.mul_(0.9).add_(matrix.grad)
+            if len(matrix) == 24:
+                step = orthogonalise(direction.T[None])[0].T * 3**0.5
+            else:
+                step = orthogonalise(direction[None])[0]
+            plain.mul_(0.98).sub_(0.1 * step)
+        optimizer.step()
+    torch.testing.assert_close(matrices, [plain for plain, _ in expected])
+
+
+@pytest.mark.parametrize(("width", "heads"), [(128, 4), (256, 8), (256, 4)])
+def test_a_new_model_looks_at_neighbours_and_favours_no_token(width, heads, monkeypatch):
+    torch.manual_seed(0)
+    new, attention = Transformer(TransformerConfig(1000, width, 8, 1, heads)), []
+
+    def spy(queries, keys, values, *_, **__):
+        attention.append((queries @ keys.mT / keys.size(-1) ** 0.5).softmax(-1))
+        return values
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    tokens = torch.randint(1000, (64, 21))
+    logits = new.logits(new(tokens))
+    assert (attention[0][:, :4, 10].mean(0).argmax(-1) - 10).tolist() == [-1, 1, -2, 2]
+    assert logits.softmax(-1).gather(2, tokens[:, :, None]).mean() < 0.01

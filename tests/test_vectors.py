@@ -6,6 +6,7 @@ import torch
 import xlm
 from tests.support import SPECK, state_of, write
 from xlm.data.vectors import VectorFile
+from xlm.nn.transformer import TransformerConfig
 
 GLOVE = "The 9 9 9\nthe 1 0 2\nDog 0 1 -1\n. . . 5 5 5\nzebra 3 3 3\n"
 WORDS = xlm.Tokenizer.learn(["the the dog dog cat"], kind="word")
@@ -55,5 +56,6 @@ def test_embeddings_start_with_the_vectors_angles(corpus, width):
     trainer.request_stop()
     ids = trainer.run().tokenizer.encode(" ".join(words))
     learnt = state_of("checkpoints")["weights"]["transformer.embedding.weight"][ids]
+    learnt -= TransformerConfig(**state_of("checkpoints")["model"]).embed_std  # what all share
     ours, theirs = (torch.nn.functional.normalize(each) for each in (learnt, vectors))
     torch.testing.assert_close(ours @ ours.T, theirs @ theirs.T, atol=1e-4, rtol=0)

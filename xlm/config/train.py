@@ -97,7 +97,7 @@ class TrainOptions(Options):
         0.0, MODEL, "inside the feed-forward layer", least=0, below=1)
 
     mask_rate: float = option(
-        0.3, OBJECTIVE, "share of tokens to predict in training; validation always uses 0.15",
+        0.4, OBJECTIVE, "share of tokens to predict in training; validation always uses 0.15",
         above=0, below=1)
     translate_share: float = option(
         0.75, OBJECTIVE, "share of translation batches spent translating: 0 is pure TLM, 1 is "

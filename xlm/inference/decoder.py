@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from xlm.nn.cache import KVCache
+from xlm.nn.stepper import Stepper
 from xlm.nn.transformer import Transformer
 
 _BLOCK = 64
@@ -83,7 +84,7 @@ class Decoder:
     """
 
     def __init__(self, transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> None:
-        self._transformer, self._search = transformer, search
+        self._search = search
         self.steps = 0
         device = transformer.device
         tokens, positions, segments = prompt_tensors(prompts, device)
@@ -93,14 +94,16 @@ class Decoder:
         longest = max(prompt.max_new for prompt in prompts)
         self._cache = KVCache(lengths, longest, search.beam or 1, search.window)
         self._positions, self._segments = positions[last][:, None], segments[last][:, None]
-        self._hidden = transformer(
+        hidden = transformer(
             tokens,
             prefix=prefix if prefix.any() else None,
             positions=positions,
             segments=segments,
             select=last,
             cache=self._cache,
-        )[:, None]
+        )
+        self._logits = transformer.logits(hidden)[:, None]
+        self._step = Stepper(transformer, self._cache)
         self._banned = torch.tensor(list(search.banned), dtype=torch.long, device=device)
         self._written: Tensor | None = None  # [rows, hypotheses, vocabulary]
         if search.repetition_penalty != 1:
@@ -115,8 +118,7 @@ class Decoder:
 
     def log_probs(self) -> Tensor:
         """[rows, hypotheses, vocabulary], after the penalty and without what may not be written."""
-        search = self._search
-        logits = self._transformer.logits(self._hidden).float()
+        search, logits = self._search, self._logits
         if self._written is not None:
             self._written[..., search.eos_id] = False
             penalty = torch.where(
@@ -137,7 +139,7 @@ class Decoder:
             self._written = None if self._written is None else self._written[kept]
 
     def advance(self, tokens: Tensor, parents: Tensor | None = None) -> None:
-        """Add `tokens` [rows, hypotheses], each to the hypothesis of its row that `parents` names."""
+        """Add `tokens` [rows, hypotheses], each to the hypothesis that `parents` names."""
         if parents is not None:
             self._cache.follow(parents)
         if self._written is not None:
@@ -146,6 +148,4 @@ class Decoder:
             self._written.scatter_(2, tokens[:, :, None], True)
         self.steps += 1
         self._positions = self._positions + 1
-        self._hidden = self._transformer(
-            tokens, positions=self._positions, segments=self._segments, cache=self._cache
-        )
+        self._logits = self._step(tokens, self._positions, self._segments)

@@ -16,7 +16,6 @@ class KVCache:
         self, lengths: Tensor, new_tokens: int, width: int = 1, window: int | None = None
     ) -> None:
         self.filled = 0
-        self.projections: dict[int, Tensor] = {}  # each layer's joined weights
         self._width, self._window, self._longest = width, window, int(lengths.max())
         slots = torch.arange(self._longest + width * new_tokens, device=lengths.device)
         is_new = slots >= self._longest
@@ -42,7 +41,7 @@ class KVCache:
         return self._mask[:, None, :, : self.filled]
 
     def store(self, layer: int, new: Tensor) -> tuple[Tensor, ...]:
-        """Put in a layer's keys and values [2, batch, heads, steps, head_dim]; return all so far."""
+        """Add a layer's keys and values [2, batch, heads, steps, head_dim]; return all so far."""
         if layer == len(self._layers):
             self._layers.append(new.new_empty(*new.shape[:3], self._mask.size(2), new.size(4)))
         stored, steps = self._layers[layer], new.size(3)

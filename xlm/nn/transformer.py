@@ -5,12 +5,15 @@ SwiGLU, no biases. Anything added to it would stop its weights from loading else
 """
 
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xlm.nn.cache import KVCache
+from xlm.nn.first_weights import set_first_weights
 from xlm.nn.layers import RMSNorm, dropout
 
 
@@ -39,7 +42,7 @@ class TransformerConfig:
 class _Context:
     """What all layers of one call share."""
 
-    turns: Tensor  # complex [batch or 1, time, 3, 1, head_dim / 2]; values turn by nothing
+    turns: Tensor
     mask: Tensor | None  # [batch, 1, queries, keys], added to the scores
     causal: bool
     cache: KVCache | None
@@ -61,7 +64,7 @@ class Attention(nn.Module):
         self.value = nn.Linear(config.embed_dim, config.embed_dim, bias=False)
         self.output = nn.Linear(config.embed_dim, config.embed_dim, bias=False)
 
-    def _projection(self) -> Tensor:
+    def projection(self) -> Tensor:
         """Query, key and value weights as one matrix.
 
         The two halves of each query and key are interleaved. That changes no score, and makes
@@ -75,16 +78,10 @@ class Attention(nn.Module):
         return torch.cat([*interleaved, self.value.weight])
 
     def forward(self, x: Tensor, context: _Context, select: Tensor | None = None) -> Tensor:
-        cache = context.cache
-        if cache is None:
-            parts = _rotate(F.linear(x, self._projection()), context.turns).unbind(2)
-            queries, keys, values = (part.transpose(1, 2) for part in parts)
-        else:
-            if self.layer not in cache.projections:
-                cache.projections[self.layer] = self._projection()
-            projected = _rotate(F.linear(x, cache.projections[self.layer]), context.turns)
-            projected = projected.permute(2, 0, 3, 1, 4)
-            queries, (keys, values) = projected[0], cache.store(self.layer, projected[1:])
+        projected = _rotate(F.linear(x, self.projection()), context.turns)
+        queries, keys, values = (part.transpose(1, 2) for part in projected.unbind(2))
+        if context.cache is not None:
+            keys, values = context.cache.store(self.layer, torch.stack([keys, values]))
         rate = self.dropout if self.training else 0.0
         mixed = F.scaled_dot_product_attention(
             queries, keys, values, context.mask, rate, is_causal=context.causal
@@ -119,9 +116,6 @@ class Block(nn.Module):
         self.attention = Attention(config, layer)
         self.feed_forward_norm = RMSNorm(config.embed_dim, config.norm_eps)
         self.feed_forward = FeedForward(config)
-        # Each block starts as the identity, so depth does not slow the first updates.
-        nn.init.zeros_(self.attention.output.weight)
-        nn.init.zeros_(self.feed_forward.down.weight)
 
     def forward(self, x: Tensor, context: _Context, select: Tensor | None = None) -> Tensor:
         rate = self.training * self.dropout
@@ -134,20 +128,17 @@ class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config = config
-        self.embedding = self._table(config.vocab_size)
-        self.segment_embedding = self._table(config.segments) if config.segments else None
+        table = partial(nn.Embedding, embedding_dim=config.embed_dim)
+        self.embedding = table(config.vocab_size)
+        self.segment_embedding = table(config.segments) if config.segments else None
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = RMSNorm(config.embed_dim, config.norm_eps)
-        self.head = None if config.tied_embed else self._table(config.vocab_size)
+        self.head = None if config.tied_embed else table(config.vocab_size)
         head_dim = config.embed_dim // config.heads
         speeds = config.rotary_base ** -(torch.arange(0, head_dim, 2) / head_dim)
         self.speeds: Tensor  # [3, 1, head_dim / 2] radians a position, for queries, keys and values
         self.register_buffer("speeds", torch.stack([speeds, speeds, 0 * speeds])[:, None], False)
-
-    def _table(self, rows: int) -> nn.Embedding:
-        table = nn.Embedding(rows, self.config.embed_dim)
-        nn.init.normal_(table.weight, std=self.config.embed_std)
-        return table
+        set_first_weights(self)
 
     @property
     def output_weight(self) -> Tensor:
@@ -156,6 +147,22 @@ class Transformer(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.embedding.weight.device
+
+    @property
+    def layers(self) -> list[Block]:
+        """`blocks`, for a type checker."""
+        return cast(list[Block], list(self.blocks))
+
+    def embed(self, tokens: Tensor, segments: Tensor | None) -> Tensor:
+        x: Tensor = self.embedding(tokens)
+        if self.segment_embedding is not None and segments is not None:
+            x = x + self.segment_embedding(segments)
+        return x
+
+    def turns(self, positions: Tensor) -> Tensor:
+        """The rotations at `positions` [batch, time]: complex [batch, time, 3, 1, head_dim / 2]."""
+        angles = positions[:, :, None, None, None] * self.speeds
+        return torch.complex(angles.cos(), angles.sin())
 
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.output_weight)
@@ -179,10 +186,7 @@ class Transformer(nn.Module):
         With `select` [batch, time], only the states where it is true come back, as [n, dim],
         and the last block skips the others once it has attended.
         """
-        x = self.embedding(tokens)
-        if self.segment_embedding is not None and segments is not None:
-            x = x + self.segment_embedding(segments)
-        x = dropout(x, self.training * self.config.dropout)
+        x = dropout(self.embed(tokens, segments), self.training * self.config.dropout)
         context = self._context(tokens.size(1), prefix, positions, cache)
         chosen = None if select is None else select.flatten().nonzero()[:, 0].to(self.device)
         for layer, block in enumerate(self.blocks, start=1):
@@ -195,12 +199,9 @@ class Transformer(nn.Module):
     ) -> _Context:
         if positions is None:
             positions = torch.arange(time, device=self.device)[None]
-        angles = positions[:, :, None, None, None] * self.speeds
-        turns = torch.complex(angles.cos(), angles.sin())
-
         mask = None if cache is None else cache.advance(time)
         if mask is None and prefix is not None and bool((prefix < time).any()):
             steps = torch.arange(time, device=self.device)
             in_prefix = steps < prefix.to(self.device)[:, None, None, None]
             mask = torch.where(in_prefix | (steps <= steps[:, None]), 0.0, -torch.inf)
-        return _Context(turns, mask, mask is None and prefix is None, cache)
+        return _Context(self.turns(positions), mask, mask is None and prefix is None, cache)

@@ -10,7 +10,7 @@ from xlm.tasks.network import Network
 
 @torch.no_grad()
 def start_from_vectors(network: Network, file: VectorFile) -> str:
-    """Fit the vectors to the model's width and scale, keeping their angles; say what was done."""
+    """Fit the vectors to the model's width and scale, keeping their geometry; say what was done."""
     found = file.read(network.tokenizer)
     if not found:
         raise DataError(f"{file.path} has no vector for any word of the vocabulary.")
@@ -25,6 +25,7 @@ def start_from_vectors(network: Network, file: VectorFile) -> str:
         vectors = torch.nn.functional.pad(vectors, (0, config.embed_dim - file.width))
         fitting = f", padded to {config.embed_dim} dimensions"
     scale = config.embed_std / vectors.square().mean().sqrt().clamp(min=1e-12)
-    network.transformer.embedding.weight[list(found)] = vectors * scale
+    shared = config.embed_std  # as in all first embeddings, whose attention relies on it
+    network.transformer.embedding.weight[list(found)] = vectors * scale + shared
     words = len(network.tokenizer) - len(network.tokenizer.controls)
     return f"{len(found):,} of {words:,} words start from {file.path} (rescaled{fitting})"

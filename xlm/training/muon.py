@@ -8,24 +8,32 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-_STEPS = 5
-_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+# Newton–Schulz steps x -> ax + bx³ + cx⁵. The quick ones are minimax fits that take singular values
+# down to 2% of the largest into 0.9–1.12; on narrow models they learn as well as the usual five.
+_QUICK = [(7.642, -21.491, 15.482), (3.199, -2.354, 0.479), (2.224, -1.581, 0.4)]
+_USUAL = [(3.4445, -4.7750, 2.0315)] * 5
+_WIDEST_QUICK = 256
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Push the singular values of [n, rows, columns], rows <= columns, to about 1."""
-    x = matrices.bfloat16() if matrices.is_cuda else matrices
+    is_quick = matrices.size(1) <= _WIDEST_QUICK
+    x: Tensor = matrices.bfloat16() if matrices.is_cuda and not is_quick else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    a, b, c = _COEFFICIENTS
-    for _ in range(_STEPS):  # Newton–Schulz
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    for step, (a, b, c) in enumerate(_QUICK if is_quick else _USUAL):
+        gram, scale = x @ x.mT, None
+        if step == 0:  # its norm bounds the largest singular value more tightly than x's does
+            scale = gram.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12).rsqrt()
+            gram *= scale.square()
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        x = (factor if scale is None else factor.mul_(scale)) @ x
     return x
 
 
 class Muon(torch.optim.Optimizer):
     def __init__(
-        self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.95
+        self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.85
     ) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
 

@@ -10,6 +10,7 @@ from xlm.tasks.network import Network
 from xlm.training.muon import Muon
 
 _BETAS = (0.9, 0.98)
+_EMBEDDING_BETAS = (0.7, 0.99)  # beside Muon
 # Beside Muon, AdamW's rate for embeddings and norms is this times --lr times their first deviation.
 _EMBEDDING_RATE = 20
 
@@ -29,7 +30,7 @@ class Optimizer:
                 rate = lr * _EMBEDDING_RATE * network.transformer.config.embed_std
                 self._parts = [
                     Muon(matrices, lr, options.weight_decay),
-                    optim.AdamW([others], rate, _BETAS, fused=True),
+                    optim.AdamW([others], rate, _EMBEDDING_BETAS, fused=True),
                 ]
             case "adamw":
                 self._parts = [optim.AdamW(groups, lr, _BETAS, fused=True)]

@@ -1,0 +1,47 @@
+"""First weights that spare a model the slowest part of learning. The architecture is untouched.
+
+From random weights, a masked model idles at the unigram loss until attention finds a token's
+neighbours. Here it starts out looking at them. All embeddings share one direction, which queries
+and keys read as a bias; its rotary phases make a head's scores peak at a fixed offset.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from xlm.nn.transformer import Transformer
+
+_OFFSETS = (-1, 1, -2, 2)  # where the heads look, in turn
+_SLOWEST_SPEED = 0.05  # radians a position; slower rotary pairs are left to content
+_PEAK_SCORE = 24
+
+
+@torch.no_grad()
+def set_first_weights(transformer: "Transformer") -> None:
+    config = transformer.config
+    for table in transformer.modules():
+        if isinstance(table, nn.Embedding):
+            nn.init.normal_(table.weight, std=config.embed_std)
+    transformer.embedding.weight += config.embed_std  # the shared direction: all ones
+    # With equal signs, a tied head would begin by predicting each token to be its own input.
+    transformer.norm.weight[1::2] = -1
+
+    speeds = transformer.speeds[0]  # [1, head_dim / 2]
+    offsets = torch.tensor(_OFFSETS).repeat(config.heads)[: config.heads, None]
+    for block in transformer.layers:
+        block.attention.query.weight += _bias(speeds, offsets, config.embed_dim)
+        block.attention.key.weight += _bias(speeds, 0 * offsets, config.embed_dim)
+        # Each block starts as the identity, so depth does not slow the first updates.
+        block.attention.output.weight.zero_()
+        block.feed_forward.down.weight.zero_()
+
+
+def _bias(speeds: Tensor, offsets: Tensor, width: int) -> Tensor:
+    """[width, 1]: added to every column, it gives each head the phases of its offset."""
+    used, head_dim = speeds > _SLOWEST_SPEED, 2 * speeds.size(1)
+    radius = used * (_PEAK_SCORE / used.sum() * head_dim**0.5) ** 0.5
+    phases = torch.cat([radius * (speeds * offsets).cos(), radius * (speeds * offsets).sin()], 1)
+    return phases.view(width, 1) * math.sqrt(2) / width  # a normed embedding sums to width / √2
