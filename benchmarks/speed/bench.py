@@ -1,0 +1,144 @@
+"""Running a contender in a process of its own, on the same batches as the others."""
+
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xlm.config import TrainOptions, flag
+from xlm.evaluation.losses import validation_batches
+from xlm.tasks.batch import Batch
+from xlm.training.feeds import Feeds
+from xlm.training.progress import Progress
+from xlm.training.startup import run_folder, start_run
+
+CORPORA = {
+    "multi30k": ("multi30k/train.en", "multi30k/val.en"),
+    "wikitext-2": ("wikitext-2/train.txt", "wikitext-2/valid.txt"),
+}
+TASKS = {"causal": ("Llama", "GPT-2"), "masked": ("ModernBERT", "BERT")}  # and their peers
+
+Flags = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    loss: float  # on the validation data, at the end
+    tokens_per_second: float
+    training_seconds: float
+    validation_seconds: float
+    other_seconds: float  # start-up, compiling and saving
+    peak_megabytes: float
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    scratch: Path
+    rounds: int
+    corpora: list[str]
+    tasks: list[str]
+    preset: str
+    peer_seconds: float
+
+    def flags(self, corpus: str, **flags: Any) -> Flags:
+        train, valid = (str(self.data / name) for name in CORPORA[corpus])
+        folders = {"savedir": str(self.scratch / "run"), "cache_dir": str(self.scratch / "cache")}
+        return {"train": train, "valid": valid, "device": "cpu", **folders, **flags}
+
+    def ours(self, flags: Flags) -> Run:
+        words = [str(word) for name, value in flags.items() for word in (flag(name), value)]
+        _, seconds, peak = self._run(["xlm", "train", "--overwrite", *words])
+        log = (Path(flags["savedir"]) / "metrics.jsonl").read_text("utf-8")
+        rows = [json.loads(line) for line in log.splitlines()]
+        ends = [row["seconds"] for row in rows]
+        tokens = sum(
+            row["train/tokens_per_second"] * (row["seconds"] - start)
+            for row, start in zip(rows, [0, *ends], strict=False)
+        )
+        validating = sum(row.get("valid/seconds", 0) for row in rows)
+        other = seconds - ends[-1] - validating
+        return Run(rows[-1]["valid/loss"], tokens / ends[-1], ends[-1], validating, other, peak)
+
+    def peer(self, name: str, batches: Path, lr: float, **budget: float) -> Run:
+        """`budget` is in `seconds` or `updates`."""
+        settings = json.dumps({"name": name, "batches": str(batches), "lr": lr, **budget})
+        output, seconds, peak = self._run(["benchmarks.speed.peer", settings])
+        found = json.loads(output)
+        other = seconds - found["training_seconds"] - found["validation_seconds"]
+        return Run(**found, other_seconds=other, peak_megabytes=peak)
+
+    def _run(self, module: list[str]) -> tuple[str, float, float]:
+        """A module's output, its seconds and its peak resident megabytes."""
+        began = time.monotonic()
+        finished = subprocess.run(
+            [sys.executable, str(Path(__file__).with_name("peak.py")), *module],
+            capture_output=True,
+            encoding="utf-8",
+            env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
+        )
+        if finished.returncode:
+            sys.exit(finished.stderr)
+        output, _, peak = finished.stdout.rstrip().rpartition("\n")
+        return output, time.monotonic() - began, float(peak)
+
+    def record_batches(self, flags: Flags, tokens: int) -> Path:
+        """A file with the model's size, and with the very batches that `xlm train` would make."""
+        feeds = feeds_of(flags)
+        task = feeds.train[0][0]
+        valid = [
+            batch
+            for _, feed in feeds.valid
+            for index in range(len(feed.batches))
+            for batch in validation_batches(task.eval(), feed, index)
+        ]
+        task.train()
+        updates = range(tokens // task.options.tokens_per_update)
+        train = [batch for update in updates for batch in batches_at(feeds, update)]
+        recorded = {
+            "config": dataclasses.asdict(task.transformer.config),
+            "options": task.options.to_dict(),
+            "train": list(map(_compact, train)),
+            "valid": list(map(_compact, valid)),
+        }
+        torch.save(recorded, path := self.scratch / f"{flags['task']}.batches")
+        return path
+
+
+def _compact(batch: Batch) -> torch.Tensor:
+    return torch.stack([batch.tokens, batch.targets]).int()
+
+
+def feeds_of(flags: Flags) -> Feeds:
+    flags = TrainOptions.convert(flags)
+    start = start_run(flags, run_folder(flags))
+    return Feeds(start.network, start.data)
+
+
+def batches_at(feeds: Feeds, update: int) -> list[Batch]:
+    epoch, step = divmod(update, feeds.epoch_length)
+    return feeds.next_batches(Progress(update, epoch, update - step))[1]
+
+
+def spread(values: Sequence[float], style: str = ",.0f") -> str:
+    """The median, with the range."""
+    return f"{statistics.median(values):{style}} ({min(values):{style}}–{max(values):{style}})"
+
+
+def table(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    row(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)

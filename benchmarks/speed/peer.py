@@ -1,0 +1,108 @@
+"""A transformers model in a bare loop, on recorded batches. It imports nothing of xlm."""
+
+import itertools
+import json
+import math
+import sys
+import time
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+PAD, NO_TARGET = 1, -100
+_WARMUP, _DECAY = 0.05, 0.7  # shares of the budget, as in xlm's default schedule
+
+
+def build(name: str, config: dict[str, Any], options: dict[str, Any]) -> nn.Module:
+    """Each at xlm's size and dropout, as far as it has a place for dropout."""
+    dropout = config["dropout"]
+    shared = {
+        "vocab_size": config["vocab_size"],
+        "hidden_size": config["embed_dim"],
+        "num_hidden_layers": config["layers"],
+        "num_attention_heads": config["heads"],
+        "max_position_embeddings": options["bptt_len"] + 1,
+        "tie_word_embeddings": True,
+        "pad_token_id": PAD,
+        "bos_token_id": 2,
+        "eos_token_id": 3,
+        "attn_implementation": "sdpa",
+    }
+    gated = {"intermediate_size": config["gated_dim"]}
+    match name:
+        case "Llama":
+            llama = transformers.LlamaConfig(
+                **shared, **gated, rms_norm_eps=config["norm_eps"], use_cache=False
+            )
+            return transformers.LlamaForCausalLM(llama)
+        case "GPT-2":
+            gpt2 = transformers.GPT2Config(
+                **shared, n_inner=options["hidden_dim"], use_cache=False,
+                activation_function="gelu",  # its own is written in several slow steps
+                resid_pdrop=dropout, embd_pdrop=dropout, attn_pdrop=0.0,
+            )  # fmt: skip
+            return transformers.GPT2LMHeadModel(gpt2)
+        case "ModernBERT":
+            modern = transformers.ModernBertConfig(
+                **shared, **gated, sparse_prediction=True, cls_token_id=2, sep_token_id=4,
+                embedding_dropout=dropout, mlp_dropout=dropout,
+            )  # fmt: skip
+            return transformers.ModernBertForMaskedLM(modern)
+    bert = transformers.BertConfig(
+        **shared, intermediate_size=options["hidden_dim"],
+        hidden_dropout_prob=dropout, attention_probs_dropout_prob=0.0,
+    )  # fmt: skip
+    return transformers.BertForMaskedLM(bert)
+
+
+def mean_loss(model: nn.Module, batch: Tensor, causal: bool) -> Tensor:
+    tokens, targets = batch.long()
+    if causal:  # the targets are shifted already
+        return F.cross_entropy(model(tokens).logits.flatten(0, 1), targets.flatten())
+    real = tokens != PAD
+    return model(tokens, attention_mask=None if real.all() else real, labels=targets).loss
+
+
+def train(
+    name: str, batches: str, lr: float, seconds: float = math.inf, updates: float = math.inf
+) -> dict[str, float]:
+    recorded = torch.load(batches, weights_only=True)
+    options = recorded["options"]
+    causal = options["task"] == "causal"
+    torch.manual_seed(options["seed"])
+    model = build(name, recorded["config"], options).train()
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.01},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr, (0.9, 0.98), fused=True)
+    began, tokens = time.perf_counter(), 0
+    for update, batch in enumerate(itertools.cycle(recorded["train"])):
+        spent = max((time.perf_counter() - began) / seconds, update / updates)
+        if spent >= 1:
+            break
+        for group in optimizer.param_groups:
+            group["lr"] = lr * min(spent / _WARMUP, 1, (1 - spent) / _DECAY)
+        mean_loss(model, batch, causal).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        tokens += int((batch[0] != PAD).sum())
+    trained = time.perf_counter()
+    model.eval()
+    with torch.no_grad():
+        counts = [int((batch[1] != NO_TARGET).sum()) for batch in recorded["valid"]]
+        losses = [float(mean_loss(model, batch, causal)) for batch in recorded["valid"]]
+    return {
+        "loss": sum(loss * n for loss, n in zip(losses, counts, strict=True)) / sum(counts),
+        "tokens_per_second": tokens / (trained - began),
+        "training_seconds": trained - began,
+        "validation_seconds": time.perf_counter() - trained,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(train(**json.loads(sys.argv[1]))))

@@ -1,0 +1,101 @@
+"""What an update costs: time, memory and padding."""
+
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed.bench import TASKS, Bench, Flags, batches_at, feeds_of, row, spread, table
+
+PAIR_FILES = ("multi30k/train.en", "multi30k/train.de")
+_UPDATES = 20
+_SHAPE = {"preset": "small", "heads": 4, "batch_tokens": 2048, "dropout": 0, "optimizer": "adamw"}
+
+
+def product_rate() -> float:
+    """Float32 operations a second: the best of several sizes of torch's matrix product."""
+    rates = []
+    for rows, inner, columns in ((2048, 256, 1024), (1024, 1024, 1024), (2048, 2048, 2048)):
+        a, b = torch.randn(rows, inner), torch.randn(inner, columns)
+        result, times = a @ b, []
+        for _ in range(7):
+            began = time.perf_counter()
+            torch.mm(a, b, out=result)
+            times.append(time.perf_counter() - began)
+        rates.append(2 * rows * inner * columns / statistics.median(times))
+    return max(rates)
+
+
+def operations_per_token(batches: Path) -> float:
+    """In the products that xlm needs, forward and backward. What it skips is not counted."""
+    recorded = torch.load(batches, weights_only=True)
+    config, causal = recorded["config"], recorded["options"]["task"] == "causal"
+    tokens, targets = torch.cat(recorded["train"], 1)
+    predicted = float((targets >= 0).float().mean())
+    width, layers = config["embed_dim"], config["layers"]
+    seen = tokens.size(1) / 2 if causal else tokens.size(1)
+    attention = 4 * width**2 + 2 * seen * width
+    feed_forward = 3 * width * config["gated_dim"]
+    last_layers = feed_forward + width * config["vocab_size"]
+    return 6 * (layers * attention + (layers - 1) * feed_forward + predicted * last_layers)
+
+
+def _with_short_validation(bench: Bench, flags: Flags) -> Flags:
+    lines = Path(flags["valid"]).read_text("utf-8").splitlines(keepends=True)
+    (short := bench.scratch / "short.txt").write_text("".join(lines[:30]), "utf-8")
+    return flags | {"valid": str(short)}
+
+
+def throughput(bench: Bench) -> None:
+    table(
+        "Training tokens/s on AdamW: `small` with 4 heads, 8,000 types, 2,048 tokens an update",
+        "Task", "xlm", "Peers", "Against the best", "Products, GFLOP/s", "xlm's share of that",
+    )  # fmt: skip
+    for task, peers in TASKS.items():
+        flags = bench.flags("multi30k", task=task, mask_rate=0.15, max_update=_UPDATES, **_SHAPE)
+        flags = _with_short_validation(bench, flags)
+        batches = bench.record_batches(flags, _UPDATES * flags["batch_tokens"])
+        ours, theirs, peaks = [], {name: [] for name in peers}, []
+        for _ in range(bench.rounds):
+            peaks.append(product_rate() / 1e9)
+            ours.append(bench.ours(flags).tokens_per_second)
+            for name, rates in theirs.items():
+                rates.append(bench.peer(name, batches, 1e-3, updates=_UPDATES).tokens_per_second)
+        best = max(theirs.values(), key=statistics.median)
+        work = operations_per_token(batches) / 1e9
+        row(
+            task,
+            spread(ours),
+            ", ".join(f"{name} {spread(rates)}" for name, rates in theirs.items()),
+            spread([a / b for a, b in zip(ours, best, strict=True)], ".2f"),
+            spread(peaks),
+            spread([rate * work / peak for rate, peak in zip(ours, peaks, strict=True)], ".0%"),
+        )
+
+
+def memory(bench: Bench) -> None:
+    table(
+        "Peak resident MB of causal training at that shape, with 32,000 types",
+        "xlm", *TASKS["causal"], "Against the leanest",
+    )  # fmt: skip
+    flags = bench.flags("wikitext-2", task="causal", vocab_size=32_000, max_update=4, **_SHAPE)
+    flags = _with_short_validation(bench, flags)
+    batches = bench.record_batches(flags, 4 * flags["batch_tokens"])
+    ours = bench.ours(flags).peak_megabytes
+    theirs = [bench.peer(name, batches, 1e-3, updates=4).peak_megabytes for name in TASKS["causal"]]
+    row(*(f"{peak:,.0f}" for peak in (ours, *theirs)), f"{ours / min(theirs):.2f}")
+
+
+def padding(bench: Bench) -> None:
+    table(
+        "An epoch of `--task translation` on Multi30k", "Preset", "Real tokens among those computed"
+    )
+    pairs = "en,de=" + ",".join(str(bench.data / name) for name in PAIR_FILES)
+    for preset in ("tiny", "small"):
+        flags = bench.flags("multi30k", task="translation", preset=preset, train=pairs, valid=None)
+        feeds = feeds_of(flags)
+        pad_id = feeds.train[0][0].train().tokenizer.pad_id
+        updates = range(feeds.epoch_length)
+        inputs = [batch.tokens.flatten() for n in updates for batch in batches_at(feeds, n)]
+        row(f"`{preset}`", f"{(torch.cat(inputs) != pad_id).float().mean():.1%}")
