@@ -13,6 +13,8 @@ from xlm.inference.sampling import choose, sample
 from xlm.nn.transformer import Transformer, TransformerConfig
 
 PROMPTS = ["The", "Did my old teacher buy the", "", "Wir werden morgen", "🦓 未知"]
+# Barely trained models are asked to translate whatever comes, German included.
+pytestmark = pytest.mark.filterwarnings("ignore:an input seems to be in")
 SEARCHES = [{"temperature": 0}, {"beam": 3}, {"temperature": 1, "top_p": 0.9, "seed": 5}]
 
 

@@ -73,6 +73,15 @@ def test_padding_changes_nothing_and_an_empty_row_is_finite(transformer):
     assert together.isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_model_can_be_cast(transformer, dtype):
+    tokens, prefix = torch.randint(50, (2, 8)), torch.tensor([8, 3])
+    expected = transformer(tokens, prefix=prefix)
+    cast = transformer.to(dtype)(tokens, prefix=prefix)
+    cast.sum().backward()
+    torch.testing.assert_close(cast.float(), expected, atol=0.25, rtol=0)
+
+
 def test_selecting_positions_equals_indexing(transformer):
     tokens, select = torch.randint(50, (3, 8)), torch.rand(3, 8) < 0.3
     torch.testing.assert_close(transformer(tokens, select=select), transformer(tokens)[select])

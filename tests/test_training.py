@@ -50,7 +50,7 @@ def test_the_header(train, pairs, caplog):
         "400 types",
         "75% of batches translate (en-de, de-en)",
         "8,240 parameters",
-        "cpu (1 threads)",
+        "cpu (1 thread)",
     ):
         assert expected in caplog.text
 
@@ -150,8 +150,15 @@ def test_a_corpus_of_one_line_trains(train, task, caplog):
     assert math.isfinite(state_of("checkpoints")["best_loss"])
 
 
-def test_bfloat16_and_an_untied_head(train):
-    train(precision="bfloat16", tied_embed=False, activation_dropout=0.1, attention_dropout=0.1)
+@pytest.mark.parametrize("task", TASKS)
+def test_bfloat16_and_an_untied_head(train, task):
+    train(
+        task=task,
+        precision="bfloat16",
+        tied_embed=False,
+        activation_dropout=0.1,
+        attention_dropout=0.1,
+    )
     state = state_of("checkpoints")
     assert state["weights"]["transformer.head.weight"].dtype == torch.float32
     assert state["best_loss"] < math.log(400) + 0.5

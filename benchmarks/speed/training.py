@@ -9,7 +9,7 @@ import torch
 from benchmarks.speed.bench import TASKS, Bench, Flags, batches_at, feeds_of, row, spread, table
 
 PAIR_FILES = ("multi30k/train.en", "multi30k/train.de")
-_UPDATES = 20
+_UPDATES = 12
 _SHAPE = {"preset": "small", "heads": 4, "batch_tokens": 2048, "dropout": 0, "optimizer": "adamw"}
 
 

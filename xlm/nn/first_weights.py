@@ -42,6 +42,8 @@ def set_first_weights(transformer: "Transformer") -> None:
 def _bias(speeds: Tensor, offsets: Tensor, width: int) -> Tensor:
     """[width, 1]: added to every column, it gives each head the phases of its offset."""
     used, head_dim = speeds > _SLOWEST_SPEED, 2 * speeds.size(1)
-    radius = used * (_PEAK_SCORE / used.sum() * head_dim**0.5) ** 0.5
+    # With very few heads, a sharp peak can keep all of them from learning to look further.
+    peak = _PEAK_SCORE * min(1, len(offsets) / len(_OFFSETS))
+    radius = used * (peak / used.sum() * head_dim**0.5) ** 0.5
     phases = torch.cat([radius * (speeds * offsets).cos(), radius * (speeds * offsets).sin()], 1)
     return phases.view(width, 1) * math.sqrt(2) / width  # a normed embedding sums to width / √2

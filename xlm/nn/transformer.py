@@ -5,7 +5,7 @@ SwiGLU, no biases. Anything added to it would stop its weights from loading else
 """
 
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import cast
 
 import torch
@@ -48,9 +48,18 @@ class _Context:
     cache: KVCache | None
 
 
+@lru_cache  # not a buffer, which casting the model would round
+def _speeds(config: TransformerConfig, device: torch.device) -> Tensor:
+    """Radians a position, [3, 1, head_dim / 2]: for queries, for keys, and none for values."""
+    head_dim = config.embed_dim // config.heads
+    speeds = config.rotary_base ** -(torch.arange(0, head_dim, 2, device=device) / head_dim)
+    return torch.stack([speeds, speeds, 0 * speeds])[:, None]
+
+
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     """Projections [batch, time, 3 * dim], turned, as [batch, time, 3, heads, head_dim]."""
-    pairs = x.to(turns.dtype.to_real()).view(*x.shape[:2], 3, -1, turns.size(-1), 2)
+    exact = x.to(torch.promote_types(x.dtype, torch.float32))  # there is no complex bfloat16
+    pairs = exact.view(*x.shape[:2], 3, -1, turns.size(-1), 2)
     turned = torch.view_as_real(torch.view_as_complex(pairs) * turns)
     return turned.flatten(4).to(x.dtype)
 
@@ -134,10 +143,6 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = RMSNorm(config.embed_dim, config.norm_eps)
         self.head = None if config.tied_embed else table(config.vocab_size)
-        head_dim = config.embed_dim // config.heads
-        speeds = config.rotary_base ** -(torch.arange(0, head_dim, 2) / head_dim)
-        self.speeds: Tensor  # [3, 1, head_dim / 2] radians a position, for queries, keys and values
-        self.register_buffer("speeds", torch.stack([speeds, speeds, 0 * speeds])[:, None], False)
         set_first_weights(self)
 
     @property
@@ -152,6 +157,10 @@ class Transformer(nn.Module):
     def layers(self) -> list[Block]:
         """`blocks`, for a type checker."""
         return cast(list[Block], list(self.blocks))
+
+    @property
+    def speeds(self) -> Tensor:
+        return _speeds(self.config, self.device)
 
     def embed(self, tokens: Tensor, segments: Tensor | None) -> Tensor:
         x: Tensor = self.embedding(tokens)
@@ -204,4 +213,6 @@ class Transformer(nn.Module):
             steps = torch.arange(time, device=self.device)
             in_prefix = steps < prefix.to(self.device)[:, None, None, None]
             mask = torch.where(in_prefix | (steps <= steps[:, None]), 0.0, -torch.inf)
+        if mask is not None:  # a CPU misreads a float32 mask beside float64 queries
+            mask = mask.to(self.embedding.weight.dtype)
         return _Context(self.turns(positions), mask, mask is None and prefix is None, cache)

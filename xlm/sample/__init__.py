@@ -9,7 +9,7 @@ from xlm.sample.grammar import sentence
 from xlm.sample.meaning import Imagination
 
 PAIRS = (("en", "de"), ("en", "fr"), ("de", "fr"))
-PAIRS_EACH = 4000
+PAIRS_EACH = 2500
 
 
 def sample_pairs(languages: tuple[str, str], count: int, seed: int) -> list[tuple[str, str]]:

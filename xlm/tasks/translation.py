@@ -225,7 +225,7 @@ class TranslationLM(MaskingTask):
                 f"it more: xlm train --task translation --init CKPT --train DATA "
                 f"--directions {origin or 'FROM'}-{target or 'TO'}"
             )
-        if source and not origin and self.languages.guess(source) == target:
+        if len(source) > 3 and not origin and self.languages.guess(source) == target:
             message = f"an input seems to be in {target} already; --to names the language to write"
             warnings.warn(message, XLMWarning, stacklevel=1)
         origin = self.languages.guess(source, list(dict.fromkeys(a for a, _ in fitting)))
