@@ -192,3 +192,11 @@ def test_plateau_halves_the_rate_when_validation_stalls():
     for loss in (3.0, 3.1, 2.0, 2.5):
         progress.record_validation(loss, loss)
     assert rate_factor(options, progress, 100) == 0.25
+
+
+def test_a_run_that_ends_long_after_its_best_says_so(train, caplog):
+    train(max_epoch=2)
+    assert "validations old" not in caplog.text
+    data = {"train": write("a.txt", "a b\n" * 50), "valid": write("v.txt", "a a a b b b\n")}
+    train(**data, tokenizer="word", max_epoch=60, patience=3)
+    assert "is 3 validations old" in caplog.text

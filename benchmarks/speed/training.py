@@ -50,7 +50,7 @@ def _with_short_validation(bench: Bench, flags: Flags) -> Flags:
 def throughput(bench: Bench) -> None:
     table(
         "Training tokens/s on AdamW: `small` with 4 heads, 8,000 types, 2,048 tokens an update",
-        "Task", "xlm", "Peers", "Against the best", "Products, GFLOP/s", "xlm's share of that",
+        "Task", "xlm", "Peers", "Against the best", "Best products, GFLOP/s", "xlm's share of that",
     )  # fmt: skip
     for task, peers in TASKS.items():
         flags = bench.flags("multi30k", task=task, mask_rate=0.15, max_update=_UPDATES, **_SHAPE)
@@ -69,8 +69,8 @@ def throughput(bench: Bench) -> None:
             spread(ours),
             ", ".join(f"{name} {spread(rates)}" for name, rates in theirs.items()),
             spread([a / b for a, b in zip(ours, best, strict=True)], ".2f"),
-            spread(peaks),
-            spread([rate * work / peak for rate, peak in zip(ours, peaks, strict=True)], ".0%"),
+            f"{max(peaks):.0f}",
+            f"{statistics.median(ours) * work / max(peaks):.0%}",
         )
 
 

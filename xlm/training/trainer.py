@@ -26,6 +26,7 @@ from xlm.training.startup import run_folder, start_run
 log = logging.getLogger(__name__)
 
 _MOST_TROUBLE = 10  # skipped updates, of which each ten good ones forgive one
+_OVERFITTING = 3  # validations without a better score
 
 
 class Trainer:
@@ -97,6 +98,12 @@ class Trainer:
             if self._saved_update != progress.update:
                 self._save()
             self._monitor.close()
+            if self.finished and progress.stalled >= _OVERFITTING:
+                log.warning(
+                    "The best checkpoint, which generate uses, is %d validations old. If the model "
+                    "overfits, try more --dropout, more text or a shorter run.",
+                    progress.stalled,
+                )
             state = f"Finished ({self._ending()})" if self.finished else "Paused"
             log.info("%s after update %d; saved in %s.", state, progress.update, self._folder.path)
             return load(self._folder.path, device=str(self._device), task=self._options.task)
