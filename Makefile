@@ -17,7 +17,6 @@ demo: $(READY)
 	$(WRITE) --prompt "The old woman did not buy the red car." --to de
 	$(WRITE) --prompt "The old woman did not buy the red car." --to fr
 	$(WRITE) --prompt "Hat der Lehrer das Buch gelesen?" --to en
-	$(WRITE) --prompt "The <mask> is sleeping.<TAB>Der Hund schläft."
 
 test: $(READY)
 	$(BIN)/python -m pytest
