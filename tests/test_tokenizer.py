@@ -7,7 +7,7 @@ import sentencepiece
 import xlm
 from tests.support import write
 from xlm.checkpoint import load_vocabulary
-from xlm.text import splitters
+from xlm.text import word_memo
 from xlm.text.learn import learn_subwords
 from xlm.text.splitters import SPECIALS
 
@@ -104,7 +104,7 @@ def test_what_is_no_vocabulary_is_named(content):
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 @pytest.mark.parametrize("verbatim", [False, True])
 def test_remembered_words_give_sentencepieces_own_ids(pairs, kind, verbatim, monkeypatch):
-    monkeypatch.setattr(splitters, "_REMEMBERED_CHARACTERS", 500)
+    monkeypatch.setattr(word_memo, "_REMEMBERED_CHARACTERS", 500)
     splitter = learn_subwords([en + "  " + de for en, de in pairs], kind, 500, verbatim)
     assert splitter._words_are_independent == (kind == "bpe" and not verbatim)
     plain = sentencepiece.SentencePieceProcessor(model_proto=splitter.to_bytes())
@@ -112,4 +112,6 @@ def test_remembered_words_give_sentencepieces_own_ids(pairs, kind, verbatim, mon
     parts = [*" ".join(pairs[0] + pairs[1]).split(), *" " * 20, *"\t\n\xa0é漢", "<unk>"]
     for _ in range(20):
         texts = ["".join(rng.choices(parts, k=rng.randrange(12))) for _ in range(30)]
-        assert splitter.encode(texts, continued=False) == plain.encode(texts)
+        (ids, lengths), expected = splitter.encode_lines(texts), plain.encode(texts)
+        assert ids.tolist() == [i for row in expected for i in row]
+        assert lengths.tolist() == list(map(len, expected))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import itertools
 import json
 import logging
 from collections.abc import Sequence, Set
@@ -20,6 +19,7 @@ from xlm.data.holdout import split_block
 from xlm.data.reader import Block, read_source
 from xlm.data.sources import Source
 from xlm.text.tokenizer import Tokenizer
+from xlm.text.word_memo import Packed, packed
 
 log = logging.getLogger(__name__)
 
@@ -80,18 +80,19 @@ def _mapped(path: Path, dtype: np.dtype[Any]) -> Ids:
     return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
 
 
-def encode_rows(tokenizer: Tokenizer, texts: Sequence[str], block: Block) -> list[list[int]]:
-    """The ids of one side of a block, with <eos> where a sentence ends."""
-    groups = {
-        starts: iter(tokenizer.splitter.encode(chosen, not starts))
-        for starts in (True, False)
-        if (chosen := [t for t, s in zip(texts, block.starts, strict=True) if s == starts])
-    }
-    rows = [next(groups[starts]) for starts in block.starts]
-    for ids, starts, ends in zip(rows, block.starts, block.ends, strict=True):
-        if ends and (ids or not starts):
-            ids.append(tokenizer.eos_id)
-    return rows
+def encode_rows(tokenizer: Tokenizer, texts: Sequence[str], block: Block) -> Packed:
+    """The ids of one side of a block, with <eos> where a sentence ends, and each row's length."""
+    if all(block.starts):
+        ids, lengths = tokenizer.splitter.encode_lines(texts)
+    else:
+        groups = {
+            starts: iter(tokenizer.splitter.encode(chosen, not starts))
+            for starts in (True, False)
+            if (chosen := [t for t, s in zip(texts, block.starts, strict=True) if s == starts])
+        }
+        ids, lengths = packed([next(groups[starts]) for starts in block.starts])
+    closed = np.array(block.ends, bool) & ((lengths > 0) | ~np.array(block.starts, bool))
+    return np.insert(ids, lengths.cumsum()[closed], tokenizer.eos_id), lengths + closed
 
 
 def _build(folder: Path, source: Source, tokenizer: Tokenizer, held: Set[str], types: int) -> None:
@@ -112,10 +113,9 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer, held: Set[str], t
             findings.drop("repeating held-out text", len(block) - len(training) - len(held_out))
             for part, rows in (("train", training), ("held", held_out)):
                 for index, texts in enumerate(rows.sides):
-                    name, encoded = f"{part}{index}", encode_rows(tokenizer, texts, rows)
-                    ids = np.fromiter(itertools.chain.from_iterable(encoded), id_type(types))
-                    files[name, "tokens"].write(ids.tobytes())
-                    files[name, "lengths"].write(np.fromiter(map(len, encoded), "<i4").tobytes())
+                    name, (ids, lengths) = f"{part}{index}", encode_rows(tokenizer, texts, rows)
+                    files[name, "tokens"].write(ids.astype(id_type(types)).tobytes())
+                    files[name, "lengths"].write(lengths.astype("<i4").tobytes())
                     counts[name] += np.bincount(ids, minlength=types)
     for name in names:
         (folder / f"{name}.counts").write_bytes(counts[name].tobytes())

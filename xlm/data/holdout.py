@@ -4,10 +4,11 @@ The result is a set of sentences, not of rows, so that none of them is trained o
 another file, another pair or the tokenizer's sample.
 """
 
-import heapq
 import math
 import zlib
 from collections.abc import Sequence, Set
+
+import numpy as np
 
 from xlm.data.reader import Block, read_source
 from xlm.data.sources import Source
@@ -23,13 +24,11 @@ def choose_held_out(sources: Sequence[Source]) -> list[str]:
         rows, bar = 0, math.inf
         for block in read_source(source):
             rows += len(block)
-            hashes = map(zlib.crc32, map(str.encode, block.sides[0]))
-            below = {
-                (value, row)
-                for value, row in zip(hashes, zip(*block.sides, strict=True), strict=True)
-                if value <= bar and all(map(str.strip, row))
-            }
-            lowest = heapq.nsmallest(MOST_ROWS + 1, below.union(lowest))
+            hashes = np.fromiter(map(zlib.crc32, map(str.encode, block.sides[0])), np.int64)
+            low = block.select((hashes <= bar).nonzero()[0].tolist())
+            found = zip(hashes[hashes <= bar].tolist(), zip(*low.sides, strict=True), strict=True)
+            below = {(value, row) for value, row in found if all(map(str.strip, row))}
+            lowest = sorted(lowest + list(below.difference(lowest)))[: MOST_ROWS + 1]
             bar = lowest[-1][0] if len(lowest) > MOST_ROWS else bar
         wanted = min(math.ceil(SHARE * rows), len(lowest) - 1)  # always leave one to train on
         held.update(text for _, row in lowest[:wanted] for text in row)
@@ -38,10 +37,10 @@ def choose_held_out(sources: Sequence[Source]) -> list[str]:
 
 def split_block(block: Block, held: Set[str]) -> tuple[Block, Block]:
     """The rows to train on, and those to validate on. A row with one side held is in neither."""
-    if all(held.isdisjoint(side) for side in block.sides):
-        return block, block.select([])
-    rows = list(zip(*block.sides, strict=True))
-    return (
-        block.select([index for index, row in enumerate(rows) if held.isdisjoint(row)]),
-        block.select([index for index, row in enumerate(rows) if all(s in held for s in row)]),
+    is_held = np.array([list(map(held.__contains__, side)) for side in block.sides], bool)
+    training, validation = (
+        rows.nonzero()[0].tolist() for rows in (~is_held.any(0), is_held.all(0))
+    )
+    return block if len(training) == len(block) else block.select(training), block.select(
+        validation
     )

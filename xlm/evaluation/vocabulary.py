@@ -20,7 +20,7 @@ def usage_by_language(tokenizer: Tokenizer, sources: Sequence[Source]) -> dict[s
     for source in sources:
         for block in read_source(source):
             for language, texts in zip(source.languages, block.sides, strict=True):
-                ids = np.fromiter(itertools.chain(*encode_rows(tokenizer, texts, block)), np.int64)
+                ids, _ = encode_rows(tokenizer, texts, block)
                 counts[language] = counts.get(language, 0) + np.bincount(ids, None, len(tokenizer))
                 words[language] += len(" ".join(texts).split())
     scores: dict[str, Any] = {}

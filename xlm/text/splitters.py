@@ -1,16 +1,16 @@
 """The three ways to split text: sentencepiece's subwords, words and characters."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain
-from typing import Protocol
 
 import sentencepiece
+
+from xlm.text.word_memo import Packed, WordMemo, packed
 
 UNK = "<unk>"
 SPECIALS = (UNK, "<pad>", "<bos>", "<eos>", "<sep>", "<mask>")
 SPACE_MARK = "▁"
-_REMEMBERED_CHARACTERS = 1_000_000
 
 
 def language_tag(language: str) -> str:
@@ -22,21 +22,28 @@ def is_tag(token: str) -> bool:
     return token.startswith("<2") and token.endswith(">")
 
 
-class Splitter(Protocol):
+class Splitter(ABC):
     """Text to ids and back. It never gives a control token for text that looks like one."""
 
     kind: str
     tokens: list[str]
     roles: dict[str, int]  # the ids of those SPECIALS that it has, whatever it calls them
 
+    @abstractmethod
     def encode(self, texts: list[str], continued: bool) -> list[list[int]]: ...
 
+    def encode_lines(self, texts: Sequence[str]) -> Packed:
+        """Many texts, of which none continues another."""
+        return packed(self.encode(list(texts), continued=False))
+
+    @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
-    def to_bytes(self) -> bytes: ...
+    def to_bytes(self) -> bytes:
+        return b""
 
 
-class Subwords:
+class Subwords(Splitter):
     kind = "sentencepiece"
 
     def __init__(self, model: bytes) -> None:
@@ -52,8 +59,7 @@ class Subwords:
         self.roles |= {name: i for name, i in zip(SPECIALS, native, strict=False) if i >= 0}
         self.byte_ids = [i for i in range(len(self.tokens)) if processor.is_byte(i)]
         self._newline: list[int] = processor.encode("\n")
-        self._words: dict[str, list[int]] = {}
-        self._remembered = 0
+        self._memo = WordMemo(processor.encode, processor.piece_to_id(SPACE_MARK), SPACE_MARK)
 
     def encode(self, texts: list[str], continued: bool) -> list[list[int]]:
         encoded = self._encode_plain(texts, continued)
@@ -65,11 +71,14 @@ class Subwords:
 
     def _encode_plain(self, texts: list[str], continued: bool) -> list[list[int]]:
         if not continued:
-            by_words = len(texts) > 1 and self._words_are_independent
-            return self._encode_words(texts) if by_words else list(self._processor.encode(texts))
+            return list(self._processor.encode(texts))
         # sentencepiece starts a text with a space. Let a newline take it, and cut that off.
         skip = len(self._newline)
         return [ids[skip:] for ids in self._processor.encode(["\n" + text for text in texts])]
+
+    def encode_lines(self, texts: Sequence[str]) -> Packed:
+        by_words = self._words_are_independent and SPACE_MARK not in "".join(texts)
+        return self._memo.encode(texts) if by_words else super().encode_lines(texts)
 
     @cached_property
     def _words_are_independent(self) -> bool:
@@ -80,18 +89,8 @@ class Subwords:
             all(processor.get_score(i) % 1 == 0 for i in range(len(self.tokens)))  # BPE's ranks
             and not any(SPACE_MARK in token[1:] for token in self.tokens)
             and processor.decode(ids) == probe
-            and self._encode_words([probe]) == [ids]
+            and self._memo.encode([probe])[0].tolist() == ids
         )
-
-    def _encode_words(self, texts: list[str]) -> list[list[int]]:
-        """Most words have come before, and looking one up is far quicker than splitting it."""
-        if not self._words or self._remembered > _REMEMBERED_CHARACTERS:
-            self._words, self._remembered = {"": [self._processor.piece_to_id(SPACE_MARK)]}, 0
-        known, lines = self._words, [text.split(" ") if text else [] for text in texts]
-        new = list(set(chain.from_iterable(lines)).difference(known))
-        known.update(zip(new, self._processor.encode(new), strict=True))
-        self._remembered += sum(map(len, new))
-        return [list(chain.from_iterable(map(known.__getitem__, words))) for words in lines]
 
     def _encode_with_marks(self, text: str, continued: bool) -> list[int]:
         """sentencepiece would read a literal ▁ as a space; spelt in bytes, it survives."""
@@ -108,7 +107,7 @@ class Subwords:
         return self._model
 
 
-class _Listed:
+class _Listed(Splitter):
     """A plain list of tokens; whatever is not in it becomes <unk>."""
 
     def __init__(self, tokens: Sequence[str]) -> None:
@@ -119,9 +118,6 @@ class _Listed:
     def _look_up(self, tokens: Sequence[str]) -> list[int]:
         find, unknown = self._ids.get, self.roles[UNK]
         return [find(token, unknown) for token in tokens]
-
-    def to_bytes(self) -> bytes:
-        return b""
 
 
 class Words(_Listed):
