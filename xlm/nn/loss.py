@@ -1,7 +1,7 @@
 """The output layer and its cross-entropy, computed in chunks.
 
-Logits for a whole batch are the largest tensor of a training step. Here each chunk's gradient
-is taken while its logits are still in the CPU's cache, and none are kept for the backward pass.
+Logits for a whole batch are the largest tensor of a training step. Here a chunk's logits turn
+into their own gradient in place, and none are kept for the backward pass.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
+_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
 _FEWEST_CHUNK_ROWS = 256  # below this, the products with the weight become slow
 
 
@@ -51,23 +51,30 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 
 
+def _add_product(total: Tensor, a: Tensor, b: Tensor, keep: int) -> Tensor:
+    if torch.is_autocast_enabled(total.device.type):  # which in-place products ignore
+        return total.add_(a @ b) if keep else total.copy_(a @ b)
+    return total.addmm_(a, b, beta=keep)
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         total = weight.new_zeros(())
         hidden_grad, weight_grad = torch.empty_like(hidden), torch.zeros_like(weight)
-        for rows in _chunks(hidden, weight):
+        chunks = _chunks(hidden, weight)
+        # One block for all chunks: large ones that come and go would scatter the heap.
+        scratch = weight.new_empty(-(-len(hidden) // max(1, len(chunks))), len(weight))
+        for rows in chunks:
             wanted = targets[rows, None]
-            probs = (hidden[rows] @ weight.T).softmax(-1, dtype=weight.dtype)
+            probs = _add_product(scratch[: len(wanted)], hidden[rows], weight.T, keep=0)
+            torch.softmax(probs, -1, out=probs)
             picked = probs.gather(1, wanted)
             # One token's loss is capped, at 87 in float32, but its gradient is not.
             total -= picked.clamp(min=torch.finfo(picked.dtype).tiny).log().sum()
-            logits_grad = probs.scatter_(1, wanted, picked - 1)
-            hidden_grad[rows] = logits_grad @ weight
-            if torch.is_autocast_enabled(hidden.device.type):  # which in-place products ignore
-                weight_grad += logits_grad.T @ hidden[rows]
-            else:
-                weight_grad.addmm_(logits_grad.T, hidden[rows])
+            probs.scatter_(1, wanted, picked - 1)  # now the gradient of the logits
+            hidden_grad[rows] = probs @ weight
+            _add_product(weight_grad, probs.T, hidden[rows], keep=1)
         ctx.save_for_backward(hidden_grad, weight_grad)
         return total
 
