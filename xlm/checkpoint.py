@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import re
 import zipfile
 from collections.abc import Iterator
@@ -58,9 +59,11 @@ def _vocabulary_digest(tokenizer: Tokenizer) -> str:
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, whole: bool = False) -> None:
+        """Unless it is read `whole`, tensors stay on disk until used: the moments never are."""
         self.path = path
-        self.state: dict[str, Any] = _read(path)
+        # Windows could not replace a file that is mapped.
+        self.state: dict[str, Any] = _read(path, mapped=not whole and os.name == "posix")
 
     @classmethod
     def find(cls, name: str | Path, *, latest: bool = False) -> "Checkpoint":
@@ -72,13 +75,14 @@ class Checkpoint:
                 "with `xlm train`."
             )
         if not path.is_dir():
-            return cls(path)
+            return cls(path, whole=latest)
         for preferred in (LAST,) if latest else (BEST, LAST):
             if (path / preferred).is_file():
-                return cls(path / preferred)
+                return cls(path / preferred, whole=latest)
         if not checkpoints_in(path):
             raise CheckpointError(f"{name} holds no checkpoint. Name a run's --savedir, or a file.")
-        return max(map(cls, checkpoints_in(path)), key=lambda found: found.state["iteration"])
+        newest = max(checkpoints_in(path), key=lambda file: cls(file).state["iteration"])
+        return cls(newest, whole=latest)
 
     @contextmanager
     def unpacking(self) -> Iterator[None]:
@@ -125,7 +129,7 @@ class Checkpoint:
         return network
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, mapped: bool) -> dict[str, Any]:
     foreign = CheckpointError(
         f"{path} is not an xlm checkpoint. Name a checkpoint_*.pt that `xlm train` wrote."
     )
@@ -146,7 +150,7 @@ def _read(path: Path) -> dict[str, Any]:
     if damaged:
         raise cut_short
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # a pickle can fail in any way
         raise foreign from error
     if not isinstance(state, dict) or not isinstance(state.get("format"), int):

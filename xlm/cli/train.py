@@ -33,9 +33,9 @@ def run(flags: dict[str, Any]) -> int:
     _keep_freed_memory()
     trainer = Trainer(**flags)
     with _stopping_gently(trainer.request_stop) as received:
-        model = trainer.run()
+        folder = trainer._train()
     if not trainer.finished:
-        command = [*_launcher(), "--re-training", str(model.path.parent)]
+        command = [*_launcher(), "--re-training", str(folder)]
         if ":" in flags.get("task", ""):
             command += ["--task", flags["task"]]
         log.info("Resume with: %s", shlex.join(command))

@@ -37,4 +37,5 @@ class Languages:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Languages":
-        return cls(tuple(state["names"]), tuple((a, b) for a, b in state["pairs"]), state["counts"])
+        counts = None if state["counts"] is None else state["counts"].clone()  # off the file
+        return cls(tuple(state["names"]), tuple((a, b) for a, b in state["pairs"]), counts)

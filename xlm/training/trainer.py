@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,6 +82,10 @@ class Trainer:
 
     def run(self) -> Model:
         """Train until the run is finished or paused, and return its best model."""
+        return load(self._train(), device=str(self._device), task=self._options.task)
+
+    def _train(self) -> Path:
+        """Return the run folder. The command stops here, and spares a second model's memory."""
         start, progress = self._start, self._progress
         try:
             self._metrics = self._folder.begin(
@@ -106,7 +111,7 @@ class Trainer:
                 )
             state = f"Finished ({self._ending()})" if self.finished else "Paused"
             log.info("%s after update %d; saved in %s.", state, progress.update, self._folder.path)
-            return load(self._folder.path, device=str(self._device), task=self._options.task)
+            return self._folder.path
         finally:
             self._monitor.close()
             self._folder.close()
