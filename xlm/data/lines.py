@@ -19,7 +19,9 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     form = detect_form(path, encoding)
 
     def clean(text: str) -> str:
-        return normalise(text.replace("\r\n", "\n").replace(form.newline, "\n"))
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace(form.newline, "\n")
+        return normalise(text)
 
     with open_bytes(path) as raw, io.TextIOWrapper(raw, form.encoding, newline="") as file:
         text = file.read(_CHUNK)

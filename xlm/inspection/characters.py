@@ -2,8 +2,10 @@
 
 import functools
 import re
+import sys
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,14 @@ _DAMAGE = {
         "[\0-\x08\x0e-\x1f\x7f-\x84\x86-\x9f]",
     ),
 }
-_SUSPECT = re.compile("[\0-\x08\x0e-\x1f\x7f-\xbf\ufffd€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ]")
+# A character that each kind has. Looking codes up in a table is far quicker than searching lines.
+_IS_SUSPECT = np.zeros(sys.maxunicode + 1, bool)
+_IS_SUSPECT[[*range(0x09), *range(0x0E, 0x20), *range(0x7F, 0xC0)]] = True
+_IS_SUSPECT[list(map(ord, "\ufffd€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ"))] = True
+
+
+def _codes(texts: Sequence[str]) -> np.ndarray:
+    return np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
 
 
 class Damage(Check):
@@ -39,7 +48,11 @@ class Damage(Check):
 
     def add(self, rows: Rows) -> None:
         (texts,) = rows.sides
-        suspects = [index for index, text in enumerate(texts) if _SUSPECT.search(text)]
+        ends, places = (
+            np.cumsum(list(map(len, texts))),
+            _IS_SUSPECT.take(_codes(texts)).nonzero()[0],
+        )
+        suspects = np.unique(ends.searchsorted(places, "right")).tolist()
         for pattern, problem in self._kinds:
             problem.add(rows, (index for index in suspects if pattern.search(texts[index])))
 
@@ -63,8 +76,7 @@ class Scripts(Check):
 
     def add(self, rows: Rows) -> None:
         (texts,) = rows.sides
-        codes = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
-        counts = np.bincount(codes)
+        counts = np.bincount(_codes(texts))
         present: dict[str, str] = {}
         for code in counts.nonzero()[0].tolist():
             if script := _script(chr(code)):
