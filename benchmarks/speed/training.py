@@ -9,7 +9,7 @@ import torch
 from benchmarks.speed.bench import TASKS, Bench, Flags, batches_at, feeds_of, row, spread, table
 
 PAIR_FILES = ("multi30k/train.en", "multi30k/train.de")
-_UPDATES = 12
+_UPDATES = 16
 _SHAPE = {"preset": "small", "heads": 4, "batch_tokens": 2048, "dropout": 0, "optimizer": "adamw"}
 
 
@@ -50,7 +50,7 @@ def _with_short_validation(bench: Bench, flags: Flags) -> Flags:
 def throughput(bench: Bench) -> None:
     table(
         "Training tokens/s on AdamW: `small` with 4 heads, 8,000 types, 2,048 tokens an update",
-        "Task", "xlm", "Peers", "Against the best", "Best products, GFLOP/s", "xlm's share of that",
+        "Task", "xlm", "Peers", "Against the best", "Products, GFLOP/s", "xlm's share of that",
     )  # fmt: skip
     for task, peers in TASKS.items():
         flags = bench.flags("multi30k", task=task, mask_rate=0.15, max_update=_UPDATES, **_SHAPE)
@@ -69,8 +69,8 @@ def throughput(bench: Bench) -> None:
             spread(ours),
             ", ".join(f"{name} {spread(rates)}" for name, rates in theirs.items()),
             spread([a / b for a, b in zip(ours, best, strict=True)], ".2f"),
-            f"{max(peaks):.0f}",
-            f"{statistics.median(ours) * work / max(peaks):.0%}",
+            spread(peaks),
+            f"{statistics.median(ours) * work / statistics.median(peaks):.0%}",
         )
 
 
@@ -82,9 +82,12 @@ def memory(bench: Bench) -> None:
     flags = bench.flags("wikitext-2", task="causal", vocab_size=32_000, max_update=4, **_SHAPE)
     flags = _with_short_validation(bench, flags)
     batches = bench.record_batches(flags, 4 * flags["batch_tokens"])
-    ours = bench.ours(flags).peak_megabytes
-    theirs = [bench.peer(name, batches, 1e-3, updates=4).peak_megabytes for name in TASKS["causal"]]
-    row(*(f"{peak:,.0f}" for peak in (ours, *theirs)), f"{ours / min(theirs):.2f}")
+    rounds = []
+    for _ in range(bench.rounds):  # where the heap puts its blocks differs from run to run
+        peers = (bench.peer(name, batches, 1e-3, updates=4) for name in TASKS["causal"])
+        rounds.append([run.peak_megabytes for run in (bench.ours(flags), *peers)])
+    shares = [ours / min(theirs) for ours, *theirs in rounds]
+    row(*map(spread, zip(*rounds, strict=True)), spread(shares, ".2f"))
 
 
 def padding(bench: Bench) -> None:
