@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 WRITE := $(BIN)/python generate.py --checkpoint runs/demo
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-hub lint
 
 setup: $(READY)
 
@@ -19,7 +19,10 @@ demo: $(READY)
 	$(WRITE) --prompt "Hat der Lehrer das Buch gelesen?" --to en
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
+
+test-hub: $(READY)
+	$(BIN)/python -m pytest -m hub
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
+import functools
 import os
 
+import huggingface_hub.constants
 import pytest
 import torch
 
@@ -18,6 +20,21 @@ def _isolated(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _offline(request, monkeypatch):
+    if not request.node.get_closest_marker("hub"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """From a name in tests.published.MODELS to a folder."""
+    from tests.published import save
+
+    return functools.cache(lambda name: save(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

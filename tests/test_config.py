@@ -26,7 +26,8 @@ def test_every_preset_is_valid_and_keeps_the_usual_feed_forward_cost():
     for name in preset_names():
         options = for_new_run({"preset": name})
         gated = transformer_config(options, 1000, 1).gated_dim
-        assert 3 * gated == pytest.approx(2 * options.hidden_dim, rel=0.02)
+        matrices = 3 if options.architecture == "llama" else 2
+        assert matrices * gated == pytest.approx(2 * options.hidden_dim, rel=0.02)
 
 
 def test_flags_override_a_preset():
@@ -87,7 +88,7 @@ def test_every_boolean_flag_has_a_negative():
             assert vars(parser.parse_args(["train", "--no-" + flag(name)[2:]]))[name] is False
 
 
-@pytest.mark.parametrize("command", ["train", "generate", "vocab", "check"])
+@pytest.mark.parametrize("command", ["train", "generate", "vocab", "check", "export"])
 def test_help_does_not_import_torch(command):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "xlm", command, "--help"],

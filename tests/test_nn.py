@@ -6,9 +6,10 @@ from tests.support import randomised
 from xlm.inference.decoder import best_tokens
 from xlm.nn import loss as loss_module
 from xlm.nn.cache import KVCache
+from xlm.nn.config import TransformerConfig
 from xlm.nn.layers import RMSNorm, dropout
 from xlm.nn.stepper import Stepper
-from xlm.nn.transformer import Transformer, TransformerConfig
+from xlm.nn.transformer import Transformer
 from xlm.training.muon import Muon, orthogonalise
 
 

@@ -28,7 +28,7 @@ FORMS = {
     "blank lines": TEXT.replace("\n", "\n\n \n").encode(),
     "trailing spaces": TEXT.replace("\n", "  \t\n").encode(),
     "decomposed": unicodedata.normalize("NFD", TEXT).encode(),
-    "gz": gzip.compress(TEXT.encode()),
+    "gz": gzip.compress(TEXT.encode(), mtime=0),
     "bz2": bz2.compress(TEXT.encode("utf-16")),
     "xz": lzma.compress(TEXT.encode()),
 }
@@ -79,7 +79,7 @@ def test_two_encodings_in_one_file_are_not_guessed():
         (random.Random(0).randbytes(5000), "binary"),
         (bytes(5000), "binary"),
         (b"PK\x03\x04 and so on", "zip archive"),
-        (gzip.compress(TEXT.encode())[:-9], "cut short"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "cut short"),
     ],
 )
 def test_what_is_not_text_is_named(content, message):

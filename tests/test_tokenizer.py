@@ -6,7 +6,7 @@ import sentencepiece
 
 import xlm
 from tests.support import write
-from xlm.checkpoint import load_vocabulary
+from xlm.opening import load_vocabulary
 from xlm.text import word_memo
 from xlm.text.learn import learn_subwords
 from xlm.text.splitters import SPECIALS

@@ -190,7 +190,7 @@ def test_schedules():
 def test_plateau_halves_the_rate_when_validation_stalls():
     progress, options = Progress(update=500), TrainOptions(schedule="plateau")
     for loss in (3.0, 3.1, 2.0, 2.5):
-        progress.record_validation(loss, loss)
+        progress.record_validation({"valid/loss": loss}, "valid/loss")
     assert rate_factor(options, progress, 100) == 0.25
 
 

@@ -19,7 +19,7 @@ WORDS = xlm.Tokenizer.learn(["the the dog dog cat"], kind="word")
         "5 3\n" + GLOVE.replace("\n", " \n"),
         "\ufeff" + GLOVE.replace("\n", "\r\n"),
         GLOVE.replace("1 0 2", "1\t0\t2e0"),
-        gzip.compress(GLOVE.encode()),
+        gzip.compress(GLOVE.encode(), mtime=0),
     ],
 )
 def test_text_formats(content):

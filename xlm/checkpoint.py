@@ -18,10 +18,8 @@ from xlm.config import TrainOptions
 from xlm.config.layers import refuse_unnamed_code
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError
-from xlm.nn.transformer import TransformerConfig
+from xlm.nn.config import TransformerConfig
 from xlm.tasks.network import Network
-from xlm.text.field import parse_field
-from xlm.text.splitters import Subwords
 from xlm.text.tokenizer import Tokenizer
 
 FORMAT = 1
@@ -41,16 +39,34 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return periodic_checkpoints(folder) + named
 
 
+def is_hub_folder(path: Path) -> bool:
+    return (path / "config.json").is_file() and not checkpoints_in(path)
+
+
 def describe_network(network: Network) -> dict[str, Any]:
+    weights = {name: tensor.cpu() for name, tensor in network.weights().items()}
+    parts = network.tokenizer, network.languages, network.imported
+    return describe_model(network.options, network.transformer.config, weights, *parts)
+
+
+def describe_model(
+    options: TrainOptions,
+    config: TransformerConfig,
+    weights: dict[str, torch.Tensor],
+    tokenizer: Tokenizer,
+    languages: Languages,
+    imported: dict[str, Any] | None,
+) -> dict[str, Any]:
     """The part of a checkpoint that `generate` needs."""
     return {
         "format": FORMAT,
-        "args": network.options.to_dict(),
-        "model": dataclasses.asdict(network.transformer.config),
-        "weights": {name: tensor.cpu() for name, tensor in network.weights().items()},
-        "tokenizer": network.tokenizer.to_state(),
-        "vocabulary_digest": _vocabulary_digest(network.tokenizer),
-        "languages": network.languages.to_state(),
+        "args": options.to_dict(),
+        "model": dataclasses.asdict(config),
+        "weights": weights,
+        "tokenizer": tokenizer.to_state(),
+        "vocabulary_digest": _vocabulary_digest(tokenizer),
+        "languages": languages.to_state(),
+        "imported": imported,
     }
 
 
@@ -62,8 +78,14 @@ class Checkpoint:
     def __init__(self, path: Path, *, whole: bool = False) -> None:
         """Unless it is read `whole`, tensors stay on disk until used: the moments never are."""
         self.path = path
-        # Windows could not replace a file that is mapped.
-        self.state: dict[str, Any] = _read(path, mapped=not whole and os.name == "posix")
+        self.state: dict[str, Any] = _read(path, mapped=not whole and _can_map(path))
+
+    @classmethod
+    def in_memory(cls, path: Path, state: dict[str, Any], tokenizer: Tokenizer) -> "Checkpoint":
+        """`tokenizer` is the one in `state`, which would be slow to build again."""
+        checkpoint = cls.__new__(cls)
+        checkpoint.path, checkpoint.state, checkpoint.tokenizer = path, state, tokenizer
+        return checkpoint
 
     @classmethod
     def find(cls, name: str | Path, *, latest: bool = False) -> "Checkpoint":
@@ -80,7 +102,10 @@ class Checkpoint:
             if (path / preferred).is_file():
                 return cls(path / preferred, whole=latest)
         if not checkpoints_in(path):
-            raise CheckpointError(f"{name} holds no checkpoint. Name a run's --savedir, or a file.")
+            hint = " A Hugging Face model starts a new run with --init." * is_hub_folder(path)
+            raise CheckpointError(
+                f"{name} holds no checkpoint. Name a run's --savedir, or a file.{hint}"
+            )
         newest = max(checkpoints_in(path), key=lambda file: cls(file).state["iteration"])
         return cls(newest, whole=latest)
 
@@ -116,6 +141,21 @@ class Checkpoint:
         with self.unpacking():
             return Languages.from_state(self.state["languages"])
 
+    @cached_property
+    def config(self) -> TransformerConfig:
+        with self.unpacking():
+            return TransformerConfig(**self.state["model"])
+
+    @property
+    def imported(self) -> dict[str, Any] | None:
+        """What is known of the Hugging Face model that the weights stem from, if they do."""
+        return self.state.get("imported")
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Of these very weights, if they were validated."""
+        return dict(self.state.get("progress", {}).get("scores", {}))
+
     def network(self, task: str | None = None) -> Network:
         """The trained model. `task` repeats the checkpoint's, to allow importing a custom one."""
         if task is None:
@@ -123,10 +163,15 @@ class Checkpoint:
         elif task != self.options.task:
             raise OptionError(f"{self.path} was trained with --task {self.options.task}.")
         with self.unpacking(), torch.random.fork_rng(devices=[]):
-            config = TransformerConfig(**self.state["model"])
-            network = Network(self.options, config, self.tokenizer, self.languages)
+            parts = (self.options, self.config, self.tokenizer, self.languages)
+            network = Network(*parts, blank=True, imported=self.imported)
             network.load_weights(self.state["weights"])
         return network
+
+
+def _can_map(path: Path) -> bool:
+    """Windows could not replace a mapped file, and torch maps only by a name in UTF-8."""
+    return os.name == "posix" and os.fsencode(path) == str(path).encode(errors="ignore")
 
 
 def _read(path: Path, mapped: bool) -> dict[str, Any]:
@@ -163,23 +208,3 @@ def _read(path: Path, mapped: bool) -> dict[str, Any]:
     if not state.keys() >= _KEYS:
         raise foreign
     return state
-
-
-def load_vocabulary(name: str) -> tuple[Tokenizer, list[int]]:
-    """The tokenizer of a checkpoint, text.field or sentencepiece model, and any token counts."""
-    path = Path(name).expanduser()
-    try:
-        if path.is_dir() or zipfile.is_zipfile(path) or path.suffix == ".pt":
-            checkpoint = Checkpoint.find(path)
-            counts = checkpoint.languages.counts
-            return checkpoint.tokenizer, [] if counts is None else counts.sum(0).tolist()
-        data = path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(
-            f"cannot read the vocabulary {name}: {error.strerror}. Name a sentencepiece model, "
-            "a text.field or a checkpoint; a new one is bpe, unigram, word or char."
-        ) from None
-    try:
-        return parse_field(data) if data.startswith(b"\x80") else (Tokenizer(Subwords(data)), [])
-    except ValueError as error:
-        raise CheckpointError(f"cannot use the vocabulary {name}: {error}.") from None

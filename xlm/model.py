@@ -8,6 +8,7 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import torch
@@ -15,8 +16,10 @@ import torch
 from xlm.checkpoint import Checkpoint
 from xlm.config import GenerateOptions
 from xlm.errors import CheckpointError, DataError
+from xlm.hub.exporting import export
 from xlm.inference.filling import Candidate, Filled
 from xlm.nn.device import pick_device
+from xlm.opening import open_checkpoint
 from xlm.tasks import BUILT_IN
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Output, Request
@@ -109,6 +112,7 @@ class Model:
         self.tokenizer = network.tokenizer
         self.languages = network.languages.names
         self.tasks = network.by_name
+        self._network, self._scores = network, checkpoint.scores
 
     def __repr__(self) -> str:
         return f"<xlm.Model {'+'.join(self.tasks)} ({', '.join(self.languages)}) from {self.path}>"
@@ -175,6 +179,14 @@ class Model:
             "models score a text, and models that translate score source<TAB>target."
         )
 
+    def export(
+        self, folder: str | os.PathLike[str], *, as_: str | None = None, overwrite: bool = False
+    ) -> Path:
+        """Write a folder for transformers. `as_` is causal or masked, where it could be either."""
+        path = Path(folder).expanduser()
+        export(self._network, self._scores, path, as_, overwrite)
+        return path
+
 
 def _one_or_many(text: str | Sequence[str], run: Callable[[list[str]], list[T]]) -> T | list[T]:
     return run([text])[0] if isinstance(text, str) else run(list(text))
@@ -186,5 +198,8 @@ def load(
     device: str = "auto",
     task: str | None = None,
 ) -> Model:
-    """Open a checkpoint, or a run folder's best. A custom `task` must be named again."""
-    return Model(Checkpoint.find(os.fspath(checkpoint)), device, task)
+    """Open a checkpoint, a run folder's best, or a Hugging Face folder or name.
+
+    A custom `task` must be named again.
+    """
+    return Model(open_checkpoint(os.fspath(checkpoint)), device, task)

@@ -45,10 +45,10 @@ class Bench:
     data: Path
     scratch: Path
     rounds: int
-    corpora: list[str]
-    tasks: list[str]
-    preset: str
-    peer_seconds: float
+    corpora: Sequence[str] = ()
+    tasks: Sequence[str] = ()
+    preset: str = "tiny"
+    peer_seconds: float = 120
 
     def flags(self, corpus: str, **flags: Any) -> Flags:
         train, valid = (str(self.data / name) for name in CORPORA[corpus])
@@ -56,7 +56,8 @@ class Bench:
         return {"train": train, "valid": valid, "device": "cpu", **folders, **flags}
 
     def ours(self, flags: Flags) -> Run:
-        words = [str(word) for name, value in flags.items() for word in (flag(name), value)]
+        pairs = (word for name, value in flags.items() for word in (flag(name), value))
+        words = [str(word) for word in pairs if word is not True]
         _, seconds, peak = self._run(["xlm", "train", "--overwrite", *words])
         log = (Path(flags["savedir"]) / "metrics.jsonl").read_text("utf-8")
         rows = [json.loads(line) for line in log.splitlines()]

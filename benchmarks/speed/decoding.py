@@ -13,6 +13,8 @@ import torch
 
 from benchmarks.speed.bench import Bench, row, spread, table
 from xlm.config.layers import for_new_run
+from xlm.hub.families import FAMILIES
+from xlm.hub.weights import to_theirs
 from xlm.inference.decoder import Prompt, Search
 from xlm.inference.writing import write
 from xlm.nn.transformer import Transformer
@@ -20,14 +22,6 @@ from xlm.tasks.base import transformer_config
 
 _PROMPT, _NEW, _EOS = 16, 48, 3  # together they fit the context of `tiny`
 _CASES = ((1, 1), (32, 1), (1, 5), (32, 5))  # prompts, beam
-_LLAMA_NAMES = {
-    "embedding.": "embed_tokens.",
-    "blocks.": "layers.",
-    "attention_norm": "input_layernorm",
-    "feed_forward_norm": "post_attention_layernorm",
-    **{f"attention.{n}": f"self_attn.{n[0]}_proj" for n in ("query", "key", "value", "output")},
-    **{f"feed_forward.{n}": f"mlp.{n}_proj" for n in ("gate", "up", "down")},
-}
 
 Decode = Callable[[list[list[int]], int], list[list[int]]]  # prompts and a beam, to the new ids
 
@@ -48,13 +42,10 @@ def _save_llama(preset: str, folder: Path) -> None:
 
     from benchmarks.speed import peer
 
-    ours, weights = _transformer(preset), {}
-    for name, weight in ours.state_dict().items():
-        for old, new in _LLAMA_NAMES.items():
-            name = name.replace(old, new)
-        weights[name] = weight
+    ours = _transformer(preset)
     llama = peer.build("Llama", vars(ours.config), {"bptt_len": _PROMPT + _NEW})
-    llama.model.load_state_dict(weights)
+    weights = to_theirs(ours.state_dict(), FAMILIES["llama"])
+    llama.load_state_dict(weights | {"lm_head.weight": ours.output_weight})
     transformers.logging.disable_progress_bar()
     llama.save_pretrained(folder)
     words = Tokenizer(models.WordLevel({str(i): i for i in range(ours.config.vocab_size)}, "0"))

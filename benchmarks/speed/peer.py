@@ -19,6 +19,10 @@ _WARMUP, _DECAY = 0.05, 0.7  # shares of the budget, as in xlm's default schedul
 def build(name: str, config: dict[str, Any], options: dict[str, Any]) -> nn.Module:
     """Each at xlm's size and dropout, as far as it has a place for dropout."""
     dropout = config["dropout"]
+    if "/" in name:
+        return transformers.AutoModelForMaskedLM.from_pretrained(
+            name, hidden_dropout_prob=dropout, attention_probs_dropout_prob=0.0
+        )
     shared = {
         "vocab_size": config["vocab_size"],
         "hidden_size": config["embed_dim"],

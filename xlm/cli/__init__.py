@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from xlm import __version__
-from xlm.cli import check, generate, train, vocab
+from xlm.cli import check, export, generate, train, vocab
 from xlm.cli.console import reporting
 from xlm.cli.parser import Parser
 from xlm.errors import XLMError
 
-_COMMANDS = {"train": train, "generate": generate, "vocab": vocab, "check": check}
+_COMMANDS = {"train": train, "generate": generate, "vocab": vocab, "check": check, "export": export}
 
 
 def build_parser() -> Parser:

@@ -32,7 +32,8 @@ def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s [--checkpoint CKPT] [--prompt TEXT | --input FILE] [options]"
     add = parser.add_argument_group("Model").add_argument
     add("--checkpoint", default="./checkpoints", metavar="CKPT",
-        help="a checkpoint, or a run folder's best (default: %(default)s)")  # fmt: skip
+        help="a checkpoint, a run folder's best, or a Hugging Face folder or name "
+        "(default: %(default)s)")  # fmt: skip
     add("--task", help="repeat a custom task's name, to allow importing its module")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
     add("--gpu", action=argparse.BooleanOptionalAction, default=False,

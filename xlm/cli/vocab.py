@@ -22,7 +22,7 @@ _FIGURES = {
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("checkpoint", metavar="CKPT", nargs="?", default="./checkpoints",
-        help="a checkpoint, run folder, text.field or sentencepiece model "
+        help="a checkpoint, run folder, text.field, sentencepiece model or Hugging Face model "
         "(default: %(default)s)")  # fmt: skip
     add(
         "--text", action="append", default=[], help="show how this sentence splits; may be repeated"
@@ -33,12 +33,12 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(flags: dict[str, Any]) -> int:
-    from xlm.checkpoint import load_vocabulary
     from xlm.evaluation.vocabulary import usage_by_language
+    from xlm.opening import load_vocabulary
     from xlm.text.tokenizer import checked
 
     tokenizer, counts = load_vocabulary(flags["checkpoint"])
-    controls = sorted(tokenizer.controls.values())
+    controls = sorted({*tokenizer.controls.values()})
     report: dict[str, Any] = {
         "size": len(tokenizer),
         "kind": tokenizer.splitter.kind,

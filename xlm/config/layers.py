@@ -5,13 +5,19 @@ from typing import Any
 
 from xlm.config.fields import flag
 from xlm.config.presets import preset_names, read_preset
-from xlm.config.train import BUDGETS, DEFAULT_EPOCHS, TOKENIZER_KINDS, TrainOptions
+from xlm.config.train import (
+    BUDGETS,
+    DEFAULT_EPOCHS,
+    FINE_TUNING_RATES,
+    TOKENIZER_KINDS,
+    TrainOptions,
+)
 from xlm.errors import OptionError
 
 Values = Mapping[str, Any]
 
 # What --init takes from its checkpoint: first what cannot differ, then what may.
-_SHAPE = ("embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
+_SHAPE = ("architecture", "embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
 _INHERITED = ("bptt_len", "lines", "dropout", "attention_dropout", "activation_dropout")
 
 
@@ -30,14 +36,17 @@ def with_preset(flags: Values) -> dict[str, Any]:
     return {**preset, **flags}
 
 
-def for_new_run(flags: Values, init: Values | None = None) -> TrainOptions:
-    """`init` holds the options of the checkpoint that --init names."""
+def for_new_run(flags: Values, init: Values | None = None, imported: bool = False) -> TrainOptions:
+    """`init` holds the options of the checkpoint that --init names, which may be `imported`."""
     values = with_preset(flags)
     if not values.get("train") and "preset" not in flags and init is None:
         values = with_preset({**flags, "preset": "tiny"})
     if init is not None:
         _refuse_changes(values, init, _SHAPE, "with --init")
         values = {**{name: init[name] for name in _SHAPE + _INHERITED}, **values}
+    if imported:
+        values = {"optimizer": "adamw", "mask_rate": 0.15, **values}
+        values.setdefault("lr", FINE_TUNING_RATES[values["optimizer"]])
     if _wants_words(values):
         values.setdefault("vocab_size", 0)
     if not any(name in values for name in BUDGETS):

@@ -10,9 +10,12 @@ DEFAULT_BATCH_TOKENS = 2048
 BUDGETS = ("max_epoch", "max_update", "max_minutes")
 TOKENIZER_KINDS = ("bpe", "unigram", "word", "char")
 DEFAULT_RATES = {"muon": 0.01, "adamw": 0.002, "adam": 0.002, "sgd": 0.2, "adagrad": 0.01}
+# For a model that comes from Hugging Face, which has much to forget.
+FINE_TUNING_RATES = {"muon": 2e-4, "adamw": 5e-5, "adam": 5e-5, "sgd": 2e-3, "adagrad": 5e-4}
 
 RUN, DATA, VOCABULARY, MODEL, OBJECTIVE = "Run", "Data", "Vocabulary", "Model", "Objective"
 OPTIMISING, STOPPING, SAVING, MACHINE = "Optimising", "Stopping", "Saving", "Machine"
+FINE_TUNING = "Fine-tuning"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,14 +25,11 @@ class TrainOptions(Options):
         "causal", RUN, "causal, masked, translation or my_module:MyTask; join with + to mix",
         "TASK", fixed=True)
     preset: str | None = option(
-        None, RUN, "tiny, small, base, large or a TOML file of options; flags override it "
-        "(default: small, or tiny on the built-in sample)", "NAME|FILE")
+        None, RUN, "tiny, small, base, large, xlm-paper, multi30k or a TOML file of options; "
+        "flags override it (default: small, or tiny on the built-in sample)", "NAME|FILE")
     re_training: str | None = option(
         None, RUN, "resume from a checkpoint, from a run folder's last one, or with 'auto' from "
         "--savedir if it holds a run", "CKPT", once=True)
-    init: str | None = option(
-        None, RUN, "start a new run from this checkpoint's weights and vocabulary", "CKPT",
-        fixed=True)
     seed: int = option(
         1, RUN, "decides first weights, order, masks and dropout", least=0, fixed=True)
     verbose: bool = option(False, RUN, "also print the model and the optimiser", once=True)
@@ -66,7 +66,7 @@ class TrainOptions(Options):
 
     tokenizer: str | None = option(
         None, VOCABULARY, "bpe, unigram, word, char, or the path of a sentencepiece model, "
-        "text.field or checkpoint (default: bpe)", "KIND|FILE", fixed=True)
+        "text.field, checkpoint or Hugging Face model (default: bpe)", "KIND|FILE", fixed=True)
     vocab_size: int = option(
         8000, VOCABULARY, "upper bound on the types of a new vocabulary; 0 is no bound, the "
         "default for words", least=0, fixed=True)
@@ -77,6 +77,9 @@ class TrainOptions(Options):
         None, VOCABULARY, "start embeddings from GloVe, word2vec or fastText text vectors; "
         "implies --tokenizer word", "VECTORS", fixed=True)
 
+    architecture: str = option(
+        "llama", MODEL, "the kind of block; only llama has the fast paths and first weights",
+        choices=("llama", "gpt2", "bert", "xlm"), fixed=True)
     embed_dim: int = option(256, MODEL, "width of the model", least=2, fixed=True)
     hidden_dim: int = option(
         1024, MODEL, "feed-forward size; the gated layer is two thirds as wide, at the same cost",
@@ -99,6 +102,9 @@ class TrainOptions(Options):
     mask_rate: float = option(
         0.4, OBJECTIVE, "share of tokens to predict in training; validation always uses 0.15",
         above=0, below=1)
+    mask_alpha: float = option(
+        0.0, OBJECTIVE, "tokens are masked by count^-alpha in training: above 0 favours rare ones",
+        least=0, most=1)
     translate_share: float = option(
         0.75, OBJECTIVE, "share of translation batches spent translating: 0 is pure TLM, 1 is "
         "plain supervised translation", least=0, most=1, fixed=True)
@@ -107,6 +113,18 @@ class TrainOptions(Options):
         "FROM-TO", fixed=True)
     label_smoothing: float = option(
         0.1, OBJECTIVE, "for translating; reported losses are never smoothed", least=0, below=1)
+
+    init: str | None = option(
+        None, FINE_TUNING, "start a new run from the weights and vocabulary of a checkpoint, or "
+        "of a Hugging Face folder or name. The latter trains by default with adamw at "
+        f"{FINE_TUNING_RATES['adamw']:g} and 15% masking", "CKPT", fixed=True)
+    extend_vocab: int = option(
+        0, FINE_TUNING, "with --init, learn up to N more tokens from --train", least=0, fixed=True)
+    trim_vocab: bool = option(
+        False, FINE_TUNING, "with --init, drop the tokens that --train does not use", fixed=True)
+    freeze: tuple[str, ...] = option(
+        (), FINE_TUNING, "do not train the embeddings, the lowest N layers, or both, as in "
+        "--freeze embeddings 6", "embeddings|N", fixed=True)
 
     batch_size: int | None = option(
         None, OPTIMISING, "sequences per update, instead of --batch-tokens", least=1, fixed=True)
@@ -170,6 +188,9 @@ class TrainOptions(Options):
         "auto", MACHINE, "of matrix products; auto is bfloat16 on a GPU that has it, else float32",
         choices=("auto", "float32", "bfloat16"))
     threads: int | None = option(None, MACHINE, "CPU threads (default: torch's choice)", least=1)
+    checkpoint_activations: bool = option(
+        False, MACHINE, "compute each block again for its gradient: the same result in less memory "
+        "and more time")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -197,6 +218,24 @@ class TrainOptions(Options):
         if self.min_lr > self.peak_lr:
             raise OptionError(f"--min-lr {self.min_lr:g} is above the rate, --lr {self.peak_lr:g}.")
         check_encoding(self.encoding)
+        self._check_fine_tuning()
+
+    def _check_fine_tuning(self) -> None:
+        counts = [part for part in self.freeze if part != "embeddings"]
+        if len(counts) > 1 or not all(part.isdecimal() for part in counts):
+            raise OptionError(
+                f"--freeze takes 'embeddings', a number of layers, or both, not {' '.join(counts)}."
+            )
+        if self.frozen_layers > self.layers:
+            raise OptionError(f"--freeze {self.frozen_layers}: the model has {self.layers} layers.")
+        freezes_vectors = self.embed_path and not self.frozen_layers
+        for name in ("extend_vocab", "trim_vocab", *(() if freezes_vectors else ["freeze"])):
+            if getattr(self, name) and not self.init:
+                raise OptionError(f"{flag(name)} is for a trained model. Name one with --init.")
+
+    @property
+    def frozen_layers(self) -> int:
+        return sum(int(part) for part in self.freeze if part != "embeddings")
 
     @property
     def tokenizer_name(self) -> str:

@@ -38,9 +38,6 @@ def choose_held_out(sources: Sequence[Source]) -> list[str]:
 def split_block(block: Block, held: Set[str]) -> tuple[Block, Block]:
     """The rows to train on, and those to validate on. A row with one side held is in neither."""
     is_held = np.array([list(map(held.__contains__, side)) for side in block.sides], bool)
-    training, validation = (
-        rows.nonzero()[0].tolist() for rows in (~is_held.any(0), is_held.all(0))
-    )
-    return block if len(training) == len(block) else block.select(training), block.select(
-        validation
-    )
+    training, validation = (np.flatnonzero(r).tolist() for r in (~is_held.any(0), is_held.all(0)))
+    kept = block if len(training) == len(block) else block.select(training)
+    return kept, block.select(validation)

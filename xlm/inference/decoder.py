@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xlm.nn.cache import KVCache
-from xlm.nn.stepper import Stepper
+from xlm.nn.stepper import stepper_for
 from xlm.nn.transformer import Transformer
 
 _BLOCK = 64
@@ -103,7 +103,7 @@ class Decoder:
             cache=self._cache,
         )
         self._logits = transformer.logits(hidden)[:, None]
-        self._step = Stepper(transformer, self._cache)
+        self._step = stepper_for(transformer, self._cache)
         self._banned = torch.tensor(list(search.banned), dtype=torch.long, device=device)
         self._written: Tensor | None = None  # [rows, hypotheses, vocabulary]
         if search.repetition_penalty != 1:
@@ -117,7 +117,10 @@ class Decoder:
         return self.steps >= self._search.min_new
 
     def log_probs(self) -> Tensor:
-        """[rows, hypotheses, vocabulary], after the penalty and without what may not be written."""
+        """[rows, hypotheses, vocabulary], after the penalty and without what may not be written.
+
+        They take the place of the logits, so ask once a step.
+        """
         search, logits = self._search, self._logits
         if self._written is not None:
             self._written[..., search.eos_id] = False
@@ -125,7 +128,8 @@ class Decoder:
                 logits > 0, 1 / search.repetition_penalty, search.repetition_penalty
             )
             logits = torch.where(self._written, logits * penalty, logits)
-        log_probs = logits.log_softmax(-1).index_fill_(-1, self._banned, -torch.inf)
+        log_probs = torch.log_softmax(logits, -1, out=logits)
+        log_probs.index_fill_(-1, self._banned, -torch.inf)
         if not self.may_end and not search.runs_on:
             log_probs[..., search.eos_id] = -torch.inf
         return log_probs

@@ -46,7 +46,7 @@ def rank_masks(
     batch_size: int,
 ) -> list[list[Ranking]]:
     """For each prompt, the `count` likeliest ordinary tokens at each of its masks."""
-    controls = torch.tensor(list(tokenizer.controls.values()), device=transformer.device)
+    controls = torch.tensor([*{*tokenizer.controls.values()}], device=transformer.device)
     count = min(count, len(tokenizer) - len(controls))
 
     def run(batch: list[Prompt]) -> list[list[Ranking]]:

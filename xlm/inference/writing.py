@@ -48,6 +48,10 @@ def write(
     transformer: Transformer, prompts: Sequence[Prompt], search: Search, batch_size: int
 ) -> list[list[Hypothesis]]:
     """`search.samples` hypotheses for each prompt."""
+    if limit := transformer.config.positions:  # the last token written needs none
+        prompts = [
+            dataclasses.replace(p, max_new=min(p.max_new, limit + 1 - len(p.ids))) for p in prompts
+        ]
     if search.beam:
         return in_batches(prompts, batch_size, lambda some: beam_search(transformer, some, search))
     count = search.samples

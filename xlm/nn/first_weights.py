@@ -1,8 +1,8 @@
 """First weights that spare a model the slowest part of learning. The architecture is untouched.
 
 From random weights, a masked model idles at the unigram loss until attention finds a token's
-neighbours. Here it starts out looking at them. All embeddings share one direction, which queries
-and keys read as a bias; its rotary phases make a head's scores peak at a fixed offset.
+neighbours. The default block starts out looking at them. All embeddings share one direction, which
+queries and keys read as a bias; its rotary phases make a head's scores peak at a fixed offset.
 """
 
 import math
@@ -22,9 +22,17 @@ _PEAK_SCORE = 24
 @torch.no_grad()
 def set_first_weights(transformer: "Transformer") -> None:
     config = transformer.config
-    for table in transformer.modules():
-        if isinstance(table, nn.Embedding):
-            nn.init.normal_(table.weight, std=config.embed_std)
+    for layer in transformer.modules():
+        if isinstance(layer, nn.Embedding):
+            nn.init.normal_(layer.weight, std=config.embed_std)
+        elif isinstance(layer, nn.Linear):
+            nn.Linear.reset_parameters(layer)
+    if config.is_fused:
+        _start_at_neighbours(transformer)
+
+
+def _start_at_neighbours(transformer: "Transformer") -> None:
+    config = transformer.config
     transformer.embedding.weight += config.embed_std  # the shared direction: all ones
     # With equal signs, a tied head would begin by predicting each token to be its own input.
     transformer.norm.weight[1::2] = -1

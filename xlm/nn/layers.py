@@ -1,10 +1,38 @@
-"""torch's RMSNorm and Dropout, with faster paths for training on a CPU."""
+"""torch's layers, with faster paths for a CPU. Drawing weights is left to `first_weights`."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+_FEW_ROWS = 64
+_PARTS = 8
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        """Nothing: most models are built only to be loaded."""
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Nothing: most models are built only to be loaded."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A CPU multiplies a few rows by a wide matrix slowly; in narrow parts, all cores share it."""
+    outputs, inputs = weight.shape
+    if torch.is_grad_enabled() or not x.is_cpu or not 0 < x.numel() <= _FEW_ROWS * inputs:
+        return F.linear(x, weight, bias)
+    rows, even = x.reshape(-1, inputs), outputs - outputs % _PARTS
+    parts = weight[:even].view(_PARTS, even // _PARTS, inputs).mT
+    products = torch.bmm(rows.expand(_PARTS, -1, -1), parts).unbind()
+    result = torch.cat([*products, rows @ weight[even:].T], 1).view(*x.shape[:-1], outputs)
+    return result if bias is None else result.add_(bias)
 
 
 class RMSNorm(nn.Module):

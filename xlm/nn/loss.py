@@ -28,18 +28,27 @@ class Loss:
         return (self.total if self.reported is None else self.reported).detach()
 
 
-def output_loss(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Loss:
+def output_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    smoothing: float = 0.0,
+    bias: Tensor | None = None,
+) -> Loss:
     """Cross-entropy of `hidden @ weight.T` ([n, dim], [vocab, dim]) against `targets` ([n])."""
     if torch.is_grad_enabled():
-        plain = _ChunkedLoss.apply(hidden, weight, targets)  # type: ignore[no-untyped-call]
+        plain = _ChunkedLoss.apply(hidden, weight, bias, targets)  # type: ignore[no-untyped-call]
     else:
         plain = weight.new_zeros(())
         for rows in _chunks(hidden, weight):
-            plain += F.cross_entropy(hidden[rows] @ weight.T, targets[rows], reduction="sum")
+            logits = F.linear(hidden[rows], weight, bias)
+            plain += F.cross_entropy(logits, targets[rows], reduction="sum")
     if not smoothing:
         return Loss(plain, len(targets))
     # A uniform target costs as much more as the target's logit lies above the mean one.
     above = (hidden * (F.embedding(targets, weight) - weight.mean(0))).sum()
+    if bias is not None:
+        above = above + (bias.gather(0, targets) - bias.mean()).sum()
     return Loss(plain + smoothing * above, len(targets), plain)
 
 
@@ -59,27 +68,32 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, keep: int) -> Tensor:
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        total = weight.new_zeros(())
-        hidden_grad, weight_grad = torch.empty_like(hidden), torch.zeros_like(weight)
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+    ) -> Tensor:
+        total, hidden_grad = weight.new_zeros(()), torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight) if weight.requires_grad else None
+        bias_grad = None if bias is None else torch.zeros_like(bias)
         chunks = _chunks(hidden, weight)
         # One block for all chunks: large ones that come and go would scatter the heap.
         scratch = weight.new_empty(-(-len(hidden) // max(1, len(chunks))), len(weight))
         for rows in chunks:
             wanted = targets[rows, None]
             probs = _add_product(scratch[: len(wanted)], hidden[rows], weight.T, keep=0)
-            torch.softmax(probs, -1, out=probs)
+            torch.softmax(probs if bias is None else probs.add_(bias), -1, out=probs)
             picked = probs.gather(1, wanted)
             # One token's loss is capped, at 87 in float32, but its gradient is not.
             total -= picked.clamp(min=torch.finfo(picked.dtype).tiny).log().sum()
             probs.scatter_(1, wanted, picked - 1)  # now the gradient of the logits
             hidden_grad[rows] = probs @ weight
-            _add_product(weight_grad, probs.T, hidden[rows], keep=1)
-        ctx.save_for_backward(hidden_grad, weight_grad)
+            if weight_grad is not None:
+                _add_product(weight_grad, probs.T, hidden[rows], keep=1)
+            if bias_grad is not None:
+                bias_grad += probs.sum(0)
+        ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        hidden_grad, weight_grad = ctx.saved_tensors
-        return hidden_grad * grad, weight_grad * grad, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None

@@ -5,12 +5,15 @@ wide matrix slowly. So it makes few calls, and views each matrix as narrow parts
 product shares out among the cores. The price is a copy of the matrices that follow a norm.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xlm.nn.blocks import Block
 from xlm.nn.cache import KVCache
-from xlm.nn.transformer import Block, Transformer
+from xlm.nn.transformer import Transformer
 
 _HEAD_PARTS = 8
 
@@ -31,7 +34,8 @@ def _matrices(block: Block) -> tuple[Tensor, ...]:
     gate_and_up = torch.cat([feed_forward.gate.weight, feed_forward.up.weight])
     return (
         _in_parts(
-            attention.projection().mul_(root * block.attention_norm.weight), 3 * attention.heads
+            attention.projection().mul_(root * block.attention_norm.weight),
+            3 * attention.config.heads,
         ),
         _in_parts(attention.output.weight, 2),
         _in_parts(gate_and_up.mul_(root * block.feed_forward_norm.weight), 2),
@@ -39,7 +43,19 @@ def _matrices(block: Block) -> tuple[Tensor, ...]:
     )
 
 
+def stepper_for(
+    transformer: Transformer, cache: KVCache
+) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    def plain_step(tokens: Tensor, positions: Tensor, segments: Tensor | None) -> Tensor:
+        hidden = transformer(tokens, positions=positions, segments=segments, cache=cache)
+        return transformer.logits(hidden)
+
+    return Stepper(transformer, cache) if transformer.config.is_fused else plain_step
+
+
 class Stepper:
+    """For the default block. Each call overwrites the logits of the last."""
+
     def __init__(self, transformer: Transformer, cache: KVCache) -> None:
         self._transformer, self._cache, config = transformer, cache, transformer.config
         self._floor = transformer.speeds.new_tensor((config.norm_eps * config.embed_dim) ** 0.5)
@@ -48,6 +64,7 @@ class Stepper:
         even = config.vocab_size - config.vocab_size % _HEAD_PARTS
         self._head = _in_parts(transformer.output_weight[:even], _HEAD_PARTS)
         self._rest_of_head = transformer.output_weight[even:].T
+        self._parts = self._whole = torch.empty(0, 0)
 
     def _unit(self, x: Tensor) -> Tensor:
         return x.div(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self._floor))
@@ -55,7 +72,7 @@ class Stepper:
     def __call__(self, tokens: Tensor, positions: Tensor, segments: Tensor | None) -> Tensor:
         """Logits after `tokens` [rows, hypotheses]; `positions` and `segments` are [rows, 1]."""
         transformer, cache, (rows, width) = self._transformer, self._cache, tokens.shape
-        x = transformer.embed(tokens, segments).view(rows * width, -1)
+        x = transformer.embed(tokens, positions, segments).view(rows * width, -1)
         halves = x.view(rows * width, 2, -1).transpose(0, 1)  # a view, so adding to it adds to x
         turns = transformer.turns(positions).permute(2, 3, 0, 1, 4)
         split = (3, transformer.config.heads, rows, width, -1)
@@ -69,6 +86,12 @@ class Stepper:
             halves += _times(mixed.transpose(1, 2).reshape(x.shape), output)
             gate, up = _times(self._unit(x), gate_and_up).unbind()
             halves += _times(F.silu(gate, inplace=True).mul_(up), down)
-        hidden = self._unit(x).mul_(self._last_scales)
-        logits = torch.cat([*_times(hidden, self._head).unbind(), hidden @ self._rest_of_head], 1)
-        return logits.view(rows, width, -1)
+        return self._logits(self._unit(x).mul_(self._last_scales)).view(rows, width, -1)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        """In the same memory at each step: new blocks this large cost more than filling them."""
+        if self._parts.size(1) != len(hidden):
+            self._parts = hidden.new_empty(_HEAD_PARTS, len(hidden), self._head.size(2))
+            self._whole = hidden.new_empty(len(hidden), self._transformer.config.vocab_size)
+        torch.bmm(hidden.expand(_HEAD_PARTS, -1, -1), self._head, out=self._parts)
+        return torch.cat([*self._parts.unbind(), hidden @ self._rest_of_head], 1, out=self._whole)

@@ -1,149 +1,47 @@
 """One transformer for every task. Who may attend to whom is an argument of the call.
 
-The block is Llama's: RMSNorm before each sub-layer and at the end, half-split rotary positions,
-SwiGLU, no biases. Anything added to it would stop its weights from loading elsewhere.
+The default block is Llama's: RMSNorm before each sub-layer and at the end, half-split rotary
+positions, SwiGLU, no biases. Anything added to it would stop its weights from loading elsewhere.
 """
 
-from dataclasses import dataclass
-from functools import lru_cache, partial
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from xlm.nn.blocks import Block, Context, make_norm
 from xlm.nn.cache import KVCache
+from xlm.nn.config import TransformerConfig
 from xlm.nn.first_weights import set_first_weights
-from xlm.nn.layers import RMSNorm, dropout
+from xlm.nn.layers import Embedding, Linear, dropout, linear
+from xlm.nn.loss import Loss, output_loss
+from xlm.nn.rotary import speeds_of
 
-
-@dataclass(frozen=True)
-class TransformerConfig:
-    vocab_size: int
-    embed_dim: int
-    gated_dim: int
-    layers: int
-    heads: int
-    segments: int = 0  # rows of the additive segment (language) table; 0 is no table
-    tied_embed: bool = True
-    dropout: float = 0.0
-    attention_dropout: float = 0.0
-    activation_dropout: float = 0.0
-    rotary_base: float = 10_000.0
-    norm_eps: float = 1e-5
-
-    @property
-    def embed_std(self) -> float:
-        """Gives a tied head first logits of deviation near 1, at any width."""
-        return float(0.1 * (128 / self.embed_dim) ** 0.5)
-
-
-@dataclass(frozen=True)
-class _Context:
-    """What all layers of one call share."""
-
-    turns: Tensor
-    mask: Tensor | None  # [batch, 1, queries, keys], added to the scores
-    causal: bool
-    cache: KVCache | None
-
-
-@lru_cache  # not a buffer, which casting the model would round
-def _speeds(config: TransformerConfig, device: torch.device) -> Tensor:
-    """Radians a position, [3, 1, head_dim / 2]: for queries, for keys, and none for values."""
-    head_dim = config.embed_dim // config.heads
-    speeds = config.rotary_base ** -(torch.arange(0, head_dim, 2, device=device) / head_dim)
-    return torch.stack([speeds, speeds, 0 * speeds])[:, None]
-
-
-def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Projections [batch, time, 3 * dim], turned, as [batch, time, 3, heads, head_dim]."""
-    exact = x.to(torch.promote_types(x.dtype, torch.float32))  # there is no complex bfloat16
-    pairs = exact.view(*x.shape[:2], 3, -1, turns.size(-1), 2)
-    turned = torch.view_as_real(torch.view_as_complex(pairs) * turns)
-    return turned.flatten(4).to(x.dtype)
-
-
-class Attention(nn.Module):
-    def __init__(self, config: TransformerConfig, layer: int) -> None:
-        super().__init__()
-        self.layer, self.heads, self.dropout = layer, config.heads, config.attention_dropout
-        self.query = nn.Linear(config.embed_dim, config.embed_dim, bias=False)
-        self.key = nn.Linear(config.embed_dim, config.embed_dim, bias=False)
-        self.value = nn.Linear(config.embed_dim, config.embed_dim, bias=False)
-        self.output = nn.Linear(config.embed_dim, config.embed_dim, bias=False)
-
-    def projection(self) -> Tensor:
-        """Query, key and value weights as one matrix.
-
-        The two halves of each query and key are interleaved. That changes no score, and makes
-        each rotary pair one complex number, which a single product turns.
-        """
-        width = self.value.in_features
-        interleaved = (
-            linear.weight.view(self.heads, 2, -1, width).transpose(1, 2).reshape(width, width)
-            for linear in (self.query, self.key)
-        )
-        return torch.cat([*interleaved, self.value.weight])
-
-    def forward(self, x: Tensor, context: _Context, select: Tensor | None = None) -> Tensor:
-        projected = _rotate(F.linear(x, self.projection()), context.turns)
-        queries, keys, values = (part.transpose(1, 2) for part in projected.unbind(2))
-        if context.cache is not None:
-            keys, values = context.cache.store(self.layer, torch.stack([keys, values]))
-        rate = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(
-            queries, keys, values, context.mask, rate, is_causal=context.causal
-        )
-        result: Tensor = self.output(_selected(mixed.transpose(1, 2).reshape(x.shape), select))
-        return result
-
-
-def _selected(x: Tensor, select: Tensor | None) -> Tensor:
-    return x if select is None else x.flatten(0, 1).index_select(0, select)
-
-
-class FeedForward(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
-        super().__init__()
-        self.dropout = config.activation_dropout
-        self.gate = nn.Linear(config.embed_dim, config.gated_dim, bias=False)
-        self.up = nn.Linear(config.embed_dim, config.gated_dim, bias=False)
-        self.down = nn.Linear(config.gated_dim, config.embed_dim, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gated = F.silu(self.gate(x)) * self.up(x)
-        result: Tensor = self.down(dropout(gated, self.training * self.dropout))
-        return result
-
-
-class Block(nn.Module):
-    def __init__(self, config: TransformerConfig, layer: int) -> None:
-        super().__init__()
-        self.dropout = config.dropout
-        self.attention_norm = RMSNorm(config.embed_dim, config.norm_eps)
-        self.attention = Attention(config, layer)
-        self.feed_forward_norm = RMSNorm(config.embed_dim, config.norm_eps)
-        self.feed_forward = FeedForward(config)
-
-    def forward(self, x: Tensor, context: _Context, select: Tensor | None = None) -> Tensor:
-        rate = self.training * self.dropout
-        attended = self.attention(self.attention_norm(x), context, select)
-        x = _selected(x, select) + dropout(attended, rate)
-        return x + dropout(self.feed_forward(self.feed_forward_norm(x)), rate)
+# The weights that have a row for each token.
+VOCABULARY_WEIGHTS = ("embedding.weight", "head.weight", "output_bias")
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, *, blank: bool = False) -> None:
+        """A `blank` one is about to be loaded, and takes no time to draw first weights."""
         super().__init__()
-        self.config = config
-        table = partial(nn.Embedding, embedding_dim=config.embed_dim)
-        self.embedding = table(config.vocab_size)
-        self.segment_embedding = table(config.segments) if config.segments else None
+        self.config, switches, width = config, config.switches, config.embed_dim
+        self.checkpoint_activations = False
+        self.embedding = Embedding(config.vocab_size, width)
+        self.segment_embedding = Embedding(config.segments, width) if config.segments else None
+        rows = config.first_position + config.positions
+        self.position_embedding = Embedding(rows, width) if config.positions else None
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
-        self.norm = RMSNorm(config.embed_dim, config.norm_eps)
-        self.head = None if config.tied_embed else table(config.vocab_size)
-        set_first_weights(self)
+        self.norm = make_norm(config)  # of the last states; if post-norm, of the embeddings
+        self.head = None if config.tied_embed else Embedding(config.vocab_size, width)
+        self.before_head = nn.Sequential()
+        if switches.head == "dense":
+            self.before_head.extend([Linear(width, width), nn.GELU(), make_norm(config)])
+        is_plain = switches.head == "plain"
+        self.output_bias = None if is_plain else nn.Parameter(torch.zeros(config.vocab_size))
+        if not blank:
+            set_first_weights(self)
 
     @property
     def output_weight(self) -> Tensor:
@@ -160,13 +58,16 @@ class Transformer(nn.Module):
 
     @property
     def speeds(self) -> Tensor:
-        return _speeds(self.config, self.device)
+        return speeds_of(self.config, self.device)
 
-    def embed(self, tokens: Tensor, segments: Tensor | None) -> Tensor:
+    def embed(self, tokens: Tensor, positions: Tensor, segments: Tensor | None) -> Tensor:
+        """Without `segments`, all tokens are in the first."""
         x: Tensor = self.embedding(tokens)
-        if self.segment_embedding is not None and segments is not None:
-            x = x + self.segment_embedding(segments)
-        return x
+        if (table := self.segment_embedding) is not None:
+            x = x + (table.weight[0] if segments is None else table(segments))
+        if self.position_embedding is not None:
+            x = x + self.position_embedding(positions + self.config.first_position)
+        return self.norm(x) if self.config.switches.post_norm else x
 
     def turns(self, positions: Tensor) -> Tensor:
         """The rotations at `positions` [batch, time]: complex [batch, time, 3, 1, head_dim / 2]."""
@@ -174,7 +75,12 @@ class Transformer(nn.Module):
         return torch.complex(angles.cos(), angles.sin())
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.output_weight)
+        return linear(self.before_head(hidden), self.output_weight, self.output_bias)
+
+    def loss(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Loss:
+        """The cross-entropy of the logits of `hidden` [n, dim] against `targets` [n]."""
+        hidden = self.before_head(hidden)
+        return output_loss(hidden, self.output_weight, targets, smoothing, self.output_bias)
 
     def forward(
         self,
@@ -195,19 +101,22 @@ class Transformer(nn.Module):
         With `select` [batch, time], only the states where it is true come back, as [n, dim],
         and the last block skips the others once it has attended.
         """
-        x = dropout(self.embed(tokens, segments), self.training * self.config.dropout)
+        if positions is None:
+            positions = torch.arange(tokens.size(1), device=self.device)[None]
+        x = dropout(self.embed(tokens, positions, segments), self.training * self.config.dropout)
         context = self._context(tokens.size(1), prefix, positions, cache)
         chosen = None if select is None else select.flatten().nonzero()[:, 0].to(self.device)
         for layer, block in enumerate(self.blocks, start=1):
-            x = block(x, context, chosen if layer == len(self.blocks) else None)
-        hidden: Tensor = self.norm(x)
-        return hidden
+            inputs = (x, context, chosen if layer == len(self.blocks) else None)
+            if self.checkpoint_activations and self.training:
+                x = checkpoint(block, *inputs, use_reentrant=False)
+            else:
+                x = block(*inputs)
+        return x if self.config.switches.post_norm else self.norm(x)
 
     def _context(
-        self, time: int, prefix: Tensor | None, positions: Tensor | None, cache: KVCache | None
-    ) -> _Context:
-        if positions is None:
-            positions = torch.arange(time, device=self.device)[None]
+        self, time: int, prefix: Tensor | None, positions: Tensor, cache: KVCache | None
+    ) -> Context:
         mask = None if cache is None else cache.advance(time)
         if mask is None and prefix is not None and bool((prefix < time).any()):
             steps = torch.arange(time, device=self.device)
@@ -215,4 +124,5 @@ class Transformer(nn.Module):
             mask = torch.where(in_prefix | (steps <= steps[:, None]), 0.0, -torch.inf)
         if mask is not None:  # a CPU misreads a float32 mask beside float64 queries
             mask = mask.to(self.embedding.weight.dtype)
-        return _Context(self.turns(positions), mask, mask is None and prefix is None, cache)
+        turns = self.turns(positions) if self.config.switches.positions == "rotary" else None
+        return Context(turns, mask, mask is None and prefix is None, cache)

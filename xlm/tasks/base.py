@@ -14,28 +14,50 @@ from xlm.data.iterators import BPTTIterator, BucketIterator
 from xlm.data.language_names import UNDETERMINED
 from xlm.data.languages import Languages
 from xlm.data.sources import UNNAMED_PAIR
-from xlm.nn.loss import Loss, output_loss
-from xlm.nn.transformer import Transformer, TransformerConfig
+from xlm.errors import OptionError
+from xlm.nn.config import ARCHITECTURES, TransformerConfig
+from xlm.nn.loss import Loss
+from xlm.nn.transformer import Transformer
 from xlm.tasks.batch import NO_TARGET, Batch, Feed, Output, Request
+from xlm.text.splitters import Frame
 from xlm.text.tokenizer import Tokenizer
 
 # Validation is batched and masked alike in every run, whatever the batch size and seed.
 _VALIDATION_TOKENS = 2048
+_USUAL_POSITIONS = 512
+_MOST_CONTROLS = 4  # around and between the two sides of a pair
 
 
-def transformer_config(options: TrainOptions, vocab_size: int, languages: int) -> TransformerConfig:
-    return TransformerConfig(
+def transformer_config(
+    options: TrainOptions, vocab_size: int, languages: int, trained: TransformerConfig | None = None
+) -> TransformerConfig:
+    """The shape that the options describe, or that of a `trained` model."""
+    config = trained or _new_config(options)
+    return dataclasses.replace(
+        config,
         vocab_size=vocab_size,
-        embed_dim=options.embed_dim,
-        # Three matrices of two thirds the width cost what two do; products like multiples of 8.
-        gated_dim=8 * max(1, round(options.hidden_dim / 12)),
-        layers=options.layers,
-        heads=options.heads,
-        segments=languages if options.lang_embed else 0,
-        tied_embed=options.tied_embed,
+        segments=languages if options.lang_embed else config.segments,
         dropout=options.dropout,
         attention_dropout=options.attention_dropout,
         activation_dropout=options.activation_dropout,
+    )
+
+
+def _new_config(options: TrainOptions) -> TransformerConfig:
+    switches, inner = ARCHITECTURES[options.architecture], options.hidden_dim
+    longest = max(options.bptt_len, options.src_maxlen + options.tgt_maxlen) + _MOST_CONTROLS
+    return TransformerConfig(
+        vocab_size=0,
+        embed_dim=options.embed_dim,
+        # Three matrices of two thirds the width cost what two do; products like multiples of 8.
+        gated_dim=8 * max(1, round(inner / 12)) if switches.activation == "swiglu" else inner,
+        layers=options.layers,
+        heads=options.heads,
+        segments=2 if options.architecture == "bert" else 0,
+        tied_embed=options.tied_embed,
+        norm_eps=1e-12 if switches.post_norm else 1e-5,
+        architecture=options.architecture,
+        positions=max(_USUAL_POSITIONS, longest) if switches.positions == "learned" else 0,
     )
 
 
@@ -49,6 +71,7 @@ class Task(nn.Module):
     reads_pairs: ClassVar[bool] = False
     overlap: ClassVar[int] = 0  # tokens of context that lead each window of a stream
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
+    exports_as: ClassVar[str | None] = None  # the kind of transformers class that does its job
 
     def __init__(
         self,
@@ -70,6 +93,7 @@ class Task(nn.Module):
         self.transformer = transformer or Transformer(
             transformer_config(self.options, len(self.tokenizer), len(languages.names))
         )
+        self._check_length()
 
     # Setting up
 
@@ -81,6 +105,22 @@ class Task(nn.Module):
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
         """Tokens to add to the vocabulary, given the corpus's language pairs."""
         return []
+
+    def longest_input(self) -> tuple[int, str]:
+        """The most tokens that a row of a batch can have, and the flags that decide it."""
+        return self.options.bptt_len + len(self.frame.opening + self.frame.closing), "--bptt-len"
+
+    def _check_length(self) -> None:
+        (longest, flags), limit = self.longest_input(), self.transformer.config.positions
+        if 0 < limit < longest:
+            raise OptionError(
+                f"this model has {limit} positions, and an input could have {longest} tokens, "
+                f"control tokens included. Lower {flags} by {longest - limit}."
+            )
+
+    @property
+    def frame(self) -> Frame:
+        return self.tokenizer.splitter.frame or Frame()
 
     def describe(self) -> str:
         """What the run's header says about this task's settings."""
@@ -135,8 +175,7 @@ class Task(nn.Module):
         wanted = batch.targets != NO_TARGET
         targets = batch.targets[wanted].to(self.transformer.device)
         hidden = self.hidden(batch, wanted)
-        weight = self.transformer.output_weight
-        return {batch.name: output_loss(hidden, weight, targets, batch.label_smoothing)}
+        return {batch.name: self.transformer.loss(hidden, targets, batch.label_smoothing)}
 
     def hidden(self, batch: Batch, select: Tensor | None = None) -> Tensor:
         """The last layer's states: [rows, time, dim], or [n, dim] where `select` is true."""
@@ -154,7 +193,7 @@ class Task(nn.Module):
         return torch.full_like(tokens, self.segment(language)) if self.options.lang_embed else None
 
     def segment(self, language: str) -> int:
-        return self.languages.names.index(language)
+        return self.languages.names.index(language) if self.options.lang_embed else 0
 
     # In a hand-written loop
 
@@ -208,8 +247,20 @@ class Task(nn.Module):
         """Whether the model read its text with the spacing as it stood."""
         return self.options.lines == "document"
 
+    @property
+    def context(self) -> int:
+        """The most tokens that the model has been trained to read at once."""
+        return max(self.longest_input()[0], self.transformer.config.context)
+
+    @property
+    def continues_line(self) -> bool:
+        """Whether a prompt goes on from a newline, and so does not start with a word's space."""
+        return self.verbatim and self.tokenizer.splitter.frame is None
+
     def opening(self) -> list[int]:
-        """What stood before a line in training, and so stands before a prompt."""
+        """What stood before a text in training, and so stands before a prompt."""
+        if self.tokenizer.splitter.frame and (self.frame.opening or self.verbatim):
+            return list(self.frame.opening)
         newline = self.tokenizer.encode("\n", continued=True) if self.verbatim else []
         return newline or [self.tokenizer.eos_id]
 

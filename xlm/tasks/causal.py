@@ -20,6 +20,7 @@ from xlm.text.tokenizer import MASK
 
 class CausalLM(Task):
     overlap = 1
+    exports_as = "causal"
     usage = 'continue text (--prompt "Once upon a")'
 
     @classmethod
@@ -37,10 +38,16 @@ class CausalLM(Task):
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
         (window,), (language,) = sides, languages
+        opening = torch.tensor(self.frame.opening, dtype=torch.long).expand(len(window), -1)
+        batch = self._batch(torch.cat([opening, window], 1), language)
+        batch.targets[:, : opening.size(1)] = NO_TARGET  # a window starts anywhere in a text
+        return [batch]
+
+    def _batch(self, window: Tensor, language: str) -> Batch:
         tokens, following = window[:, :-1], window[:, 1:]
         targets = following.masked_fill(following == self.tokenizer.pad_id, NO_TARGET)
         segments = self.segments(tokens, language)
-        return [Batch(f"causal/{language}", tokens, targets, segments=segments)]
+        return Batch(f"causal/{language}", tokens, targets, segments=segments)
 
     @classmethod
     def job(cls, prompt: str, options: GenerateOptions) -> str | None:
@@ -49,21 +56,15 @@ class CausalLM(Task):
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
-        context, is_record = self.options.bptt_len, self.options.lines == "records"
+        is_record = self.options.lines == "records"
         longest = options.max_new_tokens or max(DEFAULT_NEW_TOKENS, options.min_new_tokens)
         prompts = []
         for request in requests:
-            ids = self._encode(request.text)
-            if len(ids) > context:
-                message = (
-                    f"a prompt is longer than the model's context: its last {context} tokens count"
-                )
-                warnings.warn(message, XLMWarning, stacklevel=1)
-            ids = ids[-context:]
+            ids = self._fitted(self._encode(request.text) or [self.tokenizer.bos_id], longest)
             segments = [self.segment(self.language_of(ids, options))] * len(ids)
             prompts.append(Prompt(ids, longest, segments=segments, seed=request.seed))
         search = dataclasses.replace(
-            plan_search(options, self.tokenizer), runs_on=not is_record, window=context
+            plan_search(options, self.tokenizer), runs_on=not is_record, window=self.context
         )
         if is_record and options.min_new_tokens == 1:
             search = dataclasses.replace(search, min_new=0)  # a whole record has no continuation
@@ -80,10 +81,26 @@ class CausalLM(Task):
         ]
 
     def _encode(self, text: str) -> list[int]:
+        encode, eos_id = self.tokenizer.encode, self.tokenizer.eos_id
         if self.verbatim:
-            return self.opening() + self.tokenizer.encode(self._given(text), continued=True)
-        lines = text.split("\n")
-        return [i for line in lines for i in self.opening() + self.tokenizer.encode(line.strip())]
+            return self.opening() + encode(self._given(text), continued=self.continues_line)
+        closed = [i for line in text.split("\n") for i in [*encode(line.strip()), eos_id]]
+        return self.opening() + closed[:-1]
+
+    def _fitted(self, ids: list[int], new_tokens: int) -> list[int]:
+        """Rotary positions slide along a long text. Learned ones end, so they must leave room."""
+        room, limit = self.context, self.transformer.config.positions
+        if limit:
+            room = min(room, max(limit // 2, limit + 1 - new_tokens))
+        if len(ids) > room:
+            message = f"a prompt is longer than the model's context: its last {room} tokens count"
+            warnings.warn(message, XLMWarning, stacklevel=1)
+            kept = len(self.frame.opening)
+            ids = ids[:kept] + ids[kept - room :]
+        if 0 < limit < len(ids) + new_tokens - 1:
+            message = f"this model has {limit} positions, so no text will be longer than that"
+            warnings.warn(message, XLMWarning, stacklevel=1)
+        return ids
 
     def _joined(self, text: str, ids: Sequence[int], new: list[int]) -> str:
         # How a token is spelt depends on what precedes it, so decode it after the prompt.
@@ -100,6 +117,8 @@ class CausalLM(Task):
         if options.to:
             return None
         ids = self._encode(text) + ([] if self.verbatim else [self.tokenizer.eos_id])
-        language, context = self.language_of(ids, options), self.options.bptt_len
+        if not self.opening():  # the first token is scored too
+            ids.insert(0, self.tokenizer.bos_id)
+        language, context = self.language_of(ids, options), self.context
         windows = (ids[start : start + context + 1] for start in range(0, len(ids) - 1, context))
-        return [self.batches([torch.tensor([w])], [language], None)[0] for w in windows]
+        return [self._batch(torch.tensor([window]), language) for window in windows]

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.errors import OptionError
@@ -26,6 +27,8 @@ def split_pair(prompt: str) -> tuple[str, str] | None:
 class MaskingTask(Task):
     """What the tasks that hide tokens have in common."""
 
+    exports_as = "masked"
+
     @classmethod
     def check(cls, options: TrainOptions) -> None:
         if options.bidirectional is False:
@@ -38,10 +41,19 @@ class MaskingTask(Task):
     def _masker(self) -> Masker:
         return Masker(self.tokenizer)
 
+    @cached_property
+    def _mask_weights(self) -> Tensor | None:
+        if not self.options.mask_alpha:
+            return None
+        if self.languages.counts is None:
+            raise OptionError("mask_alpha needs the token counts that xlm.train takes.")
+        return self.languages.counts.sum(0).clamp(min=1) ** -self.options.mask_alpha
+
     def mask(self, tokens: Tensor, rng: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        """Inputs and targets: at --mask-rate in training mode, at 15% in evaluation mode."""
-        rate = self.options.mask_rate if self.training else VALIDATION_RATE
-        return self._masker(tokens, rate, rng)
+        """Inputs and targets: at --mask-rate in training mode, evenly at 15% in evaluation mode."""
+        if self.training:
+            return self._masker(tokens, self.options.mask_rate, rng, self._mask_weights)
+        return self._masker(tokens, VALIDATION_RATE, rng)
 
     def filled(
         self, texts: Sequence[str], prompts: Sequence[Sequence[Prompt]], options: GenerateOptions
@@ -76,6 +88,10 @@ class MaskedLM(MaskingTask):
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
         (window,), (language,) = sides, languages
+        if self.tokenizer.splitter.frame:
+            pad_id = self.tokenizer.pad_id
+            rows = [torch.tensor(self._framed(row[row != pad_id].tolist())) for row in window]
+            window = pad_sequence(rows, batch_first=True, padding_value=pad_id)
         return [self._batch(*self.mask(window, rng), language)]
 
     def _batch(self, tokens: Tensor, targets: Tensor, language: str) -> Batch:
@@ -92,30 +108,39 @@ class MaskedLM(MaskingTask):
         prompts = []
         for request in requests:
             text = request.text if self.verbatim else request.text.strip()
-            ids = self._framed(encode_masked(self.tokenizer, text, self.verbatim))
+            ids = encode_masked(self.tokenizer, text, self.continues_line)
             segment = self.segment(self.language_of(ids, options))
             windows = [window for window in self._windows(ids) if self.tokenizer.mask_id in window]
             prompts.append([Prompt(w, segments=[segment] * len(w)) for w in windows])
         return self.filled([request.text for request in requests], prompts, options)
 
     def _framed(self, ids: list[int]) -> list[int]:
-        return self.opening() + ids + self.opening()
+        """A window between an imported model's control tokens, which stand for its own <eos>."""
+        frame, eos = self.frame, [self.tokenizer.eos_id]
+        if frame.opening and ids[:1] == eos:
+            ids = ids[1:]
+        if frame.closing and ids[-1:] == eos:
+            ids = ids[:-1]
+        return [*frame.opening, *ids, *frame.closing]
 
     def _windows(self, ids: list[int]) -> list[list[int]]:
-        """A text longer than the context, in equal parts that fit."""
-        parts = -(-len(ids) // self.options.bptt_len)
-        return [ids[len(ids) * n // parts : len(ids) * (n + 1) // parts] for n in range(parts)]
+        """A text as the model reads it: if it is longer than the context, in equal parts."""
+        if self.tokenizer.splitter.frame is None:
+            ids = self.opening() + ids + self.opening()
+        parts = -(-len(ids) // (self.context - len(self._framed([]))))
+        cut = (ids[len(ids) * n // parts : len(ids) * (n + 1) // parts] for n in range(parts))
+        return list(map(self._framed, cut))
 
     def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
         """Pseudo-likelihood: each token is masked in turn."""
         if split_pair(text):
             return None
-        ids = self.tokenizer.encode(
-            text if self.verbatim else text.strip(), continued=self.verbatim
-        )
+        text = text if self.verbatim else text.strip()
+        ids = self.tokenizer.encode(text, continued=self.continues_line)
+        controls = torch.tensor([self.tokenizer.eos_id, *self.frame.opening])
         language, batches = self.language_of(ids, options), []
-        for window in map(torch.tensor, self._windows(self._framed(ids))):
-            hidden = torch.eye(len(window), dtype=torch.bool)[window != self.tokenizer.eos_id]
+        for window in map(torch.tensor, self._windows(ids)):
+            hidden = torch.eye(len(window), dtype=torch.bool)[~torch.isin(window, controls)]
             tokens = torch.where(hidden, self.tokenizer.mask_id, window)
             if len(tokens):
                 batches.append(

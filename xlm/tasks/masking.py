@@ -19,12 +19,22 @@ class Masker:
         self._ordinary = self._is_ordinary.nonzero()[:, 0]
 
     def __call__(
-        self, tokens: Tensor, rate: float, rng: torch.Generator | None
+        self,
+        tokens: Tensor,
+        rate: float,
+        rng: torch.Generator | None,
+        weights: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The inputs and the targets. Control tokens are never chosen, and never put in."""
+        """The inputs and the targets. Control tokens are never chosen, and never put in.
+
+        With `weights` [vocabulary], tokens are drawn in proportion to them, without replacement.
+        """
         eligible = self._is_ordinary[tokens]
         lots, fates = torch.rand(2, *tokens.shape, generator=rng)
         lots = lots.masked_fill(~eligible, 1)
+        if weights is not None:  # exponential waiting times, as ranks among the eligible
+            waits = -(-lots).log1p() / weights[tokens]
+            lots = waits.flatten().argsort().argsort().view_as(tokens) / eligible.sum()
         # The lowest lot is always drawn, so that even a batch of one word has a target.
         chosen = eligible & ((lots < rate) | (lots == lots.min()))
         random = self._ordinary[torch.randint(len(self._ordinary), tokens.shape, generator=rng)]

@@ -1,10 +1,13 @@
 """One transformer with the tasks that share it: all that a checkpoint's weights describe."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from xlm.config import TrainOptions
 from xlm.data.languages import Languages
-from xlm.nn.transformer import Transformer, TransformerConfig
+from xlm.nn.config import TransformerConfig
+from xlm.nn.transformer import Transformer
 from xlm.tasks import task_classes
 from xlm.text.tokenizer import Tokenizer
 
@@ -16,10 +19,16 @@ class Network(nn.Module):
         config: TransformerConfig,
         tokenizer: Tokenizer,
         languages: Languages,
+        *,
+        blank: bool = False,
+        imported: dict[str, Any] | None = None,
     ) -> None:
+        """`blank` is for loading. `imported` describes a Hugging Face model that it stems from."""
         super().__init__()
         self.options, self.tokenizer, self.languages = options, tokenizer, languages
-        self.transformer = Transformer(config)
+        self.imported = imported
+        self.transformer = Transformer(config, blank=blank)
+        self.transformer.checkpoint_activations = options.checkpoint_activations
         self.by_name = {
             name: task(tokenizer, options, languages=languages, transformer=self.transformer)
             for name, task in task_classes(options.task).items()
@@ -40,10 +49,3 @@ class Network(nn.Module):
             raise ValueError("its weights do not fit the model that it describes")
         for name, tensor in ours.items():
             tensor.copy_(weights[name])
-
-    def start_from(self, weights: dict[str, Tensor]) -> None:
-        """Take what another model has. Rows for new tags and languages keep their first values."""
-        for name, tensor in self.weights().items():
-            if name in weights:
-                given = weights[name]
-                (tensor[: len(given)] if tensor.dim() else tensor).copy_(given)

@@ -1,7 +1,8 @@
 """The translation language model: XLM's TLM, and translating as a prefix LM.
 
 TLM reads `first <eos> second <eos>` both ways, with tokens of both sides masked. Translating reads
-`source <2xx> target <eos>`: the source and the tag attend both ways, the target causally.
+`source <2xx> target <eos>`: the source and the tag attend both ways, the target causally. An
+imported model also gets the control tokens that it knows before and between two texts.
 """
 
 import dataclasses
@@ -59,6 +60,10 @@ class TranslationLM(MaskingTask):
     def directions(self) -> list[Direction]:
         return directions_of(self.options, self.languages.pairs)
 
+    def longest_input(self) -> tuple[int, str]:
+        sides = self.options.src_maxlen + self.options.tgt_maxlen
+        return sides + self._controls_in_row, "--src-maxlen and --tgt-maxlen together"
+
     def describe(self) -> str:
         share, arrows = self.options.translate_share, map("-".join, self.directions)
         translating = f"{share:.0%} of batches translate ({', '.join(arrows)})"
@@ -82,7 +87,7 @@ class TranslationLM(MaskingTask):
             pairs = corpus.pairs(*pair, limits)
             if len(pairs.first):
                 buckets = BucketIterator(
-                    pairs.first, pairs.second, extra_tokens=2, **self.batching()
+                    pairs.first, pairs.second, extra_tokens=self._controls_in_row, **self.batching()
                 )
                 feeds.append(Feed(pair, buckets, f"{len(pairs.first):,} pairs", pairs.dropped))
             elif self.training:
@@ -115,31 +120,43 @@ class TranslationLM(MaskingTask):
 
     def _join(self, first: Tensor, second: Tensor, languages: Sequence[str], tagged: bool) -> Batch:
         """`first <eos> second <eos>`, or with the second's tag between; the targets are unset."""
-        tokenizer = self.tokenizer
-        ends, rest = ((side != tokenizer.pad_id).sum(1, keepdim=True) for side in (first, second))
-        lengths = ends + rest + 2  # [rows, 1]
+        tokenizer, pad_id, (origin, target) = self.tokenizer, self.tokenizer.pad_id, languages
+        between = [tokenizer.controls[language_tag(target)]] if tagged else self._between
+        before, middle, after = (
+            torch.tensor(ids, dtype=torch.long).expand(len(first), -1)
+            for ids in (self.frame.opening, between, [tokenizer.eos_id])
+        )
+        leading = torch.cat([before, first, middle], 1)
+        whole = torch.cat([leading, second, after], 1)
+        ends, lengths = ((ids != pad_id).sum(1, keepdim=True) for ids in (leading, whole))
         steps = torch.arange(int(lengths.max())).expand(len(first), -1)
-        tokens = torch.full(steps.shape, tokenizer.pad_id)
-        tokens[steps < ends] = first[first != tokenizer.pad_id]
-        tokens[(steps > ends) & (steps < lengths - 1)] = second[second != tokenizer.pad_id]
-        between = tokenizer.controls[language_tag(languages[1])] if tagged else tokenizer.eos_id
-        tokens[steps == ends] = between
-        tokens[steps == lengths - 1] = tokenizer.eos_id
+        tokens = torch.full(steps.shape, pad_id)
+        tokens[steps < lengths] = whole[whole != pad_id]
+        restart = ends - 1 if tagged else ends  # [rows, 1]
         positions = segments = None
         if self.options.lang_embed:
             # Without embeddings to tell the sides apart, equal positions would be confused.
-            restart = ends if tagged else ends + 1
             positions = torch.where(steps < restart, steps, steps - restart)
-            before, after = map(self.segment, languages)
-            segments = torch.where(steps < restart, before, after)
-        prefix = (ends + 1 if tagged else lengths)[:, 0]
-        return Batch("", tokens, tokens, prefix, positions, segments)
+            segments = torch.where(steps < restart, self.segment(origin), self.segment(target))
+        elif self.transformer.config.segments > 1:  # BERT's token types
+            segments = (steps >= restart).long()
+        if 0 < self.transformer.config.positions < tokens.size(1):
+            raise DataError(f"a pair of {tokens.size(1):,} tokens is too long for this model.")
+        return Batch("", tokens, tokens, (ends if tagged else lengths)[:, 0], positions, segments)
+
+    @property
+    def _between(self) -> Sequence[int]:
+        return self.frame.between or [self.tokenizer.eos_id]
+
+    @property
+    def _controls_in_row(self) -> int:
+        return len(self.frame.opening) + len(self._between) + 1
 
     def _translating(self, source: Tensor, target: Tensor, direction: Direction) -> Batch:
         joined = self._join(source, target, direction, tagged=True)
         following = joined.tokens[:, 1:]
         source_lengths = (source != self.tokenizer.pad_id).sum(1, keepdim=True)
-        given = torch.arange(following.size(1)) < source_lengths
+        given = torch.arange(following.size(1)) < len(self.frame.opening) + source_lengths
         return Batch(
             f"translation/{'-'.join(direction)}",
             joined.tokens[:, :-1],
@@ -203,7 +220,9 @@ class TranslationLM(MaskingTask):
         text = " ".join(text.strip().split("\n"))
         ids = encode_masked(self.tokenizer, text) if masks else self.tokenizer.encode(text)
         trained = max(self.options.src_maxlen, self.options.tgt_maxlen)
-        if len(ids) > max(trained, LONGEST_SOURCE):
+        limit = self.transformer.config.positions
+        fitting = (limit - self._controls_in_row) // 2 if limit else LONGEST_SOURCE
+        if len(ids) > max(trained, fitting):
             raise DataError(
                 f"{text[:40]!r}… has {len(ids):,} tokens, and this model reads sentences of up to "
                 f"{trained}. Give it one sentence a line."
@@ -248,7 +267,7 @@ class TranslationLM(MaskingTask):
     ) -> Prompt:
         """Laid out as in training; a tagged prompt stops at its tag."""
         joined = self._join(_row(first), _row(second), languages, tagged)
-        length = len(first) + 1 if tagged else joined.tokens.size(1)
+        length = len(self.frame.opening) + len(first) + 1 if tagged else joined.tokens.size(1)
         positions, segments = (
             None if tensor is None else tensor[0, :length].tolist()
             for tensor in (joined.positions, joined.segments)

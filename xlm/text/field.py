@@ -45,6 +45,8 @@ def dump_field(tokenizer: Tokenizer, counts: Sequence[int]) -> bytes:
         field.tokenize = _Call(getattr, (processor, "encode_as_pieces"))
     elif isinstance(splitter, Characters):
         field.tokenize = list
+    elif not isinstance(splitter, Words):
+        field.tokenize = None  # splitting at spaces instead would give wrong ids in silence
     field.vocab = Vocab(Counter(), specials=tokenizer.tokens)
     field.vocab.freqs = Counter({t: n for t, n in zip(tokenizer.tokens, counts, strict=True) if n})
     return bytes(dill.dumps(field, protocol=4))
@@ -83,6 +85,8 @@ def parse_field(data: bytes) -> tuple[Tokenizer, list[int]]:
         raise ValueError(
             "it is cut short, or is not a torchtext Field with a vocabulary"
         ) from error
+    if tokenize is None:
+        raise ValueError("it only lists an imported model's tokens; name the checkpoint instead")
     if not all(isinstance(token, str) for token in tokens) or UNK not in tokens:
         raise ValueError(f"its vocabulary is not a list of tokens that includes {UNK}")
     splitter = _splitter(tokenize, tokens, lower)

@@ -1,8 +1,10 @@
-"""The three ways to split text: sentencepiece's subwords, words and characters."""
+"""Our three ways to split text: sentencepiece's subwords, words and characters."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import sentencepiece
 
@@ -22,12 +24,23 @@ def is_tag(token: str) -> bool:
     return token.startswith("<2") and token.endswith(">")
 
 
+@dataclass(frozen=True)
+class Frame:
+    """The control tokens that an imported model has always seen around a text, as [CLS] is."""
+
+    opening: tuple[int, ...] = ()
+    between: tuple[int, ...] = ()  # two texts
+    closing: tuple[int, ...] = ()
+
+
 class Splitter(ABC):
     """Text to ids and back. It never gives a control token for text that looks like one."""
 
     kind: str
     tokens: list[str]
-    roles: dict[str, int]  # the ids of those SPECIALS that it has, whatever it calls them
+    roles: dict[str, int]  # its control tokens; SPECIALS go by our names, whatever it calls them
+    byte_ids: Sequence[int] = ()  # of the 256 bytes, if it falls back to them
+    frame: Frame | None = None
 
     @abstractmethod
     def encode(self, texts: list[str], continued: bool) -> list[list[int]]: ...
@@ -36,8 +49,16 @@ class Splitter(ABC):
         """Many texts, of which none continues another."""
         return packed(self.encode(list(texts), continued=False))
 
+    def encode_parts(self, text: str) -> list[list[int]]:
+        """The ids of a continued text, cut wherever no piece may cross."""
+        return self.encode([text], continued=True)
+
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def starts_word(self, token_id: int) -> bool:
+        """Whether the token brings its own space."""
+        return False
 
     def to_bytes(self) -> bytes:
         return b""
@@ -48,7 +69,7 @@ class Subwords(Splitter):
 
     def __init__(self, model: bytes) -> None:
         self._model = model
-        self._processor = processor = sentencepiece.SentencePieceProcessor()
+        self.processor = processor = sentencepiece.SentencePieceProcessor()
         try:
             processor.load_from_serialized_proto(model)
         except (RuntimeError, OSError, ValueError) as error:
@@ -57,6 +78,8 @@ class Subwords(Splitter):
         native = (processor.unk_id(), processor.pad_id(), processor.bos_id(), processor.eos_id())
         self.roles = {name: self.tokens.index(name) for name in SPECIALS if name in self.tokens}
         self.roles |= {name: i for name, i in zip(SPECIALS, native, strict=False) if i >= 0}
+        further = {*filter(processor.is_control, range(len(self.tokens)))} - {*self.roles.values()}
+        self.roles |= {self.tokens[i]: i for i in sorted(further)}
         self.byte_ids = [i for i in range(len(self.tokens)) if processor.is_byte(i)]
         self._newline: list[int] = processor.encode("\n")
         self._memo = WordMemo(processor.encode, processor.piece_to_id(SPACE_MARK), SPACE_MARK)
@@ -71,22 +94,27 @@ class Subwords(Splitter):
 
     def _encode_plain(self, texts: list[str], continued: bool) -> list[list[int]]:
         if not continued:
-            return list(self._processor.encode(texts))
+            return list(self.processor.encode(texts))
         # sentencepiece starts a text with a space. Let a newline take it, and cut that off.
         skip = len(self._newline)
-        return [ids[skip:] for ids in self._processor.encode(["\n" + text for text in texts])]
+        return [ids[skip:] for ids in self.processor.encode(["\n" + text for text in texts])]
 
     def encode_lines(self, texts: Sequence[str]) -> Packed:
         by_words = self._words_are_independent and SPACE_MARK not in "".join(texts)
         return self._memo.encode(texts) if by_words else super().encode_lines(texts)
 
     @cached_property
+    def is_bpe(self) -> bool:
+        """Its scores are ranks."""
+        return all(self.processor.get_score(i) % 1 == 0 for i in range(len(self.tokens)))
+
+    @cached_property
     def _words_are_independent(self) -> bool:
         """True of a lossless BPE model whose pieces span no space. A unigram model's ties vary."""
-        processor, probe = self._processor, " Ａ  b\t "
+        processor, probe = self.processor, " Ａ  b\t "
         ids = processor.encode(probe)
         return (
-            all(processor.get_score(i) % 1 == 0 for i in range(len(self.tokens)))  # BPE's ranks
+            self.is_bpe
             and not any(SPACE_MARK in token[1:] for token in self.tokens)
             and processor.decode(ids) == probe
             and self._memo.encode([probe])[0].tolist() == ids
@@ -101,10 +129,19 @@ class Subwords(Splitter):
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._processor.decode(list(ids)))
+        return str(self.processor.decode(list(ids)))
+
+    def starts_word(self, token_id: int) -> bool:
+        return self.tokens[token_id][0] == SPACE_MARK
 
     def to_bytes(self) -> bytes:
         return self._model
+
+    def description(self) -> Any:
+        """The model as a protobuf message, to read or to change."""
+        from sentencepiece import sentencepiece_model_pb2  # slow to import, and seldom needed
+
+        return sentencepiece_model_pb2.ModelProto.FromString(self._model)  # type: ignore[attr-defined]
 
 
 class _Listed(Splitter):
@@ -112,8 +149,8 @@ class _Listed(Splitter):
 
     def __init__(self, tokens: Sequence[str]) -> None:
         self.tokens = list(tokens)
-        self.roles = {name: self.tokens.index(name) for name in SPECIALS if name in self.tokens}
-        self._ids = {token: i for i, token in enumerate(tokens) if token not in SPECIALS}
+        self.roles = {t: i for i, t in enumerate(tokens) if t in SPECIALS or is_tag(t)}
+        self._ids = {token: i for i, token in enumerate(tokens) if token not in self.roles}
 
     def _look_up(self, tokens: Sequence[str]) -> list[int]:
         find, unknown = self._ids.get, self.roles[UNK]
@@ -141,11 +178,3 @@ class Characters(_Listed):
 
     def decode(self, ids: Sequence[int]) -> str:
         return "".join(self.tokens[i] for i in ids)
-
-
-def restore_splitter(kind: str, tokens: Sequence[str], model: bytes) -> Splitter:
-    if kind == Subwords.kind:
-        return Subwords(model)
-    if kind == Characters.kind:
-        return Characters(tokens)
-    return Words(tokens, lower={"word": True, "cased-word": False}[kind])

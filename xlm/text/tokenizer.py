@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from xlm.errors import DataError, OptionError
+from xlm.text.imported import Imported
 from xlm.text.learn import LISTED_KINDS, check_size, learn_listed, learn_subwords
-from xlm.text.splitters import SPACE_MARK, SPECIALS, Splitter, Subwords, restore_splitter
+from xlm.text.splitters import SPECIALS, Characters, Splitter, Subwords, Words
 
 MASK = "<mask>"
 _LINE_BREAKS = {ord(c): repr(c)[1:-1] for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
@@ -41,10 +42,10 @@ class Tokenizer:
     def __init__(self, splitter: Splitter, added: Iterable[str] = ()) -> None:
         self.splitter = splitter
         missing = [name for name in SPECIALS if name not in splitter.roles]
-        self._added = list(dict.fromkeys([*missing, *added]))
-        self.tokens: list[str] = splitter.tokens + self._added
+        self.added = list(dict.fromkeys(n for n in [*missing, *added] if n not in splitter.roles))
+        self.tokens: list[str] = splitter.tokens + self.added
         self.controls: dict[str, int] = splitter.roles | {
-            name: i for i, name in enumerate(self._added, start=len(splitter.tokens))
+            name: i for i, name in enumerate(self.added, start=len(splitter.tokens))
         }
         self.unk_id, self.pad_id, self.bos_id, self.eos_id, self.sep_id, self.mask_id = (
             self.controls[name] for name in SPECIALS
@@ -64,7 +65,7 @@ class Tokenizer:
 
     def with_controls(self, names: Iterable[str]) -> "Tokenizer":
         """This tokenizer with further control tokens at its end; no id changes."""
-        return Tokenizer(self.splitter, [*self._added, *names])
+        return Tokenizer(self.splitter, [*self.added, *names])
 
     def encode(self, text: str, *, continued: bool = False) -> list[int]:
         """The ids of `text`, without <eos>. A `continued` text does not start a new word."""
@@ -80,12 +81,12 @@ class Tokenizer:
         )
 
     def starts_word(self, token_id: int) -> bool:
-        return isinstance(self.splitter, Subwords) and self.tokens[token_id][0] == SPACE_MARK
+        return self.splitter.starts_word(token_id)
 
     @property
     def fallback_ids(self) -> Sequence[int]:
         """The ids that stand in for text outside the vocabulary: <unk>, and single bytes."""
-        spelt = self.splitter.byte_ids if isinstance(self.splitter, Subwords) else []
+        spelt = self.splitter.byte_ids
         # A byte is how tabs and newlines are always written.
         return [self.unk_id, *(i for byte, i in enumerate(spelt) if byte not in b"\t\n")]
 
@@ -100,12 +101,22 @@ class Tokenizer:
             "kind": self.splitter.kind,
             "tokens": self.splitter.tokens,
             "model": self.splitter.to_bytes().hex(),
-            "added": self._added,
+            "added": self.added,
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Tokenizer":
-        splitter = restore_splitter(state["kind"], state["tokens"], bytes.fromhex(state["model"]))
+        splitter = _restore_splitter(state["kind"], state["tokens"], bytes.fromhex(state["model"]))
         if splitter.tokens != state["tokens"]:
-            raise ValueError("the token list disagrees with the sentencepiece model")
+            raise ValueError("the token list disagrees with the tokenizer's model")
         return cls(splitter, state["added"])
+
+
+def _restore_splitter(kind: str, tokens: Sequence[str], model: bytes) -> Splitter:
+    if kind == Subwords.kind:
+        return Subwords(model)
+    if kind == Imported.kind:
+        return Imported(model)
+    if kind == Characters.kind:
+        return Characters(tokens)
+    return Words(tokens, lower={"word": True, "cased-word": False}[kind])

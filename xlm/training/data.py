@@ -92,6 +92,11 @@ def _sample(cache: Cache) -> list[str]:
     return sample_specs(cache.entry("sample", files, build))
 
 
+def held_out(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> frozenset[str]:
+    digests = [source.digest for source in train]
+    return frozenset(() if valid else cache.json("held", digests, lambda: choose_held_out(train)))
+
+
 def prepare_data(
     options: TrainOptions,
     train: Sequence[Source],
@@ -104,7 +109,7 @@ def prepare_data(
     digests = [source.digest for source in train]
     # This reads everything once, so a bad file fails before any slow work.
     warnings = screen(train, valid, cache)
-    held = frozenset(() if valid else cache.json("held", digests, lambda: choose_held_out(train)))
+    held = held_out(train, valid, cache)
     pairs = pairs_of(train)
     tasks = task_classes(options.task).values()
     controls = [token for task in tasks for token in task.control_tokens(options, pairs)]

@@ -28,8 +28,9 @@ def log_header(start: Start, feeds: Sequence[TaskFeed], precision: torch.dtype) 
         "Vocabulary": [f"{len(tokenizer):,} types, {tokenizer.splitter.kind}"],
         "Task": [": ".join(filter(None, [n, t.describe()])) for n, t in network.by_name.items()],
         "Model": [
-            f"{sum(p.numel() for p in network.parameters()):,} parameters: {config.layers} layers "
-            f"of width {config.embed_dim}, {config.heads} heads, context {options.bptt_len}"
+            f"{sum(p.numel() for p in network.parameters()):,} parameters: {config.layers} "
+            f"{config.architecture} layers of width {config.embed_dim}, {config.heads} heads, "
+            f"context {options.bptt_len}"
         ],
         "Training": [
             f"{options.optimizer} at {options.peak_lr:g}, {options.schedule} schedule, {budget}",

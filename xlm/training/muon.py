@@ -3,10 +3,9 @@
 torch's own works in bfloat16 only, which most CPUs emulate very slowly, and a matrix at a time.
 """
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 # Newton–Schulz steps x -> ax + bx³ + cx⁵. The quick ones are minimax fits that take singular values
 # down to 2% of the largest into 0.9–1.12; on narrow models they learn as well as the usual five.
@@ -33,7 +32,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 class Muon(torch.optim.Optimizer):
     def __init__(
-        self, matrices: Iterable[Tensor], lr: float, weight_decay: float, momentum: float = 0.85
+        self, matrices: ParamsT, lr: float, weight_decay: float, momentum: float = 0.85
     ) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
 

@@ -29,7 +29,7 @@ class Optimizer:
             case "muon":
                 rate = lr * _EMBEDDING_RATE * network.transformer.config.embed_std
                 self._parts = [
-                    Muon(matrices, lr, options.weight_decay),
+                    Muon([{"params": matrices}], lr, options.weight_decay),
                     optim.AdamW([others], rate, _EMBEDDING_BETAS, fused=True),
                 ]
             case "adamw":

@@ -1,7 +1,7 @@
 """Where a run stands: all the state, beside weights and moments, that resuming needs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xlm.config import TrainOptions
 
@@ -15,6 +15,7 @@ class Progress:
     best_loss: float = math.inf
     best_score: float = math.inf  # of --best-metric
     score: float | None = None  # of these very weights, if they have been validated
+    scores: dict[str, float] = field(default_factory=dict)  # all of that validation's
     stalled: int = 0  # validations since the best
     halvings: int = 0  # of the plateau schedule
     trouble: float = 0.0  # rises with each skipped update and fades with good ones
@@ -27,8 +28,9 @@ class Progress:
         """Updates made in the current epoch."""
         return self.update - self.epoch_start
 
-    def record_validation(self, loss: float, score: float) -> None:
-        self.best_loss, self.score = min(self.best_loss, loss), score
+    def record_validation(self, scores: dict[str, float], best_metric: str) -> None:
+        self.best_loss = min(self.best_loss, scores["valid/loss"])
+        self.scores, self.score = dict(scores), (score := scores[best_metric])
         if score < self.best_score:
             self.best_score, self.stalled = score, 0
         else:

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from xlm.checkpoint import Checkpoint, checkpoints_in, load_vocabulary
+from xlm.checkpoint import Checkpoint, checkpoints_in
 from xlm.config import TrainOptions
 from xlm.config.layers import for_new_run, for_resume, refuse_unnamed_code, with_preset
-from xlm.config.train import TOKENIZER_KINDS
+from xlm.config.train import FINE_TUNING_RATES, TOKENIZER_KINDS
 from xlm.data.vectors import VectorFile
 from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.nn.device import pick_device
+from xlm.opening import load_vocabulary, open_checkpoint
 from xlm.tasks import task_classes
 from xlm.tasks.base import transformer_config
 from xlm.tasks.network import Network
@@ -25,6 +26,8 @@ from xlm.text.tokenizer import Tokenizer
 from xlm.training.data import Data, find_data, pin_paths, prepare_data
 from xlm.training.embeddings import start_from_vectors
 from xlm.training.folder import RunFolder
+from xlm.training.freezing import freeze
+from xlm.training.inheriting import inherit
 from xlm.training.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -40,6 +43,7 @@ class Start:
     resumed: Checkpoint | None
     origins: list[Path]  # files that the run starts from, which must never be dropped
     notes: list[str]
+    inherited_rows: int  # how many of the first tokens had embeddings before this run
 
 
 def run_folder(flags: Mapping[str, Any]) -> RunFolder:
@@ -59,48 +63,48 @@ def start_run(flags: Mapping[str, Any], folder: RunFolder) -> Start:
     return _resume(flags, Checkpoint.find(resume, latest=True)) if resume else _begin(flags)
 
 
-def _set_up(options: TrainOptions) -> tuple[TrainOptions, torch.device]:
+def _set_up(options: TrainOptions, imported: bool) -> tuple[TrainOptions, torch.device]:
     """Make the checks that need no data, so that they fail at once."""
     for task in task_classes(options.task).values():
         task.check(options)
     device = pick_device(options.device, require_gpu=options.gpu)
     if options.threads:
         torch.set_num_threads(options.threads)
-    if not 1 / 30 <= options.peak_lr / options.usual_lr <= 10:
-        log.warning(
-            "--lr %g is far from %s's usual %g.", options.lr, options.optimizer, options.usual_lr
-        )
+    usual = FINE_TUNING_RATES[options.optimizer] if imported else options.usual_lr
+    if not 1 / 30 <= options.peak_lr / usual <= 10:
+        log.warning("--lr %g is far from %s's usual %g.", options.lr, options.optimizer, usual)
     return pin_paths(options), device
 
 
 def _begin(flags: Mapping[str, Any]) -> Start:
     init_name = with_preset(flags).get("init")
-    init = Checkpoint.find(init_name) if init_name else None
-    options, device = _set_up(for_new_run(flags, init.options.to_dict() if init else None))
+    init = open_checkpoint(init_name) if init_name else None
+    imported = bool(init and init.imported)
+    options = for_new_run(flags, init.options.to_dict() if init else None, imported)
+    options, device = _set_up(options, imported)
     vectors = VectorFile(options.embed_path, options.encoding) if options.embed_path else None
     tokenizer = _named_tokenizer(options.tokenizer)
+    origins = [Path(name).expanduser() for name in (options.tokenizer, options.preset) if name]
     if init:
         _check_vocabulary(tokenizer, init)
         _refuse_new_vocabulary(flags, init)
-        tokenizer = init.tokenizer
-    known = init.languages.names if init and options.lang_embed else ()
-    data = prepare_data(options, *find_data(options), tokenizer, known)
+        origins.append(init.path)
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(options.seed % 2**63)
-        config = transformer_config(options, len(data.tokenizer), len(data.languages.names))
-        network = Network(options, config, data.tokenizer, data.languages)
-    notes = []
-    if init:
-        with init.unpacking():
-            network.start_from(init.state["weights"])
-        notes.append(f"weights and vocabulary start from {init.path}")
+        if init:
+            data, network, inherited_rows, notes = inherit(init, options)
+        else:
+            inherited_rows, notes = 0, []
+            data = prepare_data(options, *find_data(options), tokenizer)
+            config = transformer_config(options, len(data.tokenizer), len(data.languages.names))
+            network = Network(options, config, data.tokenizer, data.languages)
     if vectors:
         notes.append(start_from_vectors(network, vectors))
-    origins = [Path(name).expanduser() for name in (options.tokenizer, options.preset) if name]
-    origins += [init.path] if init else []
-    network.to(device)
-    return Start(options, data, network, Progress(), uuid.uuid4().hex, None, origins, notes)
+        inherited_rows = len(data.tokenizer)
+    notes += freeze(network.to(device), inherited_rows)
+    run_id = uuid.uuid4().hex
+    return Start(options, data, network, Progress(), run_id, None, origins, notes, inherited_rows)
 
 
 def _named_tokenizer(name: str | None) -> Tokenizer | None:
@@ -134,7 +138,7 @@ def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
         progress = Progress(**checkpoint.state["progress"])
         run_id, digests = checkpoint.state["run"], checkpoint.state["data"]
     spent = progress.spent_budgets(saved)
-    options, device = _set_up(for_resume(flags, saved.to_dict(), spent))
+    options, device = _set_up(for_resume(flags, saved.to_dict(), spent), bool(checkpoint.imported))
     repeated = "tokenizer" in flags and Path(flags["tokenizer"]).is_file()
     if options.tokenizer != saved.tokenizer or repeated:
         _check_vocabulary(_named_tokenizer(options.tokenizer), checkpoint)
@@ -164,7 +168,7 @@ def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
     if data.digests["valid"] != digests["valid"]:
         log.warning("The validation data has changed, so the best score starts afresh.")
         progress = dataclasses.replace(
-            progress, best_loss=math.inf, best_score=math.inf, score=None, stalled=0
+            progress, best_loss=math.inf, best_score=math.inf, score=None, scores={}, stalled=0
         )
         run_id = uuid.uuid4().hex  # so that the earlier checkpoints are kept, in a subfolder
     if spent and not progress.spent_budgets(options):
@@ -173,8 +177,11 @@ def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
         progress.stalled = progress.halvings = 0
 
     with checkpoint.unpacking(), torch.random.fork_rng(devices=[]):
-        config = transformer_config(options, len(data.tokenizer), len(languages.names))
-        network = Network(options, config, data.tokenizer, data.languages)
+        sizes = len(data.tokenizer), len(languages.names)
+        config = transformer_config(options, *sizes, checkpoint.config)
+        parts = config, data.tokenizer, data.languages
+        network = Network(options, *parts, blank=True, imported=checkpoint.imported)
         network.load_weights(checkpoint.state["weights"])
-    network.to(device)
-    return Start(options, data, network, progress, run_id, checkpoint, [checkpoint.path], notes)
+    rows, origins = checkpoint.state.get("inherited_rows", 0), [checkpoint.path]
+    notes += freeze(network.to(device), rows)
+    return Start(options, data, network, progress, run_id, checkpoint, origins, notes, rows)

@@ -144,7 +144,7 @@ class Trainer:
 
         seconds = time.perf_counter() - began
         progress.update, progress.seconds = progress.update + 1, progress.seconds + seconds
-        progress.score = None
+        progress.score, progress.scores = None, {}
         progress.trouble = max(0, progress.trouble + (-0.1 if sound else 1))
         if not sound:
             log.warning("Skipped update %d: its loss or gradient is not finite.", progress.update)
@@ -163,7 +163,7 @@ class Trainer:
         if not all(map(math.isfinite, scores.values())):
             raise self._diverged("the validation loss is not finite")
         if scores:
-            progress.record_validation(scores["valid/loss"], scores[options.best_metric])
+            progress.record_validation(scores, options.best_metric)
             scores["valid/seconds"] = round(time.perf_counter() - began, 3)
         if scores or self._monitor.row_is_due(progress.step):
             self._metrics.append(self._monitor.row(progress, self._feeds.passes(progress), scores))
@@ -196,6 +196,7 @@ class Trainer:
             "metrics": self._metrics.mark,
             "data": self._start.data.digests,
             "run": self._start.run_id,
+            "inherited_rows": self._start.inherited_rows,
         }
         self._folder.save(state, periodic, self._options.keep_last)
         self._saved_update, self._saved_time = progress.update, time.monotonic()

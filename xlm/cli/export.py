@@ -1,0 +1,28 @@
+"""`xlm export`."""
+
+import argparse
+from typing import Any
+
+from xlm.cli.parser import Parser
+
+SUMMARY = "Write a model as a folder that Hugging Face transformers loads."
+
+
+def add_arguments(parser: Parser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CKPT",
+        help="a checkpoint, a run folder's best, or a Hugging Face folder or name")  # fmt: skip
+    add("folder", metavar="DIR", help="the folder to write")
+    add("--as", dest="as_", choices=("causal", "masked"),
+        help="the kind of class, for a model that was trained to be both")  # fmt: skip
+    add("--overwrite", action=argparse.BooleanOptionalAction, default=False,
+        help="write into a folder that is not empty (default: off)")  # fmt: skip
+    add("--task", help="repeat a custom task's name, to allow importing its module")
+
+
+def run(flags: dict[str, Any]) -> int:
+    from xlm.model import load
+
+    model = load(flags["checkpoint"], device="cpu", task=flags["task"])
+    model.export(flags["folder"], as_=flags["as_"], overwrite=flags["overwrite"])
+    return 0

@@ -1,0 +1,1 @@
+"""Models to and from Hugging Face's formats. transformers itself is never imported."""

@@ -1,0 +1,178 @@
+"""What each family of transformers models calls our weights and our settings."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str
+    classes: dict[str, str]  # by what they do: causal or masked
+    base: str  # what the names of the weights below the head start with
+    modules: dict[str, str]  # below the head; {} is a layer's number
+    head: dict[str, str]
+    settings: dict[str, str]  # TransformerConfig's fields, as keys of config.json
+    defaults: dict[str, Any]  # for keys that config.json leaves out
+    # Keys that would change the arithmetic, with the values that do not. The first is exported.
+    required: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+
+
+def _block(theirs: str, **modules: str) -> dict[str, str]:
+    owners = dict.fromkeys(("query", "key", "value", "output"), "attention.")
+    owners |= dict.fromkeys(("gate", "up", "down"), "feed_forward.")
+    return {f"blocks.{{}}.{owners.get(n, '')}{n}": theirs + name for n, name in modules.items()}
+
+
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "embed_dim": "hidden_size",
+    "gated_dim": "intermediate_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "tied_embed": "tie_word_embeddings",
+}
+
+_LLAMA = Family(
+    "llama",
+    {"causal": "LlamaForCausalLM"},
+    "model.",
+    {"embedding": "embed_tokens", "norm": "norm"}
+    | _block(
+        "layers.{}.",
+        attention_norm="input_layernorm",
+        query="self_attn.q_proj",
+        key="self_attn.k_proj",
+        value="self_attn.v_proj",
+        output="self_attn.o_proj",
+        feed_forward_norm="post_attention_layernorm",
+        gate="mlp.gate_proj",
+        up="mlp.up_proj",
+        down="mlp.down_proj",
+    ),
+    {"head": "lm_head"},
+    _SIZES | {"norm_eps": "rms_norm_eps"},
+    {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "max_position_embeddings": 2048},
+    {"hidden_act": ("silu", "swish"), "attention_bias": (False,), "mlp_bias": (False,)},
+)
+
+_GPT2 = Family(
+    "gpt2",
+    {"causal": "GPT2LMHeadModel"},
+    "transformer.",
+    {"embedding": "wte", "position_embedding": "wpe", "norm": "ln_f"}
+    | _block(
+        "h.{}.",
+        attention_norm="ln_1",
+        query="attn.c_attn",
+        key="attn.c_attn",
+        value="attn.c_attn",
+        output="attn.c_proj",
+        feed_forward_norm="ln_2",
+        up="mlp.c_fc",
+        down="mlp.c_proj",
+    ),
+    {"head": "lm_head"},
+    _SIZES
+    | {"embed_dim": "n_embd", "gated_dim": "n_inner", "layers": "n_layer", "heads": "n_head"}
+    | {"positions": "n_positions", "norm_eps": "layer_norm_epsilon", "dropout": "resid_pdrop"},
+    {"tie_word_embeddings": True, "layer_norm_epsilon": 1e-5, "resid_pdrop": 0.1},
+    {
+        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+    },
+)
+
+_BERT = Family(
+    "bert",
+    {"masked": "BertForMaskedLM", "causal": "BertLMHeadModel"},
+    "bert.",
+    {
+        "embedding": "embeddings.word_embeddings",
+        "position_embedding": "embeddings.position_embeddings",
+        "segment_embedding": "embeddings.token_type_embeddings",
+        "norm": "embeddings.LayerNorm",
+    }
+    | _block(
+        "encoder.layer.{}.",
+        query="attention.self.query",
+        key="attention.self.key",
+        value="attention.self.value",
+        output="attention.output.dense",
+        attention_norm="attention.output.LayerNorm",
+        up="intermediate.dense",
+        down="output.dense",
+        feed_forward_norm="output.LayerNorm",
+    ),
+    {
+        "before_head.0": "cls.predictions.transform.dense",
+        "before_head.2": "cls.predictions.transform.LayerNorm",
+        "head": "cls.predictions.decoder",
+        "output_bias": "cls.predictions.bias",
+    },
+    _SIZES
+    | {"positions": "max_position_embeddings", "segments": "type_vocab_size"}
+    | {"norm_eps": "layer_norm_eps", "dropout": "hidden_dropout_prob"},
+    {"tie_word_embeddings": True, "layer_norm_eps": 1e-12, "hidden_dropout_prob": 0.1},
+    {"hidden_act": ("gelu",), "position_embedding_type": ("absolute",)},
+)
+
+_XLM = Family(
+    "xlm",
+    {"masked": "XLMWithLMHeadModel", "causal": "XLMWithLMHeadModel"},
+    "transformer.",
+    {
+        "embedding": "embeddings",
+        "position_embedding": "position_embeddings",
+        "segment_embedding": "lang_embeddings",
+        "norm": "layer_norm_emb",
+    }
+    | _block(
+        "",
+        query="attentions.{}.q_lin",
+        key="attentions.{}.k_lin",
+        value="attentions.{}.v_lin",
+        output="attentions.{}.out_lin",
+        attention_norm="layer_norm1.{}",
+        up="ffns.{}.lin1",
+        down="ffns.{}.lin2",
+        feed_forward_norm="layer_norm2.{}",
+    ),
+    {"head": "pred_layer.proj", "output_bias": "pred_layer.proj.bias"},
+    {name: _SIZES[name] for name in ("vocab_size", "tied_embed")}
+    | {"embed_dim": "emb_dim", "layers": "n_layers", "heads": "n_heads", "dropout": "dropout"}
+    | {"positions": "max_position_embeddings", "norm_eps": "layer_norm_eps"},
+    {"tie_word_embeddings": True, "layer_norm_eps": 1e-12, "dropout": 0.1},
+    {"gelu_activation": (True,), "asm": (False,)},
+)
+
+
+def _roberta(name: str) -> Family:
+    head = {
+        "before_head.0": "lm_head.dense",
+        "before_head.2": "lm_head.layer_norm",
+        "head": "lm_head.decoder",
+        "output_bias": "lm_head.bias",
+    }
+    classes = {"masked": f"{name}ForMaskedLM", "causal": f"{name}ForCausalLM"}
+    return dataclasses.replace(_BERT, classes=classes, base="roberta.", head=head)
+
+
+# By config.json's model_type.
+FAMILIES = {
+    "gpt2": _GPT2,
+    "bert": _BERT,
+    "roberta": _roberta("Roberta"),
+    "xlm-roberta": _roberta("XLMRoberta"),
+    "camembert": _roberta("Camembert"),
+    "llama": _LLAMA,
+    "mistral": dataclasses.replace(_LLAMA, classes={"causal": "MistralForCausalLM"}),
+    "qwen2": dataclasses.replace(
+        _LLAMA,
+        classes={"causal": "Qwen2ForCausalLM"},
+        required=_LLAMA.required | {"use_sliding_window": (False,)},
+    ),
+    "eurobert": dataclasses.replace(_LLAMA, classes={"masked": "EuroBertForMaskedLM"}),
+    "xlm": _XLM,
+}

@@ -1,0 +1,167 @@
+"""A Hugging Face model as a checkpoint in memory, from which everything works as from ours."""
+
+import dataclasses
+import json
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xlm.checkpoint import Checkpoint, describe_model
+from xlm.config import TrainOptions
+from xlm.data.languages import Languages
+from xlm.errors import CheckpointError, OptionError
+from xlm.extras import require
+from xlm.hub.configs import Unsupported, read_config
+from xlm.hub.families import FAMILIES
+from xlm.hub.repository import Repository
+from xlm.hub.weights import their_name, to_ours
+from xlm.nn.config import TransformerConfig
+from xlm.nn.rows import resized
+from xlm.nn.transformer import VOCABULARY_WEIGHTS, Transformer
+from xlm.text.imported import Imported
+from xlm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# Our SPECIALS: the settings that may name their token, and its usual spellings.
+_ROLES = {
+    "<eos>": (("eos_token", "sep_token"), ("[SEP]", "</s>")),
+    "<bos>": (("bos_token", "cls_token"), ("[CLS]", "<s>")),
+    "<sep>": (("sep_token",), ("[SEP]", "</s>")),
+    "<unk>": (("unk_token",), ("[UNK]", "<unk>")),
+    "<mask>": (("mask_token",), ("[MASK]", "<mask>")),
+    "<pad>": (("pad_token",), ("[PAD]", "<pad>")),
+}
+_MAY_SHARE_A_TOKEN = ("<bos>", "<sep>")
+
+
+def import_model(repository: Repository) -> Checkpoint:
+    given = repository.config
+    try:
+        config = read_config(given)
+        options = _options(config, given)
+    except Unsupported as reason:
+        raise CheckpointError(
+            f"xlm cannot run {repository.name}: {reason}. It imports the usual forms of "
+            f"{', '.join(FAMILIES)}."
+        ) from None
+    except (KeyError, TypeError, ValueError, ArithmeticError, OptionError) as error:
+        reason_given = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise repository.damaged("config.json", reason_given) from error
+    tokenizer = import_tokenizer(repository)
+    weights = _weights(repository, config, tokenizer)
+    languages = Languages()
+    if options.lang_embed:
+        by_id = {i: name for name, i in given.get("lang2id", {}).items()}
+        languages = Languages(tuple(by_id.get(i, f"lang{i}") for i in range(config.segments)))
+    template = repository.file("chat_template.jinja")
+    imported = {
+        "name": None if repository.is_local else repository.name,
+        "config": given,
+        "chat_template": template.read_text("utf-8", "replace")
+        if template
+        else repository.json("tokenizer_config.json").get("chat_template"),
+    }
+    config = dataclasses.replace(config, vocab_size=len(tokenizer))
+    state = describe_model(options, config, weights, tokenizer, languages, imported)
+    return Checkpoint.in_memory(repository.path, state, tokenizer)
+
+
+def _options(config: TransformerConfig, given: dict[str, Any]) -> TrainOptions:
+    jobs = FAMILIES[given["model_type"]].classes
+    task = "causal" if given.get("is_decoder") or given.get("causal") else next(iter(jobs))
+    is_gated = config.switches.activation == "swiglu"
+    return TrainOptions(
+        task=task,
+        architecture=config.architecture,
+        embed_dim=config.embed_dim,
+        hidden_dim=config.gated_dim * 3 // 2 if is_gated else config.gated_dim,
+        layers=config.layers,
+        heads=config.heads,
+        tied_embed=config.tied_embed,
+        lang_embed=config.architecture == "xlm" and config.segments > 0,
+        dropout=config.dropout,
+        bptt_len=min(TrainOptions.bptt_len, config.context // 2),
+        lines="document" if task == "causal" else "sentences",  # as they were pretrained
+    )
+
+
+def _weights(
+    repository: Repository, config: TransformerConfig, tokenizer: Tokenizer
+) -> dict[str, Tensor]:
+    family, types = FAMILIES[repository.config["model_type"]], len(tokenizer.splitter.tokens)
+    if types > config.vocab_size:
+        raise CheckpointError(
+            f"{repository.name} has {types:,} tokens but embeddings for {config.vocab_size:,}. Its "
+            "tokenizer.json belongs to another model, or tokens were added to it alone."
+        )
+    with torch.device("meta"):
+        shapes = {n: w.shape for n, w in Transformer(config, blank=True).state_dict().items()}
+    weights = to_ours(repository.weights(), list(shapes), family)
+    if config.switches.head == "dense" and "before_head.0.weight" not in weights:
+        log.warning(
+            "%s was saved without its language-model head. It needs training before it can "
+            "predict a token.",
+            repository.name,
+        )
+        weights = _new_head(config) | weights
+    for name, shape in shapes.items():
+        if name not in weights or weights[name].shape != shape:
+            fault = "is not of the size in config.json" if name in weights else "is missing"
+            raise repository.damaged("the weights", f"{their_name(name, family)} {fault}")
+    for name in weights.keys() & VOCABULARY_WEIGHTS:  # some models have spare rows
+        weights[name] = resized(weights[name][:types], len(tokenizer))
+    return {f"transformer.{name}": weight for name, weight in weights.items()}
+
+
+def _new_head(config: TransformerConfig) -> dict[str, Tensor]:
+    width = config.embed_dim
+    return {
+        "before_head.0.weight": torch.eye(width),
+        "before_head.0.bias": torch.zeros(width),
+        "before_head.2.weight": torch.ones(width),
+        "before_head.2.bias": torch.zeros(width),
+        "output_bias": torch.zeros(config.vocab_size),
+    }
+
+
+def import_tokenizer(repository: Repository) -> Tokenizer:
+    tokenizers = require("tokenizers", "a Hugging Face vocabulary")
+    if not (path := repository.file("tokenizer.json")):
+        raise CheckpointError(
+            f"{repository.name} has no tokenizer.json. With transformers, load the model and its "
+            "AutoTokenizer, call save_pretrained(FOLDER) on both, and name that folder."
+        )
+    settings = repository.json("special_tokens_map.json") | repository.json("tokenizer_config.json")
+    try:
+        backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        backend.no_padding()
+        backend.no_truncation()
+        if "do_lower_case" in settings and hasattr(backend.normalizer, "lowercase"):
+            backend.normalizer.lowercase = settings["do_lower_case"]  # as transformers does
+        names = _special_names(backend, settings, repository.config)
+        spec = json.loads(backend.to_str())  # in today's form, however old the file is
+        return Tokenizer(Imported.of(spec, names))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise repository.damaged("tokenizer.json", error) from error
+
+
+def _special_names(
+    backend: Any, settings: dict[str, Any], config: dict[str, Any]
+) -> dict[str, str]:
+    """A role gets no token that would make it ambiguous, as padding with <eos> would."""
+    specials = {t.content for t in backend.get_added_tokens_decoder().values() if t.special}
+    names: dict[str, str] = {}
+    for role, (keys, spellings) in _ROLES.items():
+        declared = [t["content"] if isinstance(t, dict) else t for t in map(settings.get, keys)]
+        candidates = [*filter(None, declared), *filter(specials.__contains__, spellings)]
+        if role in ("<eos>", "<bos>") and isinstance(i := config.get(f"{keys[0]}_id"), int):
+            candidates += specials & {backend.id_to_token(max(0, i))}
+        for token in candidates:
+            is_free = role in _MAY_SHARE_A_TOKEN or token not in names.values()
+            if is_free and backend.token_to_id(token) is not None:
+                names.setdefault(role, token)
+    backend.add_special_tokens(sorted({*names.values()} - specials))
+    return names

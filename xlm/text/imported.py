@@ -1,0 +1,118 @@
+"""A Hugging Face tokenizer as a splitter."""
+
+import json
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from xlm.extras import require
+from xlm.text.splitters import SPACE_MARK, Frame, Splitter
+
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+_UNTYPABLE = "\ufeff"  # no text holds it once normalised
+
+
+def tokens_of(spec: dict[str, Any]) -> list[str]:
+    """The tokens of a tokenizer.json, in id order."""
+    vocab = spec["model"]["vocab"]
+    if isinstance(vocab, dict):
+        by_id = {i: token for token, i in vocab.items()}
+    else:
+        by_id = {i: token for i, (token, _) in enumerate(vocab)}
+    by_id |= {added["id"]: added["content"] for added in spec["added_tokens"]}
+    if len(by_id) != max(by_id) + 1:
+        raise ValueError("some ids of its vocabulary have no token")
+    return [by_id[i] for i in range(len(by_id))]
+
+
+class Imported(Splitter):
+    kind = "huggingface"
+
+    def __init__(self, model: bytes) -> None:
+        """`model` is JSON: the `spec` of a tokenizer.json, and its `names` for our SPECIALS."""
+        tokenizers = require("tokenizers", "a Hugging Face vocabulary")
+        self._model = model
+        spec, names = self.parts()
+        self.tokens = tokens_of(spec)
+        ids = {token: i for i, token in enumerate(self.tokens)}
+        self.roles = {role: ids[token] for role, token in names.items()}
+        specials = [added["content"] for added in spec["added_tokens"] if added["special"]]
+        self.roles |= {token: ids[token] for token in specials if token not in names.values()}
+        if spec["model"].get("byte_fallback") and ids.keys() >= {*BYTE_TOKENS}:
+            self.byte_ids = [ids[token] for token in BYTE_TOKENS]
+        self._inner_prefix = spec["model"].get("continuing_subword_prefix") or ""
+        _hide_from_text(spec, specials)
+        self.backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        self.backend.encode_special_tokens = True
+        self.frame = self._find_frame()
+        # Such a tokenizer starts every text with a space; a newline can take it instead.
+        newline = self._encode(["\n"])[0]
+        adds_space = len(newline) > 1 and self.tokens[newline[0]] == SPACE_MARK
+        self._newline = newline if adds_space else []
+
+    @classmethod
+    def of(cls, spec: dict[str, Any], names: dict[str, str]) -> "Imported":
+        return cls(json.dumps({"spec": spec, "names": names}, ensure_ascii=False).encode())
+
+    def parts(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """A copy of what `of` took."""
+        parts = json.loads(self._model)
+        return parts["spec"], parts["names"]
+
+    def _find_frame(self) -> Frame:
+        def around(*texts: str) -> list[tuple[int, ...]]:
+            encoding = self.backend.encode(*texts)
+            gaps: list[tuple[int, ...]] = [()]
+            for token, added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+                gaps[-1:] = [(*gaps[-1], token)] if added else [gaps[-1], ()]
+            return gaps
+
+        single, pair = around("a"), around("a", "a")
+        return Frame(single[0], pair[len(pair) // 2], single[-1])
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return [
+            each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+    def encode(self, texts: list[str], continued: bool) -> list[list[int]]:
+        if continued and self._newline:
+            return [ids[len(self._newline) :] for ids in self._encode(["\n" + t for t in texts])]
+        return self._encode(texts)
+
+    def encode_parts(self, text: str) -> list[list[int]]:
+        encoding = self.backend.encode(text, add_special_tokens=False)
+        placed = zip(encoding.word_ids, encoding.ids, strict=True)
+        parts = [[i for _, i in part] for _, part in groupby(placed, key=lambda each: each[0])]
+        # The space that the tokenizer puts before a text is no part of it.
+        return [parts[0][1:], *parts[1:]] if self._doubles_space(encoding.ids) else parts
+
+    def _doubles_space(self, ids: Sequence[int]) -> bool:
+        first, second, *_ = [*(self.tokens[i] for i in ids), "", ""]
+        return first == SPACE_MARK and second.startswith(SPACE_MARK)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self.backend.decode(list(ids), skip_special_tokens=False)
+        return text.replace(_UNTYPABLE, "").removeprefix(self._inner_prefix)
+
+    def starts_word(self, token_id: int) -> bool:
+        token = self.tokens[token_id]
+        return token[0] == SPACE_MARK or self.decode([token_id]).startswith(" ")
+
+    def to_bytes(self) -> bytes:
+        return self._model
+
+
+def _hide_from_text(spec: dict[str, Any], specials: Sequence[str]) -> None:
+    """Unigram and word models would find a special token in text, as any other piece."""
+    model = spec["model"]
+    hidden = {token: _UNTYPABLE + token for token in specials if token != model.get("unk_token")}
+    if model["type"] == "Unigram":
+        model["vocab"] = [(hidden.get(token, token), score) for token, score in model["vocab"]]
+    elif model["type"] == "WordLevel":
+        model["vocab"] = {hidden.get(token, token): i for token, i in model["vocab"].items()}
+    else:
+        return
+    for added in spec["added_tokens"]:
+        if added["content"] in hidden:  # a normaliser might take the mark off again
+            added |= {"content": hidden[added["content"]], "normalized": False}

@@ -1,0 +1,42 @@
+"""--freeze: keeping the embeddings and the lowest layers as they are."""
+
+from torch import Tensor
+
+from xlm.errors import OptionError
+from xlm.nn.transformer import VOCABULARY_WEIGHTS
+from xlm.tasks.network import Network
+
+
+def freeze(network: Network, inherited_rows: int) -> list[str]:
+    """Say what is frozen. Tokens after the `inherited_rows` are new, and must still be learnt."""
+    options, transformer = network.options, network.transformer
+    if not options.freeze:
+        return []
+    transformer.blocks[: options.frozen_layers].requires_grad_(False)
+    parts = [f"the lowest {options.frozen_layers} layer(s)"] if options.frozen_layers else []
+
+    def spare_old_rows(weight: Tensor) -> None:
+        # Embeddings have no weight decay, so rows that never get a gradient never move.
+        assert weight.grad is not None
+        weight.grad[:inherited_rows] = 0
+
+    if "embeddings" in options.freeze:
+        new = transformer.config.vocab_size - inherited_rows
+        parts.insert(0, "the embeddings" + (f" of all but {new:,} new tokens" if new else ""))
+        for name, weight in transformer.named_parameters():
+            if name in VOCABULARY_WEIGHTS and new:
+                weight.register_post_accumulate_grad_hook(spare_old_rows)
+            elif name in VOCABULARY_WEIGHTS or _is_in_embeddings(name, network):
+                weight.requires_grad_(False)
+    if not any(weight.requires_grad for weight in network.parameters()):
+        raise OptionError("--freeze leaves nothing to train. Freeze fewer layers.")
+    return [f"frozen: {' and '.join(parts) or 'nothing'}"]
+
+
+def _is_in_embeddings(name: str, network: Network) -> bool:
+    """Language embeddings are not: a language may be new."""
+    return {
+        "position_embedding": True,
+        "segment_embedding": not network.options.lang_embed,
+        "norm": network.transformer.config.switches.post_norm,
+    }.get(name.partition(".")[0], False)
