@@ -1,0 +1,178 @@
+"""Measure imported and exported models beside transformers, and print Markdown tables.
+
+    pip install -e '.[bench]'
+    python -m benchmarks.hub DATA
+
+DATA holds tinyshakespeare/input.txt, multi30k/train.{en,de} and tatoeba/tatoeba.*.
+It downloads distilgpt2 and xlm-roberta-base.
+"""
+
+import argparse
+import math
+import operator
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+import xlm
+from benchmarks.speed.__main__ import describe_machine
+from benchmarks.speed.bench import Bench, row, spread, table
+from benchmarks.speed.training import PAIR_FILES
+
+GPT2, XLM_R = "distilbert/distilgpt2", "FacebookAI/xlm-roberta-base"
+_PLAYS = "tinyshakespeare/input.txt"
+_WINDOW, _NEW = 128, 32
+
+
+@torch.inference_mode()
+def _perplexity(name: str | Path, text: str) -> float:
+    """By transformers, so that the check does not rest on xlm's own loss."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids)
+    windows = ids.unfold(0, _WINDOW + 1, _WINDOW)
+    losses = [F.cross_entropy(model(w[None, :-1]).logits[0], w[1:]) for w in windows]
+    return math.exp(statistics.fmean(losses))
+
+
+def fine_tuning(bench: Bench) -> None:
+    table(
+        "distilgpt2 on Tiny Shakespeare: perplexity of its last 1,000 lines",
+        "Before", "After", "Updates", "Training seconds",
+    )  # fmt: skip
+    lines = (bench.data / _PLAYS).read_text("utf-8").splitlines(keepends=True)
+    # Validation, which picks the checkpoint, has lines of its own.
+    parts = {"train": lines[:-1200], "valid": lines[-1200:-1000]}
+    for name, part in parts.items():
+        (bench.scratch / name).write_text("".join(part), "utf-8")
+    files = {name: str(bench.scratch / name) for name in parts}
+    flags = bench.flags("multi30k", **files, init=GPT2, max_update=40, batch_tokens=512)
+    run = bench.ours(flags)
+    tuned = xlm.load(flags["savedir"]).export(bench.scratch / "tuned")
+    scores = (_perplexity(name, "".join(lines[-1000:])) for name in (GPT2, tuned))
+    row(*(f"{score:.1f}" for score in scores), flags["max_update"], f"{run.training_seconds:.0f}")
+
+
+def trimming(bench: Bench) -> None:
+    table(
+        "TLM on Multi30k: xlm-roberta-base trimmed in xlm, and whole in transformers",
+        "Parameters", "Tokens/s: ours; theirs", "Faster", "Peak MB: ours; theirs", "Share",
+    )  # fmt: skip
+    sides = [(bench.data / name).read_text("utf-8").split("\n")[:8] for name in PAIR_FILES]
+    (valid := bench.scratch / "valid.tsv").write_text(
+        "".join(f"{a}\t{b}\n" for a, b in zip(*sides, strict=True)), "utf-8"
+    )
+    flags = bench.flags(
+        "multi30k", init=XLM_R, task="translation", translate_share=0, max_update=4,
+        train="en,de=" + ",".join(str(bench.data / name) for name in PAIR_FILES),
+        valid=f"en,de={valid}", batch_tokens=1024,
+    )  # fmt: skip
+    batches = bench.record_batches(flags, flags["max_update"] * flags["batch_tokens"])
+    ours, theirs = [], []
+    for _ in range(bench.rounds):
+        ours.append(bench.ours(flags | {"trim_vocab": True}))
+        theirs.append(bench.peer(XLM_R, batches, 5e-5, updates=flags["max_update"]))
+    (task,) = xlm.load(flags["savedir"]).tasks.values()
+    cells = [f"{sum(p.numel() for p in task.parameters()) / 1e6:.1f}M"]
+    for figure in map(operator.attrgetter, ("tokens_per_second", "peak_megabytes")):
+        both = [list(map(figure, runs)) for runs in (ours, theirs)]
+        cells.append("; ".join(f"{statistics.median(each):,.0f}" for each in both))
+        cells.append(spread(list(map(operator.truediv, *both)), ".2f"))
+    row(*cells)
+
+
+def decoding(bench: Bench) -> None:
+    table(
+        f"Decoding distilgpt2 from text to text, {_NEW} new tokens",
+        "Batch", "Beam", "Tokens/s", "Against transformers",
+    )  # fmt: skip
+    ours, theirs = xlm.load(GPT2), transformers.AutoModelForCausalLM.from_pretrained(GPT2)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    lines = (bench.data / PAIR_FILES[0]).read_text("utf-8").split("\n")
+    lengths = {"min_new_tokens": _NEW, "max_new_tokens": _NEW}
+
+    def with_xlm(prompts: list[str], beam: int) -> None:
+        ours.generate(prompts, **lengths, **({"beam": beam} if beam > 1 else {"temperature": 0}))
+
+    def with_transformers(prompts: list[str], beam: int) -> None:
+        inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+        tokenizer.batch_decode(
+            theirs.generate(**inputs, **lengths, num_beams=beam, do_sample=False)
+        )
+
+    for batch, beam in ((1, 1), (32, 1), (1, 5)):
+        rates = {with_xlm: [], with_transformers: []}
+        for _ in range(bench.rounds + 1):
+            for decode, found in rates.items():
+                began = time.perf_counter()
+                decode(lines[:batch], beam)
+                found.append(batch * _NEW / (time.perf_counter() - began))
+        own, peer = (found[1:] for found in rates.values())  # the first round warms up
+        ratios = list(map(operator.truediv, own, peer))
+        row(batch, beam, f"{statistics.median(own):,.0f}", spread(ratios, ".2f"))
+
+
+@torch.no_grad()
+def _differences(model: xlm.Model, folder: Path, lines: list[str]) -> tuple[int, float]:
+    """How many lines get other ids from the export, and the largest difference of a logit."""
+    (task,), tokenizer = model.tasks.values(), transformers.AutoTokenizer.from_pretrained(folder)
+    (kind,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    theirs, largest = getattr(transformers, kind).from_pretrained(folder), 0.0
+    rows = tokenizer(lines, add_special_tokens=False).input_ids
+    for start in range(0, len(lines), 32):
+        inputs = tokenizer(lines[start : start + 32], padding=True, return_tensors="pt")
+        gaps = (task(inputs.input_ids) - theirs(**inputs).logits).abs().amax(-1)
+        largest = max(largest, float(gaps[inputs.attention_mask.bool()].max()))
+    return sum(map(operator.ne, rows, map(model.tokenizer.encode, lines))), largest
+
+
+def exports(bench: Bench) -> None:
+    table(
+        "Exports of `tiny`, trained on three of Tatoeba's pairs, on all of its lines",
+        "Task", "Lines", "With other ids", "Largest difference of a logit",
+    )  # fmt: skip
+    files = sorted((bench.data / "tatoeba").glob("tatoeba.*"))
+    lines = [line for path in files for line in path.read_text("utf-8").split("\n") if line]
+    lines.sort(key=lambda line: len(line.encode()))
+    stem = bench.data / "tatoeba" / "tatoeba"
+    pairs = [f"{n},eng={stem}.{n}-eng.{n},{stem}.{n}-eng.eng" for n in ("deu", "rus", "cmn")]
+    for task in ("causal", "masked", "translation"):
+        flags = bench.flags("multi30k", task=task, train=pairs, valid=None, preset="tiny")
+        model = xlm.train(**flags, max_update=100, overwrite=True)
+        wrong, largest = _differences(model, model.export(bench.scratch / task), lines)
+        row(task, f"{len(lines):,}", wrong, f"{largest:.1e}")
+
+
+MEASURES = {each.__name__: each for each in (exports, decoding, trimming, fine_tuning)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.hub",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA")
+    add("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
+    add("--rounds", type=int, default=3, help="timings of each contender, in turn (default: 3)")
+    options = parser.parse_args()
+    needed = (_PLAYS, *PAIR_FILES, "tatoeba/tatoeba.deu-eng.deu")
+    if missing := [name for name in needed if not (options.data / name).is_file()]:
+        parser.error(f"{options.data} lacks {', '.join(missing)}")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    print(describe_machine())
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(options.data.absolute(), Path(scratch), options.rounds)
+        for name in options.only:
+            MEASURES[name](bench)
+
+
+if __name__ == "__main__":
+    main()

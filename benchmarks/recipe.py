@@ -1,0 +1,57 @@
+"""Train the `multi30k` recipe, and score its English→German translations by two protocols.
+
+    pip install -e '.[bench]'
+    python benchmarks/recipe.py DATA/multi30k runs/multi30k [--split test_2016_flickr]
+
+The folder holds train.{en,de}, val.{en,de}, and SPLIT.{en,de,tok.de}.
+A finished run is only scored.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from sacrebleu import BLEU, CHRF
+from sacremoses import MosesPunctNormalizer, MosesTokenizer
+
+import xlm
+
+
+def as_published(lines: list[str]) -> list[str]:
+    """What Multi30k's own script does to make its `tok` files."""
+    normalise, tokenizer = MosesPunctNormalizer("de").normalize, MosesTokenizer("de")
+    return [tokenizer.tokenize(normalise(line.lower()), return_str=True) for line in lines]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--split", default="val", help="(default: val)")
+    options = parser.parse_args()
+    source, raw, tokenised = (
+        (options.data / f"{options.split}.{suffix}").read_text("utf-8").splitlines()
+        for suffix in ("en", "de", "tok.de")
+    )
+    train, valid = (
+        [options.data / f"{n}.{side}" for side in ("en", "de")] for n in ("train", "val")
+    )
+    command = [sys.executable, "-m", "xlm", "train", "--preset", "multi30k", "--train", *train]
+    command += ["--valid", *valid, "--savedir", options.run, "--re-training", "auto"]
+    subprocess.run(command, check=True)
+    written = xlm.load(options.run).translate(source, to="de")
+    for metric, ours, theirs in (
+        (BLEU(), written, raw),
+        (CHRF(), written, raw),
+        (BLEU(lowercase=True, tokenize="none", force=True), as_published(written), tokenised),
+    ):
+        print(metric.corpus_score(ours, [theirs]), metric.get_signature())
+    agreeing = sum(map(str.__eq__, as_published(raw), tokenised))
+    print(f"This tokenisation gives {agreeing:,} of the {len(raw):,} published references.")
+
+
+if __name__ == "__main__":
+    main()
