@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import xlm
 from tests.published import CAUSAL, MODELS, TEXT, assert_same_logits, open_folder
-from tests.support import as_flags, metrics_of, same_weights, state_of, write
+from tests.support import as_flags, metrics_of, same_weights, snapshot, state_of, write
+from xlm.config import GenerateOptions
 
 BRIEF = {"max_update": 4, "batch_tokens": 128, "bptt_len": 32, "device": "cpu", "threads": 1}
 
@@ -238,3 +239,37 @@ def test_only_what_cannot_be_a_path_is_looked_up(published, monkeypatch, cli):
         in (xlm.load("owner/model").export("x") / "README.md").read_text()
     )
     assert asked == {"owner/model"}
+
+
+def test_an_imported_model_keeps_its_task_and_its_folder(published, corpus):
+    shutil.copytree(published("bert"), "bert")
+    before = snapshot("bert")
+    assert list(xlm.train(init="bert", train=corpus, **BRIEF).tasks) == ["masked"]
+    with pytest.raises(xlm.StorageError, match="holds a Hugging Face model"):
+        xlm.train(init="bert", train=corpus, savedir="bert", overwrite=True, **BRIEF)
+    with pytest.raises(xlm.StorageError, match="came from"):
+        xlm.load("bert").export("bert", overwrite=True)
+    assert snapshot("bert") == before
+
+
+def test_a_causal_model_that_learns_pairs_exports_their_frame_and_its_mask(published, corpus):
+    flags = BRIEF | {"task": "translation", "translate_share": 0, "freeze": "embeddings"}
+    model = xlm.train(init=published("llama3"), train=corpus, lines="sentences", **flags)
+    task, (_, tokenizer) = only_task(model), open_folder(model.export("out"))
+    pair = ("The <mask> sleeps.", "Der Hund.")
+    assert tokenizer(*pair).input_ids == task._pair_prompt(pair, GenerateOptions()).ids
+    table = task.transformer.embedding.weight
+    assert not torch.equal(table[model.tokenizer.mask_id], table[model.tokenizer.pad_id])
+
+
+def test_a_round_trip_keeps_the_padding_and_the_stops(published):
+    shutil.copytree(published("gpt2"), "model")
+    edit_json("model/generation_config.json", eos_token_id=[0, 7])
+    theirs, tokenizer = open_folder(xlm.load("model").export("out"))
+    assert (tokenizer.pad_token_id, theirs.generation_config.eos_token_id) == (0, [0, 7])
+
+
+def test_a_head_of_its_own_counts_though_the_config_says_tied(published):
+    shutil.copytree(published("llama"), "model")
+    edit_json("model/config.json", tie_word_embeddings=True)
+    assert_same_logits(only_task(xlm.load("model")), open_folder("model")[0], [[1, 300, 310]])

@@ -15,7 +15,7 @@ import torch
 
 from xlm.checkpoint import Checkpoint
 from xlm.config import GenerateOptions
-from xlm.errors import CheckpointError, DataError
+from xlm.errors import CheckpointError, DataError, StorageError
 from xlm.hub.exporting import export
 from xlm.inference.filling import Candidate, Filled
 from xlm.nn.device import pick_device
@@ -184,6 +184,8 @@ class Model:
     ) -> Path:
         """Write a folder for transformers. `as_` is causal or masked, where it could be either."""
         path = Path(folder).expanduser()
+        if self.path.is_dir() and path.exists() and path.samefile(self.path):
+            raise StorageError(f"{path} is the folder that this model came from. Name another.")
         export(self._network, self._scores, path, as_, overwrite)
         return path
 

@@ -116,8 +116,8 @@ class TrainOptions(Options):
 
     init: str | None = option(
         None, FINE_TUNING, "start a new run from the weights and vocabulary of a checkpoint, or "
-        "of a Hugging Face folder or name. The latter trains by default with adamw at "
-        f"{FINE_TUNING_RATES['adamw']:g} and 15% masking", "CKPT", fixed=True)
+        "of a Hugging Face folder or name. The latter trains by default on its own task, with "
+        f"adamw at {FINE_TUNING_RATES['adamw']:g} and 15% masking", "CKPT", fixed=True)
     extend_vocab: int = option(
         0, FINE_TUNING, "with --init, learn up to N more tokens from --train", least=0, fixed=True)
     trim_vocab: bool = option(

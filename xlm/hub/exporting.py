@@ -2,14 +2,14 @@
 
 import json
 import logging
-import tempfile
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from xlm.atomic import PARTIAL_SUFFIX, writing_to
+from xlm.atomic import writing_to
 from xlm.errors import CheckpointError, OptionError, StorageError
 from xlm.extras import require
 from xlm.hub.card import limits_of, model_card
@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 
 _WEIGHTS = "model.safetensors"
 # Files of an earlier model in the folder that transformers would read beside ours.
-_OUTDATED = ("generation_config.json", "special_tokens_map.json", "added_tokens.json")
+_OUTDATED = (
+    "generation_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+)  # fmt: skip
 # Keys of an imported config.json that no longer hold.
 _DROPPED_KEYS = ("auto_map", "torch_dtype", "transformers_version", "tokenizer_class")
 
@@ -58,9 +60,9 @@ def export(
         files["generation_config.json"] = _json(_generation_config(network, config, size))
 
     with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        # Everything is written before anything is replaced.
-        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", folder) as scratch:
+        # Everything is written before anything is replaced. One name, so kills leave only one.
+        (scratch := folder / ".exporting").mkdir(parents=True, exist_ok=True)
+        try:
             for name, text in files.items():
                 Path(scratch, name).write_bytes(text.encode())
             weights = to_theirs(_weights(network, kind, size), FAMILIES[kind])
@@ -69,6 +71,8 @@ def export(
                 (folder / name).unlink(missing_ok=True)
             for name in (_WEIGHTS, *files):
                 Path(scratch, name).replace(folder / name)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
     log.info("Wrote %s, for transformers' %s.", folder, config["architectures"][0])
     for limit in limits:
         log.warning("%s", limit)
@@ -165,13 +169,16 @@ def _templates(tasks: list[Task], job: str) -> tuple[Template, Template] | None:
     task = min(tasks, key=lambda task: task.reads_pairs)
     opening, eos = task.opening(), task.tokenizer.eos_id
     frame = task.tokenizer.splitter.frame
-    if frame and (job == "masked" or opening == list(frame.opening)):
-        return None
-    if job == "causal":
-        return [*opening, "A"], [*opening, "A", *opening, "B"]
-    single: Template = ["A", eos] if task.reads_pairs else [*opening, "A", *opening]
     reads_pairs = any(each.reads_pairs for each in tasks)
-    return single, ["A", eos, "B", eos] if reads_pairs else [*single, "B", *opening]
+    if job == "causal":
+        is_theirs = frame and not frame.closing and opening == list(frame.opening)
+        return None if is_theirs else ([*opening, "A"], [*opening, "A", *opening, "B"])
+    if frame and (frame.closing or not reads_pairs):
+        return None
+    before, between = task.frame.opening, task.frame.between or [eos]
+    around = (before, [eos]) if task.reads_pairs else (before, ()) if frame else (opening, opening)
+    single: Template = [*around[0], "A", *around[1]]
+    return single, [*before, "A", *between, "B", eos] if reads_pairs else [*single, "B", *opening]
 
 
 def _tokenizer_config(network: Network, tasks: list[Task], kind: str, size: int) -> dict[str, Any]:
@@ -179,6 +186,8 @@ def _tokenizer_config(network: Network, tasks: list[Task], kind: str, size: int)
     if FAMILIES[kind].architecture == "bert":
         ids["cls"] = ids["bos"]
     template = network.imported and network.imported["chat_template"]
+    if network.imported and "pad" not in ids and network.imported["pad_token"] in tokens:
+        ids["pad"] = tokens.index(network.imported["pad_token"])
     return {
         # The classes named after models rebuild parts of tokenizer.json; this one takes it whole.
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -200,7 +209,11 @@ def _generation_config(network: Network, config: dict[str, Any], size: int) -> d
         {i for i in tokenizer.controls.values() if i < size} - {tokenizer.eos_id}
     )
     ids = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    return ids | ({} if network.imported else {"suppress_tokens": never_written})
+    if not network.imported:
+        return ids | {"suppress_tokens": never_written}
+    stops = [tokenizer.tokens.index(t) for t in network.imported["stops"] if t in tokenizer.tokens]
+    stops = list(dict.fromkeys([*stops, tokenizer.eos_id]))
+    return ids | ({"eos_token_id": stops} if len(stops) > 1 else {})
 
 
 def _json(values: Mapping[str, Any]) -> str:

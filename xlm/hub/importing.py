@@ -14,7 +14,7 @@ from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError
 from xlm.extras import require
 from xlm.hub.configs import Unsupported, read_config
-from xlm.hub.families import FAMILIES
+from xlm.hub.families import FAMILIES, Family
 from xlm.hub.repository import Repository
 from xlm.hub.weights import their_name, to_ours
 from xlm.nn.config import TransformerConfig
@@ -51,22 +51,37 @@ def import_model(repository: Repository) -> Checkpoint:
         reason_given = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise repository.damaged("config.json", reason_given) from error
     tokenizer = import_tokenizer(repository)
-    weights = _weights(repository, config, tokenizer)
+    theirs = repository.weights()
+    if config.tied_embed and _has_own_head(theirs, FAMILIES[given["model_type"]]):
+        config = dataclasses.replace(config, tied_embed=False)  # as transformers does
+        options = dataclasses.replace(options, tied_embed=False)
+    weights = _weights(repository, theirs, config, tokenizer)
     languages = Languages()
     if options.lang_embed:
         by_id = {i: name for name, i in given.get("lang2id", {}).items()}
         languages = Languages(tuple(by_id.get(i, f"lang{i}") for i in range(config.segments)))
-    template = repository.file("chat_template.jinja")
-    imported = {
-        "name": None if repository.is_local else repository.name,
-        "config": given,
-        "chat_template": template.read_text("utf-8", "replace")
-        if template
-        else repository.json("tokenizer_config.json").get("chat_template"),
-    }
     config = dataclasses.replace(config, vocab_size=len(tokenizer))
+    imported = _description(repository, tokenizer)
     state = describe_model(options, config, weights, tokenizer, languages, imported)
     return Checkpoint.in_memory(repository.path, state, tokenizer)
+
+
+def _description(repository: Repository, tokenizer: Tokenizer) -> dict[str, Any]:
+    """What an export gives back. Tokens go by their spelling, as trimming changes ids."""
+    settings = repository.json("tokenizer_config.json")
+    if template := repository.file("chat_template.jinja"):
+        settings["chat_template"] = template.read_text("utf-8", "replace")
+    padding = settings.get("pad_token")
+    stops = repository.json("generation_config.json").get("eos_token_id")
+    return {
+        "name": None if repository.is_local else repository.name,
+        "config": repository.config,
+        "chat_template": settings.get("chat_template"),
+        "pad_token": padding.get("content") if isinstance(padding, dict) else padding,
+        "stops": [
+            t for i, t in enumerate(tokenizer.tokens) if isinstance(stops, list) and i in stops
+        ],
+    }
 
 
 def _options(config: TransformerConfig, given: dict[str, Any]) -> TrainOptions:
@@ -88,8 +103,16 @@ def _options(config: TransformerConfig, given: dict[str, Any]) -> TrainOptions:
     )
 
 
+def _has_own_head(theirs: dict[str, Tensor], family: Family) -> bool:
+    tables = to_ours(theirs, ["embedding.weight", "head.weight"], family)
+    return len(tables) == 2 and not torch.equal(*tables.values())
+
+
 def _weights(
-    repository: Repository, config: TransformerConfig, tokenizer: Tokenizer
+    repository: Repository,
+    theirs: dict[str, Tensor],
+    config: TransformerConfig,
+    tokenizer: Tokenizer,
 ) -> dict[str, Tensor]:
     family, types = FAMILIES[repository.config["model_type"]], len(tokenizer.splitter.tokens)
     if types > config.vocab_size:
@@ -99,7 +122,7 @@ def _weights(
         )
     with torch.device("meta"):
         shapes = {n: w.shape for n, w in Transformer(config, blank=True).state_dict().items()}
-    weights = to_ours(repository.weights(), list(shapes), family)
+    weights = to_ours(theirs, list(shapes), family)
     if config.switches.head == "dense" and "before_head.0.weight" not in weights:
         log.warning(
             "%s was saved without its language-model head. It needs training before it can "
@@ -156,7 +179,7 @@ def _special_names(
     names: dict[str, str] = {}
     for role, (keys, spellings) in _ROLES.items():
         declared = [t["content"] if isinstance(t, dict) else t for t in map(settings.get, keys)]
-        candidates = [*filter(None, declared), *filter(specials.__contains__, spellings)]
+        candidates = [*filter(None, declared), *filter(specials.__contains__, spellings), role]
         if role in ("<eos>", "<bos>") and isinstance(i := config.get(f"{keys[0]}_id"), int):
             candidates += specials & {backend.id_to_token(max(0, i))}
         for token in candidates:

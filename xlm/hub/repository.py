@@ -66,8 +66,13 @@ class Repository:
         return found
 
     def weights(self) -> dict[str, Tensor]:
+        failure = None
         for name in _WEIGHT_FILES:
-            if path := self.file(name):
+            try:
+                path = self.file(name)
+            except CheckpointError as error:  # offline, another form may be in the cache
+                path, failure = None, failure or error
+            if path:
                 return self._read(path)
             if index := self.json(f"{name}.index.json"):
                 weights: dict[str, Tensor] = {}
@@ -76,7 +81,7 @@ class Repository:
                         raise self.damaged(shard, "it is missing")
                     weights |= self._read(path)
                 return weights
-        raise CheckpointError(f"{self.name} has no {' or '.join(_WEIGHT_FILES)}.")
+        raise failure or CheckpointError(f"{self.name} has no {' or '.join(_WEIGHT_FILES)}.")
 
     def _read(self, path: Path) -> dict[str, Tensor]:
         safetensors = require("safetensors.torch", "reading a Hugging Face model")

@@ -170,7 +170,9 @@ class ImportedEditor(Editor):
 
     def add_control(self, name: str) -> None:
         self._tokens.append(name)
-        self.spec["added_tokens"].append(special_token(name, len(self._tokens) - 1))
+        self.spec["added_tokens"].append(
+            special_token(name, len(self._tokens) - 1, name == "<mask>")
+        )
         if name in SPECIALS:
             self.names[name] = name
 

@@ -12,7 +12,14 @@ import torch
 from filelock import FileLock, Timeout
 
 from xlm.atomic import PARTIAL_SUFFIX, replacing, write_text, writing_to
-from xlm.checkpoint import BEST, LAST, Checkpoint, checkpoints_in, periodic_checkpoints
+from xlm.checkpoint import (
+    BEST,
+    LAST,
+    Checkpoint,
+    checkpoints_in,
+    is_hub_folder,
+    periodic_checkpoints,
+)
 from xlm.config.presets import to_toml
 from xlm.errors import CheckpointError, StorageError
 from xlm.tasks.network import Network
@@ -41,6 +48,8 @@ class RunFolder:
             raise StorageError(f"--savedir {self.path}: {nearest} is a file. Name a folder.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise StorageError(f"{nearest} is read-only. Change that, or {_WAY_OUT}.")
+        if is_hub_folder(self.path) and (self.path / "tokenizer.json").exists():
+            raise StorageError(f"{self.path} holds a Hugging Face model: {_WAY_OUT}.")
         if (self.path / ".lock").exists() or (self.path / PLAN).exists():
             self._claim()
 

@@ -46,7 +46,10 @@ def inherit(init: Checkpoint, options: TrainOptions) -> tuple[Data, Network, int
         if (name := "transformer.segment_embedding.weight") in weights:
             weights[name] = resized(weights[name], config.segments)
         network.load_weights(weights)
-    old = set(init.tokenizer.tokens)
+    # The tokens that importing appends are untrained, and all tasks but the causal one use some.
+    uses_appended = any(task.exports_as != "causal" for task in network.by_name.values())
+    is_fresh = init.languages.counts is None
+    old = set((init.tokenizer.splitter if is_fresh and uses_appended else init.tokenizer).tokens)
     rows = next((i for i, t in enumerate(data.tokenizer.tokens) if t not in old), config.vocab_size)
     return data, network, rows, notes
 

@@ -80,6 +80,8 @@ def _begin(flags: Mapping[str, Any]) -> Start:
     init_name = with_preset(flags).get("init")
     init = open_checkpoint(init_name) if init_name else None
     imported = bool(init and init.imported)
+    if init and imported and "task" not in with_preset(flags) and ":" not in init.options.task:
+        flags = {**flags, "task": init.options.task}  # BERT is not to become causal unasked
     options = for_new_run(flags, init.options.to_dict() if init else None, imported)
     options, device = _set_up(options, imported)
     vectors = VectorFile(options.embed_path, options.encoding) if options.embed_path else None
