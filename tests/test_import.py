@@ -184,6 +184,7 @@ def _without(name):
     [
         (lambda: edit_json("model/config.json", model_type="t5"), "its model_type is t5.*gpt2, "),
         (lambda: edit_json("model/config.json", hidden_act="relu"), 'hidden_act = "relu"'),
+        (lambda: edit_json("model/config.json", rope_parameters={"rope_theta": 0}), "theta is 0"),
         (lambda: edit_json("model/config.json", head_dim=8), "heads together"),
         (lambda: edit_json("model/config.json", rope_parameters={"rope_type": "yarn"}), "by yarn"),
         (lambda: edit_json("model/config.json", quantization_config={"bits": 4}), "quantised"),

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import xlm
 from tests.support import randomised
 from xlm.inference.decoder import best_tokens
 from xlm.nn import loss as loss_module
@@ -202,3 +203,13 @@ def test_a_new_model_looks_at_neighbours_and_favours_no_token(width, heads, monk
     logits = new.logits(new(tokens))
     assert (attention[0][:, :4, 10].mean(0).argmax(-1) - 10).tolist() == [-1, 1, -2, 2]
     assert logits.softmax(-1).gather(2, tokens[:, :, None]).mean() < 0.01
+
+
+def test_tlm_leaves_half_the_upper_heads_free_to_search_the_other_sentence(tokenizer):
+    def peaked(**flags):
+        task = xlm.TranslationLM(tokenizer, embed_dim=128, heads=4, layers=2, **flags)
+        biases = (block.attention.query.weight.sum(1) for block in task.transformer.layers)
+        return [(bias.view(4, -1).norm(dim=1) > 10).tolist() for bias in biases]
+
+    assert peaked(translate_share=1) == [[True] * 4] * 2
+    assert peaked(translate_share=0.5) == [[True] * 4, [True, True, False, False]]

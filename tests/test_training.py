@@ -20,7 +20,7 @@ def test_a_run_folder(train):
     train(task="masked+translation", max_epoch=4, save_epoch=2, savedir="deep/run")
     assert {path.name for path in Path("deep/run").glob("[!.]*")} == {
         *(f"checkpoint_{name}.pt" for name in (2, 4, "best", "last")),
-        *("text.field", "vocab.txt", "options.toml", "metrics.jsonl"),
+        *("text.field", "vocab.txt", "options.toml", "metrics.jsonl", "samples.json"),
     }
     state, rows = state_of("deep/run"), validations("deep/run")
     assert (state["format"], state["epoch"], state["iteration"]) == (1, 4, rows[-1]["update"])

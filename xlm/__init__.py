@@ -16,12 +16,13 @@ from xlm.errors import (
 if TYPE_CHECKING:
     from xlm.data.iterators import BPTTIterator, BucketIterator
     from xlm.inference.filling import Candidate, Filled
-    from xlm.model import Model, Score, load
+    from xlm.model import Classified, Model, Score, load
     from xlm.nn.loss import Loss
     from xlm.tasks import get_model
     from xlm.tasks.base import Task
     from xlm.tasks.batch import Batch
     from xlm.tasks.causal import CausalLM
+    from xlm.tasks.classify import Classifier
     from xlm.tasks.masked import MaskedLM
     from xlm.tasks.translation import TranslationLM
     from xlm.text.tokenizer import Tokenizer
@@ -36,6 +37,8 @@ __all__ = [
     "Candidate",
     "CausalLM",
     "CheckpointError",
+    "Classified",
+    "Classifier",
     "DataError",
     "Filled",
     "Loss",
@@ -60,9 +63,9 @@ __all__ = [
 _LAZY = {
     "data.iterators": ("BPTTIterator", "BucketIterator"),
     "inference.filling": ("Candidate", "Filled"),
-    "model": ("Model", "Score", "load"),
+    "model": ("Classified", "Model", "Score", "load"),
     "nn.loss": ("Loss",),
-    "tasks": ("CausalLM", "MaskedLM", "Task", "TranslationLM", "get_model"),
+    "tasks": ("CausalLM", "Classifier", "MaskedLM", "Task", "TranslationLM", "get_model"),
     "tasks.batch": ("Batch",),
     "text.tokenizer": ("Tokenizer",),
     "training.trainer": ("Trainer", "train"),

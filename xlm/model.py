@@ -1,11 +1,7 @@
 """A trained model, as Python users and `xlm generate` see it."""
 
-import hashlib
 import math
 import os
-import secrets
-import shlex
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,19 +10,21 @@ from typing import Any, TypeVar, overload
 import torch
 
 from xlm.checkpoint import Checkpoint
-from xlm.config import GenerateOptions
+from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
+from xlm.embedding import Embedder, Vectors
 from xlm.errors import CheckpointError, DataError, StorageError
+from xlm.evaluation.evaluate import evaluate
 from xlm.hub.exporting import export
 from xlm.inference.filling import Candidate, Filled
 from xlm.nn.device import pick_device
 from xlm.opening import open_checkpoint
-from xlm.tasks import BUILT_IN
-from xlm.tasks.base import Task
-from xlm.tasks.batch import Output, Request
+from xlm.responder import Responder
+from xlm.tasks.classify import LABEL
 from xlm.tasks.translation import TRANSLATE
 from xlm.text.tokenizer import MASK, checked
 
 T = TypeVar("T")
+Data = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -41,60 +39,11 @@ class Score:
         return math.exp(-self.log_probability / max(1, self.tokens))
 
 
-class Responder:
-    """Answers prompts with whichever of a model's tasks each is for."""
-
-    def __init__(self, model: "Model", options: GenerateOptions, job: str | None = None) -> None:
-        self._model, self._options, self._job = model, options, job
-        self._seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._seen: Counter[bytes] = Counter()
-
-    def check(self, prompt: str) -> None:
-        """Raise now whatever answering `prompt` would raise."""
-        task, job = self._assign(prompt)
-        task.check_prompt(job, prompt, self._options)
-
-    def _assign(self, prompt: str) -> tuple[Task, str]:
-        """The task and the job for a prompt, or an error that says how to get such a model."""
-        tasks, options = self._model.tasks, self._options
-        probe = "" if self._job else prompt  # a job that the caller names is not up to the prompt
-
-        def job_of(task: type[Task]) -> str | None:
-            job = task.job(probe, options)
-            return job if self._job in (None, job) else None
-
-        for task in tasks.values():
-            if (job := job_of(type(task))) and task.trained_for(job):
-                return task, job
-        # Prefer a task that the model has, which then lacks only the right settings.
-        for name in sorted(BUILT_IN, key=lambda name: name not in tasks):
-            if job := job_of(BUILT_IN[name]):
-                break
-        usages = "; ".join(task.usage for task in tasks.values() if task.usage)
-        raise CheckpointError(
-            f"this {'+'.join(tasks)} model was not trained to {job}. "
-            + (f"It can {usages}. " if usages else "")
-            + f"To train one that can {job}: xlm train --task {name} --train DATA "
-            + f"--init {shlex.quote(str(self._model.path))} --savedir NEW_FOLDER"
-        )
-
-    @torch.inference_mode()
-    def __call__(self, prompts: Sequence[str]) -> list[list[Output]]:
-        requests = [self._request(checked(prompt)) for prompt in prompts]
-        groups: dict[tuple[Task, str], list[int]] = {}
-        for index, request in enumerate(requests):
-            groups.setdefault(self._assign(request.text), []).append(index)
-        outputs: dict[int, list[Output]] = {}
-        for (task, job), indices in groups.items():
-            answers = task.respond(job, [requests[index] for index in indices], self._options)
-            outputs.update(zip(indices, answers, strict=True))
-        return [outputs[index] for index in range(len(prompts))]
-
-    def _request(self, text: str) -> Request:
-        """Seeded by the text and how often it has come, not by what else is in the batch."""
-        key = hashlib.blake2b(f"{self._seed} {text}".encode(), digest_size=8).digest()
-        self._seen[key] += 1
-        return Request(text, (int.from_bytes(key) << 64) + (self._seen[key] << 32))
+@dataclass(frozen=True)
+class Classified:
+    label: str
+    probability: float
+    probabilities: dict[str, float]  # of every label, the likeliest first
 
 
 class Model:
@@ -128,7 +77,7 @@ class Model:
     def _texts(
         self, text: str | Sequence[str], options: dict[str, Any], job: str | None = None
     ) -> Any:
-        respond = Responder(self, GenerateOptions.of(options), job)
+        respond = Responder(self.tasks, self.path, GenerateOptions.of(options), job)
 
         def run(texts: list[str]) -> list[Any]:
             found = [[output.text for output in outputs] for outputs in respond(texts)]
@@ -142,7 +91,7 @@ class Model:
     def fill(self, text: Sequence[str], **options: Any) -> list[Filled]: ...
     def fill(self, text: str | Sequence[str], **options: Any) -> Filled | list[Filled]:
         """Each <mask> in `text`, or in `source<TAB>target`, with its likeliest tokens."""
-        respond = Responder(self, GenerateOptions.of(options))
+        respond = Responder(self.tasks, self.path, GenerateOptions.of(options))
 
         def run(texts: list[str]) -> list[Filled]:
             for each in texts:
@@ -179,10 +128,33 @@ class Model:
             "models score a text, and models that translate score source<TAB>target."
         )
 
+    @overload
+    def classify(self, text: str, **options: Any) -> Classified: ...
+    @overload
+    def classify(self, text: Sequence[str], **options: Any) -> list[Classified]: ...
+    def classify(self, text: str | Sequence[str], **options: Any) -> Classified | list[Classified]:
+        """The label of `text`, or of `first<TAB>second`."""
+        respond = Responder(self.tasks, self.path, GenerateOptions.of(options), LABEL)
+        return _one_or_many(
+            text,
+            lambda texts: [Classified(each.text, **each.details) for (each,) in respond(texts)],
+        )
+
+    def embed(self, text: str | Sequence[str], **options: Any) -> Vectors:
+        """A vector [dim] for a string, or [texts, dim]. Options are those of `xlm embed`."""
+        embedder = Embedder(self._network, EmbedOptions.of(options))
+        vectors = embedder.finish(*embedder([text] if isinstance(text, str) else list(text)))
+        return vectors[0] if isinstance(text, str) else vectors
+
+    def evaluate(self, data: Data | Sequence[Data], **options: Any) -> dict[str, Any]:
+        """What `xlm evaluate --json` prints. `data` is named as for training."""
+        specs = TrainOptions.declared()["valid"].convert(data)
+        return evaluate(self._network, specs, EvaluateOptions.of(options))
+
     def export(
         self, folder: str | os.PathLike[str], *, as_: str | None = None, overwrite: bool = False
     ) -> Path:
-        """Write a folder for transformers. `as_` is causal or masked, where it could be either."""
+        """Write a folder for transformers. `as_` is causal, masked or classifier, if in doubt."""
         path = Path(folder).expanduser()
         if self.path.is_dir() and path.exists() and path.samefile(self.path):
             raise StorageError(f"{path} is the folder that this model came from. Name another.")

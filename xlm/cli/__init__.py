@@ -7,12 +7,15 @@ import sys
 from collections.abc import Sequence
 
 from xlm import __version__
-from xlm.cli import check, export, generate, train, vocab
+from xlm.cli import check, embed, evaluate, export, generate, report, train, vocab
 from xlm.cli.console import reporting
 from xlm.cli.parser import Parser
 from xlm.errors import XLMError
 
-_COMMANDS = {"train": train, "generate": generate, "vocab": vocab, "check": check, "export": export}
+_COMMANDS = {
+    "train": train, "generate": generate, "evaluate": evaluate, "embed": embed, "vocab": vocab,
+    "check": check, "report": report, "export": export,
+}  # fmt: skip
 
 
 def build_parser() -> Parser:

@@ -31,7 +31,8 @@ def run(flags: dict[str, Any]) -> int:
     inspection, failure = Inspection(), None
     with named_sources(flags, pairs=True) as find:
         train = find(flags["data"])
-        valid = [named_alike(source, train) for source in find(flags["valid"])]
+        known = [source.languages for source in train]
+        valid = [named_alike(source, known) for source in find(flags["valid"])]
         try:
             inspection.read(train, valid)
         except DataError as error:

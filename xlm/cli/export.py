@@ -4,17 +4,17 @@ import argparse
 from typing import Any
 
 from xlm.cli.parser import Parser
+from xlm.cli.using import CHECKPOINT_HELP
 
 SUMMARY = "Write a model as a folder that Hugging Face transformers loads."
 
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
-    add("checkpoint", metavar="CKPT",
-        help="a checkpoint, a run folder's best, or a Hugging Face folder or name")  # fmt: skip
+    add("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
     add("folder", metavar="DIR", help="the folder to write")
-    add("--as", dest="as_", choices=("causal", "masked"),
-        help="the kind of class, for a model that was trained to be both")  # fmt: skip
+    add("--as", dest="as_", choices=("causal", "masked", "classifier"),
+        help="the kind of class, for a model that was trained to be several")  # fmt: skip
     add("--overwrite", action=argparse.BooleanOptionalAction, default=False,
         help="write into a folder that is not empty (default: off)")  # fmt: skip
     add("--task", help="repeat a custom task's name, to allow importing its module")

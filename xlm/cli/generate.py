@@ -1,27 +1,32 @@
 """`xlm generate`."""
 
-import argparse
 import itertools
 import json
 import logging
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from xlm.atomic import replacing, writing_to
 from xlm.cli.parser import Parser
+from xlm.cli.using import (
+    CHECKPOINT_HELP,
+    add_model_arguments,
+    input_lines,
+    open_model,
+    options_in,
+    output_file,
+    refuse_replacing_inputs,
+)
 from xlm.config import GenerateOptions
 from xlm.config.train import check_encoding
 from xlm.errors import DataError, OptionError, XLMError
 
 if TYPE_CHECKING:
-    from xlm.model import Responder
+    from xlm.responder import Responder
     from xlm.tasks.batch import Output
 
-SUMMARY = "Continue text, fill masks or translate: whatever a checkpoint was trained for."
+SUMMARY = "Continue text, fill masks, translate or label: whatever a checkpoint was trained for."
 
 log = logging.getLogger(__name__)
 
@@ -32,45 +37,29 @@ def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s [--checkpoint CKPT] [--prompt TEXT | --input FILE] [options]"
     add = parser.add_argument_group("Model").add_argument
     add("--checkpoint", default="./checkpoints", metavar="CKPT",
-        help="a checkpoint, a run folder's best, or a Hugging Face folder or name "
-        "(default: %(default)s)")  # fmt: skip
-    add("--task", help="repeat a custom task's name, to allow importing its module")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
-    add("--gpu", action=argparse.BooleanOptionalAction, default=False,
-        help="require a GPU (default: off)")  # fmt: skip
-    add("--threads", type=int, metavar="N", help="CPU threads (default: torch's choice)")
+        help=f"{CHECKPOINT_HELP} (default: %(default)s)")  # fmt: skip
+    add_model_arguments(add)
     add = parser.add_argument_group("Input and output").add_argument
     add("--prompt", metavar="TEXT", help="one input (default: a prompt loop, or standard input)")
     add("--input", metavar="FILE", help="one input a line; - is standard input")
     add("--encoding", metavar="NAME", help="of --input, if not UTF-8 or UTF-16 (default: detected)")
     add("--output", metavar="FILE", help="where to write (default: standard output)")
     add("--format", choices=("text", "jsonl"), default="text",
-        help="jsonl adds scores and candidates (default: %(default)s)")  # fmt: skip
+        help="jsonl adds scores, candidates and each label's probability "
+        "(default: %(default)s)")  # fmt: skip
     parser.add_options(GenerateOptions)
 
 
 def run(flags: dict[str, Any]) -> int:
-    options = GenerateOptions.of(
-        {k: v for k, v in flags.items() if k in GenerateOptions.declared()}
-    )
+    options = options_in(flags, GenerateOptions)
     check_encoding(flags["encoding"])
     if flags["prompt"] is not None and flags["input"] is not None:
         raise OptionError("give --prompt or --input, not both.")
-    given, output = (Path(flags[name] or "-").expanduser() for name in ("input", "output"))
-    if given.is_file() and output.is_file() and given.samefile(output):
-        raise OptionError(f"--output would replace the input, {given}. Name another file.")
-    if flags["threads"] is not None and flags["threads"] < 1:
-        raise OptionError("--threads must be at least 1.")
-    import torch
+    refuse_replacing_inputs(flags)
+    model = open_model(flags)
+    from xlm.responder import Responder
 
-    from xlm.model import Responder, load
-    from xlm.nn.device import pick_device
-
-    if flags["threads"]:
-        torch.set_num_threads(flags["threads"])
-    device = pick_device(flags["device"], require_gpu=flags["gpu"])
-    respond = Responder(load(flags["checkpoint"], device=str(device), task=flags["task"]), options)
-    as_json = flags["format"] == "jsonl"
+    respond, as_json = Responder(model.tasks, model.path, options), flags["format"] == "jsonl"
     with _destination(flags["output"]) as write:
         if flags["prompt"] is not None:
             # In an ASCII locale, Python hands over the other bytes of an argument undecoded.
@@ -79,7 +68,7 @@ def run(flags: dict[str, Any]) -> int:
         elif flags["input"] is None and sys.stdin.isatty():
             _prompt_loop(respond, as_json, write)
         else:
-            with _input_lines(flags["input"] or "-", flags["encoding"]) as read:
+            with input_lines(flags["input"] or "-", flags["encoding"]) as read:
                 _answer_lines(respond, read, options, as_json, write)
     return 0
 
@@ -89,32 +78,8 @@ def _destination(name: str | None) -> Iterator[Callable[[str], object]]:
     if name is None or name == "-":
         yield lambda text: print(text, end="", flush=True)
         return
-    path = Path(name).expanduser()
-    with writing_to(path), ExitStack() as stack:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # A device or a pipe is written in place; a file appears only once it is complete.
-        in_place = path.exists() and not path.is_file()
-        file = stack.enter_context(path.open("wb") if in_place else replacing(path.resolve()))
+    with output_file(name) as file:
         yield lambda text: file.write(text.encode())
-
-
-@contextmanager
-def _input_lines(name: str, encoding: str | None) -> Iterator[Callable[[], Iterable[str]]]:
-    from xlm.data.cache import copy_pipe, is_pipe
-    from xlm.data.encoding import detect_form
-    from xlm.data.files import find_files
-    from xlm.data.lines import read_lines
-
-    with tempfile.TemporaryDirectory() as scratch:
-        if is_pipe(name):
-            paths = [Path(scratch) / "input"]
-            copy_pipe(name, paths[0])
-        else:
-            paths = find_files(name)
-        for path in paths:
-            if note := detect_form(path, encoding).note:
-                log.warning("%s: %s", path, note)
-        yield lambda: (line for path in paths for line in read_lines(path, encoding))
 
 
 def _answer_lines(
@@ -126,7 +91,6 @@ def _answer_lines(
 ) -> None:
     from tqdm import tqdm
 
-    from xlm.tasks.batch import Output
     from xlm.text.tokenizer import on_one_line
 
     count = 0
@@ -142,8 +106,8 @@ def _answer_lines(
             answers = iter(respond([line for line in chunk if line]))
             bar.clear()
             for line in chunk:
-                for output in next(answers) if line else [Output("")] * options.num_samples:
-                    write((_as_json(output) if as_json else on_one_line(output.text)) + "\n")
+                for output in next(answers) if line else [respond.blank] * options.num_samples:
+                    write((_as_json(output) if as_json else on_one_line(_as_text(output))) + "\n")
             bar.update(len(chunk))
 
 
@@ -160,8 +124,13 @@ def _prompt_loop(respond: "Responder", as_json: bool, write: Callable[[str], obj
             log.warning("%s", error)
 
 
+def _as_text(output: "Output") -> str:
+    chance = output.details.get("probability")
+    return output.text if chance is None else f"{output.text}\t{chance:.4f}"
+
+
 def _as_json(output: "Output") -> str:
-    row = json.dumps({"text": output.text, **output.details}, ensure_ascii=False)
+    row = json.dumps({output.kind: output.text, **output.details}, ensure_ascii=False)
     # Some readers take these for line ends.
     return row.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
 
@@ -170,7 +139,7 @@ def _shown(outputs: list["Output"], as_json: bool) -> str:
     """The answer to a single prompt, which has room for newlines and candidates."""
     lines = []
     for output in outputs:
-        lines.append(_as_json(output) if as_json else output.text)
+        lines.append(_as_json(output) if as_json else _as_text(output))
         for number, mask in enumerate(() if as_json else output.details.get("candidates", ()), 1):
             listed = (f"{each['token']!r} {each['probability']:.1%}" for each in mask)
             lines.append(f"  mask {number}: {', '.join(listed)}")

@@ -2,6 +2,7 @@
 
 from xlm.config.fields import flag
 from xlm.config.generate import GenerateOptions
+from xlm.config.scoring import EmbedOptions, EvaluateOptions
 from xlm.config.train import TrainOptions
 
-__all__ = ["GenerateOptions", "TrainOptions", "flag"]
+__all__ = ["EmbedOptions", "EvaluateOptions", "GenerateOptions", "TrainOptions", "flag"]

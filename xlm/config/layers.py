@@ -36,11 +36,20 @@ def with_preset(flags: Values) -> dict[str, Any]:
     return {**preset, **flags}
 
 
-def for_new_run(flags: Values, init: Values | None = None, imported: bool = False) -> TrainOptions:
-    """`init` holds the options of the checkpoint that --init names, which may be `imported`."""
+def for_new_run(
+    flags: Values, init: Values | None = None, imported: bool = False, usual: Values | None = None
+) -> TrainOptions:
+    """`init` holds the options of the checkpoint that --init names, which may be `imported`.
+
+    `usual` holds the tasks' own defaults.
+    """
     values = with_preset(flags)
     if not values.get("train") and "preset" not in flags and init is None:
         values = with_preset({**flags, "preset": "tiny"})
+    sets_batch = "batch_tokens" in values
+    values = {
+        k: v for k, v in (usual or {}).items() if k != "batch_size" or not sets_batch
+    } | values
     if init is not None:
         _refuse_changes(values, init, _SHAPE, "with --init")
         values = {**{name: init[name] for name in _SHAPE + _INHERITED}, **values}

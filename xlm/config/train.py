@@ -7,6 +7,7 @@ from xlm.errors import OptionError
 
 DEFAULT_EPOCHS = 10
 DEFAULT_BATCH_TOKENS = 2048
+DEFAULT_CONTRASTIVE = 2.0
 BUDGETS = ("max_epoch", "max_update", "max_minutes")
 TOKENIZER_KINDS = ("bpe", "unigram", "word", "char")
 DEFAULT_RATES = {"muon": 0.01, "adamw": 0.002, "adam": 0.002, "sgd": 0.2, "adagrad": 0.01}
@@ -15,15 +16,15 @@ FINE_TUNING_RATES = {"muon": 2e-4, "adamw": 5e-5, "adam": 5e-5, "sgd": 2e-3, "ad
 
 RUN, DATA, VOCABULARY, MODEL, OBJECTIVE = "Run", "Data", "Vocabulary", "Model", "Objective"
 OPTIMISING, STOPPING, SAVING, MACHINE = "Optimising", "Stopping", "Saving", "Machine"
-FINE_TUNING = "Fine-tuning"
+FINE_TUNING, OUTPUT = "Fine-tuning", "Output"
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(Options):
     # fmt: off
     task: str = option(
-        "causal", RUN, "causal, masked, translation or my_module:MyTask; join with + to mix",
-        "TASK", fixed=True)
+        "causal", RUN, "causal, masked, translation, classify or my_module:MyTask; join with + to "
+        "mix", "TASK", fixed=True)
     preset: str | None = option(
         None, RUN, "tiny, small, base, large, xlm-paper, multi30k or a TOML file of options; "
         "flags override it (default: small, or tiny on the built-in sample)", "NAME|FILE")
@@ -32,7 +33,6 @@ class TrainOptions(Options):
         "--savedir if it holds a run", "CKPT", once=True)
     seed: int = option(
         1, RUN, "decides first weights, order, masks and dropout", least=0, fixed=True)
-    verbose: bool = option(False, RUN, "also print the model and the optimiser", once=True)
 
     train: tuple[str, ...] = option(
         (), DATA, "text (corpus.txt, en=wiki.txt) or pairs (en,de=pairs.tsv, train.en train.de) "
@@ -44,7 +44,8 @@ class TrainOptions(Options):
         "spacing; records: train each line alone",
         choices=("sentences", "document", "records"), fixed=True)
     columns: tuple[str, ...] = option(
-        (), DATA, "columns of a table to read, by name or by number from 1", "COLUMN")
+        (), DATA, "columns of a table to read, by name or by number from 1; for classify, the "
+        "label comes last", "COLUMN")
     encoding: str | None = option(
         None, DATA, "encoding of files that are not UTF-8 or UTF-16 (default: detected)", "NAME")
     cache_dir: str | None = option(
@@ -111,6 +112,15 @@ class TrainOptions(Options):
     directions: tuple[str, ...] = option(
         (), OBJECTIVE, "translate only in these directions, as in en-de (default: all)",
         "FROM-TO", fixed=True)
+    contrastive: float | None = option(
+        None, OBJECTIVE, "weight of a term that makes a sentence's vector find its translation's "
+        f"(default: {DEFAULT_CONTRASTIVE:g}, but 0 with --translate-share 0 or 1)", "W", least=0)
+    labels: tuple[str, ...] = option(
+        (), OBJECTIVE, "a classifier's labels, in order (default: those of --train, sorted)",
+        "LABEL", fixed=True)
+    paired: bool | None = option(
+        None, OBJECTIVE, "whether a classifier reads two texts (default: as in --train)",
+        fixed=True)
     label_smoothing: float = option(
         0.1, OBJECTIVE, "for translating; reported losses are never smoothed", least=0, below=1)
 
@@ -127,7 +137,8 @@ class TrainOptions(Options):
         "--freeze embeddings 6", "embeddings|N", fixed=True)
 
     batch_size: int | None = option(
-        None, OPTIMISING, "sequences per update, instead of --batch-tokens", least=1, fixed=True)
+        None, OPTIMISING, "sequences per update, instead of --batch-tokens (default: 16 for "
+        "classify)", least=1, fixed=True)
     batch_tokens: int | None = option(
         None, OPTIMISING, f"tokens per update, padding included (default: {DEFAULT_BATCH_TOKENS})",
         least=1, fixed=True)
@@ -165,10 +176,14 @@ class TrainOptions(Options):
         0, STOPPING, "stop after this many validations without a better score; 0 is never",
         least=0)
     best_metric: str = option(
-        "valid/loss", STOPPING, "the validation score that chooses checkpoint_best.pt", "NAME",
+        "valid/loss", STOPPING, "the validation score that chooses checkpoint_best.pt, such as "
+        "valid/retrieval/en-de/accuracy@4; naming a bleu or chrf has it computed", "NAME",
         fixed=True)
     valid_updates: int = option(
         0, STOPPING, "also validate every N updates; 0 is only after each epoch", least=0)
+    valid_pairs: int = option(
+        1000, STOPPING, "validate retrieval and the TLM gain on up to N pairs of each two "
+        "languages; 0 is not at all", least=0)
 
     savedir: str = option("./checkpoints", SAVING, "the run folder", "DIR", once=True)
     save_epoch: int = option(
@@ -191,6 +206,12 @@ class TrainOptions(Options):
     checkpoint_activations: bool = option(
         False, MACHINE, "compute each block again for its gradient: the same result in less memory "
         "and more time")
+
+    samples: int = option(
+        3, OUTPUT, "answers to validation texts to print at each validation; with 0, the run "
+        "folder holds no text for xlm report", least=0)
+    tensorboard: bool = option(False, OUTPUT, "also log the scores to SAVEDIR/tensorboard")
+    verbose: bool = option(False, OUTPUT, "also print the model and the optimiser", once=True)
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -217,6 +238,8 @@ class TrainOptions(Options):
             )
         if self.min_lr > self.peak_lr:
             raise OptionError(f"--min-lr {self.min_lr:g} is above the rate, --lr {self.peak_lr:g}.")
+        if len(set(self.labels)) < len(self.labels):
+            raise OptionError("--labels names a label twice.")
         check_encoding(self.encoding)
         self._check_fine_tuning()
 
@@ -232,6 +255,16 @@ class TrainOptions(Options):
         for name in ("extend_vocab", "trim_vocab", *(() if freezes_vectors else ["freeze"])):
             if getattr(self, name) and not self.init:
                 raise OptionError(f"{flag(name)} is for a trained model. Name one with --init.")
+
+    @property
+    def contrastive_weight(self) -> float:
+        if self.contrastive is None:
+            return DEFAULT_CONTRASTIVE if 0 < self.translate_share < 1 else 0.0
+        return self.contrastive
+
+    @property
+    def best_score_name(self) -> str:
+        return "valid/" + self.best_metric.removeprefix("valid/")
 
     @property
     def frozen_layers(self) -> int:

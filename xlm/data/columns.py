@@ -9,16 +9,16 @@ from xlm.errors import DataError
 
 _SOURCE_WORDS = {"src", "source", "input", "original", "quelle"}
 _TARGET_WORDS = {"tgt", "trg", "target", "output", "translation", "reference", "übersetzung"}
-_TEXT_WORDS = {"text", "sentence", "sentences", "content", "phrase", "segment", "body"}
+TEXT_WORDS = {"text", "sentence", "sentences", "content", "phrase", "segment", "body"}
 _OTHER_WORDS = {
     "id", "index", "lang", "language", "label", "score", "credit", "col", "column", "title", "url",
     "word", "words",
 }  # fmt: skip
 _IDENTIFIER = re.compile(r"https?://\S+|(?=\D*\d)[\w:/#.-]*\w", re.ASCII)
-_HEADER_WORDS = _SOURCE_WORDS | _TARGET_WORDS | _TEXT_WORDS | _OTHER_WORDS
+_HEADER_WORDS = _SOURCE_WORDS | _TARGET_WORDS | TEXT_WORDS | _OTHER_WORDS
 
 
-def _words(cell: str) -> list[str]:
+def words_in(cell: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", cell)
 
 
@@ -26,7 +26,7 @@ def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+#]?\d[\d.,:/ -]*", cell))
 
 
-def _holds_text(rows: Sequence[list[str]], column: int) -> bool:
+def holds_text(rows: Sequence[list[str]], column: int) -> bool:
     """False for ids, links, dates and scores, for empty columns, and for language codes."""
     cells = [row[column] for row in rows if column < len(row) and row[column]]
     if 2 * len(set(cells)) <= len(cells) and all(
@@ -45,7 +45,7 @@ def is_header(
     names = {language.casefold() for language in languages}
 
     def is_column_name(cell: str) -> bool:
-        words = _words(cell)
+        words = words_in(cell)
         known = all(word.casefold() in _HEADER_WORDS or language_code(word) for word in words)
         plain = 0 < len(words) <= 3 and not cell.endswith((".", "!", "?"))
         return cell.casefold().replace("-", "_") in names or (plain and known)
@@ -74,8 +74,8 @@ def choose_columns(
                 f"--columns names {len(asked)} of {path}, but it is given {len(languages)} "
                 f"language(s): {','.join(languages)}. Name one column for each."
             )
-        return [_asked_column(path, name, header or [], width, listing) for name in asked], False
-    texts = [column for column in range(width) if _holds_text(rows, column)]
+        return [asked_column(path, name, header or [], width, listing) for name in asked], False
+    texts = [column for column in range(width) if holds_text(rows, column)]
     named = {column: header[column] for column in texts if header and column < len(header)}
     if by_name := _named_columns(named, languages):
         return by_name, False
@@ -104,7 +104,7 @@ def choose_columns(
     return chosen, len(texts) > wanted
 
 
-def _asked_column(path: Path, name: str, header: list[str], width: int, listing: str) -> int:
+def asked_column(path: Path, name: str, header: list[str], width: int, listing: str) -> int:
     folded = [cell.casefold() for cell in header]
     if name.isdecimal() and 1 <= int(name) <= width:
         return int(name) - 1
@@ -119,17 +119,17 @@ def _asked_column(path: Path, name: str, header: list[str], width: int, listing:
 def _language_column(named: dict[int, str], language: str) -> int | None:
     code = language_code(language.split("_")[0])
     exact = [c for c, name in named.items() if name.lower().replace("-", "_") == language.lower()]
-    alike = [c for c, name in named.items() if code and code in map(language_code, _words(name))]
+    alike = [c for c, name in named.items() if code and code in map(language_code, words_in(name))]
     # Only an unadorned code may match by meaning: pt_BR and pt_PT are both Portuguese.
     found = exact or ([] if "_" in language else alike)
     return found[0] if len(found) == 1 else None
 
 
 def _named_columns(named: dict[int, str], languages: Sequence[str]) -> list[int] | None:
-    plain_texts = [c for c, name in named.items() if _TEXT_WORDS & set(_words(name.casefold()))]
+    plain_texts = [c for c, name in named.items() if TEXT_WORDS & set(words_in(name.casefold()))]
 
     def first(words: set[str]) -> int | None:
-        found = [c for c, name in named.items() if words & set(_words(name.casefold()))]
+        found = [c for c, name in named.items() if words & set(words_in(name.casefold()))]
         return min(found, key=lambda column: column not in plain_texts, default=None)
 
     attempts = [[_language_column(named, language) for language in languages]]

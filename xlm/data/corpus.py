@@ -1,13 +1,14 @@
-"""A tokenized corpus as tasks see it: text by language, and pairs by language pair."""
+"""A tokenized corpus as tasks see it: text, pairs and labelled rows, by language."""
 
-import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 
-from xlm.data.encoded import Side
+from xlm.data.encoded import Ids, Side
+from xlm.data.holdout import split_block
+from xlm.data.reader import read_source
 from xlm.data.sources import Source
 from xlm.data.spans import Spans, Stream
 
@@ -19,9 +20,20 @@ class Pairs:
     dropped: Counter[str]
 
 
+@dataclass(frozen=True)
+class Labelled:
+    source: Source
+    texts: list[Spans]  # one or two, without <eos>
+    names: list[str]
+    ids: Ids  # each row's place in `names`
+
+
 class Corpus:
-    def __init__(self, parts: Sequence[tuple[Source, Sequence[Side]]]) -> None:
-        self._parts = parts
+    def __init__(
+        self, parts: Sequence[tuple[Source, Sequence[Side]]], held: Set[str] | None = None
+    ) -> None:
+        """With `held`, the sides are only those rows of their sources that it holds out."""
+        self._parts, self._held = parts, held
         texts: dict[str, dict[object, Side]] = {}
         for source, sides in parts:
             for index, (language, side) in enumerate(zip(source.languages, sides, strict=True)):
@@ -44,6 +56,9 @@ class Corpus:
 
     def rows(self, language: str) -> int:
         return sum(int(np.count_nonzero(side.lengths)) for side in self._texts[language])
+
+    def bytes_per_token(self, language: str) -> float:
+        return sum(side.size for side in self._texts[language]) / len(self.stream(language))
 
     def stream(self, language: str) -> Stream:
         return Stream([side.tokens for side in self._texts[language]])
@@ -75,11 +90,28 @@ class Corpus:
         spans = [Spans(half.stream, half.starts[kept], half.lengths[kept] - 1) for half in halves]
         return Pairs(spans[0], spans[1], +dropped)
 
+    def pair_texts(self, first: str, second: str) -> Iterator[tuple[str, str]]:
+        """From the files, since ids may have lost something. No side is blank."""
+        for source, _ in self._parts:
+            if {first, second} <= set(source.languages):
+                a, b = map(source.languages.index, (first, second))
+                for block in read_source(source):
+                    rows = block if self._held is None else split_block(block, self._held)[1]
+                    yield from filter(all, zip(rows.sides[a], rows.sides[b], strict=True))
+
+    def labelled(self) -> Iterator[Labelled]:
+        for source, sides in self._parts:
+            if (labels := sides[0].labels) and len(labels.ids):
+                lines = (_end_to_end([side]) for side in sides)
+                texts = [Spans(s.stream, s.starts, np.maximum(s.lengths - 1, 0)) for s in lines]
+                yield Labelled(source, texts, labels.names, labels.ids)
+
 
 def pairs_of(sources: Sequence[Source]) -> list[tuple[str, str]]:
     found: dict[frozenset[str], tuple[str, str]] = {}
     for source in sources:
-        for pair in itertools.combinations(source.languages, 2):
+        for a, b in source.parallel_sides:
+            pair = source.languages[a], source.languages[b]
             found.setdefault(frozenset(pair), pair)
     return list(found.values())
 

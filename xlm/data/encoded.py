@@ -7,6 +7,7 @@ import logging
 from collections.abc import Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,20 @@ Ids = NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True)
+class Labels:
+    names: list[str]  # of a whole source, in the order of their first rows
+    ids: Ids  # of each row
+
+
+@dataclass(frozen=True)
 class Side:
     """One language's half of a source."""
 
     tokens: Ids  # all rows end to end, each sentence closed by <eos>
     lengths: Ids  # of each row, <eos> included; 0 for a blank side
     counts: Ids  # of each id
+    size: int  # of the text in UTF-8, with a byte for each <eos>
+    labels: Labels | None = None
 
 
 @dataclass(frozen=True)
@@ -59,20 +68,26 @@ def encode_source(
         lambda folder: _build(folder, source, tokenizer, held, types),
     )
 
-    def side(name: str) -> Side:
+    summary = json.loads((folder / "summary.json").read_bytes())
+
+    def side(part: str, index: int) -> Side:
+        name = f"{part}{index}"
         counts = np.fromfile(folder / f"{name}.counts", "<i8")
+        labels = Labels(summary["labels"], _mapped(folder / f"{part}.labels", np.dtype("<i4")))
         return Side(
             _mapped(folder / f"{name}.tokens", id_type(types)),
             _mapped(folder / f"{name}.lengths", np.dtype("<i4")),
             np.pad(counts, (0, len(tokenizer) - len(counts))),
+            summary["sizes"][name] + int(counts[tokenizer.eos_id]),
+            labels if source.layout == "labelled" else None,
         )
 
     indices = range(len(source.languages))
     return EncodedSource(
         source,
-        [side(f"train{index}") for index in indices],
-        [side(f"held{index}") for index in indices],
-        Findings(**json.loads((folder / "findings.json").read_bytes())),
+        [side("train", index) for index in indices],
+        [side("held", index) for index in indices],
+        Findings(**summary["findings"]),
     )
 
 
@@ -100,26 +115,29 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer, held: Set[str], t
     findings = Findings()
     names = [f"{part}{i}" for part in ("train", "held") for i in range(len(source.languages))]
     counts = {name: np.zeros(types, "<i8") for name in names}
+    sizes = dict.fromkeys(names, 0)
+    labels: dict[str, int] = {}
     with ExitStack() as stack:
-        files = {
-            (name, kind): stack.enter_context((folder / f"{name}.{kind}").open("wb"))
-            for name in names
-            for kind in ("tokens", "lengths")
-        }
+        kinds = [*product(names, ["tokens", "lengths"]), *product(["train", "held"], ["labels"])]
+        files = {key: stack.enter_context((folder / ".".join(key)).open("wb")) for key in kinds}
         validating: set[tuple[str, ...]] = set()
         for block in read_source(source, findings):
             training, held_out = split_block(block, held)
             held_out = held_out.select(_first_seen(held_out, validating))
             findings.drop("repeating held-out text", len(block) - len(training) - len(held_out))
             for part, rows in (("train", training), ("held", held_out)):
+                numbers = [labels.setdefault(label, len(labels)) for label in rows.labels]
+                files[part, "labels"].write(np.array(numbers, "<i4").tobytes())
                 for index, texts in enumerate(rows.sides):
                     name, (ids, lengths) = f"{part}{index}", encode_rows(tokenizer, texts, rows)
                     files[name, "tokens"].write(ids.astype(id_type(types)).tobytes())
                     files[name, "lengths"].write(lengths.astype("<i4").tobytes())
                     counts[name] += np.bincount(ids, minlength=types)
+                    sizes[name] += len("".join(texts).encode())
     for name in names:
         (folder / f"{name}.counts").write_bytes(counts[name].tobytes())
-    (folder / "findings.json").write_bytes(json.dumps(dataclasses.asdict(findings)).encode())
+    summary = {"findings": dataclasses.asdict(findings), "sizes": sizes, "labels": list(labels)}
+    (folder / "summary.json").write_bytes(json.dumps(summary).encode())
 
 
 def _first_seen(block: Block, seen: set[tuple[str, ...]]) -> list[int]:

@@ -16,6 +16,11 @@ from xlm.data.sources import Source
 SHARE, MOST_ROWS = 0.02, 1000  # of each source
 
 
+def _deciding(block: Block) -> Sequence[Sequence[str]]:
+    """A labelled pair goes by its first text: many rows may share a second, such as a question."""
+    return block.sides[:1] if block.labels else block.sides
+
+
 def choose_held_out(sources: Sequence[Source]) -> list[str]:
     """Every side of each source's rows with the lowest hashes."""
     held: set[str] = set()
@@ -26,7 +31,9 @@ def choose_held_out(sources: Sequence[Source]) -> list[str]:
             rows += len(block)
             hashes = np.fromiter(map(zlib.crc32, map(str.encode, block.sides[0])), np.int64)
             low = block.select((hashes <= bar).nonzero()[0].tolist())
-            found = zip(hashes[hashes <= bar].tolist(), zip(*low.sides, strict=True), strict=True)
+            found = zip(
+                hashes[hashes <= bar].tolist(), zip(*_deciding(low), strict=True), strict=True
+            )
             below = {(value, row) for value, row in found if all(map(str.strip, row))}
             lowest = sorted(lowest + list(below.difference(lowest)))[: MOST_ROWS + 1]
             bar = lowest[-1][0] if len(lowest) > MOST_ROWS else bar
@@ -37,7 +44,7 @@ def choose_held_out(sources: Sequence[Source]) -> list[str]:
 
 def split_block(block: Block, held: Set[str]) -> tuple[Block, Block]:
     """The rows to train on, and those to validate on. A row with one side held is in neither."""
-    is_held = np.array([list(map(held.__contains__, side)) for side in block.sides], bool)
+    is_held = np.array([list(map(held.__contains__, side)) for side in _deciding(block)], bool)
     training, validation = (np.flatnonzero(r).tolist() for r in (~is_held.any(0), is_held.all(0)))
     kept = block if len(training) == len(block) else block.select(training)
     return kept, block.select(validation)

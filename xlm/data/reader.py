@@ -1,5 +1,6 @@
 """The one reader: a source's rows, streamed in blocks."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from xlm.data.encoding import detect_form
 from xlm.data.findings import Findings
 from xlm.data.lines import find_cut, read_chunks, read_lines
 from xlm.data.sources import Source
-from xlm.data.tables import open_table
+from xlm.data.tables import Wanted, open_table
 from xlm.errors import DataError
 
 LONGEST_PIECE = 4000  # characters; a longer line of plain text comes as several rows
@@ -30,6 +31,7 @@ class Block:
     sides: Sequence[Sequence[str]]  # [side][row]; "" is a blank side
     starts: Sequence[bool]
     ends: Sequence[bool]
+    labels: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -41,6 +43,7 @@ class Block:
             [[side[row] for row in rows] for side in self.sides],
             [self.starts[row] for row in rows],
             [self.ends[row] for row in rows],
+            self.labels and [self.labels[row] for row in rows],
         )
 
 
@@ -56,6 +59,8 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
             blocks = _in_blocks(_aligned_rows(part, encoding), file)
         elif source.layout == "table":
             blocks = _in_blocks(_table_rows(source, file, findings), file)
+        elif source.layout == "labelled":
+            blocks = _labelled(source, file, findings)
         elif source.options.lines == "document":
             blocks = _in_blocks(_passages(part[0], encoding), file)
         else:
@@ -169,9 +174,22 @@ def _one_line(cell: str) -> str:
     return " ".join(filter(None, map(str.strip, cell.split("\n"))))
 
 
+def _labelled(source: Source, file: int, findings: Findings) -> Iterator[Block]:
+    def whole_rows() -> Iterator[_Row]:
+        for row in _table_rows(source, file, findings):
+            if all(row[1]) and row[1][-1] != "-":  # SNLI's mark for no label
+                yield row
+            else:
+                findings.drop_row("with a blank text or label", file, row[0], " | ".join(row[1]))
+
+    for block in _in_blocks(whole_rows(), file):
+        yield dataclasses.replace(block, sides=block.sides[:-1], labels=block.sides[-1])
+
+
 def _table_rows(source: Source, file: int, findings: Findings) -> Iterator[_Row]:
     path, options = source.paths[file], source.options
-    table = open_table(path, options.encoding, source.languages, options.column_names)
+    wanted = Wanted(source.languages, options.column_names, source.layout == "labelled")
+    table = open_table(path, options.encoding, wanted)
     findings.notes += [(file, note) for note in table.notes]
     good = bad = 0
     first_bad, joined = "", False
@@ -185,7 +203,7 @@ def _table_rows(source: Source, file: int, findings: Findings) -> Iterator[_Row]
                 break
         else:
             good += 1
-            if options.lines != "document":
+            if options.lines != "document" or wanted.labelled:
                 if not joined and (joined := any("\n" in cell.strip() for cell in cells)):
                     findings.notes.append(
                         (file, f"line breaks in cells, as on line {number}, become spaces")

@@ -3,10 +3,11 @@
 import dataclasses
 import glob
 import hashlib
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,8 @@ from typing import Literal
 
 from xlm.data.files import content_digest, find_files, unpacked_name
 from xlm.data.language_names import UNDETERMINED, language_name, suffix_language
-from xlm.data.tables import TABLE_SUFFIXES, looks_like_table, open_table
+from xlm.data.lines import read_lines
+from xlm.data.tables import TABLE_SUFFIXES, Wanted, looks_like_table, open_table
 from xlm.errors import DataError
 
 UNNAMED_PAIR = ("src", "tgt")
@@ -33,10 +35,10 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Source:
-    """Rows with one side for each language."""
+    """Rows with one side for each language. A labelled row has one or two, in one language."""
 
     languages: tuple[str, ...]
-    layout: Literal["text", "table", "aligned"]
+    layout: Literal["text", "table", "aligned", "labelled"]
     parts: tuple[tuple[Path, ...], ...]  # read in turn; an aligned part has a file for each side
     options: ReadOptions
 
@@ -49,9 +51,16 @@ class Source:
         more = f" and {len(self.parts) - 1} more" if len(self.parts) > 1 else ""
         return ",".join(map(str, self.parts[0])) + more
 
+    @property
+    def parallel_sides(self) -> list[tuple[int, int]]:
+        """Those that translate each other."""
+        sides = range(len(set(self.languages)))
+        return list(itertools.combinations(sides, 2))
+
     def text_key(self, side: int) -> object:
         """Equal for sides that are the same text, as when one file is aligned with several."""
-        return self.languages[side], tuple(part[side % len(part)] for part in self.parts)
+        files = tuple(part[side % len(part)] for part in self.parts)
+        return self.languages[side], files, side * (self.layout == "labelled")
 
     @cached_property
     def digest(self) -> str:
@@ -104,8 +113,19 @@ def absolute(pattern: str) -> str:
     return os.path.normpath(here / expanded)
 
 
-def find_sources(specs: Sequence[str], options: ReadOptions, *, pairs: bool) -> list[Source]:
-    """With `pairs`, files with one stem are aligned, and plain files may turn out to be tables."""
+def find_sources(
+    specs: Sequence[str],
+    options: ReadOptions,
+    *,
+    pairs: bool,
+    labels: bool = False,
+    scoring: bool = False,
+) -> list[Source]:
+    """With `pairs`, files with one stem are aligned, and plain files may turn out to be tables.
+
+    For `scoring` they are aligned too, if they can be. With `labels`, a table in one language is
+    read for its labels.
+    """
     sources: list[Source] = []
     stems: dict[Path, dict[str, Path]] = {}
     for spec in specs:
@@ -119,15 +139,17 @@ def find_sources(specs: Sequence[str], options: ReadOptions, *, pairs: bool) -> 
             continue
         for path in groups[0]:
             stem, by_suffix = _stem_and_language(path)
-            if by_suffix and not languages:
+            if by_suffix and not languages and not (labels and _is_table(path, options)):
                 if stems.setdefault(stem, {}).setdefault(by_suffix, path) != path:
                     raise DataError(
                         f"{path} and {stems[stem][by_suffix]} look like one file twice."
                     )
+            elif labels and len(languages) < 2 and _is_table(path, options):
+                sources.append(_labelled_file(path, languages, options))
             else:
                 sources.append(_single_file(path, languages, options, pairs))
     for files in stems.values():
-        if pairs and len(files) > 1:
+        if len(files) > 1 and (pairs or (scoring and _could_align(files.values(), options))):
             sources.append(Source(tuple(files), "aligned", (tuple(files.values()),), options))
         else:
             sources += [
@@ -136,11 +158,27 @@ def find_sources(specs: Sequence[str], options: ReadOptions, *, pairs: bool) -> 
     return _merged(sources)
 
 
-def named_alike(valid: Source, train: Sequence[Source]) -> Source:
-    """Where either is unnamed, validation is in the training data's only language or pair."""
-    kinds = {each.languages for each in train if len(each.languages) == len(valid.languages)}
-    if len(kinds) == 1 and {valid.languages, *kinds} & {(UNDETERMINED,), UNNAMED_PAIR}:
-        return dataclasses.replace(valid, languages=kinds.pop())
+def _could_align(paths: Iterable[Path], options: ReadOptions) -> bool:
+    """Whether the same lines of each hold text."""
+    rows = itertools.zip_longest(*(read_lines(p, options.encoding) for p in paths), fillvalue="")
+    try:
+        return options.lines != "document" and all(
+            len({bool(line.strip()) for line in row}) == 1 for row in rows
+        )
+    except DataError:  # as for a very long line, which plain text may have
+        return False
+
+
+def named_alike(valid: Source, known: Iterable[tuple[str, ...]]) -> Source:
+    """Where either is unnamed, validation is in the only `known` language or pair."""
+    own = tuple(dict.fromkeys(valid.languages))
+    kinds = {tuple(dict.fromkeys(each)) for each in known if len(set(each)) == len(own)}
+    # A classifier is validated in languages that it was not trained in.
+    either = {own} if valid.layout == "labelled" else {own, *kinds}
+    if len(kinds) == 1 and either & {(UNDETERMINED,), UNNAMED_PAIR}:
+        return dataclasses.replace(
+            valid, languages=kinds.pop() * (len(valid.languages) // len(own))
+        )
     return valid
 
 
@@ -150,15 +188,30 @@ def _stem_and_language(path: Path) -> tuple[Path, str | None]:
     return name.with_suffix(""), suffix_language(name.suffix)
 
 
+def _is_table(path: Path, options: ReadOptions) -> bool:
+    if unpacked_name(path).suffix.lower() in TABLE_SUFFIXES:
+        return True
+    may_be_one = options.columns or options.lines != "document"
+    return bool(may_be_one) and looks_like_table(path, options.encoding, bool(options.columns))
+
+
+def _labelled_file(path: Path, languages: tuple[str, ...], options: ReadOptions) -> Source:
+    name = unpacked_name(path)
+    by_suffix = suffix_language(name.suffix) or suffix_language(name.with_suffix("").suffix)
+    table = open_table(path, options.encoding, Wanted((), options.column_names, labelled=True))
+    sides = (languages or (by_suffix or UNDETERMINED,)) * (len(table.columns) - 1)
+    return Source(sides, "labelled", ((path,),), options)
+
+
 def _single_file(
     path: Path, languages: tuple[str, ...], options: ReadOptions, pairs: bool
 ) -> Source:
-    is_table = len(languages) > 1 or unpacked_name(path).suffix.lower() in TABLE_SUFFIXES
-    if not is_table and (options.columns or options.lines != "document"):
-        is_table = looks_like_table(path, options.encoding, any_delimiter=bool(options.columns))
+    is_table = len(languages) > 1 or _is_table(path, options)
     if not languages and (is_table or pairs):
         try:
-            sides = len(open_table(path, options.encoding, (), options.column_names).columns)
+            sides = len(
+                open_table(path, options.encoding, Wanted((), options.column_names)).columns
+            )
         except DataError:
             if is_table:
                 raise

@@ -4,12 +4,14 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from xlm.data.columns import choose_columns, is_header
 from xlm.data.delimited import detect_dialect, find_delimiter
 from xlm.data.files import unpacked_name
+from xlm.data.label_columns import choose_labelled_columns, is_labelled_header
 from xlm.data.lines import read_chunks, read_lines
 from xlm.errors import DataError
 from xlm.text.tokenizer import normalise
@@ -23,14 +25,33 @@ _MOST_TITLE_ROWS = 10
 TableRow = tuple[int, list[str] | tuple[str, str]]
 
 
-def open_table(
-    path: Path, encoding: str | None, languages: Sequence[str] = (), asked: Sequence[str] = ()
-) -> "DelimitedTable | JsonTable":
+@dataclass(frozen=True)
+class Wanted:
+    """The columns to read: one for each language, or else texts and their label."""
+
+    languages: Sequence[str] = ()
+    asked: Sequence[str] = ()  # by --columns
+    labelled: bool = False
+
+    def is_header(self, cells: list[str], below: Sequence[list[str]]) -> bool:
+        if self.labelled:
+            return is_labelled_header(cells, below, self.asked)
+        return is_header(cells, below, self.languages, self.asked)
+
+    def choose(
+        self, path: Path, header: list[str] | None, rows: Sequence[list[str]], width: int
+    ) -> tuple[list[int], bool]:
+        if self.labelled:
+            return choose_labelled_columns(path, header, rows, width, self.asked)
+        return choose_columns(path, header, rows, width, self.languages, self.asked)
+
+
+def open_table(path: Path, encoding: str | None, wanted: Wanted) -> "DelimitedTable | JsonTable":
     first = next(filter(str.strip, read_lines(path, encoding)), None)
     if first is None:
         raise DataError(f"{path} is empty.")
     is_json = unpacked_name(path).suffix.lower() in JSON_SUFFIXES or _json_fields(first)
-    return (JsonTable if is_json else DelimitedTable)(path, encoding, languages, asked)
+    return (JsonTable if is_json else DelimitedTable)(path, encoding, wanted)
 
 
 def looks_like_table(path: Path, encoding: str | None, any_delimiter: bool) -> bool:
@@ -57,9 +78,7 @@ def _usual(widths: Iterator[int]) -> int:
 
 
 class DelimitedTable:
-    def __init__(
-        self, path: Path, encoding: str | None, languages: Sequence[str], asked: Sequence[str]
-    ) -> None:
+    def __init__(self, path: Path, encoding: str | None, wanted: Wanted) -> None:
         self._path, self._encoding = path, encoding
         named_csv = unpacked_name(path).suffix.lower() == ".csv"
         self._dialect = detect_dialect(lambda: read_lines(path, encoding), named_csv)
@@ -69,7 +88,7 @@ class DelimitedTable:
         rows = [[cell.strip() for cell in cells] for _, cells in sample]
         self._width, self._filled = _usual(map(len, rows)), _usual(map(_filled_width, rows))
 
-        start, header = self._find_start(rows, languages, asked)
+        start, header = self._find_start(rows, wanted)
         if start == len(rows):
             raise DataError(f"{path} has a header but no rows.")
         self._first_line = sample[start][0]
@@ -80,9 +99,7 @@ class DelimitedTable:
             and all(r[0].isdecimal() for r in rows[start:])
         ):
             names = ["", *header]  # R leaves its row numbers unnamed
-        self.columns, guessed = choose_columns(
-            path, names, rows[start:], self._width, languages, asked
-        )
+        self.columns, guessed = wanted.choose(path, names, rows[start:], self._width)
         # Text in a column that is only padding has spilt over from a cell with a delimiter in it.
         self._used = max(self._filled, _filled_width(names or []), max(self.columns) + 1)
         if sum(_filled_width(cells) > self._used for cells in rows) > 1 + len(rows) // 50:
@@ -96,9 +113,7 @@ class DelimitedTable:
             chosen = " and ".join(str(column + 1) for column in self.columns)
             self.notes.append(f"reading columns {chosen} of {self._width}; --columns picks others")
 
-    def _find_start(
-        self, rows: list[list[str]], languages: Sequence[str], asked: Sequence[str]
-    ) -> tuple[int, list[str] | None]:
+    def _find_start(self, rows: list[list[str]], wanted: Wanted) -> tuple[int, list[str] | None]:
         """The index of the first row of data, and the header above it."""
         titles = 0
         if self._filled > 1:
@@ -107,7 +122,7 @@ class DelimitedTable:
         # A title can have a delimiter in it, so a header may stand a little lower still.
         for index in range(titles, min(titles + 3, len(rows))):
             cells, whole = rows[index], sum(map(bool, rows[index])) >= min(2, self._filled)
-            if whole and is_header(cells, rows[index + 1 :], languages, asked):
+            if whole and wanted.is_header(cells, rows[index + 1 :]):
                 return index + 1, cells
             if self._filled == 1 or any(cell[-1:] in tuple(".!?") for cell in cells):
                 break
@@ -150,14 +165,12 @@ def _json_fields(line: str) -> dict[str, Any] | None:
 
 
 class JsonTable:
-    def __init__(
-        self, path: Path, encoding: str | None, languages: Sequence[str], asked: Sequence[str]
-    ) -> None:
-        self._path, self._encoding = path, encoding
+    def __init__(self, path: Path, encoding: str | None, wanted: Wanted) -> None:
+        self._path, self._encoding, self._labelled = path, encoding, wanted.labelled
         lines = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), _SAMPLE))
         records = [
             fields
-            for fields in map(_json_fields, lines)
+            for fields in map(self._fields, lines)
             if fields and any(isinstance(value, str) for value in fields.values())
         ]
         names = list(dict.fromkeys(name for fields in records for name in fields))
@@ -171,16 +184,22 @@ class JsonTable:
             [value if isinstance(value := fields.get(name), str) else "" for name in names]
             for fields in records
         ]
-        self.columns, guessed = choose_columns(path, names, rows, len(names), languages, asked)
+        self.columns, guessed = wanted.choose(path, names, rows, len(names))
         self._names = [names[column] for column in self.columns]
         chosen = " and ".join(self._names)
         self.notes = [f"reading the fields {chosen}; --columns picks others"] if guessed else []
+
+    def _fields(self, line: str) -> dict[str, Any] | None:
+        fields = _json_fields(line)
+        if fields and self._labelled:  # a label may be a number, true or false
+            fields |= {n: json.dumps(v) for n, v in fields.items() if isinstance(v, int | float)}
+        return fields
 
     def rows(self) -> Iterator[TableRow]:
         for number, line in enumerate(read_lines(self._path, self._encoding), start=1):
             if not line.strip():
                 continue
-            fields = _json_fields(line)
+            fields = self._fields(line)
             if fields is None:
                 yield number, ("not a JSON object", line)
             elif bad := [name for name in self._names if not _is_text(fields.get(name))]:

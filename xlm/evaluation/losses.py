@@ -6,16 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from xlm.nn.loss import Loss
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch, Feed
 
 TaskFeed = tuple[Task, Feed]
-
-
-def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))
 
 
 @dataclass
@@ -49,26 +46,31 @@ def validation_batches(task: Task, feed: Feed, index: int) -> list[Batch]:
 def validation_scores(
     feeds: Sequence[TaskFeed], micro_batch_size: int | None, *, probe: bool = False
 ) -> dict[str, float]:
-    """Every loss with its perplexity, and `loss`: the mean over tasks of each task's mean.
+    """Every loss with its task's scores, and `loss`: the mean over tasks of each task's mean.
 
     The tasks must be in evaluation mode. A `probe` stops each feed as soon as it has had targets,
     which is enough to learn the names of the scores.
     """
     tallies: dict[Task, Tally] = {}
+    counted: dict[str, tuple[Feed, dict[str, Tensor]]] = {}
     for task, feed in feeds:
         tally = tallies.setdefault(task, Tally())
         for index in range(len(feed.batches)):
             batches = validation_batches(task, feed, index)
             parts = (part for batch in batches for part in batch.split(micro_batch_size))
-            losses = [task.losses(part) for part in parts]
-            for each in losses:
-                tally.add_losses(each)
-            if probe and any(loss.count for each in losses for loss in each.values()):
+            losses = [named for part in parts for named in task.losses(part).items()]
+            for name, loss in losses:
+                tally.add(name, float(loss.logged), loss.count)
+                _, counts = counted.setdefault(name, (feed, {}))
+                counts |= {kind: counts.get(kind, 0) + n for kind, n in loss.counts.items()}
+            if probe and any(loss.count for _, loss in losses):
                 break
-    means = [tally.means() for tally in tallies.values() if tally.sums]
-    if not means:
+    if not (means := [statistics.fmean(t.means().values()) for t in tallies.values() if t.sums]):
         return {}
-    scores = {"loss": statistics.fmean(statistics.fmean(each.values()) for each in means)}
-    for name, loss in (item for each in means for item in each.items()):
-        scores |= {f"{name}/loss": loss, f"{name}/perplexity": perplexity(loss)}
+    scores = {"loss": statistics.fmean(means)}
+    for task, tally in tallies.items():
+        for name, mean in tally.means().items():
+            feed, counts = counted[name]
+            own = {"loss": mean} | task.scores(feed, mean, tally.sums[name][1], counts)
+            scores |= {f"{name}/{metric}": score for metric, score in own.items()}
     return scores

@@ -8,8 +8,12 @@ from xlm.data.sources import UNNAMED_PAIR
 from xlm.tasks.network import Network
 from xlm.text.splitters import Subwords
 
-_PIPELINES = {"causal": "text-generation", "masked": "fill-mask"}
-_ABILITIES = {"causal": "continue text", "masked": "fill masks"}
+_PIPELINES = {
+    "causal": "text-generation",
+    "masked": "fill-mask",
+    "classifier": "text-classification",
+}
+_ABILITIES = {"causal": "continue text", "masked": "fill masks", "classifier": "label text"}
 _EXAMPLES = {
     # The text-generation pipeline decodes new tokens alone, which loses a subword's first space.
     "causal": """
@@ -24,6 +28,11 @@ print(tokenizer.decode(ids, skip_special_tokens=True))
 from transformers import pipeline
 
 print(pipeline("fill-mask", model="PATH_OR_NAME")("… {mask} …"))
+""",
+    "classifier": """
+from transformers import pipeline
+
+print(pipeline("text-classification", model="PATH_OR_NAME")("…"))
 """,
 }
 
@@ -45,6 +54,8 @@ def limits_of(network: Network, kind: str, job: str) -> list[str]:
             f"Input is read as {network.languages.names[0]} unless `langs` is passed (see "
             "config.lang2id). For a pair, also pass `position_ids` that restart at its second text."
         )
+    if job == "classifier":
+        limits.append(f"xlm reads {options.bptt_len} tokens of each text; transformers reads on.")
     if kind == "xlm" and job == "causal":
         limits.append("Its logits are right, but `generate` on this class is made for masks.")
     if kind == "eurobert":
@@ -81,11 +92,11 @@ def model_card(
     }
     example = _EXAMPLES[job].format(mask=tokenizer.tokens[tokenizer.mask_id])
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value)]
-    lines += ["---", "", f"# A {job} language model", ""]
+    lines += ["---", "", f"# A {job}{' language model' * (job != 'classifier')}", ""]
     lines += [f"- **{title}:** {fact}" for title, fact in facts.items() if fact]
     lines += ["", f"```python{example}```"]
     if scores:
-        lines += ["", "## Validation scores", "", "Losses are in nats per predicted token.", ""]
+        lines += ["", "## Validation scores", "", "Losses are in nats per target.", ""]
         lines += ["| Score | Value |", "|---|---|"]
         lines += [f"| `{name}` | {value:.3f} |" for name, value in scores.items()]
     if limits:

@@ -1,6 +1,7 @@
 """config.json, read into a TransformerConfig and written from one."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,10 +50,13 @@ def _read_attention(theirs: Mapping[str, Any], width: int, heads: int) -> dict[s
     if scaling not in ("default", "llama3"):
         raise Unsupported(f"its rotary positions are scaled by {scaling}")
     shared = theirs.get("num_key_value_heads", heads)
+    base = float(rotary.get("rope_theta", theirs.get("rope_theta", 10_000)))
+    if not 0 < base < math.inf:
+        raise ValueError(f"its rope_theta is {base}")
     return {
         "shared_heads": 0 if shared == heads else shared,
         "projection_bias": theirs["model_type"] == "qwen2",
-        "rotary_base": float(rotary.get("rope_theta", theirs.get("rope_theta", 10_000))),
+        "rotary_base": base,
         "rotary_stretch": tuple(rotary[key] for key in _STRETCH) if scaling == "llama3" else None,
     }
 
@@ -63,6 +67,7 @@ def write_config(config: TransformerConfig, kind: str, job: str, context: int) -
     theirs = {key: getattr(config, ours) for ours, key in family.settings.items()}
     theirs |= {"model_type": kind, "architectures": [family.classes[job]], "dtype": "float32"}
     theirs |= {key: accepted[0] for key, accepted in family.required.items()}
+    theirs |= family.pooling if job == "classifier" else {}
     if family.architecture == "llama":
         stretch = dict(zip(_STRETCH, config.rotary_stretch or (), strict=False))
         rotary = {"rope_type": "llama3" if stretch else "default", **stretch}

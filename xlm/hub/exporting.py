@@ -16,8 +16,8 @@ from xlm.hub.card import limits_of, model_card
 from xlm.hub.configs import Unsupported, write_config
 from xlm.hub.families import FAMILIES
 from xlm.hub.tokenizer_json import Template, tokenizer_json
-from xlm.hub.weights import to_theirs
-from xlm.nn.transformer import VOCABULARY_WEIGHTS
+from xlm.hub.weights import label_head_names, to_theirs
+from xlm.nn.transformer import LANGUAGE_HEAD, VOCABULARY_WEIGHTS
 from xlm.tasks.base import Task
 from xlm.tasks.network import Network
 from xlm.text.splitters import SPECIALS
@@ -30,7 +30,10 @@ _OUTDATED = (
     "generation_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
 )  # fmt: skip
 # Keys of an imported config.json that no longer hold.
-_DROPPED_KEYS = ("auto_map", "torch_dtype", "transformers_version", "tokenizer_class")
+_DROPPED_KEYS = (
+    "auto_map", "torch_dtype", "transformers_version", "tokenizer_class", "id2label", "label2id",
+    "num_labels", "problem_type",
+)  # fmt: skip
 
 
 def export(
@@ -65,7 +68,7 @@ def export(
         try:
             for name, text in files.items():
                 Path(scratch, name).write_bytes(text.encode())
-            weights = to_theirs(_weights(network, kind, size), FAMILIES[kind])
+            weights = _weights(tasks[0], kind, size)
             Path(scratch, _WEIGHTS).write_bytes(safetensors.save(weights, {"format": "pt"}))
             for name in _OUTDATED:
                 (folder / name).unlink(missing_ok=True)
@@ -139,6 +142,9 @@ def _config(network: Network, tasks: list[Task], kind: str, job: str, size: int)
     config |= write_config(network.transformer.config, kind, job, context) | {"vocab_size": size}
     ids = _special_ids(network, size)
     config |= {f"{name}_token_id": ids.get(name) for name in ("bos", "eos", "pad")}
+    if job == "classifier":
+        config["id2label"] = dict(enumerate(network.options.labels))
+        config["label2id"] = {label: i for i, label in enumerate(network.options.labels)}
     if kind in ("eurobert", "xlm"):
         config["mask_token_id"] = ids["mask"]
     if kind == "xlm":
@@ -151,8 +157,8 @@ def _config(network: Network, tasks: list[Task], kind: str, job: str, size: int)
     return config
 
 
-def _weights(network: Network, kind: str, size: int) -> dict[str, Tensor]:
-    weights = {name: weight.cpu() for name, weight in network.transformer.state_dict().items()}
+def _weights(task: Task, kind: str, size: int) -> dict[str, Tensor]:
+    weights = {name: weight.cpu() for name, weight in task.transformer.state_dict().items()}
     for name in weights.keys() & VOCABULARY_WEIGHTS:
         weights[name] = weights[name][:size]
     if kind == "xlm" and (table := weights.pop("segment_embedding.weight", None)) is not None:
@@ -161,7 +167,11 @@ def _weights(network: Network, kind: str, size: int) -> dict[str, Tensor]:
         weights["position_embedding.weight"] = weights["position_embedding.weight"] + table[0]
         if len(table) > 1:
             weights["segment_embedding.weight"] = table - table[0]
-    return weights
+    if task.exports_as != "classifier":
+        return to_theirs(weights, FAMILIES[kind])
+    body = {name: w for name, w in weights.items() if not name.startswith(LANGUAGE_HEAD)}
+    own, names = task.state_dict(), label_head_names(FAMILIES[kind])
+    return to_theirs(body, FAMILIES[kind]) | {names[name]: own[name].cpu() for name in names}
 
 
 def _templates(tasks: list[Task], job: str) -> tuple[Template, Template] | None:
@@ -173,12 +183,13 @@ def _templates(tasks: list[Task], job: str) -> tuple[Template, Template] | None:
     if job == "causal":
         is_theirs = frame and not frame.closing and opening == list(frame.opening)
         return None if is_theirs else ([*opening, "A"], [*opening, "A", *opening, "B"])
-    if frame and (frame.closing or not reads_pairs):
+    if frame and ((frame.opening and frame.closing) or (job == "masked" and not reads_pairs)):
         return None
-    before, between = task.frame.opening, task.frame.between or [eos]
-    around = (before, [eos]) if task.reads_pairs else (before, ()) if frame else (opening, opening)
-    single: Template = [*around[0], "A", *around[1]]
-    return single, [*before, "A", *between, "B", eos] if reads_pairs else [*single, "B", *opening]
+    before, after = task.around_sentence()
+    if reads_pairs:
+        return [*before, "A", *after], [*task.frame.opening, "A", *task.between, "B", eos]
+    between = task.between if job == "classifier" else after
+    return [*before, "A", *after], [*before, "A", *between, "B", *after]
 
 
 def _tokenizer_config(network: Network, tasks: list[Task], kind: str, size: int) -> dict[str, Any]:

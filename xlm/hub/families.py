@@ -8,7 +8,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Family:
     architecture: str
-    classes: dict[str, str]  # by what they do: causal or masked
+    classes: dict[str, str]  # by what they do: causal, masked or classifier
     base: str  # what the names of the weights below the head start with
     modules: dict[str, str]  # below the head; {} is a layer's number
     head: dict[str, str]
@@ -16,6 +16,8 @@ class Family:
     defaults: dict[str, Any]  # for keys that config.json leaves out
     # Keys that would change the arithmetic, with the values that do not. The first is exported.
     required: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    label_head: dict[str, str] = field(default_factory=dict)  # the Classifier's own modules
+    pooling: dict[str, Any] = field(default_factory=dict)  # keys that make it pool as ours does
 
 
 def _block(theirs: str, **modules: str) -> dict[str, str]:
@@ -86,7 +88,11 @@ _GPT2 = Family(
 
 _BERT = Family(
     "bert",
-    {"masked": "BertForMaskedLM", "causal": "BertLMHeadModel"},
+    {
+        "masked": "BertForMaskedLM",
+        "causal": "BertLMHeadModel",
+        "classifier": "BertForSequenceClassification",
+    },
     "bert.",
     {
         "embedding": "embeddings.word_embeddings",
@@ -116,11 +122,16 @@ _BERT = Family(
     | {"norm_eps": "layer_norm_eps", "dropout": "hidden_dropout_prob"},
     {"tie_word_embeddings": True, "layer_norm_eps": 1e-12, "hidden_dropout_prob": 0.1},
     {"hidden_act": ("gelu",), "position_embedding_type": ("absolute",)},
+    {"dense": "bert.pooler.dense", "output": "classifier"},
 )
 
 _XLM = Family(
     "xlm",
-    {"masked": "XLMWithLMHeadModel", "causal": "XLMWithLMHeadModel"},
+    {
+        "masked": "XLMWithLMHeadModel",
+        "causal": "XLMWithLMHeadModel",
+        "classifier": "XLMForSequenceClassification",
+    },
     "transformer.",
     {
         "embedding": "embeddings",
@@ -145,6 +156,8 @@ _XLM = Family(
     | {"positions": "max_position_embeddings", "norm_eps": "layer_norm_eps"},
     {"tie_word_embeddings": True, "layer_norm_eps": 1e-12, "dropout": 0.1},
     {"gelu_activation": (True,), "asm": (False,)},
+    {"output": "sequence_summary.summary"},
+    {"summary_type": "first", "summary_activation": None},
 )
 
 
@@ -156,7 +169,13 @@ def _roberta(name: str) -> Family:
         "output_bias": "lm_head.bias",
     }
     classes = {"masked": f"{name}ForMaskedLM", "causal": f"{name}ForCausalLM"}
-    return dataclasses.replace(_BERT, classes=classes, base="roberta.", head=head)
+    return dataclasses.replace(
+        _BERT,
+        classes=classes | {"classifier": f"{name}ForSequenceClassification"},
+        base="roberta.",
+        head=head,
+        label_head={"dense": "classifier.dense", "output": "classifier.out_proj"},
+    )
 
 
 # By config.json's model_type.
@@ -173,6 +192,14 @@ FAMILIES = {
         classes={"causal": "Qwen2ForCausalLM"},
         required=_LLAMA.required | {"use_sliding_window": (False,)},
     ),
-    "eurobert": dataclasses.replace(_LLAMA, classes={"masked": "EuroBertForMaskedLM"}),
+    "eurobert": dataclasses.replace(
+        _LLAMA,
+        classes={
+            "masked": "EuroBertForMaskedLM",
+            "classifier": "EuroBertForSequenceClassification",
+        },
+        label_head={"dense": "dense", "output": "classifier"},
+        pooling={"classifier_pooling": "mean"},
+    ),
     "xlm": _XLM,
 }

@@ -16,7 +16,7 @@ from xlm.extras import require
 from xlm.hub.configs import Unsupported, read_config
 from xlm.hub.families import FAMILIES, Family
 from xlm.hub.repository import Repository
-from xlm.hub.weights import their_name, to_ours
+from xlm.hub.weights import label_head_names, their_name, to_ours
 from xlm.nn.config import TransformerConfig
 from xlm.nn.rows import resized
 from xlm.nn.transformer import VOCABULARY_WEIGHTS, Transformer
@@ -55,7 +55,10 @@ def import_model(repository: Repository) -> Checkpoint:
     if config.tied_embed and _has_own_head(theirs, FAMILIES[given["model_type"]]):
         config = dataclasses.replace(config, tied_embed=False)  # as transformers does
         options = dataclasses.replace(options, tied_embed=False)
-    weights = _weights(repository, theirs, config, tokenizer)
+    labels, head = _label_head(theirs, given)
+    weights = _weights(repository, theirs, config, tokenizer, expects_head=not labels) | head
+    if labels:
+        options = dataclasses.replace(options, task="classify", labels=labels)
     languages = Languages()
     if options.lang_embed:
         by_id = {i: name for name, i in given.get("lang2id", {}).items()}
@@ -103,6 +106,29 @@ def _options(config: TransformerConfig, given: dict[str, Any]) -> TrainOptions:
     )
 
 
+def _label_head(
+    theirs: dict[str, Tensor], given: dict[str, Any]
+) -> tuple[tuple[str, ...], dict[str, Tensor]]:
+    """A classifier's labels and own weights, if it picks one label in the way that ours does."""
+    family = FAMILIES[given["model_type"]]
+    names = label_head_names(family)
+    if not names or given.get("architectures") != [family.classes["classifier"]]:
+        return (), {}
+    head = {f"tasks.classify.{ours}": theirs[key] for ours, key in names.items() if key in theirs}
+    count, written = len(head.get("tasks.classify.output.bias", ())), given.get("id2label")
+    named = written if isinstance(written, dict) else {}
+    labels = tuple(str(named.get(str(i)) or f"LABEL_{i}") for i in range(count))
+    if (
+        len(head) < len(names)
+        or len({*labels}) < max(2, count)
+        or given.get("problem_type") not in (None, "single_label_classification")
+        or any(given.get(key) != value for key, value in family.pooling.items())
+    ):
+        log.warning("Its head for labels is not of a kind that xlm has, and is left out.")
+        return (), {}
+    return labels, head
+
+
 def _has_own_head(theirs: dict[str, Tensor], family: Family) -> bool:
     tables = to_ours(theirs, ["embedding.weight", "head.weight"], family)
     return len(tables) == 2 and not torch.equal(*tables.values())
@@ -113,6 +139,7 @@ def _weights(
     theirs: dict[str, Tensor],
     config: TransformerConfig,
     tokenizer: Tokenizer,
+    expects_head: bool,
 ) -> dict[str, Tensor]:
     family, types = FAMILIES[repository.config["model_type"]], len(tokenizer.splitter.tokens)
     if types > config.vocab_size:
@@ -123,13 +150,16 @@ def _weights(
     with torch.device("meta"):
         shapes = {n: w.shape for n, w in Transformer(config, blank=True).state_dict().items()}
     weights = to_ours(theirs, list(shapes), family)
-    if config.switches.head == "dense" and "before_head.0.weight" not in weights:
+    is_bare = config.switches.head == "dense" and "before_head.0.weight" not in weights
+    if is_bare and expects_head:
         log.warning(
             "%s was saved without its language-model head. It needs training before it can "
             "predict a token.",
             repository.name,
         )
-        weights = _new_head(config) | weights
+    if (is_bare or not expects_head) and "embedding.weight" in weights:
+        new = _new_head(config) | {"head.weight": weights["embedding.weight"]}
+        weights = {name: new[name] for name in new.keys() & shapes} | weights
     for name, shape in shapes.items():
         if name not in weights or weights[name].shape != shape:
             fault = "is not of the size in config.json" if name in weights else "is missing"

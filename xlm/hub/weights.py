@@ -23,6 +23,12 @@ def their_name(name: str, family: Family) -> str:
     return f"{family.base}{theirs}.{kind}"
 
 
+def label_head_names(family: Family) -> dict[str, str]:
+    """Their names for the Classifier's own weights."""
+    kinds = ("weight", "bias")
+    return {f"{a}.{kind}": f"{b}.{kind}" for a, b in family.label_head.items() for kind in kinds}
+
+
 def _is_transposed(name: str, weight: Tensor, family: Family) -> bool:
     return family.architecture == "gpt2" and name.startswith("blocks.") and weight.dim() == 2
 

@@ -1,6 +1,5 @@
 """Inspecting a corpus in one pass and in bounded memory, for `xlm check` and for `xlm train`."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +36,7 @@ class Inspection:
         sides = range(len(source.languages))
         new = [side for side in sides if (part, source.text_key(side)) not in self._texts_read]
         self._texts_read.update((part, source.text_key(side)) for side in sides)
-        groups = [(side,) for side in new] + list(itertools.combinations(sides, 2))
+        groups: list[tuple[int, ...]] = [*zip(new), *source.parallel_sides]
         consumers = {group: self._consumers(source, part, group) for group in groups}
         try:
             for block in read_source(source, findings):

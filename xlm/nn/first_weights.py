@@ -3,6 +3,9 @@
 From random weights, a masked model idles at the unigram loss until attention finds a token's
 neighbours. The default block starts out looking at them. All embeddings share one direction, which
 queries and keys read as a bias; its rotary phases make a head's scores peak at a fixed offset.
+
+A head that starts so is slow to look further, and TLM needs heads that search the other sentence.
+With `far_heads`, half of those above the first block are left to chance.
 """
 
 import math
@@ -20,7 +23,7 @@ _PEAK_SCORE = 24
 
 
 @torch.no_grad()
-def set_first_weights(transformer: "Transformer") -> None:
+def set_first_weights(transformer: "Transformer", far_heads: bool) -> None:
     config = transformer.config
     for layer in transformer.modules():
         if isinstance(layer, nn.Embedding):
@@ -28,10 +31,10 @@ def set_first_weights(transformer: "Transformer") -> None:
         elif isinstance(layer, nn.Linear):
             nn.Linear.reset_parameters(layer)
     if config.is_fused:
-        _start_at_neighbours(transformer)
+        _start_at_neighbours(transformer, far_heads)
 
 
-def _start_at_neighbours(transformer: "Transformer") -> None:
+def _start_at_neighbours(transformer: "Transformer", far_heads: bool) -> None:
     config = transformer.config
     transformer.embedding.weight += config.embed_std  # the shared direction: all ones
     # With equal signs, a tied head would begin by predicting each token to be its own input.
@@ -39,9 +42,10 @@ def _start_at_neighbours(transformer: "Transformer") -> None:
 
     speeds = transformer.speeds[0]  # [1, head_dim / 2]
     offsets = torch.tensor(_OFFSETS).repeat(config.heads)[: config.heads, None]
-    for block in transformer.layers:
-        block.attention.query.weight += _bias(speeds, offsets, config.embed_dim)
-        block.attention.key.weight += _bias(speeds, 0 * offsets, config.embed_dim)
+    for layer, block in enumerate(transformer.layers):
+        near = config.head_dim * (config.heads // 2 if far_heads and layer else config.heads)
+        block.attention.query.weight[:near] += _bias(speeds, offsets, config.embed_dim)[:near]
+        block.attention.key.weight[:near] += _bias(speeds, 0 * offsets, config.embed_dim)[:near]
         # Each block starts as the identity, so depth does not slow the first updates.
         block.attention.output.weight.zero_()
         block.feed_forward.down.weight.zero_()

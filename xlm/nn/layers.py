@@ -35,6 +35,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return result if bias is None else result.add_(bias)
 
 
+def mean_where(states: Tensor, chosen: Tensor) -> Tensor:
+    """The mean of each row's `chosen` [rows, time] states [rows, time, dim]."""
+    return (states * chosen[..., None]).sum(1) / chosen.sum(1, keepdim=True).clamp(min=1)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()

@@ -4,7 +4,9 @@ Logits for a whole batch are the largest tensor of a training step. Here a chunk
 into their own gradient in place, and none are kept for the backward pass.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,10 +24,15 @@ class Loss:
     total: Tensor
     count: int
     reported: Tensor | None = None  # the sum to log, if not `total` (as with label smoothing)
+    counts: Mapping[str, Tensor] = field(default_factory=dict)  # added up for `Task.scores`
 
     @property
     def logged(self) -> Tensor:
         return (self.total if self.reported is None else self.reported).detach()
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))
 
 
 def output_loss(
@@ -36,20 +43,28 @@ def output_loss(
     bias: Tensor | None = None,
 ) -> Loss:
     """Cross-entropy of `hidden @ weight.T` ([n, dim], [vocab, dim]) against `targets` ([n])."""
+    counts = {}
     if torch.is_grad_enabled():
         plain = _ChunkedLoss.apply(hidden, weight, bias, targets)  # type: ignore[no-untyped-call]
     else:
-        plain = weight.new_zeros(())
+        plain, counts["correct"] = weight.new_zeros(()), targets.new_zeros(())
         for rows in _chunks(hidden, weight):
             logits = F.linear(hidden[rows], weight, bias)
             plain += F.cross_entropy(logits, targets[rows], reduction="sum")
+            counts["correct"] += _are_likeliest(logits, targets[rows]).sum()
     if not smoothing:
-        return Loss(plain, len(targets))
+        return Loss(plain, len(targets), counts=counts)
     # A uniform target costs as much more as the target's logit lies above the mean one.
     above = (hidden * (F.embedding(targets, weight) - weight.mean(0))).sum()
     if bias is not None:
         above = above + (bias.gather(0, targets) - bias.mean()).sum()
-    return Loss(plain + smoothing * above, len(targets), plain)
+    return Loss(plain + smoothing * above, len(targets), plain, counts)
+
+
+def _are_likeliest(logits: Tensor, targets: Tensor) -> Tensor:
+    if logits.is_cpu and logits.dtype == torch.float32:  # where argmax is slow, and ties are rare
+        return logits.gather(1, targets[:, None])[:, 0] == logits.amax(1)
+    return logits.argmax(1) == targets
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:

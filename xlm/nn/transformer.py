@@ -4,6 +4,7 @@ The default block is Llama's: RMSNorm before each sub-layer and at the end, half
 positions, SwiGLU, no biases. Anything added to it would stop its weights from loading elsewhere.
 """
 
+from collections.abc import Iterator
 from typing import cast
 
 import torch
@@ -20,10 +21,14 @@ from xlm.nn.rotary import speeds_of
 
 # The weights that have a row for each token.
 VOCABULARY_WEIGHTS = ("embedding.weight", "head.weight", "output_bias")
+# What the names of those start with that only predicting a token needs.
+LANGUAGE_HEAD = ("before_head.", "head.", "output_bias")
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: TransformerConfig, *, blank: bool = False) -> None:
+    def __init__(
+        self, config: TransformerConfig, *, blank: bool = False, far_heads: bool = False
+    ) -> None:
         """A `blank` one is about to be loaded, and takes no time to draw first weights."""
         super().__init__()
         self.config, switches, width = config, config.switches, config.embed_dim
@@ -41,7 +46,7 @@ class Transformer(nn.Module):
         is_plain = switches.head == "plain"
         self.output_bias = None if is_plain else nn.Parameter(torch.zeros(config.vocab_size))
         if not blank:
-            set_first_weights(self)
+            set_first_weights(self, far_heads)
 
     @property
     def output_weight(self) -> Tensor:
@@ -89,6 +94,7 @@ class Transformer(nn.Module):
         prefix: Tensor | None = None,
         positions: Tensor | None = None,
         segments: Tensor | None = None,
+        parts: Tensor | None = None,
         select: Tensor | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
@@ -96,15 +102,13 @@ class Transformer(nn.Module):
 
         A token sees the tokens up to itself, and the first `prefix` [batch] tokens of its row.
         So no prefix is causal, a row's length is bidirectional, and a source's length is a
-        prefix LM; and no row is ever left with nothing to see.
+        prefix LM; and no row is ever left with nothing to see. With `parts` [batch, time], it
+        sees only those of them that are in its own part, so texts can share a row.
 
         With `select` [batch, time], only the states where it is true come back, as [n, dim],
         and the last block skips the others once it has attended.
         """
-        if positions is None:
-            positions = torch.arange(tokens.size(1), device=self.device)[None]
-        x = dropout(self.embed(tokens, positions, segments), self.training * self.config.dropout)
-        context = self._context(tokens.size(1), prefix, positions, cache)
+        x, context = self._begin(tokens, prefix, positions, segments, parts, cache)
         chosen = None if select is None else select.flatten().nonzero()[:, 0].to(self.device)
         for layer, block in enumerate(self.blocks, start=1):
             inputs = (x, context, chosen if layer == len(self.blocks) else None)
@@ -114,15 +118,39 @@ class Transformer(nn.Module):
                 x = block(*inputs)
         return x if self.config.switches.post_norm else self.norm(x)
 
-    def _context(
-        self, time: int, prefix: Tensor | None, positions: Tensor, cache: KVCache | None
-    ) -> Context:
+    def states(
+        self, tokens: Tensor, *, prefix: Tensor | None = None, segments: Tensor | None = None
+    ) -> Iterator[Tensor]:
+        """The embeddings, then each block's output as it is asked for. The last is `forward`'s."""
+        x, context = self._begin(tokens, prefix, None, segments, None, None)
+        for block in self.blocks:
+            yield x
+            x = block(x, context)
+        yield x if self.config.switches.post_norm else self.norm(x)
+
+    def _begin(
+        self,
+        tokens: Tensor,
+        prefix: Tensor | None,
+        positions: Tensor | None,
+        segments: Tensor | None,
+        parts: Tensor | None,
+        cache: KVCache | None,
+    ) -> tuple[Tensor, Context]:
+        time = tokens.size(1)
+        steps = torch.arange(time, device=self.device)
+        positions = steps[None] if positions is None else positions
+        x = dropout(self.embed(tokens, positions, segments), self.training * self.config.dropout)
         mask = None if cache is None else cache.advance(time)
-        if mask is None and prefix is not None and bool((prefix < time).any()):
-            steps = torch.arange(time, device=self.device)
-            in_prefix = steps < prefix.to(self.device)[:, None, None, None]
-            mask = torch.where(in_prefix | (steps <= steps[:, None]), 0.0, -torch.inf)
+        is_mixed = prefix is not None and bool((prefix < time).any())
+        if mask is None and (is_mixed or parts is not None):
+            seen = steps <= steps[:, None]
+            if prefix is not None:
+                seen = seen | (steps < prefix.to(self.device)[:, None, None, None])
+            if parts is not None:
+                seen = seen & (parts[:, None, :, None] == parts[:, None, None, :])
+            mask = torch.where(seen, 0.0, -torch.inf)
         if mask is not None:  # a CPU misreads a float32 mask beside float64 queries
             mask = mask.to(self.embedding.weight.dtype)
         turns = self.turns(positions) if self.config.switches.positions == "rotary" else None
-        return Context(turns, mask, mask is None and prefix is None, cache)
+        return x, Context(turns, mask, mask is None and prefix is None, cache)

@@ -8,6 +8,7 @@ from xlm.config.fields import did_you_mean
 from xlm.errors import OptionError
 from xlm.tasks.base import Task
 from xlm.tasks.causal import CausalLM
+from xlm.tasks.classify import Classifier
 from xlm.tasks.masked import MaskedLM
 from xlm.tasks.translation import TranslationLM
 
@@ -15,12 +16,13 @@ BUILT_IN: dict[str, type[Task]] = {
     "causal": CausalLM,
     "masked": MaskedLM,
     "translation": TranslationLM,
+    "classify": Classifier,
 }
 _PAPERS_NAMES = {"clm": "causal", "mlm": "masked", "tlm": "translation", "mt": "translation"}
 
 
 def get_model(task: str) -> type[Task]:
-    """The class of a task: `causal`, `masked`, `translation` or `my_module:MyTask`."""
+    """The class of a task: `causal`, `masked`, `translation`, `classify` or `my_module:MyTask`."""
     if task in BUILT_IN:
         return BUILT_IN[task]
     module, _, name = task.partition(":")

@@ -2,28 +2,31 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import math
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from xlm.config import GenerateOptions, TrainOptions
+from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
 from xlm.data.corpus import Corpus
 from xlm.data.iterators import BPTTIterator, BucketIterator
 from xlm.data.language_names import UNDETERMINED
 from xlm.data.languages import Languages
 from xlm.data.sources import UNNAMED_PAIR
-from xlm.errors import OptionError
+from xlm.errors import OptionError, XLMWarning
 from xlm.nn.config import ARCHITECTURES, TransformerConfig
-from xlm.nn.loss import Loss
+from xlm.nn.loss import Loss, perplexity
 from xlm.nn.transformer import Transformer
-from xlm.tasks.batch import NO_TARGET, Batch, Feed, Output, Request
+from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.text.splitters import Frame
 from xlm.text.tokenizer import Tokenizer
 
 # Validation is batched and masked alike in every run, whatever the batch size and seed.
 _VALIDATION_TOKENS = 2048
+_LONGEST_EXAMPLE = 200  # characters
 _USUAL_POSITIONS = 512
 _MOST_CONTROLS = 4  # around and between the two sides of a pair
 
@@ -69,8 +72,11 @@ class Task(nn.Module):
     """
 
     reads_pairs: ClassVar[bool] = False
+    reads_labels: ClassVar[bool] = False
     overlap: ClassVar[int] = 0  # tokens of context that lead each window of a stream
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
+    answers_with: ClassVar[str] = "text"  # what a jsonl row calls its output
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for options that no flag or preset sets
     exports_as: ClassVar[str | None] = None  # the kind of transformers class that does its job
 
     def __init__(
@@ -91,7 +97,8 @@ class Task(nn.Module):
         self.languages = languages
         self.tokenizer = tokenizer.with_controls(self.control_tokens(self.options, languages.pairs))
         self.transformer = transformer or Transformer(
-            transformer_config(self.options, len(self.tokenizer), len(languages.names))
+            transformer_config(self.options, len(self.tokenizer), len(languages.names)),
+            far_heads=self.needs_far_heads(self.options),
         )
         self._check_length()
 
@@ -105,6 +112,18 @@ class Task(nn.Module):
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
         """Tokens to add to the vocabulary, given the corpus's language pairs."""
         return []
+
+    @classmethod
+    def needs_far_heads(cls, options: TrainOptions) -> bool:
+        """Whether some heads of a new model should not start out at a token's neighbours."""
+        return False
+
+    @classmethod
+    def options_from_data(
+        cls, options: TrainOptions, train: Corpus, init: TrainOptions | None
+    ) -> dict[str, Any]:
+        """Options that the data decides. `init` are those of the model that the run starts from."""
+        return {}
 
     def longest_input(self) -> tuple[int, str]:
         """The most tokens that a row of a batch can have, and the flags that decide it."""
@@ -134,9 +153,9 @@ class Task(nn.Module):
         batching = self.batching()
         feeds = []
         for language in corpus.languages:
+            windows: BucketIterator | BPTTIterator
             if self.options.lines == "records":
-                records = corpus.records(language, length)
-                feeds.append(Feed((language,), BucketIterator(records, **batching)))
+                windows = BucketIterator(corpus.records(language, length), **batching)
             else:
                 rows = batching["batch_size"] or max(1, batching["batch_tokens"] // length)
                 windows = BPTTIterator(
@@ -148,7 +167,8 @@ class Task(nn.Module):
                     seed=batching["seed"],
                     shuffle=batching["shuffle"],
                 )
-                feeds.append(Feed((language,), windows))
+            size = corpus.bytes_per_token(language)
+            feeds.append(Feed((language,), windows, bytes_per_token=size))
         return feeds
 
     def batching(self) -> dict[str, Any]:
@@ -177,15 +197,36 @@ class Task(nn.Module):
         hidden = self.hidden(batch, wanted)
         return {batch.name: self.transformer.loss(hidden, targets, batch.label_smoothing)}
 
+    def scores(
+        self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
+    ) -> dict[str, float]:
+        """By metric, from an objective's mean `loss` on a feed and the sums of `Loss.counts`."""
+        if "correct" not in counts:  # which only the loss over the vocabulary counts
+            return {}
+        scores = {"perplexity": perplexity(loss), "accuracy": int(counts["correct"]) / targets}
+        if feed.bytes_per_token:
+            scores["bits_per_byte"] = loss / math.log(2) / feed.bytes_per_token
+        return scores
+
+    def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
+        """A prompt from one padded row of a feed."""
+        return None
+
+    def line_in(self, window: list[int]) -> str:
+        """The longest of the lines that start within a window of text."""
+        first, *rest = self.tokenizer.decode(window).split("\n")
+        return (max(rest, key=len, default="").strip() or first.strip())[:_LONGEST_EXAMPLE]
+
     def hidden(self, batch: Batch, select: Tensor | None = None) -> Tensor:
         """The last layer's states: [rows, time, dim], or [n, dim] where `select` is true."""
-        tokens, positions, segments = (
+        tokens, positions, segments, parts = (
             tensor if tensor is None else tensor.to(self.transformer.device, non_blocking=True)
-            for tensor in (batch.tokens, batch.positions, batch.segments)
+            for tensor in (batch.tokens, batch.positions, batch.segments, batch.parts)
         )
         states: Tensor = self.transformer(
-            tokens, prefix=batch.prefix, positions=positions, segments=segments, select=select
-        )
+            tokens, prefix=batch.prefix, positions=positions, segments=segments, parts=parts,
+            select=select,
+        )  # fmt: skip
         return states
 
     def segments(self, tokens: Tensor, language: str) -> Tensor | None:
@@ -264,7 +305,28 @@ class Task(nn.Module):
         newline = self.tokenizer.encode("\n", continued=True) if self.verbatim else []
         return newline or [self.tokenizer.eos_id]
 
-    def language_of(self, ids: Sequence[int], options: GenerateOptions) -> str:
+    def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
+        """What stands before and after a text that is read alone."""
+        if self.tokenizer.splitter.frame:
+            return self.frame.opening, self.frame.closing
+        return self.opening(), self.opening()
+
+    @property
+    def between(self) -> Sequence[int]:
+        """What parts two texts."""
+        return self.frame.between or [self.tokenizer.eos_id]
+
+    def input_language(self, ids: Sequence[int], options: GenerateOptions | EmbedOptions) -> str:
+        """For reading alone. Without language embeddings, any language will do, also a new one."""
+        if not self.options.lang_embed:
+            return self.languages.names[0]
+        counts = self.languages.counts
+        if not options.lang and (counts is None or not counts.any(1).all()):
+            message = "only languages of this model's last training text are guessed; see --lang"
+            warnings.warn(message, XLMWarning, stacklevel=1)
+        return self.language_of(ids, options)
+
+    def language_of(self, ids: Sequence[int], options: GenerateOptions | EmbedOptions) -> str:
         if options.lang:
             return self.languages.find(options.lang, "--lang")
         return self.languages.guess(ids)

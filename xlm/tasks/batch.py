@@ -23,10 +23,12 @@ class Batch:
     positions: Tensor | None = None
     segments: Tensor | None = None
     label_smoothing: float = 0.0
+    parts: Tensor | None = None  # [rows, time]; a token sees only its own part
+    divisible: bool = True  # false if the loss compares rows
 
     def split(self, rows: int | None) -> list[Self]:
         """Micro-batches of at most `rows` rows."""
-        if rows is None or rows >= len(self.tokens):
+        if rows is None or rows >= len(self.tokens) or not self.divisible:
             return [self]
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         parts: list[dict[str, Any]] = [
@@ -44,6 +46,7 @@ class Feed:
     batches: Batches[Tensor] | Batches[tuple[Tensor, ...]]
     summary: str = ""  # for the run's header
     dropped: Counter[str] = field(default_factory=Counter)
+    bytes_per_token: float | None = None
 
     @property
     def name(self) -> str:
@@ -64,3 +67,13 @@ class Request:
 class Output:
     text: str
     details: dict[str, Any] = field(default_factory=dict)  # the rest of a jsonl row
+    kind: str = "text"  # what that row calls `text`
+
+
+@dataclass(frozen=True)
+class Example:
+    """A prompt made of validation text, to show how a run is doing."""
+
+    prompt: str
+    expected: str
+    to: str | None = None

@@ -13,7 +13,7 @@ from xlm.errors import OptionError, XLMWarning
 from xlm.inference.decoder import Prompt
 from xlm.inference.writing import plan_search, write
 from xlm.tasks.base import Task
-from xlm.tasks.batch import NO_TARGET, Batch, Output, Request
+from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request
 from xlm.text.splitters import Characters
 from xlm.text.tokenizer import MASK
 
@@ -48,6 +48,14 @@ class CausalLM(Task):
         targets = following.masked_fill(following == self.tokenizer.pad_id, NO_TARGET)
         segments = self.segments(tokens, language)
         return Batch(f"causal/{language}", tokens, targets, segments=segments)
+
+    def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
+        return self.opening(), ()
+
+    def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
+        line = self.line_in(sides[0])
+        start = line[: min(30, len(line) // 2)]
+        return Example(start.rpartition(" ")[0] or start, line)
 
     @classmethod
     def job(cls, prompt: str, options: GenerateOptions) -> str | None:

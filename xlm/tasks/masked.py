@@ -13,7 +13,7 @@ from xlm.errors import OptionError
 from xlm.inference.decoder import Prompt
 from xlm.inference.filling import Ranking, encode_masked, fill_text, rank_masks
 from xlm.tasks.base import Task
-from xlm.tasks.batch import NO_TARGET, Batch, Output, Request
+from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request
 from xlm.tasks.masking import VALIDATION_RATE, Masker
 from xlm.text.tokenizer import MASK
 
@@ -37,6 +37,10 @@ class MaskingTask(Task):
                 "or use --task causal."
             )
 
+    @property
+    def learns_masks(self) -> bool:
+        return True
+
     @cached_property
     def _masker(self) -> Masker:
         return Masker(self.tokenizer)
@@ -54,6 +58,15 @@ class MaskingTask(Task):
         if self.training:
             return self._masker(tokens, self.options.mask_rate, rng, self._mask_weights)
         return self._masker(tokens, VALIDATION_RATE, rng)
+
+    def with_a_mask(self, text: str) -> str:
+        """For its longest word that is one token, or else for a character."""
+        words = text.replace("\t", " ").split(" ")
+        whole = [i for i, word in enumerate(words) if len(self.tokenizer.encode(word)) == 1]
+        if not whole:
+            return text[: len(text) // 2] + MASK + text[len(text) // 2 + 1 :]
+        words[max(whole, key=lambda i: len(words[i]))] = MASK
+        return " ".join(words)
 
     def filled(
         self, texts: Sequence[str], prompts: Sequence[Sequence[Prompt]], options: GenerateOptions
@@ -97,6 +110,10 @@ class MaskedLM(MaskingTask):
     def _batch(self, tokens: Tensor, targets: Tensor, language: str) -> Batch:
         segments = self.segments(tokens, language)
         return Batch(f"masked/{language}", tokens, targets, self.prefix(tokens), segments=segments)
+
+    def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
+        line = self.line_in(sides[0])
+        return Example(self.with_a_mask(line), line)
 
     @classmethod
     def job(cls, prompt: str, options: GenerateOptions) -> str | None:

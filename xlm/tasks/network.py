@@ -27,11 +27,13 @@ class Network(nn.Module):
         super().__init__()
         self.options, self.tokenizer, self.languages = options, tokenizer, languages
         self.imported = imported
-        self.transformer = Transformer(config, blank=blank)
+        classes = task_classes(options.task)
+        far_heads = any(task.needs_far_heads(options) for task in classes.values())
+        self.transformer = Transformer(config, blank=blank, far_heads=far_heads)
         self.transformer.checkpoint_activations = options.checkpoint_activations
         self.by_name = {
             name: task(tokenizer, options, languages=languages, transformer=self.transformer)
-            for name, task in task_classes(options.task).items()
+            for name, task in classes.items()
         }
         self.tasks = nn.ModuleDict({n.replace(".", "_"): task for n, task in self.by_name.items()})
 

@@ -20,7 +20,10 @@ from xlm.errors import DataError, OptionError, XLMWarning
 from xlm.inference.decoder import Prompt
 from xlm.inference.filling import encode_masked
 from xlm.inference.writing import plan_search, write
-from xlm.tasks.batch import NO_TARGET, Batch, Feed, Output, Request
+from xlm.nn.loss import Loss
+from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
+from xlm.tasks.contrastive import CONTRASTED_SHARE, contrastive_batches, contrastive_loss
+from xlm.tasks.layout import lay_out
 from xlm.tasks.masked import MaskingTask, split_pair
 from xlm.text.splitters import language_tag
 from xlm.text.tokenizer import MASK
@@ -56,6 +59,10 @@ class TranslationLM(MaskingTask):
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[Direction]) -> list[str]:
         return sorted({language_tag(target) for _, target in directions_of(options, pairs)})
 
+    @classmethod
+    def needs_far_heads(cls, options: TrainOptions) -> bool:
+        return options.translate_share < 1
+
     @property
     def directions(self) -> list[Direction]:
         return directions_of(self.options, self.languages.pairs)
@@ -68,9 +75,14 @@ class TranslationLM(MaskingTask):
         share, arrows = self.options.translate_share, map("-".join, self.directions)
         translating = f"{share:.0%} of batches translate ({', '.join(arrows)})"
         masking = f"{1 - share:.0%} are TLM, predicting {self.options.mask_rate:.0%} of tokens"
-        if share in (0, 1):
-            return translating if share else "pure TLM"
-        return f"{translating}; {masking}"
+        parts = [translating, masking] if 0 < share < 1 else [translating if share else "pure TLM"]
+        if self.options.contrastive_weight:
+            parts.append(f"{CONTRASTED_SHARE:.0%} also have a contrastive term")
+        return "; ".join(parts)
+
+    @property
+    def learns_masks(self) -> bool:
+        return self.options.translate_share < 1
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
         options = self.options
@@ -116,41 +128,38 @@ class TranslationLM(MaskingTask):
             tokens, targets = self.mask(joined.tokens, rng)
             name = f"tlm/{'-'.join(languages)}"
             batches.append(dataclasses.replace(joined, name=name, tokens=tokens, targets=targets))
+        if self.training and self.options.contrastive_weight:
+            batches += contrastive_batches(self, sides, languages, rng)
         return batches
 
     def _join(self, first: Tensor, second: Tensor, languages: Sequence[str], tagged: bool) -> Batch:
         """`first <eos> second <eos>`, or with the second's tag between; the targets are unset."""
-        tokenizer, pad_id, (origin, target) = self.tokenizer, self.tokenizer.pad_id, languages
-        between = [tokenizer.controls[language_tag(target)]] if tagged else self._between
-        before, middle, after = (
-            torch.tensor(ids, dtype=torch.long).expand(len(first), -1)
-            for ids in (self.frame.opening, between, [tokenizer.eos_id])
-        )
-        leading = torch.cat([before, first, middle], 1)
-        whole = torch.cat([leading, second, after], 1)
-        ends, lengths = ((ids != pad_id).sum(1, keepdim=True) for ids in (leading, whole))
-        steps = torch.arange(int(lengths.max())).expand(len(first), -1)
-        tokens = torch.full(steps.shape, pad_id)
-        tokens[steps < lengths] = whole[whole != pad_id]
-        restart = ends - 1 if tagged else ends  # [rows, 1]
-        positions = segments = None
-        if self.options.lang_embed:
-            # Without embeddings to tell the sides apart, equal positions would be confused.
-            positions = torch.where(steps < restart, steps, steps - restart)
-            segments = torch.where(steps < restart, self.segment(origin), self.segment(target))
-        elif self.transformer.config.segments > 1:  # BERT's token types
-            segments = (steps >= restart).long()
-        if 0 < self.transformer.config.positions < tokens.size(1):
-            raise DataError(f"a pair of {tokens.size(1):,} tokens is too long for this model.")
-        return Batch("", tokens, tokens, (ends if tagged else lengths)[:, 0], positions, segments)
-
-    @property
-    def _between(self) -> Sequence[int]:
-        return self.frame.between or [self.tokenizer.eos_id]
+        opening, eos = self.frame.opening, [self.tokenizer.eos_id]
+        if not tagged:
+            return lay_out(self, [[opening, first, self.between], [second, eos]], languages)
+        tag = [self.tokenizer.controls[language_tag(languages[1])]]
+        joined = lay_out(self, [[opening, first], [tag, second, eos]], languages)
+        prefix = len(opening) + (first != self.tokenizer.pad_id).sum(1) + 1
+        return dataclasses.replace(joined, prefix=prefix)
 
     @property
     def _controls_in_row(self) -> int:
-        return len(self.frame.opening) + len(self._between) + 1
+        return len(self.frame.opening) + len(self.between) + 1
+
+    def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
+        return self.frame.opening, [self.tokenizer.eos_id]
+
+    def losses(self, batch: Batch) -> dict[str, Loss]:
+        if batch.parts is None:
+            return super().losses(batch)
+        return {batch.name: contrastive_loss(self, batch, self.options.contrastive_weight)}
+
+    def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
+        texts = dict(zip(languages, map(self.tokenizer.decode, sides), strict=True))
+        for origin, target in self._directions_in(languages):
+            return Example(texts[origin], texts[target], target)
+        first, second = (text.replace("\t", " ") for text in texts.values())
+        return Example(f"{self.with_a_mask(first)}\t{second}", f"{first}\t{second}")
 
     def _translating(self, source: Tensor, target: Tensor, direction: Direction) -> Batch:
         joined = self._join(source, target, direction, tagged=True)
@@ -174,8 +183,7 @@ class TranslationLM(MaskingTask):
         return TRANSLATE
 
     def trained_for(self, job: str) -> bool:
-        share = self.options.translate_share
-        return share > 0 if job == TRANSLATE else share < 1
+        return self.options.translate_share > 0 if job == TRANSLATE else self.learns_masks
 
     def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
         for side in (job == FILL_PAIR and split_pair(prompt)) or [prompt]:

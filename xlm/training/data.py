@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Data:
+    options: TrainOptions  # with those that the data decides
     tokenizer: Tokenizer
     languages: Languages
     train: Corpus
@@ -63,10 +64,14 @@ def pin_paths(options: TrainOptions) -> TrainOptions:
 def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
     """The training and the validation sources."""
     reading = ReadOptions(options.lines, options.columns, options.encoding)
-    pairs = any(task.reads_pairs for task in task_classes(options.task).values())
-    specs = options.train or _sample(Cache(options.cache_dir))
-    train = find_sources(specs, reading, pairs=pairs)
-    valid = [named_alike(each, train) for each in find_sources(options.valid, reading, pairs=pairs)]
+    tasks = task_classes(options.task).values()
+    pairs, labels = any(t.reads_pairs for t in tasks), any(t.reads_labels for t in tasks)
+    # The sample has a labelled table for those tasks that read one, and pairs for the others.
+    kinds = dict.fromkeys(task.reads_labels for task in tasks)
+    specs = options.train or [s for kind in kinds for s in _sample(Cache(options.cache_dir), kind)]
+    train = find_sources(specs, reading, pairs=pairs, labels=labels)
+    valid = find_sources(options.valid, reading, pairs=pairs, labels=labels, scoring=True)
+    valid = [named_alike(source, [each.languages for each in train]) for source in valid]
     outputs = {(Path(options.savedir) / name).resolve() for name in OUTPUTS}
     for path in (path for source in train + valid for path in source.paths):
         if path.resolve() in outputs:
@@ -82,14 +87,14 @@ def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
     return train, valid
 
 
-def _sample(cache: Cache) -> list[str]:
-    files = sample_files()
+def _sample(cache: Cache, labelled: bool) -> list[str]:
+    files = sample_files(labelled)
 
     def build(folder: Path) -> None:
         for name, text in files.items():
             (folder / name).write_bytes(text.encode())
 
-    return sample_specs(cache.entry("sample", files, build))
+    return sample_specs(cache.entry("sample", files, build), labelled)
 
 
 def held_out(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> frozenset[str]:
@@ -103,8 +108,12 @@ def prepare_data(
     valid: Sequence[Source],
     tokenizer: Tokenizer | None = None,
     known_languages: Iterable[str] = (),
+    init: TrainOptions | None = None,
 ) -> Data:
-    """Without a `tokenizer`, one is learnt. `known_languages` keep their places."""
+    """Without a `tokenizer`, one is learnt. `known_languages` keep their places.
+
+    `init` are the options of the model that the run starts from.
+    """
     cache = Cache(options.cache_dir)
     digests = [source.digest for source in train]
     # This reads everything once, so a bad file fails before any slow work.
@@ -135,7 +144,8 @@ def prepare_data(
     corpus = Corpus([(each.source, each.sides) for each in encoded])
     validation = Corpus(
         [(each.source, each.sides) for each in given]
-        or [(each.source, each.held_out) for each in encoded]
+        or [(each.source, each.held_out) for each in encoded],
+        None if given else held,
     )
     if not corpus.languages:
         raise DataError("no text is left to train on beside the held-out slice. Give --valid.")
@@ -149,7 +159,10 @@ def prepare_data(
     counts = np.zeros((len(names), len(tokenizer)), np.int64)
     for language in corpus.languages:
         counts[names.index(language)] = corpus.counts(language)
+    for task in tasks:
+        options = dataclasses.replace(options, **task.options_from_data(options, corpus, init))
     return Data(
+        options,
         tokenizer,
         Languages(names, tuple(pairs), torch.from_numpy(counts)),
         corpus,

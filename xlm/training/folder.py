@@ -30,8 +30,9 @@ from xlm.training.metrics import METRICS, MetricsFile
 
 log = logging.getLogger(__name__)
 
-_FIELD, _VOCAB, _OPTIONS = "text.field", "vocab.txt", "options.toml"
-OUTPUTS = (_FIELD, _VOCAB, _OPTIONS, METRICS)
+_FIELD, _VOCAB, OPTIONS = "text.field", "vocab.txt", "options.toml"
+SAMPLES = "samples.json"
+OUTPUTS = (_FIELD, _VOCAB, OPTIONS, METRICS, SAMPLES)
 _WAY_OUT = "choose another --savedir"
 
 
@@ -84,11 +85,11 @@ class RunFolder:
         if resumed and not (self.path / BEST).exists():
             self._inherit_best(run_id, resumed)
         best = _summary(self.path / BEST)
-        self._best_score = (best.get("run") == run_id and best["score"]) or math.inf
+        self._best_score = best["score"] if best.get("run") == run_id else math.inf
 
         tokenizer, counts = network.tokenizer, network.languages.counts
         assert counts is not None
-        write_text(self.path / _OPTIONS, to_toml(network.options))
+        write_text(self.path / OPTIONS, to_toml(network.options))
         write_text(self.path / _VOCAB, "".join(f"{on_one_line(t)}\n" for t in tokenizer.tokens))
         with replacing(self.path / _FIELD) as file:
             file.write(dump_field(tokenizer, counts.sum(0).tolist()))

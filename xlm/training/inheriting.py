@@ -27,7 +27,8 @@ def inherit(init: Checkpoint, options: TrainOptions) -> tuple[Data, Network, int
     sources, notes = find_data(options), [f"weights and vocabulary start from {init.path}"]
     reshaped = _reshape(init.tokenizer, options, *sources, notes)
     known = init.languages.names if options.lang_embed else ()  # they keep their embeddings
-    data = prepare_data(options, *sources, reshaped.tokenizer, known)
+    data = prepare_data(options, *sources, reshaped.tokenizer, known, init.options)
+    options = data.options
     config = transformer_config(
         options, len(data.tokenizer), len(data.languages.names), init.config
     )
@@ -36,9 +37,10 @@ def inherit(init: Checkpoint, options: TrainOptions) -> tuple[Data, Network, int
     )
     with init.unpacking():
         given = init.state["weights"]
-        # A task that is new to the model keeps the first values of its own parameters.
+        # A task that is new to the model, or has new labels, keeps its own first parameters.
+        own = given if options.labels == init.options.labels else {}
         weights = {
-            name: given.get(name, first) if name.startswith("tasks.") else given[name]
+            name: own.get(name, first) if name.startswith("tasks.") else given[name]
             for name, first in network.weights().items()
         }
         for name in weights.keys() & {f"transformer.{name}" for name in VOCABULARY_WEIGHTS}:

@@ -9,13 +9,35 @@ from typing import Any
 
 from tqdm import tqdm
 
-from xlm.evaluation.losses import Tally, perplexity
+from xlm.evaluation.losses import Tally
+from xlm.nn.loss import perplexity
 from xlm.training.progress import Progress
 
 log = logging.getLogger(__name__)
 
 _ROW_UPDATES = 100  # at most, between rows
 _LINE_SECONDS = 30  # between plain progress lines
+
+
+def _highlights(scores: Mapping[str, float]) -> dict[str, list[str]]:
+    """The scores that a loss does not show."""
+    split = ((name.split("/"), score) for name, score in scores.items())
+    named = [(parts[1], parts[2], parts[3], score) for parts, score in split if len(parts) == 4]
+    best_layers = {
+        pair: f"{pair} {score:.1%} at layer {metric.partition('@')[2]}"
+        for _, pair, metric, score in sorted(named, key=lambda entry: entry[3])
+        if "@" in metric
+    }
+    return {
+        "retrieval": sorted(best_layers.values()),
+        "TLM gain": [f"{pair} {score:.3f}" for _, pair, metric, score in named if metric == "gain"],
+        "BLEU": [f"{pair} {score:.1f}" for _, pair, metric, score in named if metric == "bleu"],
+        "accuracy": [
+            f"{language} {score:.1%}"
+            for objective, language, metric, score in named
+            if metric == "accuracy" and f"valid/{objective}/{language}/macro_f1" in scores
+        ],
+    }
 
 
 class Monitor:
@@ -106,6 +128,9 @@ class Monitor:
         parts = [name for name in scores if name.endswith("/loss") and name != "valid/loss"]
         if len(parts) > 1:
             log.info("  valid: %s", ", ".join(f"{name[6:-5]} {scores[name]:.3f}" for name in parts))
+        for title, entries in _highlights(scores).items():
+            if entries:
+                log.info("  %s: %s", title, ", ".join(entries))
         if len(passes) > 1:
             log.info("  passes: %s", ", ".join(f"{name} {n:.1f}" for name, n in passes.items()))
         self._last_line = time.monotonic()

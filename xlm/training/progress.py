@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from xlm.config import TrainOptions
 
+_LOWER_IS_BETTER = ("/loss", "/perplexity", "/bits_per_byte")
+
 
 @dataclass
 class Progress:
@@ -13,7 +15,7 @@ class Progress:
     epoch_start: int = 0  # the update count when the current epoch began
     seconds: float = 0.0  # spent on updates
     best_loss: float = math.inf
-    best_score: float = math.inf  # of --best-metric
+    best_score: float = math.inf  # of --best-metric, negated if higher is better
     score: float | None = None  # of these very weights, if they have been validated
     scores: dict[str, float] = field(default_factory=dict)  # all of that validation's
     stalled: int = 0  # validations since the best
@@ -30,7 +32,8 @@ class Progress:
 
     def record_validation(self, scores: dict[str, float], best_metric: str) -> None:
         self.best_loss = min(self.best_loss, scores["valid/loss"])
-        self.scores, self.score = dict(scores), (score := scores[best_metric])
+        score = scores[best_metric] * (1 if best_metric.endswith(_LOWER_IS_BETTER) else -1)
+        self.scores, self.score = dict(scores), score
         if score < self.best_score:
             self.best_score, self.stalled = score, 0
         else:

@@ -76,14 +76,20 @@ def _set_up(options: TrainOptions, imported: bool) -> tuple[TrainOptions, torch.
     return pin_paths(options), device
 
 
+def _new_options(flags: Mapping[str, Any], init: Checkpoint | None) -> TrainOptions:
+    imported, task = bool(init and init.imported), TrainOptions.task
+    if init and imported and ":" not in init.options.task:
+        task = init.options.task  # BERT is not to become causal unasked
+    tasks = task_classes(with_preset(flags).get("task", task)).values()
+    usual = {name: value for each in tasks for name, value in each.defaults.items()}
+    inherited = init.options.to_dict() if init else None
+    return for_new_run(flags, inherited, imported, usual | {"task": task})
+
+
 def _begin(flags: Mapping[str, Any]) -> Start:
     init_name = with_preset(flags).get("init")
     init = open_checkpoint(init_name) if init_name else None
-    imported = bool(init and init.imported)
-    if init and imported and "task" not in with_preset(flags) and ":" not in init.options.task:
-        flags = {**flags, "task": init.options.task}  # BERT is not to become causal unasked
-    options = for_new_run(flags, init.options.to_dict() if init else None, imported)
-    options, device = _set_up(options, imported)
+    options, device = _set_up(_new_options(flags, init), bool(init and init.imported))
     vectors = VectorFile(options.embed_path, options.encoding) if options.embed_path else None
     tokenizer = _named_tokenizer(options.tokenizer)
     origins = [Path(name).expanduser() for name in (options.tokenizer, options.preset) if name]
@@ -100,12 +106,12 @@ def _begin(flags: Mapping[str, Any]) -> Start:
             inherited_rows, notes = 0, []
             data = prepare_data(options, *find_data(options), tokenizer)
             config = transformer_config(options, len(data.tokenizer), len(data.languages.names))
-            network = Network(options, config, data.tokenizer, data.languages)
+            network = Network(data.options, config, data.tokenizer, data.languages)
     if vectors:
         notes.append(start_from_vectors(network, vectors))
         inherited_rows = len(data.tokenizer)
     notes += freeze(network.to(device), inherited_rows)
-    run_id = uuid.uuid4().hex
+    run_id, options = uuid.uuid4().hex, data.options
     return Start(options, data, network, Progress(), run_id, None, origins, notes, inherited_rows)
 
 

@@ -13,16 +13,18 @@ import torch
 
 from xlm.checkpoint import describe_network
 from xlm.config import TrainOptions, flag
-from xlm.errors import DataError, OptionError, TrainingError
-from xlm.evaluation.losses import Tally, validation_scores
+from xlm.errors import TrainingError
+from xlm.evaluation.losses import Tally
 from xlm.model import Model, load
 from xlm.nn.device import pick_precision
+from xlm.training.board import Board
 from xlm.training.feeds import Feeds, update_seeds
 from xlm.training.header import log_header
 from xlm.training.monitor import Monitor
 from xlm.training.optimizer import Optimizer
 from xlm.training.schedule import rate_factor
 from xlm.training.startup import run_folder, start_run
+from xlm.training.validation import Validation
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +62,10 @@ class Trainer:
         log_header(start, self._feeds.train, self._precision)
         if start.options.verbose:
             log.info("%s\n%s", start.network.transformer, self._optimizer)
-
-        names = list(self._validate(probe=True))
-        if not names:
-            raise DataError("the validation data has nothing to predict. Give other --valid data.")
-        if self._options.best_metric not in names:
-            raise OptionError(
-                f"--best-metric must be one of this run's scores: {', '.join(names)}."
-            )
+        self._board = Board(self._folder.path, start.options.tensorboard)
+        self._validation = Validation(
+            start.network, start.data.valid, self._feeds.valid, self._autocast
+        )
         self._network.train()
         self._feeds.next_batches(self._progress)
 
@@ -91,6 +89,7 @@ class Trainer:
             self._metrics = self._folder.begin(
                 self._network, start.run_id, start.resumed, start.origins
             )
+            self._board.begin()
             start.resumed = None  # frees its copy of the weights
             self._save()
             if self.finished:
@@ -114,6 +113,7 @@ class Trainer:
             return self._folder.path
         finally:
             self._monitor.close()
+            self._board.close()
             self._folder.close()
 
     def _ending(self) -> str | None:
@@ -159,28 +159,24 @@ class Trainer:
         ends_epoch = progress.step == self._feeds.epoch_length
         on_interval = options.valid_updates and progress.update % options.valid_updates == 0
         began = time.perf_counter()
-        scores = self._validate() if ends_epoch or on_interval or self.finished else {}
+        scores = self._validation.scores() if ends_epoch or on_interval or self.finished else {}
         if not all(map(math.isfinite, scores.values())):
             raise self._diverged("the validation loss is not finite")
         if scores:
-            progress.record_validation(scores, options.best_metric)
+            progress.record_validation(scores, options.best_score_name)
             scores["valid/seconds"] = round(time.perf_counter() - began, 3)
         if scores or self._monitor.row_is_due(progress.step):
-            self._metrics.append(self._monitor.row(progress, self._feeds.passes(progress), scores))
+            row = self._monitor.row(progress, self._feeds.passes(progress), scores)
+            self._metrics.append(row)
+            self._board.add(row)
+        if scores:
+            self._validation.show_samples(self._folder.path, progress.update)
         if ends_epoch:
             progress.epoch, progress.epoch_start = progress.epoch + 1, progress.update
         if scores or 0 < 60 * options.save_minutes < time.monotonic() - self._saved_time:
             self._save(
                 ends_epoch and options.save_epoch > 0 and progress.epoch % options.save_epoch == 0
             )
-
-    def _validate(self, probe: bool = False) -> dict[str, float]:
-        self._network.eval()
-        with self._autocast():
-            scores = validation_scores(
-                self._feeds.valid, self._options.micro_batch_size, probe=probe
-            )
-        return {f"valid/{name}": score for name, score in scores.items()}
 
     def _save(self, periodic: bool = False) -> None:
         progress, state = self._progress, describe_network(self._network)

@@ -1,0 +1,86 @@
+"""What the commands that use a trained model have in common."""
+
+import argparse
+import logging
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+
+from xlm.atomic import replacing, writing_to
+from xlm.config.fields import Options
+from xlm.errors import OptionError
+
+if TYPE_CHECKING:
+    from xlm.model import Model
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_HELP = "a checkpoint, a run folder's best, or a Hugging Face folder or name"
+
+OptionsType = TypeVar("OptionsType", bound=Options)
+
+
+def add_model_arguments(add: Callable[..., object]) -> None:
+    add("--task", help="repeat a custom task's name, to allow importing its module")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
+    add("--gpu", action=argparse.BooleanOptionalAction, default=False,
+        help="require a GPU (default: off)")  # fmt: skip
+    add("--threads", type=int, metavar="N", help="CPU threads (default: torch's choice)")
+
+
+def options_in(flags: dict[str, Any], kind: type[OptionsType]) -> OptionsType:
+    return kind.of({name: value for name, value in flags.items() if name in kind.declared()})
+
+
+def open_model(flags: dict[str, Any]) -> "Model":
+    if flags["threads"] is not None and flags["threads"] < 1:
+        raise OptionError("--threads must be at least 1.")
+    import torch
+
+    from xlm.model import load
+    from xlm.nn.device import pick_device
+
+    if flags["threads"]:
+        torch.set_num_threads(flags["threads"])
+    device = pick_device(flags["device"], require_gpu=flags["gpu"])
+    return load(flags["checkpoint"], device=str(device), task=flags["task"])
+
+
+def refuse_replacing_inputs(flags: dict[str, Any]) -> None:
+    output = Path(flags["output"] or "-").expanduser()
+    for name in ("input", "checkpoint"):
+        given = Path(flags[name] or "-").expanduser()
+        if given.is_file() and output.is_file() and given.samefile(output):
+            raise OptionError(f"--output would replace the {name}, {given}. Name another file.")
+
+
+@contextmanager
+def output_file(name: str) -> Iterator[BinaryIO]:
+    """A device or a pipe is written in place; a file appears only once it is complete."""
+    path = Path(name).expanduser()
+    with writing_to(path), ExitStack() as stack:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        in_place = path.exists() and not path.is_file()
+        yield stack.enter_context(path.open("wb") if in_place else replacing(path.resolve()))
+
+
+@contextmanager
+def input_lines(name: str, encoding: str | None) -> Iterator[Callable[[], Iterable[str]]]:
+    """Yields a function that reads the lines, as often as it is called."""
+    from xlm.data.cache import copy_pipe, is_pipe
+    from xlm.data.encoding import detect_form
+    from xlm.data.files import find_files
+    from xlm.data.lines import read_lines
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if is_pipe(name):
+            paths = [Path(scratch) / "input"]
+            copy_pipe(name, paths[0])
+        else:
+            paths = find_files(name)
+        for path in paths:
+            if note := detect_form(path, encoding).note:
+                log.warning("%s: %s", path, note)
+        yield lambda: (line for path in paths for line in read_lines(path, encoding))

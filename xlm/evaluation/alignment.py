@@ -1,0 +1,123 @@
+"""Whether two languages align in a model: translation retrieval, and what a translation adds."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from xlm.data.corpus import Corpus
+from xlm.tasks.base import Task
+from xlm.tasks.batch import NO_TARGET
+from xlm.tasks.layout import lay_out
+from xlm.tasks.masked import MaskingTask
+from xlm.tasks.network import Network
+from xlm.tasks.vectors import embedding_task, sentence_vectors
+
+_MOST_CONTROLS = 4  # around and between the sides
+_QUERIES_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Pairs among which each sentence has one translation."""
+
+    languages: tuple[str, str]
+    sides: tuple[Sequence[Sequence[int]], ...]
+
+    def __len__(self) -> int:
+        return len(self.sides[0])
+
+    def first(self, count: int | None) -> "Pool":
+        return Pool(self.languages, tuple(side[:count] for side in self.sides))
+
+
+def pools_of(network: Network, corpus: Corpus, most: int) -> list[Pool]:
+    """For each language pair: up to `most` pairs, evenly spread, of which none repeats a side."""
+    options, positions = network.options, network.transformer.config.positions
+    longest = max(options.src_maxlen, options.tgt_maxlen)
+    if positions:
+        longest = min(longest, (positions - _MOST_CONTROLS) // 2)
+    pools = []
+    for languages in corpus.language_pairs:
+        pairs = corpus.pairs(*languages, [(1, longest)] * 2)
+        if (size := len(pairs.first)) < 2:
+            continue
+        chosen = np.linspace(0, size - 1, min(size, most)).round().astype(int)
+        halves = (half.read(chosen, -1).tolist() for half in (pairs.first, pairs.second))
+        firsts: dict[tuple[int, ...], None] = {}
+        seconds: dict[tuple[int, ...], None] = {}
+        for padded in zip(*halves, strict=True):
+            first, second = (tuple(i for i in row if i >= 0) for row in padded)
+            if first not in firsts and second not in seconds:
+                firsts[first] = seconds[second] = None
+        if len(firsts) > 1:
+            pools.append(Pool(languages, (list(firsts), list(seconds))))
+    return pools
+
+
+def pool_vectors(network: Network, pool: Pool, center: bool, batch_size: int) -> list[Tensor]:
+    """For each side, vectors of length 1: [layers + 1, pairs, dim]."""
+    task = embedding_task(network.by_name.values())
+    layers = range(network.transformer.config.layers + 1)
+    sides = (
+        sentence_vectors(task, rows, language, layers, batch_size)
+        for rows, language in zip(pool.sides, pool.languages, strict=True)
+    )
+    return [F.normalize(v - center * v.mean(1, keepdim=True), dim=-1) for v in sides]
+
+
+def retrieval_scores(pool: Pool, vectors: Sequence[Tensor]) -> dict[str, float]:
+    """How often the nearest sentence of the other language is the translation."""
+    scores = {}
+    for way in (1, -1):
+        name = f"retrieval/{'-'.join(pool.languages[::way])}"
+        for layer, (queries, keys) in enumerate(zip(*vectors[::way], strict=True)):
+            nearest = [(some @ keys.T).argmax(1) for some in queries.split(_QUERIES_AT_ONCE)]
+            hits = int((torch.cat(nearest) == torch.arange(len(pool))).sum())
+            scores[f"{name}/accuracy@{layer}"] = hits / len(pool)
+        scores[f"{name}/chance"] = 1 / len(pool)
+    return scores
+
+
+@torch.no_grad()
+def gain_scores(network: Network, pool: Pool, batch_size: int) -> dict[str, float]:
+    """The masked loss beside wrong translations minus that beside true ones, on the same masks."""
+    tasks = [t for t in network.by_name.values() if isinstance(t, MaskingTask) and t.learns_masks]
+    if not tasks:
+        return {}
+    task, pad_id, rng = tasks[0], network.tokenizer.pad_id, torch.Generator().manual_seed(0)
+    sides = []
+    for rows in pool.sides:
+        tokens = pad_sequence([torch.tensor(ids) for ids in rows], True, pad_id)
+        inputs, targets = task.mask(tokens, rng)
+        sides.append(torch.stack([inputs, targets.masked_fill(tokens == pad_id, pad_id)]))
+    # In order of length, a neighbour's translation is wrong but about as long as the true one.
+    order = torch.tensor([len(ids) for ids in pool.sides[1]]).argsort(stable=True)
+    true, wrong = (
+        _pair_loss(task, sides[0][:, order], sides[1][:, partners], pool.languages, batch_size)
+        for partners in (order, order.roll(1))
+    )
+    return {f"tlm/{'-'.join(pool.languages)}/gain": wrong - true}
+
+
+def _pair_loss(
+    task: Task, first: Tensor, second: Tensor, languages: Sequence[str], batch_size: int
+) -> float:
+    """Each side is [2, pairs, time]: its inputs and its targets."""
+    opening, eos = task.frame.opening, [task.tokenizer.eos_id]
+    controls = torch.tensor(list(task.tokenizer.controls.values()))
+    total, count = 0.0, 0
+    for some in zip(first.split(batch_size, 1), second.split(batch_size, 1), strict=True):
+        batch, answers = (
+            lay_out(task, [[opening, a, task.between], [b, eos]], languages)
+            for a, b in zip(*some, strict=True)
+        )
+        targets = answers.tokens.masked_fill(torch.isin(answers.tokens, controls), NO_TARGET)
+        (loss,) = Task.losses(task, dataclasses.replace(batch, targets=targets)).values()
+        total, count = total + float(loss.logged), count + loss.count
+    return total / max(1, count)

@@ -1,0 +1,1 @@
+"""`xlm report`: one self-contained page about one or several runs."""

@@ -1,0 +1,80 @@
+"""Giving each prompt to the task that it is for."""
+
+import hashlib
+import secrets
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from xlm.config import GenerateOptions
+from xlm.errors import CheckpointError
+from xlm.tasks import BUILT_IN
+from xlm.tasks.base import Task
+from xlm.tasks.batch import Output, Request
+from xlm.text.tokenizer import checked
+
+
+class Responder:
+    """Answers prompts with whichever of a model's tasks each is for."""
+
+    def __init__(
+        self,
+        tasks: Mapping[str, Task],
+        path: Path,
+        options: GenerateOptions,
+        job: str | None = None,
+    ) -> None:
+        self._tasks, self._path, self._options, self._job = tasks, path, options, job
+        self.blank = Output("", kind=next(iter(tasks.values())).answers_with)  # for a blank line
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed
+        self._seen: Counter[bytes] = Counter()
+
+    def check(self, prompt: str) -> None:
+        """Raise now whatever answering `prompt` would raise."""
+        task, job = self._assign(prompt)
+        task.check_prompt(job, prompt, self._options)
+
+    def _assign(self, prompt: str) -> tuple[Task, str]:
+        """The task and the job for a prompt, or an error that says how to get such a model."""
+        tasks, options = self._tasks, self._options
+        probe = "" if self._job else prompt  # a job that the caller names is not up to the prompt
+
+        def job_of(task: type[Task]) -> str | None:
+            job = task.job(probe, options)
+            return job if self._job in (None, job) else None
+
+        for task in tasks.values():
+            if (job := job_of(type(task))) and task.trained_for(job):
+                return task, job
+        # Prefer a task that the model has, which then lacks only the right settings.
+        for name in sorted(BUILT_IN, key=lambda name: name not in tasks):
+            if job := job_of(BUILT_IN[name]):
+                break
+        usages = "; ".join(task.usage for task in tasks.values() if task.usage)
+        raise CheckpointError(
+            f"this {'+'.join(tasks)} model was not trained to {job}. "
+            + (f"It can {usages}. " if usages else "")
+            + f"To train one that can {job}: xlm train --task {name} --train DATA "
+            + f"--init {shlex.quote(str(self._path))} --savedir NEW_FOLDER"
+        )
+
+    @torch.inference_mode()
+    def __call__(self, prompts: Sequence[str]) -> list[list[Output]]:
+        requests = [self._request(checked(prompt)) for prompt in prompts]
+        groups: dict[tuple[Task, str], list[int]] = {}
+        for index, request in enumerate(requests):
+            groups.setdefault(self._assign(request.text), []).append(index)
+        outputs: dict[int, list[Output]] = {}
+        for (task, job), indices in groups.items():
+            answers = task.respond(job, [requests[index] for index in indices], self._options)
+            outputs.update(zip(indices, answers, strict=True))
+        return [outputs[index] for index in range(len(prompts))]
+
+    def _request(self, text: str) -> Request:
+        """Seeded by the text and how often it has come, not by what else is in the batch."""
+        key = hashlib.blake2b(f"{self._seed} {text}".encode(), digest_size=8).digest()
+        self._seen[key] += 1
+        return Request(text, (int.from_bytes(key) << 64) + (self._seen[key] << 32))

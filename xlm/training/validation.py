@@ -1,0 +1,93 @@
+"""What a run measures and shows of its model at each validation."""
+
+import itertools
+import json
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from xlm.atomic import write_text
+from xlm.config import GenerateOptions
+from xlm.config.fields import did_you_mean
+from xlm.data.corpus import Corpus
+from xlm.errors import DataError, OptionError
+from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
+from xlm.evaluation.examples import map_of, samples_of
+from xlm.evaluation.losses import TaskFeed, validation_scores
+from xlm.evaluation.translations import translation_scores, translators
+from xlm.tasks.network import Network
+from xlm.text.tokenizer import on_one_line
+from xlm.training.folder import SAMPLES
+
+log = logging.getLogger(__name__)
+
+_MOST_TRANSLATED = 1000
+_TOKENS_AT_ONCE = 4096
+
+
+class Validation:
+    def __init__(
+        self,
+        network: Network,
+        corpus: Corpus,
+        feeds: Sequence[TaskFeed],
+        autocast: Callable[[], AbstractContextManager[Any]],
+    ) -> None:
+        """Tries itself on a few rows, so that a mistake shows before the first update."""
+        self._network, self._feeds, self._autocast = network, feeds, autocast
+        self._options = options = network.options
+        self._pools = pools_of(network, corpus, options.valid_pairs)
+        self._maps: list[dict[str, Any]] = []
+        # Translating is slow, so it is done only in a direction whose score chooses the best.
+        self._to_translate = {
+            direction: self._first_pairs(corpus, direction)
+            for direction in translators(network)
+            for metric in ("bleu", "chrf")
+            if options.best_score_name == f"valid/translation/{'-'.join(direction)}/{metric}"
+        }
+        names = [name for name in self.scores(probe=True) if not name.endswith("/chance")]
+        if "valid/loss" not in names:
+            raise DataError("the validation data has nothing to predict. Give other --valid data.")
+        if options.best_score_name not in names:
+            raise OptionError(
+                f"--best-metric must be one of this run's scores: {', '.join(names)}."
+                + did_you_mean(options.best_score_name, names)
+            )
+
+    def _first_pairs(self, corpus: Corpus, direction: tuple[str, str]) -> list[tuple[str, str]]:
+        longest = max(self._options.src_maxlen, self._options.tgt_maxlen)
+        pairs = itertools.islice(corpus.pair_texts(*direction), _MOST_TRANSLATED)
+        return [pair for pair in pairs if len(self._network.tokenizer.encode(pair[0])) <= longest]
+
+    def scores(self, probe: bool = False) -> dict[str, float]:
+        network, most = self._network.eval(), 2 if probe else None
+        with self._autocast():
+            scores = validation_scores(self._feeds, self._options.micro_batch_size, probe=probe)
+        self._maps = []
+        for pool in (pool.first(most) for pool in self._pools):
+            longest = sum(max(map(len, side)) for side in pool.sides)
+            rows = self._options.micro_batch_size or max(1, _TOKENS_AT_ONCE // longest)
+            with self._autocast():
+                scores |= gain_scores(network, pool, rows)
+                vectors = pool_vectors(network, pool, True, rows)
+            scores |= retrieval_scores(pool, vectors)
+            if all(side.isfinite().all() for side in vectors):
+                self._maps.append(map_of(pool, vectors, network.tokenizer))
+        for (origin, target), pairs in self._to_translate.items():
+            if pairs:
+                greedy = GenerateOptions(lang=origin, to=target, beam=1)
+                task = translators(network)[origin, target]
+                scores |= translation_scores(task, pairs[:most], greedy)[0]
+        return {f"valid/{name}": score for name, score in scores.items()}
+
+    def show_samples(self, folder: Path, update: int) -> None:
+        """Print them, and keep them for the report with the maps of the last `scores`."""
+        if not self._options.samples:
+            return
+        samples = samples_of(self._feeds, self._options.samples)
+        for sample in samples:
+            log.info("  %s  →  %s", on_one_line(sample["prompt"]), on_one_line(sample["output"]))
+        kept = {"update": update, "samples": samples, "maps": self._maps}
+        write_text(folder / SAMPLES, json.dumps(kept, ensure_ascii=False))
