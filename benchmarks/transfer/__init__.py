@@ -1,0 +1,1 @@
+"""XLM's claims at a small scale, and classifiers carried across languages."""

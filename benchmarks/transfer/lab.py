@@ -1,0 +1,77 @@
+"""Training and scoring through the commands that a user types."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xlm.config import flag
+
+Scores = dict[str, Any]
+
+
+def _xlm(*arguments: object, **flags: Any) -> str:
+    words = list(arguments)
+    for name, value in flags.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            words += [flag(name), *(value if isinstance(value, list) else [value])]
+    command = [sys.executable, "-m", "xlm", *map(str, words)]
+    finished = subprocess.run(command, capture_output=True, encoding="utf-8")
+    if finished.returncode:
+        sys.exit(finished.stderr)
+    return finished.stdout
+
+
+@dataclass(frozen=True)
+class Lab:
+    data: Path
+    runs: Path
+    seeds: Sequence[int]
+
+    def multi30k(self, split: str, *languages: str, lines: int | None = None) -> str:
+        paths = [self.data / "multi30k" / f"{split}.{language}" for language in languages]
+        paths = [self.head(path, lines) if lines else path for path in paths]
+        return f"{','.join(languages)}={','.join(map(str, paths))}"
+
+    def head(self, path: Path, lines: int) -> Path:
+        cut = self.runs / f"{path.parent.name}-{lines}-{path.name}"
+        if not cut.exists():
+            cut.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:lines]))
+        return cut
+
+    def train(self, name: str, **flags: Any) -> Path:
+        if not (done := self.runs / f"{name}.done").exists():
+            _xlm("train", **flags, savedir=self.runs / name, re_training="auto")
+            done.touch()
+        return self.runs / name
+
+    def evaluate(self, run: Path, **flags: Any) -> Scores:
+        return json.loads(_xlm("evaluate", run, **flags, json=True))
+
+    def compare(
+        self, conditions: Sequence[str], measure: Callable[[str, int], Scores]
+    ) -> dict[str, list[Scores]]:
+        """Each condition's scores by seed. Two runs go side by side, so give each one thread."""
+        with ThreadPoolExecutor(2) as pool:
+            jobs = {(c, s): pool.submit(measure, c, s) for s in self.seeds for c in conditions}
+            return {c: [jobs[c, s].result() for s in self.seeds] for c in conditions}
+
+
+def by_seed(runs: Sequence[Scores], name: str, style: str) -> str:
+    return ", ".join(f"{scores[name]:{style}}" for scores in runs)
+
+
+def effort(run: Path) -> Scores:
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
+    starts = [0, *(row["seconds"] for row in rows)]
+    tokens = sum(
+        row["train/tokens_per_second"] * (row["seconds"] - start)
+        for row, start in zip(rows, starts, strict=False)
+    )
+    return {"millions": tokens / 1e6, "minutes": starts[-1] / 60, "updates": rows[-1]["update"]}
