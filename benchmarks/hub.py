@@ -7,7 +7,6 @@ DATA holds tinyshakespeare/input.txt, multi30k/train.{en,de} and tatoeba/tatoeba
 It downloads distilgpt2 and xlm-roberta-base.
 """
 
-import argparse
 import math
 import operator
 import statistics
@@ -20,8 +19,16 @@ import torch.nn.functional as F
 import transformers
 
 import xlm
-from benchmarks.speed.__main__ import describe_machine
-from benchmarks.speed.bench import Bench, row, spread, table
+from benchmarks.command import (
+    add_rounds,
+    describe_machine,
+    parser_for,
+    require_data,
+    row,
+    spread,
+    table,
+)
+from benchmarks.speed.bench import Bench
 from benchmarks.speed.training import PAIR_FILES
 
 GPT2, XLM_R = "distilbert/distilgpt2", "FacebookAI/xlm-roberta-base"
@@ -152,24 +159,15 @@ MEASURES = {each.__name__: each for each in (exports, decoding, trimming, fine_t
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.hub",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add = parser.add_argument
-    add("data", type=Path, metavar="DATA")
-    add("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
-    add("--rounds", type=int, default=3, help="timings of each contender, in turn (default: 3)")
+    parser = parser_for("hub", __doc__, MEASURES)
+    add_rounds(parser)
     options = parser.parse_args()
-    needed = (_PLAYS, *PAIR_FILES, "tatoeba/tatoeba.deu-eng.deu")
-    if missing := [name for name in needed if not (options.data / name).is_file()]:
-        parser.error(f"{options.data} lacks {', '.join(missing)}")
+    require_data(parser, options.data, (_PLAYS, *PAIR_FILES, "tatoeba/tatoeba.deu-eng.deu"))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print(describe_machine())
+    print(describe_machine("transformers"))
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(options.data.absolute(), Path(scratch), options.rounds)
+        bench = Bench(options.data, Path(scratch), options.rounds)
         for name in options.only:
             MEASURES[name](bench)
 

@@ -6,15 +6,10 @@
 DATA holds multi30k/{train,val}.{en,de} and wikitext-2/{train,valid}.txt.
 """
 
-import argparse
-import importlib.metadata
-import platform
-import re
 import tempfile
 from pathlib import Path
 
-import torch
-
+from benchmarks.command import add_rounds, describe_machine, parser_for, require_data
 from benchmarks.speed import decoding, preparing, quality, training
 from benchmarks.speed.bench import CORPORA, TASKS, Bench
 
@@ -28,38 +23,19 @@ MEASURES = {
 }
 
 
-def describe_machine() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    named = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
-    packages = ("torch", "transformers", "ctranslate2", "sentencepiece")
-    return (
-        f"{named[1] if named else platform.processor()}, {torch.get_num_threads()} threads, "
-        f"{torch.backends.cpu.get_cpu_capability()}; "
-        + ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    )
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.speed",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add = parser.add_argument
-    add("data", type=Path, metavar="DATA")
-    add("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
-    add("--rounds", type=int, default=3, help="timings of each contender, in turn (default: 3)")
+    parser = parser_for("speed", __doc__, MEASURES)
+    add_rounds(parser)
     add = parser.add_argument_group("time to quality").add_argument
     add("--corpora", nargs="+", choices=CORPORA, default=list(CORPORA))
     add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     add("--preset", default="tiny", help="(default: tiny)")
     add("--peer-seconds", type=float, default=120, help="each peer run's budget (default: 120)")
     options = vars(parser.parse_args())
-    measures, data = options.pop("only"), options.pop("data").absolute()
+    measures, data = options.pop("only"), options.pop("data")
     needed = [*(name for files in CORPORA.values() for name in files), *training.PAIR_FILES]
-    if missing := sorted({name for name in needed if not (data / name).is_file()}):
-        parser.error(f"{data} lacks {', '.join(missing)}")
-    print(describe_machine())
+    require_data(parser, data, needed)
+    print(describe_machine("transformers", "ctranslate2", "sentencepiece"))
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(data, Path(scratch), **options)
         for name in measures:

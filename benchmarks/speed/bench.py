@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -128,18 +127,3 @@ def feeds_of(flags: Flags) -> Feeds:
 def batches_at(feeds: Feeds, update: int) -> list[Batch]:
     epoch, step = divmod(update, feeds.epoch_length)
     return feeds.next_batches(Progress(update, epoch, update - step))[1]
-
-
-def spread(values: Sequence[float], style: str = ",.0f") -> str:
-    """The median, with the range."""
-    return f"{statistics.median(values):{style}} ({min(values):{style}}–{max(values):{style}})"
-
-
-def table(title: str, *columns: str) -> None:
-    print(f"\n{title}\n")
-    row(*columns)
-    print("|---" * len(columns) + "|")
-
-
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed.bench import Bench, row, spread, table
+from benchmarks.command import row, spread, table
+from benchmarks.speed.bench import Bench
 from xlm.config.layers import for_new_run
 from xlm.hub.families import FAMILIES
 from xlm.hub.weights import to_theirs

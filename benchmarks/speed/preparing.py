@@ -5,7 +5,8 @@ import time
 
 import sentencepiece
 
-from benchmarks.speed.bench import CORPORA, Bench, row, spread, table
+from benchmarks.command import row, spread, table
+from benchmarks.speed.bench import CORPORA, Bench
 from xlm.config import TrainOptions
 from xlm.text.tokenizer import Tokenizer
 from xlm.training.data import find_data, prepare_data

@@ -4,7 +4,8 @@ import math
 import sys
 from pathlib import Path
 
-from benchmarks.speed.bench import TASKS, Bench, Flags, Run, row, table
+from benchmarks.command import row, table
+from benchmarks.speed.bench import TASKS, Bench, Flags, Run
 
 # Each peer starts from the middle one of three rates, a factor of two apart.
 _FIRST_RATES = {"Llama": 3e-3, "GPT-2": 3e-3, "ModernBERT": 3e-3, "BERT": 1.5e-3}

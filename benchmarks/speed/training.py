@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed.bench import TASKS, Bench, Flags, batches_at, feeds_of, row, spread, table
+from benchmarks.command import row, spread, table
+from benchmarks.speed.bench import TASKS, Bench, Flags, batches_at, feeds_of
 
 PAIR_FILES = ("multi30k/train.en", "multi30k/train.de")
 _UPDATES = 16

@@ -7,10 +7,9 @@ DATA holds multi30k/{train,val,test_2016_flickr}.{en,de,cs}, and sib200/ and xnl
 {train,valid,test}.LANG.tsv. Runs are kept: the command resumes them, or only scores them again.
 """
 
-import argparse
 from pathlib import Path
 
-from benchmarks.speed.__main__ import describe_machine
+from benchmarks.command import describe_machine, parser_for, require_data
 from benchmarks.transfer.claims import alignment, contrastive, few_lines, few_pairs
 from benchmarks.transfer.classifiers import sib200, xnli
 from benchmarks.transfer.lab import Lab
@@ -21,26 +20,17 @@ PARTS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.transfer",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = parser_for("transfer", __doc__, PARTS)
     add = parser.add_argument
-    add("data", type=Path, metavar="DATA")
     add("runs", type=Path, metavar="RUNS")
-    add("--only", nargs="+", choices=PARTS, default=list(PARTS))
     add("--seeds", nargs="+", type=int, default=[1, 2], help="for Multi30k (default: 1 2)")
     options = parser.parse_args()
-    for name in options.only:
-        if not (
-            folder := options.data / (name if name in ("sib200", "xnli") else "multi30k")
-        ).is_dir():
-            parser.error(f"there is no folder {folder}")
+    folders = [name if name in ("sib200", "xnli") else "multi30k" for name in options.only]
+    require_data(parser, options.data, folders)
     options.runs.mkdir(parents=True, exist_ok=True)
     print(describe_machine())
     for name in options.only:
-        PARTS[name](Lab(options.data.absolute(), options.runs.absolute(), options.seeds))
+        PARTS[name](Lab(options.data, options.runs.absolute(), options.seeds))
 
 
 if __name__ == "__main__":

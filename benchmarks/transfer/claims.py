@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.speed.bench import row, table
+from benchmarks.command import row, table
 from benchmarks.transfer.lab import Lab, Scores, by_seed, effort
 
 _TEST, _FEW, _LAYERS = "test_2016_flickr", 2000, range(5)
@@ -17,7 +17,7 @@ def _pretrained(lab: Lab, objective: str, seed: int) -> Path:
     return lab.train(
         f"{objective}-{seed}", **_TINY, seed=seed, task=_PRETRAINING[objective], translate_share=0,
         train=[lab.multi30k("train", "en", other) for other in ("de", "cs")],
-        valid=[lab.multi30k("val", "en", other) for other in ("de", "cs")], max_update=1500,
+        valid=[lab.multi30k("val", "en", other) for other in ("de", "cs")], max_update=5000,
     )  # fmt: skip
 
 

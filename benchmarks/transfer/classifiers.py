@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed.bench import row, table
+from benchmarks.command import row, table
 from benchmarks.transfer.lab import Lab, effort
 
 _XNLI_ROWS = 600  # of each test set of 5,010, which would take two cores a quarter of an hour
