@@ -102,7 +102,7 @@ def test_only_true_translations_teach_a_gain_and_the_contrastive_term_aligns(tra
         data = "aa,bb=" + write("train.tsv", "\n".join(map("\t".join, rows)))
         test = zip(words[600:], ciphers[600:], strict=True)
         valid = "aa,bb=" + write("valid.tsv", "\n".join(map("\t".join, test)))
-        return train(**flags | more, train=[data], valid=valid, samples=0).evaluate(valid)
+        return train(**flags | more, train=[data], valid=valid, show_samples=0).evaluate(valid)
 
     shuffled, aligned = scores_after(1), scores_after(0, contrastive=2)
     assert abs(shuffled["tlm/aa-bb/gain"]) < 0.2 and aligned["tlm/aa-bb/gain"] > 0.5
@@ -152,9 +152,9 @@ def test_any_score_can_choose_the_best_checkpoint(train, score):
 def test_samples_are_printed_and_change_nothing(train, caplog):
     flags = {"task": "causal+masked+translation", "max_update": 6, "valid_updates": 2}
     with caplog.at_level("INFO"):
-        train(**flags, samples=5, savedir="shown")
+        train(**flags, show_samples=5, savedir="shown")
     assert caplog.text.count("  →  ") == 3 * 5 and "retrieval: de-en" in caplog.text
-    model = train(**flags, samples=0)
+    model = train(**flags, show_samples=0)
     assert (
         same_weights("shown", "checkpoints") and not (model.path.parent / "samples.json").exists()
     )

@@ -34,18 +34,24 @@ def options_in(flags: dict[str, Any], kind: type[OptionsType]) -> OptionsType:
     return kind.of({name: value for name, value in flags.items() if name in kind.declared()})
 
 
-def open_model(flags: dict[str, Any]) -> "Model":
+def chosen_device(flags: dict[str, Any]) -> str:
+    """It also sets the number of threads."""
     if flags["threads"] is not None and flags["threads"] < 1:
         raise OptionError("--threads must be at least 1.")
     import torch
 
-    from xlm.model import load
     from xlm.nn.device import pick_device
 
     if flags["threads"]:
         torch.set_num_threads(flags["threads"])
-    device = pick_device(flags["device"], require_gpu=flags["gpu"])
-    return load(flags["checkpoint"], device=str(device), task=flags["task"])
+    return str(pick_device(flags["device"], require_gpu=flags["gpu"]))
+
+
+def open_model(flags: dict[str, Any]) -> "Model":
+    device = chosen_device(flags)
+    from xlm.model import load
+
+    return load(flags["checkpoint"], device=device, task=flags["task"])
 
 
 def refuse_replacing_inputs(flags: dict[str, Any]) -> None:

@@ -207,7 +207,7 @@ class TrainOptions(Options):
         False, MACHINE, "compute each block again for its gradient: the same result in less memory "
         "and more time")
 
-    samples: int = option(
+    show_samples: int = option(
         3, OUTPUT, "answers to validation texts to print at each validation; with 0, the run "
         "folder holds no text for xlm report", least=0)
     tensorboard: bool = option(False, OUTPUT, "also log the scores to SAVEDIR/tensorboard")

@@ -84,9 +84,9 @@ class Validation:
 
     def show_samples(self, folder: Path, update: int) -> None:
         """Print them, and keep them for the report with the maps of the last `scores`."""
-        if not self._options.samples:
+        if not self._options.show_samples:
             return
-        samples = samples_of(self._feeds, self._options.samples)
+        samples = samples_of(self._feeds, self._options.show_samples)
         for sample in samples:
             log.info("  %s  →  %s", on_one_line(sample["prompt"]), on_one_line(sample["output"]))
         kept = {"update": update, "samples": samples, "maps": self._maps}
