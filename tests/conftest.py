@@ -29,6 +29,11 @@ def _offline(request, monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA card")
+
+
 @pytest.fixture(scope="session")
 def published(tmp_path_factory):
     """From a name in tests.published.MODELS to a folder."""
@@ -46,6 +51,12 @@ def pairs():
 def corpus(tmp_path_factory, pairs):
     path = tmp_path_factory.mktemp("corpus") / "pairs.tsv"
     return "en,de=" + write(path, "".join(f"{en}\t{de}\n" for en, de in pairs))
+
+
+@pytest.fixture(scope="session")
+def labelled(tmp_path_factory, pairs):
+    rows = "".join(f"{en}\t{'long' if len(en) > 40 else 'short'}\n" for en, _ in pairs)
+    return "en=" + write(tmp_path_factory.mktemp("labelled") / "a.tsv", "text\tlabel\n" + rows)
 
 
 @pytest.fixture(scope="session")

@@ -43,8 +43,7 @@ def is_hub_folder(path: Path) -> bool:
     return (path / "config.json").is_file() and not checkpoints_in(path)
 
 
-def describe_network(network: Network) -> dict[str, Any]:
-    weights = {name: tensor.cpu() for name, tensor in network.weights().items()}
+def describe_network(network: Network, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
     parts = network.tokenizer, network.languages, network.imported
     return describe_model(network.options, network.transformer.config, weights, *parts)
 

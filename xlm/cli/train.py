@@ -28,29 +28,42 @@ def add_arguments(parser: Parser) -> None:
 
 def run(flags: dict[str, Any]) -> int:
     TrainOptions.convert(flags)  # a wrong value need not wait for torch to load
+    from xlm.training.distributed import Launch, TeammateError
     from xlm.training.trainer import Trainer
 
+    launch = Launch.read()
+    if launch.rank:
+        logging.getLogger("xlm").setLevel(logging.ERROR)  # the leader speaks for all
     _keep_freed_memory()
-    trainer = Trainer(**flags)
-    with _stopping_gently(trainer.request_stop) as received:
-        folder = trainer._train()
-    if not trainer.finished:
-        command = [*_launcher(), "--re-training", str(folder)]
-        if ":" in flags.get("task", ""):
-            command += ["--task", flags["task"]]
-        log.info("Resume with: %s", shlex.join(command))
-    return 128 + received[0] if received and not trainer.finished else 0
+    try:
+        trainer = Trainer(**flags)
+        with _stopping_gently(trainer.request_stop, launch.size == 1) as received:
+            folder = trainer._train()
+    except TeammateError:
+        if launch.local_rank:  # once on each machine is enough
+            return 1
+        raise
+    if trainer.finished:
+        return 0
+    command = [*_launcher(launch.local_size), "--re-training", str(folder)]
+    if ":" in flags.get("task", ""):
+        command += ["--task", flags["task"]]
+    log.info("Resume with: %s", shlex.join(command))
+    # torchrun answers any other status than 0 with a restart, or leaves other machines waiting.
+    must_succeed = launch.restarts < launch.most_restarts or launch.size > launch.local_size
+    return 128 + received[0] if received and not must_succeed else 0
 
 
-def _launcher() -> list[str]:
+def _launcher(processes: int) -> list[str]:
     script = Path(sys.argv[0])
-    if script.name == "train.py":
-        return ["python", str(script)]
-    return ["python", "-m", "xlm", "train"] if script.suffix == ".py" else ["xlm", "train"]
+    program = [str(script)] if script.name == "train.py" else ["-m", "xlm", "train"]
+    if processes > 1:
+        return ["torchrun", "--nproc-per-node", str(processes), *program]
+    return ["python", *program] if script.suffix == ".py" else ["xlm", "train"]
 
 
 @contextmanager
-def _stopping_gently(request_stop: Callable[[], None]) -> Iterator[list[int]]:
+def _stopping_gently(request_stop: Callable[[], None], alone: bool) -> Iterator[list[int]]:
     """A signal ends the run after its update, and a second Ctrl-C at once. Yields the signals."""
     received: list[int] = []
 
@@ -59,6 +72,8 @@ def _stopping_gently(request_stop: Callable[[], None]) -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
         request_stop()
+        if not alone:  # torchrun reports it, and sends one also where nothing can be saved
+            return
         with suppress(OSError):  # not through a stream, which the signal may have interrupted
             os.write(2, b"\nSaving after this update. Ctrl-C again stops at once.\n")
 

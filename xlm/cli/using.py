@@ -24,7 +24,7 @@ OptionsType = TypeVar("OptionsType", bound=Options)
 
 def add_model_arguments(add: Callable[..., object]) -> None:
     add("--task", help="repeat a custom task's name, to allow importing its module")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: %(default)s)")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
     add("--gpu", action=argparse.BooleanOptionalAction, default=False,
         help="require a GPU (default: off)")  # fmt: skip
     add("--threads", type=int, metavar="N", help="CPU threads (default: torch's choice)")

@@ -197,11 +197,19 @@ class TrainOptions(Options):
         False, SAVING, "drop an earlier run in --savedir instead of moving it to a dated subfolder",
         once=True)
 
-    device: str = option("auto", MACHINE, "auto, cpu, cuda or cuda:N", "DEVICE", once=True)
+    device: str = option(
+        "auto", MACHINE, "auto (a CUDA GPU if there is one), cpu, cuda, cuda:N or mps", "DEVICE",
+        once=True)
     gpu: bool = option(False, MACHINE, "require a GPU", once=True)
     precision: str = option(
-        "auto", MACHINE, "of matrix products; auto is bfloat16 on a GPU that has it, else float32",
-        choices=("auto", "float32", "bfloat16"))
+        "auto", MACHINE, "of matrix products; auto is bfloat16 on a CUDA GPU that has it, float16 "
+        "on an older one, and float32 elsewhere",
+        choices=("auto", "float32", "bfloat16", "float16"))
+    compile: bool = option(
+        False, MACHINE, "compile the blocks for training: a slower start, and faster on a GPU")
+    shard: bool = option(
+        False, MACHINE, "under torchrun, split the weights, gradients and moments among the "
+        "processes, for a model that one device cannot train")
     threads: int | None = option(None, MACHINE, "CPU threads (default: torch's choice)", least=1)
     checkpoint_activations: bool = option(
         False, MACHINE, "compute each block again for its gradient: the same result in less memory "

@@ -1,18 +1,21 @@
 """Adding up named losses, and scoring a model on validation feeds."""
 
+import functools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from xlm.nn.loss import Loss
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch, Feed
 
 TaskFeed = tuple[Task, Feed]
+Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # as the built-in one
+_Scored = tuple[str, float, int, dict[str, Tensor]]  # a loss's name, sum, targets and counts
 
 
 @dataclass
@@ -24,17 +27,27 @@ class Tally:
             so_far, counted = self.sums.get(name, (0.0, 0))
             self.sums[name] = (so_far + total, counted + count)
 
-    def add_losses(self, losses: Mapping[str, Loss]) -> None:
-        for name, loss in losses.items():
-            self.add(name, float(loss.logged), loss.count)
+    @classmethod
+    def of(cls, tallies: Iterable["Tally"]) -> "Tally":
+        whole = cls()
+        for name, (total, count) in (entry for each in tallies for entry in each.sums.items()):
+            whole.add(name, total, count)
+        return whole
+
+    @property
+    def targets(self) -> int:
+        return sum(count for _, count in self.sums.values())
+
+    @property
+    def is_finite(self) -> bool:
+        return all(math.isfinite(total) for total, _ in self.sums.values())
 
     def means(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in sorted(self.sums.items())}
 
     def mean(self) -> float:
         """Over all targets; NaN if there are none."""
-        count = sum(count for _, count in self.sums.values())
-        return sum(total for total, _ in self.sums.values()) / count if count else math.nan
+        return sum(total for total, _ in self.sums.values()) / (self.targets or math.nan)
 
 
 def validation_batches(task: Task, feed: Feed, index: int) -> list[Batch]:
@@ -43,27 +56,39 @@ def validation_batches(task: Task, feed: Feed, index: int) -> list[Batch]:
 
 
 @torch.no_grad()
+def _score_batch(task: Task, feed: Feed, index: int, rows: int | None) -> list[_Scored]:
+    batches = validation_batches(task, feed, index)
+    return [
+        (name, float(loss.logged), loss.count, {kind: n.cpu() for kind, n in loss.counts.items()})
+        for batch in batches
+        for part in batch.split(rows)
+        for name, loss in task.losses(part).items()
+    ]
+
+
 def validation_scores(
-    feeds: Sequence[TaskFeed], micro_batch_size: int | None, *, probe: bool = False
+    feeds: Sequence[TaskFeed],
+    micro_batch_size: int | None,
+    *,
+    probe: bool = False,
+    share: Map = map,
 ) -> dict[str, float]:
     """Every loss with its task's scores, and `loss`: the mean over tasks of each task's mean.
 
     The tasks must be in evaluation mode. A `probe` stops each feed as soon as it has had targets,
-    which is enough to learn the names of the scores.
+    which is enough to learn the names of the scores. `share` can deal the batches to processes.
     """
     tallies: dict[Task, Tally] = {}
     counted: dict[str, tuple[Feed, dict[str, Tensor]]] = {}
     for task, feed in feeds:
         tally = tallies.setdefault(task, Tally())
-        for index in range(len(feed.batches)):
-            batches = validation_batches(task, feed, index)
-            parts = (part for batch in batches for part in batch.split(micro_batch_size))
-            losses = [named for part in parts for named in task.losses(part).items()]
-            for name, loss in losses:
-                tally.add(name, float(loss.logged), loss.count)
+        score = functools.partial(_score_batch, task, feed, rows=micro_batch_size)
+        for losses in share(score, range(len(feed.batches))):
+            for name, total, targets, more in losses:
+                tally.add(name, total, targets)
                 _, counts = counted.setdefault(name, (feed, {}))
-                counts |= {kind: counts.get(kind, 0) + n for kind, n in loss.counts.items()}
-            if probe and any(loss.count for _, loss in losses):
+                counts |= {kind: counts.get(kind, 0) + n for kind, n in more.items()}
+            if probe and any(targets for _, _, targets, _ in losses):
                 break
     if not (means := [statistics.fmean(t.means().values()) for t in tallies.values() if t.sums]):
         return {}
@@ -72,5 +97,5 @@ def validation_scores(
         for name, mean in tally.means().items():
             feed, counts = counted[name]
             own = {"loss": mean} | task.scores(feed, mean, tally.sums[name][1], counts)
-            scores |= {f"{name}/{metric}": score for metric, score in own.items()}
+            scores |= {f"{name}/{metric}": value for metric, value in own.items()}
     return scores

@@ -28,6 +28,7 @@ def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
 def sample(transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> list[Hypothesis]:
     decoder = Decoder(transformer, prompts, search)
     device = transformer.device
+    exact = torch.device("cpu") if device.type == "mps" else device  # which has no float64
     rngs = [random.Random(prompt.seed) for prompt in prompts]
     written: list[list[int]] = [[] for _ in prompts]
     totals = [0.0] * len(prompts)
@@ -35,7 +36,8 @@ def sample(transformer: Transformer, prompts: Sequence[Prompt], search: Search) 
     while True:
         log_probs = decoder.log_probs()[:, 0]
         draws = [rngs[index].random() for index in active]
-        tokens = choose(log_probs, torch.tensor(draws, dtype=torch.float64, device=device), search)
+        uniform = torch.tensor(draws, dtype=torch.float64, device=exact)
+        tokens = choose(log_probs.to(exact), uniform, search).to(device)
         scores = log_probs.gather(1, tokens[:, None])[:, 0].tolist()
         going_on = []
         for row, (index, token) in enumerate(zip(active, tokens.tolist(), strict=True)):

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from xlm.nn.attending import Sight, attend
 from xlm.nn.cache import KVCache
 from xlm.nn.config import TransformerConfig
-from xlm.nn.layers import Linear, RMSNorm, dropout
+from xlm.nn.layers import LayerNorm, Linear, RMSNorm, dropout
 from xlm.nn.rotary import rotate_halves, rotate_pairs
 
 
@@ -16,14 +17,13 @@ from xlm.nn.rotary import rotate_halves, rotate_pairs
 class Context:
     """What all layers of one call share."""
 
-    turns: Tensor | None  # None where positions are learned
-    mask: Tensor | None  # [batch, 1, queries, keys], added to the scores
-    causal: bool
+    turns: Tensor | None  # with cosine and sine on the last axis; None where positions are learned
+    sight: Sight
     cache: KVCache | None
 
 
-def make_norm(config: TransformerConfig) -> RMSNorm | nn.LayerNorm:
-    kind = RMSNorm if config.switches.norm == "rms" else nn.LayerNorm
+def make_norm(config: TransformerConfig) -> RMSNorm | LayerNorm:
+    kind = RMSNorm if config.switches.norm == "rms" else LayerNorm
     return kind(config.embed_dim, config.norm_eps)
 
 
@@ -57,12 +57,14 @@ class Attention(nn.Module):
 
     def _project(self, x: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
         """Queries, keys and values [batch, time, heads, head_dim]."""
-        if turns is not None and self.config.is_fused:
+        layers = self.query, self.key, self.value
+        if turns is None or not self.config.is_fused:
+            projected = [linear(x) for linear in layers]
+        elif torch.compiler.is_compiling():  # which has no complex numbers, and needs none
+            projected = [*F.linear(x, torch.cat([linear.weight for linear in layers])).chunk(3, -1)]
+        else:
             return rotate_pairs(F.linear(x, self.projection()), turns).unbind(2)
-        queries, keys, values = (
-            linear(x).unflatten(-1, (-1, self.config.head_dim))
-            for linear in (self.query, self.key, self.value)
-        )
+        queries, keys, values = (p.unflatten(-1, (-1, self.config.head_dim)) for p in projected)
         if turns is None:
             return queries, keys, values
         return rotate_halves(queries, turns), rotate_halves(keys, turns), values
@@ -71,16 +73,9 @@ class Attention(nn.Module):
         queries, keys, values = (part.transpose(1, 2) for part in self._project(x, context.turns))
         if context.cache is not None:
             keys, values = context.cache.store(self.layer, torch.stack([keys, values]))
-        mixed = F.scaled_dot_product_attention(
-            queries,
-            keys,
-            values,
-            context.mask,
-            self.training * self.config.attention_dropout,
-            is_causal=context.causal,
-            enable_gqa=bool(self.config.shared_heads),
-        )
-        result: Tensor = self.output(_selected(mixed.transpose(1, 2).reshape(x.shape), select))
+        rate = self.training * self.config.attention_dropout
+        mixed = attend(queries, keys, values, context.sight, rate)
+        result: Tensor = self.output(_selected(mixed.reshape(x.shape), select))
         return result
 
 

@@ -1,40 +1,87 @@
 """Choosing where, and in what precision, the model runs."""
 
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
+from torch import Tensor
 
 from xlm.errors import OptionError
 
 
 def pick_device(name: str = "auto", *, require_gpu: bool = False) -> torch.device:
-    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
-        raise OptionError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", name):
+        raise OptionError(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
     if require_gpu and name == "cpu":
         raise OptionError("--gpu and --device cpu contradict each other. Leave one out.")
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "auto":
-        name = "cuda" if gpus or require_gpu else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= gpus:
-        asked = "--gpu" if require_gpu else f"--device {name}"
+    device = torch.device(("cuda" if gpus or require_gpu else "cpu") if name == "auto" else name)
+    found = int(torch.backends.mps.is_available()) if device.type == "mps" else gpus
+    if device.type != "cpu" and (device.index or 0) >= found:
+        asked = "--gpu" if name == "auto" else f"--device {name}"
         raise OptionError(
-            f"{asked} needs a GPU, and torch {torch.__version__} finds {gpus or 'none'} here. "
+            f"{asked} needs {'an Apple' if device.type == 'mps' else 'a'} GPU, and torch "
+            f"{torch.__version__} finds {found or 'none'} here. "
             "Leave the flag out to use what there is."
         )
     return device
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def pick_precision(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float32
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
+    if name == "bfloat16" and device.type == "cuda" and not has_bfloat16(device):
+        raise OptionError("this GPU has no bfloat16. Use --precision auto or float16.")
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if has_bfloat16(device) else torch.float16
 
 
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     threads = torch.get_num_threads()
-    return f"cpu ({threads} thread{'s' * (threads > 1)})"
+    return "mps" if device.type == "mps" else f"cpu ({threads} thread{'s' * (threads > 1)})"
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """To `device`. From pinned memory, a copy does not wait for the GPU to finish its work."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Chance depends on `seed` alone, and the caller's random state is left as it was."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            stack.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        elif device.type == "mps":
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def training_on(device: torch.device) -> Iterator[None]:
+    """On a GPU, make it the current one, and let products in float32 use TF32."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high")
+            # cuDNN's attention would build a plan for each shape; flash attention needs none.
+            cuda = torch.backends.cuda
+            stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+            cuda.enable_cudnn_sdp(False)
+        yield

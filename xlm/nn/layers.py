@@ -40,16 +40,28 @@ def mean_where(states: Tensor, chosen: Tensor) -> Tensor:
     return (states * chosen[..., None]).sum(1) / chosen.sum(1, keepdim=True).clamp(min=1)
 
 
+def _widened(weight: Tensor, x: Tensor) -> Tensor:
+    """--shard gathers a block's weights in 16 bits, while its states stay in 32."""
+    return weight.to(x.dtype) if weight.element_size() < x.element_size() else weight
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = _widened(self.weight, x), _widened(self.bias, x)
+        return F.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and torch.is_grad_enabled():
-            normed: Tensor = _RMSNorm.apply(x, self.weight, self.eps)  # type: ignore[no-untyped-call]
+        weight = _widened(self.weight, x)
+        if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            normed: Tensor = _RMSNorm.apply(x, weight, self.eps)  # type: ignore[no-untyped-call]
             return normed
-        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        return F.rms_norm(x, x.shape[-1:], weight, self.eps)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -77,7 +89,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     """On a CPU, one random number serves four units, as drawing them is most of the cost."""
     if not rate:
         return x
-    if not x.is_cpu:
+    if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, rate)
     numbers = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
     lots = numbers.view(torch.int16)[: x.numel()].view(x.shape)

@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
+_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 _FEWEST_CHUNK_ROWS = 256  # below this, the products with the weight become slow
+_ALIGNMENT = 8  # of the sizes that a GPU multiplies quickly in 16 bits
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,32 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor, keep: int) -> Tensor:
-    if torch.is_autocast_enabled(total.device.type):  # which in-place products ignore
-        return total.add_(a @ b) if keep else total.copy_(a @ b)
-    return total.addmm_(a, b, beta=keep)
+def _into_gradient(logits: Tensor, wanted: Tensor) -> Tensor:
+    """Turn `logits` into their loss's gradient, in place. Return `wanted`'s log-probability."""
+    if logits.element_size() > 2:
+        picked = torch.softmax(logits, -1, out=logits).gather(1, wanted)
+        logits.scatter_(1, wanted, picked - 1)
+        # One token's loss is capped, at 87 in float32, but its gradient is not.
+        return picked.clamp(min=torch.finfo(picked.dtype).tiny).log()
+    # In 16 bits, a probability near one would round to one, but its logarithm keeps its digits.
+    picked = torch.log_softmax(logits, -1, out=logits).gather(1, wanted)
+    logits.exp_().scatter_(1, wanted, picked.expm1().to(logits.dtype))
+    return picked.float()
+
+
+def _autocast(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
+    """Cast once for all chunks. Rows that are added for alignment get no probability."""
+    kind = hidden.device.type
+    if not torch.amp.is_autocast_available(kind) or not torch.is_autocast_enabled(kind):
+        return [hidden, weight, bias]
+    low, extra = torch.get_autocast_dtype(kind), -len(weight) % _ALIGNMENT
+    hidden, weight = hidden.to(low), weight.to(low)
+    if extra:
+        bias = F.pad(
+            weight.new_zeros(len(weight)) if bias is None else bias, (0, extra), value=-1e4
+        )
+        weight = F.pad(weight, (0, 0, 0, extra))
+    return [hidden, weight, None if bias is None else bias.to(low)]
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -86,25 +109,24 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> Tensor:
-        total, hidden_grad = weight.new_zeros(()), torch.empty_like(hidden)
+        total, hidden_grad, size = weight.new_zeros(()), torch.empty_like(hidden), len(weight)
         weight_grad = torch.zeros_like(weight) if weight.requires_grad else None
         bias_grad = None if bias is None else torch.zeros_like(bias)
+        hidden, weight, bias = _autocast(hidden, weight, bias)
         chunks = _chunks(hidden, weight)
         # One block for all chunks: large ones that come and go would scatter the heap.
         scratch = weight.new_empty(-(-len(hidden) // max(1, len(chunks))), len(weight))
         for rows in chunks:
             wanted = targets[rows, None]
-            probs = _add_product(scratch[: len(wanted)], hidden[rows], weight.T, keep=0)
-            torch.softmax(probs if bias is None else probs.add_(bias), -1, out=probs)
-            picked = probs.gather(1, wanted)
-            # One token's loss is capped, at 87 in float32, but its gradient is not.
-            total -= picked.clamp(min=torch.finfo(picked.dtype).tiny).log().sum()
-            probs.scatter_(1, wanted, picked - 1)  # now the gradient of the logits
-            hidden_grad[rows] = probs @ weight
-            if weight_grad is not None:
-                _add_product(weight_grad, probs.T, hidden[rows], keep=1)
+            grad = torch.mm(hidden[rows], weight.T, out=scratch[: len(wanted)])
+            total -= _into_gradient(grad if bias is None else grad.add_(bias), wanted).sum()
+            hidden_grad[rows] = grad @ weight
+            if weight_grad is not None and weight_grad.dtype == grad.dtype:
+                weight_grad.addmm_(grad[:, :size].T, hidden[rows])
+            elif weight_grad is not None:
+                weight_grad += (grad.T @ hidden[rows])[:size]
             if bias_grad is not None:
-                bias_grad += probs.sum(0)
+                bias_grad += grad[:, :size].sum(0, dtype=bias_grad.dtype)
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
         return total
 

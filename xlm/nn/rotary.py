@@ -24,12 +24,12 @@ def speeds_of(config: TransformerConfig, device: torch.device) -> Tensor:
 def rotate_pairs(x: Tensor, turns: Tensor) -> Tensor:
     """Interleaved projections [batch, time, 3 * dim] as [batch, time, 3, heads, head_dim]."""
     exact = x.to(torch.promote_types(x.dtype, torch.float32))  # there is no complex bfloat16
-    pairs = exact.view(*x.shape[:2], 3, -1, turns.size(-1), 2)
-    turned = torch.view_as_real(torch.view_as_complex(pairs) * turns)
+    pairs = exact.view(*x.shape[:2], 3, -1, turns.size(-2), 2)
+    turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
     return turned.flatten(4).to(x.dtype)
 
 
 def rotate_halves(x: Tensor, turns: Tensor) -> Tensor:
     """Queries or keys [batch, time, heads, head_dim], whose two halves make the pairs."""
-    (first, second), cos, sin = x.chunk(2, -1), turns.real[:, :, 0], turns.imag[:, :, 0]
+    (first, second), (cos, sin) = x.chunk(2, -1), turns[:, :, 0].unbind(-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)

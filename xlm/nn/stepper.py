@@ -74,7 +74,7 @@ class Stepper:
         transformer, cache, (rows, width) = self._transformer, self._cache, tokens.shape
         x = transformer.embed(tokens, positions, segments).view(rows * width, -1)
         halves = x.view(rows * width, 2, -1).transpose(0, 1)  # a view, so adding to it adds to x
-        turns = transformer.turns(positions).permute(2, 3, 0, 1, 4)
+        turns = torch.view_as_complex(transformer.turns(positions)).permute(2, 3, 0, 1, 4)
         split = (3, transformer.config.heads, rows, width, -1)
         mask = cache.advance(width)
         for layer, (projection, output, gate_and_up, down) in enumerate(self._layers):

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from xlm.nn.attending import Sight, can_attend_by_spans, sight_of
 from xlm.nn.blocks import Block, Context, make_norm
 from xlm.nn.cache import KVCache
 from xlm.nn.config import TransformerConfig
+from xlm.nn.device import send
 from xlm.nn.first_weights import set_first_weights
 from xlm.nn.layers import Embedding, Linear, dropout, linear
 from xlm.nn.loss import Loss, output_loss
@@ -75,9 +77,9 @@ class Transformer(nn.Module):
         return self.norm(x) if self.config.switches.post_norm else x
 
     def turns(self, positions: Tensor) -> Tensor:
-        """The rotations at `positions` [batch, time]: complex [batch, time, 3, 1, head_dim / 2]."""
+        """The rotations at `positions` [batch, time]: [batch, time, 3, 1, head_dim / 2, 2]."""
         angles = positions[:, :, None, None, None] * self.speeds
-        return torch.complex(angles.cos(), angles.sin())
+        return torch.stack([angles.cos(), angles.sin()], -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return linear(self.before_head(hidden), self.output_weight, self.output_bias)
@@ -107,22 +109,27 @@ class Transformer(nn.Module):
 
         With `select` [batch, time], only the states where it is true come back, as [n, dim],
         and the last block skips the others once it has attended.
+
+        `prefix`, `parts` and `select` are best left on the CPU, or a GPU must stop to be asked.
         """
-        x, context = self._begin(tokens, prefix, positions, segments, parts, cache)
-        chosen = None if select is None else select.flatten().nonzero()[:, 0].to(self.device)
+        x, context = self._begin(tokens, prefix, positions, segments, parts, select, cache)
+        chosen = None
+        if select is not None and not select.all():
+            chosen = send(select.flatten().nonzero()[:, 0], self.device)
         for layer, block in enumerate(self.blocks, start=1):
             inputs = (x, context, chosen if layer == len(self.blocks) else None)
             if self.checkpoint_activations and self.training:
                 x = checkpoint(block, *inputs, use_reentrant=False)
             else:
                 x = block(*inputs)
+        x = x if select is None else x.flatten(0, -2)
         return x if self.config.switches.post_norm else self.norm(x)
 
     def states(
         self, tokens: Tensor, *, prefix: Tensor | None = None, segments: Tensor | None = None
     ) -> Iterator[Tensor]:
         """The embeddings, then each block's output as it is asked for. The last is `forward`'s."""
-        x, context = self._begin(tokens, prefix, None, segments, None, None)
+        x, context = self._begin(tokens, prefix, None, segments, None, None, None)
         for block in self.blocks:
             yield x
             x = block(x, context)
@@ -135,22 +142,16 @@ class Transformer(nn.Module):
         positions: Tensor | None,
         segments: Tensor | None,
         parts: Tensor | None,
+        select: Tensor | None,
         cache: KVCache | None,
     ) -> tuple[Tensor, Context]:
-        time = tokens.size(1)
-        steps = torch.arange(time, device=self.device)
-        positions = steps[None] if positions is None else positions
-        x = dropout(self.embed(tokens, positions, segments), self.training * self.config.dropout)
-        mask = None if cache is None else cache.advance(time)
-        is_mixed = prefix is not None and bool((prefix < time).any())
-        if mask is None and (is_mixed or parts is not None):
-            seen = steps <= steps[:, None]
-            if prefix is not None:
-                seen = seen | (steps < prefix.to(self.device)[:, None, None, None])
-            if parts is not None:
-                seen = seen & (parts[:, None, :, None] == parts[:, None, None, :])
-            mask = torch.where(seen, 0.0, -torch.inf)
-        if mask is not None:  # a CPU misreads a float32 mask beside float64 queries
-            mask = mask.to(self.embedding.weight.dtype)
-        turns = self.turns(positions) if self.config.switches.positions == "rotary" else None
-        return x, Context(turns, mask, mask is None and prefix is None, cache)
+        time, config, like = tokens.size(1), self.config, self.embedding.weight
+        positions = torch.arange(time, device=self.device)[None] if positions is None else positions
+        x = dropout(self.embed(tokens, positions, segments), self.training * config.dropout)
+        if cache is not None and (mask := cache.advance(time)) is not None:
+            sight = Sight(mask.to(like.dtype))
+        else:
+            by_spans = cache is None and can_attend_by_spans(config, self.device, self.training)
+            sight = sight_of(prefix, parts, select, time, like, by_spans)
+        turns = self.turns(positions) if config.switches.positions == "rotary" else None
+        return x, Context(turns, sight, cache)

@@ -18,6 +18,7 @@ from xlm.data.languages import Languages
 from xlm.data.sources import UNNAMED_PAIR
 from xlm.errors import OptionError, XLMWarning
 from xlm.nn.config import ARCHITECTURES, TransformerConfig
+from xlm.nn.device import send
 from xlm.nn.loss import Loss, perplexity
 from xlm.nn.transformer import Transformer
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
@@ -193,7 +194,7 @@ class Task(nn.Module):
     def losses(self, batch: Batch) -> dict[str, Loss]:
         """Summed losses by OBJECTIVE/LANG. By default, cross-entropy wherever there is a target."""
         wanted = batch.targets != NO_TARGET
-        targets = batch.targets[wanted].to(self.transformer.device)
+        targets = send(batch.targets[wanted], self.transformer.device)
         hidden = self.hidden(batch, wanted)
         return {batch.name: self.transformer.loss(hidden, targets, batch.label_smoothing)}
 
@@ -219,12 +220,12 @@ class Task(nn.Module):
 
     def hidden(self, batch: Batch, select: Tensor | None = None) -> Tensor:
         """The last layer's states: [rows, time, dim], or [n, dim] where `select` is true."""
-        tokens, positions, segments, parts = (
-            tensor if tensor is None else tensor.to(self.transformer.device, non_blocking=True)
-            for tensor in (batch.tokens, batch.positions, batch.segments, batch.parts)
+        tokens, positions, segments = (
+            tensor if tensor is None else send(tensor, self.transformer.device)
+            for tensor in (batch.tokens, batch.positions, batch.segments)
         )
         states: Tensor = self.transformer(
-            tokens, prefix=batch.prefix, positions=positions, segments=segments, parts=parts,
+            tokens, prefix=batch.prefix, positions=positions, segments=segments, parts=batch.parts,
             select=select,
         )  # fmt: skip
         return states

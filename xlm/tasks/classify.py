@@ -21,6 +21,7 @@ from xlm.data.corpus import Corpus, Labelled
 from xlm.data.iterators import BucketIterator
 from xlm.data.spans import Spans
 from xlm.errors import DataError, OptionError, XLMWarning
+from xlm.nn.device import send
 from xlm.nn.layers import dropout, mean_where
 from xlm.nn.loss import Loss
 from xlm.tasks.base import Task
@@ -162,7 +163,7 @@ class Classifier(Task):
             pooled = self.hidden(batch, is_first)
         else:
             is_real = batch.tokens != self.tokenizer.pad_id
-            pooled = mean_where(self.hidden(batch), is_real.to(self.transformer.device))
+            pooled = mean_where(self.hidden(batch), send(is_real, self.transformer.device))
         if config.architecture in _ACTIVATIONS:
             pooled = self.activation(self.dense(pooled))
         logits: Tensor = self.output(dropout(pooled, self.training * config.dropout))
@@ -176,9 +177,11 @@ class Classifier(Task):
 
     def losses(self, batch: Batch) -> dict[str, Loss]:
         logits = self._logits(batch)
-        wanted, found = batch.targets[:, 0].to(logits.device), logits.argmax(1)
-        kinds = {"wanted": wanted, "found": found, "hits": wanted[wanted == found]}
-        counts = {kind: ids.bincount(minlength=len(self.labels)) for kind, ids in kinds.items()}
+        wanted, counts = send(batch.targets[:, 0], logits.device), {}
+        if not self.training:  # counting makes a GPU wait
+            found = logits.argmax(1)
+            kinds = {"wanted": wanted, "found": found, "hits": wanted[wanted == found]}
+            counts = {kind: ids.bincount(minlength=len(self.labels)) for kind, ids in kinds.items()}
         total = F.cross_entropy(logits, wanted, reduction="sum")
         return {batch.name: Loss(total, len(wanted), counts=counts)}
 
@@ -186,7 +189,7 @@ class Classifier(Task):
         self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
     ) -> dict[str, float]:
         """F1 is averaged over the labels that occur in the data or in the answers."""
-        hits, uses = counts["hits"].cpu().double(), (counts["wanted"] + counts["found"]).cpu()
+        hits, uses = counts["hits"].double(), counts["wanted"] + counts["found"]
         f1 = 2 * hits[uses > 0] / uses[uses > 0]
         return {"accuracy": float(hits.sum()) / targets, "macro_f1": float(f1.mean())}
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xlm.nn.device import send
 from xlm.nn.layers import mean_where
 from xlm.nn.loss import Loss
 from xlm.tasks.base import Task
@@ -40,10 +41,10 @@ def contrastive_loss(task: Task, batch: Batch, weight: float) -> Loss:
     """Each sentence is one target: to pick its translation by the cosine of mean states."""
     assert batch.parts is not None
     states = task.hidden(batch).float()
-    parts = batch.parts.to(states.device)
+    parts = send(batch.parts, states.device)
     first, second = (F.normalize(mean_where(states, parts == side), dim=1) for side in (0, 1))
-    with torch.autocast(states.device.type, enabled=False):  # the temperature magnifies rounding
-        scores = first @ second.T / _TEMPERATURE
+    # Not a matrix product, whose rounding on a GPU the temperature would magnify.
+    scores = (first[:, None] * second).sum(-1) / _TEMPERATURE
     own = torch.arange(len(scores), device=scores.device).repeat(2)
     total = F.cross_entropy(torch.cat([scores, scores.T]), own, reduction="sum")
     return Loss(weight * total, len(own), total)

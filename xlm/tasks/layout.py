@@ -44,4 +44,5 @@ def lay_out(
         segments = is_second.long()
     if apart:
         parts = torch.where(steps < lengths, is_second.long(), len(sides))
+        lengths = torch.full_like(lengths, tokens.size(1))  # the padding is a part of its own
     return Batch("", tokens, tokens, lengths[:, 0], positions, segments, parts=parts)

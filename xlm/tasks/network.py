@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from xlm.config import TrainOptions
@@ -36,6 +37,11 @@ class Network(nn.Module):
             for name, task in classes.items()
         }
         self.tasks = nn.ModuleDict({n.replace(".", "_"): task for n, task in self.by_name.items()})
+
+    def blank_twin(self) -> "Network":
+        parts = self.options, self.transformer.config, self.tokenizer, self.languages
+        with torch.random.fork_rng(devices=[]):
+            return Network(*parts, blank=True, imported=self.imported)
 
     def weights(self) -> dict[str, Tensor]:
         """`transformer.*` once, then each task's own `tasks.NAME.*`. They share our storage."""

@@ -49,15 +49,24 @@ class Feeds:
                 )
             self.valid += [(task, feed) for feed in checking]
         self._mixture = Mixture(sizes, network.options.lang_alpha, self._seed)
+        self._ready: dict[int, tuple[Task, list[Batch]]] = {}  # by update
 
     @property
     def epoch_length(self) -> int:
         return len(self._mixture)
 
     def next_batches(self, progress: Progress) -> tuple[Task, list[Batch]]:
-        source, index = self._mixture.pick(progress.epoch, progress.step)
+        return self._ready.pop(progress.update, None) or self._build(progress, 0)
+
+    def prefetch(self, progress: Progress, ahead: int) -> None:
+        """Build a coming update's batches now, while the device is busy."""
+        if progress.step + ahead < self.epoch_length:
+            self._ready[progress.update + ahead] = self._build(progress, ahead)
+
+    def _build(self, progress: Progress, ahead: int) -> tuple[Task, list[Batch]]:
+        source, index = self._mixture.pick(progress.epoch, progress.step + ahead)
         task, feed = self.train[source]
-        rng = torch.Generator().manual_seed(update_seeds(self._seed, progress.update)[0])
+        rng = torch.Generator().manual_seed(update_seeds(self._seed, progress.update + ahead)[0])
         return task, task.batches(feed.sides(index), feed.languages, rng)
 
     def passes(self, progress: Progress) -> dict[str, float]:

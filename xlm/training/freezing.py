@@ -15,22 +15,23 @@ def freeze(network: Network, inherited_rows: int) -> list[str]:
     transformer.blocks[: options.frozen_layers].requires_grad_(False)
     parts = [f"the lowest {options.frozen_layers} layer(s)"] if options.frozen_layers else []
 
-    def spare_old_rows(weight: Tensor) -> None:
-        # Embeddings have no weight decay, so rows that never get a gradient never move.
-        assert weight.grad is not None
-        weight.grad[:inherited_rows] = 0
-
     if "embeddings" in options.freeze:
         new = transformer.config.vocab_size - inherited_rows
         parts.insert(0, "the embeddings" + (f" of all but {new:,} new tokens" if new else ""))
         for name, weight in transformer.named_parameters():
-            if name in VOCABULARY_WEIGHTS and new:
-                weight.register_post_accumulate_grad_hook(spare_old_rows)
-            elif name in VOCABULARY_WEIGHTS or _is_in_embeddings(name, network):
+            if (name in VOCABULARY_WEIGHTS and not new) or _is_in_embeddings(name, network):
                 weight.requires_grad_(False)
     if not any(weight.requires_grad for weight in network.parameters()):
         raise OptionError("--freeze leaves nothing to train. Freeze fewer layers.")
     return [f"frozen: {' and '.join(parts) or 'nothing'}"]
+
+
+def partly_frozen(network: Network) -> list[Tensor]:
+    """The weights whose inherited rows must stay as they are, while the others learn."""
+    if "embeddings" not in network.options.freeze:
+        return []
+    named = network.transformer.named_parameters()
+    return [weight for name, weight in named if name in VOCABULARY_WEIGHTS and weight.requires_grad]
 
 
 def _is_in_embeddings(name: str, network: Network) -> bool:

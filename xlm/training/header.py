@@ -3,19 +3,18 @@
 import logging
 from collections.abc import Sequence
 
-import torch
-
 from xlm.config import flag
 from xlm.config.train import BUDGETS, DEFAULT_EPOCHS
 from xlm.evaluation.losses import TaskFeed
 from xlm.nn.device import describe_device
+from xlm.training.engine import Engine
 from xlm.training.startup import Start
 
 log = logging.getLogger(__name__)
 
 
-def log_header(start: Start, feeds: Sequence[TaskFeed], precision: torch.dtype) -> None:
-    options, network = start.options, start.network
+def log_header(start: Start, feeds: Sequence[TaskFeed], engine: Engine, processes: int) -> None:
+    options, network = start.options, engine.trained
     config, tokenizer = network.transformer.config, network.tokenizer
     budgets = [f"{flag(n)} {value:g}" for n in BUDGETS if (value := getattr(options, n))]
     budget = ", ".join(budgets) or "no limit"
@@ -23,6 +22,9 @@ def log_header(start: Start, feeds: Sequence[TaskFeed], precision: torch.dtype) 
         budget += " (the default)"
     batch = f"{options.batch_size} sequences" if options.batch_size else None
     updates = sum(len(feed.batches) for _, feed in feeds)
+    device = f"{processes} processes, the first on " * (processes > 1) + describe_device(
+        engine.device
+    )
     sections = {
         "Data": _data(start, feeds),
         "Vocabulary": [f"{len(tokenizer):,} types, {tokenizer.splitter.kind}"],
@@ -37,7 +39,7 @@ def log_header(start: Start, feeds: Sequence[TaskFeed], precision: torch.dtype) 
             f"{updates:,} updates an epoch, of {batch or f'{options.tokens_per_update:,} tokens'}",
             *start.notes,
         ],
-        "Device": [f"{describe_device(network.transformer.device)}, {str(precision)[6:]}"],
+        "Device": [", ".join([device, *engine.describe()])],
         "Folder": [options.savedir],
     }
     for title, lines in sections.items():

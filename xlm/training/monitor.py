@@ -4,19 +4,22 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 from xlm.evaluation.losses import Tally
 from xlm.nn.loss import perplexity
+from xlm.tasks.batch import Batch
+from xlm.training.gauge import Gauge
 from xlm.training.progress import Progress
 
 log = logging.getLogger(__name__)
 
 _ROW_UPDATES = 100  # at most, between rows
 _LINE_SECONDS = 30  # between plain progress lines
+_GPU_FIGURES = {"train/peak_gigabytes": ", {:.1f} GB", "train/flop_utilisation": ", MFU {:.0%}"}
 
 
 def _highlights(scores: Mapping[str, float]) -> dict[str, list[str]]:
@@ -41,29 +44,33 @@ def _highlights(scores: Mapping[str, float]) -> dict[str, list[str]]:
 
 
 class Monitor:
-    def __init__(self, epoch_length: int, state: Mapping[str, Any] | None = None) -> None:
-        self._epoch_length = epoch_length
+    def __init__(self, epoch_length: int, gauge: Gauge, state: Mapping[str, Any] | None) -> None:
+        self._epoch_length, self._gauge, state = epoch_length, gauge, state or {}
         # What has happened since the last row.
-        self._tally = Tally(dict(state["sums"]) if state else {})
-        self._tokens: int = state["tokens"] if state else 0
-        self._seconds: float = state["seconds"] if state else 0.0
+        self._tally = Tally(dict(state.get("sums", {})))
+        self._tokens: int = state.get("tokens", 0)
+        self._seconds: float = state.get("seconds", 0.0)
+        self._least_seconds: float = state.get("least_seconds", 0.0)
         self._rate = 0.0
         self._bar: tqdm[Any] | None = None
         self._last_line = time.monotonic()
 
     def state(self) -> dict[str, Any]:
-        return {"sums": self._tally.sums, "tokens": self._tokens, "seconds": self._seconds}
+        times = {"seconds": self._seconds, "least_seconds": self._least_seconds}
+        return {"sums": self._tally.sums, "tokens": self._tokens, **times}
 
     def record(
-        self, progress: Progress, losses: Tally, tokens: int, seconds: float, rate: float
+        self,
+        progress: Progress,
+        batches: Sequence[Batch],
+        losses: Tally,
+        seconds: float,
+        rate: float,
     ) -> None:
-        for name, (total, count) in losses.sums.items():
-            self._tally.add(name, total, count)
-        self._tokens, self._seconds, self._rate = (
-            self._tokens + tokens,
-            self._seconds + seconds,
-            rate,
-        )
+        self._tally, self._rate = Tally.of([self._tally, losses]), rate
+        self._tokens += self._gauge.tokens(batches)
+        self._seconds += seconds
+        self._least_seconds += self._gauge.least_seconds(batches)
         if not log.isEnabledFor(logging.INFO):
             return
         title = f"epoch {progress.epoch + 1}"
@@ -88,7 +95,12 @@ class Monitor:
         return (
             f"loss {loss:.3f}, ppl {perplexity(loss):.1f}, lr {self._rate:.2g}, "
             f"{self._tokens / self._seconds:,.0f} tokens/s"
+            + "".join(_GPU_FIGURES[name].format(n) for name, n in self._gpu_figures().items())
         )
+
+    def _gpu_figures(self) -> dict[str, float]:
+        figures = self._gauge.peak_gigabytes(), self._least_seconds / self._seconds
+        return {name: round(n, 3) for name, n in zip(_GPU_FIGURES, figures, strict=True) if n}
 
     def row_is_due(self, step: int) -> bool:
         """Rows divide an epoch evenly, so that the last one does not rest on a few updates."""
@@ -105,6 +117,7 @@ class Monitor:
             "seconds": round(progress.seconds, 3),
             "train/lr": self._rate,
             "train/tokens_per_second": round(self._tokens / self._seconds),
+            **self._gpu_figures(),
             **({"train/loss": self._tally.mean()} if self._tally.sums else {}),
             **{f"train/{name}/loss": loss for name, loss in self._tally.means().items()},
             **{f"train/{name}/passes": round(count, 3) for name, count in passes.items()},
@@ -112,7 +125,7 @@ class Monitor:
         }
         if scores:
             self._summarise(progress, passes, scores)
-        self._tally, self._tokens, self._seconds = Tally(), 0, 0.0
+        self._tally, self._tokens, self._seconds, self._least_seconds = Tally(), 0, 0.0, 0.0
         return row
 
     def _summarise(

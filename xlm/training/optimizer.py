@@ -1,12 +1,10 @@
 """The optimisers of a run, behind one interface."""
 
-import math
 from typing import Any
 
 import torch
 
-from xlm.config import TrainOptions
-from xlm.tasks.network import Network
+from xlm.training.engine import Engine, Gradient
 from xlm.training.muon import Muon
 
 _BETAS = (0.9, 0.98)
@@ -16,9 +14,9 @@ _EMBEDDING_RATE = 20
 
 
 class Optimizer:
-    def __init__(self, network: Network, options: TrainOptions) -> None:
-        self._clip = options.clip
-        self._parameters = [p for p in network.parameters() if p.requires_grad]
+    def __init__(self, engine: Engine) -> None:
+        network, options = engine.trained, engine.trained.options
+        self._engine, self._clip, self._parameters = engine, options.clip, engine.parameters
         in_blocks = {p for p in network.transformer.blocks.parameters() if p.dim() == 2}
         matrices = [p for p in self._parameters if p in in_blocks]
         others = {"params": [p for p in self._parameters if p not in in_blocks], "weight_decay": 0}
@@ -29,7 +27,7 @@ class Optimizer:
             case "muon":
                 rate = lr * _EMBEDDING_RATE * network.transformer.config.embed_std
                 self._parts = [
-                    Muon([{"params": matrices}], lr, options.weight_decay),
+                    Muon([{"params": matrices}], lr, options.weight_decay, layout=engine),
                     optim.AdamW([others], rate, _EMBEDDING_BETAS, fused=True),
                 ]
             case "adamw":
@@ -48,19 +46,14 @@ class Optimizer:
     def __repr__(self) -> str:
         return "\n".join(map(repr, self._parts))
 
-    def step(self, targets: int, rate_factor: float) -> bool:
-        """Apply gradients that are sums over `targets`. If they are not finite, return False."""
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        norm = float(torch.nn.utils.get_total_norm(gradients, foreach=True)) / targets
-        if not math.isfinite(norm):
-            return False
-        clipping = self._clip / norm if 0 < self._clip < norm else 1
-        torch._foreach_mul_(gradients, clipping / targets)
+    def step(self, gradient: Gradient, rate_factor: float) -> None:
+        grads = [self._engine.local(p.grad) for p in self._parameters if p.grad is not None]
+        clipping = self._clip / gradient.norm if 0 < self._clip < gradient.norm else 1
+        torch._foreach_mul_(grads, clipping * gradient.unit)
         for group, peak in zip(self._groups(), self._peaks, strict=True):
             group["lr"] = peak * rate_factor
         for part in self._parts:
             part.step()
-        return True
 
     def zero_grad(self) -> None:
         for parameter in self._parameters:
@@ -68,10 +61,19 @@ class Optimizer:
 
     def state(self) -> list[dict[int, Any]]:
         """The moments alone: rates and the like always come from the options."""
-        return [part.state_dict()["state"] for part in self._parts]
+        return [
+            {
+                index: {name: self._engine.to_save(moment) for name, moment in moments.items()}
+                for index, moments in sorted(part.state_dict()["state"].items())
+            }
+            for part in self._parts
+        ]
 
     def load_state(self, states: list[dict[int, Any]]) -> None:
-        for part, state in zip(self._parts, states, strict=True):
-            part.load_state_dict(
-                {"state": state, "param_groups": part.state_dict()["param_groups"]}
-            )
+        for part, saved in zip(self._parts, states, strict=True):
+            parameters = [p for group in part.param_groups for p in group["params"]]
+            state = {
+                index: {n: self._engine.to_load(m, parameters[index]) for n, m in moments.items()}
+                for index, moments in saved.items()
+            }
+            part.load_state_dict(part.state_dict() | {"state": state})

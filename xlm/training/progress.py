@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from xlm.config import TrainOptions
 
 _LOWER_IS_BETTER = ("/loss", "/perplexity", "/bits_per_byte")
+_STEADY_UPDATES = 1000  # after which the loss scale doubles
+_LOSS_SCALES = (1.0, 2.0**24)
 
 
 @dataclass
@@ -21,6 +23,8 @@ class Progress:
     stalled: int = 0  # validations since the best
     halvings: int = 0  # of the plateau schedule
     trouble: float = 0.0  # rises with each skipped update and fades with good ones
+    loss_scale: float = 2.0**16  # for float16: as high as it goes without overflowing
+    steady: int = 0  # updates since it changed
     # Where the schedule began: later than zero once a finished run has been given more budget.
     leg_update: int = 0
     leg_seconds: float = 0.0
@@ -29,6 +33,19 @@ class Progress:
     def step(self) -> int:
         """Updates made in the current epoch."""
         return self.update - self.epoch_start
+
+    def record_update(self, seconds: float, troubled: bool) -> None:
+        self.update, self.seconds = self.update + 1, self.seconds + seconds
+        self.score, self.scores = None, {}
+        self.trouble = max(0, self.trouble + (1 if troubled else -0.1))
+
+    def rescale(self, overflowed: bool) -> bool:
+        """Return whether an overflow has been answered with a lower scale."""
+        before, (least, most) = self.loss_scale, _LOSS_SCALES
+        self.steady = 0 if overflowed else (self.steady + 1) % _STEADY_UPDATES
+        if not self.steady:
+            self.loss_scale = max(least, before / 2) if overflowed else min(most, before * 2)
+        return self.loss_scale < before
 
     def record_validation(self, scores: dict[str, float], best_metric: str) -> None:
         self.best_loss = min(self.best_loss, scores["valid/loss"])

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 
 from xlm.checkpoint import Checkpoint, checkpoints_in
-from xlm.config import TrainOptions
+from xlm.config import TrainOptions, flag
 from xlm.config.layers import for_new_run, for_resume, refuse_unnamed_code, with_preset
 from xlm.config.train import FINE_TUNING_RATES, TOKENIZER_KINDS
 from xlm.data.vectors import VectorFile
 from xlm.errors import CheckpointError, DataError, OptionError
-from xlm.nn.device import pick_device
 from xlm.opening import load_vocabulary, open_checkpoint
 from xlm.tasks import task_classes
 from xlm.tasks.base import transformer_config
@@ -32,6 +31,9 @@ from xlm.training.progress import Progress
 
 log = logging.getLogger(__name__)
 
+_OF_A_MACHINE = {"device", "gpu", "threads", "verbose", "savedir", "cache_dir", "re_training"}
+_OF_A_MACHINE |= {"train", "valid", "preset", "init", "tokenizer", "embed_path"}  # paths
+
 
 @dataclass
 class Start:
@@ -44,6 +46,16 @@ class Start:
     origins: list[Path]  # files that the run starts from, which must never be dropped
     notes: list[str]
     inherited_rows: int  # how many of the first tokens had embeddings before this run
+
+    def essentials(self) -> dict[str, object]:
+        """What all processes of a run must have alike, by its name in a message."""
+        settings = self.options.to_dict().items()
+        return {
+            "their data": self.data.digests,
+            "their vocabulary": self.data.tokenizer.fingerprint,
+            "the checkpoint that they resume": self.resumed and (self.run_id, self.progress.update),
+            **{flag(name): value for name, value in settings if name not in _OF_A_MACHINE},
+        }
 
 
 def run_folder(flags: Mapping[str, Any]) -> RunFolder:
@@ -63,17 +75,16 @@ def start_run(flags: Mapping[str, Any], folder: RunFolder) -> Start:
     return _resume(flags, Checkpoint.find(resume, latest=True)) if resume else _begin(flags)
 
 
-def _set_up(options: TrainOptions, imported: bool) -> tuple[TrainOptions, torch.device]:
+def _set_up(options: TrainOptions, imported: bool) -> TrainOptions:
     """Make the checks that need no data, so that they fail at once."""
     for task in task_classes(options.task).values():
         task.check(options)
-    device = pick_device(options.device, require_gpu=options.gpu)
     if options.threads:
         torch.set_num_threads(options.threads)
     usual = FINE_TUNING_RATES[options.optimizer] if imported else options.usual_lr
     if not 1 / 30 <= options.peak_lr / usual <= 10:
         log.warning("--lr %g is far from %s's usual %g.", options.lr, options.optimizer, usual)
-    return pin_paths(options), device
+    return pin_paths(options)
 
 
 def _new_options(flags: Mapping[str, Any], init: Checkpoint | None) -> TrainOptions:
@@ -89,7 +100,7 @@ def _new_options(flags: Mapping[str, Any], init: Checkpoint | None) -> TrainOpti
 def _begin(flags: Mapping[str, Any]) -> Start:
     init_name = with_preset(flags).get("init")
     init = open_checkpoint(init_name) if init_name else None
-    options, device = _set_up(_new_options(flags, init), bool(init and init.imported))
+    options = _set_up(_new_options(flags, init), bool(init and init.imported))
     vectors = VectorFile(options.embed_path, options.encoding) if options.embed_path else None
     tokenizer = _named_tokenizer(options.tokenizer)
     origins = [Path(name).expanduser() for name in (options.tokenizer, options.preset) if name]
@@ -110,7 +121,7 @@ def _begin(flags: Mapping[str, Any]) -> Start:
     if vectors:
         notes.append(start_from_vectors(network, vectors))
         inherited_rows = len(data.tokenizer)
-    notes += freeze(network.to(device), inherited_rows)
+    notes += freeze(network, inherited_rows)
     run_id, options = uuid.uuid4().hex, data.options
     return Start(options, data, network, Progress(), run_id, None, origins, notes, inherited_rows)
 
@@ -146,7 +157,7 @@ def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
         progress = Progress(**checkpoint.state["progress"])
         run_id, digests = checkpoint.state["run"], checkpoint.state["data"]
     spent = progress.spent_budgets(saved)
-    options, device = _set_up(for_resume(flags, saved.to_dict(), spent), bool(checkpoint.imported))
+    options = _set_up(for_resume(flags, saved.to_dict(), spent), bool(checkpoint.imported))
     repeated = "tokenizer" in flags and Path(flags["tokenizer"]).is_file()
     if options.tokenizer != saved.tokenizer or repeated:
         _check_vocabulary(_named_tokenizer(options.tokenizer), checkpoint)
@@ -191,5 +202,5 @@ def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
         network = Network(options, *parts, blank=True, imported=checkpoint.imported)
         network.load_weights(checkpoint.state["weights"])
     rows, origins = checkpoint.state.get("inherited_rows", 0), [checkpoint.path]
-    notes += freeze(network.to(device), rows)
+    notes += freeze(network, rows)
     return Start(options, data, network, progress, run_id, checkpoint, origins, notes, rows)

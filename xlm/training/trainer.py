@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -16,9 +16,12 @@ from xlm.config import TrainOptions, flag
 from xlm.errors import TrainingError
 from xlm.evaluation.losses import Tally
 from xlm.model import Model, load
-from xlm.nn.device import pick_precision
+from xlm.nn.device import pick_precision, training_on
 from xlm.training.board import Board
+from xlm.training.distributed import Team
+from xlm.training.engine import explaining_failures
 from xlm.training.feeds import Feeds, update_seeds
+from xlm.training.gauge import Gauge
 from xlm.training.header import log_header
 from xlm.training.monitor import Monitor
 from xlm.training.optimizer import Optimizer
@@ -38,36 +41,39 @@ class Trainer:
     def __init__(self, **flags: Any) -> None:
         flags = TrainOptions.convert(flags)
         self._folder = run_folder(flags)
-        self._folder.open()
-        try:
-            with _explaining_memory():
-                self._prepare(flags)
-        except BaseException:
-            self._folder.close()
-            raise
+        self._team = Team(flags, self._folder.path)
+        self._stop_requested = self._stopping = self._save_is_due = False
+        with self._working():
+            self._prepare(flags)
 
     def _prepare(self, flags: dict[str, Any]) -> None:
-        self._start = start = start_run(flags, self._folder)
-        self._options, self._network, self._progress = start.options, start.network, start.progress
-        self._device = start.network.transformer.device
-        self._precision = pick_precision(start.options.precision, self._device)
-        self._feeds = Feeds(start.network, start.data)
-        self._optimizer = Optimizer(start.network, start.options)
-        self._monitor = Monitor(self._feeds.epoch_length)
-        self._stop_requested = False
+        team = self._team
+        with team.leader_first():
+            if team.leads:
+                self._folder.open()
+            self._start = start = start_run(flags, self._folder)
+            self._options, self._progress = start.options, start.progress
+            self._feeds = feeds = Feeds(start.network, start.data)
+            self._board = Board(self._folder.path, start.options.tensorboard)
+            precision = pick_precision(start.options.precision, team.device)
+        team.require_same(start.essentials() | {"their cards' precision": precision})
+        self._engine = engine = team.engine(start.network, start.inherited_rows)
+        self._optimizer = Optimizer(engine)
+        gauge = Gauge(engine.trained, engine.precision, team.size)
+        self._monitor = Monitor(feeds.epoch_length, gauge, None)
         if start.resumed:
             with start.resumed.unpacking():
                 self._optimizer.load_state(start.resumed.state["optimizer"])
-                self._monitor = Monitor(self._feeds.epoch_length, start.resumed.state["monitor"])
-        log_header(start, self._feeds.train, self._precision)
+                self._monitor = Monitor(feeds.epoch_length, gauge, start.resumed.state["monitor"])
+        log_header(start, feeds.train, engine, team.size)
         if start.options.verbose:
             log.info("%s\n%s", start.network.transformer, self._optimizer)
-        self._board = Board(self._folder.path, start.options.tensorboard)
-        self._validation = Validation(
-            start.network, start.data.valid, self._feeds.valid, self._autocast
-        )
-        self._network.train()
-        self._feeds.next_batches(self._progress)
+        with engine.evaluating(), team.leader_first():
+            self._validation = Validation(
+                start.network, start.data.valid, feeds.valid, engine.autocast
+            )
+            start.network.train()
+            feeds.prefetch(self._progress, 0)
 
     @property
     def finished(self) -> bool:
@@ -80,41 +86,52 @@ class Trainer:
 
     def run(self) -> Model:
         """Train until the run is finished or paused, and return its best model."""
-        return load(self._train(), device=str(self._device), task=self._options.task)
+        return load(self._train(), device=str(self._team.device), task=self._options.task)
 
     def _train(self) -> Path:
         """Return the run folder. The command stops here, and spares a second model's memory."""
         start, progress = self._start, self._progress
         try:
-            self._metrics = self._folder.begin(
-                self._network, start.run_id, start.resumed, start.origins
-            )
-            self._board.begin()
-            start.resumed = None  # frees its copy of the weights
-            self._save()
-            if self.finished:
-                log.warning("This run has finished. To train on, raise %s.", self._ending())
-            with _explaining_memory():
-                while not self.finished and not self._stop_requested:
+            with self._working():
+                if self._team.leads:
+                    origins = start.run_id, start.resumed, start.origins
+                    self._metrics = self._folder.begin(start.network, *origins)
+                    self._board.begin()
+                start.resumed = None  # frees its copy of the weights
+                self._save()
+                if self.finished:
+                    log.warning("This run has finished. To train on, raise %s.", self._ending())
+                while not self.finished and not self._stopping:
                     self._update()
                     self._after_update()
-                    self._stop_requested |= progress.update == self._options.stop_after
-            if self._saved_update != progress.update:
-                self._save()
-            self._monitor.close()
-            if self.finished and progress.stalled >= _OVERFITTING:
-                log.warning(
-                    "The best checkpoint, which generate uses, is %d validations old. If the model "
-                    "overfits, try more --dropout, more text or a shorter run.",
-                    progress.stalled,
-                )
-            state = f"Finished ({self._ending()})" if self.finished else "Paused"
-            log.info("%s after update %d; saved in %s.", state, progress.update, self._folder.path)
-            return self._folder.path
+                    self._stopping |= progress.update == self._options.stop_after
+                if self._saved_update != progress.update:
+                    self._save()
         finally:
-            self._monitor.close()
-            self._board.close()
+            for part in (self._monitor, self._board, self._folder, self._team):
+                part.close()
+        if self.finished and progress.stalled >= _OVERFITTING:
+            log.warning(
+                "The best checkpoint, which generate uses, is %d validations old. If the model "
+                "overfits, try more --dropout, more text or a shorter run.",
+                progress.stalled,
+            )
+        state = f"Finished ({self._ending()})" if self.finished else "Paused"
+        log.info("%s after update %d; saved in %s.", state, progress.update, self._folder.path)
+        return self._folder.path
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with (
+                self._team.closing_on_error(),
+                explaining_failures(),
+                training_on(self._team.device),
+            ):
+                yield
+        except BaseException:
             self._folder.close()
+            raise
 
     def _ending(self) -> str | None:
         """The flag that ends the run here."""
@@ -124,114 +141,98 @@ class Trainer:
 
     def _update(self) -> None:
         began, options, progress = time.perf_counter(), self._options, self._progress
-        self._network.train()
         task, batches = self._feeds.next_batches(progress)
+        seed = update_seeds(options.seed, progress.update)[1]
+        self._engine.backward(task, batches, seed, progress.loss_scale)
+        self._feeds.prefetch(progress, 1)
+        gradient = self._engine.gradient()
         factor = rate_factor(options, progress, self._feeds.epoch_length)
-        tally = Tally()
-        with self._seeded(update_seeds(options.seed, progress.update)[1]):
-            for part in (
-                part for batch in batches for part in batch.split(options.micro_batch_size)
-            ):
-                with self._autocast():
-                    losses = task.losses(part)
-                torch.stack([loss.total for loss in losses.values()]).sum().backward()
-                tally.add_losses(losses)
-        targets = sum(count for _, count in tally.sums.values())
-        sound = not targets or (
-            math.isfinite(tally.mean()) and self._optimizer.step(targets, factor)
-        )
+        if gradient.is_finite and gradient.losses.targets:
+            self._optimizer.step(gradient, factor)
         self._optimizer.zero_grad()
 
-        seconds = time.perf_counter() - began
-        progress.update, progress.seconds = progress.update + 1, progress.seconds + seconds
-        progress.score, progress.scores = None, {}
-        progress.trouble = max(0, progress.trouble + (-0.1 if sound else 1))
-        if not sound:
+        troubled = not gradient.is_finite
+        if self._engine.precision == torch.float16 and gradient.losses.is_finite:
+            troubled &= not progress.rescale(overflowed=troubled)
+        seconds = self._agree(time.perf_counter() - began)
+        progress.record_update(seconds, troubled)
+        if troubled:
             log.warning("Skipped update %d: its loss or gradient is not finite.", progress.update)
             if progress.trouble >= _MOST_TROUBLE:
-                raise self._diverged("updates keep being skipped")
-        tokens = sum(int((batch.tokens != task.tokenizer.pad_id).sum()) for batch in batches)
-        rate = factor * options.peak_lr
-        self._monitor.record(progress, tally if sound else Tally(), tokens, seconds, rate)
+                self._diverged("updates keep being skipped")
+        losses = Tally() if troubled else gradient.losses
+        self._monitor.record(progress, batches, losses, seconds, factor * options.peak_lr)
+
+    def _agree(self, seconds: float = 0.0) -> float:
+        """Processes have their own clocks and signals, but must act as one."""
+        is_due = 0 < 60 * self._options.save_minutes < time.monotonic() - self._saved_time
+        seconds, *wishes = self._team.largest(seconds, is_due, self._stop_requested)
+        self._save_is_due, self._stopping = map(bool, wishes)
+        return seconds
 
     def _after_update(self) -> None:
         options, progress = self._options, self._progress
         ends_epoch = progress.step == self._feeds.epoch_length
         on_interval = options.valid_updates and progress.update % options.valid_updates == 0
-        began = time.perf_counter()
-        scores = self._validation.scores() if ends_epoch or on_interval or self.finished else {}
-        if not all(map(math.isfinite, scores.values())):
-            raise self._diverged("the validation loss is not finite")
-        if scores:
-            progress.record_validation(scores, options.best_score_name)
-            scores["valid/seconds"] = round(time.perf_counter() - began, 3)
-        if scores or self._monitor.row_is_due(progress.step):
-            row = self._monitor.row(progress, self._feeds.passes(progress), scores)
-            self._metrics.append(row)
-            self._board.add(row)
-        if scores:
-            self._validation.show_samples(self._folder.path, progress.update)
+        if validates := ends_epoch or on_interval or self.finished:
+            with self._engine.evaluating():
+                self._validate()
+            self._start.network.train()
+        elif self._monitor.row_is_due(progress.step):
+            self._log_row({})
         if ends_epoch:
             progress.epoch, progress.epoch_start = progress.epoch + 1, progress.update
-        if scores or 0 < 60 * options.save_minutes < time.monotonic() - self._saved_time:
+        if validates or self._save_is_due:
             self._save(
                 ends_epoch and options.save_epoch > 0 and progress.epoch % options.save_epoch == 0
             )
 
+    def _validate(self) -> None:
+        began, scores = time.perf_counter(), self._validation.scores(self._team.map)
+        if not all(map(math.isfinite, scores.values())):
+            self._diverged("the validation loss is not finite")
+        self._progress.record_validation(scores, self._options.best_score_name)
+        self._log_row(scores | {"valid/seconds": round(time.perf_counter() - began, 3)})
+        if self._team.leads:
+            self._validation.show_samples(self._folder.path, self._progress.update)
+
+    def _log_row(self, scores: dict[str, float]) -> None:
+        row = self._monitor.row(self._progress, self._feeds.passes(self._progress), scores)
+        if self._team.leads:
+            self._metrics.append(row)
+            self._board.add(row)
+
     def _save(self, periodic: bool = False) -> None:
-        progress, state = self._progress, describe_network(self._network)
-        if not all(weight.isfinite().all() for weight in state["weights"].values()):
-            raise self._diverged("the weights are no longer finite")
-        state |= {
-            "epoch": progress.epoch,
-            "iteration": progress.update,
-            "best_loss": progress.best_loss,
-            "progress": dataclasses.asdict(progress),
-            "optimizer": self._optimizer.state(),
-            "monitor": self._monitor.state(),
-            "metrics": self._metrics.mark,
-            "data": self._start.data.digests,
-            "run": self._start.run_id,
-            "inherited_rows": self._start.inherited_rows,
-        }
-        self._folder.save(state, periodic, self._options.keep_last)
+        progress, start, engine = self._progress, self._start, self._engine
+        weights = {name: engine.to_save(w) for name, w in engine.trained.weights().items()}
+        moments = self._optimizer.state()
+        if not all(weight.isfinite().all() for weight in weights.values()):
+            self._diverged("the weights are no longer finite")
+        if self._team.leads:
+            state = describe_network(start.network, weights) | {
+                "epoch": progress.epoch,
+                "iteration": progress.update,
+                "best_loss": progress.best_loss,
+                "progress": dataclasses.asdict(progress),
+                "optimizer": moments,
+                "monitor": self._monitor.state(),
+                "metrics": self._metrics.mark,
+                "data": start.data.digests,
+                "run": start.run_id,
+                "inherited_rows": start.inherited_rows,
+            }
+            self._folder.save(state, periodic, self._options.keep_last)
         self._saved_update, self._saved_time = progress.update, time.monotonic()
+        self._agree()
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, torch.bfloat16, self._precision != torch.float32)
-
-    @contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
-        """Dropout depends on the update alone, and the caller's random state is left as it was."""
-        gpus = [self._device.index] if self._device.type == "cuda" else []
-        with torch.random.fork_rng(devices=gpus):
-            for generator in (
-                torch.default_generator,
-                *(torch.cuda.default_generators[i] for i in gpus),
-            ):
-                generator.manual_seed(seed)
-            yield
-
-    def _diverged(self, sign: str) -> TrainingError:
-        return TrainingError(
-            f"training diverged by update {self._progress.update}: {sign}. The checkpoints in "
-            f"{self._folder.path} are from before that. Resume from one, or start again, with a "
-            f"lower --lr (now {self._options.peak_lr:g}), a longer --warmup or --precision float32."
-        )
-
-
-@contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not is_memory and "can't allocate memory" not in str(error):
-            raise
-        raise TrainingError(
-            "out of memory. Use a smaller --micro-batch-size, which gives the same result and may "
-            "change on resuming; or start again with a smaller --bptt-len or --preset."
-        ) from error
+    def _diverged(self, sign: str) -> NoReturn:
+        with self._team.leader_first():
+            raise TrainingError(
+                f"training diverged by update {self._progress.update}: {sign}. The checkpoints in "
+                f"{self._folder.path} are from before that. Resume from one, or start again, with "
+                f"a lower --lr (now {self._options.peak_lr:g}), a longer --warmup or --precision "
+                "float32."
+            )
 
 
 def train(**flags: Any) -> Model:

@@ -3,8 +3,10 @@
 import itertools
 import json
 import logging
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,9 @@ from xlm.config import GenerateOptions
 from xlm.config.fields import did_you_mean
 from xlm.data.corpus import Corpus
 from xlm.errors import DataError, OptionError
-from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
+from xlm.evaluation.alignment import Pool, gain_scores, pool_vectors, pools_of, retrieval_scores
 from xlm.evaluation.examples import map_of, samples_of
-from xlm.evaluation.losses import TaskFeed, validation_scores
+from xlm.evaluation.losses import Map, TaskFeed, validation_scores
 from xlm.evaluation.translations import translation_scores, translators
 from xlm.tasks.network import Network
 from xlm.text.tokenizer import on_one_line
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _MOST_TRANSLATED = 1000
 _TOKENS_AT_ONCE = 4096
+
+_Found = tuple[dict[str, float], list[dict[str, Any]]]  # scores, and maps
 
 
 class Validation:
@@ -61,26 +65,41 @@ class Validation:
         pairs = itertools.islice(corpus.pair_texts(*direction), _MOST_TRANSLATED)
         return [pair for pair in pairs if len(self._network.tokenizer.encode(pair[0])) <= longest]
 
-    def scores(self, probe: bool = False) -> dict[str, float]:
-        network, most = self._network.eval(), 2 if probe else None
+    def scores(self, share: Map = map, probe: bool = False) -> dict[str, float]:
+        """`share` can deal the work to processes."""
+        self._network.eval()
+        most, rows = 2 if probe else None, self._options.micro_batch_size
         with self._autocast():
-            scores = validation_scores(self._feeds, self._options.micro_batch_size, probe=probe)
+            scores = validation_scores(self._feeds, rows, probe=probe, share=share)
+        pools = [pool.first(most) for pool in self._pools]
+        jobs = [partial(job, pool) for pool in pools for job in (self._gain, self._retrieval)]
+        jobs += [
+            partial(self._translation, way, p[:most]) for way, p in self._to_translate.items() if p
+        ]
         self._maps = []
-        for pool in (pool.first(most) for pool in self._pools):
-            longest = sum(max(map(len, side)) for side in pool.sides)
-            rows = self._options.micro_batch_size or max(1, _TOKENS_AT_ONCE // longest)
-            with self._autocast():
-                scores |= gain_scores(network, pool, rows)
-                vectors = pool_vectors(network, pool, True, rows)
-            scores |= retrieval_scores(pool, vectors)
-            if all(side.isfinite().all() for side in vectors):
-                self._maps.append(map_of(pool, vectors, network.tokenizer))
-        for (origin, target), pairs in self._to_translate.items():
-            if pairs:
-                greedy = GenerateOptions(lang=origin, to=target, beam=1)
-                task = translators(network)[origin, target]
-                scores |= translation_scores(task, pairs[:most], greedy)[0]
+        for more, maps in share(operator.call, jobs):
+            scores |= more
+            self._maps += maps
         return {f"valid/{name}": score for name, score in scores.items()}
+
+    def _rows(self, pool: Pool) -> int:
+        longest = sum(max(map(len, side)) for side in pool.sides)
+        return self._options.micro_batch_size or max(1, _TOKENS_AT_ONCE // longest)
+
+    def _gain(self, pool: Pool) -> _Found:
+        with self._autocast():
+            return gain_scores(self._network, pool, self._rows(pool)), []
+
+    def _retrieval(self, pool: Pool) -> _Found:
+        with self._autocast():
+            vectors = pool_vectors(self._network, pool, True, self._rows(pool))
+        is_finite = all(side.isfinite().all() for side in vectors)
+        maps = [map_of(pool, vectors, self._network.tokenizer)] if is_finite else []
+        return retrieval_scores(pool, vectors), maps
+
+    def _translation(self, direction: tuple[str, str], pairs: list[tuple[str, str]]) -> _Found:
+        greedy = GenerateOptions(lang=direction[0], to=direction[1], beam=1)
+        return translation_scores(translators(self._network)[direction], pairs, greedy)[0], []
 
     def show_samples(self, folder: Path, update: int) -> None:
         """Print them, and keep them for the report with the maps of the last `scores`."""
