@@ -78,7 +78,7 @@ def trimming(bench: Bench) -> None:
         train="en,de=" + ",".join(str(bench.data / name) for name in PAIR_FILES),
         valid=f"en,de={valid}", batch_tokens=1024,
     )  # fmt: skip
-    batches = bench.record_batches(flags, flags["max_update"] * flags["batch_tokens"])
+    batches = bench.record_batches(flags, updates=flags["max_update"])
     ours, theirs = [], []
     for _ in range(bench.rounds):
         ours.append(bench.ours(flags | {"trim_vocab": True}))

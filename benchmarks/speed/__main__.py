@@ -15,6 +15,7 @@ from benchmarks.speed.bench import CORPORA, TASKS, Bench
 
 MEASURES = {
     "throughput": training.throughput,
+    "processes": training.processes,
     "memory": training.memory,
     "padding": training.padding,
     "decoding": decoding.decoding,

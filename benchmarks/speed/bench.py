@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -37,6 +38,7 @@ class Run:
     validation_seconds: float
     other_seconds: float  # start-up, compiling and saving
     peak_megabytes: float
+    utilisation: float = 0.0  # of a GPU whose peak rate is known
 
 
 @dataclass(frozen=True)
@@ -54,24 +56,36 @@ class Bench:
         folders = {"savedir": str(self.scratch / "run"), "cache_dir": str(self.scratch / "cache")}
         return {"train": train, "valid": valid, "device": "cpu", **folders, **flags}
 
-    def ours(self, flags: Flags) -> Run:
+    def with_short_validation(self, flags: Flags) -> Flags:
+        lines = Path(flags["valid"]).read_text("utf-8").splitlines(keepends=True)
+        (short := self.scratch / "short.txt").write_text("".join(lines[:30]), "utf-8")
+        return flags | {"valid": str(short)}
+
+    def ours(self, flags: Flags, warm_up: int = 0, processes: int = 1) -> Run:
+        """Rates leave out the log's rows up to the update `warm_up`."""
         pairs = (word for name, value in flags.items() for word in (flag(name), value))
         words = [str(word) for word in pairs if word is not True]
-        _, seconds, peak = self._run(["xlm", "train", "--overwrite", *words])
+        launcher = ["torch.distributed.run", "--standalone", f"--nproc-per-node={processes}", "-m"]
+        command = ["xlm", "train", "--overwrite", *words]
+        _, seconds, peak = self._run(command if processes == 1 else launcher + command)
         log = (Path(flags["savedir"]) / "metrics.jsonl").read_text("utf-8")
         rows = [json.loads(line) for line in log.splitlines()]
         ends = [row["seconds"] for row in rows]
-        tokens = sum(
-            row["train/tokens_per_second"] * (row["seconds"] - start)
+        times = [
+            (row["seconds"] - start) * (row["update"] > warm_up)
             for row, start in zip(rows, [0, *ends], strict=False)
+        ]
+        rate, share = (
+            statistics.fmean([row.get(f"train/{name}", 0) for row in rows], times)
+            for name in ("tokens_per_second", "flop_utilisation")
         )
         validating = sum(row.get("valid/seconds", 0) for row in rows)
         other = seconds - ends[-1] - validating
-        return Run(rows[-1]["valid/loss"], tokens / ends[-1], ends[-1], validating, other, peak)
+        return Run(rows[-1]["valid/loss"], rate, ends[-1], validating, other, peak, share)
 
-    def peer(self, name: str, batches: Path, lr: float, **budget: float) -> Run:
-        """`budget` is in `seconds` or `updates`."""
-        settings = json.dumps({"name": name, "batches": str(batches), "lr": lr, **budget})
+    def peer(self, name: str, batches: Path, lr: float, **more: Any) -> Run:
+        """`more` are the other arguments of `peer.train`, such as its budget."""
+        settings = json.dumps({"name": name, "batches": str(batches), "lr": lr, **more})
         output, seconds, peak = self._run(["benchmarks.speed.peer", settings])
         found = json.loads(output)
         other = seconds - found["training_seconds"] - found["validation_seconds"]
@@ -91,7 +105,7 @@ class Bench:
         output, _, peak = finished.stdout.rstrip().rpartition("\n")
         return output, time.monotonic() - began, float(peak)
 
-    def record_batches(self, flags: Flags, tokens: int) -> Path:
+    def record_batches(self, flags: Flags, *, tokens: int = 0, updates: int = 0) -> Path:
         """A file with the model's size, and with the very batches that `xlm train` would make."""
         feeds = feeds_of(flags)
         task = feeds.train[0][0]
@@ -102,8 +116,8 @@ class Bench:
             for batch in validation_batches(task.eval(), feed, index)
         ]
         task.train()
-        updates = range(tokens // task.options.tokens_per_update)
-        train = [batch for update in updates for batch in batches_at(feeds, update)]
+        updates = updates or tokens // task.options.tokens_per_update
+        train = [batch for update in range(updates) for batch in batches_at(feeds, update)]
         recorded = {
             "config": dataclasses.asdict(task.transformer.config),
             "options": task.options.to_dict(),

@@ -62,44 +62,66 @@ def build(name: str, config: dict[str, Any], options: dict[str, Any]) -> nn.Modu
     return transformers.BertForMaskedLM(bert)
 
 
-def mean_loss(model: nn.Module, batch: Tensor, causal: bool) -> Tensor:
+def mean_loss(model: nn.Module, batch: Tensor, causal: bool, padded: bool = True) -> Tensor:
     tokens, targets = batch.long()
     if causal:  # the targets are shifted already
         return F.cross_entropy(model(tokens).logits.flatten(0, 1), targets.flatten())
-    real = tokens != PAD
-    return model(tokens, attention_mask=None if real.all() else real, labels=targets).loss
+    return model(tokens, attention_mask=tokens != PAD if padded else None, labels=targets).loss
+
+
+def _clock(device: str) -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def train(
-    name: str, batches: str, lr: float, seconds: float = math.inf, updates: float = math.inf
+    name: str,
+    batches: str,
+    lr: float,
+    seconds: float = math.inf,
+    updates: float = math.inf,
+    warm_up: int = 0,
+    device: str = "cpu",
 ) -> dict[str, float]:
+    """It is compiled, and in bfloat16, if xlm is. The `warm_up` updates are not timed."""
     recorded = torch.load(batches, weights_only=True)
     options = recorded["options"]
     causal = options["task"] == "causal"
     torch.manual_seed(options["seed"])
-    model = build(name, recorded["config"], options).train()
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
+    model = build(name, recorded["config"], options).train().to(device)
+    autocast = torch.autocast(device, torch.bfloat16, options["precision"] == "bfloat16")
+    loss_of = torch.compile(mean_loss) if options["compile"] else mean_loss
+    ready = [(batch.to(device), int((batch[0] != PAD).sum())) for batch in recorded["train"]]
+    if options["compile"]:  # another shape would compile again, on the clock
+        ready = [(batch, real) for batch, real in ready if real == max(n for _, n in ready)]
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.01},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr, (0.9, 0.98), fused=True)
     began, tokens = time.perf_counter(), 0
-    for update, batch in enumerate(itertools.cycle(recorded["train"])):
+    for update, (batch, real) in enumerate(itertools.cycle(ready)):
+        if update == warm_up:
+            began, tokens = _clock(device), 0
         spent = max((time.perf_counter() - began) / seconds, update / updates)
         if spent >= 1:
             break
         for group in optimizer.param_groups:
             group["lr"] = lr * min(spent / _WARMUP, 1, (1 - spent) / _DECAY)
-        mean_loss(model, batch, causal).backward()
+        with autocast:
+            loss = loss_of(model, batch, causal, real < batch[0].numel())
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        tokens += int((batch[0] != PAD).sum())
-    trained = time.perf_counter()
+        tokens += real
+    trained = _clock(device)
     model.eval()
     with torch.no_grad():
         counts = [int((batch[1] != NO_TARGET).sum()) for batch in recorded["valid"]]
-        losses = [float(mean_loss(model, batch, causal)) for batch in recorded["valid"]]
+        losses = [float(mean_loss(model, batch.to(device), causal)) for batch in recorded["valid"]]
     return {
         "loss": sum(loss * n for loss, n in zip(losses, counts, strict=True)) / sum(counts),
         "tokens_per_second": tokens / (trained - began),

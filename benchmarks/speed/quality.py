@@ -24,7 +24,7 @@ def time_to_quality(bench: Bench) -> None:
         for task in bench.tasks:
             flags = bench.flags(corpus, task=task, preset=bench.preset)
             tokens = int(bench.peer_seconds * _RECORDED_TOKENS_PER_SECOND)
-            batches = bench.record_batches(flags, tokens)
+            batches = bench.record_batches(flags, tokens=tokens)
             peers = {name: _tuned(bench, name, batches) for name in TASKS[task]}
             best = min((run for _, run in peers.values()), key=lambda run: run.loss)
             runs = _bracket(bench, flags, best.loss)

@@ -7,8 +7,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.command import row, spread, table
-from benchmarks.speed.bench import TASKS, Bench, Flags, batches_at, feeds_of
+from benchmarks.speed.bench import TASKS, Bench, batches_at, feeds_of
+from xlm.nn.config import TransformerConfig
+from xlm.tasks.batch import Batch
+from xlm.training.gauge import operations
 
+_PAD = 1
 PAIR_FILES = ("multi30k/train.en", "multi30k/train.de")
 _UPDATES = 16
 _SHAPE = {"preset": "small", "heads": 4, "batch_tokens": 2048, "dropout": 0, "optimizer": "adamw"}
@@ -31,21 +35,10 @@ def product_rate() -> float:
 def operations_per_token(batches: Path) -> float:
     """In the products that xlm needs, forward and backward. What it skips is not counted."""
     recorded = torch.load(batches, weights_only=True)
-    config, causal = recorded["config"], recorded["options"]["task"] == "causal"
     tokens, targets = torch.cat(recorded["train"], 1)
-    predicted = float((targets >= 0).float().mean())
-    width, layers = config["embed_dim"], config["layers"]
-    seen = tokens.size(1) / 2 if causal else tokens.size(1)
-    attention = 4 * width**2 + 2 * seen * width
-    feed_forward = 3 * width * config["gated_dim"]
-    last_layers = feed_forward + width * config["vocab_size"]
-    return 6 * (layers * attention + (layers - 1) * feed_forward + predicted * last_layers)
-
-
-def _with_short_validation(bench: Bench, flags: Flags) -> Flags:
-    lines = Path(flags["valid"]).read_text("utf-8").splitlines(keepends=True)
-    (short := bench.scratch / "short.txt").write_text("".join(lines[:30]), "utf-8")
-    return flags | {"valid": str(short)}
+    prefix = None if recorded["options"]["task"] == "causal" else (tokens != _PAD).sum(1)
+    batch, config = Batch("", tokens, targets, prefix), TransformerConfig(**recorded["config"])
+    return operations(config, batch, _PAD) / int((tokens != _PAD).sum())
 
 
 def throughput(bench: Bench) -> None:
@@ -55,8 +48,8 @@ def throughput(bench: Bench) -> None:
     )  # fmt: skip
     for task, peers in TASKS.items():
         flags = bench.flags("multi30k", task=task, mask_rate=0.15, max_update=_UPDATES, **_SHAPE)
-        flags = _with_short_validation(bench, flags)
-        batches = bench.record_batches(flags, _UPDATES * flags["batch_tokens"])
+        flags = bench.with_short_validation(flags)
+        batches = bench.record_batches(flags, updates=_UPDATES)
         ours, theirs, peaks = [], {name: [] for name in peers}, []
         for _ in range(bench.rounds):
             peaks.append(product_rate() / 1e9)
@@ -75,14 +68,36 @@ def throughput(bench: Bench) -> None:
         )
 
 
+def processes(bench: Bench) -> None:
+    table(
+        "Tokens/s of two processes against one, with a thread each, on the presets' defaults",
+        "Preset", "Task", "One", "Two", "Ratio", "Two with --shard", "Ratio",
+    )  # fmt: skip
+    for preset, task, updates in (
+        ("small", "causal", 15),
+        ("small", "masked", 21),
+        ("tiny", "causal", 60),
+    ):
+        flags = bench.flags("multi30k", task=task, preset=preset, threads=1, max_update=updates)
+        flags = bench.with_short_validation(flags | {"valid_updates": updates // 3})
+        ways = [(flags, 1), (flags, 2), (flags | {"shard": True}, 2)]
+        rounds = [
+            [bench.ours(way, updates // 3, count).tokens_per_second for way, count in ways]
+            for _ in range(bench.rounds)
+        ]
+        one, two, sharded = map(spread, zip(*rounds, strict=True))
+        ratios = [spread([rates[n] / rates[0] for rates in rounds], ".2f") for n in (1, 2)]
+        row(f"`{preset}`", task, one, two, ratios[0], sharded, ratios[1])
+
+
 def memory(bench: Bench) -> None:
     table(
         "Peak resident MB of causal training at that shape, with 32,000 types",
         "xlm", *TASKS["causal"], "Against the leanest",
     )  # fmt: skip
     flags = bench.flags("wikitext-2", task="causal", vocab_size=32_000, max_update=4, **_SHAPE)
-    flags = _with_short_validation(bench, flags)
-    batches = bench.record_batches(flags, 4 * flags["batch_tokens"])
+    flags = bench.with_short_validation(flags)
+    batches = bench.record_batches(flags, updates=4)
     rounds = []
     for _ in range(bench.rounds):  # where the heap puts its blocks differs from run to run
         peers = (bench.peer(name, batches, 1e-3, updates=4) for name in TASKS["causal"])
