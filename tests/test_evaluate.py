@@ -178,3 +178,9 @@ def test_text_in_files_of_one_stem_need_not_be_aligned(models, files):
 def test_a_score_that_cannot_be_had_is_named(models, files, cli, task, flags, message):
     status, _, error = cli("evaluate", models[task].path, "--data", *files, *flags)
     assert status == 2 and message in error
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_validation_can_leave_the_pairs_out(train, count):
+    train(task="translation", max_update=1, valid_pairs=count)
+    assert not [name for name in metrics_of("checkpoints")[-1] if "retrieval" in name]

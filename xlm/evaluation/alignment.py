@@ -45,7 +45,7 @@ def pools_of(network: Network, corpus: Corpus, most: int) -> list[Pool]:
     pools = []
     for languages in corpus.language_pairs:
         pairs = corpus.pairs(*languages, [(1, longest)] * 2)
-        if (size := len(pairs.first)) < 2:
+        if min(size := len(pairs.first), most) < 2:
             continue
         chosen = np.linspace(0, size - 1, min(size, most)).round().astype(int)
         halves = (half.read(chosen, -1).tolist() for half in (pairs.first, pairs.second))
