@@ -84,7 +84,8 @@ def few_pairs(lab: Lab) -> None:
         run = lab.train(
             f"pairs-{start}-{seed}", **_TINY, **origin, seed=seed, task="translation",
             translate_share=1, directions="en-de", train=pairs, dropout=0.2, max_update=700,
-            valid=lab.multi30k("val", "en", "de", lines=300),
+            valid=lab.multi30k("val", "en", "de", lines=300), lr=0.02,
+            best_metric="translation/en-de/bleu",  # which goes on rising after the loss has turned
         )  # fmt: skip
         data = lab.multi30k(_TEST, "en", "de")
         return lab.evaluate(run, data=data, metrics=["bleu", "chrf"], threads=1)
