@@ -16,6 +16,13 @@ _PAD = 1
 PAIR_FILES = ("multi30k/train.en", "multi30k/train.de")
 _UPDATES = 16
 _SHAPE = {"preset": "small", "heads": 4, "batch_tokens": 2048, "dropout": 0, "optimizer": "adamw"}
+# A preset, a task, the tokens of an update, and the updates to make.
+_SHARED_RUNS = [
+    ("small", "causal", 8192, 6),
+    ("small", "causal", 2048, 15),
+    ("small", "masked", 2048, 21),
+    ("tiny", "causal", 1024, 60),
+]
 
 
 def product_rate() -> float:
@@ -70,15 +77,12 @@ def throughput(bench: Bench) -> None:
 
 def processes(bench: Bench) -> None:
     table(
-        "Tokens/s of two processes against one, with a thread each, on the presets' defaults",
-        "Preset", "Task", "One", "Two", "Ratio", "Two with --shard", "Ratio",
+        "Tokens/s of two processes against one, with a thread each",
+        "Preset", "Task", "Tokens an update", "One", "Two", "Ratio", "Two with --shard", "Ratio",
     )  # fmt: skip
-    for preset, task, updates in (
-        ("small", "causal", 15),
-        ("small", "masked", 21),
-        ("tiny", "causal", 60),
-    ):
+    for preset, task, tokens, updates in _SHARED_RUNS:
         flags = bench.flags("multi30k", task=task, preset=preset, threads=1, max_update=updates)
+        flags |= {"batch_tokens": tokens}
         flags = bench.with_short_validation(flags | {"valid_updates": updates // 3})
         ways = [(flags, 1), (flags, 2), (flags | {"shard": True}, 2)]
         rounds = [
@@ -87,7 +91,7 @@ def processes(bench: Bench) -> None:
         ]
         one, two, sharded = map(spread, zip(*rounds, strict=True))
         ratios = [spread([rates[n] / rates[0] for rates in rounds], ".2f") for n in (1, 2)]
-        row(f"`{preset}`", task, one, two, ratios[0], sharded, ratios[1])
+        row(f"`{preset}`", task, f"{tokens:,}", one, two, ratios[0], sharded, ratios[1])
 
 
 def memory(bench: Bench) -> None:
