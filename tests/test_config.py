@@ -10,7 +10,7 @@ from tests.support import ROOT, same_weights, write
 from xlm.cli import build_parser
 from xlm.config import GenerateOptions, TrainOptions, flag
 from xlm.config.layers import for_new_run
-from xlm.config.presets import preset_names, read_preset
+from xlm.config.presets import read_preset, shipped_names
 from xlm.tasks.base import transformer_config
 
 
@@ -22,8 +22,8 @@ def test_the_defaults_are_the_small_preset():
 
 
 def test_every_preset_is_valid_and_keeps_the_usual_feed_forward_cost():
-    assert {"tiny", "small", "base", "large"} <= set(preset_names())
-    for name in preset_names():
+    assert {"tiny", "small", "base", "large"} <= set(shipped_names())
+    for name in shipped_names():
         options = for_new_run({"preset": name})
         gated = transformer_config(options, 1000, 1).gated_dim
         matrices = 3 if options.architecture == "llama" else 2

@@ -7,6 +7,7 @@ import torch
 
 import xlm
 from tests.launching import ALONE, finish, launch, on_two_nodes, train_together
+from tests.records import RECORDS, jsonl
 from tests.support import ROOT, SPECK, as_flags, metrics_of, same_weights, state_of, write
 from xlm.training.distributed import Launch, _own_device
 
@@ -35,6 +36,9 @@ def cases(corpus, labelled, models):
     by_chrf = {"best_metric": "translation/en-de/chrf"}
     mixed = {"task": "masked+classify", "train": labelled, "tied_embed": False, "max_update": 14}
     new_tokens = {"init": str(models["masked"].path), "task": "translation"}
+    adapted = {"init": str(models["causal"].path), "optimizer": "muon"}
+    adapted |= dict.fromkeys(["template", "adapter"], ("qa", "summary"))
+    adapted["train"] = [f"{name}={jsonl(name, RECORDS[name])}" for name in adapted["adapter"]]
     cases = {
         "causal": {"task": "causal"},
         "masked": {"task": "masked", "optimizer": "adamw"},
@@ -43,6 +47,7 @@ def cases(corpus, labelled, models):
         "some weights rest at each update": mixed | {"checkpoint_activations": True},
         "bert": {"task": "classify", "train": labelled, "architecture": "bert", "optimizer": "sgd"},
         "frozen rows": new_tokens | {"freeze": ["embeddings", "1"], "optimizer": "adagrad"},
+        "adapters": adapted,
         "fewer rows than processes": three_lines | by_rows | {"batch_size": 1, "task": "masked"},
         "uneven micro-batches": by_rows | {"micro_batch_size": 1},
     }  # fmt: skip

@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from xlm.tasks.causal import CausalLM
     from xlm.tasks.classify import Classifier
     from xlm.tasks.masked import MaskedLM
+    from xlm.tasks.prompted import Prompted
     from xlm.tasks.translation import TranslationLM
     from xlm.text.tokenizer import Tokenizer
-    from xlm.training.trainer import Trainer, train
+    from xlm.training.stages import train
+    from xlm.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
@@ -45,6 +47,7 @@ __all__ = [
     "MaskedLM",
     "Model",
     "OptionError",
+    "Prompted",
     "Score",
     "StorageError",
     "Task",
@@ -65,10 +68,19 @@ _LAZY = {
     "inference.filling": ("Candidate", "Filled"),
     "model": ("Classified", "Model", "Score", "load"),
     "nn.loss": ("Loss",),
-    "tasks": ("CausalLM", "Classifier", "MaskedLM", "Task", "TranslationLM", "get_model"),
+    "tasks": (
+        "CausalLM",
+        "Classifier",
+        "MaskedLM",
+        "Prompted",
+        "Task",
+        "TranslationLM",
+        "get_model",
+    ),
     "tasks.batch": ("Batch",),
     "text.tokenizer": ("Tokenizer",),
-    "training.trainer": ("Trainer", "train"),
+    "training.stages": ("train",),
+    "training.trainer": ("Trainer",),
 }
 
 

@@ -1,5 +1,6 @@
 """The checkpoint format, and finding and opening checkpoints without running code from them."""
 
+import copy
 import dataclasses
 import hashlib
 import json
@@ -7,7 +8,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,22 @@ _ZIP = b"PK\x03\x04"
 _KEYS = {"epoch", "iteration", "best_loss", "args", "weights", "model", "tokenizer", "languages"}
 
 
+@dataclasses.dataclass(frozen=True)
+class FileKind:
+    name: str
+    way_out: str  # for a file of another kind
+    format_key: str
+    format: int
+    keys: set[str]
+
+
+_CHECKPOINT = FileKind(
+    "checkpoint",
+    "Name a checkpoint_*.pt that `xlm train` wrote. An adapter's file goes after --adapter.",
+    "format", FORMAT, _KEYS,
+)  # fmt: skip
+
+
 def periodic_checkpoints(folder: Path) -> list[Path]:
     """The files checkpoint_N.pt, oldest first."""
     matches = (re.fullmatch(r"checkpoint_(\d+)\.pt", path.name) for path in folder.glob("*.pt"))
@@ -45,7 +62,8 @@ def is_hub_folder(path: Path) -> bool:
 
 def describe_network(network: Network, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
     parts = network.tokenizer, network.languages, network.imported
-    return describe_model(network.options, network.transformer.config, weights, *parts)
+    model = describe_model(network.options, network.transformer.config, weights, *parts)
+    return model | {"adapters": network.kept}
 
 
 def describe_model(
@@ -77,7 +95,7 @@ class Checkpoint:
     def __init__(self, path: Path, *, whole: bool = False) -> None:
         """Unless it is read `whole`, tensors stay on disk until used: the moments never are."""
         self.path = path
-        self.state: dict[str, Any] = _read(path, mapped=not whole and _can_map(path))
+        self.state: dict[str, Any] = read_state(path, _CHECKPOINT, not whole and _can_map(path))
 
     @classmethod
     def in_memory(cls, path: Path, state: dict[str, Any], tokenizer: Tokenizer) -> "Checkpoint":
@@ -108,14 +126,8 @@ class Checkpoint:
         newest = max(checkpoints_in(path), key=lambda file: cls(file).state["iteration"])
         return cls(newest, whole=latest)
 
-    @contextmanager
-    def unpacking(self) -> Iterator[None]:
-        """Report a checkpoint whose parts are missing or do not fit together."""
-        try:
-            yield
-        except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise CheckpointError(f"{self.path} is damaged: {reason}. Use another.") from error
+    def unpacking(self) -> AbstractContextManager[None]:
+        return unpacking(self.path)
 
     @cached_property
     def options(self) -> TrainOptions:
@@ -151,6 +163,11 @@ class Checkpoint:
         return self.state.get("imported")
 
     @property
+    def kept(self) -> dict[str, dict[str, Any]]:
+        """The adapters of earlier runs, off the file."""
+        return copy.deepcopy(dict(self.state.get("adapters", {})))
+
+    @property
     def scores(self) -> dict[str, float]:
         """Of these very weights, if they were validated."""
         return dict(self.state.get("progress", {}).get("scores", {}))
@@ -165,6 +182,7 @@ class Checkpoint:
             parts = (self.options, self.config, self.tokenizer, self.languages)
             network = Network(*parts, blank=True, imported=self.imported)
             network.load_weights(self.state["weights"])
+        network.kept = self.kept
         return network
 
 
@@ -173,12 +191,20 @@ def _can_map(path: Path) -> bool:
     return os.name == "posix" and os.fsencode(path) == str(path).encode(errors="ignore")
 
 
-def _read(path: Path, mapped: bool) -> dict[str, Any]:
-    foreign = CheckpointError(
-        f"{path} is not an xlm checkpoint. Name a checkpoint_*.pt that `xlm train` wrote."
-    )
+@contextmanager
+def unpacking(path: Path) -> Iterator[None]:
+    """Report a file whose parts are missing or do not fit together."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"{path} is damaged: {reason}. Use another.") from error
+
+
+def read_state(path: Path, kind: FileKind, mapped: bool = False) -> dict[str, Any]:
+    foreign = CheckpointError(f"{path} is not an xlm {kind.name}. {kind.way_out}")
     cut_short = CheckpointError(
-        f"{path} is cut short or damaged. Copy it again, or use another checkpoint of that run."
+        f"{path} is cut short or damaged. Copy it again, or use another {kind.name} of that run."
     )
     try:
         with path.open("rb") as file:
@@ -197,13 +223,13 @@ def _read(path: Path, mapped: bool) -> dict[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # a pickle can fail in any way
         raise foreign from error
-    if not isinstance(state, dict) or not isinstance(state.get("format"), int):
+    if not isinstance(state, dict) or not isinstance(version := state.get(kind.format_key), int):
         raise foreign
-    if state["format"] > FORMAT:
+    if version > kind.format:
         raise CheckpointError(
-            f"{path} has the newer format {state['format']}, and this xlm reads up to {FORMAT}. "
+            f"{path} has the newer format {version}, and this xlm reads up to {kind.format}. "
             "Upgrade xlm."
         )
-    if not state.keys() >= _KEYS:
+    if not state.keys() >= kind.keys:
         raise foreign
     return state

@@ -1,16 +1,19 @@
 """A trained model, as Python users and `xlm generate` see it."""
 
+import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 import torch
 
+from xlm.adapters import Adapters
 from xlm.checkpoint import Checkpoint
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
+from xlm.data.records import Record
 from xlm.embedding import Embedder, Vectors
 from xlm.errors import CheckpointError, DataError, StorageError
 from xlm.evaluation.evaluate import evaluate
@@ -49,8 +52,8 @@ class Classified:
 class Model:
     """One string in gives one result, and a list gives a list.
 
-    Options are the flags of `xlm generate`, as keywords. With `num_samples` above 1, each result
-    is itself a list.
+    Options are the flags of `xlm generate`, as keywords. With `num_samples` above 1 or several
+    temperatures, each result is itself a list. `adapter` names one of `adapters`, or a file.
     """
 
     def __init__(
@@ -61,14 +64,19 @@ class Model:
         self.tokenizer = network.tokenizer
         self.languages = network.languages.names
         self.tasks = network.by_name
-        self._network, self._scores = network, checkpoint.scores
+        self._adapters, self._scores = Adapters(network, self.path), checkpoint.scores
+        self.adapters = self._adapters.names
 
     def __repr__(self) -> str:
         return f"<xlm.Model {'+'.join(self.tasks)} ({', '.join(self.languages)}) from {self.path}>"
 
-    def generate(self, prompt: str | Sequence[str] = "", **options: Any) -> Any:
-        """Whatever the model was trained to do with `prompt`, as text."""
-        return self._texts(prompt, options)
+    def generate(self, prompt: str | Record | Sequence[str | Record] = "", **options: Any) -> Any:
+        """Whatever the model was trained to do with `prompt`, as text. A record may be a dict."""
+        return self._texts(_as_text(prompt), options)
+
+    def _responder(self, options: dict[str, Any], job: str | None = None) -> Responder:
+        each = GenerateOptions.each_of(options)
+        return Responder(self._adapters.network(each[0].adapter).by_name, self.path, each, job)
 
     def translate(self, text: str | Sequence[str], **options: Any) -> Any:
         """`text` in the language `to`."""
@@ -77,7 +85,7 @@ class Model:
     def _texts(
         self, text: str | Sequence[str], options: dict[str, Any], job: str | None = None
     ) -> Any:
-        respond = Responder(self.tasks, self.path, GenerateOptions.of(options), job)
+        respond = self._responder(options, job)
 
         def run(texts: list[str]) -> list[Any]:
             found = [[output.text for output in outputs] for outputs in respond(texts)]
@@ -91,7 +99,7 @@ class Model:
     def fill(self, text: Sequence[str], **options: Any) -> list[Filled]: ...
     def fill(self, text: str | Sequence[str], **options: Any) -> Filled | list[Filled]:
         """Each <mask> in `text`, or in `source<TAB>target`, with its likeliest tokens."""
-        respond = Responder(self.tasks, self.path, GenerateOptions.of(options))
+        respond = self._responder(options)
 
         def run(texts: list[str]) -> list[Filled]:
             for each in texts:
@@ -102,30 +110,36 @@ class Model:
                     output.text,
                     tuple(tuple(Candidate(**c) for c in m) for m in output.details["candidates"]),
                 )
-                for (output,) in respond(texts)
+                for output, *_ in respond(texts)
             ]
 
         return _one_or_many(text, run)
 
     @overload
-    def score(self, text: str, **options: Any) -> Score: ...
+    def score(self, text: str | Record, **options: Any) -> Score: ...
     @overload
-    def score(self, text: Sequence[str], **options: Any) -> list[Score]: ...
-    def score(self, text: str | Sequence[str], **options: Any) -> Score | list[Score]:
-        """How likely `text` is; for `source<TAB>target`, how likely the target given the source."""
+    def score(self, text: Sequence[str | Record], **options: Any) -> list[Score]: ...
+    def score(
+        self, text: str | Record | Sequence[str | Record], **options: Any
+    ) -> Score | list[Score]:
+        """How likely `text` is; for `source<TAB>target` or a record, how likely its target."""
         settings = GenerateOptions.of(options)
-        return _one_or_many(text, lambda texts: [self._score(checked(t), settings) for t in texts])
+        return _one_or_many(
+            _as_text(text), lambda texts: [self._score(checked(t), settings) for t in texts]
+        )
 
     @torch.inference_mode()
     def _score(self, text: str, options: GenerateOptions) -> Score:
-        for task in sorted(self.tasks.values(), key=lambda task: not task.reads_pairs):
+        tasks = self._adapters.network(options.adapter).by_name.values()
+        for task in sorted(tasks, key=lambda task: (not task.reads_records, not task.reads_pairs)):
             if (batches := task.scoring_batches(text, options)) is not None:
                 parts = [part for batch in batches for part in batch.split(options.batch_size)]
                 losses = [loss for part in parts for loss in task.losses(part).values()]
                 return Score(-sum(float(x.logged) for x in losses), sum(x.count for x in losses))
         raise CheckpointError(
             f"this {'+'.join(self.tasks)} model cannot score {text[:40]!r}. Causal and masked "
-            "models score a text, and models that translate score source<TAB>target."
+            "models score a text, models that translate score source<TAB>target, and prompted "
+            "ones a record."
         )
 
     @overload
@@ -134,32 +148,52 @@ class Model:
     def classify(self, text: Sequence[str], **options: Any) -> list[Classified]: ...
     def classify(self, text: str | Sequence[str], **options: Any) -> Classified | list[Classified]:
         """The label of `text`, or of `first<TAB>second`."""
-        respond = Responder(self.tasks, self.path, GenerateOptions.of(options), LABEL)
+        respond = self._responder(options, LABEL)
         return _one_or_many(
             text,
-            lambda texts: [Classified(each.text, **each.details) for (each,) in respond(texts)],
+            lambda texts: [Classified(each.text, **each.details) for each, *_ in respond(texts)],
         )
 
     def embed(self, text: str | Sequence[str], **options: Any) -> Vectors:
         """A vector [dim] for a string, or [texts, dim]. Options are those of `xlm embed`."""
-        embedder = Embedder(self._network, EmbedOptions.of(options))
+        settings = EmbedOptions.of(options)
+        embedder = Embedder(self._adapters.network(settings.adapter), settings)
         vectors = embedder.finish(*embedder([text] if isinstance(text, str) else list(text)))
         return vectors[0] if isinstance(text, str) else vectors
 
     def evaluate(self, data: Data | Sequence[Data], **options: Any) -> dict[str, Any]:
         """What `xlm evaluate --json` prints. `data` is named as for training."""
         specs = TrainOptions.declared()["valid"].convert(data)
-        return evaluate(self._network, specs, EvaluateOptions.of(options))
+        settings = EvaluateOptions.of(options)
+        return evaluate(self._adapters.network(settings.adapter), specs, settings)
 
     def export(
-        self, folder: str | os.PathLike[str], *, as_: str | None = None, overwrite: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        as_: str | None = None,
+        adapter: str | None = None,
+        overwrite: bool = False,
     ) -> Path:
-        """Write a folder for transformers. `as_` is causal, masked or classifier, if in doubt."""
+        """Write a folder for transformers. `as_` is causal, masked or classifier, if in doubt.
+
+        With `as_="adapter"`, it writes one file instead.
+        """
         path = Path(folder).expanduser()
+        if as_ == "adapter" or (adapter and not as_):
+            self._adapters.export(adapter, path, overwrite)
+            return path
         if self.path.is_dir() and path.exists() and path.samefile(self.path):
             raise StorageError(f"{path} is the folder that this model came from. Name another.")
-        export(self._network, self._scores, path, as_, overwrite)
+        export(self._adapters.network(adapter), self._scores, path, as_, overwrite)
         return path
+
+
+def _as_text(given: Any) -> str | list[str]:
+    def text(each: Any) -> Any:
+        return json.dumps(dict(each), default=str) if isinstance(each, Mapping) else each
+
+    return cast(str, text(given)) if isinstance(given, str | Mapping) else list(map(text, given))
 
 
 def _one_or_many(text: str | Sequence[str], run: Callable[[list[str]], list[T]]) -> T | list[T]:

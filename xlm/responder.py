@@ -1,6 +1,8 @@
 """Giving each prompt to the task that it is for."""
 
+import dataclasses
 import hashlib
+import itertools
 import secrets
 import shlex
 from collections import Counter
@@ -10,7 +12,7 @@ from pathlib import Path
 import torch
 
 from xlm.config import GenerateOptions
-from xlm.errors import CheckpointError
+from xlm.errors import CheckpointError, OptionError
 from xlm.tasks import BUILT_IN
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Output, Request
@@ -24,10 +26,17 @@ class Responder:
         self,
         tasks: Mapping[str, Task],
         path: Path,
-        options: GenerateOptions,
+        each: Sequence[GenerateOptions],
         job: str | None = None,
     ) -> None:
-        self._tasks, self._path, self._options, self._job = tasks, path, options, job
+        """`each` differ in their temperature alone. A prompt is answered at all of them."""
+        self._tasks, self._path, self._each, self._job = tasks, path, each, job
+        self._options = options = each[0]
+        if options.template and not any(task.reads_records for task in tasks.values()):
+            raise OptionError(
+                f"{path} has no template. One is trained with `xlm train --template`."
+            )
+        self.outputs = len(each) * options.num_samples  # for a prompt
         self.blank = Output("", kind=next(iter(tasks.values())).answers_with)  # for a blank line
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._seen: Counter[bytes] = Counter()
@@ -46,7 +55,8 @@ class Responder:
             job = task.job(probe, options)
             return job if self._job in (None, job) else None
 
-        for task in tasks.values():
+        is_record = prompt.lstrip().startswith("{")
+        for task in sorted(tasks.values(), key=lambda task: task.reads_records != is_record):
             if (job := job_of(type(task))) and task.trained_for(job):
                 return task, job
         # Prefer a task that the model has, which then lacks only the right settings.
@@ -67,11 +77,13 @@ class Responder:
         groups: dict[tuple[Task, str], list[int]] = {}
         for index, request in enumerate(requests):
             groups.setdefault(self._assign(request.text), []).append(index)
-        outputs: dict[int, list[Output]] = {}
-        for (task, job), indices in groups.items():
-            answers = task.respond(job, [requests[index] for index in indices], self._options)
-            outputs.update(zip(indices, answers, strict=True))
-        return [outputs[index] for index in range(len(prompts))]
+        outputs: list[list[Output]] = [[] for _ in prompts]
+        for ((task, job), indices), options in itertools.product(groups.items(), self._each):
+            answers = task.respond(job, [requests[index] for index in indices], options)
+            noted = {"temperature": options.temperature} if len(self._each) > 1 else {}
+            for index, some in zip(indices, answers, strict=True):
+                outputs[index] += [dataclasses.replace(o, details=o.details | noted) for o in some]
+        return outputs
 
     def _request(self, text: str) -> Request:
         """Seeded by the text and how often it has come, not by what else is in the batch."""

@@ -10,9 +10,9 @@ DATA holds multi30k/{train,val,test_2016_flickr}.{en,de,cs}, and sib200/ and xnl
 from pathlib import Path
 
 from benchmarks.command import describe_machine, parser_for, require_data
+from benchmarks.lab import Lab
 from benchmarks.transfer.claims import alignment, contrastive, few_lines, few_pairs
 from benchmarks.transfer.classifiers import sib200, xnli
-from benchmarks.transfer.lab import Lab
 
 PARTS = {
     each.__name__: each for each in (alignment, few_lines, few_pairs, contrastive, sib200, xnli)

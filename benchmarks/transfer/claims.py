@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from benchmarks.command import row, table
-from benchmarks.transfer.lab import Lab, Scores, by_seed, effort
+from benchmarks.lab import Lab, Scores, by_seed, effort
 
 _TEST, _FEW, _LAYERS = "test_2016_flickr", 2000, range(5)
 _TINY = {"preset": "tiny", "threads": 1, "device": "cpu"}

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.command import row, table
-from benchmarks.transfer.lab import Lab, effort
+from benchmarks.lab import Lab, effort
 
 _XNLI_ROWS = 600  # of each test set of 5,010, which would take two cores a quarter of an hour
 

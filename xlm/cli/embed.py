@@ -11,8 +11,8 @@ from xlm.cli.parser import Parser
 from xlm.cli.using import (
     CHECKPOINT_HELP,
     add_model_arguments,
-    chosen_device,
     input_lines,
+    open_network,
     options_in,
     output_file,
     refuse_replacing_inputs,
@@ -49,12 +49,10 @@ def run(flags: dict[str, Any]) -> int:
     refuse_replacing_inputs(flags)
     if not flags["output"].endswith(".npy"):
         raise OptionError(f"--output {flags['output']} must end in .npy, NumPy's format.")
-    device = chosen_device(flags)
+    network, _ = open_network(flags)
     from xlm.embedding import Embedder
-    from xlm.opening import open_checkpoint
 
-    network = open_checkpoint(flags["checkpoint"]).network(flags["task"])
-    embedder = Embedder(network.to(device).eval(), options)
+    embedder = Embedder(network, options)
     with input_lines(flags["input"], flags["encoding"]) as read:
         count = sum(1 for _ in read())  # so that a bad last line does not cost an hour
         with output_file(flags["output"]) as file:

@@ -6,17 +6,19 @@ from typing import Any
 from xlm.cli.parser import Parser
 from xlm.cli.using import CHECKPOINT_HELP
 
-SUMMARY = "Write a model as a folder that Hugging Face transformers loads."
+SUMMARY = "Write a model as a folder that Hugging Face transformers loads, or an adapter as a file."
 
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
-    add("folder", metavar="DIR", help="the folder to write")
-    add("--as", dest="as_", choices=("causal", "masked", "classifier"),
+    add("folder", metavar="DIR", help="the folder to write, or an adapter's file")
+    add("--as", dest="as_", choices=("causal", "masked", "classifier", "adapter"),
         help="the kind of class, for a model that was trained to be several")  # fmt: skip
+    add("--adapter", metavar="NAME", help="which to write, of several")
     add("--overwrite", action=argparse.BooleanOptionalAction, default=False,
-        help="write into a folder that is not empty (default: off)")  # fmt: skip
+        help="write into a folder that is not empty, or replace the file "
+        "(default: off)")  # fmt: skip
     add("--task", help="repeat a custom task's name, to allow importing its module")
 
 
@@ -24,5 +26,7 @@ def run(flags: dict[str, Any]) -> int:
     from xlm.model import load
 
     model = load(flags["checkpoint"], device="cpu", task=flags["task"])
-    model.export(flags["folder"], as_=flags["as_"], overwrite=flags["overwrite"])
+    model.export(
+        flags["folder"], as_=flags["as_"], adapter=flags["adapter"], overwrite=flags["overwrite"]
+    )
     return 0

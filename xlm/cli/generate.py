@@ -13,8 +13,7 @@ from xlm.cli.using import (
     CHECKPOINT_HELP,
     add_model_arguments,
     input_lines,
-    open_model,
-    options_in,
+    open_network,
     output_file,
     refuse_replacing_inputs,
 )
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from xlm.responder import Responder
     from xlm.tasks.batch import Output
 
-SUMMARY = "Continue text, fill masks, translate or label: whatever a checkpoint was trained for."
+SUMMARY = "Continue text, fill masks, translate, label or answer: whatever a model was trained for."
 
 log = logging.getLogger(__name__)
 
@@ -41,35 +40,39 @@ def add_arguments(parser: Parser) -> None:
     add_model_arguments(add)
     add = parser.add_argument_group("Input and output").add_argument
     add("--prompt", metavar="TEXT", help="one input (default: a prompt loop, or standard input)")
-    add("--input", metavar="FILE", help="one input a line; - is standard input")
+    add("--input", metavar="FILE", help="one input a line, a record as JSON; - is standard input")
     add("--encoding", metavar="NAME", help="of --input, if not UTF-8 or UTF-16 (default: detected)")
     add("--output", metavar="FILE", help="where to write (default: standard output)")
     add("--format", choices=("text", "jsonl"), default="text",
-        help="jsonl adds scores, candidates and each label's probability "
+        help="jsonl adds scores, candidates, a target's fields and each label's probability "
         "(default: %(default)s)")  # fmt: skip
     parser.add_options(GenerateOptions)
 
 
 def run(flags: dict[str, Any]) -> int:
-    options = options_in(flags, GenerateOptions)
+    each = GenerateOptions.each_of(
+        {n: v for n, v in flags.items() if n in GenerateOptions.declared()}
+    )
     check_encoding(flags["encoding"])
     if flags["prompt"] is not None and flags["input"] is not None:
         raise OptionError("give --prompt or --input, not both.")
     refuse_replacing_inputs(flags)
-    model = open_model(flags)
+    network, path = open_network(flags)
     from xlm.responder import Responder
 
-    respond, as_json = Responder(model.tasks, model.path, options), flags["format"] == "jsonl"
+    respond, as_json = Responder(network.by_name, path, each), flags["format"] == "jsonl"
     with _destination(flags["output"]) as write:
         if flags["prompt"] is not None:
             # In an ASCII locale, Python hands over the other bytes of an argument undecoded.
             typed = flags["prompt"].encode(errors="surrogateescape")
-            write(_shown(respond([typed.decode(errors="surrogateescape")])[0], as_json))
+            (outputs,) = respond([typed.decode(errors="surrogateescape")])
+            is_list = len(outputs) > 1 and flags["output"] not in (None, "-")
+            write((_as_lines if is_list else _shown)(outputs, as_json))
         elif flags["input"] is None and sys.stdin.isatty():
             _prompt_loop(respond, as_json, write)
         else:
             with input_lines(flags["input"] or "-", flags["encoding"]) as read:
-                _answer_lines(respond, read, options, as_json, write)
+                _answer_lines(respond, read, each[0].batch_size, as_json, write)
     return 0
 
 
@@ -85,13 +88,11 @@ def _destination(name: str | None) -> Iterator[Callable[[str], object]]:
 def _answer_lines(
     respond: "Responder",
     read: Callable[[], Iterable[str]],
-    options: GenerateOptions,
+    batch_size: int,
     as_json: bool,
     write: Callable[[str], object],
 ) -> None:
     from tqdm import tqdm
-
-    from xlm.text.tokenizer import on_one_line
 
     count = 0
     for count, line in enumerate(read(), start=1):  # so that a bad last line does not cost an hour
@@ -102,12 +103,13 @@ def _answer_lines(
             raise DataError(f"input line {count}: {error}") from None
     lines = map(str.strip, read())
     with tqdm(total=count, unit="line", disable=None, delay=2, leave=False) as bar:
-        while chunk := list(itertools.islice(lines, _BATCHES_AT_ONCE * options.batch_size)):
+        while chunk := list(itertools.islice(lines, _BATCHES_AT_ONCE * batch_size)):
             answers = iter(respond([line for line in chunk if line]))
             bar.clear()
             for line in chunk:
-                for output in next(answers) if line else [respond.blank] * options.num_samples:
-                    write((_as_json(output) if as_json else on_one_line(_as_text(output))) + "\n")
+                write(
+                    _as_lines(next(answers) if line else [respond.blank] * respond.outputs, as_json)
+                )
             bar.update(len(chunk))
 
 
@@ -133,6 +135,12 @@ def _as_json(output: "Output") -> str:
     row = json.dumps({output.kind: output.text, **output.details}, ensure_ascii=False)
     # Some readers take these for line ends.
     return row.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
+
+
+def _as_lines(outputs: list["Output"], as_json: bool) -> str:
+    from xlm.text.tokenizer import on_one_line
+
+    return "".join((_as_json(o) if as_json else on_one_line(_as_text(o))) + "\n" for o in outputs)
 
 
 def _shown(outputs: list["Output"], as_json: bool) -> str:

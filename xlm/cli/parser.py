@@ -52,4 +52,6 @@ def _value_settings(option: Option) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     choices = "{" + ",".join(option.choices) + "}" if option.choices else None
     settings = {"type": option.kind, "metavar": option.metavar or choices or _METAVARS[option.kind]}
-    return settings | {"nargs": "+", "action": "extend"} if option.many else settings
+    return (
+        settings | {"nargs": "+", "action": "extend"} if option.many or option.several else settings
+    )

@@ -29,21 +29,26 @@ def add_arguments(parser: Parser) -> None:
 def run(flags: dict[str, Any]) -> int:
     TrainOptions.convert(flags)  # a wrong value need not wait for torch to load
     from xlm.training.distributed import Launch, TeammateError
-    from xlm.training.trainer import Trainer
+    from xlm.training.stages import trainers
 
     launch = Launch.read()
     if launch.rank:
         logging.getLogger("xlm").setLevel(logging.ERROR)  # the leader speaks for all
     _keep_freed_memory()
     try:
-        trainer = Trainer(**flags)
-        with _stopping_gently(trainer.request_stop, launch.size == 1) as received:
-            folder = trainer._train()
+        for trainer, recipe in trainers(flags):
+            with _stopping_gently(trainer.request_stop, launch.size == 1) as received:
+                folder = trainer._train()
+            is_last = recipe in (None, folder)
+            finished, folder = trainer.finished and is_last, recipe or folder
+            del trainer  # so that two stages' models are never held
+            if received:
+                break
     except TeammateError:
         if launch.local_rank:  # once on each machine is enough
             return 1
         raise
-    if trainer.finished:
+    if finished:
         return 0
     command = [*_launcher(launch.local_size), "--re-training", str(folder)]
     if ":" in flags.get("task", ""):

@@ -14,6 +14,7 @@ from xlm.errors import OptionError
 
 if TYPE_CHECKING:
     from xlm.model import Model
+    from xlm.tasks.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def options_in(flags: dict[str, Any], kind: type[OptionsType]) -> OptionsType:
     return kind.of({name: value for name, value in flags.items() if name in kind.declared()})
 
 
-def chosen_device(flags: dict[str, Any]) -> str:
+def _device(flags: dict[str, Any]) -> str:
     """It also sets the number of threads."""
     if flags["threads"] is not None and flags["threads"] < 1:
         raise OptionError("--threads must be at least 1.")
@@ -48,16 +49,27 @@ def chosen_device(flags: dict[str, Any]) -> str:
 
 
 def open_model(flags: dict[str, Any]) -> "Model":
-    device = chosen_device(flags)
+    device = _device(flags)
     from xlm.model import load
 
     return load(flags["checkpoint"], device=device, task=flags["task"])
 
 
+def open_network(flags: dict[str, Any]) -> tuple["Network", Path]:
+    """With the adapter that the flags name; and its checkpoint's path."""
+    device = _device(flags)
+    from xlm.adapters import Adapters
+    from xlm.opening import open_checkpoint
+
+    checkpoint = open_checkpoint(flags["checkpoint"])
+    base = checkpoint.network(flags["task"]).to(device).eval()
+    return Adapters(base, checkpoint.path).network(flags.get("adapter")), checkpoint.path
+
+
 def refuse_replacing_inputs(flags: dict[str, Any]) -> None:
     output = Path(flags["output"] or "-").expanduser()
-    for name in ("input", "checkpoint"):
-        given = Path(flags[name] or "-").expanduser()
+    for name in ("input", "checkpoint", "adapter"):
+        given = Path(flags.get(name) or "-").expanduser()
         if given.is_file() and output.is_file() and given.samefile(output):
             raise OptionError(f"--output would replace the {name}, {given}. Name another file.")
 

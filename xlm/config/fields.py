@@ -29,6 +29,7 @@ class Option:
     below: float | None = None
     fixed: bool = False  # cannot change when a run resumes
     once: bool = False  # belongs to one invocation: a resumed run does not inherit it
+    several: bool = False  # the flag takes several values, each for options of its own
     # Filled in from the dataclass field:
     name: str = ""
     default: Any = None

@@ -1,6 +1,8 @@
 """The options of `xlm generate` that the methods of `Model` take too."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 from xlm.config.fields import Options, option
 from xlm.errors import OptionError
@@ -10,6 +12,14 @@ DEFAULT_BEAM = 5
 DEFAULT_NEW_TOKENS = 100
 
 LANGUAGES, DECODING, FILLING = "Languages", "Decoding", "Filling masks"
+ADAPTING = "Adapters and templates"
+
+
+def adapter_option(group: str) -> Any:
+    return option(
+        None, group, "one of the model's adapters, or a file from `xlm export --as adapter` "
+        "(default: those that its last run trained)", "NAME|FILE",
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,15 +32,21 @@ class GenerateOptions(Options):
         None, LANGUAGES, "language of the input, where the model needs it (default: guessed)",
         "LANG")
 
+    adapter: str | None = adapter_option(ADAPTING)
+    template: str | None = option(
+        None, ADAPTING, "which of the model's reads the input (default: the one that fits it)",
+        "NAME")
+
     max_new_tokens: int | None = option(
         None, DECODING, f"longest output (default: {DEFAULT_NEW_TOKENS}; for a translation, three "
-        "times the source plus 10)", least=1, most=100_000)
+        "times the source plus 10; for a record, its template's limit)", least=1, most=100_000)
     min_new_tokens: int = option(
         1, DECODING, "shortest output; a continuation runs on over line ends to reach it",
         least=0, most=100_000)
     temperature: float | None = option(
-        None, DECODING, f"0 is greedy (default: {DEFAULT_TEMPERATURE} for continuing; "
-        "translating uses beam search)", least=0)
+        None, DECODING, "0 is greedy; several give outputs at each (default: "
+        f"{DEFAULT_TEMPERATURE} for continuing; translating uses beam search)", least=0,
+        several=True)
     top_k: int | None = option(
         None, DECODING, "sample among the K likeliest tokens; 0 is all", "K", least=0)
     top_p: float | None = option(
@@ -39,7 +55,7 @@ class GenerateOptions(Options):
         1.0, DECODING, "above 1 discourages tokens already written", above=0)
     beam: int | None = option(
         None, DECODING, f"beam search of this width; 1 is greedy (default: {DEFAULT_BEAM} for "
-        "translating)", least=1, most=1000)
+        "translating; for a record, its template's)", least=1, most=1000)
     length_penalty: float = option(
         1.0, DECODING, "beam search ranks by log-probability / length^penalty", least=0)
     num_samples: int = option(
@@ -50,6 +66,13 @@ class GenerateOptions(Options):
 
     candidates: int = option(5, FILLING, "tokens to list for each <mask>", least=1)
     # fmt: on
+
+    @classmethod
+    def each_of(cls, values: Mapping[str, Any]) -> list[Self]:
+        """One for each temperature."""
+        given = values.get("temperature")
+        temperatures = (given or [None]) if isinstance(given, list | tuple) else [given]
+        return [cls.of({**values, "temperature": each}) for each in temperatures]
 
     def __post_init__(self) -> None:
         super().__post_init__()

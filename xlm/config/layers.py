@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from xlm.config.fields import flag
-from xlm.config.presets import preset_names, read_preset
+from xlm.config.presets import read_preset, shipped_names
 from xlm.config.train import (
+    ADAPTER_RATES,
     BUDGETS,
     DEFAULT_EPOCHS,
     FINE_TUNING_RATES,
@@ -28,12 +29,16 @@ def with_preset(flags: Values) -> dict[str, Any]:
     preset = read_preset(flags["preset"])
     if "task" not in flags:
         refuse_unnamed_code(preset.get("task", ""), f"preset {flags['preset']}")
-    if "batch_size" in flags or "batch_tokens" in flags:
-        preset.pop("batch_size", None)
-        preset.pop("batch_tokens", None)
-    if _wants_words(flags) and not _wants_words(preset):
-        preset.pop("vocab_size", None)  # a size meant for subwords
-    return {**preset, **flags}
+    return laid_over(preset, flags)
+
+
+def laid_over(lower: Values, upper: Values) -> dict[str, Any]:
+    outdated = set()
+    if "batch_size" in upper or "batch_tokens" in upper:
+        outdated |= {"batch_size", "batch_tokens"}
+    if _wants_words(upper) and not _wants_words(lower):
+        outdated.add("vocab_size")  # a size meant for subwords
+    return {**{name: value for name, value in lower.items() if name not in outdated}, **upper}
 
 
 def for_new_run(
@@ -53,6 +58,13 @@ def for_new_run(
     if init is not None:
         _refuse_changes(values, init, _SHAPE, "with --init")
         values = {**{name: init[name] for name in _SHAPE + _INHERITED}, **values}
+        if init["adapter"]:  # without it, the run would start from the bare base
+            values.setdefault("adapter", init["adapter"])
+        if init["template"] and "template" not in values and values["task"] == init["task"]:
+            values |= {name: init[name] for name in ("template", "template_text")}
+    if values.get("adapter") and not values.get("train_base"):
+        values.setdefault("optimizer", "adamw")
+        values.setdefault("lr", ADAPTER_RATES[values["optimizer"]])
     if imported:
         values = {"optimizer": "adamw", "mask_rate": 0.15, **values}
         values.setdefault("lr", FINE_TUNING_RATES[values["optimizer"]])
@@ -71,19 +83,26 @@ def for_resume(flags: Values, saved: Values, spent: list[str]) -> TrainOptions:
     if flags.get("preset") == saved["preset"]:
         # The same preset has been applied already, and flags may have overridden it then.
         # Only a user's own file can have been edited since.
-        edited = [] if saved["preset"] in preset_names() else values
+        edited = [] if saved["preset"] in shipped_names() else values
         values = {k: values[k] for k in edited if not declared[k].fixed} | dict(flags)
     in_effect = TrainOptions.of(saved)
     fixed = {name: getattr(in_effect, name) for name in declared if declared[name].fixed}
     fixed["tokenizer"] = in_effect.tokenizer_name
     if not in_effect.batch_size:
         fixed["batch_tokens"] = in_effect.tokens_per_update
+    values.pop("template_text", None)  # the run's own has the tags of its data too
     if values.get("tokenizer", "bpe") not in TOKENIZER_KINDS:
         del fixed["tokenizer"]  # a file is compared by its content, once it is read
     _refuse_changes(values, fixed, tuple(fixed), "when a run resumes")
     if any(name in values for name in BUDGETS):
         saved = {name: value for name, value in saved.items() if name not in spent}
     return TrainOptions.of({**saved, **values})
+
+
+def refuse_other_shape(later: Values, first: Values) -> None:
+    """Of two stages. One that starts from --init has a shape that is not known yet."""
+    if "init" not in first:
+        _refuse_changes(later, TrainOptions.of(first).to_dict(), _SHAPE, "in a later stage")
 
 
 def refuse_unnamed_code(task: str, origin: str) -> None:

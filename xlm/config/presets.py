@@ -5,44 +5,69 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from xlm.config.fields import did_you_mean
+from xlm.config.fields import did_you_mean, flag
 from xlm.config.train import TrainOptions
 from xlm.errors import OptionError
 
 _PACKAGE = Path(__file__).parent.parent
 # Installed, the presets lie inside the package; in a checkout, beside it.
 _FOLDER = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "options"
+_FOLDERS = {"preset": _FOLDER, "template": _FOLDER / "templates"}
 _LARGEST_FILE = 1 << 22
 
 
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+def shipped_names(kind: str = "preset") -> list[str]:
+    return sorted(path.stem for path in _FOLDERS[kind].glob("*.toml"))
 
 
-def read_preset(name: str) -> dict[str, Any]:
-    """The options that a shipped preset or a TOML file sets."""
-    path = _FOLDER / f"{name}.toml" if name in preset_names() else Path(name).expanduser()
+def read_toml(name: str, kind: str) -> dict[str, Any]:
+    """A preset or a template: a shipped one, or a file."""
+    shipped = shipped_names(kind)
+    path = _FOLDERS[kind] / f"{name}.toml" if name in shipped else Path(name).expanduser()
     try:
         with path.open("rb") as file:
             raw = file.read(_LARGEST_FILE)
     except OSError as error:
         raise OptionError(
-            f"--preset {name} is not one of {', '.join(preset_names())}, and cannot be read as a "
-            f"file ({error.strerror}).{did_you_mean(name, preset_names())}"
+            f"--{kind} {name} is not one of {', '.join(shipped)}, and cannot be read as a "
+            f"file ({error.strerror}).{did_you_mean(name, shipped)}"
         ) from None
     try:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        table = tomllib.loads("\n".join(text.replace("\r\n", "\n").split("\r")))
+        return tomllib.loads("\n".join(text.replace("\r\n", "\n").split("\r")))
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise OptionError(f"preset {path} is not TOML in UTF-8: {error}.") from None
+        raise OptionError(f"{kind} {path} is not TOML in UTF-8: {error}.") from None
+
+
+def read_preset(name: str) -> dict[str, Any]:
+    """The options that a shipped preset or a TOML file sets."""
+    values, stages = read_stages(name)
+    if stages:
+        raise OptionError(f"preset {name} has stages, which are runs of their own. Use xlm.train.")
+    return values
+
+
+def read_stages(name: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """A preset's own options, and those of each [[stage]]."""
+    if not (table := read_toml(name, "preset")):
+        raise OptionError(f"preset {name} sets no option. Write one a line, as in layers = 6.")
+    stages = table.pop("stage", [])
+    if not isinstance(stages, list) or not all(isinstance(stage, dict) for stage in stages):
+        raise OptionError(f"preset {name}: write [[stage]] above the options of each stage.")
+    numbered = enumerate(stages, start=1)
+    stages = [_options_in(stage, f"stage {number} of {name}") for number, stage in numbered]
+    if once := [n for stage in stages for n in stage if TrainOptions.declared()[n].once]:
+        raise OptionError(f"preset {name}: {flag(once[0])} is for the whole run, not for a stage.")
+    return _options_in(table, f"preset {name}"), stages
+
+
+def _options_in(table: dict[str, Any], where: str) -> dict[str, Any]:
     try:
         values = TrainOptions.convert({key.replace("-", "_"): table[key] for key in table})
     except OptionError as error:
-        raise OptionError(f"preset {path}: {error}") from None
-    if not table:
-        raise OptionError(f"preset {path} sets no option. Write one a line, as in layers = 6.")
+        raise OptionError(f"{where}: {error}") from None
     if "preset" in values:
-        raise OptionError(f"preset {path} names another preset. Copy that one's options into it.")
+        raise OptionError(f"{where} names another preset. Copy that one's options into it.")
     return values
 
 

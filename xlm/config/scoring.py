@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from xlm.config.fields import Options, option
-from xlm.config.generate import DEFAULT_BEAM
+from xlm.config.generate import DEFAULT_BEAM, adapter_option
 from xlm.config.train import check_encoding
 
 VECTORS, SCORES, READING = "Vectors", "Scores", "Data"
 LOSS_METRICS = ("loss", "perplexity", "bits_per_byte", "accuracy", "macro_f1")
-METRICS = (*LOSS_METRICS, "bleu", "chrf", "retrieval", "gain")
+TEXT_METRICS = ("bleu", "chrf", "rouge", "answer_f1", "exact_match", "parses", "token_f1")
+METRICS = (*LOSS_METRICS, *TEXT_METRICS, "retrieval", "gain")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class EmbedOptions(Options):
         "model's languages)", "LANG")
     batch_size: int = option(
         64, VECTORS, "texts read together; the vectors do not depend on it", least=1)
+    adapter: str | None = adapter_option(VECTORS)
     # fmt: on
 
 
@@ -29,17 +31,20 @@ class EmbedOptions(Options):
 class EvaluateOptions(Options):
     # fmt: off
     metrics: tuple[str, ...] = option(
-        (), SCORES, f"any of {', '.join(METRICS)} (default: all that the model and the data allow)",
-        "METRIC", choices=METRICS)
+        (), SCORES, f"any of {', '.join(METRICS)} (default: all that the model and the data "
+        "allow; of what it writes from records, its template's)", "METRIC", choices=METRICS)
     center: bool = option(
         True, SCORES, "for retrieval, subtract each language's mean vector first")
     to: str | None = option(
         None, SCORES, "for bleu and chrf, translate only into this language", "LANG")
-    beam: int = option(DEFAULT_BEAM, SCORES, "for bleu and chrf; 1 is greedy", least=1, most=1000)
+    beam: int | None = option(
+        None, SCORES, f"for what the model writes; 1 is greedy (default: {DEFAULT_BEAM}, or a "
+        "template's own)", least=1, most=1000)
     length_penalty: float = option(
         1.0, SCORES, "beam search ranks by log-probability / length^penalty", least=0)
     batch_size: int = option(
         32, SCORES, "sequences read together; the scores do not depend on it", least=1)
+    adapter: str | None = adapter_option(SCORES)
 
     columns: tuple[str, ...] = option(
         (), READING, "columns of a table to read, by name or by number from 1; a label comes last",

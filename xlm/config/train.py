@@ -1,5 +1,6 @@
 """The options of `xlm train`. The defaults are the `small` preset."""
 
+import re
 from dataclasses import dataclass
 
 from xlm.config.fields import Options, flag, option
@@ -13,6 +14,8 @@ TOKENIZER_KINDS = ("bpe", "unigram", "word", "char")
 DEFAULT_RATES = {"muon": 0.01, "adamw": 0.002, "adam": 0.002, "sgd": 0.2, "adagrad": 0.01}
 # For a model that comes from Hugging Face, which has much to forget.
 FINE_TUNING_RATES = {"muon": 2e-4, "adamw": 5e-5, "adam": 5e-5, "sgd": 2e-3, "adagrad": 5e-4}
+ADAPTER_RATES = {"muon": 3e-3, "adamw": 1e-3, "adam": 1e-3, "sgd": 0.02, "adagrad": 5e-3}
+DEFAULT_ADAPTER_WIDTH = 64
 
 RUN, DATA, VOCABULARY, MODEL, OBJECTIVE = "Run", "Data", "Vocabulary", "Model", "Objective"
 OPTIMISING, STOPPING, SAVING, MACHINE = "Optimising", "Stopping", "Saving", "Machine"
@@ -23,11 +26,12 @@ FINE_TUNING, OUTPUT = "Fine-tuning", "Output"
 class TrainOptions(Options):
     # fmt: off
     task: str = option(
-        "causal", RUN, "causal, masked, translation, classify or my_module:MyTask; join with + to "
-        "mix", "TASK", fixed=True)
+        "causal", RUN, "causal, masked, translation, classify, prompted or my_module:MyTask; join "
+        "with + to mix", "TASK", fixed=True)
     preset: str | None = option(
-        None, RUN, "tiny, small, base, large, xlm-paper, multi30k or a TOML file of options; "
-        "flags override it (default: small, or tiny on the built-in sample)", "NAME|FILE")
+        None, RUN, "tiny, small, base, large, xlm-paper, multi30k or a TOML file of options "
+        "or stages; flags override it (default: small, or tiny on the built-in sample)",
+        "NAME|FILE")
     re_training: str | None = option(
         None, RUN, "resume from a checkpoint, from a run folder's last one, or with 'auto' from "
         "--savedir if it holds a run", "CKPT", once=True)
@@ -135,6 +139,23 @@ class TrainOptions(Options):
     freeze: tuple[str, ...] = option(
         (), FINE_TUNING, "do not train the embeddings, the lowest N layers, or both, as in "
         "--freeze embeddings 6", "embeddings|N", fixed=True)
+    template: tuple[str, ...] = option(
+        (), FINE_TUNING, "how records become prompts and targets: dialogue, qa, translation, "
+        "summary, data-to-text, sparql, sparql-knowledge, sparql-masked or a TOML file. Of "
+        "several, each reads the data of its name. Implies --task prompted", "NAME|FILE",
+        fixed=True)
+    template_text: tuple[str, ...] = option(
+        (), FINE_TUNING, "the templates' content, which a run stores so that it needs no file",
+        "JSON", fixed=True)
+    adapter: tuple[str, ...] = option(
+        (), FINE_TUNING, "freeze the model, and train a small layer after each block, of width "
+        f"{DEFAULT_ADAPTER_WIDTH} unless given, with adamw at {ADAPTER_RATES['adamw']:g}. Of "
+        "several, each serves the template or the task of its name", "NAME[:WIDTH]", fixed=True)
+    train_base: bool = option(
+        False, FINE_TUNING, "with --adapter, train the model's own weights too", fixed=True)
+    teacher: str | None = option(
+        None, FINE_TUNING, "for prompted and translation, train on the targets that this model "
+        "writes; validation keeps the given ones", "CKPT")
 
     batch_size: int | None = option(
         None, OPTIMISING, "sequences per update, instead of --batch-tokens (default: 16 for "
@@ -218,6 +239,8 @@ class TrainOptions(Options):
     show_samples: int = option(
         3, OUTPUT, "answers to validation texts to print at each validation; with 0, the run "
         "folder holds no text for xlm report", least=0)
+    show_updates: int = option(
+        0, OUTPUT, "also print those every N updates; 0 is never", least=0)
     tensorboard: bool = option(False, OUTPUT, "also log the scores to SAVEDIR/tensorboard")
     verbose: bool = option(False, OUTPUT, "also print the model and the optimiser", once=True)
     # fmt: on
@@ -250,6 +273,7 @@ class TrainOptions(Options):
             raise OptionError("--labels names a label twice.")
         check_encoding(self.encoding)
         self._check_fine_tuning()
+        self._check_adapters()
 
     def _check_fine_tuning(self) -> None:
         counts = [part for part in self.freeze if part != "embeddings"]
@@ -263,6 +287,35 @@ class TrainOptions(Options):
         for name in ("extend_vocab", "trim_vocab", *(() if freezes_vectors else ["freeze"])):
             if getattr(self, name) and not self.init:
                 raise OptionError(f"{flag(name)} is for a trained model. Name one with --init.")
+
+    def _check_adapters(self) -> None:
+        for written in self.adapter:
+            if not re.fullmatch(r"[A-Za-z][\w-]*(:[1-9]\d{0,4})?", written, re.ASCII):
+                raise OptionError(
+                    f"--adapter takes a name and perhaps a width, as in chat:64, not {written!r}."
+                )
+        if len(self.adapters) < len(self.adapter):
+            raise OptionError("--adapter names one twice.")
+        if self.train_base and not self.adapter:
+            raise OptionError("--train-base is for --adapter. Without one, all is trained anyway.")
+        if self.freezes_base and not self.init:
+            raise OptionError("--adapter is for a trained model. Name one with --init.")
+        for name in ("extend_vocab", "trim_vocab", "freeze"):
+            if self.freezes_base and getattr(self, name):
+                raise OptionError(
+                    f"{flag(name)} is for training the model's own weights, which --adapter "
+                    "freezes. Leave it out, or add --train-base."
+                )
+
+    @property
+    def adapters(self) -> dict[str, int]:
+        """Their widths, by name."""
+        split = (written.replace("-", "_").partition(":") for written in self.adapter)
+        return {name: int(width or DEFAULT_ADAPTER_WIDTH) for name, _, width in split}
+
+    @property
+    def freezes_base(self) -> bool:
+        return bool(self.adapter) and not self.train_base
 
     @property
     def contrastive_weight(self) -> float:

@@ -1,4 +1,4 @@
-"""A tokenized corpus as tasks see it: text, pairs and labelled rows, by language."""
+"""A tokenized corpus as tasks see it: text, pairs, labelled rows and records, by language."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xlm.data.encoded import Ids, Side
+from xlm.data.encoded import Side
 from xlm.data.holdout import split_block
-from xlm.data.reader import read_source
+from xlm.data.reader import Block, read_source
+from xlm.data.records import Case
 from xlm.data.sources import Source
-from xlm.data.spans import Spans, Stream
+from xlm.data.spans import Ids, Spans, Stream
+from xlm.data.templated import Templated
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,29 @@ class Corpus:
         for source, _ in self._parts:
             if {first, second} <= set(source.languages):
                 a, b = map(source.languages.index, (first, second))
-                for block in read_source(source):
-                    rows = block if self._held is None else split_block(block, self._held)[1]
+                for rows in self._blocks(source):
                     yield from filter(all, zip(rows.sides[a], rows.sides[b], strict=True))
+
+    def _blocks(self, source: Source) -> Iterator[Block]:
+        for block in read_source(source):
+            yield block if self._held is None else split_block(block, self._held)[1]
+
+    def templated(self) -> Iterator[tuple[str, Templated]]:
+        for source, sides in self._parts:
+            if (records := sides[0].templated) and len(records.prompts):
+                yield source.languages[0], records
+
+    def cases(self, name: str) -> list[Case]:
+        """From the files. Records that ask the same have their references put together."""
+        alike: dict[str, Case] = {}
+        for source, _ in self._parts:
+            if source.template and source.languages[0] == name:
+                for case, reference in (
+                    e for block in self._blocks(source) for e in block.examples
+                ):
+                    known = alike.get(key := case.question.to_json(), Case(case.question, []))
+                    alike[key] = Case(known.question, [*known.references, reference])
+        return list(alike.values())
 
     def labelled(self) -> Iterator[Labelled]:
         for source, sides in self._parts:

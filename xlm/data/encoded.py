@@ -4,27 +4,35 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from xlm.data.cache import Cache
 from xlm.data.findings import Findings
 from xlm.data.holdout import split_block
+from xlm.data.prompting import Prompting
 from xlm.data.reader import Block, read_source
 from xlm.data.sources import Source
+from xlm.data.spans import Ids, mapped
+from xlm.data.templated import Templated, read_templated, write_templated
 from xlm.text.tokenizer import Tokenizer
 from xlm.text.word_memo import Packed, packed
 
 log = logging.getLogger(__name__)
 
-Ids = NDArray[np.integer[Any]]
+
+class Rewriter(Protocol):
+    """Changes the rows that are trained on."""
+
+    digest: str
+
+    def rewrite(self, source: Source, block: Block) -> Block: ...
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class Side:
     counts: Ids  # of each id
     size: int  # of the text in UTF-8, with a byte for each <eos>
     labels: Labels | None = None
+    templated: Templated | None = None
 
 
 @dataclass(frozen=True)
@@ -57,29 +66,50 @@ def id_type(vocab_size: int) -> np.dtype[Any]:
 
 
 def encode_source(
-    source: Source, tokenizer: Tokenizer, held: Set[str], cache: Cache
+    source: Source,
+    tokenizer: Tokenizer,
+    held: Set[str],
+    cache: Cache,
+    teacher: Rewriter | None = None,
 ) -> EncodedSource:
     # Added tags never occur in text, so runs that differ only in them share an entry.
     types = max(len(tokenizer.splitter.tokens), tokenizer.eos_id + 1)
     held_digest = hashlib.sha256(json.dumps(sorted(held)).encode()).hexdigest()
+    inputs = [
+        source.digest,
+        tokenizer.fingerprint,
+        held_digest,
+        *([teacher.digest] if teacher else []),
+    ]
     folder = cache.entry(
-        "tokens",
-        [source.digest, tokenizer.fingerprint, held_digest],
-        lambda folder: _build(folder, source, tokenizer, held, types),
+        "tokens", inputs, lambda folder: _build(folder, source, tokenizer, held, types, teacher)
     )
+    templated = {}
+    if template := source.template:
+        splits, prompting = (
+            _splits(source, held, Findings(), teacher),
+            Prompting(template, tokenizer),
+        )
+        records = cache.entry(
+            "records", [inputs, tokenizer.added], lambda to: write_templated(to, splits, prompting)
+        )
+        templated = {
+            p: read_templated(records, p, len(template.tag_values)) for p in ("train", "held")
+        }
 
     summary = json.loads((folder / "summary.json").read_bytes())
 
     def side(part: str, index: int) -> Side:
         name = f"{part}{index}"
         counts = np.fromfile(folder / f"{name}.counts", "<i8")
-        labels = Labels(summary["labels"], _mapped(folder / f"{part}.labels", np.dtype("<i4")))
+        labels = Labels(summary["labels"], mapped(folder / f"{part}.labels", np.dtype("<i4")))
         return Side(
-            _mapped(folder / f"{name}.tokens", id_type(types)),
-            _mapped(folder / f"{name}.lengths", np.dtype("<i4")),
+            mapped(folder / f"{name}.tokens", id_type(types)),
+            mapped(folder / f"{name}.lengths", np.dtype("<i4")),
             np.pad(counts, (0, len(tokenizer) - len(counts))),
             summary["sizes"][name] + int(counts[tokenizer.eos_id]),
             labels if source.layout == "labelled" else None,
+            templated.get(part),
         )
 
     indices = range(len(source.languages))
@@ -89,10 +119,6 @@ def encode_source(
         [side("held", index) for index in indices],
         Findings(**summary["findings"]),
     )
-
-
-def _mapped(path: Path, dtype: np.dtype[Any]) -> Ids:
-    return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
 
 
 def encode_rows(tokenizer: Tokenizer, texts: Sequence[str], block: Block) -> Packed:
@@ -110,7 +136,26 @@ def encode_rows(tokenizer: Tokenizer, texts: Sequence[str], block: Block) -> Pac
     return np.insert(ids, lengths.cumsum()[closed], tokenizer.eos_id), lengths + closed
 
 
-def _build(folder: Path, source: Source, tokenizer: Tokenizer, held: Set[str], types: int) -> None:
+def _splits(
+    source: Source, held: Set[str], findings: Findings, teacher: Rewriter | None
+) -> Iterator[tuple[Block, Block]]:
+    """Each block's rows to train on, and those to validate on."""
+    validating: set[tuple[str, ...]] = set()
+    for block in read_source(source, findings):
+        training, held_out = split_block(block, held)
+        held_out = held_out.select(_first_seen(held_out, validating))
+        findings.drop("repeating held-out text", len(block) - len(training) - len(held_out))
+        yield teacher.rewrite(source, training) if teacher else training, held_out
+
+
+def _build(
+    folder: Path,
+    source: Source,
+    tokenizer: Tokenizer,
+    held: Set[str],
+    types: int,
+    teacher: Rewriter | None,
+) -> None:
     log.info("Tokenizing %s", source.name)
     findings = Findings()
     names = [f"{part}{i}" for part in ("train", "held") for i in range(len(source.languages))]
@@ -120,11 +165,7 @@ def _build(folder: Path, source: Source, tokenizer: Tokenizer, held: Set[str], t
     with ExitStack() as stack:
         kinds = [*product(names, ["tokens", "lengths"]), *product(["train", "held"], ["labels"])]
         files = {key: stack.enter_context((folder / ".".join(key)).open("wb")) for key in kinds}
-        validating: set[tuple[str, ...]] = set()
-        for block in read_source(source, findings):
-            training, held_out = split_block(block, held)
-            held_out = held_out.select(_first_seen(held_out, validating))
-            findings.drop("repeating held-out text", len(block) - len(training) - len(held_out))
+        for training, held_out in _splits(source, held, findings, teacher):
             for part, rows in (("train", training), ("held", held_out)):
                 numbers = [labels.setdefault(label, len(labels)) for label in rows.labels]
                 files[part, "labels"].write(np.array(numbers, "<i4").tobytes())

@@ -18,6 +18,8 @@ SHARE, MOST_ROWS = 0.02, 1000  # of each source
 
 def _deciding(block: Block) -> Sequence[Sequence[str]]:
     """A labelled pair goes by its first text: many rows may share a second, such as a question."""
+    if block.keys:
+        return [block.keys]
     return block.sides[:1] if block.labels else block.sides
 
 
@@ -28,8 +30,8 @@ def choose_held_out(sources: Sequence[Source]) -> list[str]:
         lowest: list[tuple[int, tuple[str, ...]]] = []
         rows, bar = 0, math.inf
         for block in read_source(source):
-            rows += len(block)
-            hashes = np.fromiter(map(zlib.crc32, map(str.encode, block.sides[0])), np.int64)
+            rows += len(set(block.keys)) or len(block)
+            hashes = np.fromiter(map(zlib.crc32, map(str.encode, _deciding(block)[0])), np.int64)
             low = block.select((hashes <= bar).nonzero()[0].tolist())
             found = zip(
                 hashes[hashes <= bar].tolist(), zip(*_deciding(low), strict=True), strict=True

@@ -7,8 +7,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch import Tensor
 
-from xlm.data.encoded import Ids
-from xlm.data.spans import Spans, Stream
+from xlm.data.spans import Ids, Spans, Stream
 from xlm.errors import DataError, OptionError
 
 B = TypeVar("B", covariant=True)
@@ -95,6 +94,7 @@ class BucketIterator(Batches[tuple[Tensor, ...]]):
 
     Rows are sorted by the length of their sides together, since that is how the model sees them.
     `batch_tokens` bounds a batch's padded size, with `extra_tokens` a row for what a task adds.
+    What goes `beside` the sides comes after them in a batch, and does not count towards its size.
     """
 
     def __init__(
@@ -103,6 +103,7 @@ class BucketIterator(Batches[tuple[Tensor, ...]]):
         batch_size: int | None = None,
         batch_tokens: int | None = None,
         extra_tokens: int = 0,
+        beside: Sequence[Spans] = (),
         pad_id: int = 1,
         seed: int = 0,
         shuffle: bool = True,
@@ -114,7 +115,7 @@ class BucketIterator(Batches[tuple[Tensor, ...]]):
         sizes = [len(side) for side in self._sides]
         if len(set(sizes)) != 1 or not sizes[0]:
             raise DataError(f"the sides must be equally many and not empty, but have {sizes} rows.")
-        self._pad_id = pad_id
+        self._pad_id, self._beside = pad_id, beside
         self._lengths = np.sum([side.lengths for side in self._sides], axis=0) + extra_tokens
         # Shuffling only swaps rows of equal length, so every pass is cut at the same places.
         longest_first = np.sort(self._lengths)[::-1]
@@ -135,4 +136,4 @@ class BucketIterator(Batches[tuple[Tensor, ...]]):
     def _read(self, step: int) -> tuple[Tensor, ...]:
         bucket = self._order[step]
         rows = self._rows[self._cuts[bucket] : self._cuts[bucket + 1]]
-        return tuple(side.read(rows, self._pad_id) for side in self._sides)
+        return tuple(side.read(rows, self._pad_id) for side in (*self._sides, *self._beside))

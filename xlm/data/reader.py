@@ -6,15 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from xlm.config.templates import Template
 from xlm.data.encoding import detect_form
 from xlm.data.findings import Findings
 from xlm.data.lines import find_cut, read_chunks, read_lines
+from xlm.data.record_files import RecordRow, read_records
+from xlm.data.records import Case, RecordError, Reference, cases_of
 from xlm.data.sources import Source
 from xlm.data.tables import Wanted, open_table
 from xlm.errors import DataError
 
 LONGEST_PIECE = 4000  # characters; a longer line of plain text comes as several rows
-_BLOCK_CHARACTERS = 1 << 18
+_BLOCK_CHARACTERS, _BLOCK_EXAMPLES = 1 << 18, 2048
 _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 200, 2000
 _FEW_BAD_ROWS, _FEW_BAD_SHARE = 10, 0.01
 
@@ -32,6 +35,8 @@ class Block:
     starts: Sequence[bool]
     ends: Sequence[bool]
     labels: Sequence[str] = ()
+    examples: Sequence[tuple[Case, Reference]] = ()
+    keys: Sequence[str] = ()  # alike for the examples of one record, which are held out together
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -44,6 +49,8 @@ class Block:
             [self.starts[row] for row in rows],
             [self.ends[row] for row in rows],
             self.labels and [self.labels[row] for row in rows],
+            self.examples and [self.examples[row] for row in rows],
+            self.keys and [self.keys[row] for row in rows],
         )
 
 
@@ -55,7 +62,9 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
         for index, path in enumerate(part, start=file):
             if note := detect_form(path, encoding).note:
                 findings.notes.append((index, note))
-        if source.layout == "aligned":
+        if source.template:
+            blocks = _records(source, source.template, part, file, findings)
+        elif source.layout == "aligned":
             blocks = _in_blocks(_aligned_rows(part, encoding), file)
         elif source.layout == "table":
             blocks = _in_blocks(_table_rows(source, file, findings), file)
@@ -211,8 +220,75 @@ def _table_rows(source: Source, file: int, findings: Findings) -> Iterator[_Row]
                 cells = [_one_line(cell) for cell in cells]
             if any(map(str.strip, cells)):
                 yield number, cells, True, True
+    way_out = "Repair them, or save the table again as TSV or JSON Lines."
+    _refuse_bad_rows(path, good, bad, first_bad, way_out)
+
+
+def _records(
+    source: Source, template: Template, part: Sequence[Path], file: int, findings: Findings
+) -> Iterator[Block]:
+    """A row for each reference of each case."""
+    waiting: list[tuple[int, str, str, tuple[Case, Reference], str]] = []
+
+    def block() -> Block:
+        lines, prompts, targets, examples, keys = zip(*waiting, strict=True)
+        whole = [True] * len(lines)
+        return Block(
+            file,
+            lines,
+            [prompts, targets],
+            whole,
+            whole,
+            (),
+            examples,
+            () if source.pairs else keys,
+        )
+
+    good, bad, first_bad = 0, 0, ""
+    for number, line, record in _record_rows(source, template, part, file, findings):
+        try:
+            if isinstance(record, str):
+                raise RecordError(record)
+            cases = cases_of(template, record)
+        except RecordError as fault:
+            findings.drop_row(f"the record {fault}", file, number, line)
+            bad, first_bad = bad + 1, first_bad or f"line {number} (the record {fault})"
+            if bad > max(1000, good):
+                break
+            continue
+        good, key = good + 1, cases[-1].question.key
+        for case in cases:
+            question, references = case.question, case.references
+            waiting += [
+                (number, question.text, " ".join(question.to_model(r)), (case, r), key)
+                for r in references
+            ]
+        if len(waiting) >= _BLOCK_EXAMPLES:
+            yield block()
+            waiting = []
+    _refuse_bad_rows(
+        part[0], good, bad, first_bad, "Repair them, or name the fields with --columns."
+    )
+    if waiting:
+        yield block()
+
+
+def _record_rows(
+    source: Source, template: Template, part: Sequence[Path], file: int, findings: Findings
+) -> Iterator[RecordRow]:
+    encoding, pairs = source.options.encoding, source.pairs
+    if pairs is None:
+        yield from read_records(part[0], encoding, template, source.options.column_names)
+        return
+    names = [field.name[0] for field in (*template.required, *template.targets)]
+    rows = _aligned_rows(part, encoding) if len(part) > 1 else _table_rows(pairs, file, findings)
+    for number, sides, _, _ in rows:
+        yield number, " | ".join(sides), dict(zip(names, sides, strict=True))
+
+
+def _refuse_bad_rows(path: Path, good: int, bad: int, first_bad: str, way_out: str) -> None:
     if bad > min(good / 2, max(_FEW_BAD_ROWS, _FEW_BAD_SHARE * good)):
         raise DataError(
             f"{path}: {bad:,} of the {good + bad:,} rows read are bad, the first on {first_bad}. "
-            "Repair them, or save the table again as TSV or JSON Lines."
+            + way_out
         )

@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from xlm.config.templates import Template
 from xlm.data.files import content_digest, find_files, unpacked_name
 from xlm.data.language_names import UNDETERMINED, language_name, suffix_language
 from xlm.data.lines import read_lines
@@ -35,12 +36,17 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Source:
-    """Rows with one side for each language. A labelled row has one or two, in one language."""
+    """Rows with one side for each language. A labelled row has one or two, in one language.
+
+    The two sides of a record are the text of its prompt and that of its target.
+    """
 
     languages: tuple[str, ...]
-    layout: Literal["text", "table", "aligned", "labelled"]
+    layout: Literal["text", "table", "aligned", "labelled", "records"]
     parts: tuple[tuple[Path, ...], ...]  # read in turn; an aligned part has a file for each side
     options: ReadOptions
+    template: Template | None = None  # which reads the records
+    pairs: "Source | None" = None  # if those are what the records are made of
 
     @property
     def paths(self) -> list[Path]:
@@ -60,13 +66,20 @@ class Source:
     def text_key(self, side: int) -> object:
         """Equal for sides that are the same text, as when one file is aligned with several."""
         files = tuple(part[side % len(part)] for part in self.parts)
-        return self.languages[side], files, side * (self.layout == "labelled")
+        return self.languages[side], files, side * (self.layout in ("labelled", "records"))
 
     @cached_property
     def digest(self) -> str:
         """Changes when what is read changes, but not when the files move."""
         contents = [content_digest(path) for path in self.paths]
-        described = [self.languages, self.layout, contents, dataclasses.astuple(self.options)]
+        described: list[object] = [
+            self.languages,
+            self.layout,
+            contents,
+            dataclasses.astuple(self.options),
+        ]
+        if self.template:
+            described += [self.template.text, self.pairs and self.pairs.languages]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
 
@@ -155,7 +168,7 @@ def find_sources(
             sources += [
                 Source((name,), "text", ((path,),), options) for name, path in files.items()
             ]
-    return _merged(sources)
+    return merged(sources)
 
 
 def _could_align(paths: Iterable[Path], options: ReadOptions) -> bool:
@@ -174,7 +187,7 @@ def named_alike(valid: Source, known: Iterable[tuple[str, ...]]) -> Source:
     own = tuple(dict.fromkeys(valid.languages))
     kinds = {tuple(dict.fromkeys(each)) for each in known if len(set(each)) == len(own)}
     # A classifier is validated in languages that it was not trained in.
-    either = {own} if valid.layout == "labelled" else {own, *kinds}
+    either = {own} if valid.layout in ("labelled", "records") else {own, *kinds}
     if len(kinds) == 1 and either & {(UNDETERMINED,), UNNAMED_PAIR}:
         return dataclasses.replace(
             valid, languages=kinds.pop() * (len(valid.languages) // len(own))
@@ -195,11 +208,15 @@ def _is_table(path: Path, options: ReadOptions) -> bool:
     return bool(may_be_one) and looks_like_table(path, options.encoding, bool(options.columns))
 
 
-def _labelled_file(path: Path, languages: tuple[str, ...], options: ReadOptions) -> Source:
+def table_language(path: Path) -> str | None:
+    """As in train.de.tsv."""
     name = unpacked_name(path)
-    by_suffix = suffix_language(name.suffix) or suffix_language(name.with_suffix("").suffix)
+    return suffix_language(name.suffix) or suffix_language(name.with_suffix("").suffix)
+
+
+def _labelled_file(path: Path, languages: tuple[str, ...], options: ReadOptions) -> Source:
     table = open_table(path, options.encoding, Wanted((), options.column_names, labelled=True))
-    sides = (languages or (by_suffix or UNDETERMINED,)) * (len(table.columns) - 1)
+    sides = (languages or (table_language(path) or UNDETERMINED,)) * (len(table.columns) - 1)
     return Source(sides, "labelled", ((path,),), options)
 
 
@@ -225,7 +242,7 @@ def _single_file(
     )
 
 
-def _merged(sources: list[Source]) -> list[Source]:
+def merged(sources: list[Source]) -> list[Source]:
     """One source for each kind of row, so that a thousand shards make one cache entry."""
     kinds: dict[tuple[tuple[str, ...], str], list[Source]] = {}
     for source in sources:

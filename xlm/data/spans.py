@@ -2,12 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from xlm.data.encoded import Ids
+Ids = NDArray[np.integer[Any]]
+
+
+def mapped(path: Path, dtype: np.dtype[Any]) -> Ids:
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
 
 
 class Stream:

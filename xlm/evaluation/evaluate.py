@@ -3,25 +3,31 @@
 import logging
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 
 from xlm.config import EvaluateOptions, GenerateOptions
-from xlm.config.scoring import LOSS_METRICS, METRICS
+from xlm.config.scoring import LOSS_METRICS, METRICS, TEXT_METRICS
+from xlm.config.templates import templates_of
 from xlm.data.cache import Cache
 from xlm.data.corpus import Corpus
 from xlm.data.encoded import encode_source
 from xlm.data.language_names import UNDETERMINED
+from xlm.data.reader import read_source
+from xlm.data.record_sources import find_records
 from xlm.data.sources import ReadOptions, Source, find_sources, map_paths, named_alike
 from xlm.errors import DataError
 from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
 from xlm.evaluation.losses import validation_scores
 from xlm.evaluation.translations import translation_scores, translators
+from xlm.evaluation.written import metric_of, writer_of, written_scores
 from xlm.tasks.network import Network
+from xlm.tasks.prompted import Prompted
 
 log = logging.getLogger(__name__)
 
 _MOST_PAIRS = 10_000  # for retrieval and the TLM gain
 _PAIRS = "pairs, as in en,de=test.en,test.de"
-_NEEDS = {
+_NEEDS = dict.fromkeys(TEXT_METRICS, "a model with a template, and records") | {
     "bits_per_byte": "a causal or masked model, and text",
     "macro_f1": "a classifier, and a table with labels",
     "bleu": f"a model that translates, and {_PAIRS}, in its languages",
@@ -57,16 +63,20 @@ def _sources(network: Network, specs: list[str], options: EvaluateOptions) -> li
         raise DataError("there is no data to score. Name some, as for --train.")
     tasks, languages = network.by_name.values(), network.languages
     wants_pairs = {*options.metrics} & {"bleu", "chrf", "retrieval", "gain"}
-    pairs = bool(wants_pairs) or any(task.reads_pairs for task in tasks)
+    templates = templates_of(network.options)
+    pairs = bool(wants_pairs or templates) or any(task.reads_pairs for task in tasks)
     labels = any(task.reads_labels for task in tasks)
     lines = "sentences" if pairs and network.options.lines == "document" else network.options.lines
 
     def find(columns: tuple[str, ...]) -> list[Source]:
         reading = ReadOptions(lines, columns, options.encoding)
-        return find_sources(specs, reading, pairs=pairs, labels=labels, scoring=True)
+        plain = partial(find_sources, options=reading, pairs=pairs, labels=labels, scoring=True)
+        return find_records(specs, reading, templates, plain) if templates else plain(specs)
 
-    try:  # a classifier reads the columns that it was trained on, where a table has them
-        found = find(options.columns or (network.options.columns if labels else ()))
+    try:  # records and labels are read by the columns of training, where a table has them
+        found = find(options.columns or (network.options.columns if labels or templates else ()))
+        for source in found if templates else ():
+            next(read_source(source))
     except DataError:
         found = find(options.columns)
     known = [*((name,) for name in languages.names if name != UNDETERMINED), *languages.pairs]
@@ -85,7 +95,7 @@ def _sources(network: Network, specs: list[str], options: EvaluateOptions) -> li
 def _metric_of(name: str) -> str:
     if name.startswith("retrieval/"):
         return "retrieval"
-    return name.rpartition("/")[2].removesuffix("_signature")
+    return metric_of(name.rpartition("/")[2])
 
 
 def _scores(network: Network, corpus: Corpus, options: EvaluateOptions) -> dict[str, float | str]:
@@ -93,15 +103,15 @@ def _scores(network: Network, corpus: Corpus, options: EvaluateOptions) -> dict[
     scores: dict[str, float | str] = {}
     if wanted & {*LOSS_METRICS}:
         scores |= _losses(network, corpus, rows)
+    search = {"beam": options.beam, "length_penalty": options.length_penalty, "batch_size": rows}
+    if writer := writer_of(network):
+        scores |= _written(writer, corpus, options.metrics, GenerateOptions.of(search))
     if wanted & {"bleu", "chrf"}:
         only = options.to and network.languages.find(options.to, "--to")
         for (origin, target), task in translators(network).items():
             if only in (None, target) and (pairs := list(corpus.pair_texts(origin, target))):
                 log.info("Translating %s lines from %s into %s", f"{len(pairs):,}", origin, target)
-                search = {"beam": options.beam, "length_penalty": options.length_penalty}
-                how = GenerateOptions.of(
-                    search | {"lang": origin, "to": target, "batch_size": rows}
-                )
+                how = GenerateOptions.of(search | {"lang": origin, "to": target})
                 for part in translation_scores(task, pairs, how):
                     scores |= part
     for pool in pools_of(network, corpus, _MOST_PAIRS) if wanted & {"gain", "retrieval"} else ():
@@ -112,6 +122,20 @@ def _scores(network: Network, corpus: Corpus, options: EvaluateOptions) -> dict[
             scores |= retrieval_scores(pool, pool_vectors(network, pool, options.center, rows))
     if options.metrics:
         return {name: score for name, score in scores.items() if _metric_of(name) in wanted}
+    return scores
+
+
+def _written(
+    writer: Prompted, corpus: Corpus, asked: Sequence[str], how: GenerateOptions
+) -> dict[str, float | str]:
+    scores: dict[str, float | str] = {}
+    for name, _ in corpus.templated():
+        usual = writer.promptings[writer.template_name(name)].template.metrics
+        if metrics := {*(asked or usual)} & {*TEXT_METRICS}:
+            cases = corpus.cases(name)
+            log.info("Writing the targets of %s records", f"{len(cases):,}")
+            for part in written_scores(writer, name, cases, metrics, how):
+                scores |= part
     return scores
 
 

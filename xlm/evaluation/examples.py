@@ -22,6 +22,7 @@ _MAPPED_PAIRS = 30
 
 def _examples(task: Task, feed: Feed) -> Iterator[tuple[Task, Feed, Example]]:
     """From the middle batch on, since pairs come longest first."""
+    yield from ((task, feed, example) for example in feed.samples)
     for index in range(len(feed.batches) // 2, len(feed.batches)):
         for row in zip(*feed.sides(index), strict=True):
             sides = [ids.tolist() for ids in row]
@@ -45,7 +46,13 @@ def samples_of(feeds: Sequence[TaskFeed], count: int) -> list[dict[str, str]]:
 def _answer(task: Task, example: Example, languages: Sequence[str]) -> str | None:
     origin = next(name for name in languages if name != example.to)
     known = origin if origin in task.languages.names else None
-    options = GenerateOptions(to=example.to, lang=known, temperature=0, max_new_tokens=_NEW_TOKENS)
+    options = GenerateOptions(
+        to=example.to,
+        lang=known,
+        template=example.template,
+        temperature=0,
+        max_new_tokens=_NEW_TOKENS,
+    )
     if not (job := task.job(example.prompt, options)) or not task.trained_for(job):
         return None
     with warnings.catch_warnings(action="ignore"):

@@ -1,6 +1,7 @@
 """BLEU and chrF, by sacreBLEU."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -25,16 +26,31 @@ def translation_scores(
     task: TranslationLM, pairs: Sequence[tuple[str, str]], options: GenerateOptions
 ) -> tuple[dict[str, float], dict[str, str]]:
     """From `options.lang` into `options.to`: the scores, and their signatures."""
+    outputs = task.respond(TRANSLATE, [Request(source, 0) for source, _ in pairs], options)
+    written, references = [each.text for (each,) in outputs], [[target] for _, target in pairs]
+    scores, signatures = overlap_scores(written, references, str(options.to), ("bleu", "chrf"))
+    prefix = f"translation/{options.lang}-{options.to}/"
+    return {prefix + n: s for n, s in scores.items()}, {
+        prefix + n: s for n, s in signatures.items()
+    }
+
+
+def overlap_scores(
+    written: Sequence[str],
+    references: Sequence[Sequence[str]],
+    language: str,
+    wanted: Collection[str],
+) -> tuple[dict[str, float], dict[str, str]]:
+    """Each text may have any number of references."""
     from sacrebleu.metrics.bleu import BLEU  # slow to import, and most runs never need it
     from sacrebleu.metrics.chrf import CHRF
 
-    outputs = task.respond(TRANSLATE, [Request(source, 0) for source, _ in pairs], options)
-    written, references = [each.text for (each,) in outputs], [[target for _, target in pairs]]
-    name, language = f"translation/{options.lang}-{options.to}", str(options.to).partition("_")[0]
+    language = language.partition("_")[0]
     code = language_code(language) or _OTHER_NAMES.get(language, "")
     metrics = {"bleu": BLEU(tokenize=_BLEU_TOKENIZERS.get(code, "13a")), "chrf": CHRF()}
-    scores, signatures = {}, {}
+    streams, scores, signatures = list(itertools.zip_longest(*references)), {}, {}
     for kind, metric in metrics.items():
-        scores[f"{name}/{kind}"] = float(metric.corpus_score(written, references).score)
-        signatures[f"{name}/{kind}_signature"] = str(metric.get_signature())
+        if kind in wanted:
+            scores[kind] = float(metric.corpus_score(written, streams).score)
+            signatures[f"{kind}_signature"] = str(metric.get_signature())
     return scores, signatures

@@ -49,6 +49,11 @@ def limits_of(network: Network, kind: str, job: str) -> list[str]:
             limits.append(f"A {job} class does not translate. Keep the checkpoint for that.")
         if options.translate_share == 1 and job == "masked" and len(tasks) == 1:
             limits.append("It was trained only to translate, so it has not learnt to fill masks.")
+    if options.template:
+        limits.append(
+            "Lay a prompt out yourself, as under Objective: each marker, a space where the "
+            "tokenizer adds none, and its text. Placeholders and short forms are not put back."
+        )
     if options.lang_embed:
         limits.append(
             f"Input is read as {network.languages.names[0]} unless `langs` is passed (see "

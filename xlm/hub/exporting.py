@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from xlm.atomic import writing_to
+from xlm.config.templates import templates_of
 from xlm.errors import CheckpointError, OptionError, StorageError
 from xlm.extras import require
 from xlm.hub.card import limits_of, model_card
@@ -40,11 +41,17 @@ def export(
     network: Network, scores: Mapping[str, float], folder: Path, job: str | None, overwrite: bool
 ) -> None:
     safetensors = require("safetensors.torch", "exporting")
+    if network.options.adapter:
+        raise OptionError(
+            "transformers has no place for this model's adapter. Export that alone, --as adapter."
+        )
     job = _choose_job(network, job)
     _check_folder(folder, overwrite)
     tasks = [task for task in network.by_name.values() if task.exports_as == job]
     size = _exported_tokens(network)
     try:
+        if obstacle := next(filter(None, (task.export_obstacle() for task in tasks)), None):
+            raise Unsupported(obstacle)
         kind = _choose_kind(network, job)
         config = _config(network, tasks, kind, job, size)
         vocabulary = tokenizer_json(network.tokenizer, size, _templates(tasks, job))
@@ -181,6 +188,7 @@ def _templates(tasks: list[Task], job: str) -> tuple[Template, Template] | None:
     frame = task.tokenizer.splitter.frame
     reads_pairs = any(each.reads_pairs for each in tasks)
     if job == "causal":
+        opening = list(task.frame.opening) if task.reads_records else opening
         is_theirs = frame and not frame.closing and opening == list(frame.opening)
         return None if is_theirs else ([*opening, "A"], [*opening, "A", *opening, "B"])
     if frame and ((frame.opening and frame.closing) or (job == "masked" and not reads_pairs)):
@@ -216,8 +224,10 @@ def _tokenizer_config(network: Network, tasks: list[Task], kind: str, size: int)
 
 def _generation_config(network: Network, config: dict[str, Any], size: int) -> dict[str, Any]:
     tokenizer = network.tokenizer
+    later = (field for each in templates_of(network.options).values() for field in each.targets[1:])
+    written = [tokenizer.controls[field.marker[0]] for field in later]
     never_written = sorted(
-        {i for i in tokenizer.controls.values() if i < size} - {tokenizer.eos_id}
+        {i for i in tokenizer.controls.values() if i < size} - {tokenizer.eos_id, *written}
     )
     ids = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if not network.imported:

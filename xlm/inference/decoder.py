@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from xlm.nn.cache import KVCache
 from xlm.nn.stepper import stepper_for
@@ -21,6 +22,8 @@ class Prompt:
     positions: Sequence[int] | None = None  # new tokens count on from the last position,
     segments: Sequence[int] | None = None  # and stay in the last segment
     seed: int = 0
+    added: Sequence[Sequence[int]] | None = None  # new tokens get the last token's
+    may_copy: bool = False  # whether the repetition penalty spares its tokens
 
 
 @dataclass(frozen=True)
@@ -94,23 +97,30 @@ class Decoder:
         longest = max(prompt.max_new for prompt in prompts)
         self._cache = KVCache(lengths, longest, search.beam or 1, search.window)
         self._positions, self._segments = positions[last][:, None], segments[last][:, None]
+        added = None
+        if prompts[0].added is not None:
+            added = pad_sequence([torch.tensor(p.added) for p in prompts], True).to(device)
+        self._added = None if added is None else added[last][:, None]
         hidden = transformer(
             tokens,
             prefix=prefix if prefix.any() else None,
             positions=positions,
             segments=segments,
+            added=added,
             select=last,
             cache=self._cache,
         )
         self._logits = transformer.logits(hidden)[:, None]
         self._step = stepper_for(transformer, self._cache)
-        self._banned = torch.tensor(list(search.banned), dtype=torch.long, device=device)
+        size = self._logits.size(-1)  # an adapter's own tokens may have no logits
+        banned = [i for i in search.banned if i < size]
+        self._banned = torch.tensor(banned, dtype=torch.long, device=device)
         self._written: Tensor | None = None  # [rows, hypotheses, vocabulary]
         if search.repetition_penalty != 1:
-            shape = (len(prompts), 1, transformer.config.vocab_size)
-            self._written = torch.zeros(shape, dtype=torch.bool, device=device)
+            self._written = torch.zeros_like(self._logits, dtype=torch.bool)
             for row, prompt in enumerate(prompts):
-                self._written[row, 0, list(prompt.ids[prompt.prefix :])] = True
+                own = () if prompt.may_copy else prompt.ids[prompt.prefix :]
+                self._written[row, 0, [i for i in own if i < size]] = True
 
     @property
     def may_end(self) -> bool:
@@ -141,6 +151,7 @@ class Decoder:
             self._cache.select(kept)
             self._positions, self._segments = self._positions[kept], self._segments[kept]
             self._written = None if self._written is None else self._written[kept]
+            self._added = None if self._added is None else self._added[kept]
 
     def advance(self, tokens: Tensor, parents: Tensor | None = None) -> None:
         """Add `tokens` [rows, hypotheses], each to the hypothesis that `parents` names."""
@@ -152,4 +163,4 @@ class Decoder:
             self._written.scatter_(2, tokens[:, :, None], True)
         self.steps += 1
         self._positions = self._positions + 1
-        self._logits = self._step(tokens, self._positions, self._segments)
+        self._logits = self._step(tokens, self._positions, self._segments, self._added)

@@ -46,7 +46,7 @@ def rank_masks(
     batch_size: int,
 ) -> list[list[Ranking]]:
     """For each prompt, the `count` likeliest ordinary tokens at each of its masks."""
-    controls = torch.tensor([*{*tokenizer.controls.values()}], device=transformer.device)
+    controls = {*tokenizer.controls.values()}
     count = min(count, len(tokenizer) - len(controls))
 
     def run(batch: list[Prompt]) -> list[list[Ranking]]:
@@ -56,7 +56,9 @@ def rank_masks(
         hidden = transformer(
             tokens, prefix=lengths, positions=positions, segments=segments, select=masks
         )
-        probs, ids = transformer.logits(hidden).softmax(-1).index_fill(1, controls, -1).topk(count)
+        probs = transformer.logits(hidden).softmax(-1)
+        probs[:, [i for i in controls if i < probs.size(1)]] = -1  # an adapter's have no logits
+        probs, ids = probs.topk(count)
         rankings = (
             list(zip(row_ids, row_probs, strict=True))
             for row_ids, row_probs in zip(ids.tolist(), probs.tolist(), strict=True)

@@ -1,8 +1,11 @@
 """From the user's options to a search, and from any number of prompts to batches."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVar
+
+from tqdm import tqdm
 
 from xlm.config.generate import DEFAULT_TEMPERATURE, GenerateOptions
 from xlm.inference.beam import beam_search
@@ -10,6 +13,8 @@ from xlm.inference.decoder import Hypothesis, Prompt, Search
 from xlm.inference.sampling import sample
 from xlm.nn.transformer import Transformer
 from xlm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -38,9 +43,12 @@ def in_batches(
     """`run` on batches of like lengths, with the results put back in the prompts' order."""
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
     results: dict[int, T] = {}
-    for start in range(0, len(order), size):
-        batch = order[start : start + size]
-        results.update(zip(batch, run([prompts[index] for index in batch]), strict=True))
+    quiet = None if log.isEnabledFor(logging.INFO) else True  # None shows it on a terminal
+    with tqdm(total=len(prompts), unit="text", disable=quiet, delay=2, leave=False) as bar:
+        for start in range(0, len(order), size):
+            batch = order[start : start + size]
+            results.update(zip(batch, run([prompts[index] for index in batch]), strict=True))
+            bar.update(len(batch))
     return [results[index] for index in range(len(prompts))]
 
 

@@ -38,6 +38,9 @@ class TransformerConfig:
     norm_eps: float = 1e-5
     architecture: str = "llama"
     positions: int = 0  # how many learned positions there are; rotary ones have no limit
+    adapters: tuple[tuple[str, int], ...] = ()  # names and widths
+    adapter_rows: int = 0  # tokens after `vocab_size`, which each adapter embeds itself
+    adapter_writes: bool = False  # whether those have logits too
     # Only imported models set the rest.
     first_position: int = 0  # RoBERTa's table starts with rows that are no positions
     context: int = 0  # the longest sequence of its pretraining

@@ -45,12 +45,17 @@ def _matrices(block: Block) -> tuple[Tensor, ...]:
 
 def stepper_for(
     transformer: Transformer, cache: KVCache
-) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    def plain_step(tokens: Tensor, positions: Tensor, segments: Tensor | None) -> Tensor:
-        hidden = transformer(tokens, positions=positions, segments=segments, cache=cache)
+) -> Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]:
+    def plain_step(
+        tokens: Tensor, positions: Tensor, segments: Tensor | None, added: Tensor | None
+    ) -> Tensor:
+        hidden = transformer(
+            tokens, positions=positions, segments=segments, added=added, cache=cache
+        )
         return transformer.logits(hidden)
 
-    return Stepper(transformer, cache) if transformer.config.is_fused else plain_step
+    is_default = transformer.config.is_fused and transformer.adapter is None
+    return Stepper(transformer, cache) if is_default else plain_step
 
 
 class Stepper:
@@ -69,10 +74,16 @@ class Stepper:
     def _unit(self, x: Tensor) -> Tensor:
         return x.div(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self._floor))
 
-    def __call__(self, tokens: Tensor, positions: Tensor, segments: Tensor | None) -> Tensor:
+    def __call__(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        segments: Tensor | None,
+        added: Tensor | None = None,
+    ) -> Tensor:
         """Logits after `tokens` [rows, hypotheses]; `positions` and `segments` are [rows, 1]."""
         transformer, cache, (rows, width) = self._transformer, self._cache, tokens.shape
-        x = transformer.embed(tokens, positions, segments).view(rows * width, -1)
+        x = transformer.embed(tokens, positions, segments, added).view(rows * width, -1)
         halves = x.view(rows * width, 2, -1).transpose(0, 1)  # a view, so adding to it adds to x
         turns = torch.view_as_complex(transformer.turns(positions)).permute(2, 3, 0, 1, 4)
         split = (3, transformer.config.heads, rows, width, -1)

@@ -10,6 +10,7 @@ from xlm.tasks.base import Task
 from xlm.tasks.causal import CausalLM
 from xlm.tasks.classify import Classifier
 from xlm.tasks.masked import MaskedLM
+from xlm.tasks.prompted import Prompted
 from xlm.tasks.translation import TranslationLM
 
 BUILT_IN: dict[str, type[Task]] = {
@@ -17,12 +18,13 @@ BUILT_IN: dict[str, type[Task]] = {
     "masked": MaskedLM,
     "translation": TranslationLM,
     "classify": Classifier,
+    "prompted": Prompted,
 }
 _PAPERS_NAMES = {"clm": "causal", "mlm": "masked", "tlm": "translation", "mt": "translation"}
 
 
 def get_model(task: str) -> type[Task]:
-    """The class of a task: `causal`, `masked`, `translation`, `classify` or `my_module:MyTask`."""
+    """The class of a task: a name such as `causal`, or `my_module:MyTask`."""
     if task in BUILT_IN:
         return BUILT_IN[task]
     module, _, name = task.partition(":")

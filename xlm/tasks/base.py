@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
+from xlm.config.templates import templates_of
 from xlm.data.corpus import Corpus
 from xlm.data.iterators import BPTTIterator, BucketIterator
 from xlm.data.language_names import UNDETERMINED
@@ -37,9 +38,14 @@ def transformer_config(
 ) -> TransformerConfig:
     """The shape that the options describe, or that of a `trained` model."""
     config = trained or _new_config(options)
+    # A frozen vocabulary cannot grow, so the tokens that a task adds are its adapter's.
+    base_size = trained.vocab_size if trained and options.freezes_base else vocab_size
     return dataclasses.replace(
         config,
-        vocab_size=vocab_size,
+        vocab_size=base_size,
+        adapters=tuple(options.adapters.items()),
+        adapter_rows=vocab_size - base_size,
+        adapter_writes=any(len(each.targets) > 1 for each in templates_of(options).values()),
         segments=languages if options.lang_embed else config.segments,
         dropout=options.dropout,
         attention_dropout=options.attention_dropout,
@@ -74,6 +80,7 @@ class Task(nn.Module):
 
     reads_pairs: ClassVar[bool] = False
     reads_labels: ClassVar[bool] = False
+    reads_records: ClassVar[bool] = False
     overlap: ClassVar[int] = 0  # tokens of context that lead each window of a stream
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
     answers_with: ClassVar[str] = "text"  # what a jsonl row calls its output
@@ -146,6 +153,10 @@ class Task(nn.Module):
         """What the run's header says about this task's settings."""
         return ""
 
+    def export_obstacle(self) -> str | None:
+        """Why the class of `exports_as` would not compute what this task does."""
+        return None
+
     # Training
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
@@ -196,7 +207,13 @@ class Task(nn.Module):
         wanted = batch.targets != NO_TARGET
         targets = send(batch.targets[wanted], self.transformer.device)
         hidden = self.hidden(batch, wanted)
-        return {batch.name: self.transformer.loss(hidden, targets, batch.label_smoothing)}
+        return {
+            batch.name: self.transformer_for(batch).loss(hidden, targets, batch.label_smoothing)
+        }
+
+    def transformer_for(self, batch: Batch) -> Transformer:
+        """Only a task with several adapters has a choice."""
+        return self.transformer
 
     def scores(
         self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
@@ -220,13 +237,13 @@ class Task(nn.Module):
 
     def hidden(self, batch: Batch, select: Tensor | None = None) -> Tensor:
         """The last layer's states: [rows, time, dim], or [n, dim] where `select` is true."""
-        tokens, positions, segments = (
+        tokens, positions, segments, added = (
             tensor if tensor is None else send(tensor, self.transformer.device)
-            for tensor in (batch.tokens, batch.positions, batch.segments)
+            for tensor in (batch.tokens, batch.positions, batch.segments, batch.added)
         )
-        states: Tensor = self.transformer(
+        states: Tensor = self.transformer_for(batch)(
             tokens, prefix=batch.prefix, positions=positions, segments=segments, parts=batch.parts,
-            select=select,
+            added=added, select=select,
         )  # fmt: skip
         return states
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -25,6 +26,7 @@ class Batch:
     label_smoothing: float = 0.0
     parts: Tensor | None = None  # [rows, time]; a token sees only its own part
     divisible: bool = True  # false if the loss compares rows
+    added: Tensor | None = None  # [rows, time, n]; tokens whose embeddings are added, or -1
 
     def split(self, rows: int | None) -> list[Self]:
         """Micro-batches of at most `rows` rows."""
@@ -47,6 +49,7 @@ class Feed:
     summary: str = ""  # for the run's header
     dropped: Counter[str] = field(default_factory=Counter)
     bytes_per_token: float | None = None
+    samples: Sequence["Example"] = ()  # where the ids of a row do not make a prompt
 
     @property
     def name(self) -> str:
@@ -77,3 +80,4 @@ class Example:
     prompt: str
     expected: str
     to: str | None = None
+    template: str | None = None

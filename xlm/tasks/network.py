@@ -1,5 +1,6 @@
 """One transformer with the tasks that share it: all that a checkpoint's weights describe."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,12 +29,15 @@ class Network(nn.Module):
         super().__init__()
         self.options, self.tokenizer, self.languages = options, tokenizer, languages
         self.imported = imported
+        self.kept: dict[str, dict[str, Any]] = {}  # the adapters of earlier runs
         classes = task_classes(options.task)
         far_heads = any(task.needs_far_heads(options) for task in classes.values())
         self.transformer = Transformer(config, blank=blank, far_heads=far_heads)
         self.transformer.checkpoint_activations = options.checkpoint_activations
         self.by_name = {
-            name: task(tokenizer, options, languages=languages, transformer=self.transformer)
+            name: task(
+                tokenizer, options, languages=languages, transformer=self.transformer.through(name)
+            )
             for name, task in classes.items()
         }
         self.tasks = nn.ModuleDict({n.replace(".", "_"): task for n, task in self.by_name.items()})
@@ -51,9 +55,12 @@ class Network(nn.Module):
             if name.split(".")[0:3:2] != ["tasks", "transformer"]
         }
 
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        ours = self.weights()
-        if {n: t.shape for n, t in ours.items()} != {n: t.shape for n, t in weights.items()}:
+    def load_weights(self, weights: dict[str, Tensor], shared: Mapping[str, Tensor] = {}) -> None:
+        """`weights` are copied, while the `shared` ones become ours too."""
+        ours, given = self.weights(), {**weights, **shared}
+        if {n: t.shape for n, t in ours.items()} != {n: t.shape for n, t in given.items()}:
             raise ValueError("its weights do not fit the model that it describes")
-        for name, tensor in ours.items():
-            tensor.copy_(weights[name])
+        for name, tensor in weights.items():
+            ours[name].copy_(tensor)
+        for name, tensor in shared.items():
+            self.get_parameter(name).data = tensor.data

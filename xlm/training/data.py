@@ -4,17 +4,21 @@ import dataclasses
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from xlm.checkpoint import Checkpoint
 from xlm.config import TrainOptions
+from xlm.config.templates import templates_of
 from xlm.data.cache import Cache
 from xlm.data.corpus import Corpus, pairs_of
 from xlm.data.encoded import encode_source
 from xlm.data.holdout import choose_held_out
 from xlm.data.languages import Languages
+from xlm.data.record_sources import find_records, with_tag_values
 from xlm.data.sources import (
     ReadOptions,
     Source,
@@ -24,12 +28,13 @@ from xlm.data.sources import (
     named_alike,
 )
 from xlm.data.vocabulary import VocabularyOptions, learn_vocabulary
-from xlm.errors import DataError
+from xlm.errors import DataError, OptionError
 from xlm.sample import sample_files, sample_specs
 from xlm.tasks import task_classes
 from xlm.text.tokenizer import Tokenizer
 from xlm.training.folder import OUTPUTS
 from xlm.training.screening import screen
+from xlm.training.teacher import Teacher
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +58,14 @@ def pin_paths(options: TrainOptions) -> TrainOptions:
     def pinned(specs: Sequence[str]) -> tuple[str, ...]:
         return tuple(map_paths(spec, lambda p: absolute(cache.keep_pipe(p))) for spec in specs)
 
+    teacher = Checkpoint.find(options.teacher).path.absolute() if options.teacher else None
+    if teacher and teacher.resolve().parent == Path(options.savedir).expanduser().resolve():
+        raise OptionError("the run would replace its --teacher. Choose another --savedir.")
     return dataclasses.replace(
         options,
         train=pinned(options.train),
         valid=pinned(options.valid),
+        teacher=str(teacher) if teacher else None,
         cache_dir=options.cache_dir and str(cache.folder),
     )
 
@@ -69,8 +78,16 @@ def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
     # The sample has a labelled table for those tasks that read one, and pairs for the others.
     kinds = dict.fromkeys(task.reads_labels for task in tasks)
     specs = options.train or [s for kind in kinds for s in _sample(Cache(options.cache_dir), kind)]
-    train = find_sources(specs, reading, pairs=pairs, labels=labels)
-    valid = find_sources(options.valid, reading, pairs=pairs, labels=labels, scoring=True)
+    templates = templates_of(options)
+
+    def find(specs: Sequence[str], scoring: bool) -> list[Source]:
+        aligned = pairs or bool(templates)
+        plain = partial(
+            find_sources, options=reading, pairs=aligned, labels=labels, scoring=scoring
+        )
+        return find_records(specs, reading, templates, plain) if templates else plain(specs)
+
+    train, valid = find(specs, scoring=False), find(options.valid, scoring=True)
     valid = [named_alike(source, [each.languages for each in train]) for source in valid]
     outputs = {(Path(options.savedir) / name).resolve() for name in OUTPUTS}
     for path in (path for source in train + valid for path in source.paths):
@@ -85,6 +102,15 @@ def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
             "unnamed files pair up only if they share a stem."
         )
     return train, valid
+
+
+def pin_templates(options: TrainOptions) -> TrainOptions:
+    """Store their content in a new run's options, with the tags that its data uses."""
+    if not (templates := templates_of(options).values()):
+        return dataclasses.replace(options, template_text=())
+    train, _ = find_data(options)
+    texts = dict.fromkeys(with_tag_values(template, train).text for template in templates)
+    return dataclasses.replace(options, template_text=tuple(texts))
 
 
 def _sample(cache: Cache, labelled: bool) -> list[str]:
@@ -139,7 +165,8 @@ def prepare_data(
         tokenizer = Tokenizer.from_state(cache.json("vocabulary", inputs, learn))
     tokenizer = tokenizer.with_controls(controls)
 
-    encoded = [encode_source(source, tokenizer, held, cache) for source in train]
+    teacher = Teacher(options, pairs) if options.teacher else None
+    encoded = [encode_source(source, tokenizer, held, cache, teacher) for source in train]
     given = [encode_source(source, tokenizer, frozenset(), cache) for source in valid]
     corpus = Corpus([(each.source, each.sides) for each in encoded])
     validation = Corpus(
@@ -167,7 +194,10 @@ def prepare_data(
         Languages(names, tuple(pairs), torch.from_numpy(counts)),
         corpus,
         validation,
-        {"train": digests, "valid": [source.digest for source in valid] or digests},
+        {
+            "train": digests + ([teacher.digest] if teacher else []),
+            "valid": [source.digest for source in valid] or digests,
+        },
         [
             line
             for each in encoded + given

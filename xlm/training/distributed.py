@@ -63,20 +63,26 @@ class Launch:
         return cls(*(int(given.get(name, default)) for name, default in names.items()))
 
 
+def refuse_blind_restart(resume: str | None, savedir: str | None) -> None:
+    """After a restart, a run must go on from the last checkpoint of its own folder."""
+    if not Launch.read().restarts or resume == "auto":
+        return
+    path = Path(resume or "").expanduser()
+    folder = path.parent if path.name == LAST else path
+    if not resume or not folder.is_dir() or Path(savedir or folder).expanduser() != folder:
+        raise OptionError(
+            "torchrun has restarted this run, which would now begin anew. "
+            "Use --re-training auto, and it goes on from its last checkpoint."
+        )
+
+
 class Team:
     """The processes of a run; without torchrun, only this one. The leader writes the files."""
 
-    def __init__(self, flags: Mapping[str, Any], folder: Path) -> None:
+    def __init__(self, flags: Mapping[str, Any]) -> None:
         values, launch = with_preset(flags), Launch.read()
         self.rank, self.size, self.leads = launch.rank, launch.size, launch.rank == 0
         self.device = _own_device(values.get("device", "auto"), values.get("gpu", False), launch)
-        resume = values.get("re_training")
-        is_own = resume and Path(resume).expanduser() in (folder, folder / LAST)
-        if launch.restarts and resume != "auto" and not is_own:
-            raise OptionError(
-                "torchrun has restarted this run, which would now begin anew. "
-                "Use --re-training auto, and it goes on from its last checkpoint."
-            )
         if values.get("shard") and self.size == 1:
             log.warning("--shard does nothing in one process. Start several with torchrun.")
         self._group: Any = None

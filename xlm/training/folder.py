@@ -84,7 +84,7 @@ class RunFolder:
                 leftover.unlink()
         if resumed and not (self.path / BEST).exists():
             self._inherit_best(run_id, resumed)
-        best = _summary(self.path / BEST)
+        best = summary_of(self.path / BEST)
         self._best_score = best["score"] if best.get("run") == run_id else math.inf
 
         tokenizer, counts = network.tokenizer, network.languages.counts
@@ -103,7 +103,7 @@ class RunFolder:
         # Only a folder's own checkpoints are one line: those of another may be another branch.
         if resumed and resumed.path.parent.samefile(self.path):
             update = resumed.state["iteration"]
-            last = _summary(self.path / LAST)
+            last = summary_of(self.path / LAST)
             if (last.get("run"), last.get("update")) == (run_id, update):
                 return
             displaced = [path for path in displaced if not _precedes(path, run_id, update)]
@@ -147,7 +147,7 @@ class RunFolder:
             torch.save(state, file)
 
 
-def _summary(path: Path) -> dict[str, Any]:
+def summary_of(path: Path) -> dict[str, Any]:
     """A checkpoint's run and progress; nothing if it is absent or unreadable."""
     try:
         state = Checkpoint(path).state
@@ -157,5 +157,5 @@ def _summary(path: Path) -> dict[str, Any]:
 
 
 def _precedes(path: Path, run_id: str, update: int) -> bool:
-    summary = _summary(path)
+    summary = summary_of(path)
     return summary.get("run") == run_id and summary["update"] <= update

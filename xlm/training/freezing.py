@@ -1,4 +1,4 @@
-"""--freeze: keeping the embeddings and the lowest layers as they are."""
+"""Keeping weights as they are: the embeddings and the lowest layers, or an adapter's base."""
 
 from torch import Tensor
 
@@ -10,6 +10,11 @@ from xlm.tasks.network import Network
 def freeze(network: Network, inherited_rows: int) -> list[str]:
     """Say what is frozen. Tokens after the `inherited_rows` are new, and must still be learnt."""
     options, transformer = network.options, network.transformer
+    if options.freezes_base:
+        transformer.requires_grad_(False).adapters.requires_grad_(True)
+        trained = sum(p.numel() for p in network.parameters() if p.requires_grad)
+        share = trained / sum(p.numel() for p in network.parameters())
+        return [f"the base is frozen: {trained:,} parameters learn ({share:.1%})"]
     if not options.freeze:
         return []
     transformer.blocks[: options.frozen_layers].requires_grad_(False)

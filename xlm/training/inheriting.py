@@ -3,14 +3,19 @@
 import logging
 from collections.abc import Sequence
 
+from torch import Tensor
+
+from xlm.adapters import State, base_fingerprint, take_out
 from xlm.checkpoint import Checkpoint
 from xlm.config import TrainOptions
+from xlm.config.templates import templates_of
 from xlm.data.cache import Cache
 from xlm.data.encoded import encode_source
 from xlm.data.sources import Source
 from xlm.data.vocabulary import balanced_sample
+from xlm.errors import OptionError
 from xlm.nn.rows import resized, respelt
-from xlm.nn.transformer import VOCABULARY_WEIGHTS
+from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
 from xlm.tasks.base import transformer_config
 from xlm.tasks.network import Network
 from xlm.text.reshaping import Reshaped, extended, trimmed
@@ -25,6 +30,10 @@ _SAMPLE_CHARACTERS = 5_000_000
 def inherit(init: Checkpoint, options: TrainOptions) -> tuple[Data, Network, int, list[str]]:
     """The data, the model, how many of its first tokens are old ones, and what the header says."""
     sources, notes = find_data(options), [f"weights and vocabulary start from {init.path}"]
+    if init.config.adapter_rows and (options.extend_vocab or options.trim_vocab):
+        raise OptionError(
+            f"an adapter of {init.path} has tokens of its own, so the vocabulary must stay."
+        )
     reshaped = _reshape(init.tokenizer, options, *sources, notes)
     known = init.languages.names if options.lang_embed else ()  # they keep their embeddings
     data = prepare_data(options, *sources, reshaped.tokenizer, known, init.options)
@@ -35,25 +44,99 @@ def inherit(init: Checkpoint, options: TrainOptions) -> tuple[Data, Network, int
     network = Network(
         options, config, data.tokenizer, data.languages, blank=True, imported=init.imported
     )
+    if options.freezes_base and config.segments != init.config.segments:
+        raise OptionError(
+            "a new language needs an embedding, which --adapter freezes. Add --train-base."
+        )
     with init.unpacking():
-        given = init.state["weights"]
-        # A task that is new to the model, or has new labels, keeps its own first parameters.
-        own = given if options.labels == init.options.labels else {}
-        weights = {
-            name: own.get(name, first) if name.startswith("tasks.") else given[name]
-            for name, first in network.weights().items()
-        }
-        for name in weights.keys() & {f"transformer.{name}" for name in VOCABULARY_WEIGHTS}:
-            weights[name] = respelt(weights[name], reshaped.spellings, config.vocab_size)
-        if (name := "transformer.segment_embedding.weight") in weights:
-            weights[name] = resized(weights[name], config.segments)
-        network.load_weights(weights)
+        network.kept = _earlier_adapters(init, options.task)
+        network.load_weights(_weights(init, network, reshaped))
+    network.kept = {
+        name: kept for name, kept in network.kept.items() if name not in options.adapters
+    }
+    if network.kept and not options.freezes_base:
+        log.warning(
+            "Training the base outdates the adapter(s) %s, which are left out.",
+            ", ".join(network.kept),
+        )
+        network.kept = {}
+    notes += [f"the adapter(s) {', '.join(network.kept)} stay as they are"] * bool(network.kept)
     # The tokens that importing appends are untrained, and all tasks but the causal one use some.
     uses_appended = any(task.exports_as != "causal" for task in network.by_name.values())
     is_fresh = init.languages.counts is None
     old = set((init.tokenizer.splitter if is_fresh and uses_appended else init.tokenizer).tokens)
     rows = next((i for i, t in enumerate(data.tokenizer.tokens) if t not in old), config.vocab_size)
-    return data, network, rows, notes
+    return (
+        data,
+        network,
+        min(rows, init.config.vocab_size) if init.config.adapter_rows else rows,
+        notes,
+    )
+
+
+def _earlier_adapters(init: Checkpoint, task: str) -> dict[str, State]:
+    if not init.options.adapters:
+        return {}
+    network = init.network(
+        init.options.task if {*init.options.task.split("+")} <= {*task.split("+")} else None
+    )
+    fingerprint = base_fingerprint(network)
+    return init.kept | {
+        name: take_out(network, name, fingerprint) for name in init.options.adapters
+    }
+
+
+def _weights(init: Checkpoint, network: Network, reshaped: Reshaped) -> dict[str, Tensor]:
+    options, config, first = network.options, network.transformer.config, network.weights()
+    own = ("tasks.", f"transformer.{ADAPTERS}")
+    base = {name: init.state["weights"][name] for name in first if not name.startswith(own)}
+    continued = [network.kept[name] for name in options.adapters if name in network.kept]
+    for name in base.keys() & {f"transformer.{name}" for name in VOCABULARY_WEIGHTS}:
+        rows = _vocabulary_rows(base[name], init, network, reshaped)
+        base[name] = rows[: config.vocab_size]
+        for adapter in options.adapters if name == "transformer.embedding.weight" else ():
+            key, start = f"transformer.{ADAPTERS}{adapter}.rows.weight", init.config.vocab_size
+            trained = network.kept.get(adapter, {}).get("weights", {}).get(key, rows[:0])
+            own_rows = rows.clone() if config.adapter_rows else rows  # or else they are the base's
+            own_rows[start : start + len(trained)] = trained
+            first |= {key: own_rows[start:]} if config.adapter_rows else {}
+    if (name := "transformer.segment_embedding.weight") in base:
+        base[name] = resized(base[name], config.segments)
+    for state in continued if init.options.adapters else [init.state]:
+        first |= _trained_parts(state, first, options)
+    return first | base
+
+
+def _vocabulary_rows(
+    table: Tensor, init: Checkpoint, network: Network, reshaped: Reshaped
+) -> Tensor:
+    """A new marker starts as its word, so that markers differ from the first update on."""
+    tokenizer, known = network.tokenizer, init.tokenizer.controls
+    rows = respelt(resized(table, len(init.tokenizer)), reshaped.spellings, len(tokenizer))
+    for marker in (m for each in templates_of(network.options).values() for m in each.markers):
+        if known.get(marker, len(table)) >= len(table):
+            rows[tokenizer.controls[marker]] = rows[tokenizer.encode(f" {marker[1:-1]}")].mean(0)
+    return rows
+
+
+def _trained_parts(
+    state: State, first: dict[str, Tensor], options: TrainOptions
+) -> dict[str, Tensor]:
+    """Of an earlier adapter's layers and tasks, those that go on. New labels need a new head."""
+    same_labels = tuple(state["args"].get("labels", ())) == options.labels
+    parts = {
+        name: weight
+        for name, weight in state["weights"].items()
+        if name in first and (same_labels if name.startswith("tasks.") else ".layers." in name)
+    }
+    if any(
+        ADAPTERS in name and weight.shape != first[name].shape for name, weight in parts.items()
+    ):
+        raise OptionError(
+            f"in {options.init}, it is --adapter {state['args']['adapter'][0]}. Keep that width, "
+            "or use another name."
+        )
+    return parts
 
 
 def _reshape(
@@ -73,7 +156,8 @@ def _reshape(
         notes.append(f"--extend-vocab added {len(reshaped.tokenizer) - len(tokenizer):,} tokens")
     if options.trim_vocab:
         held, before = held_out(train, valid, cache), reshaped.tokenizer
-        encoded = [encode_source(source, before, held, cache) for source in train]
+        marked = before.with_controls(c for t in templates_of(options).values() for c in t.controls)
+        encoded = [encode_source(source, marked, held, cache) for source in train]
         used = {i for e in encoded for side in e.sides for i in side.counts.nonzero()[0].tolist()}
         reshaped = trimmed(reshaped, used)
         notes.append(f"--trim-vocab left {len(reshaped.tokenizer):,} of {len(before):,} tokens")

@@ -17,7 +17,9 @@ class Optimizer:
     def __init__(self, engine: Engine) -> None:
         network, options = engine.trained, engine.trained.options
         self._engine, self._clip, self._parameters = engine, options.clip, engine.parameters
-        in_blocks = {p for p in network.transformer.blocks.parameters() if p.dim() == 2}
+        transformer = network.transformer
+        named = [*transformer.blocks.named_parameters(), *transformer.adapters.named_parameters()]
+        in_blocks = {p for name, p in named if p.dim() == 2 and not name.endswith("rows.weight")}
         matrices = [p for p in self._parameters if p in in_blocks]
         others = {"params": [p for p in self._parameters if p not in in_blocks], "weight_decay": 0}
         groups = [{"params": matrices, "weight_decay": options.weight_decay}, others]

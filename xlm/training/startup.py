@@ -14,7 +14,8 @@ import torch
 from xlm.checkpoint import Checkpoint, checkpoints_in
 from xlm.config import TrainOptions, flag
 from xlm.config.layers import for_new_run, for_resume, refuse_unnamed_code, with_preset
-from xlm.config.train import FINE_TUNING_RATES, TOKENIZER_KINDS
+from xlm.config.templates import templates_of
+from xlm.config.train import ADAPTER_RATES, FINE_TUNING_RATES, TOKENIZER_KINDS
 from xlm.data.vectors import VectorFile
 from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.opening import load_vocabulary, open_checkpoint
@@ -22,7 +23,7 @@ from xlm.tasks import task_classes
 from xlm.tasks.base import transformer_config
 from xlm.tasks.network import Network
 from xlm.text.tokenizer import Tokenizer
-from xlm.training.data import Data, find_data, pin_paths, prepare_data
+from xlm.training.data import Data, find_data, pin_paths, pin_templates, prepare_data
 from xlm.training.embeddings import start_from_vectors
 from xlm.training.folder import RunFolder
 from xlm.training.freezing import freeze
@@ -32,7 +33,7 @@ from xlm.training.progress import Progress
 log = logging.getLogger(__name__)
 
 _OF_A_MACHINE = {"device", "gpu", "threads", "verbose", "savedir", "cache_dir", "re_training"}
-_OF_A_MACHINE |= {"train", "valid", "preset", "init", "tokenizer", "embed_path"}  # paths
+_OF_A_MACHINE |= {"train", "valid", "preset", "init", "tokenizer", "embed_path", "teacher"}  # paths
 
 
 @dataclass
@@ -77,30 +78,55 @@ def start_run(flags: Mapping[str, Any], folder: RunFolder) -> Start:
 
 def _set_up(options: TrainOptions, imported: bool) -> TrainOptions:
     """Make the checks that need no data, so that they fail at once."""
-    for task in task_classes(options.task).values():
-        task.check(options)
+    check_tasks(options)
     if options.threads:
         torch.set_num_threads(options.threads)
     usual = FINE_TUNING_RATES[options.optimizer] if imported else options.usual_lr
+    usual = ADAPTER_RATES[options.optimizer] if options.freezes_base else usual
     if not 1 / 30 <= options.peak_lr / usual <= 10:
         log.warning("--lr %g is far from %s's usual %g.", options.lr, options.optimizer, usual)
     return pin_paths(options)
 
 
-def _new_options(flags: Mapping[str, Any], init: Checkpoint | None) -> TrainOptions:
-    imported, task = bool(init and init.imported), TrainOptions.task
-    if init and imported and ":" not in init.options.task:
-        task = init.options.task  # BERT is not to become causal unasked
+def check_tasks(options: TrainOptions) -> None:
+    tasks = task_classes(options.task)
+    for task in tasks.values():
+        task.check(options)
+    prompted = [name for name, task in tasks.items() if task.reads_records]
+    if options.template and not prompted:
+        raise OptionError(f"--template is for --task prompted, not {options.task}.")
+    if options.teacher and not prompted and not any(t.reads_pairs for t in tasks.values()):
+        raise OptionError(f"--teacher is for --task prompted or translation, not {options.task}.")
+    if len(options.adapters) > 1:
+        served = [*(name for name in tasks if name not in prompted), *templates_of(options)]
+        if sorted(served) != sorted(options.adapters):
+            raise OptionError(
+                "give one --adapter for the whole run, or one for each of its templates and other "
+                f"tasks, by name: --adapter {' '.join(served)}"
+            )
+
+
+def new_options(
+    flags: Mapping[str, Any], init: TrainOptions | None, imported: bool
+) -> TrainOptions:
+    """`init` are the options of the model that the run starts from, which may be `imported`."""
+    task = TrainOptions.task
+    if with_preset(flags).get("template"):
+        task = "prompted"
+    elif init and (imported or init.adapter or init.template) and ":" not in init.task:
+        task = init.task  # BERT is not to become causal unasked
     tasks = task_classes(with_preset(flags).get("task", task)).values()
     usual = {name: value for each in tasks for name, value in each.defaults.items()}
-    inherited = init.options.to_dict() if init else None
+    inherited = init.to_dict() if init else None
     return for_new_run(flags, inherited, imported, usual | {"task": task})
 
 
 def _begin(flags: Mapping[str, Any]) -> Start:
     init_name = with_preset(flags).get("init")
     init = open_checkpoint(init_name) if init_name else None
-    options = _set_up(_new_options(flags, init), bool(init and init.imported))
+    imported = bool(init and init.imported)
+    options = new_options(flags, init.options if init else None, imported)
+    options = pin_templates(_set_up(options, imported))
     vectors = VectorFile(options.embed_path, options.encoding) if options.embed_path else None
     tokenizer = _named_tokenizer(options.tokenizer)
     origins = [Path(name).expanduser() for name in (options.tokenizer, options.preset) if name]
@@ -201,6 +227,7 @@ def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
         parts = config, data.tokenizer, data.languages
         network = Network(options, *parts, blank=True, imported=checkpoint.imported)
         network.load_weights(checkpoint.state["weights"])
+    network.kept = checkpoint.kept
     rows, origins = checkpoint.state.get("inherited_rows", 0), [checkpoint.path]
     notes += freeze(network, rows)
     return Start(options, data, network, progress, run_id, checkpoint, origins, notes, rows)

@@ -4,8 +4,9 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -41,7 +42,7 @@ class Trainer:
     def __init__(self, **flags: Any) -> None:
         flags = TrainOptions.convert(flags)
         self._folder = run_folder(flags)
-        self._team = Team(flags, self._folder.path)
+        self._team = Team(flags)
         self._stop_requested = self._stopping = self._save_is_due = False
         with self._working():
             self._prepare(flags)
@@ -86,7 +87,11 @@ class Trainer:
 
     def run(self) -> Model:
         """Train until the run is finished or paused, and return its best model."""
-        return load(self._train(), device=str(self._team.device), task=self._options.task)
+        return self._train_for_later()()
+
+    def _train_for_later(self) -> Callable[[], Model]:
+        """What it returns opens the best model, and holds nothing of this one."""
+        return partial(load, self._train(), device=str(self._team.device), task=self._options.task)
 
     def _train(self) -> Path:
         """Return the run folder. The command stops here, and spares a second model's memory."""
@@ -174,11 +179,15 @@ class Trainer:
         options, progress = self._options, self._progress
         ends_epoch = progress.step == self._feeds.epoch_length
         on_interval = options.valid_updates and progress.update % options.valid_updates == 0
-        if validates := ends_epoch or on_interval or self.finished:
+        validates = ends_epoch or on_interval or self.finished
+        if validates or (options.show_updates and progress.update % options.show_updates == 0):
             with self._engine.evaluating():
-                self._validate()
+                if validates:
+                    self._validate()
+                if self._team.leads:
+                    self._validation.show_samples(self._folder.path, progress.update)
             self._start.network.train()
-        elif self._monitor.row_is_due(progress.step):
+        if not validates and self._monitor.row_is_due(progress.step):
             self._log_row({})
         if ends_epoch:
             progress.epoch, progress.epoch_start = progress.epoch + 1, progress.update
@@ -193,8 +202,6 @@ class Trainer:
             self._diverged("the validation loss is not finite")
         self._progress.record_validation(scores, self._options.best_score_name)
         self._log_row(scores | {"valid/seconds": round(time.perf_counter() - began, 3)})
-        if self._team.leads:
-            self._validation.show_samples(self._folder.path, self._progress.update)
 
     def _log_row(self, scores: dict[str, float]) -> None:
         row = self._monitor.row(self._progress, self._feeds.passes(self._progress), scores)
@@ -233,8 +240,3 @@ class Trainer:
                 f"a lower --lr (now {self._options.peak_lr:g}), a longer --warmup or --precision "
                 "float32."
             )
-
-
-def train(**flags: Any) -> Model:
-    """Train with the flags of `xlm train` as keywords, and return the best model."""
-    return Trainer(**flags).run()

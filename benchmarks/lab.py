@@ -32,7 +32,7 @@ def _xlm(*arguments: object, **flags: Any) -> str:
 class Lab:
     data: Path
     runs: Path
-    seeds: Sequence[int]
+    seeds: Sequence[int] = (1,)
 
     def multi30k(self, split: str, *languages: str, lines: int | None = None) -> str:
         paths = [self.data / "multi30k" / f"{split}.{language}" for language in languages]

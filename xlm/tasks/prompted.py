@@ -1,0 +1,281 @@
+"""Writing a record's target fields from its others, as a template lays them out."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from xlm.config import GenerateOptions, TrainOptions
+from xlm.config.presets import shipped_names
+from xlm.config.templates import Template, templates_of
+from xlm.data.corpus import Corpus
+from xlm.data.iterators import BucketIterator
+from xlm.data.prompting import Prompting
+from xlm.data.record_files import parse_record
+from xlm.data.records import Question, RecordError, cases_of, question_of
+from xlm.data.sources import ReadOptions
+from xlm.errors import DataError, OptionError, XLMWarning
+from xlm.inference.decoder import Prompt
+from xlm.inference.writing import plan_search, write
+from xlm.nn.transformer import Transformer
+from xlm.tasks.base import Task
+from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
+from xlm.tasks.causal import CausalLM
+from xlm.tasks.layout import lay_out
+
+WRITE = "write a record's target"
+
+
+class Prompted(Task):
+    reads_records = True
+    exports_as = "causal"
+    usage = "write the target of a record, given as a JSON object"
+    defaults: ClassVar[Mapping[str, Any]] = {"lines": "sentences"}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        templates = templates_of(self.options)
+        self.promptings = {
+            name: Prompting(each, self.tokenizer) for name, each in templates.items()
+        }
+
+    @classmethod
+    def check(cls, options: TrainOptions) -> None:
+        CausalLM.check(options)
+        if not templates_of(options):
+            shipped = ", ".join(shipped_names("template"))
+            raise OptionError(f"--task prompted needs a --template: {shipped}, or a TOML file.")
+
+    @classmethod
+    def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
+        return [token for each in templates_of(options).values() for token in each.controls]
+
+    @classmethod
+    def needs_far_heads(cls, options: TrainOptions) -> bool:
+        return True
+
+    def longest_input(self) -> tuple[int, str]:
+        longest = max(each.longest for each in templates_of(self.options).values())
+        return len(self.frame.opening) + longest + 1, "the template's limits"
+
+    def describe(self) -> str:
+        def layout(template: Template) -> str:
+            inputs, targets = (
+                " ".join(f"{'/'.join(field.marker)} {field.name[0]}" for field in fields)
+                for fields in (template.inputs, template.targets)
+            )
+            tags = f", with the tags {', '.join(template.tag_values)}" * bool(template.tag_values)
+            return f"{template.source} ({inputs} → {targets}{tags})"
+
+        return "; ".join(layout(each.template) for each in self.promptings.values())
+
+    def export_obstacle(self) -> str | None:
+        adds = any(
+            p.template.add_markers or p.template.tag_values for p in self.promptings.values()
+        )
+        return "its template adds the embeddings of markers or tags to the text's" if adds else None
+
+    def prefix(self, tokens: Tensor) -> None:
+        return None
+
+    def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
+        return self.opening(), ()
+
+    def template_name(self, data: str) -> str:
+        """A lone template reads data of any name."""
+        return data if len(self.promptings) > 1 else next(iter(self.promptings))
+
+    def _transformer(self, data: str) -> Transformer:
+        return self.transformer.through(self.template_name(data))
+
+    def transformer_for(self, batch: Batch) -> Transformer:
+        return self._transformer(batch.name.partition("/")[2])
+
+    def feeds(self, corpus: Corpus) -> list[Feed]:
+        feeds = []
+        for name, records in corpus.templated():
+            batches = BucketIterator(
+                records.prompts, records.targets, beside=records.tags, **self.batching()
+            )
+            cut = (f"{n:,} {kind}s cut to the template's limits" for kind, n in records.cut.items())
+            summary = "; ".join([f"{len(records.prompts):,} examples", *cut])
+            samples = [
+                Example(prompt, expected, template=self.template_name(name))
+                for prompt, expected in records.samples
+            ]
+            feeds.append(Feed((name,), batches, summary, samples=samples))
+        if self.training and not feeds:
+            raise DataError(
+                "--task prompted needs records, but --train names none. Give JSON Lines, or a "
+                "table whose header has the template's fields; --columns names others."
+            )
+        fed = {self.template_name(feed.name) for feed in feeds}
+        if self.training and (idle := [name for name in self.promptings if name not in fed]):
+            raise DataError(f"the template {idle[0]} has no data. Name some, as in {idle[0]}=FILE.")
+        return feeds
+
+    def batches(
+        self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
+    ) -> list[Batch]:
+        """`sides` are the prompts, the targets, and then each tag's ids along the prompts."""
+        prompts, targets, *tags = sides
+        pad_id, opening = self.tokenizer.pad_id, self.frame.opening
+        rows = lay_out(self, [[opening, prompts, targets]], languages).tokens
+        tokens, following = rows[:, :-1], rows[:, 1:]
+        lengths = len(opening) + (prompts != pad_id).sum(1, keepdim=True)
+        is_given = torch.arange(tokens.size(1)) < lengths - 1
+        batch = Batch(
+            f"prompted/{languages[0]}",
+            tokens,
+            following.masked_fill(is_given | (following == pad_id), NO_TARGET),
+            segments=self.segments(tokens, languages[0]),
+            added=self._added(
+                self.promptings[self.template_name(languages[0])], tokens, is_given, tags
+            ),
+        )
+        return [batch]
+
+    def _added(
+        self, prompting: Prompting, tokens: Tensor, is_given: Tensor, tags: Sequence[Tensor]
+    ) -> Tensor | None:
+        """[rows, time, n]. From the target's marker on, all tokens are alike."""
+        added = torch.full((*tokens.shape, len(tags) + prompting.template.add_markers), -1)
+        start = len(self.frame.opening)
+        for number, ids in enumerate(tags):
+            added[:, start : start + ids.size(1), number] = ids.where(
+                ids != self.tokenizer.pad_id, -1
+            )
+        if prompting.template.add_markers:
+            is_marker = torch.isin(tokens, torch.tensor(prompting.markers))
+            latest = (is_marker * torch.arange(tokens.size(1))).cummax(1).values
+            markers = tokens.gather(1, latest).where(is_given, prompting.target_markers[0])
+            added[:, start:, -1] = markers[:, start:]
+        return added if added.size(2) else None
+
+    @classmethod
+    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
+        return WRITE
+
+    def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
+        self._question(prompt, options)
+
+    def _question(self, prompt: str, options: GenerateOptions) -> tuple[str, Question]:
+        """With the name of the one template that can read it."""
+        names = list(self.promptings)
+        if options.template:
+            if (asked := options.template.replace("-", "_")) not in names:
+                raise OptionError(
+                    f"--template {options.template}: this model has {', '.join(names)}. That of "
+                    "an earlier run's adapter comes with --adapter."
+                )
+            names = [asked]
+        found, faults = [], []
+        for name in names:
+            template = self.promptings[name].template
+            try:
+                found.append(
+                    (name, question_of(template, _record(template, prompt, self.options.columns)))
+                )
+            except RecordError as fault:
+                faults.append(
+                    f"for {name}, the record {fault}" if len(names) > 1 else f"the record {fault}"
+                )
+        if not found:
+            raise DataError("; ".join(faults) + ".")
+        if len(found) > 1:
+            fitting = ", ".join(name for name, _ in found)
+            raise OptionError(
+                f"the record fits several templates. Choose --template among {fitting}."
+            )
+        return found[0]
+
+    def respond(
+        self, job: str, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        asked = [self._question(request.text, options) for request in requests]
+        outputs: dict[int, list[Output]] = {}
+        for name in dict.fromkeys(name for name, _ in asked):
+            places = [place for place, (each, _) in enumerate(asked) if each == name]
+            questions = [(asked[place][1], requests[place].seed) for place in places]
+            outputs.update(zip(places, self.answer(name, questions, options), strict=True))
+        return [outputs[place] for place in range(len(requests))]
+
+    def answer(
+        self, data: str, questions: Sequence[tuple[Question, int]], options: GenerateOptions
+    ) -> list[list[Output]]:
+        """Each question comes with its seed."""
+        prompting = self.promptings[self.template_name(data)]
+        search = plan_search(options, self.tokenizer, prompting.template.beam)
+        banned = [i for i in search.banned if i not in prompting.target_markers[1:]]
+        prompts = [self._prompt(data, *question, options) for question in questions]
+        search = dataclasses.replace(search, banned=banned)
+        found = write(self._transformer(data), prompts, search, options.batch_size)
+        return [
+            [
+                _output(prompting.read(question, each.ids), each.log_probability)
+                for each in hypotheses
+            ]
+            for (question, _), hypotheses in zip(questions, found, strict=True)
+        ]
+
+    def _prompt(self, data: str, question: Question, seed: int, options: GenerateOptions) -> Prompt:
+        prompting = self.promptings[self.template_name(data)]
+        (ids, *tags), was_cut = prompting.prompt(question)
+        if was_cut:
+            message = "a field is longer than the template's limit, and is cut as in training"
+            warnings.warn(message, XLMWarning, stacklevel=1)
+        tokens = torch.tensor([[*self.frame.opening, *ids]])
+        is_given = torch.arange(tokens.size(1)) < tokens.size(1) - 1
+        added = self._added(prompting, tokens, is_given, [torch.tensor([each]) for each in tags])
+        longest = sum(field.limit for field in prompting.template.targets)
+        language = data if data in self.languages.names else self.input_language(ids, options)
+        return Prompt(
+            tokens[0].tolist(),
+            options.max_new_tokens or max(longest, options.min_new_tokens),
+            segments=[self.segment(language)] * tokens.size(1),
+            seed=seed,
+            added=None if added is None else added[0].tolist(),
+            may_copy=True,
+        )
+
+    def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
+        """Of a record's last reply, or its first reference."""
+        if parse_record(text) is None:
+            return None
+        name, _ = self._question(text, options)
+        prompting = self.promptings[name]
+        try:
+            case = cases_of(
+                prompting.template, _record(prompting.template, text, self.options.columns)
+            )[-1]
+        except RecordError as fault:
+            raise DataError(f"the record {fault}, so there is nothing to score.") from None
+        (ids, *tags), _ = prompting.prompt(case.question)
+        target, _ = prompting.target(case.question, case.references[0])
+        data = name if len(self.promptings) > 1 else self.input_language(ids, options)
+        return self.batches([torch.tensor([each]) for each in (ids, target, *tags)], [data], None)
+
+
+def _record(template: Template, prompt: str, columns: Sequence[str]) -> dict[str, Any]:
+    """JSON, in which the `columns` of training count too; or the needed fields, parted by tabs."""
+    if (record := parse_record(prompt)) is not None:
+        own = ReadOptions(columns=tuple(columns)).column_names
+        fields = (field.name[0] for field in (*template.required, *template.targets))
+        return record | {
+            f: record[name] for f, name in zip(fields, own, strict=False) if name in record
+        }
+    names = [field.name[0] for field in template.required or template.inputs[-1:]]
+    cells = prompt.replace("<TAB>", "\t").split("\t")
+    if len(cells) != len(names) or prompt.lstrip().startswith('{"'):
+        plain = "<TAB>".join(name.upper() for name in names)
+        raise RecordError(f"is not a JSON object, nor of the form {plain}")
+    return dict(zip(names, cells, strict=True))
+
+
+def _output(fields: dict[str, str], log_probability: float) -> Output:
+    return Output(
+        "\t".join(fields.values()), {"fields": fields, "log_probability": log_probability}
+    )
