@@ -19,7 +19,7 @@ demo: $(READY)
 	$(WRITE) --prompt "Hat der Lehrer das Buch gelesen?" --to en
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 test-hub: $(READY)
 	$(BIN)/python -m pytest -m hub

@@ -183,6 +183,8 @@ def test_a_recipe_mixes_tasks_each_with_its_adapter(base, train_base, caplog):
     ).keys()
     with pytest.raises(xlm.OptionError, match="choose --adapter among this model's: qa, summary"):
         model.export("a.adapter", as_="adapter")
+    with pytest.raises(xlm.OptionError, match="for plain text, choose --template"):
+        model.generate("A cow is here.")
     with pytest.raises(xlm.OptionError, match="fits several templates"):
         model.generate(RECORDS["qa"][0] | RECORDS["summary"][0])
 

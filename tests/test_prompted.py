@@ -87,7 +87,7 @@ def test_a_prompt_is_a_dict_json_or_plain_text(teacher, cli):
     lines = write("in.jsonl", '{"source": "dog"}\n\n{"sorce": "dog"}\n')
     status, output, errors = cli("generate", "--checkpoint", teacher.path, "--input", lines)
     assert (status, output) == (2, "")
-    with pytest.raises(xlm.DataError, match="nor of the form SOURCE"):
+    with pytest.raises(xlm.DataError, match="plain text of the form SOURCE"):
         teacher.generate("dog here\tbarks")
     with pytest.raises(xlm.OptionError, match="this model has translation"):
         teacher.generate("dog here", template="qa")

@@ -114,3 +114,8 @@ def test_many_samples_at_several_temperatures_go_to_a_file(models, cli):
     assert texts == [row["text"] for row in rows]
     assert texts[150:] == models["causal"].generate("", temperature=2, **options)
     assert len(set(texts[:150])) < len(set(texts[150:]))
+
+
+def test_a_second_preset_is_refused(recipe, cli):
+    status, _, errors = cli("train", "--preset", recipe, "--preset", "tiny")
+    assert status == 2 and "--preset is given twice" in errors

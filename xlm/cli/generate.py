@@ -83,6 +83,7 @@ def _destination(name: str | None) -> Iterator[Callable[[str], object]]:
         return
     with output_file(name) as file:
         yield lambda text: file.write(text.encode())
+    log.info("Wrote %s.", name)
 
 
 def _answer_lines(

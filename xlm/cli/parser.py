@@ -40,6 +40,15 @@ class Parser(argparse.ArgumentParser):
                 )
 
 
+class _Once(argparse.Action):
+    """Where a second value would silently take the place of much that the first says."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if hasattr(namespace, self.dest):
+            raise OptionError(f"{flag} is given twice. Copy the options of one into the other.")
+        setattr(namespace, self.dest, value)
+
+
 def help_text(option: Option) -> str:
     if option.default is None or option.default == ():
         return option.help
@@ -50,6 +59,8 @@ def help_text(option: Option) -> str:
 def _value_settings(option: Option) -> dict[str, Any]:
     if option.kind is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if option.name == "preset":
+        return {"action": _Once, "metavar": option.metavar}
     choices = "{" + ",".join(option.choices) + "}" if option.choices else None
     settings = {"type": option.kind, "metavar": option.metavar or choices or _METAVARS[option.kind]}
     return (

@@ -57,7 +57,9 @@ class Corpus:
         return total
 
     def rows(self, language: str) -> int:
-        return sum(int(np.count_nonzero(side.lengths)) for side in self._texts[language])
+        """An example's prompt and target are one."""
+        sides = self._texts[language]
+        return round(sum(np.count_nonzero(s.lengths) / (2 if s.templated else 1) for s in sides))
 
     def bytes_per_token(self, language: str) -> float:
         return sum(side.size for side in self._texts[language]) / len(self.stream(language))

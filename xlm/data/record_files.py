@@ -56,7 +56,7 @@ def _rows(
         for number, line in enumerate(lines, start=1):
             if line.strip():
                 record = parse_record(line)
-                yield number, line, "is not a JSON object" if record is None else record
+                yield number, line, "is not a JSON object on one line" if record is None else record
         return
     dialect, first, written, names = found
     for number, cells in dialect.rows(lines):

@@ -101,7 +101,7 @@ class Prompted(Task):
                 records.prompts, records.targets, beside=records.tags, **self.batching()
             )
             cut = (f"{n:,} {kind}s cut to the template's limits" for kind, n in records.cut.items())
-            summary = "; ".join([f"{len(records.prompts):,} examples", *cut])
+            summary = "; ".join(cut)
             samples = [
                 Example(prompt, expected, template=self.template_name(name))
                 for prompt, expected in records.samples
@@ -172,6 +172,8 @@ class Prompted(Task):
                     "an earlier run's adapter comes with --adapter."
                 )
             names = [asked]
+        if len(names) > 1 and parse_record(prompt) is None:
+            raise OptionError(f"for plain text, choose --template among {', '.join(names)}.")
         found, faults = [], []
         for name in names:
             template = self.promptings[name].template
@@ -269,9 +271,11 @@ def _record(template: Template, prompt: str, columns: Sequence[str]) -> dict[str
         }
     names = [field.name[0] for field in template.required or template.inputs[-1:]]
     cells = prompt.replace("<TAB>", "\t").split("\t")
-    if len(cells) != len(names) or prompt.lstrip().startswith('{"'):
+    if prompt.lstrip().startswith('{"'):
+        raise RecordError("starts as JSON, but is not valid. Check its quotes, commas and braces")
+    if len(cells) != len(names):
         plain = "<TAB>".join(name.upper() for name in names)
-        raise RecordError(f"is not a JSON object, nor of the form {plain}")
+        raise RecordError(f"is neither a JSON object nor plain text of the form {plain}")
     return dict(zip(names, cells, strict=True))
 
 

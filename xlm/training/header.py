@@ -25,6 +25,11 @@ def log_header(start: Start, feeds: Sequence[TaskFeed], engine: Engine, processe
     device = f"{processes} processes, the first on " * (processes > 1) + describe_device(
         engine.device
     )
+    context = max(
+        t.longest_input()[0] if t.reads_records else options.bptt_len
+        for t in network.by_name.values()
+    )
+    best = [f"the best checkpoint is chosen by {options.best_score_name}"]
     sections = {
         "Data": _data(start, feeds),
         "Vocabulary": [f"{len(tokenizer):,} types, {tokenizer.splitter.kind}"],
@@ -32,11 +37,12 @@ def log_header(start: Start, feeds: Sequence[TaskFeed], engine: Engine, processe
         "Model": [
             f"{sum(p.numel() for p in network.parameters()):,} parameters: {config.layers} "
             f"{config.architecture} layers of width {config.embed_dim}, {config.heads} heads, "
-            f"context {options.bptt_len}"
+            f"context {context}"
         ],
         "Training": [
             f"{options.optimizer} at {options.peak_lr:g}, {options.schedule} schedule, {budget}",
             f"{updates:,} updates an epoch, of {batch or f'{options.tokens_per_update:,} tokens'}",
+            *best * (options.best_score_name != "valid/loss"),
             *start.notes,
         ],
         "Device": [", ".join([device, *engine.describe()])],
@@ -55,6 +61,7 @@ def _data(start: Start, feeds: Sequence[TaskFeed]) -> list[str]:
     if not options.train:
         lines.append("no --train: using the built-in synthetic sample; its scores mean nothing")
     unit = "passages" if options.lines == "document" else "lines"
+    unit = "examples" if options.template else unit
     for language in data.train.languages:
         counts = data.train.counts(language)
         tokens = counts.sum()

@@ -51,35 +51,32 @@ def inherit(init: Checkpoint, options: TrainOptions) -> tuple[Data, Network, int
     with init.unpacking():
         network.kept = _earlier_adapters(init, options.task)
         network.load_weights(_weights(init, network, reshaped))
-    network.kept = {
-        name: kept for name, kept in network.kept.items() if name not in options.adapters
-    }
-    if network.kept and not options.freezes_base:
-        log.warning(
-            "Training the base outdates the adapter(s) %s, which are left out.",
-            ", ".join(network.kept),
-        )
-        network.kept = {}
-    notes += [f"the adapter(s) {', '.join(network.kept)} stay as they are"] * bool(network.kept)
+    notes += _keep_other_adapters(network)
     # The tokens that importing appends are untrained, and all tasks but the causal one use some.
     uses_appended = any(task.exports_as != "causal" for task in network.by_name.values())
     is_fresh = init.languages.counts is None
     old = set((init.tokenizer.splitter if is_fresh and uses_appended else init.tokenizer).tokens)
     rows = next((i for i, t in enumerate(data.tokenizer.tokens) if t not in old), config.vocab_size)
-    return (
-        data,
-        network,
-        min(rows, init.config.vocab_size) if init.config.adapter_rows else rows,
-        notes,
-    )
+    if init.config.adapter_rows:  # those tokens were never the base's
+        rows = min(rows, init.config.vocab_size)
+    return data, network, rows, notes
+
+
+def _keep_other_adapters(network: Network) -> list[str]:
+    """They fit only as long as the base stays. Return what the header says."""
+    options = network.options
+    others = {name: kept for name, kept in network.kept.items() if name not in options.adapters}
+    network.kept, names = others if options.freezes_base else {}, ", ".join(others)
+    if others and not network.kept:
+        log.warning("Training the base outdates the adapter(s) %s, which are left out.", names)
+    return [f"the adapter(s) {names} stay as they are"] if network.kept else []
 
 
 def _earlier_adapters(init: Checkpoint, task: str) -> dict[str, State]:
     if not init.options.adapters:
         return {}
-    network = init.network(
-        init.options.task if {*init.options.task.split("+")} <= {*task.split("+")} else None
-    )
+    is_named = {*init.options.task.split("+")} <= {*task.split("+")}  # so it may be imported
+    network = init.network(init.options.task if is_named else None)
     fingerprint = base_fingerprint(network)
     return init.kept | {
         name: take_out(network, name, fingerprint) for name in init.options.adapters

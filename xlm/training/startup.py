@@ -191,7 +191,8 @@ def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
         sources = find_data(options)
     except DataError as error:
         raise DataError(
-            f"{error} If the run's data has moved, name it again with --train and --valid."
+            f"resuming the {saved.task} run of {checkpoint.path}: {error} If its data has moved, "
+            "name it again with --train and --valid. For a new run, choose another --savedir."
         ) from None
     languages = checkpoint.languages
     data = prepare_data(options, *sources, checkpoint.tokenizer, languages.names)
