@@ -26,7 +26,7 @@ import torch
 import torch._dynamo  # optimisers import it on first use
 import torchtext.data  # noqa: F401
 
-import xlm.training.trainer  # noqa: F401
+import xlm.training.stages  # noqa: F401
 from xlm.cli import main
 from xlm.sample import sample_pairs
 

@@ -36,6 +36,7 @@ FORMAT_1 = ROOT / "tests" / "format1"
 
 def test_a_kill_before_any_change_to_the_disk_loses_nothing(tmp_path):
     start, flags = soak.prepare(tmp_path), ["--max-epoch", "2", "--keep-last", "1"]
+    flags += ["--batch-tokens", "8192", "--show-samples", "1", "--valid-pairs", "0"]  # for speed
     soak.wait(soak.train(shutil.copytree(start, tmp_path / "unbroken"), flags))
     expected, moments = soak.outcome(tmp_path / "unbroken"), set()
     assert {"checkpoint_2.pt", "earlier/checkpoint_3.pt"} <= expected.keys()
