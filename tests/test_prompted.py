@@ -12,7 +12,7 @@ from tests.records import ANIMALS, RECORDS, jsonl, target_of
 from tests.support import SPECK, metrics_of, same_weights, state_of, write
 from xlm.evaluation import sparql
 from xlm.evaluation.written import _shares
-from xlm.tasks.prompted import Prompted
+from xlm.tasks.prompted import PromptedLM
 
 LEARNER = SPECK | {"embed_dim": 32, "hidden_dim": 64, "layers": 2, "dropout": 0, "show_samples": 0}
 LEARNER |= {"vocab_size": 400, "batch_tokens": 512}
@@ -190,7 +190,7 @@ def test_a_teacher_replaces_the_training_targets_but_not_the_validations(teacher
     }
     learn("translation", records, **flags, stop_after=2, cache_dir="cache")
     with monkeypatch.context() as patch:
-        patch.setattr(Prompted, "respond", lambda *_: pytest.fail("it was cached"))
+        patch.setattr(PromptedLM, "respond", lambda *_: pytest.fail("it was cached"))
         for entry in Path("cache").glob("[tr][oe]*-*/"):  # the tokens and the records
             shutil.rmtree(entry)
         student = xlm.train(re_training="checkpoints", device="cpu")

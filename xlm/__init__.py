@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from xlm.tasks.causal import CausalLM
     from xlm.tasks.classify import Classifier
     from xlm.tasks.masked import MaskedLM
-    from xlm.tasks.prompted import Prompted
+    from xlm.tasks.prompted import PromptedLM
     from xlm.tasks.translation import TranslationLM
     from xlm.text.tokenizer import Tokenizer
     from xlm.training.stages import train
@@ -47,7 +47,7 @@ __all__ = [
     "MaskedLM",
     "Model",
     "OptionError",
-    "Prompted",
+    "PromptedLM",
     "Score",
     "StorageError",
     "Task",
@@ -72,7 +72,7 @@ _LAZY = {
         "CausalLM",
         "Classifier",
         "MaskedLM",
-        "Prompted",
+        "PromptedLM",
         "Task",
         "TranslationLM",
         "get_model",

@@ -99,12 +99,6 @@ def for_resume(flags: Values, saved: Values, spent: list[str]) -> TrainOptions:
     return TrainOptions.of({**saved, **values})
 
 
-def refuse_other_shape(later: Values, first: Values) -> None:
-    """Of two stages. One that starts from --init has a shape that is not known yet."""
-    if "init" not in first:
-        _refuse_changes(later, TrainOptions.of(first).to_dict(), _SHAPE, "in a later stage")
-
-
 def refuse_unnamed_code(task: str, origin: str) -> None:
     """A file may name a task's module, but only the user can have it imported."""
     if ":" in task:

@@ -21,7 +21,7 @@ from xlm.evaluation.losses import validation_scores
 from xlm.evaluation.translations import translation_scores, translators
 from xlm.evaluation.written import metric_of, writer_of, written_scores
 from xlm.tasks.network import Network
-from xlm.tasks.prompted import Prompted
+from xlm.tasks.prompted import PromptedLM
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ def _scores(network: Network, corpus: Corpus, options: EvaluateOptions) -> dict[
 
 
 def _written(
-    writer: Prompted, corpus: Corpus, asked: Sequence[str], how: GenerateOptions
+    writer: PromptedLM, corpus: Corpus, asked: Sequence[str], how: GenerateOptions
 ) -> dict[str, float | str]:
     scores: dict[str, float | str] = {}
     for name, _ in corpus.templated():

@@ -14,7 +14,7 @@ from xlm.evaluation import sparql
 from xlm.evaluation.translations import overlap_scores
 from xlm.extras import require
 from xlm.tasks.network import Network
-from xlm.tasks.prompted import Prompted
+from xlm.tasks.prompted import PromptedLM
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 _LIBRARIES = {
@@ -28,8 +28,8 @@ _WORD = re.compile(
 )
 
 
-def writer_of(network: Network) -> Prompted | None:
-    return next((task for task in network.by_name.values() if isinstance(task, Prompted)), None)
+def writer_of(network: Network) -> PromptedLM | None:
+    return next((task for task in network.by_name.values() if isinstance(task, PromptedLM)), None)
 
 
 def metric_of(score: str) -> str:
@@ -39,7 +39,7 @@ def metric_of(score: str) -> str:
 
 @torch.no_grad()
 def written_scores(
-    task: Prompted,
+    task: PromptedLM,
     data: str,
     cases: Sequence[Case],
     metrics: Collection[str],

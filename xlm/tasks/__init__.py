@@ -10,7 +10,7 @@ from xlm.tasks.base import Task
 from xlm.tasks.causal import CausalLM
 from xlm.tasks.classify import Classifier
 from xlm.tasks.masked import MaskedLM
-from xlm.tasks.prompted import Prompted
+from xlm.tasks.prompted import PromptedLM
 from xlm.tasks.translation import TranslationLM
 
 BUILT_IN: dict[str, type[Task]] = {
@@ -18,7 +18,7 @@ BUILT_IN: dict[str, type[Task]] = {
     "masked": MaskedLM,
     "translation": TranslationLM,
     "classify": Classifier,
-    "prompted": Prompted,
+    "prompted": PromptedLM,
 }
 _PAPERS_NAMES = {"clm": "causal", "mlm": "masked", "tlm": "translation", "mt": "translation"}
 

@@ -29,7 +29,7 @@ from xlm.tasks.layout import lay_out
 WRITE = "write a record's target"
 
 
-class Prompted(Task):
+class PromptedLM(Task):
     reads_records = True
     exports_as = "causal"
     usage = "write the target of a record, given as a JSON object"
