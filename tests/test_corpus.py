@@ -84,7 +84,7 @@ def test_a_very_long_line_gives_the_tokens_of_the_whole(pairs, kind):
 def test_memory_is_flat_from_one_to_ten_times_the_corpus(separator, monkeypatch):
     monkeypatch.setattr("xlm.data.encoding._CHUNK_BYTES", 1 << 14)
     monkeypatch.setattr("xlm.data.lines._CHUNK", 1 << 14)
-    monkeypatch.setattr("xlm.data.reader._BLOCK_CHARACTERS", 1 << 14)
+    monkeypatch.setattr("xlm.data.reader.BLOCK_CHARACTERS", 1 << 14)
     monkeypatch.setattr("xlm.data.holdout.MOST_ROWS", 10)
     peaks = []
     for count in (3000, 30_000):

@@ -8,6 +8,7 @@ import torch
 import xlm
 from tests.launching import ALONE, finish, launch, on_two_nodes, train_together
 from tests.records import RECORDS, jsonl
+from tests.sheets import sample
 from tests.support import ROOT, SPECK, as_flags, metrics_of, same_weights, state_of, write
 from xlm.training.distributed import Launch, _own_device
 
@@ -48,6 +49,7 @@ def cases(corpus, labelled, models):
         "bert": {"task": "classify", "train": labelled, "architecture": "bert", "optimizer": "sgd"},
         "frozen rows": new_tokens | {"freeze": ["embeddings", "1"], "optimizer": "adagrad"},
         "adapters": adapted,
+        "tables": {"task": "table", "train": sample("tables.jsonl", 30), "table_rows": 2},
         "fewer rows than processes": three_lines | by_rows | {"batch_size": 1, "task": "masked"},
         "uneven micro-batches": by_rows | {"micro_batch_size": 1},
     }  # fmt: skip

@@ -33,7 +33,8 @@ def test_the_example_objective_trains_resumes_and_loads(train, monkeypatch):
 
 def test_the_python_examples_run(capsys, train):
     train()
-    for code in blocks("docs/python.md", "python") + blocks("docs/checkpoints.md", "python"):
+    pages = ("docs/python.md", "docs/checkpoints.md", "docs/tables.md")
+    for code in (code for page in pages for code in blocks(page, "python")):
         exec(code, {})
         assert capsys.readouterr().out
 

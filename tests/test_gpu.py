@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import xlm
 from tests.launching import train_together
+from tests.sheets import sample
 from tests.support import SPECK, TASKS, metrics_of, randomised, same_weights, state_of
 from xlm.nn import attending, transformer
 from xlm.nn.compiling import compile_blocks
@@ -43,6 +44,8 @@ def device(request):
 def flags(corpus, labelled):
     def of(task, **more):
         data = labelled if task == "classify" else corpus
+        if task == "table":
+            data, more = sample("tables.jsonl", 40), {"table_rows": 2, "table_layers": 1} | more
         return SPECK | {"task": task, "train": data, "layers": 2, "max_epoch": 2} | more
 
     return of
@@ -117,7 +120,7 @@ def test_the_loss_in_16_bits_is_near_the_exact_one(device, dtype, vocabulary, bi
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("task", [*TASKS, "classify"])
+@pytest.mark.parametrize("task", [*TASKS, "classify", "table"])
 def test_16_bits_learn_as_32_do(device, flags, task, precision):
     if (device, precision) == ("cuda", "bfloat16") and not has_bfloat16(torch.device(device)):
         pytest.skip("this card has no bfloat16")
@@ -156,7 +159,7 @@ def test_the_scale_grows_again_and_has_a_floor():
     assert progress.loss_scale == 4
 
 
-@pytest.mark.parametrize("task", [*TASKS, "classify"])
+@pytest.mark.parametrize("task", [*TASKS, "classify", "table"])
 def test_computing_a_gradient_never_reads_the_device(flags, task):
     """A meta tensor has no values, so reading one, or mixing it with the CPU's, fails."""
     trainer = xlm.Trainer(**flags(task, layers=1, micro_batch_size=12))
@@ -186,7 +189,7 @@ def test_the_loss_keeps_its_types_under_a_gpus_autocast(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("task", [*TASKS, "classify"])
+@pytest.mark.parametrize("task", [*TASKS, "classify", "table"])
 def test_an_update_waits_for_the_gpu_once(flags, task):
     trainer = xlm.Trainer(**flags(task, device="cuda", micro_batch_size=5, batch_tokens=256))
     trainer._saved_time = 0

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from xlm.tasks.classify import Classifier
     from xlm.tasks.masked import MaskedLM
     from xlm.tasks.prompted import PromptedLM
+    from xlm.tasks.table import TableLM
+    from xlm.tasks.table.using import EncodedTable
     from xlm.tasks.translation import TranslationLM
     from xlm.text.tokenizer import Tokenizer
     from xlm.training.stages import train
@@ -42,6 +44,7 @@ __all__ = [
     "Classified",
     "Classifier",
     "DataError",
+    "EncodedTable",
     "Filled",
     "Loss",
     "MaskedLM",
@@ -50,6 +53,7 @@ __all__ = [
     "PromptedLM",
     "Score",
     "StorageError",
+    "TableLM",
     "Task",
     "Tokenizer",
     "Trainer",
@@ -73,11 +77,13 @@ _LAZY = {
         "Classifier",
         "MaskedLM",
         "PromptedLM",
+        "TableLM",
         "Task",
         "TranslationLM",
         "get_model",
     ),
     "tasks.batch": ("Batch",),
+    "tasks.table.using": ("EncodedTable",),
     "text.tokenizer": ("Tokenizer",),
     "training.stages": ("train",),
     "training.trainer": ("Trainer",),

@@ -1,5 +1,6 @@
 """A trained model, as Python users and `xlm generate` see it."""
 
+import itertools
 import json
 import math
 import os
@@ -14,6 +15,9 @@ from xlm.adapters import Adapters
 from xlm.checkpoint import Checkpoint
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
 from xlm.data.records import Record
+from xlm.data.sheet_files import given_sheet
+from xlm.data.sheets import Sheet
+from xlm.data.spreadsheet import Spreadsheet
 from xlm.embedding import Embedder, Vectors
 from xlm.errors import CheckpointError, DataError, StorageError
 from xlm.evaluation.evaluate import evaluate
@@ -23,11 +27,14 @@ from xlm.nn.device import pick_device
 from xlm.opening import open_checkpoint
 from xlm.responder import Responder
 from xlm.tasks.classify import LABEL
+from xlm.tasks.table import table_task
+from xlm.tasks.table.using import EncodedTable, encode_tables
 from xlm.tasks.translation import TRANSLATE
 from xlm.text.tokenizer import MASK, checked
 
 T = TypeVar("T")
 Data = str | os.PathLike[str]
+Table = Mapping[str, Any] | Data
 
 
 @dataclass(frozen=True)
@@ -161,6 +168,35 @@ class Model:
         vectors = embedder.finish(*embedder([text] if isinstance(text, str) else list(text)))
         return vectors[0] if isinstance(text, str) else vectors
 
+    @overload
+    def encode_table(self, text: str, table: Table, **options: Any) -> EncodedTable: ...
+    @overload
+    def encode_table(
+        self, text: Sequence[str], table: Table | Sequence[Table], **options: Any
+    ) -> list[EncodedTable]: ...
+    def encode_table(
+        self, text: str | Sequence[str], table: Table | Sequence[Table], **options: Any
+    ) -> EncodedTable | list[EncodedTable]:
+        """A vector for each token of `text` and each column of `table`, read together.
+
+        A table is {"header": […], "rows": [[…], …]}, or the path of a CSV or TSV file. Several
+        texts take one table for all, or one each. Options are those of `xlm embed`.
+        """
+        settings = EmbedOptions.of(options)
+        task = table_task(self._adapters.network(settings.adapter).by_name)
+        given = table if isinstance(table, list | tuple) else [table]
+
+        def run(texts: list[str]) -> list[EncodedTable]:
+            if len(given) not in (1, len(texts)):
+                raise DataError(
+                    f"there are {len(texts)} text(s) and {len(given)} tables. Give one table, as "
+                    '{"header": […], "rows": [[…], …]}, or one for each text.'
+                )
+            pairs = zip(texts, itertools.cycle(map(_as_sheet, given)))
+            return encode_tables(task, (sheet.about(text) for text, sheet in pairs), settings)
+
+        return _one_or_many(text, run)
+
     def evaluate(self, data: Data | Sequence[Data], **options: Any) -> dict[str, Any]:
         """What `xlm evaluate --json` prints. `data` is named as for training."""
         specs = TrainOptions.declared()["valid"].convert(data)
@@ -187,6 +223,12 @@ class Model:
             raise StorageError(f"{path} is the folder that this model came from. Name another.")
         export(self._adapters.network(adapter), self._scores, path, as_, overwrite)
         return path
+
+
+def _as_sheet(table: object) -> Sheet:
+    if isinstance(table, str | os.PathLike):
+        return given_sheet(Spreadsheet(Path(table).expanduser(), None))
+    return given_sheet(table)
 
 
 def _as_text(given: Any) -> str | list[str]:

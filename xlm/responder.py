@@ -56,11 +56,16 @@ class Responder:
             return job if self._job in (None, job) else None
 
         is_record = prompt.lstrip().startswith("{")
-        for task in sorted(tasks.values(), key=lambda task: task.reads_records != is_record):
+        choosiest_first = sorted(
+            tasks.values(), key=lambda t: (not t.reads_tables, t.reads_records != is_record)
+        )
+        for task in choosiest_first:
             if (job := job_of(type(task))) and task.trained_for(job):
                 return task, job
         # Prefer a task that the model has, which then lacks only the right settings.
-        for name in sorted(BUILT_IN, key=lambda name: name not in tasks):
+        for name in sorted(
+            BUILT_IN, key=lambda name: (not BUILT_IN[name].reads_tables, name not in tasks)
+        ):
             if job := job_of(BUILT_IN[name]):
                 break
         usages = "; ".join(task.usage for task in tasks.values() if task.usage)

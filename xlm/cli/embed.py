@@ -11,7 +11,10 @@ from xlm.cli.parser import Parser
 from xlm.cli.using import (
     CHECKPOINT_HELP,
     add_model_arguments,
-    input_lines,
+    add_table_arguments,
+    has_table_flags,
+    input_files,
+    lines_of,
     open_network,
     options_in,
     output_file,
@@ -24,7 +27,7 @@ from xlm.errors import OptionError
 if TYPE_CHECKING:
     from xlm.embedding import Embedder
 
-SUMMARY = "Write a vector for each line of a file."
+SUMMARY = "Write a vector for each line of a file, or for a table's tokens and columns."
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +38,14 @@ def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s CKPT --input FILE --output OUT.npy [options]"
     add = parser.add_argument
     add("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
-    add("--input", required=True, metavar="FILE", help="one text a line; - is standard input")
+    add("--input", required=True, metavar="FILE",
+        help="one text a line, or tables for a table model; - is standard input")  # fmt: skip
     add("--output", required=True, metavar="OUT.npy",
-        help="a NumPy array of float32, with a row for each line")  # fmt: skip
+        help="a NumPy array of float32, with a row for each line or for each column of the "
+        "tables; a .npz also has their tokens'")  # fmt: skip
     add("--encoding", metavar="NAME", help="of --input, if not UTF-8 or UTF-16 (default: detected)")
     parser.add_options(EmbedOptions)
+    add_table_arguments(parser.add_argument_group("Tables").add_argument)
     add_model_arguments(parser.add_argument_group("Model").add_argument)
 
 
@@ -47,17 +53,31 @@ def run(flags: dict[str, Any]) -> int:
     options = options_in(flags, EmbedOptions)
     check_encoding(flags["encoding"])
     refuse_replacing_inputs(flags)
-    if not flags["output"].endswith(".npy"):
+    if not flags["output"].endswith((".npy", ".npz")):
         raise OptionError(f"--output {flags['output']} must end in .npy, NumPy's format.")
     network, _ = open_network(flags)
+    from xlm.cli.tables import write_vectors
+    from xlm.data.cache import is_pipe
+    from xlm.data.sheet_files import holds_sheets
     from xlm.embedding import Embedder
+    from xlm.tasks.table import table_task
 
-    embedder = Embedder(network, options)
-    with input_lines(flags["input"], flags["encoding"]) as read:
-        count = sum(1 for _ in read())  # so that a bad last line does not cost an hour
-        with output_file(flags["output"]) as file:
-            _write(embedder, read(), count, file, Path(flags["output"]).expanduser().parent)
-    log.info("Wrote %s vectors of %d numbers to %s.", f"{count:,}", embedder.width, flags["output"])
+    output, encoding, tasks = flags["output"], flags["encoding"], network.by_name
+    knows_tables = any(task.reads_tables for task in tasks.values())
+    if output.endswith(".npz") and not knows_tables:
+        raise OptionError(f"--output {output} must end in .npy. A .npz is for a table model.")
+    with input_files(flags["input"], encoding) as paths, output_file(output) as file:
+        is_asked = output.endswith(".npz") or has_table_flags(flags)
+        # A pipe has no name to tell by.
+        is_asked |= is_pipe(flags["input"]) and all(task.reads_tables for task in tasks.values())
+        if is_asked or (knows_tables and holds_sheets(paths[0], encoding)):
+            written = write_vectors(table_task(tasks), paths, flags, options, file)
+        else:
+            embedder, scratch = Embedder(network, options), Path(output).expanduser().parent
+            count = sum(1 for _ in lines_of(paths, encoding))  # so that a bad line fails early
+            _write(embedder, lines_of(paths, encoding), count, file, scratch)
+            written = f"{count:,} vectors of {embedder.width} numbers"
+    log.info("Wrote %s to %s.", written, output)
     return 0
 
 

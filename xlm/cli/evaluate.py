@@ -11,7 +11,7 @@ from xlm.config import EvaluateOptions
 
 SUMMARY = "Score a model: losses, translations, labels, and how well its languages align."
 
-_SHARES = ("accuracy", "macro_f1", "chance")
+_SHARES = ("accuracy", "macro_f1", "name_accuracy", "chance")
 
 
 def add_arguments(parser: Parser) -> None:

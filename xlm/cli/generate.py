@@ -6,13 +6,18 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xlm.cli.parser import Parser
 from xlm.cli.using import (
     CHECKPOINT_HELP,
     add_model_arguments,
-    input_lines,
+    add_table_arguments,
+    has_table_flags,
+    input_files,
+    lines_of,
     open_network,
     output_file,
     refuse_replacing_inputs,
@@ -30,6 +35,7 @@ SUMMARY = "Continue text, fill masks, translate, label or answer: whatever a mod
 log = logging.getLogger(__name__)
 
 _BATCHES_AT_ONCE = 16  # read together, so that lines of like length can share a batch
+_CONTEXT_IS_FOR = "--context and --header-line are for a table model, with a CSV file as --input."
 
 
 def add_arguments(parser: Parser) -> None:
@@ -40,13 +46,15 @@ def add_arguments(parser: Parser) -> None:
     add_model_arguments(add)
     add = parser.add_argument_group("Input and output").add_argument
     add("--prompt", metavar="TEXT", help="one input (default: a prompt loop, or standard input)")
-    add("--input", metavar="FILE", help="one input a line, a record as JSON; - is standard input")
+    add("--input", metavar="FILE", help="one input a line, a record or a table as JSON; or a CSV "
+        "or TSV file whose columns lack names; - is standard input")  # fmt: skip
     add("--encoding", metavar="NAME", help="of --input, if not UTF-8 or UTF-16 (default: detected)")
     add("--output", metavar="FILE", help="where to write (default: standard output)")
     add("--format", choices=("text", "jsonl"), default="text",
         help="jsonl adds scores, candidates, a target's fields and each label's probability "
         "(default: %(default)s)")  # fmt: skip
     parser.add_options(GenerateOptions)
+    add_table_arguments(parser.add_argument_group("Naming columns").add_argument)
 
 
 def run(flags: dict[str, Any]) -> int:
@@ -56,6 +64,8 @@ def run(flags: dict[str, Any]) -> int:
     check_encoding(flags["encoding"])
     if flags["prompt"] is not None and flags["input"] is not None:
         raise OptionError("give --prompt or --input, not both.")
+    if has_table_flags(flags) and flags["prompt"] is not None:
+        raise OptionError(_CONTEXT_IS_FOR)
     refuse_replacing_inputs(flags)
     network, path = open_network(flags)
     from xlm.responder import Responder
@@ -71,9 +81,25 @@ def run(flags: dict[str, Any]) -> int:
         elif flags["input"] is None and sys.stdin.isatty():
             _prompt_loop(respond, as_json, write)
         else:
-            with input_lines(flags["input"] or "-", flags["encoding"]) as read:
-                _answer_lines(respond, read, each[0].batch_size, as_json, write)
+            with input_files(flags["input"] or "-", flags["encoding"]) as paths:
+                tables = [task.reads_tables for task in network.by_name.values()]
+                if any(tables) and _is_spreadsheet(paths[0], flags["encoding"], all(tables)):
+                    from xlm.cli.tables import name_spreadsheet
+
+                    output, renamed = name_spreadsheet(network, paths, flags, each[0])
+                    write(_as_json(output) + "\n" if as_json else renamed)
+                elif has_table_flags(flags):
+                    raise OptionError(_CONTEXT_IS_FOR)
+                else:
+                    read = partial(lines_of, paths, flags["encoding"], any(tables))
+                    _answer_lines(respond, read, each[0].batch_size, as_json, write)
     return 0
+
+
+def _is_spreadsheet(path: Path, encoding: str | None, reads_no_text: bool) -> bool:
+    from xlm.data.sheet_files import holds_sheets, is_json
+
+    return not is_json(path, encoding) and (reads_no_text or holds_sheets(path, encoding))
 
 
 @contextmanager

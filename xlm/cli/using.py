@@ -31,6 +31,16 @@ def add_model_arguments(add: Callable[..., object]) -> None:
     add("--threads", type=int, metavar="N", help="CPU threads (default: torch's choice)")
 
 
+def add_table_arguments(add: Callable[..., object]) -> None:
+    add("--context", metavar="TEXT",
+        help="what a table is about (default: its own, or a file's name and title)")  # fmt: skip
+    add("--header-line", type=int, metavar="N", help="of a CSV or TSV file (default: detected)")
+
+
+def has_table_flags(flags: dict[str, Any]) -> bool:
+    return flags["context"] is not None or flags["header_line"] is not None
+
+
 def options_in(flags: dict[str, Any], kind: type[OptionsType]) -> OptionsType:
     return kind.of({name: value for name, value in flags.items() if name in kind.declared()})
 
@@ -85,12 +95,11 @@ def output_file(name: str) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def input_lines(name: str, encoding: str | None) -> Iterator[Callable[[], Iterable[str]]]:
-    """Yields a function that reads the lines, as often as it is called."""
+def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
+    """A pipe becomes a file, so that it can be read twice."""
     from xlm.data.cache import copy_pipe, is_pipe
     from xlm.data.encoding import detect_form
     from xlm.data.files import find_files
-    from xlm.data.lines import read_lines
 
     with tempfile.TemporaryDirectory() as scratch:
         if is_pipe(name):
@@ -101,4 +110,12 @@ def input_lines(name: str, encoding: str | None) -> Iterator[Callable[[], Iterab
         for path in paths:
             if note := detect_form(path, encoding).note:
                 log.warning("%s: %s", path, note)
-        yield lambda: (line for path in paths for line in read_lines(path, encoding))
+        yield paths
+
+
+def lines_of(paths: Iterable[Path], encoding: str | None, tables: bool = False) -> Iterator[str]:
+    from xlm.data.lines import LONGEST_LINE, read_lines
+    from xlm.data.sheet_files import LONGEST_TABLE
+
+    for path in paths:
+        yield from read_lines(path, encoding, LONGEST_TABLE if tables else LONGEST_LINE)

@@ -19,7 +19,14 @@ Values = Mapping[str, Any]
 
 # What --init takes from its checkpoint: first what cannot differ, then what may.
 _SHAPE = ("architecture", "embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
-_INHERITED = ("bptt_len", "lines", "dropout", "attention_dropout", "activation_dropout")
+_INHERITED: tuple[str, ...] = (
+    "bptt_len",
+    "lines",
+    "dropout",
+    "attention_dropout",
+    "activation_dropout",
+)
+_INHERITED += ("table_rows", "table_layers", "table_cell_len")
 
 
 def with_preset(flags: Values) -> dict[str, Any]:

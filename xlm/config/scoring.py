@@ -7,7 +7,7 @@ from xlm.config.generate import DEFAULT_BEAM, adapter_option
 from xlm.config.train import check_encoding
 
 VECTORS, SCORES, READING = "Vectors", "Scores", "Data"
-LOSS_METRICS = ("loss", "perplexity", "bits_per_byte", "accuracy", "macro_f1")
+LOSS_METRICS = ("loss", "perplexity", "bits_per_byte", "accuracy", "macro_f1", "name_accuracy")
 TEXT_METRICS = ("bleu", "chrf", "rouge", "answer_f1", "exact_match", "parses", "token_f1")
 METRICS = (*LOSS_METRICS, *TEXT_METRICS, "retrieval", "gain")
 

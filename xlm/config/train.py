@@ -16,6 +16,7 @@ DEFAULT_RATES = {"muon": 0.01, "adamw": 0.002, "adam": 0.002, "sgd": 0.2, "adagr
 FINE_TUNING_RATES = {"muon": 2e-4, "adamw": 5e-5, "adam": 5e-5, "sgd": 2e-3, "adagrad": 5e-4}
 ADAPTER_RATES = {"muon": 3e-3, "adamw": 1e-3, "adam": 1e-3, "sgd": 0.02, "adagrad": 5e-3}
 DEFAULT_ADAPTER_WIDTH = 64
+_LONGEST_CELL = 20
 
 RUN, DATA, VOCABULARY, MODEL, OBJECTIVE = "Run", "Data", "Vocabulary", "Model", "Objective"
 OPTIMISING, STOPPING, SAVING, MACHINE = "Optimising", "Stopping", "Saving", "Machine"
@@ -26,8 +27,8 @@ FINE_TUNING, OUTPUT = "Fine-tuning", "Output"
 class TrainOptions(Options):
     # fmt: off
     task: str = option(
-        "causal", RUN, "causal, masked, translation, classify, prompted or my_module:MyTask; join "
-        "with + to mix", "TASK", fixed=True)
+        "causal", RUN, "causal, masked, translation, classify, prompted, table or "
+        "my_module:MyTask; join with + to mix", "TASK", fixed=True)
     preset: str | None = option(
         None, RUN, "tiny, small, base, large, xlm-paper, multi30k or a TOML file of options "
         "or stages; flags override it (default: small, or tiny on the built-in sample)",
@@ -127,6 +128,18 @@ class TrainOptions(Options):
         fixed=True)
     label_smoothing: float = option(
         0.1, OBJECTIVE, "for translating; reported losses are never smoothed", least=0, below=1)
+    table_rows: int = option(
+        1, OBJECTIVE, "rows of a table that are read: 1 is a synthetic row, and more attend to "
+        "each other", "K", least=1, fixed=True)
+    table_layers: int = option(
+        3, OBJECTIVE, "blocks that attend across rows, with --table-rows above 1", least=1,
+        fixed=True)
+    table_cell_len: int | None = option(
+        None, OBJECTIVE, "tokens that are read of a column's name and of a value (default: a tenth "
+        f"of --bptt-len, up to {_LONGEST_CELL})", least=1, fixed=True)
+    table_name_len: int | None = option(
+        None, OBJECTIVE, "masks that hide a column's name, and so the most tokens of a suggested "
+        "one (default: enough for 95% of the names in --train)", least=1, fixed=True)
 
     init: str | None = option(
         None, FINE_TUNING, "start a new run from the weights and vocabulary of a checkpoint, or "
@@ -271,6 +284,8 @@ class TrainOptions(Options):
             raise OptionError(f"--min-lr {self.min_lr:g} is above the rate, --lr {self.peak_lr:g}.")
         if len(set(self.labels)) < len(self.labels):
             raise OptionError("--labels names a label twice.")
+        if (self.table_name_len or 0) > self.longest_cell:
+            raise OptionError("--table-name-len is above --table-cell-len, at which names are cut.")
         check_encoding(self.encoding)
         self._check_fine_tuning()
         self._check_adapters()
@@ -322,6 +337,11 @@ class TrainOptions(Options):
         if self.contrastive is None:
             return DEFAULT_CONTRASTIVE if 0 < self.translate_share < 1 else 0.0
         return self.contrastive
+
+    @property
+    def longest_cell(self) -> int:
+        usual = max(1, min(self.bptt_len // 10, _LONGEST_CELL))
+        return self.table_cell_len or max(usual, self.table_name_len or 0)
 
     @property
     def best_score_name(self) -> str:

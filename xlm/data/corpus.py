@@ -1,4 +1,4 @@
-"""A tokenized corpus as tasks see it: text, pairs, labelled rows and records, by language."""
+"""A corpus as tasks see it: text, pairs, labelled rows, records and sheets, by language."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from xlm.data.blocks import Block
 from xlm.data.encoded import Side
 from xlm.data.holdout import split_block
-from xlm.data.reader import Block, read_source
+from xlm.data.reader import read_source
 from xlm.data.records import Case
+from xlm.data.sheet_cache import CachedSheets
 from xlm.data.sources import Source
 from xlm.data.spans import Ids, Spans, Stream
 from xlm.data.templated import Templated
@@ -57,8 +59,8 @@ class Corpus:
         return total
 
     def rows(self, language: str) -> int:
-        """An example's prompt and target are one."""
-        sides = self._texts[language]
+        """An example's prompt and target are one. Sheets do not count."""
+        sides = [side for side in self._texts[language] if side.sheets is None]
         return round(sum(np.count_nonzero(s.lengths) / (2 if s.templated else 1) for s in sides))
 
     def bytes_per_token(self, language: str) -> float:
@@ -110,6 +112,11 @@ class Corpus:
         for source, sides in self._parts:
             if (records := sides[0].templated) and len(records.prompts):
                 yield source.languages[0], records
+
+    def sheets(self) -> Iterator[tuple[str, CachedSheets]]:
+        for source, sides in self._parts:
+            if sheets := sides[0].sheets:
+                yield source.languages[0], sheets
 
     def cases(self, name: str) -> list[Case]:
         """From the files. Records that ask the same have their references put together."""

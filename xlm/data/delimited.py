@@ -15,7 +15,7 @@ Row = tuple[int, list[str]]  # line number, cells
 
 _SAMPLE = 200
 _MOST_LINES_IN_A_ROW = 1000
-_QUOTED_CELL = r'"(?:[^"]|"")*+"'
+QUOTED_CELL = r'"(?:[^"]|"")*+"'
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,11 @@ class Dialect:
 
     def rows(self, lines: Iterable[str]) -> Iterator[Row]:
         """The rows that are not blank."""
+        return (row for row in self.all_rows(lines) if any(map(str.strip, row[1])))
+
+    def all_rows(self, lines: Iterable[str]) -> Iterator[Row]:
         for number, text, cells in self._records(lines):
-            cells = text.split(self.delimiter) if cells is None else cells
-            if any(map(str.strip, cells)):
-                yield number, cells
+            yield number, text.split(self.delimiter) if cells is None else cells
 
     def _records(self, lines: Iterable[str]) -> Iterator[tuple[int, str, list[str] | None]]:
         """Each record's first line number, its text and, if its quotes parse, its cells."""
@@ -98,13 +99,13 @@ def find_delimiter(sample: list[str], named_csv: bool) -> str | None:
 
 def _uses_quoting(lines: Iterable[str], delimiter: str, sample: list[str], named_csv: bool) -> bool:
     """Do the quotes look like a spreadsheet's: around whole cells, all of them or with a need?"""
-    cell = f' *+{_QUOTED_CELL} *+|[^"{delimiter}]*+'
+    cell = f' *+{QUOTED_CELL} *+|[^"{delimiter}]*+'
     well_formed = re.compile(f"(?:{cell})(?:[{delimiter}](?:{cell}))*+")
     quotes_everything = sum('"' in line for line in sample) >= 0.9 * len(sample)
     records = Dialect(delimiter, True, wary=not (named_csv or quotes_everything))._records(lines)
     votes = 0
     for text in itertools.islice((text for _, text, _ in records if '"' in text), _SAMPLE):
-        inners = (quoted[1:-1] for quoted in re.findall(_QUOTED_CELL, text))
+        inners = (quoted[1:-1] for quoted in re.findall(QUOTED_CELL, text))
         needed = all(re.search(f'["\n,;{delimiter}]|^ | $|^$', inner) for inner in inners)
         votes += 1 if well_formed.fullmatch(text) and (needed or quotes_everything) else -1
     return votes > 0

@@ -13,11 +13,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from xlm.data.blocks import Block
 from xlm.data.cache import Cache
 from xlm.data.findings import Findings
 from xlm.data.holdout import split_block
 from xlm.data.prompting import Prompting
-from xlm.data.reader import Block, read_source
+from xlm.data.reader import read_source
+from xlm.data.sheet_cache import CachedSheets, write_sheets
 from xlm.data.sources import Source
 from xlm.data.spans import Ids, mapped
 from xlm.data.templated import Templated, read_templated, write_templated
@@ -51,6 +53,7 @@ class Side:
     size: int  # of the text in UTF-8, with a byte for each <eos>
     labels: Labels | None = None
     templated: Templated | None = None
+    sheets: CachedSheets | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,11 @@ def encode_source(
         templated = {
             p: read_templated(records, p, len(template.tag_values)) for p in ("train", "held")
         }
+    sheets = {}
+    if source.layout == "sheets":
+        splits = _splits(source, held, Findings(), None)
+        cells = cache.entry("sheets", inputs, lambda to: write_sheets(to, splits, tokenizer))
+        sheets = {part: CachedSheets(cells, part) for part in ("train", "held")}
 
     summary = json.loads((folder / "summary.json").read_bytes())
 
@@ -110,6 +118,7 @@ def encode_source(
             summary["sizes"][name] + int(counts[tokenizer.eos_id]),
             labels if source.layout == "labelled" else None,
             templated.get(part),
+            sheets.get(part),
         )
 
     indices = range(len(source.languages))

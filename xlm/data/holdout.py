@@ -10,7 +10,8 @@ from collections.abc import Sequence, Set
 
 import numpy as np
 
-from xlm.data.reader import Block, read_source
+from xlm.data.blocks import Block
+from xlm.data.reader import read_source
 from xlm.data.sources import Source
 
 SHARE, MOST_ROWS = 0.02, 1000  # of each source

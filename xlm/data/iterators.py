@@ -102,7 +102,7 @@ class BucketIterator(Batches[tuple[Tensor, ...]]):
         *sides: Sequence[Sequence[int]] | Spans,
         batch_size: int | None = None,
         batch_tokens: int | None = None,
-        extra_tokens: int = 0,
+        extra_tokens: int | Ids = 0,
         beside: Sequence[Spans] = (),
         pad_id: int = 1,
         seed: int = 0,

@@ -43,14 +43,16 @@ def find_cut(text: str, limit: int, start: int = 0) -> int:
     return next(whole, limit)
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+def read_lines(
+    path: Path, encoding: str | None = None, longest: int = LONGEST_LINE
+) -> Iterator[str]:
     """Whole lines, blank ones included, without their newline."""
     count, unfinished = 0, ""
     for chunk in read_chunks(path, encoding):
         lines = (unfinished + chunk).split("\n")
-        if len(lines[0]) > LONGEST_LINE:
+        if len(lines[0]) > longest:
             raise DataError(
-                f"{path}, line {count + 1}: over {LONGEST_LINE:,} characters. "
+                f"{path}, line {count + 1}: over {longest:,} characters. "
                 "This file should hold one sentence or record a line."
             )
         unfinished = lines.pop()

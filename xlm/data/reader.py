@@ -3,55 +3,24 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from xlm.config.templates import Template
+from xlm.data.blocks import BLOCK_CHARACTERS, LONGEST_PIECE, Block, pieces_of, refuse_bad_rows
 from xlm.data.encoding import detect_form
 from xlm.data.findings import Findings
-from xlm.data.lines import find_cut, read_chunks, read_lines
+from xlm.data.lines import read_chunks, read_lines
+from xlm.data.record_blocks import record_blocks
 from xlm.data.record_files import RecordRow, read_records
-from xlm.data.records import Case, RecordError, Reference, cases_of
+from xlm.data.sheet_blocks import sheet_blocks
 from xlm.data.sources import Source
 from xlm.data.tables import Wanted, open_table
 from xlm.errors import DataError
 
-LONGEST_PIECE = 4000  # characters; a longer line of plain text comes as several rows
-_BLOCK_CHARACTERS, _BLOCK_EXAMPLES = 1 << 18, 2048
 _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 200, 2000
-_FEW_BAD_ROWS, _FEW_BAD_SHARE = 10, 0.01
 
 # The line number, the sides, and whether the row starts and ends a sentence.
 _Row = tuple[int, Sequence[str], bool, bool]
-
-
-@dataclass(frozen=True)
-class Block:
-    """Consecutive rows. A row that does not start a sentence continues the row before it."""
-
-    file: int  # index into the source's paths
-    lines: Sequence[int]
-    sides: Sequence[Sequence[str]]  # [side][row]; "" is a blank side
-    starts: Sequence[bool]
-    ends: Sequence[bool]
-    labels: Sequence[str] = ()
-    examples: Sequence[tuple[Case, Reference]] = ()
-    keys: Sequence[str] = ()  # alike for the examples of one record, which are held out together
-
-    def __len__(self) -> int:
-        return len(self.lines)
-
-    def select(self, rows: Sequence[int]) -> "Block":
-        return Block(
-            self.file,
-            [self.lines[row] for row in rows],
-            [[side[row] for row in rows] for side in self.sides],
-            [self.starts[row] for row in rows],
-            [self.ends[row] for row in rows],
-            self.labels and [self.labels[row] for row in rows],
-            self.examples and [self.examples[row] for row in rows],
-            self.keys and [self.keys[row] for row in rows],
-        )
 
 
 def read_source(source: Source, findings: Findings | None = None) -> Iterator[Block]:
@@ -63,13 +32,16 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
             if note := detect_form(path, encoding).note:
                 findings.notes.append((index, note))
         if source.template:
-            blocks = _records(source, source.template, part, file, findings)
+            records = _record_rows(source, source.template, part, file, findings)
+            blocks = record_blocks(source, records, file, findings)
         elif source.layout == "aligned":
             blocks = _in_blocks(_aligned_rows(part, encoding), file)
         elif source.layout == "table":
             blocks = _in_blocks(_table_rows(source, file, findings), file)
         elif source.layout == "labelled":
             blocks = _labelled(source, file, findings)
+        elif source.layout == "sheets":
+            blocks = sheet_blocks(source, file, findings)
         elif source.options.lines == "document":
             blocks = _in_blocks(_passages(part[0], encoding), file)
         else:
@@ -94,7 +66,7 @@ def _in_blocks(rows: Iterable[_Row], file: int) -> Iterator[Block]:
         for row in rows:
             waiting.append(row)
             size += 1 + sum(map(len, row[1]))
-            if size >= _BLOCK_CHARACTERS:
+            if size >= BLOCK_CHARACTERS:
                 yield block()
                 waiting, size = [], 0
     except DataError as error:
@@ -103,15 +75,6 @@ def _in_blocks(rows: Iterable[_Row], file: int) -> Iterator[Block]:
         yield block()
     if failure:
         raise failure
-
-
-def _pieces(text: str) -> Iterator[str]:
-    start = 0
-    while len(text) - start > LONGEST_PIECE:
-        cut = find_cut(text, start + LONGEST_PIECE, start)
-        yield text[start:cut]
-        start = cut
-    yield text[start:]
 
 
 def _sentences(path: Path, encoding: str | None, file: int, findings: Findings) -> Iterator[Block]:
@@ -138,7 +101,7 @@ def _cut_sentences(
     for number, line in enumerate(lines, start=first):
         ends = number < first + len(lines) - 1
         text = line.lstrip() if starts else line
-        *leading, text = _pieces(text.rstrip() if ends else text)
+        *leading, text = pieces_of(text.rstrip() if ends else text)
         for piece in leading:
             yield number, (piece,), starts, False
             starts = False
@@ -159,7 +122,7 @@ def _passages(path: Path, encoding: str | None) -> Iterator[_Row]:
             passage += line
             number += line.endswith("\n")
             if len(passage) >= (_SHORTEST_PASSAGE if line.isspace() else _LONGEST_PASSAGE):
-                yield from ((first, (piece,), False, False) for piece in _pieces(passage))
+                yield from ((first, (piece,), False, False) for piece in pieces_of(passage))
                 first, passage = number, ""
     if number > 1:
         yield first, (passage,), False, True
@@ -221,56 +184,7 @@ def _table_rows(source: Source, file: int, findings: Findings) -> Iterator[_Row]
             if any(map(str.strip, cells)):
                 yield number, cells, True, True
     way_out = "Repair them, or save the table again as TSV or JSON Lines."
-    _refuse_bad_rows(path, good, bad, first_bad, way_out)
-
-
-def _records(
-    source: Source, template: Template, part: Sequence[Path], file: int, findings: Findings
-) -> Iterator[Block]:
-    """A row for each reference of each case."""
-    waiting: list[tuple[int, str, str, tuple[Case, Reference], str]] = []
-
-    def block() -> Block:
-        lines, prompts, targets, examples, keys = zip(*waiting, strict=True)
-        whole = [True] * len(lines)
-        return Block(
-            file,
-            lines,
-            [prompts, targets],
-            whole,
-            whole,
-            (),
-            examples,
-            () if source.pairs else keys,
-        )
-
-    good, bad, first_bad = 0, 0, ""
-    for number, line, record in _record_rows(source, template, part, file, findings):
-        try:
-            if isinstance(record, str):
-                raise RecordError(record)
-            cases = cases_of(template, record)
-        except RecordError as fault:
-            findings.drop_row(f"the record {fault}", file, number, line)
-            bad, first_bad = bad + 1, first_bad or f"line {number} (the record {fault})"
-            if bad > max(1000, good):
-                break
-            continue
-        good, key = good + 1, cases[-1].question.key
-        for case in cases:
-            question, references = case.question, case.references
-            waiting += [
-                (number, question.text, " ".join(question.to_model(r)), (case, r), key)
-                for r in references
-            ]
-        if len(waiting) >= _BLOCK_EXAMPLES:
-            yield block()
-            waiting = []
-    _refuse_bad_rows(
-        part[0], good, bad, first_bad, "Repair them, or name the fields with --columns."
-    )
-    if waiting:
-        yield block()
+    refuse_bad_rows(path, good, bad, first_bad, way_out)
 
 
 def _record_rows(
@@ -284,11 +198,3 @@ def _record_rows(
     rows = _aligned_rows(part, encoding) if len(part) > 1 else _table_rows(pairs, file, findings)
     for number, sides, _, _ in rows:
         yield number, " | ".join(sides), dict(zip(names, sides, strict=True))
-
-
-def _refuse_bad_rows(path: Path, good: int, bad: int, first_bad: str, way_out: str) -> None:
-    if bad > min(good / 2, max(_FEW_BAD_ROWS, _FEW_BAD_SHARE * good)):
-        raise DataError(
-            f"{path}: {bad:,} of the {good + bad:,} rows read are bad, the first on {first_bad}. "
-            + way_out
-        )

@@ -17,6 +17,8 @@ from xlm.config.templates import Template
 from xlm.data.files import content_digest, find_files, unpacked_name
 from xlm.data.language_names import UNDETERMINED, language_name, suffix_language
 from xlm.data.lines import read_lines
+from xlm.data.sheet_files import has_json_sheets, holds_sheets, is_json
+from xlm.data.spreadsheet import file_context
 from xlm.data.tables import TABLE_SUFFIXES, Wanted, looks_like_table, open_table
 from xlm.errors import DataError
 
@@ -38,11 +40,11 @@ class ReadOptions:
 class Source:
     """Rows with one side for each language. A labelled row has one or two, in one language.
 
-    The two sides of a record are the text of its prompt and that of its target.
+    The two sides of a record are the text of its prompt and that of its target. Sheets have one.
     """
 
     languages: tuple[str, ...]
-    layout: Literal["text", "table", "aligned", "labelled", "records"]
+    layout: Literal["text", "table", "aligned", "labelled", "records", "sheets"]
     parts: tuple[tuple[Path, ...], ...]  # read in turn; an aligned part has a file for each side
     options: ReadOptions
     template: Template | None = None  # which reads the records
@@ -80,6 +82,9 @@ class Source:
         ]
         if self.template:
             described += [self.template.text, self.pairs and self.pairs.languages]
+        if self.layout == "sheets":  # a spreadsheet's name is its context
+            encoding = self.options.encoding
+            described += [file_context(p) for p in self.paths if not is_json(p, encoding)]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
 
@@ -132,12 +137,13 @@ def find_sources(
     *,
     pairs: bool,
     labels: bool = False,
+    sheets: bool = False,
     scoring: bool = False,
 ) -> list[Source]:
     """With `pairs`, files with one stem are aligned, and plain files may turn out to be tables.
 
     For `scoring` they are aligned too, if they can be. With `labels`, a table in one language is
-    read for its labels.
+    read for its labels; or else, with `sheets`, as a whole.
     """
     sources: list[Source] = []
     stems: dict[Path, dict[str, Path]] = {}
@@ -152,7 +158,10 @@ def find_sources(
             continue
         for path in groups[0]:
             stem, by_suffix = _stem_and_language(path)
-            if by_suffix and not languages and not (labels and _is_table(path, options)):
+            if len(languages) < 2 and _are_sheets(path, options, sheets, labels):
+                named = languages or (table_language(path) or UNDETERMINED,)
+                sources.append(Source(named, "sheets", ((path,),), options))
+            elif by_suffix and not languages and not (labels and _is_table(path, options)):
                 if stems.setdefault(stem, {}).setdefault(by_suffix, path) != path:
                     raise DataError(
                         f"{path} and {stems[stem][by_suffix]} look like one file twice."
@@ -206,6 +215,14 @@ def _is_table(path: Path, options: ReadOptions) -> bool:
         return True
     may_be_one = options.columns or options.lines != "document"
     return bool(may_be_one) and looks_like_table(path, options.encoding, bool(options.columns))
+
+
+def _are_sheets(path: Path, options: ReadOptions, sheets: bool, labels: bool) -> bool:
+    """JSON says so itself, so that other tasks and `xlm check` read its text too."""
+    if sheets and not labels:
+        return holds_sheets(path, options.encoding)
+    is_open = sheets or not (labels or options.columns)
+    return is_open and is_json(path, options.encoding) and has_json_sheets(path, options.encoding)
 
 
 def table_language(path: Path) -> str | None:

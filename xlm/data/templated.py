@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from xlm.data.blocks import Block
 from xlm.data.prompting import Prompting
-from xlm.data.reader import Block
 from xlm.data.spans import Spans, mapped
 
 _PARTS = ("train", "held")

@@ -30,6 +30,7 @@ _PAIRS = "pairs, as in en,de=test.en,test.de"
 _NEEDS = dict.fromkeys(TEXT_METRICS, "a model with a template, and records") | {
     "bits_per_byte": "a causal or masked model, and text",
     "macro_f1": "a classifier, and a table with labels",
+    "name_accuracy": "a table model, and tables",
     "bleu": f"a model that translates, and {_PAIRS}, in its languages",
     "chrf": f"a model that translates, and {_PAIRS}, in its languages",
     "retrieval": f"two or more {_PAIRS}",
@@ -65,12 +66,14 @@ def _sources(network: Network, specs: list[str], options: EvaluateOptions) -> li
     wants_pairs = {*options.metrics} & {"bleu", "chrf", "retrieval", "gain"}
     templates = templates_of(network.options)
     pairs = bool(wants_pairs or templates) or any(task.reads_pairs for task in tasks)
-    labels = any(task.reads_labels for task in tasks)
+    labels, sheets = any(t.reads_labels for t in tasks), any(t.reads_tables for t in tasks)
     lines = "sentences" if pairs and network.options.lines == "document" else network.options.lines
 
     def find(columns: tuple[str, ...]) -> list[Source]:
         reading = ReadOptions(lines, columns, options.encoding)
-        plain = partial(find_sources, options=reading, pairs=pairs, labels=labels, scoring=True)
+        plain = partial(
+            find_sources, options=reading, pairs=pairs, labels=labels, sheets=sheets, scoring=True
+        )
         return find_records(specs, reading, templates, plain) if templates else plain(specs)
 
     try:  # records and labels are read by the columns of training, where a table has them
@@ -143,7 +146,8 @@ def _losses(network: Network, corpus: Corpus, rows: int) -> dict[str, float]:
     feeds = [(task, feed) for task in network.by_name.values() for feed in task.feeds(corpus)]
     for _, feed in feeds:
         for reason, count in feed.dropped.items():
-            log.warning("%s: the losses leave out %d pair(s) %s.", feed.name, count, reason)
+            what = "pair(s) " * (len(feed.languages) > 1) + reason
+            log.warning("%s: the losses leave out %d %s.", feed.name, count, what)
     for language in corpus.languages:
         counts = corpus.counts(language)
         if unknown := counts[network.tokenizer.unk_id] / counts.sum():

@@ -49,6 +49,8 @@ def limits_of(network: Network, kind: str, job: str) -> list[str]:
             limits.append(f"A {job} class does not translate. Keep the checkpoint for that.")
         if options.translate_share == 1 and job == "masked" and len(tasks) == 1:
             limits.append("It was trained only to translate, so it has not learnt to fill masks.")
+    if any(task.reads_tables for task in tasks.values()):
+        limits.append("It is the encoder alone, and does not lay out, pool or name columns.")
     if options.template:
         limits.append(
             "Lay a prompt out yourself, as under Objective: each marker, a space where the "

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from xlm.data.blocks import Block
 from xlm.data.findings import Findings
-from xlm.data.reader import Block, read_source
+from xlm.data.reader import read_source
 from xlm.data.sources import Source
 from xlm.inspection.alignment import Alignment
 from xlm.inspection.characters import Damage, Scripts

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from xlm.data.reader import Block
+from xlm.data.blocks import Block
 
 Place = tuple[int, int]  # a file's index and a line number
 Rows = Block  # of one language or of two, whose `file` counts over all sources

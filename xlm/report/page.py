@@ -25,7 +25,7 @@ figure { margin: 0 } figcaption { font-weight: 600 } svg { width: 100%; height: 
 th, td { text-align: start; vertical-align: top; padding: .2em 1.4em .2em 0; white-space: pre-wrap;
   border-bottom: 1px solid #e8e8e8; overflow-wrap: break-word; max-width: 32em }
 </style>"""
-_OVER_TIME = re.compile(r"valid/.*/(accuracy|gain|bleu|chrf|rouge.|\w+_f1|exact_match|parses)")
+_OVER_TIME = re.compile(r"valid/.*/(\w*accuracy|gain|bleu|chrf|rouge.|\w+_f1|exact_match|parses)")
 _COMMONEST = 12
 
 

@@ -11,6 +11,7 @@ from xlm.tasks.causal import CausalLM
 from xlm.tasks.classify import Classifier
 from xlm.tasks.masked import MaskedLM
 from xlm.tasks.prompted import PromptedLM
+from xlm.tasks.table import TableLM
 from xlm.tasks.translation import TranslationLM
 
 BUILT_IN: dict[str, type[Task]] = {
@@ -19,6 +20,7 @@ BUILT_IN: dict[str, type[Task]] = {
     "translation": TranslationLM,
     "classify": Classifier,
     "prompted": PromptedLM,
+    "table": TableLM,
 }
 _PAPERS_NAMES = {"clm": "causal", "mlm": "masked", "tlm": "translation", "mt": "translation"}
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
-from xlm.config.templates import templates_of
 from xlm.data.corpus import Corpus
 from xlm.data.iterators import BPTTIterator, BucketIterator
 from xlm.data.language_names import UNDETERMINED
@@ -34,7 +33,10 @@ _MOST_CONTROLS = 4  # around and between the two sides of a pair
 
 
 def transformer_config(
-    options: TrainOptions, vocab_size: int, languages: int, trained: TransformerConfig | None = None
+    options: TrainOptions,
+    vocab_size: int,
+    languages: int,
+    trained: TransformerConfig | None = None,
 ) -> TransformerConfig:
     """The shape that the options describe, or that of a `trained` model."""
     config = trained or _new_config(options)
@@ -45,7 +47,6 @@ def transformer_config(
         vocab_size=base_size,
         adapters=tuple(options.adapters.items()),
         adapter_rows=vocab_size - base_size,
-        adapter_writes=any(len(each.targets) > 1 for each in templates_of(options).values()),
         segments=languages if options.lang_embed else config.segments,
         dropout=options.dropout,
         attention_dropout=options.attention_dropout,
@@ -81,6 +82,7 @@ class Task(nn.Module):
     reads_pairs: ClassVar[bool] = False
     reads_labels: ClassVar[bool] = False
     reads_records: ClassVar[bool] = False
+    reads_tables: ClassVar[bool] = False
     overlap: ClassVar[int] = 0  # tokens of context that lead each window of a stream
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
     answers_with: ClassVar[str] = "text"  # what a jsonl row calls its output
@@ -120,6 +122,16 @@ class Task(nn.Module):
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
         """Tokens to add to the vocabulary, given the corpus's language pairs."""
         return []
+
+    @classmethod
+    def control_words(cls, options: TrainOptions) -> dict[str, str]:
+        """For those that a trained model lacks, the word that each starts as; "" is zeros."""
+        return {}
+
+    @classmethod
+    def writes_controls(cls, options: TrainOptions) -> bool:
+        """Whether any is a target, so that an adapter needs logits for them."""
+        return False
 
     @classmethod
     def needs_far_heads(cls, options: TrainOptions) -> bool:

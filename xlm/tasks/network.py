@@ -1,5 +1,6 @@
 """One transformer with the tasks that share it: all that a checkpoint's weights describe."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,17 @@ from xlm.data.languages import Languages
 from xlm.nn.config import TransformerConfig
 from xlm.nn.transformer import Transformer
 from xlm.tasks import task_classes
+from xlm.tasks.base import transformer_config
 from xlm.text.tokenizer import Tokenizer
+
+
+def network_config(
+    options: TrainOptions, vocab_size: int, languages: int, trained: TransformerConfig | None = None
+) -> TransformerConfig:
+    """The transformer's, for all the tasks that the options name."""
+    writes = any(task.writes_controls(options) for task in task_classes(options.task).values())
+    config = transformer_config(options, vocab_size, languages, trained)
+    return dataclasses.replace(config, adapter_writes=writes)
 
 
 class Network(nn.Module):

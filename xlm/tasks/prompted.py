@@ -54,6 +54,15 @@ class PromptedLM(Task):
         return [token for each in templates_of(options).values() for token in each.controls]
 
     @classmethod
+    def control_words(cls, options: TrainOptions) -> dict[str, str]:
+        """So markers differ from the first update on."""
+        return {m: m[1:-1] for each in templates_of(options).values() for m in each.markers}
+
+    @classmethod
+    def writes_controls(cls, options: TrainOptions) -> bool:
+        return any(len(each.targets) > 1 for each in templates_of(options).values())
+
+    @classmethod
     def needs_far_heads(cls, options: TrainOptions) -> bool:
         return True
 

@@ -75,15 +75,23 @@ def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
     reading = ReadOptions(options.lines, options.columns, options.encoding)
     tasks = task_classes(options.task).values()
     pairs, labels = any(t.reads_pairs for t in tasks), any(t.reads_labels for t in tasks)
-    # The sample has a labelled table for those tasks that read one, and pairs for the others.
-    kinds = dict.fromkeys(task.reads_labels for task in tasks)
+    sheets = any(task.reads_tables for task in tasks)
+    kinds = dict.fromkeys(
+        "labels" if task.reads_labels else "tables" if task.reads_tables else "pairs"
+        for task in tasks
+    )
     specs = options.train or [s for kind in kinds for s in _sample(Cache(options.cache_dir), kind)]
     templates = templates_of(options)
 
     def find(specs: Sequence[str], scoring: bool) -> list[Source]:
         aligned = pairs or bool(templates)
         plain = partial(
-            find_sources, options=reading, pairs=aligned, labels=labels, scoring=scoring
+            find_sources,
+            options=reading,
+            pairs=aligned,
+            labels=labels,
+            sheets=sheets,
+            scoring=scoring,
         )
         return find_records(specs, reading, templates, plain) if templates else plain(specs)
 
@@ -113,14 +121,14 @@ def pin_templates(options: TrainOptions) -> TrainOptions:
     return dataclasses.replace(options, template_text=tuple(texts))
 
 
-def _sample(cache: Cache, labelled: bool) -> list[str]:
-    files = sample_files(labelled)
+def _sample(cache: Cache, kind: str) -> list[str]:
+    files = sample_files(kind)
 
     def build(folder: Path) -> None:
         for name, text in files.items():
             (folder / name).write_bytes(text.encode())
 
-    return sample_specs(cache.entry("sample", files, build), labelled)
+    return sample_specs(cache.entry("sample", files, build), kind)
 
 
 def held_out(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> frozenset[str]:

@@ -26,7 +26,7 @@ def peak_rate(card: str) -> float | None:
 
 def operations(config: TransformerConfig, batch: Batch, pad_id: int) -> float:
     """In a batch's products, forward and backward. Padding and what is skipped do not count."""
-    tokens, time = int((batch.tokens != pad_id).sum()), batch.tokens.size(1)
+    tokens, time = int((batch.tokens != pad_id).sum()), batch.tokens.size(-1)
     targets = int((batch.targets != NO_TARGET).sum())
     width, shared = config.embed_dim, config.head_dim * (config.shared_heads or config.heads)
     seen = time / 2 if batch.prefix is None else time

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from xlm.config import flag
 from xlm.config.train import BUDGETS, DEFAULT_EPOCHS
+from xlm.data.corpus import Corpus
 from xlm.evaluation.losses import TaskFeed
 from xlm.nn.device import describe_device
 from xlm.training.engine import Engine
@@ -41,7 +42,8 @@ def log_header(start: Start, feeds: Sequence[TaskFeed], engine: Engine, processe
         ],
         "Training": [
             f"{options.optimizer} at {options.peak_lr:g}, {options.schedule} schedule, {budget}",
-            f"{updates:,} updates an epoch, of {batch or f'{options.tokens_per_update:,} tokens'}",
+            f"{updates:,} update{'s' * (updates > 1)} an epoch, of "
+            + (batch or f"{options.tokens_per_update:,} tokens"),
             *best * (options.best_score_name != "valid/loss"),
             *start.notes,
         ],
@@ -68,14 +70,20 @@ def _data(start: Start, feeds: Sequence[TaskFeed]) -> list[str]:
         text_tokens = max(1, tokens - counts[data.tokenizer.eos_id])
         coverage = 1 - counts[data.tokenizer.fallback_ids].sum() / text_tokens
         lines.append(
-            f"{language}: {data.train.rows(language):,} {unit}, {tokens:,} tokens, "
+            f"{language}: {_amount(data.train, language, unit)}, {tokens:,} tokens, "
             f"{(counts > 0).sum():,} types, {coverage:.2%} coverage"
         )
     for _, feed in feeds:
         dropped = [f"dropped {count:,} {reason}" for reason, count in feed.dropped.items()]
         if feed.summary or dropped:
             lines.append(f"{feed.name}: {'; '.join(filter(None, [feed.summary, *dropped]))}")
-    if sizes := ", ".join(f"{name} {data.valid.rows(name):,}" for name in data.valid.languages):
+    if sizes := [f"{name} {_amount(data.valid, name, unit)}" for name in data.valid.languages]:
         origin = "validation" if options.valid else "no --valid: held out for validation"
-        lines.append(f"{origin}: {sizes} {unit}")
+        lines.append(f"{origin}: {', '.join(sizes)}")
     return lines + data.notes
+
+
+def _amount(corpus: Corpus, language: str, unit: str) -> str:
+    tables = sum(int(each.is_first.sum()) for name, each in corpus.sheets() if name == language)
+    counts = {unit: corpus.rows(language), "tables": tables}
+    return " and ".join(f"{count:,} {name}" for name, count in counts.items() if count)

@@ -16,8 +16,7 @@ from xlm.data.vocabulary import balanced_sample
 from xlm.errors import OptionError
 from xlm.nn.rows import resized, respelt
 from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
-from xlm.tasks.base import transformer_config
-from xlm.tasks.network import Network
+from xlm.tasks.network import Network, network_config
 from xlm.text.reshaping import Reshaped, extended, trimmed
 from xlm.text.tokenizer import Tokenizer
 from xlm.training.data import Data, find_data, held_out, prepare_data
@@ -38,9 +37,7 @@ def inherit(init: Checkpoint, options: TrainOptions) -> tuple[Data, Network, int
     known = init.languages.names if options.lang_embed else ()  # they keep their embeddings
     data = prepare_data(options, *sources, reshaped.tokenizer, known, init.options)
     options = data.options
-    config = transformer_config(
-        options, len(data.tokenizer), len(data.languages.names), init.config
-    )
+    config = network_config(options, len(data.tokenizer), len(data.languages.names), init.config)
     network = Network(
         options, config, data.tokenizer, data.languages, blank=True, imported=init.imported
     )
@@ -100,31 +97,37 @@ def _weights(init: Checkpoint, network: Network, reshaped: Reshaped) -> dict[str
     if (name := "transformer.segment_embedding.weight") in base:
         base[name] = resized(base[name], config.segments)
     for state in continued if init.options.adapters else [init.state]:
-        first |= _trained_parts(state, first, options)
+        first |= _trained_parts(state, first, network)
     return first | base
 
 
 def _vocabulary_rows(
     table: Tensor, init: Checkpoint, network: Network, reshaped: Reshaped
 ) -> Tensor:
-    """A new marker starts as its word, so that markers differ from the first update on."""
     tokenizer, known = network.tokenizer, init.tokenizer.controls
     rows = respelt(resized(table, len(init.tokenizer)), reshaped.spellings, len(tokenizer))
-    for marker in (m for each in templates_of(network.options).values() for m in each.markers):
-        if known.get(marker, len(table)) >= len(table):
-            rows[tokenizer.controls[marker]] = rows[tokenizer.encode(f" {marker[1:-1]}")].mean(0)
+    for task in network.by_name.values():
+        for token, word in task.control_words(network.options).items():
+            if known.get(token, len(table)) >= len(table):
+                spelt = rows[tokenizer.encode(f" {word}")].mean(0) if word else 0
+                rows[tokenizer.controls[token]] = spelt
     return rows
 
 
-def _trained_parts(
-    state: State, first: dict[str, Tensor], options: TrainOptions
-) -> dict[str, Tensor]:
+def _trained_parts(state: State, first: dict[str, Tensor], network: Network) -> dict[str, Tensor]:
     """Of an earlier adapter's layers and tasks, those that go on. New labels need a new head."""
+    options = network.options
     same_labels = tuple(state["args"].get("labels", ())) == options.labels
+    going_on = tuple(
+        f"tasks.{name}."
+        for name, task in network.tasks.items()
+        if same_labels or not task.reads_labels
+    )
     parts = {
         name: weight
         for name, weight in state["weights"].items()
-        if name in first and (same_labels if name.startswith("tasks.") else ".layers." in name)
+        if name in first
+        and (name.startswith(going_on) or (ADAPTERS in name and ".layers." in name))
     }
     if any(
         ADAPTERS in name and weight.shape != first[name].shape for name, weight in parts.items()
@@ -133,6 +136,9 @@ def _trained_parts(
             f"in {options.init}, it is --adapter {state['args']['adapter'][0]}. Keep that width, "
             "or use another name."
         )
+    for name in [name for name, weight in parts.items() if weight.shape != first[name].shape]:
+        log.warning("%s has another size now, and starts anew.", name)
+        del parts[name]
     return parts
 
 

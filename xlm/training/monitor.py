@@ -40,6 +40,9 @@ def _highlights(scores: Mapping[str, float]) -> dict[str, list[str]]:
             for objective, language, metric, score in named
             if metric == "accuracy" and f"valid/{objective}/{language}/macro_f1" in scores
         ],
+        "names": [
+            f"{at} {score:.1%}" for _, at, metric, score in named if metric == "name_accuracy"
+        ],
     }
 
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from xlm.nn.adapter import Adapter
+from xlm.nn.blocks import Block
 from xlm.training.engine import Engine, Gradient
 from xlm.training.muon import Muon
 
@@ -17,8 +19,8 @@ class Optimizer:
     def __init__(self, engine: Engine) -> None:
         network, options = engine.trained, engine.trained.options
         self._engine, self._clip, self._parameters = engine, options.clip, engine.parameters
-        transformer = network.transformer
-        named = [*transformer.blocks.named_parameters(), *transformer.adapters.named_parameters()]
+        blocks = (module for module in network.modules() if isinstance(module, Block | Adapter))
+        named = (each for block in blocks for each in block.named_parameters())
         in_blocks = {p for name, p in named if p.dim() == 2 and not name.endswith("rows.weight")}
         matrices = [p for p in self._parameters if p in in_blocks]
         others = {"params": [p for p in self._parameters if p not in in_blocks], "weight_decay": 0}

@@ -20,8 +20,7 @@ from xlm.data.vectors import VectorFile
 from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.opening import load_vocabulary, open_checkpoint
 from xlm.tasks import task_classes
-from xlm.tasks.base import transformer_config
-from xlm.tasks.network import Network
+from xlm.tasks.network import Network, network_config
 from xlm.text.tokenizer import Tokenizer
 from xlm.training.data import Data, find_data, pin_paths, pin_templates, prepare_data
 from xlm.training.embeddings import start_from_vectors
@@ -113,9 +112,17 @@ def new_options(
     task = TrainOptions.task
     if with_preset(flags).get("template"):
         task = "prompted"
-    elif init and (imported or init.adapter or init.template) and ":" not in init.task:
+    elif (
+        init
+        and (imported or init.adapter or init.template or init.table_name_len)
+        and ":" not in init.task
+    ):
         task = init.task  # BERT is not to become causal unasked
     tasks = task_classes(with_preset(flags).get("task", task)).values()
+    if not any(each.reads_tables for each in tasks):
+        for name in (name for name in flags if name.startswith("table_")):
+            if flags[name] != getattr(TrainOptions, name):
+                raise OptionError(f"{flag(name)} is for --task table.")
     usual = {name: value for each in tasks for name, value in each.defaults.items()}
     inherited = init.to_dict() if init else None
     return for_new_run(flags, inherited, imported, usual | {"task": task})
@@ -142,7 +149,7 @@ def _begin(flags: Mapping[str, Any]) -> Start:
         else:
             inherited_rows, notes = 0, []
             data = prepare_data(options, *find_data(options), tokenizer)
-            config = transformer_config(options, len(data.tokenizer), len(data.languages.names))
+            config = network_config(options, len(data.tokenizer), len(data.languages.names))
             network = Network(data.options, config, data.tokenizer, data.languages)
     if vectors:
         notes.append(start_from_vectors(network, vectors))
@@ -224,7 +231,7 @@ def _resume(flags: Mapping[str, Any], checkpoint: Checkpoint) -> Start:
 
     with checkpoint.unpacking(), torch.random.fork_rng(devices=[]):
         sizes = len(data.tokenizer), len(languages.names)
-        config = transformer_config(options, *sizes, checkpoint.config)
+        config = network_config(options, *sizes, checkpoint.config)
         parts = config, data.tokenizer, data.languages
         network = Network(options, *parts, blank=True, imported=checkpoint.imported)
         network.load_weights(checkpoint.state["weights"])

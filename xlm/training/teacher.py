@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from xlm.checkpoint import Checkpoint
 from xlm.config import GenerateOptions, TrainOptions
+from xlm.data.blocks import Block
 from xlm.data.cache import Cache
 from xlm.data.files import content_digest
-from xlm.data.reader import Block
 from xlm.data.sources import Source
 from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.nn.device import pick_device

@@ -1,0 +1,114 @@
+"""A CSV or TSV file as one sheet, and writing new names into its header."""
+
+import codecs
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from xlm.data.delimited import QUOTED_CELL, Dialect, Row, detect_dialect
+from xlm.data.encoding import detect_form
+from xlm.data.files import open_bytes, unpacked_name
+from xlm.data.language_names import suffix_language
+from xlm.data.lines import read_lines
+from xlm.data.sheet_header import filled_width, find_header, looks_like_data
+from xlm.errors import DataError
+
+_SAMPLE = 200
+# Another program may split the line at another delimiter, so a cell can start after any.
+_FORMULA = re.compile(r"""(^|[,;\t|])(?=[\s"]*[-=+@＝＋－＠])""")
+
+
+def file_context(path: Path) -> str:
+    """world_cities.en.csv.gz is about "world cities"."""
+    name = Path(unpacked_name(path).stem)
+    stem = name.stem if suffix_language(name.suffix) else name.name
+    return stem.encode(errors="ignore").decode().replace("_", " ")
+
+
+def _dialect_of(path: Path, encoding: str | None) -> Dialect:
+    """Unlike a file of sentences, a table may be very ragged, and quote nothing but its names."""
+    is_csv = unpacked_name(path).suffix.lower() == ".csv"
+    found = detect_dialect(lambda: read_lines(path, encoding), is_csv)
+    lines = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), _SAMPLE))
+    delimiter = found.delimiter
+    if is_csv and not any(delimiter in line for line in lines):
+        delimiter = max(",;", key=lambda mark: sum(mark in line for line in lines))
+    all_quoted = re.compile(f"{QUOTED_CELL}(?:{re.escape(delimiter)}{QUOTED_CELL})+")
+    quoted = is_csv or found.quoted or any(map(all_quoted.fullmatch, lines))
+    return Dialect(delimiter, quoted and len(delimiter) == 1)
+
+
+class Spreadsheet:
+    def __init__(self, path: Path, encoding: str | None, header_line: int | None = None) -> None:
+        self.path, self._encoding, self._dialect = path, encoding, _dialect_of(path, encoding)
+        found = self._dialect.all_rows(read_lines(path, encoding))
+        # Delimiters alone are a row, since they may be a header without names.
+        found = (row for row in found if row[1][1:] or row[1][0].strip() or row[0] == header_line)
+        sample = list(itertools.islice(found, _SAMPLE + (header_line or 0)))
+        lines, rows = [n for n, _ in sample], [[c.strip() for c in cells] for _, cells in sample]
+        if not any(map(any, rows)):
+            raise DataError(f"{path} is empty.")
+        if header_line is not None and header_line not in lines:
+            raise DataError(f"no row of {path} starts on line {header_line}. Check --header-line.")
+        start = lines.index(header_line) if header_line else find_header(rows)
+        if not (below := list(filter(any, rows[start + 1 :]))):
+            raise DataError(f"{path} has a header but no rows.")
+        self._line, header = lines[start], rows[start]
+
+        widths = Counter(map(filled_width, below))
+        usual = max(width for width, n in widths.items() if 2 * n >= max(widths.values()))
+        # R leaves its row numbers unnamed.
+        counts_rows = all(row[0] == str(n) for n, row in enumerate(below, start=1))
+        self._unwritten = [""] * (len(header) == usual - 1 and counts_rows)
+        header = [*self._unwritten, *header]
+        if (used := max(filled_width(header), usual)) < len(header):  # padding, or sparse columns
+            used = max(used, min(len(header), max(filled_width(row) for _, row in self.rows())))
+        self.header = [*header, *[""] * used][:used]
+
+        above = [" ".join(filter(None, cells)) for cells in rows[:start]]
+        self.titles = list(filter(None, above))
+        self.context = " - ".join([file_context(path), *self.titles])
+        is_doubtful = above or looks_like_data(header, below)
+        shown = " | ".join(self.header)[:80]
+        self.notes = [f"line {self._line} is taken as the header: {shown!r}"] * bool(is_doubtful)
+
+    def rows(self) -> Iterator[Row]:
+        rows = self._dialect.rows(read_lines(self.path, self._encoding))
+        return (row for row in rows if row[0] > self._line)
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether it has a byte-order mark, or is not UTF-8."""
+        with open_bytes(self.path) as file:
+            has_mark = file.read(3) == codecs.BOM_UTF8
+        return has_mark or detect_form(self.path, self._encoding).encoding != "utf-8"
+
+    def renamed(self, names: Mapping[int, str]) -> str:
+        """The file's text with these names, by column. Every other character stays as it is."""
+        form, delimiter = detect_form(self.path, self._encoding), self._dialect.delimiter
+        with open_bytes(self.path) as file:
+            lines = file.read().decode(form.encoding).removeprefix("\ufeff").split(form.newline)
+        first = self._line - 1
+        rows = self._dialect.all_rows(line.removesuffix("\r") for line in lines[first:])
+        end = first + next(itertools.islice(rows, 1, None))[0] - 1
+        written = form.newline.join(lines[first:end])
+        cells = [*self._unwritten, *self._as_written(written.removesuffix("\r"))]
+        cells += [""] * (len(self.header) - len(cells))
+        for place, name in names.items():
+            cells[place] = self._cell(name)
+        lines[first:end] = [delimiter.join(cells) + "\r" * written.endswith("\r")]
+        return form.newline.join(lines)
+
+    def _as_written(self, row: str) -> list[str]:
+        delimiter = re.escape(self._dialect.delimiter)
+        quoted = f" *{QUOTED_CELL} *|" * self._dialect.quoted
+        return re.findall(f"({quoted}.*?){delimiter}", row + self._dialect.delimiter, re.DOTALL)
+
+    def _cell(self, name: str) -> str:
+        delimiter = self._dialect.delimiter
+        if not self._dialect.quoted:
+            name = name.replace(delimiter, " ").replace('"', "'").strip()
+        name = _FORMULA.sub(r"\1'", name)
+        return '"' + name.replace('"', '""') + '"' if delimiter in name or '"' in name else name

@@ -1,0 +1,93 @@
+"""Each row of a table as a sequence: the context, and `name | type | value` for each column."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xlm.data.sheet_batches import NO_COLUMN
+from xlm.tasks.base import Task
+from xlm.tasks.batch import NO_TARGET, Batch
+
+# They are control tokens, so that each is one token in any vocabulary and no cell can spell it.
+BAR, TYPES = "<|>", ("<text>", "<number>")
+ROW = "<row>"  # added across the row, where the model has no token types to tell it by
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableBatch(Batch):
+    """`tokens` are [tables, rows, time], and a row that is only padding has a `prefix` of 0.
+
+    The `targets` are the context's [tables, context], since all rows have the same.
+    """
+
+    # [tables, rows, context + columns, 2]: the tokens that make each vector; none for padding.
+    spans: Tensor
+    headers: Tensor  # [tables, columns, hidden name + 1]: the targets of a name, then of its type
+    is_sayable: Tensor  # [tables, columns]: whether those targets spell the whole name
+    values: Tensor  # [tables, rows, columns, time]: the targets of a hidden column's values
+
+
+def lay_out_rows(
+    task: Task, sides: Sequence[Tensor], hidden: Tensor, slots: int, language: str
+) -> TableBatch:
+    """For the `sides` that `stack` gives, without the context's targets.
+
+    A name that is `hidden` [tables, columns] becomes `slots` masks, whatever its length.
+    """
+    contexts, names, types, values, heights = sides
+    tokenizer, (before, after) = task.tokenizer, task.around_sentence()
+    pad, mask, (tables, rows, _, _) = tokenizer.pad_id, tokenizer.mask_id, values.shape
+    has_column, has_row = types != NO_COLUMN, torch.arange(rows) < heights[:, None]
+    is_sayable = (names[..., slots] == pad) & (names != tokenizer.unk_id).all(2)
+    names = names[..., :-1]
+    type_ids = torch.tensor([tokenizer.controls[name] for name in TYPES])[types.relu()]
+
+    masks = torch.where(torch.arange(names.size(2)) < slots, mask, pad)
+    bars = torch.full_like(types, tokenizer.controls[BAR])
+    typed = torch.stack([bars, type_ids.masked_fill(hidden, mask), bars], 2)
+    heads = torch.cat([masks.where(hidden[..., None], names), typed], 2)
+    cells = torch.cat([heads[:, None].expand(-1, rows, -1, -1), values], 3)
+    cells = cells.masked_fill(~has_column[:, None, :, None], pad)
+    separators = torch.where(F.pad(has_column[:, 1:], (0, 1)), tokenizer.sep_id, pad)
+
+    def in_each_row(ids: Sequence[int] | Tensor) -> Tensor:
+        return torch.as_tensor(ids, dtype=torch.long).expand(rows, tables, -1).transpose(0, 1)
+
+    first = torch.cat([in_each_row(ids) for ids in (before, contexts, task.between)], 2)
+    separated = torch.cat([cells, in_each_row(separators)[..., None]], 3)
+    whole = torch.cat([first, separated.flatten(2), in_each_row(after)], 2)
+    is_real = (whole != pad) & has_row[..., None]
+    lengths = is_real.sum(2)
+    steps = torch.arange(int(lengths.max()))
+    tokens = torch.full((tables, rows, len(steps)), pad)
+    tokens[steps < lengths[..., None]] = whole[is_real]
+
+    row_start, sizes = (first != pad).sum(2, keepdim=True), (separated != pad).sum(3)
+    cell_starts = row_start + sizes.cumsum(2) - sizes
+    starts = torch.cat([in_each_row(len(before) + torch.arange(contexts.size(1))), cell_starts], 2)
+    ends = starts + torch.cat([in_each_row(contexts != pad), (cells != pad).sum(3)], 2)
+
+    in_row, segments, added = steps >= row_start, task.segments(tokens, language), None
+    if segments is None and task.transformer.config.segments > 1:
+        segments = in_row.long()
+    else:
+        added = torch.where(in_row, tokenizer.controls[ROW], -1)[..., None]
+
+    closed = names[..., :slots].where(names[..., :slots] != pad, NO_TARGET)
+    is_end = torch.arange(slots) == (names != pad).sum(2, keepdim=True)
+    headers = torch.cat([closed.masked_fill(is_end, tokenizer.eos_id), type_ids[..., None]], 2)
+    return TableBatch(
+        language,
+        tokens,
+        torch.full_like(contexts, NO_TARGET),
+        lengths,
+        segments=segments,
+        added=added,
+        spans=torch.stack([starts, ends], 3) * has_row[..., None, None],
+        headers=headers.masked_fill(~hidden[..., None], NO_TARGET),
+        is_sayable=is_sayable,
+        values=values.where(hidden[:, None, :, None] & (values != pad), NO_TARGET),
+    )

@@ -1,0 +1,210 @@
+"""The table task: its feeds, its three losses, and what `generate` does with it."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xlm.config import GenerateOptions, TrainOptions
+from xlm.data.corpus import Corpus
+from xlm.data.sheet_batches import AROUND_CELL, Room, SheetBatches
+from xlm.data.sheet_cache import CachedSheets
+from xlm.data.sheet_files import given_sheet
+from xlm.data.sheets import Sheet
+from xlm.errors import CheckpointError, DataError, OptionError
+from xlm.nn.across_rows import AcrossRows, CellHead
+from xlm.nn.device import send
+from xlm.nn.loss import Loss
+from xlm.tasks.base import Task
+from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
+from xlm.tasks.masked import MaskingTask
+from xlm.tasks.table.pooling import Pooled
+from xlm.tasks.table.rows import BAR, ROW, TYPES, TableBatch, lay_out_rows
+from xlm.tasks.table.using import name_columns
+from xlm.text.tokenizer import MASK
+
+HIDDEN_SHARE = 0.2  # of a table's named columns
+_NAMES_THAT_FIT = 0.95
+
+
+class TableLM(MaskingTask):
+    reads_tables = True
+    usage = f"name a table's blank or {MASK} columns (--input table.csv)"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        options, config = self.options, self.transformer.config
+        room = self.room(options.bptt_len)
+        widest = 2 * room.cell + room.hidden_name + AROUND_CELL
+        if (lacking := room.context + widest - room.row) > 0:
+            raise OptionError(
+                f"--bptt-len {options.bptt_len} has no room for a context and a column. Raise it "
+                f"to {max(32, options.bptt_len + 2 * lacking)}, or lower --table-cell-len or "
+                "--table-name-len."
+            )
+        self.across_rows = self.cell_head = None
+        if options.table_rows > 1:
+            self.across_rows = AcrossRows(config, options.table_layers)
+            self.cell_head = CellHead(config, room.cell)
+
+    @classmethod
+    def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
+        return list(cls.control_words(options))
+
+    @classmethod
+    def control_words(cls, options: TrainOptions) -> dict[str, str]:
+        return {token: token[1:-1] for token in (BAR, *TYPES)} | {ROW: ""}
+
+    @classmethod
+    def writes_controls(cls, options: TrainOptions) -> bool:
+        return True
+
+    @classmethod
+    def needs_far_heads(cls, options: TrainOptions) -> bool:
+        return True
+
+    @classmethod
+    def options_from_data(
+        cls, options: TrainOptions, train: Corpus, init: TrainOptions | None
+    ) -> dict[str, Any]:
+        if not (lengths := [sheets.name_lengths for _, sheets in train.sheets()]):
+            raise DataError(
+                "--task table needs tables, but --train names none. Give files that end in .csv or "
+                '.tsv, or JSON Lines of {"context": …, "header": […], "rows": [[…], …]}.'
+            )
+        if not (named := np.concatenate(lengths)).any():
+            raise DataError("no column in --train has a name, so there is none to learn.")
+        usual = math.ceil(np.quantile(named[named > 0], _NAMES_THAT_FIT))
+        return {"table_name_len": options.table_name_len or min(usual, options.longest_cell)}
+
+    @property
+    def learns_masks(self) -> bool:
+        return False  # not in plain text, nor in pairs
+
+    def longest_input(self) -> tuple[int, str]:
+        return self.options.bptt_len, "--bptt-len"
+
+    @property
+    def _controls(self) -> int:
+        """The last column has no separator after it."""
+        return sum(map(len, self.around_sentence())) + len(self.between) - 1
+
+    def room(self, length: int) -> Room:
+        """In a sequence of this `length`."""
+        cell, row = self.options.longest_cell, length - self._controls
+        return Room(row, row // 2, cell, self.options.table_name_len or cell)
+
+    def describe(self) -> str:
+        options, room = self.options, self.room(self.options.bptt_len)
+        rows = f"{options.table_rows} rows with {options.table_layers} block(s) across them"
+        return (
+            f"{rows if self.across_rows else 'one synthetic row'}; names and values of up to "
+            f"{room.cell} tokens; {room.hidden_name} mask(s) hide {HIDDEN_SHARE:.0%} of the names"
+        )
+
+    # Training
+
+    def feeds(self, corpus: Corpus) -> list[Feed]:
+        return [self._feed(language, sheets) for language, sheets in corpus.sheets()]
+
+    def _feed(self, language: str, sheets: CachedSheets) -> Feed:
+        room, height = self.room(self.options.bptt_len), self.options.table_rows
+        batches = SheetBatches(
+            sheets, room, height, HIDDEN_SHARE, self._controls, **self.batching()
+        )
+        whole, kept = (int(widths @ sheets.is_first) for widths in (sheets.widths, batches.widths))
+        dropped = +Counter({"column(s) that do not fit --bptt-len": whole - kept})
+        samples = list(map(_example_of, sheets.samples))
+        return Feed((language,), batches, f"{whole:,} columns", dropped, samples=samples)
+
+    def batches(
+        self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
+    ) -> list[Batch]:
+        """`sides` are those of `stack`."""
+        (contexts, targets), names = self.mask(sides[0], rng), sides[1]
+        is_alone = (names[:, :, None] == names[:, None]).all(3).sum(2) == 1  # or its twin tells
+        is_named = is_alone & (names[..., 0] != self.tokenizer.pad_id)
+        lots = torch.rand(len(names), 1 + names.size(1), generator=rng)
+        counts = (HIDDEN_SHARE * is_named.sum(1) + lots[:, 0]).floor().clamp(min=1)
+        ranks = lots[:, 1:].masked_fill(~is_named, 1).argsort(1).argsort(1)
+        hidden = is_named & (ranks < counts[:, None])
+        batch = self.lay_out((contexts, *sides[1:]), hidden, languages[0])
+        return [dataclasses.replace(batch, targets=targets)]
+
+    def lay_out(self, sides: Sequence[Tensor], hidden: Tensor, language: str) -> TableBatch:
+        slots = self.room(self.options.bptt_len).hidden_name
+        return lay_out_rows(self, sides, hidden, slots, language)
+
+    def read(self, batch: TableBatch) -> Pooled:
+        return Pooled(self, self.across_rows, batch)
+
+    def losses(self, batch: Batch) -> dict[str, Loss]:
+        assert isinstance(batch, TableBatch)
+        pooled, transformer = self.read(batch), self.transformer
+
+        def loss(states: Tensor, targets: Tensor) -> Loss:
+            return transformer.loss(states, send(targets[targets != NO_TARGET], states.device))
+
+        headers = pooled.headers(batch.headers != NO_TARGET)
+        losses = {
+            "context": loss(pooled.tokens(batch.targets != NO_TARGET), batch.targets),
+            "column": loss(headers, batch.headers),
+        }
+        if not self.training:  # counting makes a GPU wait
+            counts = {**losses["column"].counts, **self._count_names(headers, batch)}
+            losses["column"] = dataclasses.replace(losses["column"], counts=counts)
+        if self.cell_head:
+            states = self.cell_head(*pooled.cells(batch.values != NO_TARGET))
+            losses["cell"] = loss(states, batch.values)
+        return {f"table_{name}/{batch.name}": each for name, each in losses.items()}
+
+    def _count_names(self, states: Tensor, batch: TableBatch) -> dict[str, Tensor]:
+        targets, found = batch.headers, batch.headers.clone()
+        found[targets != NO_TARGET] = self.transformer.logits(states).argmax(1).cpu()
+        is_hidden, is_right = targets[..., 0] != NO_TARGET, (found == targets)[..., :-1].all(2)
+        is_right &= is_hidden & batch.is_sayable
+        return {"names": is_hidden.sum(), "right_names": is_right.sum()}
+
+    def scores(
+        self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
+    ) -> dict[str, float]:
+        scores = super().scores(feed, loss, targets, counts)
+        if "names" in counts:
+            scores["name_accuracy"] = int(counts["right_names"]) / int(counts["names"])
+        return scores
+
+    # In `generate`
+
+    @classmethod
+    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
+        is_table = prompt.lstrip().startswith("{") and '"header"' in prompt
+        return "name columns" if is_table else None
+
+    def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
+        given_sheet(prompt)
+
+    def respond(
+        self, job: str, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        sheets = (given_sheet(request.text) for request in requests)
+        return [[output] for output in name_columns(self, sheets, options)]
+
+
+def table_task(tasks: Mapping[str, Task]) -> TableLM:
+    for task in tasks.values():
+        if isinstance(task, TableLM):
+            return task
+    raise CheckpointError(
+        f"this {'+'.join(tasks)} model was not trained on tables. To train one that is: "
+        "xlm train --task table --train TABLES --init THIS_MODEL --savedir NEW_FOLDER"
+    )
+
+
+def _example_of(sheet: Sheet) -> Example:
+    *others, last = sheet.header
+    return Example(dataclasses.replace(sheet, header=[*others, MASK]).to_json(), last)
