@@ -34,7 +34,7 @@ def find_header(rows: Sequence[list[str]]) -> int:
     return next(index for index, cells in enumerate(rows) if any(cells))
 
 
-def looks_like_data(cells: Sequence[str], below: Sequence[list[str]]) -> bool | None:
+def looks_like_data(cells: list[str], below: Sequence[list[str]]) -> bool | None:
     """Whether its cells are like those below them, in the columns of numbers. None is no sign."""
     counts = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 3]
     if MASK in cells or (len(counts) > 2 and counts == list(range(1, len(counts) + 1))):
