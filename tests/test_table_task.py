@@ -22,6 +22,8 @@ from tests.support import (
 from xlm.data.sheet_batches import stack
 from xlm.data.sheet_cache import SheetIds
 from xlm.tasks.batch import NO_TARGET
+from xlm.tasks.table.pooling import Pooled
+from xlm.tasks.table.rows import lay_out_rows, room_in
 from xlm.training.trainer import Trainer
 
 SMALL = SPECK | {"task": "table", "bptt_len": 96, "table_layers": 1}
@@ -61,12 +63,12 @@ def sides_of(task, *tables):
         )
         for table in tables
     ]
-    return stack(sheets, task.room(task.options.bptt_len), task.tokenizer.pad_id)
+    return stack(sheets, room_in(task, task.options.bptt_len), task.tokenizer.pad_id)
 
 
 def test_a_row_is_the_context_and_then_each_column(model):
     task, table = model.tasks["table"], {"header": ["who", "people"], "rows": [["dog", "7"]]}
-    batch = task.lay_out(sides_of(task, table), torch.tensor([[True, False]]), "en")
+    batch = lay_out_rows(task, sides_of(task, table), torch.tensor([[True, False]]), "en")
     names = [task.tokenizer.tokens[i] for i in batch.tokens[0, 0]]
     text = "".join(names).replace("▁", " ")
     masks = "<mask>" * task.options.table_name_len
@@ -94,10 +96,11 @@ def test_reordering_rows_changes_no_vector(model):
 def test_attention_across_rows_has_no_positions(model):
     task, shown = model.tasks["table"], torch.zeros(1, 4, dtype=torch.bool)
     *others, values, heights = sides_of(task, CITIES)
-    first, second = (
-        task.read(task.lay_out((*others, rows, heights), shown, "en")).columns(~shown)
+    batches = (
+        lay_out_rows(task, (*others, rows, heights), shown, "en")
         for rows in (values, values.roll(1, 1))
     )
+    first, second = (Pooled(task, task.across_rows, batch).columns(~shown) for batch in batches)
     torch.testing.assert_close(first, second, atol=1e-4, rtol=1e-4)
 
 
@@ -113,7 +116,7 @@ def test_padding_rows_and_columns_changes_no_vector(model):
 def test_a_hidden_header_leaks_through_no_row(model):
     task, hidden = model.tasks["table"], torch.tensor([[False, False, True, False]])
     other = CITIES | {"header": ["city", "country", "a far longer name, of a text", "river"]}
-    first, second = (task.lay_out(sides_of(task, t), hidden, "en") for t in (CITIES, other))
+    first, second = (lay_out_rows(task, sides_of(task, t), hidden, "en") for t in (CITIES, other))
     for name in ("tokens", "prefix", "segments", "added", "spans"):
         torch.testing.assert_close(getattr(first, name), getattr(second, name))
     assert not torch.equal(first.headers, second.headers)
@@ -136,6 +139,48 @@ def test_rows_are_masked_alike_and_losses_add_up_over_micro_batches(model):
     for name, loss in whole.items():
         assert loss.count == sum(part[name].count for part in parts) > 0
         torch.testing.assert_close(loss.total, sum(part[name].total for part in parts))
+
+
+def test_the_module_gives_what_encode_table_does_with_gradients(model):
+    task, small = model.tasks["table"], {"header": ["a"], "rows": [["Oslo"]]}
+    found = task([CITIES | {"context": QUESTION}, small])
+    for ours, theirs in zip(
+        found, model.encode_table([QUESTION, ""], [CITIES, small]), strict=True
+    ):
+        np.testing.assert_allclose(ours.columns.detach(), theirs.columns, atol=1e-5)
+        np.testing.assert_allclose(ours.tokens.detach(), theirs.tokens, atol=1e-5)
+        assert (ours.pieces, ours.names, ours.rows) == (theirs.pieces, theirs.names, theirs.rows)
+    weights = [next(m.parameters()) for m in (task.transformer.blocks, task.across_rows) if m]
+    gradients = torch.autograd.grad(found[0].columns[0] @ found[0].tokens[0], weights)
+    assert all(gradient.any() for gradient in gradients)
+    for given in (CITIES, [], torch.ones(1, 3, dtype=torch.long)):
+        with pytest.raises(xlm.DataError, match="takes a list"):
+            task(given)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_it_learns_in_a_hand_written_loop(rows):
+    tables = [
+        {"header": ["year", "city"], "rows": [["1990", "Oslo"], ["", "Lyon"]]},
+        {"context": "a b", "header": ["river"], "rows": [["Rhone"]]},
+        {"header": [""] * 50, "rows": []},
+    ]
+    tokenizer = xlm.Tokenizer.learn(["year city river 1990 Oslo Lyon Rhone a b"], kind="word")
+    torch.manual_seed(0)
+    sizes = {"embed_dim": 16, "hidden_dim": 32, "layers": 1, "heads": 2, "table_layers": 1}
+    task = xlm.TableLM(tokenizer, **sizes, bptt_len=32, table_rows=rows, dropout=0)
+
+    @torch.no_grad()
+    def loss_for(seed):
+        return float(task.loss(tables, rng=torch.Generator().manual_seed(seed)))
+
+    before, optimizer = loss_for(0), torch.optim.AdamW(task.parameters(), lr=0.02)
+    assert before == loss_for(0) != loss_for(1)
+    for _ in range(40):
+        task.loss(tables).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert loss_for(0) < before / 3
 
 
 def test_only_several_rows_solve_a_task_that_needs_them():
@@ -305,7 +350,7 @@ def test_mistakes_are_explained(namer, models, tables, corpus):
         ({"train": write("a.txt", "one\ntwo\n")}, "needs tables"),
         ({"train": corpus}, "needs tables"),
         (
-            {"train": jsonl("a.jsonl", [{"header": [""], "rows": [["a"]]}])},
+            {"train": jsonl("a.jsonl", [{"header": ["", "<mask>"], "rows": [["a"]]}])},
             "no column .* has a name",
         ),
         ({"bptt_len": 32, "table_cell_len": 20}, "no room for a context and a column"),

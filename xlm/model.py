@@ -35,6 +35,7 @@ from xlm.text.tokenizer import MASK, checked
 T = TypeVar("T")
 Data = str | os.PathLike[str]
 Table = Mapping[str, Any] | Data
+Encoded = EncodedTable[Vectors]
 
 
 @dataclass(frozen=True)
@@ -169,14 +170,14 @@ class Model:
         return vectors[0] if isinstance(text, str) else vectors
 
     @overload
-    def encode_table(self, text: str, table: Table, **options: Any) -> EncodedTable: ...
+    def encode_table(self, text: str, table: Table, **options: Any) -> Encoded: ...
     @overload
     def encode_table(
         self, text: Sequence[str], table: Table | Sequence[Table], **options: Any
-    ) -> list[EncodedTable]: ...
+    ) -> list[Encoded]: ...
     def encode_table(
         self, text: str | Sequence[str], table: Table | Sequence[Table], **options: Any
-    ) -> EncodedTable | list[EncodedTable]:
+    ) -> Encoded | list[Encoded]:
         """A vector for each token of `text` and each column of `table`, read together.
 
         A table is {"header": […], "rows": [[…], …]}, or the path of a CSV or TSV file. Several
@@ -186,7 +187,7 @@ class Model:
         task = table_task(self._adapters.network(settings.adapter).by_name)
         given = table if isinstance(table, list | tuple) else [table]
 
-        def run(texts: list[str]) -> list[EncodedTable]:
+        def run(texts: list[str]) -> list[Encoded]:
             if len(given) not in (1, len(texts)):
                 raise DataError(
                     f"there are {len(texts)} text(s) and {len(given)} tables. Give one table, as "

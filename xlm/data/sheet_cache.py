@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xlm.data.blocks import Block
 from xlm.data.sheets import Sheet
@@ -27,6 +28,14 @@ class SheetIds:
     names: list[list[int]]
     numeric: list[bool]
     rows: list[list[list[int]]]
+
+
+def draw_rows(is_filled: NDArray[np.bool_], height: int, rng: np.random.Generator) -> Ids:
+    """The row that each cell [height, columns] comes from. One row is made of any filled cells."""
+    if height > 1:
+        return rng.permutation(len(is_filled))[:height, None].repeat(is_filled.shape[1], 1)
+    rows: Ids = (rng.random(is_filled.shape) + is_filled).argmax(0, keepdims=True)
+    return rows
 
 
 class CachedSheets:
@@ -50,7 +59,7 @@ class CachedSheets:
         return len(self.widths)
 
     def draw(self, part: int, width: int, height: int, rng: np.random.Generator) -> SheetIds:
-        """Its first columns, in rows at random. A single row is made of any filled cells."""
+        """Its first columns, in rows at random."""
         lengths = self._lengths[self._texts[part] : self._texts[part + 1]]
         starts = self._starts[part] + np.cumsum(lengths) - lengths
 
@@ -59,11 +68,7 @@ class CachedSheets:
 
         grid = np.arange(1, len(lengths)).reshape(-1, self.widths[part])[:, :width]
         names, cells = grid[0], grid[1:]
-        if height > 1:
-            rows = rng.permutation(cells)[:height]
-        else:
-            lots = rng.random(cells.shape) + (lengths[cells] > 0)
-            rows = np.take_along_axis(cells, lots.argmax(0)[None], 0)
+        rows = np.take_along_axis(cells, draw_rows(lengths[cells] > 0, height, rng), 0)
         numeric = self._numeric[self._columns[part] :][:width].astype(bool).tolist()
         return SheetIds(ids(np.zeros(1, int))[0], ids(names), numeric, list(map(ids, rows)))
 
@@ -87,7 +92,7 @@ def write_sheets(folder: Path, splits: Iterable[tuple[Block, Block]], tokenizer:
 
 
 def _arrays(part: Sheet, is_first: bool, tokenizer: Tokenizer) -> list[Ids]:
-    texts = [part.context, *part.header, *(cell for row in part.rows for cell in row)]
+    texts = [part.context, *part.names, *(cell for row in part.rows for cell in row)]
     ids, lengths = tokenizer.splitter.encode_lines(texts)
     grid = lengths[1:].reshape(-1, len(part.header))
     columns = np.stack([grid[0], grid[1:].max(0), part.numeric], 1)

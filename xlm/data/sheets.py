@@ -44,6 +44,11 @@ class Sheet:
         return cls(_tidy(context), names, kept or [blanks])
 
     @property
+    def names(self) -> list[str]:
+        """The header, in which a name that is asked for is no name to learn."""
+        return ["" if lacks_name(name) else name for name in self.header]
+
+    @property
     def numeric(self) -> list[bool]:
         return [holds_numbers(column) for column in zip(*self.rows, strict=True)]
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xlm.data.sheet_batches import NO_COLUMN
+from xlm.data.sheet_batches import NO_COLUMN, Room
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch
 
@@ -30,14 +30,24 @@ class TableBatch(Batch):
     values: Tensor  # [tables, rows, columns, time]: the targets of a hidden column's values
 
 
-def lay_out_rows(
-    task: Task, sides: Sequence[Tensor], hidden: Tensor, slots: int, language: str
-) -> TableBatch:
+def controls_in_row(task: Task) -> int:
+    """The last column has no separator after it."""
+    return sum(map(len, task.around_sentence())) + len(task.between) - 1
+
+
+def room_in(task: Task, length: int) -> Room:
+    """A sequence of this `length`."""
+    cell, row = task.options.longest_cell, length - controls_in_row(task)
+    return Room(row, row // 2, cell, task.options.table_name_len or cell)
+
+
+def lay_out_rows(task: Task, sides: Sequence[Tensor], hidden: Tensor, language: str) -> TableBatch:
     """For the `sides` that `stack` gives, without the context's targets.
 
-    A name that is `hidden` [tables, columns] becomes `slots` masks, whatever its length.
+    A name that is `hidden` [tables, columns] becomes the same number of masks, whatever its length.
     """
     contexts, names, types, values, heights = sides
+    slots = room_in(task, task.options.bptt_len).hidden_name
     tokenizer, (before, after) = task.tokenizer, task.around_sentence()
     pad, mask, (tables, rows, _, _) = tokenizer.pad_id, tokenizer.mask_id, values.shape
     has_column, has_row = types != NO_COLUMN, torch.arange(rows) < heights[:, None]

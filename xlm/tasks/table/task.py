@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xlm.config import GenerateOptions, TrainOptions
+from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
 from xlm.data.corpus import Corpus
-from xlm.data.sheet_batches import AROUND_CELL, Room, SheetBatches
+from xlm.data.sheet_batches import AROUND_CELL, SheetBatches, stack
 from xlm.data.sheet_cache import CachedSheets
 from xlm.data.sheet_files import given_sheet
 from xlm.data.sheets import Sheet
@@ -24,8 +24,9 @@ from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.masked import MaskingTask
 from xlm.tasks.table.pooling import Pooled
-from xlm.tasks.table.rows import BAR, ROW, TYPES, TableBatch, lay_out_rows
-from xlm.tasks.table.using import name_columns
+from xlm.tasks.table.rows import BAR, ROW, TYPES, TableBatch, controls_in_row, lay_out_rows, room_in
+from xlm.tasks.table.using import EncodedTable, name_columns, read_tables
+from xlm.tasks.table.views import View
 from xlm.text.tokenizer import MASK
 
 HIDDEN_SHARE = 0.2  # of a table's named columns
@@ -39,7 +40,7 @@ class TableLM(MaskingTask):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         options, config = self.options, self.transformer.config
-        room = self.room(options.bptt_len)
+        self._room = room = room_in(self, options.bptt_len)
         widest = 2 * room.cell + room.hidden_name + AROUND_CELL
         if (lacking := room.context + widest - room.row) > 0:
             raise OptionError(
@@ -89,18 +90,8 @@ class TableLM(MaskingTask):
     def longest_input(self) -> tuple[int, str]:
         return self.options.bptt_len, "--bptt-len"
 
-    @property
-    def _controls(self) -> int:
-        """The last column has no separator after it."""
-        return sum(map(len, self.around_sentence())) + len(self.between) - 1
-
-    def room(self, length: int) -> Room:
-        """In a sequence of this `length`."""
-        cell, row = self.options.longest_cell, length - self._controls
-        return Room(row, row // 2, cell, self.options.table_name_len or cell)
-
     def describe(self) -> str:
-        options, room = self.options, self.room(self.options.bptt_len)
+        options, room = self.options, self._room
         rows = f"{options.table_rows} rows with {options.table_layers} block(s) across them"
         return (
             f"{rows if self.across_rows else 'one synthetic row'}; names and values of up to "
@@ -113,9 +104,9 @@ class TableLM(MaskingTask):
         return [self._feed(language, sheets) for language, sheets in corpus.sheets()]
 
     def _feed(self, language: str, sheets: CachedSheets) -> Feed:
-        room, height = self.room(self.options.bptt_len), self.options.table_rows
+        height, controls = self.options.table_rows, controls_in_row(self)
         batches = SheetBatches(
-            sheets, room, height, HIDDEN_SHARE, self._controls, **self.batching()
+            sheets, self._room, height, HIDDEN_SHARE, controls, **self.batching()
         )
         whole, kept = (int(widths @ sheets.is_first) for widths in (sheets.widths, batches.widths))
         dropped = +Counter({"column(s) that do not fit --bptt-len": whole - kept})
@@ -133,19 +124,12 @@ class TableLM(MaskingTask):
         counts = (HIDDEN_SHARE * is_named.sum(1) + lots[:, 0]).floor().clamp(min=1)
         ranks = lots[:, 1:].masked_fill(~is_named, 1).argsort(1).argsort(1)
         hidden = is_named & (ranks < counts[:, None])
-        batch = self.lay_out((contexts, *sides[1:]), hidden, languages[0])
+        batch = lay_out_rows(self, (contexts, *sides[1:]), hidden, languages[0])
         return [dataclasses.replace(batch, targets=targets)]
-
-    def lay_out(self, sides: Sequence[Tensor], hidden: Tensor, language: str) -> TableBatch:
-        slots = self.room(self.options.bptt_len).hidden_name
-        return lay_out_rows(self, sides, hidden, slots, language)
-
-    def read(self, batch: TableBatch) -> Pooled:
-        return Pooled(self, self.across_rows, batch)
 
     def losses(self, batch: Batch) -> dict[str, Loss]:
         assert isinstance(batch, TableBatch)
-        pooled, transformer = self.read(batch), self.transformer
+        pooled, transformer = Pooled(self, self.across_rows, batch), self.transformer
 
         def loss(states: Tensor, targets: Tensor) -> Loss:
             return transformer.loss(states, send(targets[targets != NO_TARGET], states.device))
@@ -178,6 +162,32 @@ class TableLM(MaskingTask):
             scores["name_accuracy"] = int(counts["right_names"]) / int(counts["names"])
         return scores
 
+    # In a hand-written loop, where tables come as dicts and not as ids
+
+    def forward(  # type: ignore[override]
+        self, tables: Sequence[Mapping[str, Any]], *, lang: str | None = None
+    ) -> list[EncodedTable[Tensor]]:
+        """As `Model.encode_table` for each table's "context", but in one batch, with gradients."""
+        sheets = _sheets_of(tables)
+        encoded = dict(read_tables(self, sheets, EmbedOptions(batch_size=len(sheets), lang=lang)))
+        return [encoded[place] for place in range(len(sheets))]
+
+    def loss(  # type: ignore[override]
+        self,
+        tables: Sequence[Mapping[str, Any]],
+        *,
+        languages: Sequence[str] = (),
+        rng: torch.Generator | None = None,
+    ) -> Tensor:
+        """The mean of the pretraining losses, on rows drawn at random."""
+        room, lots = (
+            self._room,
+            np.random.default_rng(int(torch.randint(1 << 62, (), generator=rng))),
+        )
+        views = (View.drawn(self, sheet, room, lots) for sheet in _sheets_of(tables))
+        ids = [view.window(0, room, HIDDEN_SHARE).ids for view in views]
+        return super().loss(*stack(ids, room, self.tokenizer.pad_id), languages=languages, rng=rng)
+
     # In `generate`
 
     @classmethod
@@ -203,6 +213,14 @@ def table_task(tasks: Mapping[str, Task]) -> TableLM:
         f"this {'+'.join(tasks)} model was not trained on tables. To train one that is: "
         "xlm train --task table --train TABLES --init THIS_MODEL --savedir NEW_FOLDER"
     )
+
+
+def _sheets_of(tables: object) -> list[Sheet]:
+    if not (isinstance(tables, list | tuple) and tables):
+        raise DataError(
+            'a TableLM takes a list of one or more {"context": …, "header": […], "rows": [[…], …]}.'
+        )
+    return list(map(given_sheet, tables))
 
 
 def _example_of(sheet: Sheet) -> Example:
