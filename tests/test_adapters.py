@@ -6,7 +6,7 @@ import torch
 
 import xlm
 from tests.records import RECORDS, jsonl
-from tests.support import same_weights, state_of, write
+from tests.support import ROOT, same_weights, state_of, write
 
 QUICK = {
     "device": "cpu",
@@ -209,3 +209,8 @@ def test_tasks_of_a_mixture_have_adapters_of_their_names(models, labelled):
 def test_mistakes_are_explained(base, flags, message):
     with pytest.raises(xlm.OptionError, match=message):
         xlm.train(**flags | ({"init": base} if "init" in flags else {}))
+
+
+def test_a_frozen_base_with_language_embeddings_takes_no_new_language():
+    with pytest.raises(xlm.OptionError, match="as in LANG=FILE, if it is one of: en, de"):
+        adapt(ROOT / "tests/format1/checkpoint.pt", "summary")

@@ -255,3 +255,17 @@ def test_format_1_loads_generates_and_resumes(caplog):
         train=data, valid=data, max_update=1,
     )  # fmt: skip
     assert again.tokenizer.tokens == model.tokenizer.tokens
+
+
+def test_adapters_of_format_1_write_and_encode_as_they_did():
+    model = xlm.load(FORMAT_1 / "checkpoint.pt", device="cpu")
+    summary, table = (str(FORMAT_1 / f"{name}.adapter") for name in ("summary", "table"))
+    records = [{"document": "red dog"}, {"document": "big cat"}]
+    assert model.generate(records, adapter=summary, lang="en") == ["red cat", "red dog"]
+    tables = [
+        {"context": "red dog", "header": ["<mask>"], "rows": rows}
+        for rows in ([["rot"], ["groß"]], [["red"], ["big"]])
+    ]
+    assert model.generate(tables, adapter=table, lang="en") == ["cat", "dog"]
+    (column,) = model.encode_table("red dog", tables[1], adapter=table, lang="en").columns
+    assert column[:3] == pytest.approx([-10.970, 1.704, -2.258], abs=2e-3)

@@ -168,7 +168,7 @@ class Adapters:
         with replacing(path) as file:
             torch.save(self._state(name), file)
         log.info(
-            "Wrote %s (%.1f MB). Use it with its base: --adapter %s",
+            "Wrote %s (%.2f MB). Use it with its base: --adapter %s",
             path,
             path.stat().st_size / 1e6,
             path,

@@ -43,7 +43,8 @@ def inherit(init: Checkpoint, options: TrainOptions) -> tuple[Data, Network, int
     )
     if options.freezes_base and config.segments != init.config.segments:
         raise OptionError(
-            "a new language needs an embedding, which --adapter freezes. Add --train-base."
+            "a new language needs an embedding, which --adapter freezes. Add --train-base, or name "
+            f"the data's language, as in LANG=FILE, if it is one of: {', '.join(known)}."
         )
     with init.unpacking():
         network.kept = _earlier_adapters(init, options.task)
