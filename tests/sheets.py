@@ -21,6 +21,19 @@ def sample(path, count=120, seed=0):
     return jsonl(str(path), sample_tables(count, seed))
 
 
+def events(path, count, seed):
+    """So easy to name that a tiny model's answers do not depend on a CPU's rounding."""
+    rng, tables = random.Random(seed), []
+    values = {"year": ["1960", "1964", "1968"], "tense": ["past", "future"], "price": ["3.50"]}
+    for _ in range(count):
+        header = rng.sample(list(values), rng.randint(1, 3))
+        rows = [[rng.choice(values[name]) for name in header] for _ in range(3)]
+        tables.append(
+            {"context": rng.choice(["", "events - Why?"]), "header": header, "rows": rows}
+        )
+    return jsonl(str(path), tables)
+
+
 def steady_or_varying(count, seed):
     """Any one row looks the same under both names: only comparing rows tells them apart."""
     rng, tables = random.Random(seed), []

@@ -113,6 +113,13 @@ def test_what_is_no_table_is_refused(table, message):
         ('"a"\t"b"\n1\t2\n4\t5\n', ["a", "b"], []),
         ("a,b,c,d\nx,y\nx,y,z\n", ["a", "b", "c", "d"], []),
         ("city\nOslo\nLyon\n", ["city"], []),
+        ("Cities,,\n,,\na,,c\nOslo,7,x\nLyon,5,y\n", ["a", "", "c"], ["Cities"]),
+        ("Cities,,\n,,\na,,c\nOslo,,x\nLyon,z,y\n", ["a", "", "c"], ["Cities"]),
+        ("Cities,,\na,,c\nOslo,7,x\nLyon,5,y\n", ["a", "", "c"], ["Cities"]),
+        ("sep=;\na;;c\nOslo;1,5;x\nLyon;2,5;y\n", ["a", "", "c"], []),
+        ("sep=|\na|b,c\nOslo|1,5\nLyon|2,5\n", ["a", "b,c"], []),
+        ("price\n1,5\n2,25\n", ["price"], []),
+        ("a,b\n1,5\n2,25\n", ["a", "b"], []),
     ],
 )
 def test_the_header_is_found(text, header, titles):
@@ -124,6 +131,12 @@ def test_the_header_is_found(text, header, titles):
 def test_long_files_hide_no_header_and_no_column():
     found = spreadsheet("# made by a machine\n" * 30 + "a,b,\n" + "x,1,\n" * 300 + "x,1,late\n")
     assert found.header == ["a", "b", ""]
+
+
+def test_a_rare_long_row_adds_no_column_and_is_named():
+    found = spreadsheet("a,,c\nx,1,y\nx,2,y\nx,3,y,more\n")
+    with pytest.warns(xlm.XLMWarning, match="not read: 1, the first on line 4 of a.csv"):
+        assert given_sheet(found).rows == [["x", "1", "y"], ["x", "2", "y"]]
 
 
 def test_the_header_s_line_can_be_named():
@@ -183,6 +196,9 @@ def test_columns_are_chosen_by_name_or_number():
         ("ใครอยู่ที่เชียงใหม่", ["เชียงใหม่", "ก"], ["เชียงราย", "ภูเก็ต", "ขอนแก่น"]),
         ("서울에서 누가 삽니까", ["서울", "김"], ["부산", "울산", "서산"]),
         ("काठमाडौं २०२३ मा", ["काठमाडौं", "2023"], ["पोखरा", "काठ", "धरान"]),
+        ("कास्कीको जनसंख्या कति छ?", ["कास्की", "x"], ["ललितपुर", "झापा", "इलाम"]),
+        ("Kuka asuu Oslossa?", ["Oslo", "x"], ["Osaka", "Turku", "Os"]),
+        ("Who lives in Parish?", ["Parish", "x"], ["Paris", "Pari", "Rome"]),
     ],
 )
 def test_the_snapshot_finds_a_planted_row(question, planted, others):
@@ -224,3 +240,4 @@ def test_renaming_leaves_all_else_as_it_was():
     found = spreadsheet(f'\ufeff{before}"two\r\nlines",, -c,"d"\r\n{after}')
     assert found.renamed({1: "a, b"}) == f'{before}"two\r\nlines","a, b", -c,"d"\r\n{after}'
     assert found.is_marked
+    assert spreadsheet("sep=;\na;\nx;1\n").renamed({1: "b"}) == "sep=;\na;b\nx;1\n"

@@ -9,7 +9,7 @@ import torch
 import xlm
 from tests.published import open_folder
 from tests.records import jsonl
-from tests.sheets import CITIES, sample, steady_or_varying
+from tests.sheets import CITIES, events, sample, steady_or_varying
 from tests.support import (
     SPECK,
     metrics_of,
@@ -36,10 +36,11 @@ def tables(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def namer(tmp_path_factory, tables):
-    flags = {"embed_dim": 32, "hidden_dim": 64, "heads": 4, "dropout": 0, "max_update": 250}
+def namer(tmp_path_factory):
+    flags = {"embed_dim": 32, "hidden_dim": 64, "layers": 2, "dropout": 0, "max_update": 200}
     folder = tmp_path_factory.mktemp("namer")
-    return xlm.train(**SMALL | flags, train=tables, savedir=folder, show_samples=1)
+    data = "en=" + events(folder / "events.jsonl", 400, seed=0)
+    return xlm.train(**SMALL | flags, train=data, savedir=folder, show_samples=1)
 
 
 @pytest.fixture(scope="module", params=[(1, "llama"), (3, "llama"), (3, "bert")], ids=str)
@@ -264,7 +265,7 @@ def test_it_mixes_with_plain_text_and_has_a_sample(caplog):
 
 
 def test_a_csv_gets_its_names(namer, cli):
-    rows = "".join(f"{1960 + n};{['past', 'future'][n % 2]};{n}.50\r\n" for n in range(9))
+    rows = "1960;past;3.50\r\n1964;future;3.50\r\n1968;past;3.50\r\n"
     path = write("events.csv", f"\ufeffWhy?\r\n<mask>;;price\r\n{rows}")
     command = ("generate", "--checkpoint", namer.path, "--input", path)
     status, text, notes = cli(*command)
@@ -314,10 +315,25 @@ def test_embed_writes_what_encode_table_gives(namer, cli):
     assert np.array_equal(np.load("b.npy"), namer.encode_table(QUESTION, path).columns)
 
 
+def test_encode_table_says_which_header_it_took_and_can_be_told(namer):
+    path = write("a.csv", "词,,\n水,water,noun\n吃,eat,verb\n".encode("gbk"))
+    with pytest.warns(xlm.XLMWarning, match="line 2 is taken as the header"):
+        assert namer.encode_table("x", path, encoding="gbk").names == ("水", "water", "noun")
+    assert namer.encode_table("x", path, encoding="gbk", header_line=1).names == ("词", "", "")
+
+
+def test_a_script_that_the_vocabulary_lacks_is_warned_of(tables):
+    model = xlm.train(**SMALL, train=tables, tokenizer="word", max_update=1)
+    table = {"header": ["<mask>"], "rows": [["ภูเก็ต"]]}
+    for use in (model.generate, lambda table: model.encode_table("", table)):
+        with pytest.warns(xlm.XLMWarning, match="unknown to the vocabulary"):
+            use(table)
+
+
 def test_evaluate_and_check_read_tables(namer, cli):
-    scores = namer.evaluate(sample("other.jsonl", 50, seed=1), metrics=["name_accuracy"])
+    scores = namer.evaluate(events("other.jsonl", 50, seed=1), metrics=["name_accuracy"])
     assert list(scores) == ["table_column/en/name_accuracy"]
-    assert scores["table_column/en/name_accuracy"] > 0.6
+    assert scores["table_column/en/name_accuracy"] > 0.9
     assert json.loads(cli("check", "other.jsonl", "--json")[1])["check/und/lines"] == 50
     assert json.loads((namer.path.parent / "samples.json").read_text())["samples"][0]["output"]
 
@@ -364,6 +380,9 @@ def test_mistakes_are_explained(namer, models, tables, corpus):
         (lambda: namer.encode_table("a", CITIES, layer=1), "last layer"),
         (lambda: namer.encode_table("a", [CITIES, CITIES]), "1 text.* and 2 tables"),
         (lambda: namer.encode_table("a", "none.csv"), "cannot read none.csv"),
+        (lambda: namer.encode_table("a", jsonl("b.jsonl", [CITIES])), "Pass its tables as dicts"),
+        (lambda: namer.encode_table("a", "none.csv", encoding="no"), "encoding"),
+        (lambda: namer.generate(Path("a.csv")), "xlm generate --input a.csv"),
         (lambda: namer.generate("Once upon a time"), "It can name a table's"),
         (lambda: namer.generate(CITIES, num_samples=2), "ranked, not sampled"),
     ]:

@@ -14,10 +14,10 @@ import torch
 from xlm.adapters import Adapters
 from xlm.checkpoint import Checkpoint
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
+from xlm.config.train import check_encoding
 from xlm.data.records import Record
-from xlm.data.sheet_files import given_sheet
+from xlm.data.sheet_files import given_sheet, sheet_in_file
 from xlm.data.sheets import Sheet
-from xlm.data.spreadsheet import Spreadsheet
 from xlm.embedding import Embedder, Vectors
 from xlm.errors import CheckpointError, DataError, StorageError
 from xlm.evaluation.evaluate import evaluate
@@ -176,7 +176,13 @@ class Model:
         self, text: Sequence[str], table: Table | Sequence[Table], **options: Any
     ) -> list[Encoded]: ...
     def encode_table(
-        self, text: str | Sequence[str], table: Table | Sequence[Table], **options: Any
+        self,
+        text: str | Sequence[str],
+        table: Table | Sequence[Table],
+        *,
+        encoding: str | None = None,
+        header_line: int | None = None,
+        **options: Any,
     ) -> Encoded | list[Encoded]:
         """A vector for each token of `text` and each column of `table`, read together.
 
@@ -186,6 +192,12 @@ class Model:
         settings = EmbedOptions.of(options)
         task = table_task(self._adapters.network(settings.adapter).by_name)
         given = table if isinstance(table, list | tuple) else [table]
+        check_encoding(encoding)
+
+        def sheet_of(table: object) -> Sheet:
+            if isinstance(table, str | os.PathLike):
+                return sheet_in_file(Path(table).expanduser(), encoding, header_line)
+            return given_sheet(table)
 
         def run(texts: list[str]) -> list[Encoded]:
             if len(given) not in (1, len(texts)):
@@ -193,7 +205,7 @@ class Model:
                     f"there are {len(texts)} text(s) and {len(given)} tables. Give one table, as "
                     '{"header": […], "rows": [[…], …]}, or one for each text.'
                 )
-            pairs = zip(texts, itertools.cycle(map(_as_sheet, given)))
+            pairs = zip(texts, itertools.cycle(map(sheet_of, given)))
             return encode_tables(task, (sheet.about(text) for text, sheet in pairs), settings)
 
         return _one_or_many(text, run)
@@ -226,16 +238,12 @@ class Model:
         return path
 
 
-def _as_sheet(table: object) -> Sheet:
-    if isinstance(table, str | os.PathLike):
-        return given_sheet(Spreadsheet(Path(table).expanduser(), None))
-    return given_sheet(table)
-
-
 def _as_text(given: Any) -> str | list[str]:
     def text(each: Any) -> Any:
         return json.dumps(dict(each), default=str) if isinstance(each, Mapping) else each
 
+    if isinstance(given, os.PathLike):
+        raise DataError(f"a prompt is a text or a dict. For a file: xlm generate --input {given}")
     return cast(str, text(given)) if isinstance(given, str | Mapping) else list(map(text, given))
 
 

@@ -54,7 +54,7 @@ def run(flags: dict[str, Any]) -> int:
     check_encoding(flags["encoding"])
     refuse_replacing_inputs(flags)
     if not flags["output"].endswith((".npy", ".npz")):
-        raise OptionError(f"--output {flags['output']} must end in .npy, NumPy's format.")
+        raise OptionError(f"--output {flags['output']} must end in .npy, or for tables in .npz.")
     network, _ = open_network(flags)
     from xlm.cli.tables import write_vectors
     from xlm.data.cache import is_pipe

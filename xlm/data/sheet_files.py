@@ -95,10 +95,13 @@ def _spreadsheet_parts(
 
 def given_sheet(table: object) -> Sheet:
     """A caller's: a dict, a line of JSON, or a `Spreadsheet`."""
+    where = ""
     if isinstance(table, Spreadsheet):
-        rows = [cells for _, cells in table.rows()]
-        fitting = [cells for cells in rows if not spills(cells, table.header)]
-        sheet, spilling = Sheet.of(table.context, table.header, fitting), len(rows) - len(fitting)
+        rows = list(table.rows())
+        lines = [number for number, cells in rows if spills(cells, table.header)]
+        fitting = (cells for _, cells in rows if not spills(cells, table.header))
+        sheet, spilling = Sheet.of(table.context, table.header, fitting), len(lines)
+        where = f", the first on line {lines[0]} of {table.path.name}" if lines else ""
     else:
         try:
             sheet, spilling = _parse(table) if isinstance(table, str) else sheet_of(table)
@@ -106,5 +109,15 @@ def given_sheet(table: object) -> Sheet:
             example = '{"header": ["City", "People"], "rows": [["Oslo", "717,710"]]}'
             raise DataError(f"{fault}. Write it as {example}") from None
     if spilling:
-        warnings.warn(f"{SPILLING} are not read: {spilling:,}", XLMWarning, stacklevel=1)
+        warnings.warn(f"{SPILLING} are not read: {spilling:,}{where}", XLMWarning, stacklevel=1)
     return sheet
+
+
+def sheet_in_file(path: Path, encoding: str | None, header_line: int | None) -> Sheet:
+    """For a caller in Python, who sees warnings but no log."""
+    if is_json(path, encoding):
+        raise DataError(f"{path} is JSON, not CSV or TSV. Pass its tables as dicts.")
+    spreadsheet = Spreadsheet(path, encoding, header_line)
+    for note in spreadsheet.notes if header_line is None else ():
+        warnings.warn(f"{path}: {note}; header_line picks another", XLMWarning, stacklevel=1)
+    return given_sheet(spreadsheet)

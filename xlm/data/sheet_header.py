@@ -26,12 +26,20 @@ def find_header(rows: Sequence[list[str]]) -> int:
         elif len(cells) < max(2, width - 1) or len(cells[0].split()) > _LONGEST_NAME:
             is_header = False
         elif is_data is None:
-            is_header = any(cells[1:]) or (any(following[1:]) and not all(following[:filled]))
+            is_gappy = any(following[1:]) and _has_usual_gaps(following[:filled], rows[index + 2 :])
+            is_header = any(cells[1:]) or (any(cells) and is_gappy)
         else:
             is_header = is_data
         if is_header:
             return index
     return next(index for index, cells in enumerate(rows) if any(cells))
+
+
+def _has_usual_gaps(cells: list[str], below: Sequence[list[str]]) -> bool:
+    """A gap above a column that is otherwise full is rather a missing name."""
+    gaps = [place for place, cell in enumerate(cells) if not cell]
+    is_full = (all(any(row[place : place + 1]) for row in below) for place in gaps)
+    return bool(gaps) and (len(below) < 2 or not all(is_full))
 
 
 def looks_like_data(cells: list[str], below: Sequence[list[str]]) -> bool | None:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from xlm.data.sheets import Sheet
 
 _LONGEST_GRAM = 3
+_SHORTEST_STEM = 4  # characters
 # Scripts without spaces between words, and Korean, whose particles stick to theirs.
 _BY_CHARACTER = (
     "CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "YI",
@@ -50,18 +51,21 @@ def snapshot(sheet: Sheet, height: int) -> list[list[str]]:
     """The rows that share most n-grams with the context; for a height of 1, each column's cell.
 
     A cell counts by the share of its n-grams that match, or a long one would win by "of the".
+    A word that the context has only with an ending, as Oslo in "Oslossa", counts half.
     Ties go to more n-grams, to fuller rows, and then by a hash, so the rows' order never matters.
     """
     known, wanted = set(asked := _units(sheet.context)), _grams(asked)
+    words = (word for word in known if not word.isdecimal())
+    stems = {word[:n] for word in words for n in range(_SHORTEST_STEM, len(word))} - known
 
     @functools.lru_cache(maxsize=1 << 16)
-    def overlap(cell: str) -> tuple[float, int]:
-        if known.isdisjoint(units := _units(cell)):
-            return 0.0, 0
-        shared = len(wanted & (grams := _grams(units)))
+    def overlap(cell: str) -> tuple[float, float]:
+        if known.isdisjoint(units := _units(cell)) and stems.isdisjoint(units):
+            return 0.0, 0.0
+        shared = len(wanted & (grams := _grams(units))) + len(stems.intersection(units)) / 2
         return shared / len(grams), shared
 
-    def merit_of(row: Sequence[str]) -> tuple[float, int, int]:
+    def merit_of(row: Sequence[str]) -> tuple[float, float, int]:
         shares, counts = zip(*map(overlap, dict.fromkeys(row)), strict=True)
         return sum(shares), sum(counts), sum(map(bool, row))
 

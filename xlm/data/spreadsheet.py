@@ -13,9 +13,11 @@ from xlm.data.files import open_bytes, unpacked_name
 from xlm.data.language_names import suffix_language
 from xlm.data.lines import read_lines
 from xlm.data.sheet_header import filled_width, find_header, looks_like_data
+from xlm.data.sheets import is_number
 from xlm.errors import DataError
 
 _SAMPLE = 200
+_DECLARATION = re.compile(r"sep=([,;\t|]) *")  # a first line that tells Excel the delimiter
 # Another program may split the line at another delimiter, so a cell can start after any.
 _FORMULA = re.compile(r"""(^|[,;\t|])(?=[\s"]*[-=+@＝＋－＠])""")
 
@@ -32,9 +34,13 @@ def _dialect_of(path: Path, encoding: str | None) -> Dialect:
     is_csv = unpacked_name(path).suffix.lower() == ".csv"
     found = detect_dialect(lambda: read_lines(path, encoding), is_csv)
     lines = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), _SAMPLE))
-    delimiter = found.delimiter
+    delimiter, (first, *others) = found.delimiter, lines or [""]
     if is_csv and not any(delimiter in line for line in lines):
         delimiter = max(",;", key=lambda mark: sum(mark in line for line in lines))
+    if declared := _DECLARATION.fullmatch(first):
+        delimiter = declared[1]
+    elif delimiter == "," and "," not in first and all(is_number(n.strip()) for n in others):
+        delimiter = ";"  # one column, with decimal commas
     all_quoted = re.compile(f"{QUOTED_CELL}(?:{re.escape(delimiter)}{QUOTED_CELL})+")
     quoted = is_csv or found.quoted or any(map(all_quoted.fullmatch, lines))
     return Dialect(delimiter, quoted and len(delimiter) == 1)
@@ -47,6 +53,8 @@ class Spreadsheet:
         # Delimiters alone are a row, since they may be a header without names.
         found = (row for row in found if row[1][1:] or row[1][0].strip() or row[0] == header_line)
         sample = list(itertools.islice(found, _SAMPLE + (header_line or 0)))
+        if sample and _DECLARATION.fullmatch(self._dialect.delimiter.join(sample[0][1])):
+            del sample[0]
         lines, rows = [n for n, _ in sample], [[c.strip() for c in cells] for _, cells in sample]
         if not any(map(any, rows)):
             raise DataError(f"{path} is empty.")
@@ -58,7 +66,7 @@ class Spreadsheet:
         self._line, header = lines[start], rows[start]
 
         widths = Counter(map(filled_width, below))
-        usual = max(width for width, n in widths.items() if 2 * n >= max(widths.values()))
+        usual = max(width for width, n in widths.items() if 2 * n > max(widths.values()))
         # R leaves its row numbers unnamed.
         counts_rows = all(row[0] == str(n) for n, row in enumerate(below, start=1))
         self._unwritten = [""] * (len(header) == usual - 1 and counts_rows)

@@ -94,7 +94,7 @@ class TableLM(MaskingTask):
         options, room = self.options, self._room
         rows = f"{options.table_rows} rows with {options.table_layers} block(s) across them"
         return (
-            f"{rows if self.across_rows else 'one synthetic row'}; names and values of up to "
+            f"{rows if self.across_rows else 'one row of drawn cells'}; names and values of up to "
             f"{room.cell} tokens; {room.hidden_name} mask(s) hide {HIDDEN_SHARE:.0%} of the names"
         )
 

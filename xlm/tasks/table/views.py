@@ -1,6 +1,7 @@
 """What the model sees of a caller's table: a few of its rows, and the columns that fit."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,8 +13,11 @@ from xlm.data.sheet_batches import AROUND_CELL, NO_COLUMN, Room, stack
 from xlm.data.sheet_cache import SheetIds, draw_rows
 from xlm.data.sheets import Sheet
 from xlm.data.snapshot import snapshot
+from xlm.errors import XLMWarning
 from xlm.tasks.base import Task
 from xlm.tasks.table.rows import TableBatch, lay_out_rows
+
+_MOST_UNKNOWN = 0.2  # of a table's tokens; a few are usual
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,9 @@ def batches_of(
     groups: dict[str, list[int]] = {}
     for place, view in enumerate(views):
         words = [*view.ids.context, *(i for cell in view.ids.rows[0] for i in cell)]
+        if words.count(task.tokenizer.unk_id) > _MOST_UNKNOWN * len(words):
+            message = f"over {_MOST_UNKNOWN:.0%} of a table's tokens are unknown to the vocabulary"
+            warnings.warn(f"{message}, so the model cannot read it well", XLMWarning, stacklevel=1)
         groups.setdefault(task.input_language(words, options), []).append(place)
     for language, places in groups.items():
         for start in range(0, len(places), options.batch_size):
