@@ -11,7 +11,7 @@ import json
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,15 @@ from xlm.data.snapshot import snapshot
 _BASE = "google-bert/bert-base-uncased"
 _FLAGS = {"task": "table", "init": _BASE, "batch_tokens": 768, "attention_dropout": 0}
 _FILES = [f"wikitablequestions/tables.{split}.jsonl" for split in ("train", "valid")]
+# How untouched BERT is shown a column, and what stands between two. The first is the task's own.
+_WORDINGS = {
+    "{name} | {type} | {value}": " [SEP] ",
+    "{name} : {value}": " ; ",
+    "{name} : {value} .": " ",
+    "the {name} is {value} .": " ",
+    "{name} = {value}": " | ",
+}
+_TRIALS = 300  # training tables that choose among them
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Question:
     sheet: Sheet  # with the name hidden
     place: int
     name: str
+    is_new: bool  # Wikipedia repeats headers, and no training table has this one
 
 
 def _plain(name: str) -> str:
@@ -45,14 +55,16 @@ def _read(path: Path) -> list[Sheet]:
     return [given_sheet(json.loads(line)) for line in path.read_bytes().splitlines()]
 
 
-def _questions(sheets: Sequence[Sheet], each: int) -> list[Question]:
+def _questions(sheets: Sequence[Sheet], each: int, train: Sequence[Sheet] = ()) -> list[Question]:
     rng, questions = random.Random(0), []
+    known = {tuple(map(_plain, sheet.header)) for sheet in train}
     for sheet in sheets:
         named = [place for place, name in enumerate(sheet.header) if name]
+        is_new = tuple(map(_plain, sheet.header)) not in known
         for place in rng.sample(named, min(each, len(named))):
             header = [*sheet.header[:place], "<mask>", *sheet.header[place + 1 :]]
             hidden = Sheet(sheet.context, header, sheet.rows)
-            questions.append(Question(hidden, place, sheet.header[place]))
+            questions.append(Question(hidden, place, sheet.header[place], is_new))
     return questions
 
 
@@ -62,7 +74,7 @@ def _shuffled(question: Question, rng: random.Random) -> Question:
     order = rng.sample(range(len(sheet.header)), len(sheet.header))
     giver = dict(zip(order, order[1:] + order[:1], strict=True))
     rows = sheet.columns([giver[place] for place in range(len(order))]).rows
-    return Question(Sheet(sheet.context, sheet.header, rows), question.place, question.name)
+    return replace(question, sheet=Sheet(sheet.context, sheet.header, rows))
 
 
 def _first_new(names: Sequence[str], question: Question) -> str:
@@ -81,44 +93,73 @@ def _trained(model: xlm.Model, questions: Sequence[Question]) -> list[str]:
     return names
 
 
-def _as_text(question: Question, masks: int) -> tuple[str, str]:
+def _as_text(question: Question, wording: str, masks: int) -> tuple[str, str]:
     """The trained model's context and row, with the true type and up to 15 columns."""
     sheet, near = question.sheet, slice(max(0, question.place - 7), question.place + 8)
     columns = zip(sheet.header, sheet.numeric, snapshot(sheet, 1)[0], strict=True)
     cells = [
-        f"{name.replace('<mask>', '[MASK]' * masks)} | {'number' if numeric else 'text'} | "
-        + " ".join(value.split()[:12])
+        wording.format(
+            name=name.replace("<mask>", "[MASK]" * masks),
+            type="number" if numeric else "text",
+            value=" ".join(value.split()[:12]),
+        )
         for name, numeric, value in columns
     ]
-    return sheet.context, " [SEP] ".join(cells[near])
+    return sheet.context, _WORDINGS[wording].join(cells[near])
 
 
-@torch.inference_mode()
-def _untouched(questions: Sequence[Question]) -> tuple[list[str], list[str]]:
-    """By transformers: with one mask, and with as many as the name has tokens."""
-    from transformers import AutoModelForMaskedLM, AutoTokenizer
+class _Untouched:
+    """BERT as transformers runs it."""
 
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(_BASE),
-        AutoModelForMaskedLM.from_pretrained(_BASE),
-    )
+    def __init__(self) -> None:
+        from transformers import AutoModelForMaskedLM, AutoTokenizer, logging
 
-    def guess(question: Question, masks: int) -> str:
-        inputs = tokenizer(*_as_text(question, masks), truncation=True, return_tensors="pt")
-        states = model.bert(**inputs).last_hidden_state[inputs.input_ids == tokenizer.mask_token_id]
-        ranked = model.cls(states).topk(50).indices.T
-        return _first_new(tokenizer.batch_decode(ranked), question)
+        logging.set_verbosity_error()  # it lists the weights that no masked LM uses
+        logging.disable_progress_bar()
+        self.tokenizer = AutoTokenizer.from_pretrained(_BASE)
+        self.model = AutoModelForMaskedLM.from_pretrained(_BASE)
 
-    one = [guess(question, 1) for question in questions]
-    lengths = [len(tokenizer.tokenize(question.name)) for question in questions]
-    told = zip(questions, lengths, one, strict=True)
-    return one, [guess(question, n) if n > 1 else name for question, n, name in told]
+    @torch.inference_mode()
+    def _name(self, question: Question, wording: str, masks: int) -> str:
+        texts = _as_text(question, wording, masks)
+        inputs = self.tokenizer(*texts, truncation=True, return_tensors="pt")
+        is_mask = inputs.input_ids == self.tokenizer.mask_token_id
+        logits = self.model.cls(self.model.bert(**inputs).last_hidden_state[is_mask])
+        return _first_new(self.tokenizer.batch_decode(logits.topk(50).indices.T), question)
+
+    def names(self, questions: Sequence[Question], wording: str, told: bool = False) -> list[str]:
+        """With one mask, or if `told` with as many as the name has tokens."""
+        lengths = (len(self.tokenizer.tokenize(q.name)) if told else 1 for q in questions)
+        return [self._name(q, wording, n) for q, n in zip(questions, lengths, strict=True)]
+
+
+def _hits(names: Sequence[str], questions: Sequence[Question]) -> list[bool]:
+    return [_plain(name) == _plain(q.name) for name, q in zip(names, questions, strict=True)]
+
+
+def _with_error(hits: Sequence[bool]) -> str:
+    share = sum(hits) / len(hits)
+    return f"{share:.1%} ± {(share * (1 - share) / len(hits)) ** 0.5:.1%}"
 
 
 def _report(title: str, names: Sequence[str], questions: Sequence[Question]) -> None:
-    hits = [_plain(name) == _plain(q.name) for name, q in zip(names, questions, strict=True)]
-    share = sum(hits) / len(hits)
-    row(title, f"{share:.1%} ± {(share * (1 - share) / len(hits)) ** 0.5:.1%}")
+    hits = _hits(names, questions)
+    new = [hit for hit, question in zip(hits, questions, strict=True) if question.is_new]
+    row(title, _with_error(hits), _with_error(new))
+
+
+def _baselines(train: Sequence[Sheet], questions: Sequence[Question]) -> None:
+    counts = Counter(_plain(name) for sheet in train for name in sheet.header if name)
+    commonest = [name for name, _ in counts.most_common(100)]
+    _report("the commonest name", [_first_new(commonest, q) for q in questions], questions)
+
+    bert, trials = _Untouched(), _questions(random.Random(0).sample(train, _TRIALS), 1)
+    best = max(_WORDINGS, key=lambda each: sum(_hits(bert.names(trials, each), trials)))
+    shown = best.replace("|", r"\|")
+    own = next(iter(_WORDINGS))
+    _report("untouched, in the task's wording", bert.names(questions, own), questions)
+    _report(f"untouched, in its best wording, `{shown}`", bert.names(questions, best), questions)
+    _report("the same, told the name's length", bert.names(questions, best, told=True), questions)
 
 
 def main() -> None:
@@ -129,16 +170,14 @@ def main() -> None:
     options = parser.parse_args()
     require_data(parser, options.data, _FILES)
     train, valid = (options.data / name for name in _FILES)
-    questions = _questions(_read(valid), options.columns)
+    sheets = _read(train)
+    questions = _questions(_read(valid), options.columns, sheets)
     print(describe_machine("transformers"))
-    table(f"{len(questions)} hidden columns of the validation tables", "", "Named exactly")
+    new = sum(question.is_new for question in questions)
+    heads = f"All {len(questions)}", f"The {new} with new headers"
+    table("Hidden columns of the validation tables that are named exactly", "", *heads)
     if "baselines" in options.only:
-        counts = Counter(_plain(name) for sheet in _read(train) for name in sheet.header if name)
-        commonest = [name for name, _ in counts.most_common(100)]
-        _report("the commonest name", [_first_new(commonest, q) for q in questions], questions)
-        one, told = _untouched(questions)
-        _report("untouched, with one mask", one, questions)
-        _report("untouched, told the name's length", told, questions)
+        _baselines(sheets, questions)
     if "trained" in options.only:
         options.runs.mkdir(parents=True, exist_ok=True)
         lab = Lab(options.data, options.runs.absolute())
