@@ -118,6 +118,7 @@ def test_what_is_no_table_is_refused(table, message):
         ("Cities,,\na,,c\nOslo,7,x\nLyon,5,y\n", ["a", "", "c"], ["Cities"]),
         ("sep=;\na;;c\nOslo;1,5;x\nLyon;2,5;y\n", ["a", "", "c"], []),
         ("sep=|\na|b,c\nOslo|1,5\nLyon|2,5\n", ["a", "b,c"], []),
+        ("```csv\na,b,c\nOslo,x,1\nLyon,y,2\n```\n", ["a", "b", "c"], []),
         ("price\n1,5\n2,25\n", ["price"], []),
         ("a,b\n1,5\n2,25\n", ["a", "b"], []),
     ],

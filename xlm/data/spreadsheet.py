@@ -18,6 +18,7 @@ from xlm.errors import DataError
 
 _SAMPLE = 200
 _DECLARATION = re.compile(r"sep=([,;\t|]) *")  # a first line that tells Excel the delimiter
+_FENCE = re.compile(r"```\w*")  # around a table that was copied from Markdown
 # Another program may split the line at another delimiter, so a cell can start after any.
 _FORMULA = re.compile(r"""(^|[,;\t|])(?=[\s"]*[-=+@＝＋－＠])""")
 
@@ -76,7 +77,7 @@ class Spreadsheet:
         self.header = [*header, *[""] * used][:used]
 
         above = [" ".join(filter(None, cells)) for cells in rows[:start]]
-        self.titles = list(filter(None, above))
+        self.titles = [title for title in above if title and not _FENCE.fullmatch(title)]
         self.context = " - ".join([file_context(path), *self.titles])
         is_doubtful = above or looks_like_data(header, below)
         shown = " | ".join(self.header)[:80]
@@ -84,7 +85,8 @@ class Spreadsheet:
 
     def rows(self) -> Iterator[Row]:
         rows = self._dialect.rows(read_lines(self.path, self._encoding))
-        return (row for row in rows if row[0] > self._line)
+        below = (row for row in rows if row[0] > self._line)
+        return (row for row in below if row[1] != ["```"])
 
     @property
     def is_marked(self) -> bool:
