@@ -16,13 +16,19 @@ EXACT = SPECK | {"dropout": 0, "layers": 2, "max_update": 8}
 SABOTAGED = "tests.launching:Sabotaged"
 
 
+def assert_same_but_for_rounding(ours, theirs, run):
+    """The optimiser magnifies the rounding of a gradient near zero, but few weights have one."""
+    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=1e-3, msg=lambda t: f"{run}: {t}")
+    assert torch.cat([(ours[n] - theirs[n]).flatten() for n in ours]).abs().mean() < 1e-5, run
+
+
 def assert_alike(first, second):
     ours, theirs = state_of(first), state_of(second)
     assert ours.keys() == theirs.keys()
-    for key in ("weights", "optimizer"):
-        torch.testing.assert_close(
-            ours[key], theirs[key], atol=2e-4, rtol=1e-3, msg=lambda text: f"{first}: {text}"
-        )
+    assert_same_but_for_rounding(ours["weights"], theirs["weights"], first)
+    torch.testing.assert_close(
+        ours["optimizer"], theirs["optimizer"], atol=2e-4, rtol=1e-3, msg=lambda t: f"{first}: {t}"
+    )
     for row, expected in zip(metrics_of(first), metrics_of(second), strict=True):
         assert row == pytest.approx(expected, rel=1e-4, abs=1e-5), first
 
@@ -99,7 +105,7 @@ def command(corpus):
 
 def assert_as_one_process():
     ours, theirs = state_of("checkpoints"), state_of("one")
-    torch.testing.assert_close(ours["weights"], theirs["weights"], atol=2e-4, rtol=1e-3)
+    assert_same_but_for_rounding(ours["weights"], theirs["weights"], "checkpoints")
     assert [row["update"] for row in metrics_of("checkpoints")] == [
         row["update"] for row in metrics_of("one")
     ]
