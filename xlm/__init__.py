@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from xlm.tasks.masked import MaskedLM
     from xlm.tasks.prompted import PromptedLM
     from xlm.tasks.table import TableLM
-    from xlm.tasks.table.using import EncodedTable
+    from xlm.tasks.table.encoding import EncodedTable
     from xlm.tasks.translation import TranslationLM
     from xlm.text.tokenizer import Tokenizer
     from xlm.training.stages import train
@@ -83,7 +83,7 @@ _LAZY = {
         "get_model",
     ),
     "tasks.batch": ("Batch",),
-    "tasks.table.using": ("EncodedTable",),
+    "tasks.table.encoding": ("EncodedTable",),
     "text.tokenizer": ("Tokenizer",),
     "training.stages": ("train",),
     "training.trainer": ("Trainer",),

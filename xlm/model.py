@@ -28,14 +28,14 @@ from xlm.opening import open_checkpoint
 from xlm.responder import Responder
 from xlm.tasks.classify import LABEL
 from xlm.tasks.table import table_task
-from xlm.tasks.table.using import EncodedTable, encode_tables
+from xlm.tasks.table.encoding import EncodedTable, encode_tables
 from xlm.tasks.translation import TRANSLATE
 from xlm.text.tokenizer import MASK, checked
 
 T = TypeVar("T")
 Data = str | os.PathLike[str]
 Table = Mapping[str, Any] | Data
-Encoded = EncodedTable[Vectors]
+_Encoded = EncodedTable[Vectors]
 
 
 @dataclass(frozen=True)
@@ -170,11 +170,11 @@ class Model:
         return vectors[0] if isinstance(text, str) else vectors
 
     @overload
-    def encode_table(self, text: str, table: Table, **options: Any) -> Encoded: ...
+    def encode_table(self, text: str, table: Table, **options: Any) -> _Encoded: ...
     @overload
     def encode_table(
         self, text: Sequence[str], table: Table | Sequence[Table], **options: Any
-    ) -> list[Encoded]: ...
+    ) -> list[_Encoded]: ...
     def encode_table(
         self,
         text: str | Sequence[str],
@@ -183,7 +183,7 @@ class Model:
         encoding: str | None = None,
         header_line: int | None = None,
         **options: Any,
-    ) -> Encoded | list[Encoded]:
+    ) -> _Encoded | list[_Encoded]:
         """A vector for each token of `text` and each column of `table`, read together.
 
         A table is {"header": […], "rows": [[…], …]}, or the path of a CSV or TSV file. Several
@@ -194,18 +194,18 @@ class Model:
         given = table if isinstance(table, list | tuple) else [table]
         check_encoding(encoding)
 
-        def sheet_of(table: object) -> Sheet:
+        def as_sheet(table: object) -> Sheet:
             if isinstance(table, str | os.PathLike):
                 return sheet_in_file(Path(table).expanduser(), encoding, header_line)
             return given_sheet(table)
 
-        def run(texts: list[str]) -> list[Encoded]:
+        def run(texts: list[str]) -> list[_Encoded]:
             if len(given) not in (1, len(texts)):
                 raise DataError(
                     f"there are {len(texts)} text(s) and {len(given)} tables. Give one table, as "
                     '{"header": […], "rows": [[…], …]}, or one for each text.'
                 )
-            pairs = zip(texts, itertools.cycle(map(sheet_of, given)))
+            pairs = zip(texts, itertools.cycle(map(as_sheet, given)))
             return encode_tables(task, (sheet.about(text) for text, sheet in pairs), settings)
 
         return _one_or_many(text, run)

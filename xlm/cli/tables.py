@@ -23,7 +23,8 @@ from xlm.errors import DataError, OptionError
 from xlm.tasks.batch import Output
 from xlm.tasks.network import Network
 from xlm.tasks.table import TableLM, table_task
-from xlm.tasks.table.using import encode_tables, name_columns
+from xlm.tasks.table.encoding import encode_tables
+from xlm.tasks.table.naming import name_columns
 from xlm.text.tokenizer import MASK
 
 log = logging.getLogger(__name__)

@@ -36,7 +36,7 @@ def find_header(rows: Sequence[list[str]]) -> int:
 
 
 def _has_usual_gaps(cells: list[str], below: Sequence[list[str]]) -> bool:
-    """A gap above a column that is otherwise full is rather a missing name."""
+    """Whether it has gaps as a row of data would. One above a full column is a missing name."""
     gaps = [place for place, cell in enumerate(cells) if not cell]
     is_full = (all(any(row[place : place + 1]) for row in below) for place in gaps)
     return bool(gaps) and (len(below) < 2 or not all(is_full))

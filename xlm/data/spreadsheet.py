@@ -50,12 +50,10 @@ def _dialect_of(path: Path, encoding: str | None) -> Dialect:
 class Spreadsheet:
     def __init__(self, path: Path, encoding: str | None, header_line: int | None = None) -> None:
         self.path, self._encoding, self._dialect = path, encoding, _dialect_of(path, encoding)
-        found = self._dialect.all_rows(read_lines(path, encoding))
+        found = self._dialect.all_rows(self._lines())
         # Delimiters alone are a row, since they may be a header without names.
         found = (row for row in found if row[1][1:] or row[1][0].strip() or row[0] == header_line)
         sample = list(itertools.islice(found, _SAMPLE + (header_line or 0)))
-        if sample and _DECLARATION.fullmatch(self._dialect.delimiter.join(sample[0][1])):
-            del sample[0]
         lines, rows = [n for n, _ in sample], [[c.strip() for c in cells] for _, cells in sample]
         if not any(map(any, rows)):
             raise DataError(f"{path} is empty.")
@@ -77,16 +75,19 @@ class Spreadsheet:
         self.header = [*header, *[""] * used][:used]
 
         above = [" ".join(filter(None, cells)) for cells in rows[:start]]
-        self.titles = [title for title in above if title and not _FENCE.fullmatch(title)]
+        self.titles = list(filter(None, above))
         self.context = " - ".join([file_context(path), *self.titles])
         is_doubtful = above or looks_like_data(header, below)
         shown = " | ".join(self.header)[:80]
         self.notes = [f"line {self._line} is taken as the header: {shown!r}"] * bool(is_doubtful)
 
+    def _lines(self) -> Iterator[str]:
+        """Those that are not the table's become blank, so that the others keep their numbers."""
+        for line in read_lines(self.path, self._encoding):
+            yield "" if _DECLARATION.fullmatch(line) or _FENCE.fullmatch(line) else line
+
     def rows(self) -> Iterator[Row]:
-        rows = self._dialect.rows(read_lines(self.path, self._encoding))
-        below = (row for row in rows if row[0] > self._line)
-        return (row for row in below if row[1] != ["```"])
+        return (row for row in self._dialect.rows(self._lines()) if row[0] > self._line)
 
     @property
     def is_marked(self) -> bool:

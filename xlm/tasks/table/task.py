@@ -23,9 +23,10 @@ from xlm.nn.loss import Loss
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.masked import MaskingTask
+from xlm.tasks.table.encoding import EncodedTable, read_tables
+from xlm.tasks.table.naming import name_columns
 from xlm.tasks.table.pooling import Pooled
 from xlm.tasks.table.rows import BAR, ROW, TYPES, TableBatch, controls_in_row, lay_out_rows, room_in
-from xlm.tasks.table.using import EncodedTable, name_columns, read_tables
 from xlm.tasks.table.views import View
 from xlm.text.tokenizer import MASK
 
