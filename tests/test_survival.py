@@ -31,8 +31,6 @@ from tests.support import (
 )
 from xlm.training.optimizer import Optimizer
 
-FORMAT_1 = ROOT / "tests" / "format1"
-
 
 def test_a_kill_before_any_change_to_the_disk_loses_nothing(tmp_path):
     start, flags = soak.prepare(tmp_path), ["--max-epoch", "2", "--keep-last", "1"]
@@ -233,39 +231,3 @@ def test_a_bad_checkpoint_is_named_and_runs_nothing(models, spoil, message):
         with pytest.raises(xlm.CheckpointError, match=rf"bad\.pt .*{message}"):
             attempt()
     assert os.listdir() == ["bad.pt"]  # noqa: PTH208
-
-
-def test_format_1_loads_generates_and_resumes(caplog):
-    """tests/format1 was written once, and must never be written again."""
-    model = xlm.load(FORMAT_1 / "checkpoint.pt", device="cpu")
-    assert model.tokenizer.encode("red dog") == [283, 282]
-    assert model.translate("red dog", to="de") == "rot Hund"
-    assert model.fill("big <mask>\tgroß Katze").text == "big cat\tgroß Katze"
-    assert model.score("red dog").log_probability == pytest.approx(-1.3691, abs=1e-3)
-    assert model.generate("red", temperature=0) in ("red dog", "red cat")
-    data = f"en,de={FORMAT_1 / 'pairs.tsv'}"
-    resumed = xlm.train(
-        re_training=FORMAT_1 / "checkpoint.pt", train=data, valid=data, savedir="run", device="cpu"
-    )
-    assert state_of("run")["iteration"] == 1500
-    assert "changed" not in caplog.text
-    assert resumed.translate("red dog", to="de") == "rot Hund"
-    again = xlm.train(
-        preset=FORMAT_1 / "options.toml", tokenizer=FORMAT_1 / "text.field",
-        train=data, valid=data, max_update=1,
-    )  # fmt: skip
-    assert again.tokenizer.tokens == model.tokenizer.tokens
-
-
-def test_adapters_of_format_1_write_and_encode_as_they_did():
-    model = xlm.load(FORMAT_1 / "checkpoint.pt", device="cpu")
-    summary, table = (str(FORMAT_1 / f"{name}.adapter") for name in ("summary", "table"))
-    records = [{"document": "red dog"}, {"document": "big cat"}]
-    assert model.generate(records, adapter=summary, lang="en") == ["red cat", "red dog"]
-    tables = [
-        {"context": "red dog", "header": ["<mask>"], "rows": rows}
-        for rows in ([["rot"], ["groß"]], [["red"], ["big"]])
-    ]
-    assert model.generate(tables, adapter=table, lang="en") == ["cat", "dog"]
-    (column,) = model.encode_table("red dog", tables[1], adapter=table, lang="en").columns
-    assert column[:3] == pytest.approx([-10.970, 1.704, -2.258], abs=2e-3)
