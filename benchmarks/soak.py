@@ -23,10 +23,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch._dynamo  # optimisers import it on first use
+import torch._dynamo  # these are imported on first use, which each fork would repeat
 import torchtext.data  # noqa: F401
 
-import xlm.training.stages  # noqa: F401
+import xlm.check.inspection
+import xlm.cli.train
+import xlm.tasks.translation
+import xlm.training.trainer  # noqa: F401
 from xlm.cli import main
 from xlm.sample import sample_pairs
 

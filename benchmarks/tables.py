@@ -20,9 +20,8 @@ import torch
 import xlm
 from benchmarks.command import describe_machine, parser_for, require_data, row, table
 from benchmarks.lab import Lab, effort
-from xlm.data.sheet_files import given_sheet
-from xlm.data.sheets import Sheet
-from xlm.data.snapshot import snapshot
+from xlm.tables.data import given_table
+from xlm.tables.table import Table, snapshot
 
 _BASE = "google-bert/bert-base-uncased"
 _FLAGS = {"task": "table", "init": _BASE, "batch_tokens": 768, "attention_dropout": 0}
@@ -40,7 +39,7 @@ _TRIALS = 300  # training tables that choose among them
 
 @dataclass(frozen=True)
 class Question:
-    sheet: Sheet  # with the name hidden
+    sheet: Table  # with the name hidden
     place: int
     name: str
     is_new: bool  # Wikipedia repeats headers, and no training table has this one
@@ -51,11 +50,11 @@ def _plain(name: str) -> str:
     return "".join(name.casefold().split())
 
 
-def _read(path: Path) -> list[Sheet]:
-    return [given_sheet(json.loads(line)) for line in path.read_bytes().splitlines()]
+def _read(path: Path) -> list[Table]:
+    return [given_table(json.loads(line)) for line in path.read_bytes().splitlines()]
 
 
-def _questions(sheets: Sequence[Sheet], each: int, train: Sequence[Sheet] = ()) -> list[Question]:
+def _questions(sheets: Sequence[Table], each: int, train: Sequence[Table] = ()) -> list[Question]:
     rng, questions = random.Random(0), []
     known = {tuple(map(_plain, sheet.header)) for sheet in train}
     for sheet in sheets:
@@ -63,7 +62,7 @@ def _questions(sheets: Sequence[Sheet], each: int, train: Sequence[Sheet] = ()) 
         is_new = tuple(map(_plain, sheet.header)) not in known
         for place in rng.sample(named, min(each, len(named))):
             header = [*sheet.header[:place], "<mask>", *sheet.header[place + 1 :]]
-            hidden = Sheet(sheet.context, header, sheet.rows)
+            hidden = Table(sheet.context, header, sheet.rows)
             questions.append(Question(hidden, place, sheet.header[place], is_new))
     return questions
 
@@ -74,7 +73,7 @@ def _shuffled(question: Question, rng: random.Random) -> Question:
     order = rng.sample(range(len(sheet.header)), len(sheet.header))
     giver = dict(zip(order, order[1:] + order[:1], strict=True))
     rows = sheet.columns([giver[place] for place in range(len(order))]).rows
-    return replace(question, sheet=Sheet(sheet.context, sheet.header, rows))
+    return replace(question, sheet=Table(sheet.context, sheet.header, rows))
 
 
 def _first_new(names: Sequence[str], question: Question) -> str:
@@ -148,7 +147,7 @@ def _report(title: str, names: Sequence[str], questions: Sequence[Question]) -> 
     row(title, _with_error(hits), _with_error(new))
 
 
-def _baselines(train: Sequence[Sheet], questions: Sequence[Question]) -> None:
+def _baselines(train: Sequence[Table], questions: Sequence[Question]) -> None:
     counts = Counter(_plain(name) for sheet in train for name in sheet.header if name)
     commonest = [name for name, _ in counts.most_common(100)]
     _report("the commonest name", [_first_new(commonest, q) for q in questions], questions)

@@ -36,8 +36,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def published(tmp_path_factory):
-    """From a name in tests.published.MODELS to a folder."""
-    from tests.published import save
+    """From a name in tests.huggingface.published.MODELS to a folder."""
+    from tests.huggingface.published import save
 
     return functools.cache(lambda name: save(name, tmp_path_factory.mktemp(name)))
 

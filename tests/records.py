@@ -2,8 +2,6 @@
 
 import json
 
-from tests.support import write
-
 ANIMALS = {"dog": "barks", "cat": "purrs", "cow": "moos", "hen": "clucks"}
 _PLACES = ["here", "there", "outside", "at home", "nearby", "far away"]
 
@@ -32,7 +30,3 @@ RECORDS = {name: [make(a, p) for p in _PLACES for a in ANIMALS] for name, make i
 
 def target_of(record):
     return record.get("sparql") or next(ANIMALS[a] for a in ANIMALS if a in json.dumps(record))
-
-
-def jsonl(path, records):
-    return write(path, "".join(json.dumps(record) + "\n" for record in records))

@@ -6,12 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from xlm.config import flag
-from xlm.data.findings import Findings
-from xlm.data.reader import read_source
-from xlm.data.sources import ReadOptions, find_sources
+from xlm.data.formats import ReadOptions
+from xlm.data.reader import Findings, read_source
+from xlm.data.sources import find_sources
+from xlm.registry import TASKS as TASKS_THERE
 
 ROOT = Path(__file__).parent.parent
 TASKS = ["causal", "masked", "translation"]
@@ -27,6 +29,11 @@ SPECK = {
     "device": "cpu",
     "threads": 1,
 }
+
+
+def needs(*tasks):
+    """Marks a test of one package that uses other packages' tasks, which a user may delete."""
+    return pytest.mark.skipif(not {*tasks} <= TASKS_THERE.keys(), reason=f"needs {tasks}")
 
 
 class Trap:
@@ -94,3 +101,7 @@ def randomised(module):
             else:
                 parameter.uniform_(0.5, 1.5, generator=generator)
     return module
+
+
+def jsonl(path, records):
+    return write(path, "".join(json.dumps(record) + "\n" for record in records))

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -15,18 +15,22 @@ from typing import Any
 
 import torch
 
+from xlm import registry
 from xlm.config import TrainOptions
-from xlm.config.layers import refuse_unnamed_code
+from xlm.config.resolve import options_class, options_for, refuse_unnamed_code
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError
-from xlm.nn.config import TransformerConfig
-from xlm.tasks.network import Network
+from xlm.nn.transformer import TransformerConfig
+from xlm.tasks.multitask import MultiTaskModel
+from xlm.text.field import parse_field
+from xlm.text.splitters import Subwords
 from xlm.text.tokenizer import Tokenizer
 
 FORMAT = 1
 BEST, LAST = "checkpoint_best.pt", "checkpoint_last.pt"
 _ZIP = b"PK\x03\x04"
 _KEYS = {"epoch", "iteration", "best_loss", "args", "weights", "model", "tokenizer", "languages"}
+_OUR_FILES = re.compile(r"^checkpoint|\.(pt|field|model|txt|json|toml)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +64,10 @@ def is_hub_folder(path: Path) -> bool:
     return (path / "config.json").is_file() and not checkpoints_in(path)
 
 
-def describe_network(network: Network, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
+def describe_network(network: MultiTaskModel, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
     parts = network.tokenizer, network.languages, network.imported
     model = describe_model(network.options, network.transformer.config, weights, *parts)
-    return model | {"adapters": network.kept}
+    return model | {"adapters": network.earlier_adapters}
 
 
 def describe_model(
@@ -77,7 +81,7 @@ def describe_model(
     """The part of a checkpoint that `generate` needs."""
     return {
         "format": FORMAT,
-        "args": options.to_dict(),
+        **describe_options(options),
         "model": dataclasses.asdict(config),
         "weights": weights,
         "tokenizer": tokenizer.to_state(),
@@ -87,13 +91,25 @@ def describe_model(
     }
 
 
+def describe_options(options: TrainOptions) -> dict[str, Any]:
+    of_tasks = [name for name in options.declared() if name not in TrainOptions.declared()]
+    return {"args": options.to_dict(), "task_options": of_tasks}
+
+
+def stored_options(state: Mapping[str, Any], kind: type[TrainOptions]) -> TrainOptions:
+    """Without those of tasks that `kind` lacks: a user's own, or one that has been removed."""
+    args = state["args"]
+    of_tasks = state.get("task_options", args)  # the first release did not say
+    return kind.of({k: v for k, v in args.items() if k in kind.declared() or k not in of_tasks})
+
+
 def _vocabulary_digest(tokenizer: Tokenizer) -> str:
     return hashlib.sha256(json.dumps(tokenizer.tokens).encode()).hexdigest()
 
 
 class Checkpoint:
     def __init__(self, path: Path, *, whole: bool = False) -> None:
-        """Unless it is read `whole`, tensors stay on disk until used: the moments never are."""
+        """Unless it is read `whole`, tensors stay on disk until they are used."""
         self.path = path
         self.state: dict[str, Any] = read_state(path, _CHECKPOINT, not whole and _can_map(path))
 
@@ -131,9 +147,13 @@ class Checkpoint:
 
     @cached_property
     def options(self) -> TrainOptions:
+        """Without the flags of a custom task, since no code is imported for them."""
+        return self.options_as(options_class())
+
+    def options_as(self, kind: type[TrainOptions]) -> TrainOptions:
         try:
             with self.unpacking():
-                return TrainOptions.of(self.state["args"])
+                return stored_options(self.state, kind)
         except OptionError as error:
             raise CheckpointError(
                 f"{self.path} has settings that this xlm cannot use: {error} Try upgrading xlm."
@@ -163,7 +183,7 @@ class Checkpoint:
         return self.state.get("imported")
 
     @property
-    def kept(self) -> dict[str, dict[str, Any]]:
+    def earlier_adapters(self) -> dict[str, dict[str, Any]]:
         """The adapters of earlier runs, off the file."""
         return copy.deepcopy(dict(self.state.get("adapters", {})))
 
@@ -172,17 +192,18 @@ class Checkpoint:
         """Of these very weights, if they were validated."""
         return dict(self.state.get("progress", {}).get("scores", {}))
 
-    def network(self, task: str | None = None) -> Network:
+    def network(self, task: str | None = None) -> MultiTaskModel:
         """The trained model. `task` repeats the checkpoint's, to allow importing a custom one."""
         if task is None:
             refuse_unnamed_code(self.options.task, str(self.path))
         elif task != self.options.task:
             raise OptionError(f"{self.path} was trained with --task {self.options.task}.")
+        options = self.options_as(options_for(self.options.task))
         with self.unpacking(), torch.random.fork_rng(devices=[]):
-            parts = (self.options, self.config, self.tokenizer, self.languages)
-            network = Network(*parts, blank=True, imported=self.imported)
+            parts = (options, self.config, self.tokenizer, self.languages)
+            network = MultiTaskModel(*parts, skip_init=True, imported=self.imported)
             network.load_weights(self.state["weights"])
-        network.kept = self.kept
+        network.earlier_adapters = self.earlier_adapters
         return network
 
 
@@ -233,3 +254,43 @@ def read_state(path: Path, kind: FileKind, mapped: bool = False) -> dict[str, An
     if not state.keys() >= kind.keys:
         raise foreign
     return state
+
+
+def _is_on_hub(name: str) -> bool:
+    """Whatever could be a mistyped path is not looked up."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return is_hub_folder(path)
+    looks_like_one = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
+    return bool(looks_like_one and not _OUR_FILES.search(name) and not Path(path.parts[0]).exists())
+
+
+def load_checkpoint(name: str) -> Checkpoint:
+    """A checkpoint, a run folder's best, or a Hugging Face folder or name."""
+    loaded: Checkpoint = (registry.hook("import_model") if _is_on_hub(name) else Checkpoint.find)(
+        name
+    )
+    return loaded
+
+
+def load_vocabulary(name: str) -> tuple[Tokenizer, list[int]]:
+    """The tokenizer of a model, text.field or sentencepiece model, and any token counts."""
+    path = Path(name).expanduser()
+    if _is_on_hub(name) and (path.exists() or "/" in name):  # a bare word is a mistyped kind
+        return registry.hook("import_tokenizer")(name), []
+    try:
+        if path.is_dir() or zipfile.is_zipfile(path) or path.suffix == ".pt":
+            checkpoint = Checkpoint.find(path)
+            counts = checkpoint.languages.counts
+            return checkpoint.tokenizer, [] if counts is None else counts.sum(0).tolist()
+        data = path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot read the vocabulary {name}: {error.strerror}. Name a sentencepiece model, a "
+            "text.field, a checkpoint or a Hugging Face OWNER/NAME; a new one is bpe, unigram, "
+            "word or char."
+        ) from None
+    try:
+        return parse_field(data) if data.startswith(b"\x80") else (Tokenizer(Subwords(data)), [])
+    except ValueError as error:
+        raise CheckpointError(f"cannot use the vocabulary {name}: {error}.") from None

@@ -1,5 +1,11 @@
 """The errors that the library raises. Each message names the cause and the way out."""
 
+import difflib
+import importlib
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+
 
 class XLMError(Exception):
     """Base class of every error that a user can put right."""
@@ -27,3 +33,24 @@ class TrainingError(XLMError):
 
 class XLMWarning(UserWarning):
     """A prompt was answered, but perhaps not as meant."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def require(
+    module: str, purpose: str, extra: str = "hub", error: type[XLMError] = OptionError
+) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as cause:
+        raise error(
+            f"{purpose} needs the package {module.partition('.')[0]}, from the `{extra}` extra. "
+            f"In xlm's folder, run: pip install '.[{extra}]'"
+        ) from cause
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, XLMWarning, stacklevel=2)

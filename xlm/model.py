@@ -1,41 +1,37 @@
 """A trained model, as Python users and `xlm generate` see it."""
 
-import itertools
 import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import torch
 
-from xlm.adapters import Adapters
-from xlm.checkpoint import Checkpoint
+from xlm.checkpoint import Checkpoint, load_checkpoint
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
 from xlm.config.train import check_encoding
-from xlm.data.records import Record
-from xlm.data.sheet_files import given_sheet, sheet_in_file
-from xlm.data.sheets import Sheet
-from xlm.embedding import Embedder, Vectors
-from xlm.errors import CheckpointError, DataError, StorageError
-from xlm.evaluation.evaluate import evaluate
-from xlm.hub.exporting import export
+from xlm.errors import CheckpointError, DataError, OptionError, StorageError
+from xlm.inference.dispatch import Dispatcher
+from xlm.inference.embedding import Embedder, Vectors
 from xlm.inference.filling import Candidate, Filled
 from xlm.nn.device import pick_device
-from xlm.opening import open_checkpoint
-from xlm.responder import Responder
-from xlm.tasks.classify import LABEL
-from xlm.tasks.table import table_task
-from xlm.tasks.table.encoding import EncodedTable, encode_tables
-from xlm.tasks.translation import TRANSLATE
+from xlm.registry import task_name
+from xlm.tasks.base import Task
+from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import MASK, checked
 
+if TYPE_CHECKING:
+    from xlm.finetune.adapters import Adapters
+    from xlm.tables.inference import EncodedTable
+
 T = TypeVar("T")
+Record = Mapping[str, Any]
 Data = str | os.PathLike[str]
-Table = Mapping[str, Any] | Data
-_Encoded = EncodedTable[Vectors]
+TableInput = Mapping[str, Any] | Data
 
 
 @dataclass(frozen=True)
@@ -72,28 +68,44 @@ class Model:
         self.tokenizer = network.tokenizer
         self.languages = network.languages.names
         self.tasks = network.by_name
-        self._adapters, self._scores = Adapters(network, self.path), checkpoint.scores
-        self.adapters = self._adapters.names
+        self.adapters = [*network.earlier_adapters, *network.options.adapters]
+        self._trained, self._scores = network, checkpoint.scores
 
     def __repr__(self) -> str:
         return f"<xlm.Model {'+'.join(self.tasks)} ({', '.join(self.languages)}) from {self.path}>"
+
+    @cached_property
+    def _adapters(self) -> "Adapters":
+        from xlm.finetune.adapters import Adapters
+
+        return Adapters(self._trained, self.path)
+
+    def _network(self, adapter: str | None) -> MultiTaskModel:
+        return self._trained if adapter is None else self._adapters.network(adapter)
 
     def generate(self, prompt: str | Record | Sequence[str | Record] = "", **options: Any) -> Any:
         """Whatever the model was trained to do with `prompt`, as text. A record may be a dict."""
         return self._texts(_as_text(prompt), options)
 
-    def _responder(self, options: dict[str, Any], job: str | None = None) -> Responder:
+    def _dispatcher(self, options: dict[str, Any], job: str | None = None) -> Dispatcher:
         each = GenerateOptions.each_of(options)
-        return Responder(self._adapters.network(each[0].adapter).by_name, self.path, each, job)
+        network = self._network(each[0].adapter)
+        if each[0].template and not getattr(network.options, "template", ()):
+            raise OptionError(
+                f"{self.path} has no template. One is trained with `xlm train --template`."
+            )
+        return Dispatcher(network.by_name, self.path, each, job)
 
     def translate(self, text: str | Sequence[str], **options: Any) -> Any:
         """`text` in the language `to`."""
+        from xlm.tasks.translation import TRANSLATE
+
         return self._texts(text, options, TRANSLATE)
 
     def _texts(
         self, text: str | Sequence[str], options: dict[str, Any], job: str | None = None
     ) -> Any:
-        respond = self._responder(options, job)
+        respond = self._dispatcher(options, job)
 
         def run(texts: list[str]) -> list[Any]:
             found = [[output.text for output in outputs] for outputs in respond(texts)]
@@ -107,18 +119,15 @@ class Model:
     def fill(self, text: Sequence[str], **options: Any) -> list[Filled]: ...
     def fill(self, text: str | Sequence[str], **options: Any) -> Filled | list[Filled]:
         """Each <mask> in `text`, or in `source<TAB>target`, with its likeliest tokens."""
-        respond = self._responder(options)
+        respond = self._dispatcher(options)
 
         def run(texts: list[str]) -> list[Filled]:
             for each in texts:
                 if MASK not in checked(each):
                     raise DataError(f"{each!r} has no {MASK} to fill.")
+            found = ((output.text, output.details["candidates"]) for output, *_ in respond(texts))
             return [
-                Filled(
-                    output.text,
-                    tuple(tuple(Candidate(**c) for c in m) for m in output.details["candidates"]),
-                )
-                for output, *_ in respond(texts)
+                Filled(t, tuple(tuple(Candidate(**c) for c in m) for m in ms)) for t, ms in found
             ]
 
         return _one_or_many(text, run)
@@ -138,8 +147,8 @@ class Model:
 
     @torch.inference_mode()
     def _score(self, text: str, options: GenerateOptions) -> Score:
-        tasks = self._adapters.network(options.adapter).by_name.values()
-        for task in sorted(tasks, key=lambda task: (not task.reads_records, not task.reads_pairs)):
+        tasks = self._network(options.adapter).by_name.values()
+        for task in sorted(tasks, key=lambda t: (-t.priority(text), not t.data_format().parallel)):
             if (batches := task.scoring_batches(text, options)) is not None:
                 parts = [part for batch in batches for part in batch.split(options.batch_size)]
                 losses = [loss for part in parts for loss in task.losses(part).values()]
@@ -156,7 +165,9 @@ class Model:
     def classify(self, text: Sequence[str], **options: Any) -> list[Classified]: ...
     def classify(self, text: str | Sequence[str], **options: Any) -> Classified | list[Classified]:
         """The label of `text`, or of `first<TAB>second`."""
-        respond = self._responder(options, LABEL)
+        from xlm.classify.task import LABEL
+
+        respond = self._dispatcher(options, LABEL)
         return _one_or_many(
             text,
             lambda texts: [Classified(each.text, **each.details) for each, *_ in respond(texts)],
@@ -165,56 +176,49 @@ class Model:
     def embed(self, text: str | Sequence[str], **options: Any) -> Vectors:
         """A vector [dim] for a string, or [texts, dim]. Options are those of `xlm embed`."""
         settings = EmbedOptions.of(options)
-        embedder = Embedder(self._adapters.network(settings.adapter), settings)
+        embedder = Embedder(self._network(settings.adapter), settings)
         vectors = embedder.finish(*embedder([text] if isinstance(text, str) else list(text)))
         return vectors[0] if isinstance(text, str) else vectors
 
     @overload
-    def encode_table(self, text: str, table: Table, **options: Any) -> _Encoded: ...
+    def encode_table(
+        self, text: str, table: TableInput, **options: Any
+    ) -> "EncodedTable[Vectors]": ...
     @overload
     def encode_table(
-        self, text: Sequence[str], table: Table | Sequence[Table], **options: Any
-    ) -> list[_Encoded]: ...
+        self, text: Sequence[str], table: TableInput | Sequence[TableInput], **options: Any
+    ) -> "list[EncodedTable[Vectors]]": ...
     def encode_table(
         self,
         text: str | Sequence[str],
-        table: Table | Sequence[Table],
+        table: TableInput | Sequence[TableInput],
         *,
         encoding: str | None = None,
         header_line: int | None = None,
         **options: Any,
-    ) -> _Encoded | list[_Encoded]:
+    ) -> "EncodedTable[Vectors] | list[EncodedTable[Vectors]]":
         """A vector for each token of `text` and each column of `table`, read together.
 
         A table is {"header": […], "rows": [[…], …]}, or the path of a CSV or TSV file. Several
         texts take one table for all, or one each. Options are those of `xlm embed`.
         """
+        from xlm.tables.commands import encode_given
+        from xlm.tables.task import table_task
+
         settings = EmbedOptions.of(options)
-        task = table_task(self._adapters.network(settings.adapter).by_name)
-        given = table if isinstance(table, list | tuple) else [table]
+        task = table_task(self._network(settings.adapter).by_name)
         check_encoding(encoding)
-
-        def as_sheet(table: object) -> Sheet:
-            if isinstance(table, str | os.PathLike):
-                return sheet_in_file(Path(table).expanduser(), encoding, header_line)
-            return given_sheet(table)
-
-        def run(texts: list[str]) -> list[_Encoded]:
-            if len(given) not in (1, len(texts)):
-                raise DataError(
-                    f"there are {len(texts)} text(s) and {len(given)} tables. Give one table, as "
-                    '{"header": […], "rows": [[…], …]}, or one for each text.'
-                )
-            pairs = zip(texts, itertools.cycle(map(as_sheet, given)))
-            return encode_tables(task, (sheet.about(text) for text, sheet in pairs), settings)
-
-        return _one_or_many(text, run)
+        return _one_or_many(
+            text, lambda texts: encode_given(task, texts, table, settings, encoding, header_line)
+        )
 
     def evaluate(self, data: Data | Sequence[Data], **options: Any) -> dict[str, Any]:
         """What `xlm evaluate --json` prints. `data` is named as for training."""
+        from xlm.evaluation.evaluate import evaluate
+
         specs = TrainOptions.declared()["valid"].convert(data)
         settings = EvaluateOptions.of(options)
-        return evaluate(self._adapters.network(settings.adapter), specs, settings)
+        return evaluate(self._network(settings.adapter), specs, settings)
 
     def export(
         self,
@@ -228,13 +232,15 @@ class Model:
 
         With `as_="adapter"`, it writes one file instead.
         """
+        from xlm.huggingface.exporting import export
+
         path = Path(folder).expanduser()
         if as_ == "adapter" or (adapter and not as_):
             self._adapters.export(adapter, path, overwrite)
             return path
         if self.path.is_dir() and path.exists() and path.samefile(self.path):
             raise StorageError(f"{path} is the folder that this model came from. Name another.")
-        export(self._adapters.network(adapter), self._scores, path, as_, overwrite)
+        export(self._network(adapter), self._scores, path, as_, overwrite)
         return path
 
 
@@ -255,10 +261,12 @@ def load(
     checkpoint: str | os.PathLike[str] = "checkpoints",
     *,
     device: str = "auto",
-    task: str | None = None,
+    task: str | type[Task] | Sequence[str | type[Task]] | None = None,
 ) -> Model:
     """Open a checkpoint, a run folder's best, or a Hugging Face folder or name.
 
-    A custom `task` must be named again.
+    A custom `task` must be given again, by its name or as its class.
     """
-    return Model(open_checkpoint(os.fspath(checkpoint)), device, task)
+    return Model(
+        load_checkpoint(os.fspath(checkpoint)), device, None if task is None else task_name(task)
+    )

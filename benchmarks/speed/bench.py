@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
-from xlm.config import TrainOptions, flag
+from xlm.config import flag
+from xlm.config.resolve import UserOptions
 from xlm.evaluation.losses import validation_batches
 from xlm.tasks.batch import Batch
-from xlm.training.feeds import Feeds
-from xlm.training.progress import Progress
-from xlm.training.startup import run_folder, start_run
+from xlm.training.loader import Loader
+from xlm.training.setup import set_up_run
+from xlm.training.state import Progress
 
 CORPORA = {
     "multi30k": ("multi30k/train.en", "multi30k/val.en"),
@@ -132,12 +133,11 @@ def _compact(batch: Batch) -> torch.Tensor:
     return torch.stack([batch.tokens, batch.targets]).int()
 
 
-def feeds_of(flags: Flags) -> Feeds:
-    flags = TrainOptions.convert(flags)
-    start = start_run(flags, run_folder(flags))
-    return Feeds(start.network, start.data)
+def feeds_of(flags: Flags) -> Loader:
+    setup = set_up_run(UserOptions.read(flags), Path(flags["savedir"]))
+    return Loader(setup.network, setup.data)
 
 
-def batches_at(feeds: Feeds, update: int) -> list[Batch]:
+def batches_at(feeds: Loader, update: int) -> list[Batch]:
     epoch, step = divmod(update, feeds.epoch_length)
     return feeds.next_batches(Progress(update, epoch, update - step))[1]

@@ -13,11 +13,11 @@ import torch
 
 from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import Bench
-from xlm.config.layers import for_new_run
-from xlm.hub.families import FAMILIES
-from xlm.hub.weights import to_theirs
-from xlm.inference.decoder import Prompt, Search
-from xlm.inference.writing import write
+from xlm.config.resolve import for_new_run
+from xlm.huggingface.convert import to_theirs
+from xlm.huggingface.families import FAMILIES
+from xlm.inference.decoding import Search, write
+from xlm.inference.prompts import Prompt
 from xlm.nn.transformer import Transformer
 from xlm.tasks.base import transformer_config
 

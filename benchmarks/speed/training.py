@@ -8,9 +8,9 @@ import torch
 
 from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import TASKS, Bench, batches_at, feeds_of
-from xlm.nn.config import TransformerConfig
+from xlm.nn.transformer import TransformerConfig
 from xlm.tasks.batch import Batch
-from xlm.training.gauge import operations
+from xlm.training.logging import operations
 
 _PAD = 1
 PAIR_FILES = ("multi30k/train.en", "multi30k/train.de")

@@ -8,7 +8,10 @@ import torch
 
 import xlm
 from tests.release.freeze import interface
-from tests.support import ROOT, SPECK, metrics_of
+from tests.support import ROOT, SPECK, metrics_of, needs
+from xlm.registry import TASKS
+
+pytestmark = needs("classify", "prompted", "table")
 
 RELEASED = json.loads((ROOT / "tests/format1/runs/interface.json").read_text())
 SHAPE = {name: SPECK[name] for name in ("embed_dim", "hidden_dim", "layers", "heads")}
@@ -67,7 +70,7 @@ class OnPairs(xlm.CausalLM):
 
 
 class OnLabels(xlm.CausalLM):
-    reads_labels = True
+    reads_labels = "classify" in TASKS
 
     def feeds(self, corpus):
         (table,) = corpus.labelled()
@@ -94,3 +97,7 @@ def test_an_overridden_helper_is_still_used(tokenizer):
     task = Opened(tokenizer, **SHAPE)
     assert task.around_sentence() == ([tokenizer.bos_id], ())
     assert task.segments(torch.zeros(1, 2), "und") is None
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(xlm, name).__module__.startswith("xlm.") for name in xlm.__all__)

@@ -8,7 +8,9 @@ import pytest
 
 import xlm
 from tests.release.freeze import PAUSE, RUNS, answers, ending, paused_run, write_files
-from tests.support import ROOT, metrics_of, state_of
+from tests.support import ROOT, metrics_of, needs, state_of
+
+pytestmark = needs("classify", "prompted", "table")
 
 FORMAT_1 = ROOT / "tests" / "format1"
 EXPECTED = json.loads((FORMAT_1 / "runs/expected.json").read_text())

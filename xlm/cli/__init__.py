@@ -2,30 +2,30 @@
 
 import errno
 import io
+import logging
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from xlm import __version__
-from xlm.cli import check, embed, evaluate, export, generate, report, train, vocab
-from xlm.cli.console import reporting
+from xlm import __version__, registry
 from xlm.cli.parser import Parser
-from xlm.errors import XLMError
-
-_COMMANDS = {
-    "train": train, "generate": generate, "evaluate": evaluate, "embed": embed, "vocab": vocab,
-    "check": check, "report": report, "export": export,
-}  # fmt: skip
+from xlm.errors import XLMError, XLMWarning
 
 
-def build_parser() -> Parser:
+def build_parser(argv: Sequence[str] | None = None) -> Parser:
+    """For `argv`, only its command gets flags, and so only that one is imported."""
     parser = Parser(prog="xlm", description="Pretrain language models on raw text, and use them.")
     parser.add_argument("--version", action="version", version=f"xlm {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
-        module.add_arguments(command)
-        command.set_defaults(command=module.run, parser=command)
+    for name, (target, summary) in registry.COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv is None or name == next((word for word in argv if word[:1] != "-"), None):
+            module, command.argv = registry.load(target), argv or ()
+            module.add_arguments(command)
+            command.set_defaults(command=module.run, parser=command)
     return parser
 
 
@@ -40,12 +40,13 @@ def _write_utf8() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     _write_utf8()
+    argv = sys.argv[1:] if argv is None else argv
     try:
-        namespace, unknown = build_parser().parse_known_args(argv)
+        namespace, unknown = build_parser(argv).parse_known_args(argv)
         arguments = vars(namespace)
         command, parser = arguments.pop("command"), arguments.pop("parser")
         parser.refuse(unknown)
-        with reporting():
+        with _logging_to_stderr():
             status: int = command(arguments)
         sys.stdout.flush()
         return status
@@ -63,3 +64,34 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 141
         print(f"xlm: error: {error.strerror}. Free some space.", file=sys.stderr)
         return 2
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # which knows how to write past a progress bar
+
+        prefix = "Note: " if record.levelno >= logging.WARNING else ""
+        with suppress(OSError):  # a closed terminal must not cost a run its last save
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    log, handler = logging.getLogger("xlm"), _Handler()
+    level, shown = log.level, set()
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            log.warning("%s", message)
+
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", XLMWarning)
+            warnings.showwarning = show
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

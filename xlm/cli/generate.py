@@ -7,35 +7,32 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from xlm.cli.parser import Parser
-from xlm.cli.using import (
+from xlm.cli.common import (
     CHECKPOINT_HELP,
     add_model_arguments,
     add_table_arguments,
-    has_table_flags,
     input_files,
     lines_of,
-    open_network,
+    open_model,
     output_file,
     refuse_replacing_inputs,
+    refuse_table_flags,
 )
+from xlm.cli.parser import Parser
 from xlm.config import GenerateOptions
-from xlm.config.train import check_encoding
+from xlm.config.train import ENCODING_HELP, check_encoding
 from xlm.errors import DataError, OptionError, XLMError
 
 if TYPE_CHECKING:
-    from xlm.responder import Responder
+    from xlm.inference.dispatch import Dispatcher
     from xlm.tasks.batch import Output
 
-SUMMARY = "Continue text, fill masks, translate, label or answer: whatever a model was trained for."
 
 log = logging.getLogger(__name__)
 
 _BATCHES_AT_ONCE = 16  # read together, so that lines of like length can share a batch
-_CONTEXT_IS_FOR = "--context and --header-line are for a table model, with a CSV file as --input."
 
 
 def add_arguments(parser: Parser) -> None:
@@ -48,7 +45,7 @@ def add_arguments(parser: Parser) -> None:
     add("--prompt", metavar="TEXT", help="one input (default: a prompt loop, or standard input)")
     add("--input", metavar="FILE", help="one input a line, a record or a table as JSON; or a CSV "
         "or TSV file whose columns lack names; - is standard input")  # fmt: skip
-    add("--encoding", metavar="NAME", help="of --input, if not UTF-8 or UTF-16 (default: detected)")
+    add("--encoding", metavar="NAME", help=ENCODING_HELP)
     add("--output", metavar="FILE", help="where to write (default: standard output)")
     add("--format", choices=("text", "jsonl"), default="text",
         help="jsonl adds scores, candidates, a target's fields and each label's probability "
@@ -58,19 +55,15 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(flags: dict[str, Any]) -> int:
-    each = GenerateOptions.each_of(
-        {n: v for n, v in flags.items() if n in GenerateOptions.declared()}
-    )
+    decoding = {name: value for name, value in flags.items() if name in GenerateOptions.declared()}
+    options = GenerateOptions.each_of(decoding)[0]
     check_encoding(flags["encoding"])
     if flags["prompt"] is not None and flags["input"] is not None:
         raise OptionError("give --prompt or --input, not both.")
-    if has_table_flags(flags) and flags["prompt"] is not None:
-        raise OptionError(_CONTEXT_IS_FOR)
+    if flags["prompt"] is not None:
+        refuse_table_flags(flags)
     refuse_replacing_inputs(flags)
-    network, path = open_network(flags)
-    from xlm.responder import Responder
-
-    respond, as_json = Responder(network.by_name, path, each), flags["format"] == "jsonl"
+    respond, as_json = open_model(flags)._dispatcher(decoding), flags["format"] == "jsonl"
     with _destination(flags["output"]) as write:
         if flags["prompt"] is not None:
             # In an ASCII locale, Python hands over the other bytes of an argument undecoded.
@@ -82,24 +75,15 @@ def run(flags: dict[str, Any]) -> int:
             _prompt_loop(respond, as_json, write)
         else:
             with input_files(flags["input"] or "-", flags["encoding"]) as paths:
-                tables = [task.reads_tables for task in network.by_name.values()]
-                if any(tables) and _is_spreadsheet(paths[0], flags["encoding"], all(tables)):
-                    from xlm.cli.tables import name_spreadsheet
-
-                    output, renamed = name_spreadsheet(network, paths, flags, each[0])
-                    write(_as_json(output) + "\n" if as_json else renamed)
-                elif has_table_flags(flags):
-                    raise OptionError(_CONTEXT_IS_FOR)
+                answers = (task.generate_file(paths, flags, options) for task in respond.tasks)
+                if answer := next(filter(None, answers), None):
+                    write(_as_json(answer[0]) + "\n" if as_json else answer[1])
                 else:
-                    read = partial(lines_of, paths, flags["encoding"], any(tables))
-                    _answer_lines(respond, read, each[0].batch_size, as_json, write)
+                    refuse_table_flags(flags)
+                    longest = max(task.data_format().longest_line for task in respond.tasks)
+                    read = partial(lines_of, paths, flags["encoding"], longest)
+                    _answer_lines(respond, read, options.batch_size, as_json, write)
     return 0
-
-
-def _is_spreadsheet(path: Path, encoding: str | None, reads_no_text: bool) -> bool:
-    from xlm.data.sheet_files import holds_sheets, is_json
-
-    return not is_json(path, encoding) and (reads_no_text or holds_sheets(path, encoding))
 
 
 @contextmanager
@@ -113,7 +97,7 @@ def _destination(name: str | None) -> Iterator[Callable[[str], object]]:
 
 
 def _answer_lines(
-    respond: "Responder",
+    respond: "Dispatcher",
     read: Callable[[], Iterable[str]],
     batch_size: int,
     as_json: bool,
@@ -140,7 +124,7 @@ def _answer_lines(
             bar.update(len(chunk))
 
 
-def _prompt_loop(respond: "Responder", as_json: bool, write: Callable[[str], object]) -> None:
+def _prompt_loop(respond: "Dispatcher", as_json: bool, write: Callable[[str], object]) -> None:
     log.info("Type a prompt. Ctrl-D leaves.")
     while True:
         print("> ", end="", file=sys.stderr, flush=True)

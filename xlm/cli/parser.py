@@ -4,16 +4,23 @@ import argparse
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
-from xlm.config.fields import Option, Options, did_you_mean, flag
-from xlm.errors import OptionError
+from xlm.config.fields import Option, Options, flag
+from xlm.errors import OptionError, did_you_mean
 
 _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=30)
+
+
 class Parser(argparse.ArgumentParser):
+    argv: Sequence[str] = ()  # for flags that depend on another
+
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a longer flag is added.
-        super().__init__(allow_abbrev=False, **settings)
+        super().__init__(allow_abbrev=False, formatter_class=_Formatter, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message}. See `{self.prog} --help`.")
@@ -24,6 +31,12 @@ class Parser(argparse.ArgumentParser):
             if not unknown[0].startswith("-"):
                 hint = " A value needs its flag before it."
             raise OptionError(f"unknown argument {unknown[0]!r}.{hint} See `{self.prog} --help`.")
+
+    def peek(self, name: str) -> str:
+        """A flag's value in `argv`, before it is parsed."""
+        scout = Parser(add_help=False, prog=self.prog)
+        scout.add_argument(name, dest="value", default="")
+        return str(scout.parse_known_args(self.argv)[0].value)
 
     def add_options(self, options: type[Options], only: Collection[str] | None = None) -> None:
         """Flags that are not given stay out of the result, for a preset or checkpoint to fill."""

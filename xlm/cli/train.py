@@ -14,37 +14,46 @@ from types import FrameType
 from typing import Any
 
 from xlm.cli.parser import Parser
-from xlm.config import TrainOptions
-
-SUMMARY = "Pretrain a model on raw text, or resume a run."
+from xlm.config.resolve import UserOptions, options_for
 
 log = logging.getLogger(__name__)
 
 
+_EXAMPLES = """
+
+examples:
+  xlm train --task masked --train corpus.txt --max-epoch 10
+  xlm train --task translation --train en,de=pairs.tsv --max-minutes 30
+  xlm train --init FacebookAI/xlm-roberta-base --train ne=wiki.txt --savedir ne
+  xlm train --re-training checkpoints --max-epoch 20"""
+
+
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s [--task TASK] [--train DATA ...] [options]"
-    parser.add_options(TrainOptions)
+    parser.description = f"{parser.description}{_EXAMPLES}"
+    parser.add_options(options_for(parser.peek("--task")))
 
 
 def run(flags: dict[str, Any]) -> int:
-    TrainOptions.convert(flags)  # a wrong value need not wait for torch to load
-    from xlm.training.distributed import Launch, TeammateError
-    from xlm.training.stages import trainers
+    UserOptions.read(flags)  # a wrong value need not wait for torch to load
+
+    from xlm.training.strategy import Launch, PeerError
+    from xlm.training.trainer import trainers
 
     launch = Launch.read()
     if launch.rank:
-        logging.getLogger("xlm").setLevel(logging.ERROR)  # the leader speaks for all
+        logging.getLogger("xlm").setLevel(logging.ERROR)  # the main process speaks for all
     _keep_freed_memory()
     try:
         for trainer, recipe in trainers(flags):
-            with _stopping_gently(trainer.request_stop, launch.size == 1) as received:
+            with _stopping_gently(trainer.request_stop, launch.world_size == 1) as received:
                 folder = trainer._train()
             is_last = recipe in (None, folder)
             finished, folder = trainer.finished and is_last, recipe or folder
             del trainer  # so that two stages' models are never held
             if received:
                 break
-    except TeammateError:
+    except PeerError:
         if launch.local_rank:  # once on each machine is enough
             return 1
         raise
@@ -55,7 +64,7 @@ def run(flags: dict[str, Any]) -> int:
         command += ["--task", flags["task"]]
     log.info("Resume with: %s", shlex.join(command))
     # torchrun answers any other status than 0 with a restart, or leaves other machines waiting.
-    must_succeed = launch.restarts < launch.most_restarts or launch.size > launch.local_size
+    must_succeed = launch.restarts < launch.most_restarts or launch.world_size > launch.local_size
     return 128 + received[0] if received and not must_succeed else 0
 
 

@@ -3,10 +3,8 @@
 import json
 from typing import Any
 
+from xlm.cli.common import add_reading_arguments, named_sources
 from xlm.cli.parser import Parser
-from xlm.cli.reading import add_reading_arguments, named_sources
-
-SUMMARY = "Inspect a vocabulary, and how well it suits a text."
 
 _SHOWN = 15
 _FIGURES = {
@@ -33,8 +31,8 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(flags: dict[str, Any]) -> int:
+    from xlm.checkpoint import load_vocabulary
     from xlm.evaluation.vocabulary import usage_by_language
-    from xlm.opening import load_vocabulary
     from xlm.text.tokenizer import checked
 
     tokenizer, counts = load_vocabulary(flags["checkpoint"])

@@ -1,8 +1,7 @@
 """Options: each is defined once, and gives a flag, a keyword, a TOML key and its help."""
 
 from xlm.config.fields import flag
-from xlm.config.generate import GenerateOptions
-from xlm.config.scoring import EmbedOptions, EvaluateOptions
+from xlm.config.inference import EmbedOptions, EvaluateOptions, GenerateOptions
 from xlm.config.train import TrainOptions
 
 __all__ = ["EmbedOptions", "EvaluateOptions", "GenerateOptions", "TrainOptions", "flag"]

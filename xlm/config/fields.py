@@ -1,27 +1,27 @@
 """The mechanism behind options: how one is declared, converted and checked."""
 
 import dataclasses
-import difflib
 import functools
+import inspect
 import math
 import numbers
 import operator
 import os
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, dataclass_transform
 
-from xlm.errors import OptionError
+from xlm.errors import OptionError, did_you_mean
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Option:
-    help: str
-    group: str
+    help: str = ""
     metavar: str | None = None
+    group: str = ""  # its heading in --help; by default, that of the option declared before it
     choices: tuple[str, ...] = ()
     least: float | None = None
     above: float | None = None
@@ -29,6 +29,8 @@ class Option:
     below: float | None = None
     fixed: bool = False  # cannot change when a run resumes
     once: bool = False  # belongs to one invocation: a resumed run does not inherit it
+    inherited: bool = False  # --init takes it from its checkpoint, unless it is given
+    derived: bool = False  # the run works it out itself, and keeps its own when it resumes
     several: bool = False  # the flag takes several values, each for options of its own
     # Filled in from the dataclass field:
     name: str = ""
@@ -80,25 +82,27 @@ _KINDS: dict[type, tuple[type, str]] = {
 }
 
 
-def option(default: T, group: str, help: str, metavar: str | None = None, **rules: Any) -> T:
-    """Declare a dataclass field as an option; `rules` are further fields of `Option`."""
-    return dataclasses.field(
-        default=default, metadata={"option": Option(help, group, metavar, **rules)}
-    )
+def option(default: T, help: str, metavar: str | None = None, **rules: Any) -> T:
+    """Declare a flag, as a field of a task's `Options`: `rate: float = option(0.3, "…", most=1)`.
+
+    `rules` are `choices`, the bounds `least`, `most`, `above` and `below`, and `fixed=True` for
+    what cannot change when a run resumes.
+    """
+    return dataclasses.field(default=default, metadata={"option": Option(help, metavar, **rules)})
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
-    return f" Did you mean {close[0]}?" if close else ""
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class _FrozenDataclass:
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """A frozen set of options that converts and checks its values when it is made."""
+class Options(_FrozenDataclass):
+    """A set of options that converts and checks its values. Each subclass is a frozen dataclass."""
 
     def __post_init__(self) -> None:
         for name, declared in self.declared().items():
@@ -107,17 +111,28 @@ class Options:
     @classmethod
     @functools.cache
     def declared(cls) -> dict[str, Option]:
-        hints = typing.get_type_hints(cls)
-        return {
-            field.name: dataclasses.replace(
-                field.metadata["option"],
-                name=field.name,
-                default=field.default,
-                kind=(typing.get_args(hints[field.name]) or [hints[field.name]])[0],
-                many=typing.get_origin(hints[field.name]) is tuple,
-            )
-            for field in dataclasses.fields(cls)
-        }
+        declared: dict[str, Option] = {}
+        for part in reversed(cls.__mro__):
+            group = "Task"
+            for name, hint in inspect.get_annotations(part, eval_str=True).items():
+                if name in declared:
+                    raise OptionError(
+                        f"{part.__qualname__} declares {flag(name)}, which is a flag already. "
+                        "Choose another name, or set its default in the task's `defaults`."
+                    )
+                field = vars(part)["__dataclass_fields__"][name]
+                kind = (typing.get_args(hint) or [hint])[0]
+                if kind not in _KINDS or field.default is dataclasses.MISSING:
+                    raise OptionError(
+                        f"{part.__qualname__}.{name} needs a default, and one of the types bool, "
+                        "int, float and str, perhaps as `int | None` or `tuple[int, ...]`."
+                    )
+                rules = field.metadata.get("option", Option())
+                group, many = rules.group or group, getattr(hint, "__origin__", None) is tuple
+                declared[name] = dataclasses.replace(
+                    rules, name=name, group=group, default=field.default, kind=kind, many=many
+                )
+        return declared
 
     @classmethod
     def convert(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,11 +141,7 @@ class Options:
         for name in values:
             if name not in declared:
                 raise OptionError(f"unknown option {name!r}.{did_you_mean(name, declared)}")
-        return {
-            name: declared[name].convert(value)
-            for name, value in values.items()
-            if value is not None
-        }
+        return {name: declared[name].convert(v) for name, v in values.items() if v is not None}
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:

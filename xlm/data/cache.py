@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from xlm.atomic import PARTIAL_SUFFIX, writing_to
 from xlm.data.files import content_digest
 
-_VERSION = 3  # raise it when the same files would give other entries
+_VERSION = 4  # raise it when the same files would give other entries
 _MANIFEST = "manifest.json"
 
 

@@ -1,18 +1,32 @@
-"""Files as bytes: finding them, unpacking them and telling them apart by content."""
+"""From paths to clean lines of text: finding, unpacking and decoding files.
+
+Lines end at newlines only, never at U+2028, U+0085 or a form feed.
+"""
 
 import bz2
+import codecs
+import functools
 import glob
 import gzip
 import hashlib
+import io
+import itertools
 import lzma
+import math
 import os
+import re
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import charset_normalizer
+
 from xlm.errors import DataError
+from xlm.text.tokenizer import normalise
 
 _PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
 _OPENERS: dict[bytes, Callable[[Path], Any]] = {
@@ -20,6 +34,7 @@ _OPENERS: dict[bytes, Callable[[Path], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
     **{b"BZh%d%s" % (n, block): bz2.open for n in range(1, 10) for block in (b"1AY&", b"\x17rE8")},
 }
+_TAR = (b"ustar\x0000", b"ustar  \0")
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an old Office file. Save it as text or CSV",
@@ -28,6 +43,14 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "packed with zstd. Unpack it, or pipe it in from zstdcat",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the file",
 }
+# With Windows-1250, -1254 or -1257 among them, charset-normalizer misreads a third of Western
+# texts; with other scripts' code pages, it takes Polish for Arabic.
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_MOST_MESS = 0.5  # by its measure, Western text is under 0.3 and misread Polish over 0.8
+_SAMPLE_BYTES, _LEAD_BYTES = 2560, 256
+_CHUNK_BYTES = 1 << 20
+LONGEST_LINE = 1_000_000  # characters, where a line must be held whole
+_CHUNK = 1 << 18
 
 
 def find_files(pattern: str) -> list[Path]:
@@ -79,9 +102,139 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
                 raise DataError(f"{path} is not text: it is {what}.")
         opener = next((o for magic, o in _OPENERS.items() if head.startswith(magic)), None)
         with opener(path) if opener else path.open("rb") as file:
+            if file.peek(265)[257:265] in _TAR:
+                raise DataError(f"{path} is not text: it is a tar archive. Unpack it.")
             yield file
 
 
 def content_digest(path: Path) -> str:
     with reading(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class TextForm:
+    encoding: str
+    newline: str
+    note: str = ""  # set when the encoding is a guess
+
+
+def text_form(path: Path, encoding: str | None) -> TextForm:
+    """Check the whole file. A named `encoding` is for files that are not UTF-8 and have no BOM."""
+    with reading(path):
+        status = path.stat()
+    return _text_form(path, encoding, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=4096)
+def _text_form(path: Path, named: str | None, version: tuple[int, ...]) -> TextForm:
+    sample = _sample(path)
+    matches = charset_normalizer.from_bytes(
+        sample, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    # Its `best` takes one in forty short UTF-8 texts for something else, so the first two go first.
+    is_text = b"\0" not in sample
+    fitting = (m for m in matches if m.bom or m.chaos < _MOST_MESS or (is_text and m == "utf_8"))
+    match = min(fitting, key=lambda match: min(2, _ENCODINGS.index(match.encoding)), default=None)
+    is_sure = match and (match.bom or (match.encoding == "utf_8" and not sample.isascii()))
+    if named and not is_sure:
+        return TextForm(named, _newline(path, named))
+    if not match and not is_text:
+        raise DataError(f"{path} is a binary file, not text. If it is text, name its --encoding.")
+    encoding, note = codecs.lookup(match.encoding if match else "utf-8").name, ""
+    if match and not is_sure and encoding != "utf-8":
+        words = str(match).split()
+        shown = " ".join(([word for word in words if not word.isascii()] or words)[:6])[:80]
+        note = f"read as {encoding}, as in {shown!r}; if that is wrong, use --encoding"
+    return TextForm(encoding, _newline(path, encoding), note)
+
+
+def _sample(path: Path) -> bytes:
+    """Around the first byte that is not plain ASCII, since what precedes it is no evidence."""
+    with open_bytes(path) as file:
+        while (chunk := file.read(_CHUNK_BYTES)).isascii() and chunk and b"\0" not in chunk:
+            pass
+        first = re.search(rb"[^\x01-\x7f]", chunk)
+        start = max(0, first.start() - _LEAD_BYTES) // 4 * 4 if first else 0
+        rest = chunk[start:] + file.read(_SAMPLE_BYTES + 1)
+    if len(rest) <= _SAMPLE_BYTES:
+        return rest
+    # Cut where no character of any candidate is split: after a space or a sign, else before a
+    # byte that continues nothing in UTF-8.
+    ends = (end for end in range(_SAMPLE_BYTES, 2 * _LEAD_BYTES, -4) if rest[end - 1] < 0x30)
+    others = (end for end in range(_SAMPLE_BYTES, 0, -4) if rest[end] & 0xC0 != 0x80)
+    return rest[: next(itertools.chain(ends, others), _SAMPLE_BYTES)]
+
+
+def _newline(path: Path, encoding: str) -> str:
+    """CR ends lines only where it does so throughout: a stray one must not shift a pair."""
+    feeds = returns = 0
+    with open_bytes(path) as file:
+        try:
+            for text in codecs.iterdecode(iter(lambda: file.read(_CHUNK_BYTES), b""), encoding):
+                feeds += text.count("\n")
+                returns += text.count("\r") - text.count("\r\n")
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(encoding, "replace")
+            line = 1 + ((feeds + before.count("\n")) or (returns + before.count("\r")))
+            raise DataError(
+                f"{path}, line {line}: byte 0x{error.object[error.start]:02X} is not "
+                f"{encoding.upper()}. Name the file's encoding, as in --encoding cp1250, or repair "
+                "that line if the rest is sound."
+            ) from None
+        except UnicodeError as error:  # UTF-16 that lacks the BOM which its name promises
+            raise DataError(f"{path}: {error}. Try --encoding {encoding}-le.") from None
+    return "\r" if returns > (10 * feeds if feeds > 1 else feeds) else "\n"
+
+
+def read_text(path: Path, longest: int) -> str:
+    """A small file whole, with newlines for its line ends, and its accents as they are."""
+    with open_bytes(path) as raw:
+        text = io.TextIOWrapper(raw, text_form(path, None).encoding).read(longest)
+    return text.removeprefix("\ufeff")
+
+
+def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Normalised text in bounded chunks. Each ends with a newline, or within a very long line."""
+    form = text_form(path, encoding)
+
+    def clean(text: str) -> str:
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace(form.newline, "\n")
+        return normalise(text)
+
+    with open_bytes(path) as raw, io.TextIOWrapper(raw, form.encoding, newline="") as file:
+        text = file.read(_CHUNK)
+        while more := file.read(_CHUNK):
+            cut = text.rfind(form.newline) + 1 or find_cut(text, len(text) - 1)
+            yield clean(text[:cut])
+            text = text[cut:] + more
+        # Old DOS tools close a file with Ctrl-Z.
+        if text := clean(text.removesuffix("\x1a")):
+            yield text if text.endswith("\n") else text + "\n"
+
+
+def find_cut(text: str, limit: int, start: int = 0) -> int:
+    """Where to cut before `limit`: ahead of a word's spaces, else between whole characters."""
+    space = text.rfind(" ", (start + limit) // 2, limit)
+    if space > 0 and (length := len(text[start:space].rstrip())):
+        return start + length
+    whole = (i for i in range(limit, start, -1) if not unicodedata.combining(text[i]))
+    return next(whole, limit)
+
+
+def read_lines(
+    path: Path, encoding: str | None = None, longest: int = LONGEST_LINE
+) -> Iterator[str]:
+    """Whole lines, blank ones included, without their newline."""
+    count, unfinished = 0, ""
+    for chunk in read_chunks(path, encoding):
+        lines = (unfinished + chunk).split("\n")
+        if len(lines[0]) > longest:
+            raise DataError(
+                f"{path}, line {count + 1}: over {longest:,} characters. "
+                "This file should hold one sentence or record a line."
+            )
+        unfinished = lines.pop()
+        count += len(lines)
+        yield from lines

@@ -10,18 +10,14 @@ from collections.abc import Sequence, Set
 
 import numpy as np
 
-from xlm.data.blocks import Block
-from xlm.data.reader import read_source
+from xlm.data.reader import Block, read_source
 from xlm.data.sources import Source
 
 SHARE, MOST_ROWS = 0.02, 1000  # of each source
 
 
 def _deciding(block: Block) -> Sequence[Sequence[str]]:
-    """A labelled pair goes by its first text: many rows may share a second, such as a question."""
-    if block.keys:
-        return [block.keys]
-    return block.sides[:1] if block.labels else block.sides
+    return [block.keys] if block.keys else block.sides
 
 
 def choose_held_out(sources: Sequence[Source]) -> list[str]:
@@ -31,7 +27,7 @@ def choose_held_out(sources: Sequence[Source]) -> list[str]:
         lowest: list[tuple[int, tuple[str, ...]]] = []
         rows, bar = 0, math.inf
         for block in read_source(source):
-            rows += len(set(block.keys)) or len(block)
+            rows += source.format.count_rows(block)
             hashes = np.fromiter(map(zlib.crc32, map(str.encode, _deciding(block)[0])), np.int64)
             low = block.select((hashes <= bar).nonzero()[0].tolist())
             found = zip(

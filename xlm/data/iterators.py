@@ -1,16 +1,75 @@
-"""Batches of ids. Each is a function of the seed and its index, so resuming needs no state."""
+"""Batch iterators over memory-mapped ids, and the sampling among tasks and languages.
+
+A batch is a function of the seed and its index, so resuming needs no iterator state.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from xlm.data.spans import Ids, Spans, Stream
 from xlm.errors import DataError, OptionError
 
+Ids = NDArray[np.integer[Any]]
 B = TypeVar("B", covariant=True)
+
+
+class Stream:
+    """Arrays of ids seen as one ring: the first token follows the last."""
+
+    def __init__(self, parts: Sequence[Ids]) -> None:
+        self._parts = parts
+        self._bounds = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def read(self, starts: Ids, lengths: Ids, pad_id: int) -> Tensor:
+        """The given spans as right-padded rows."""
+        steps = np.arange(lengths.max())
+        places = (starts[:, None] + steps) % max(1, len(self))
+        rows = np.full(places.shape, pad_id, np.int64)
+        real = steps < lengths[:, None]
+        for part, start in zip(self._parts, self._bounds, strict=False):
+            inside = real & (places >= start) & (places < start + len(part))
+            rows[inside] = part[places[inside] - start]
+        return torch.from_numpy(rows)
+
+
+@dataclass(frozen=True)
+class Spans:
+    stream: Stream
+    starts: Ids
+    lengths: Ids
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @classmethod
+    def of(cls, sequences: Sequence[Sequence[int]]) -> "Spans":
+        flat = np.array([i for sequence in sequences for i in sequence], np.int64)
+        return cls.tiling([flat], np.array([len(sequence) for sequence in sequences], np.int64))
+
+    @classmethod
+    def tiling(cls, parts: Sequence[Ids], lengths: Ids) -> "Spans":
+        """Spans that lie end to end."""
+        return cls(Stream(parts), np.cumsum(lengths, dtype=np.int64) - lengths, lengths)
+
+    def cut(self, longest: int) -> "Spans":
+        """The same tokens in spans of at most `longest`, none of them empty."""
+        pieces = -(-self.lengths // longest)
+        owner = np.repeat(np.arange(len(self)), pieces)
+        offsets = (np.arange(len(owner)) - (np.cumsum(pieces) - pieces)[owner]) * longest
+        lengths = np.minimum(self.lengths[owner] - offsets, longest)
+        return Spans(self.stream, self.starts[owner] + offsets, lengths)
+
+    def read(self, rows: Ids, pad_id: int) -> Tensor:
+        return self.stream.read(self.starts[rows], self.lengths[rows], pad_id)
 
 
 class Batches(ABC, Generic[B]):
@@ -137,3 +196,52 @@ class BucketIterator(Batches[tuple[Tensor, ...]]):
         bucket = self._order[step]
         rows = self._rows[self._cuts[bucket] : self._cuts[bucket + 1]]
         return tuple(side.read(rows, self._pad_id) for side in (*self._sides, *self._beside))
+
+
+class Mixture:
+    """An epoch has as many updates as all sources have batches; each source cycles on its own.
+
+    `sizes` holds the batches of each task's sources. A task keeps its share of the updates, and
+    within it a source is drawn in proportion to its size^alpha.
+    """
+
+    def __init__(self, sizes: Sequence[Sequence[int]], alpha: float, seed: int) -> None:
+        self._seed = seed
+        self._length = sum(map(sum, sizes))
+        weights = [np.array(group, float) ** alpha for group in sizes]
+        quotas = [w / w.sum() * sum(group) for w, group in zip(weights, sizes, strict=True)]
+        self._bounds = np.cumsum([0, *np.concatenate(quotas)])
+        self._epoch = -1
+
+    def __len__(self) -> int:
+        return self._length
+
+    def pick(self, epoch: int, step: int) -> tuple[int, int]:
+        """The source of that update, and how many batches it has given before."""
+        self._plan(epoch)
+        return int(self._sources[step]), int(self._indices[step])
+
+    def served(self, epoch: int, step: int) -> list[int]:
+        """How many batches each source has given before that update."""
+        self._plan(epoch)
+        now = np.bincount(self._sources[:step], minlength=len(self._before))
+        return [int(count) for count in self._before + now]
+
+    def _draw(self, epoch: int) -> tuple[np.ndarray, np.random.Generator]:
+        rng = np.random.default_rng([self._seed, epoch, 1])
+        # Rounding all bounds by one random amount gives each source its quota on average.
+        return np.diff(np.floor(self._bounds + rng.uniform(1e-3, 1 - 1e-3))).astype(int), rng
+
+    def _plan(self, epoch: int) -> None:
+        if epoch == self._epoch:
+            return
+        if self._epoch < 0 or epoch < self._epoch:
+            self._epoch, self._before = 0, np.zeros(len(self._bounds) - 1, int)
+        for earlier in range(self._epoch, epoch):
+            self._before += self._draw(earlier)[0]
+        self._epoch = epoch
+        counts, rng = self._draw(epoch)
+        self._sources = rng.permutation(np.repeat(np.arange(len(counts)), counts))
+        self._indices = np.empty(self._length, int)
+        for source, count in enumerate(counts):
+            self._indices[self._sources == source] = self._before[source] + np.arange(count)

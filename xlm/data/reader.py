@@ -1,26 +1,105 @@
-"""The one reader: a source's rows, streamed in blocks."""
+"""The reader: a source's rows, streamed in blocks, and a record of what it dropped or assumed."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from xlm.config.templates import Template
-from xlm.data.blocks import BLOCK_CHARACTERS, LONGEST_PIECE, Block, pieces_of, refuse_bad_rows
-from xlm.data.encoding import detect_form
-from xlm.data.findings import Findings
-from xlm.data.lines import read_chunks, read_lines
-from xlm.data.record_blocks import record_blocks
-from xlm.data.record_files import RecordRow, read_records
-from xlm.data.sheet_blocks import sheet_blocks
+from xlm.data.files import find_cut, read_chunks, read_lines, text_form
 from xlm.data.sources import Source
-from xlm.data.tables import Wanted, open_table
+from xlm.data.tabular import ColumnChoice, open_table
 from xlm.errors import DataError
 
+LONGEST_PIECE = 4000  # characters; a longer line of plain text comes as several rows
+BLOCK_CHARACTERS = 1 << 18
+_FEW_BAD_ROWS, _FEW_BAD_SHARE = 10, 0.01
+_EXAMPLES = 3
 _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 200, 2000
 
 # The line number, the sides, and whether the row starts and ends a sentence.
-_Row = tuple[int, Sequence[str], bool, bool]
+TextRow = tuple[int, Sequence[str], bool, bool]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Consecutive rows. A row that does not start a sentence continues the row before it."""
+
+    file: int  # index into the source's paths
+    lines: Sequence[int]
+    sides: Sequence[Sequence[str]]  # [side][row]; "" is a blank side
+    starts: Sequence[bool]
+    ends: Sequence[bool]
+    payload: Sequence[Any] = ()  # for each row, what its data format has read beside the text
+    keys: Sequence[str] = ()  # if set, rows are held out by these and not by their text
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def select(self, rows: Sequence[int]) -> "Block":
+        def chosen(column: Sequence[Any]) -> Sequence[Any]:
+            return column and [column[row] for row in rows]
+
+        rest = map(chosen, (self.starts, self.ends, self.payload, self.keys))
+        return Block(self.file, chosen(self.lines), list(map(chosen, self.sides)), *rest)
+
+
+def pieces_of(text: str) -> Iterator[str]:
+    start = 0
+    while len(text) - start > LONGEST_PIECE:
+        cut = find_cut(text, start + LONGEST_PIECE, start)
+        yield text[start:cut]
+        start = cut
+    yield text[start:]
+
+
+@dataclass
+class Findings:
+    """Files are named by their index in the source, since the cache outlives their paths."""
+
+    dropped: dict[str, int] = field(default_factory=dict)  # reason: rows
+    examples: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)
+    notes: list[tuple[int, str]] = field(default_factory=list)
+
+    def drop(self, reason: str, rows: int = 1) -> None:
+        if rows:
+            self.dropped[reason] = self.dropped.get(reason, 0) + rows
+
+    def drop_row(self, reason: str, file: int, line: int, text: str) -> None:
+        self.drop(reason)
+        shown = self.examples.setdefault(reason, [])
+        if len(shown) < _EXAMPLES:
+            shown.append((file, line, text if len(text) <= 80 else text[:79] + "…"))
+
+    def describe(self, name: str, paths: Sequence[Path]) -> list[str]:
+        lines = [f"{paths[file]}: {note}" for file, note in self.notes]
+        for reason, rows in self.dropped.items():
+            lines.append(f"{name}: dropped {rows:,} ({reason})")
+            for file, line, text in self.examples.get(reason, []):
+                lines.append(f"  {paths[file]}, line {line}: {text!r}")
+        return lines
+
+
+class BadRows:
+    """Counts a file's rows. A few bad ones are dropped, and more mean that it is misread."""
+
+    def __init__(self, path: Path, file: int, findings: Findings, way_out: str) -> None:
+        self._path, self._file, self._findings, self._way_out = path, file, findings, way_out
+        self.good, self._bad, self._first = 0, 0, ""
+
+    def drop(self, line: int, reason: str, text: str) -> None:
+        self._findings.drop_row(reason, self._file, line, text)
+        self._first = self._first or f"line {line} ({reason}): {text[:80]!r}"
+        self._bad += 1
+        if self._bad > max(1000, self.good):  # no need to read on
+            self.check()
+
+    def check(self) -> None:
+        if self._bad > min(self.good / 2, max(_FEW_BAD_ROWS, _FEW_BAD_SHARE * self.good)):
+            raise DataError(
+                f"{self._path}: {self._bad:,} of the {self.good + self._bad:,} rows read are bad, "
+                f"the first on {self._first}. {self._way_out}"
+            )
 
 
 def read_source(source: Source, findings: Findings | None = None) -> Iterator[Block]:
@@ -29,21 +108,16 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
     encoding, file, has_text = source.options.encoding, 0, False
     for part in source.parts:
         for index, path in enumerate(part, start=file):
-            if note := detect_form(path, encoding).note:
+            if note := text_form(path, encoding).note:
                 findings.notes.append((index, note))
-        if source.template:
-            records = _record_rows(source, source.template, part, file, findings)
-            blocks = record_blocks(source, records, file, findings)
+        if source.layout == source.format.layout:
+            blocks = source.format.read(source, file, findings)
         elif source.layout == "aligned":
-            blocks = _in_blocks(_aligned_rows(part, encoding), file)
+            blocks = blocks_of(aligned_rows(part, encoding), file)
         elif source.layout == "table":
-            blocks = _in_blocks(_table_rows(source, file, findings), file)
-        elif source.layout == "labelled":
-            blocks = _labelled(source, file, findings)
-        elif source.layout == "sheets":
-            blocks = sheet_blocks(source, file, findings)
+            blocks = blocks_of(table_rows(source, file, findings), file)
         elif source.options.lines == "document":
-            blocks = _in_blocks(_passages(part[0], encoding), file)
+            blocks = blocks_of(_passages(part[0], encoding), file)
         else:
             blocks = _sentences(part[0], encoding, file, findings)
         for block in blocks:
@@ -54,12 +128,12 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
         raise DataError(f"{source.name} holds no text: it is empty, or all its lines are blank.")
 
 
-def _in_blocks(rows: Iterable[_Row], file: int) -> Iterator[Block]:
+def blocks_of(rows: Iterable[TextRow], file: int) -> Iterator[Block]:
     def block() -> Block:
         lines, sides, starts, ends = zip(*waiting, strict=True)
         return Block(file, lines, list(zip(*sides, strict=True)), starts, ends)
 
-    waiting: list[_Row] = []
+    waiting: list[TextRow] = []
     size = 0
     failure = None
     try:
@@ -89,14 +163,14 @@ def _sentences(path: Path, encoding: str | None, file: int, findings: Findings) 
             if whole := [True] * len(numbers):
                 yield Block(file, numbers, [list(filter(None, texts))], whole, whole)
         elif rows := list(_cut_sentences([*lines, unfinished], number, starts, findings)):
-            yield from _in_blocks(rows, file)
+            yield from blocks_of(rows, file)
             starts = rows[-1][3]
         number += len(lines)
 
 
 def _cut_sentences(
     lines: list[str], first: int, starts: bool, findings: Findings
-) -> Iterator[_Row]:
+) -> Iterator[TextRow]:
     """Long lines in pieces. The last line goes on in the next chunk."""
     for number, line in enumerate(lines, start=first):
         ends = number < first + len(lines) - 1
@@ -112,7 +186,7 @@ def _cut_sentences(
             findings.drop("blank lines")
 
 
-def _passages(path: Path, encoding: str | None) -> Iterator[_Row]:
+def _passages(path: Path, encoding: str | None) -> Iterator[TextRow]:
     """A document verbatim, cut at blank lines, so that what is held out hangs together."""
     first = number = 1
     passage = ""
@@ -128,7 +202,7 @@ def _passages(path: Path, encoding: str | None) -> Iterator[_Row]:
         yield first, (passage,), False, True
 
 
-def _aligned_rows(paths: Sequence[Path], encoding: str | None) -> Iterator[_Row]:
+def aligned_rows(paths: Sequence[Path], encoding: str | None) -> Iterator[TextRow]:
     readers = [read_lines(path, encoding) for path in paths]
     for number, lines in enumerate(itertools.zip_longest(*readers), start=1):
         sides = [(line or "").strip() for line in lines]
@@ -146,55 +220,27 @@ def _one_line(cell: str) -> str:
     return " ".join(filter(None, map(str.strip, cell.split("\n"))))
 
 
-def _labelled(source: Source, file: int, findings: Findings) -> Iterator[Block]:
-    def whole_rows() -> Iterator[_Row]:
-        for row in _table_rows(source, file, findings):
-            if all(row[1]) and row[1][-1] != "-":  # SNLI's mark for no label
-                yield row
-            else:
-                findings.drop_row("with a blank text or label", file, row[0], " | ".join(row[1]))
-
-    for block in _in_blocks(whole_rows(), file):
-        yield dataclasses.replace(block, sides=block.sides[:-1], labels=block.sides[-1])
-
-
-def _table_rows(source: Source, file: int, findings: Findings) -> Iterator[_Row]:
+def table_rows(
+    source: Source, file: int, findings: Findings, choice: ColumnChoice | None = None
+) -> Iterator[TextRow]:
     path, options = source.paths[file], source.options
-    wanted = Wanted(source.languages, options.column_names, source.layout == "labelled")
-    table = open_table(path, options.encoding, wanted)
+    choice = choice or ColumnChoice(source.languages, options.column_names)
+    table = open_table(path, options.encoding, choice)
     findings.notes += [(file, note) for note in table.notes]
-    good = bad = 0
-    first_bad, joined = "", False
+    rows = BadRows(
+        path, file, findings, "Repair them, or save the table again as TSV or JSON Lines."
+    )
+    joined = False
     for number, cells in table.rows():
         if isinstance(cells, tuple):
-            reason, text = cells
-            findings.drop_row(reason, file, number, text)
-            first_bad = first_bad or f"line {number} ({reason}): {text[:80]!r}"
-            bad += 1
-            if bad > max(1000, good):
-                break
-        else:
-            good += 1
-            if options.lines != "document" or wanted.labelled:
-                if not joined and (joined := any("\n" in cell.strip() for cell in cells)):
-                    findings.notes.append(
-                        (file, f"line breaks in cells, as on line {number}, become spaces")
-                    )
-                cells = [_one_line(cell) for cell in cells]
-            if any(map(str.strip, cells)):
-                yield number, cells, True, True
-    way_out = "Repair them, or save the table again as TSV or JSON Lines."
-    refuse_bad_rows(path, good, bad, first_bad, way_out)
-
-
-def _record_rows(
-    source: Source, template: Template, part: Sequence[Path], file: int, findings: Findings
-) -> Iterator[RecordRow]:
-    encoding, pairs = source.options.encoding, source.pairs
-    if pairs is None:
-        yield from read_records(part[0], encoding, template, source.options.column_names)
-        return
-    names = [field.name[0] for field in (*template.required, *template.targets)]
-    rows = _aligned_rows(part, encoding) if len(part) > 1 else _table_rows(pairs, file, findings)
-    for number, sides, _, _ in rows:
-        yield number, " | ".join(sides), dict(zip(names, sides, strict=True))
+            rows.drop(number, *cells)
+            continue
+        rows.good += 1
+        if options.lines != "document" or source.format.has_fields:
+            if not joined and (joined := any("\n" in cell.strip() for cell in cells)):
+                note = f"line breaks in cells, as on line {number}, become spaces"
+                findings.notes.append((file, note))
+            cells = [_one_line(cell) for cell in cells]
+        if any(map(str.strip, cells)):
+            yield number, cells, True, True
+    rows.check()

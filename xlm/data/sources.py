@@ -11,44 +11,27 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import cast
 
-from xlm.config.templates import Template
-from xlm.data.files import content_digest, find_files, unpacked_name
-from xlm.data.language_names import UNDETERMINED, language_name, suffix_language
-from xlm.data.lines import read_lines
-from xlm.data.sheet_files import has_json_sheets, holds_sheets, is_json
-from xlm.data.spreadsheet import file_context
-from xlm.data.tables import TABLE_SUFFIXES, Wanted, looks_like_table, open_table
+from xlm import registry
+from xlm.data.files import content_digest, find_files, read_lines, unpacked_name
+from xlm.data.formats import Claim, DataFormat, ReadOptions
+from xlm.data.languages import UNDETERMINED, language_name, suffix_language
+from xlm.data.tabular import ColumnChoice, is_json, is_table, open_table
 from xlm.errors import DataError
 
 UNNAMED_PAIR = ("src", "tgt")
 
 
 @dataclass(frozen=True)
-class ReadOptions:
-    lines: str = "sentences"
-    columns: tuple[str, ...] = ()
-    encoding: str | None = None
-
-    @property
-    def column_names(self) -> list[str]:
-        return [name.strip() for written in self.columns for name in written.split(",")]
-
-
-@dataclass(frozen=True)
 class Source:
-    """Rows with one side for each language. A labelled row has one or two, in one language.
-
-    The two sides of a record are the text of its prompt and that of its target. Sheets have one.
-    """
+    """Files that are read alike, as rows with one side for each entry of `languages`."""
 
     languages: tuple[str, ...]
-    layout: Literal["text", "table", "aligned", "labelled", "records", "sheets"]
+    layout: str  # text, table, aligned, or that of its `format`
     parts: tuple[tuple[Path, ...], ...]  # read in turn; an aligned part has a file for each side
     options: ReadOptions
-    template: Template | None = None  # which reads the records
-    pairs: "Source | None" = None  # if those are what the records are made of
+    format: DataFormat = dataclasses.field(default=DataFormat(), compare=False)
 
     @property
     def paths(self) -> list[Path]:
@@ -68,24 +51,16 @@ class Source:
     def text_key(self, side: int) -> object:
         """Equal for sides that are the same text, as when one file is aligned with several."""
         files = tuple(part[side % len(part)] for part in self.parts)
-        return self.languages[side], files, side * (self.layout in ("labelled", "records"))
+        return self.languages[side], files, side * self.format.has_fields
 
     @cached_property
     def digest(self) -> str:
-        """Changes when what is read changes, but not when the files move."""
+        """Changes when what is read changes, but not when the files move. Checkpoints store it."""
         contents = [content_digest(path) for path in self.paths]
-        described: list[object] = [
-            self.languages,
-            self.layout,
-            contents,
-            dataclasses.astuple(self.options),
-        ]
-        if self.template:
-            described += [self.template.text, self.pairs and self.pairs.languages]
-        if self.layout == "sheets":  # a spreadsheet's name is its context
-            encoding = self.options.encoding
-            described += [file_context(p) for p in self.paths if not is_json(p, encoding)]
-        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+        described = [self.languages, self.layout, contents, dataclasses.astuple(self.options)]
+        return hashlib.sha256(
+            json.dumps([*described, *self.format.digest(self)]).encode()
+        ).hexdigest()
 
 
 def split_spec(spec: str) -> tuple[tuple[str, ...], list[str]]:
@@ -134,17 +109,17 @@ def absolute(pattern: str) -> str:
 def find_sources(
     specs: Sequence[str],
     options: ReadOptions,
+    formats: Sequence[DataFormat] = (),
     *,
-    pairs: bool,
-    labels: bool = False,
-    sheets: bool = False,
+    pairs: bool = False,
     scoring: bool = False,
 ) -> list[Source]:
-    """With `pairs`, files with one stem are aligned, and plain files may turn out to be tables.
+    """A file that none of the `formats` claims is text or pairs.
 
-    For `scoring` they are aligned too, if they can be. With `labels`, a table in one language is
-    read for its labels; or else, with `sheets`, as a whole.
+    With `pairs`, files with one stem are aligned, and plain files may turn out to be tables.
+    For `scoring` they are aligned too, if they can be.
     """
+    pairs = pairs or any(each.aligned for each in formats)
     sources: list[Source] = []
     stems: dict[Path, dict[str, Path]] = {}
     for spec in specs:
@@ -158,16 +133,14 @@ def find_sources(
             continue
         for path in groups[0]:
             stem, by_suffix = _stem_and_language(path)
-            if len(languages) < 2 and _are_sheets(path, options, sheets, labels):
-                named = languages or (table_language(path) or UNDETERMINED,)
-                sources.append(Source(named, "sheets", ((path,),), options))
-            elif by_suffix and not languages and not (labels and _is_table(path, options)):
+            language = languages[0] if languages else _table_language(path) or UNDETERMINED
+            if len(languages) < 2 and (owner := _claimant(path, language, options, formats)):
+                sources.append(owner.source(path, language, options))
+            elif by_suffix and not languages:
                 if stems.setdefault(stem, {}).setdefault(by_suffix, path) != path:
                     raise DataError(
                         f"{path} and {stems[stem][by_suffix]} look like one file twice."
                     )
-            elif labels and len(languages) < 2 and _is_table(path, options):
-                sources.append(_labelled_file(path, languages, options))
             else:
                 sources.append(_single_file(path, languages, options, pairs))
     for files in stems.values():
@@ -177,7 +150,24 @@ def find_sources(
             sources += [
                 Source((name,), "text", ((path,),), options) for name, path in files.items()
             ]
-    return merged(sources)
+    sources = _merged(sources)
+    for each in formats:
+        sources = each.arrange(sources)
+    return sources
+
+
+def _claimant(
+    path: Path, language: str, options: ReadOptions, formats: Sequence[DataFormat]
+) -> DataFormat | None:
+    claims = {each: each.claim(path, language, options) for each in formats}
+    if any(claims.values()):
+        return max(claims, key=claims.__getitem__)
+    # JSON says what it holds, so that every task and `xlm check` can read its text.
+    if not options.columns and is_json(path, options.encoding):
+        for other in (kind() for kind in registry.json_formats()):
+            if other.claim(path, language, options) == Claim.BY_CONTENT:
+                return cast(DataFormat, other)
+    return None
 
 
 def _could_align(paths: Iterable[Path], options: ReadOptions) -> bool:
@@ -196,7 +186,7 @@ def named_alike(valid: Source, known: Iterable[tuple[str, ...]]) -> Source:
     own = tuple(dict.fromkeys(valid.languages))
     kinds = {tuple(dict.fromkeys(each)) for each in known if len(set(each)) == len(own)}
     # A classifier is validated in languages that it was not trained in.
-    either = {own} if valid.layout in ("labelled", "records") else {own, *kinds}
+    either = {own} if valid.format.has_fields else {own, *kinds}
     if len(kinds) == 1 and either & {(UNDETERMINED,), UNNAMED_PAIR}:
         return dataclasses.replace(
             valid, languages=kinds.pop() * (len(valid.languages) // len(own))
@@ -210,56 +200,33 @@ def _stem_and_language(path: Path) -> tuple[Path, str | None]:
     return name.with_suffix(""), suffix_language(name.suffix)
 
 
-def _is_table(path: Path, options: ReadOptions) -> bool:
-    if unpacked_name(path).suffix.lower() in TABLE_SUFFIXES:
-        return True
-    may_be_one = options.columns or options.lines != "document"
-    return bool(may_be_one) and looks_like_table(path, options.encoding, bool(options.columns))
-
-
-def _are_sheets(path: Path, options: ReadOptions, sheets: bool, labels: bool) -> bool:
-    """JSON says so itself, so that other tasks and `xlm check` read its text too."""
-    if sheets and not labels:
-        return holds_sheets(path, options.encoding)
-    is_open = sheets or not (labels or options.columns)
-    return is_open and is_json(path, options.encoding) and has_json_sheets(path, options.encoding)
-
-
-def table_language(path: Path) -> str | None:
+def _table_language(path: Path) -> str | None:
     """As in train.de.tsv."""
     name = unpacked_name(path)
     return suffix_language(name.suffix) or suffix_language(name.with_suffix("").suffix)
 
 
-def _labelled_file(path: Path, languages: tuple[str, ...], options: ReadOptions) -> Source:
-    table = open_table(path, options.encoding, Wanted((), options.column_names, labelled=True))
-    sides = (languages or (table_language(path) or UNDETERMINED,)) * (len(table.columns) - 1)
-    return Source(sides, "labelled", ((path,),), options)
-
-
 def _single_file(
     path: Path, languages: tuple[str, ...], options: ReadOptions, pairs: bool
 ) -> Source:
-    is_table = len(languages) > 1 or _is_table(path, options)
-    if not languages and (is_table or pairs):
+    tabular = len(languages) > 1 or is_table(path, options)
+    if not languages and (tabular or pairs):
         try:
             sides = len(
-                open_table(path, options.encoding, Wanted((), options.column_names)).columns
+                open_table(path, options.encoding, ColumnChoice((), options.column_names)).columns
             )
         except DataError:
-            if is_table:
+            if tabular:
                 raise
             sides = 1
         if sides > 2:
             raise DataError(f"name the languages of {sides} columns, as in en,de,fr={path}.")
         if sides == 2:
-            languages, is_table = UNNAMED_PAIR, True
-    return Source(
-        languages or (UNDETERMINED,), "table" if is_table else "text", ((path,),), options
-    )
+            languages, tabular = UNNAMED_PAIR, True
+    return Source(languages or (UNDETERMINED,), "table" if tabular else "text", ((path,),), options)
 
 
-def merged(sources: list[Source]) -> list[Source]:
+def _merged(sources: list[Source]) -> list[Source]:
     """One source for each kind of row, so that a thousand shards make one cache entry."""
     kinds: dict[tuple[tuple[str, ...], str], list[Source]] = {}
     for source in sources:

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from xlm.data.corpus import Corpus
+from xlm.data.dataset import Corpus
+from xlm.inference.pooling import embedding_task, sentence_vectors
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET
 from xlm.tasks.layout import lay_out
 from xlm.tasks.masked import MaskingTask
-from xlm.tasks.network import Network
-from xlm.tasks.vectors import embedding_task, sentence_vectors
+from xlm.tasks.multitask import MultiTaskModel
 
 _MOST_CONTROLS = 4  # around and between the sides
 _QUERIES_AT_ONCE = 1024
@@ -36,7 +36,7 @@ class Pool:
         return Pool(self.languages, tuple(side[:count] for side in self.sides))
 
 
-def pools_of(network: Network, corpus: Corpus, most: int) -> list[Pool]:
+def pools_of(network: MultiTaskModel, corpus: Corpus, most: int) -> list[Pool]:
     """For each language pair: up to `most` pairs, evenly spread, of which none repeats a side."""
     options, positions = network.options, network.transformer.config.positions
     longest = max(options.src_maxlen, options.tgt_maxlen)
@@ -60,7 +60,9 @@ def pools_of(network: Network, corpus: Corpus, most: int) -> list[Pool]:
     return pools
 
 
-def pool_vectors(network: Network, pool: Pool, center: bool, batch_size: int) -> list[Tensor]:
+def pool_vectors(
+    network: MultiTaskModel, pool: Pool, center: bool, batch_size: int
+) -> list[Tensor]:
     """For each side, vectors of length 1: [layers + 1, pairs, dim]."""
     task = embedding_task(network.by_name.values())
     layers = range(network.transformer.config.layers + 1)
@@ -85,7 +87,7 @@ def retrieval_scores(pool: Pool, vectors: Sequence[Tensor]) -> dict[str, float]:
 
 
 @torch.no_grad()
-def gain_scores(network: Network, pool: Pool, batch_size: int) -> dict[str, float]:
+def gain_scores(network: MultiTaskModel, pool: Pool, batch_size: int) -> dict[str, float]:
     """The masked loss beside wrong translations minus that beside true ones, on the same masks."""
     tasks = [t for t in network.by_name.values() if isinstance(t, MaskingTask) and t.learns_masks]
     if not tasks:

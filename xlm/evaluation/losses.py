@@ -1,53 +1,20 @@
-"""Adding up named losses, and scoring a model on validation feeds."""
+"""A model's losses on validation data, with the scores that come from the same pass."""
 
 import functools
-import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from xlm.nn.loss import LossMeter
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch, Feed
 
 TaskFeed = tuple[Task, Feed]
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # as the built-in one
 _Scored = tuple[str, float, int, dict[str, Tensor]]  # a loss's name, sum, targets and counts
-
-
-@dataclass
-class Tally:
-    sums: dict[str, tuple[float, int]] = field(default_factory=dict)  # name: loss, targets
-
-    def add(self, name: str, total: float, count: int) -> None:
-        if count:
-            so_far, counted = self.sums.get(name, (0.0, 0))
-            self.sums[name] = (so_far + total, counted + count)
-
-    @classmethod
-    def of(cls, tallies: Iterable["Tally"]) -> "Tally":
-        whole = cls()
-        for name, (total, count) in (entry for each in tallies for entry in each.sums.items()):
-            whole.add(name, total, count)
-        return whole
-
-    @property
-    def targets(self) -> int:
-        return sum(count for _, count in self.sums.values())
-
-    @property
-    def is_finite(self) -> bool:
-        return all(math.isfinite(total) for total, _ in self.sums.values())
-
-    def means(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in sorted(self.sums.items())}
-
-    def mean(self) -> float:
-        """Over all targets; NaN if there are none."""
-        return sum(total for total, _ in self.sums.values()) / (self.targets or math.nan)
 
 
 def validation_batches(task: Task, feed: Feed, index: int) -> list[Batch]:
@@ -78,24 +45,24 @@ def validation_scores(
     The tasks must be in evaluation mode. A `probe` stops each feed as soon as it has had targets,
     which is enough to learn the names of the scores. `share` can deal the batches to processes.
     """
-    tallies: dict[Task, Tally] = {}
+    meters: dict[Task, LossMeter] = {}
     counted: dict[str, tuple[Feed, dict[str, Tensor]]] = {}
     for task, feed in feeds:
-        tally = tallies.setdefault(task, Tally())
+        meter = meters.setdefault(task, LossMeter())
         score = functools.partial(_score_batch, task, feed, rows=micro_batch_size)
         for losses in share(score, range(len(feed.batches))):
             for name, total, targets, more in losses:
-                tally.add(name, total, targets)
+                meter.add(name, total, targets)
                 _, counts = counted.setdefault(name, (feed, {}))
                 counts |= {kind: counts.get(kind, 0) + n for kind, n in more.items()}
             if probe and any(targets for _, _, targets, _ in losses):
                 break
-    if not (means := [statistics.fmean(t.means().values()) for t in tallies.values() if t.sums]):
+    if not (means := [statistics.fmean(t.means().values()) for t in meters.values() if t.sums]):
         return {}
     scores = {"loss": statistics.fmean(means)}
-    for task, tally in tallies.items():
-        for name, mean in tally.means().items():
+    for task, meter in meters.items():
+        for name, mean in meter.means().items():
             feed, counts = counted[name]
-            own = {"loss": mean} | task.scores(feed, mean, tally.sums[name][1], counts)
+            own = {"loss": mean} | task.scores(feed, mean, meter.sums[name][1], counts)
             scores |= {f"{name}/{metric}": value for metric, value in own.items()}
     return scores

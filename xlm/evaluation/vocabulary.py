@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xlm.data.encoded import encode_rows
+from xlm.data.dataset import encode_rows
 from xlm.data.reader import read_source
 from xlm.data.sources import Source
 from xlm.text.tokenizer import Tokenizer

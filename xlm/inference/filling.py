@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from xlm.inference.decoder import Prompt, prompt_tensors
-from xlm.inference.writing import in_batches
+from xlm.inference.prompts import Prompt, in_batches, prompt_tensors
 from xlm.nn.transformer import Transformer
 from xlm.text.splitters import Characters
 from xlm.text.tokenizer import MASK, Tokenizer

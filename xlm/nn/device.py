@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor
 
 from xlm.errors import OptionError
 
@@ -48,28 +47,6 @@ def describe_device(device: torch.device) -> str:
         return f"{device} ({torch.cuda.get_device_name(device)})"
     threads = torch.get_num_threads()
     return "mps" if device.type == "mps" else f"cpu ({threads} thread{'s' * (threads > 1)})"
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """To `device`. From pinned memory, a copy does not wait for the GPU to finish its work."""
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Chance depends on `seed` alone, and the caller's random state is left as it was."""
-    with ExitStack() as stack:
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            stack.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-        elif device.type == "mps":
-            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
-            torch.mps.manual_seed(seed)
-        yield
 
 
 @contextmanager

@@ -5,7 +5,7 @@ into their own gradient in place, and none are kept for the backward pass.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -134,3 +134,37 @@ class _ChunkedLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None
+
+
+@dataclass
+class LossMeter:
+    """Summed losses and their numbers of targets, by name."""
+
+    sums: dict[str, tuple[float, int]] = field(default_factory=dict)
+
+    def add(self, name: str, total: float, count: int) -> None:
+        if count:
+            so_far, counted = self.sums.get(name, (0.0, 0))
+            self.sums[name] = (so_far + total, counted + count)
+
+    @classmethod
+    def of(cls, meters: Iterable["LossMeter"]) -> "LossMeter":
+        whole = cls()
+        for name, (total, count) in (entry for each in meters for entry in each.sums.items()):
+            whole.add(name, total, count)
+        return whole
+
+    @property
+    def targets(self) -> int:
+        return sum(count for _, count in self.sums.values())
+
+    @property
+    def is_finite(self) -> bool:
+        return all(math.isfinite(total) for total, _ in self.sums.values())
+
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in sorted(self.sums.items())}
+
+    def mean(self) -> float:
+        """Over all targets; NaN if there are none."""
+        return sum(total for total, _ in self.sums.values()) / (self.targets or math.nan)

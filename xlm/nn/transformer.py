@@ -1,28 +1,30 @@
-"""One transformer for every task. Who may attend to whom is an argument of the call.
+"""The transformer that every task shares: its configuration, rotary positions, blocks and stack.
 
 The default block is Llama's: RMSNorm before each sub-layer and at the end, half-split rotary
 positions, SwiGLU, no biases. Anything added to it would stop its weights from loading elsewhere.
+Other architectures are rows of switches on the same code. The attention mask is an argument of
+the call, so one stack is causal, bidirectional or a prefix LM.
 """
 
 import copy
+import math
 from collections.abc import Iterator
-from typing import cast
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Literal, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from xlm.nn.adapter import Adapter
-from xlm.nn.attending import Sight, can_attend_by_spans, sight_of
-from xlm.nn.blocks import Block, Context, make_norm
-from xlm.nn.cache import KVCache
-from xlm.nn.config import TransformerConfig
-from xlm.nn.device import send
-from xlm.nn.first_weights import set_first_weights
-from xlm.nn.layers import Embedding, Linear, dropout, linear
+from xlm.nn.attention import AttentionMask, attend, attention_mask, can_attend_by_spans
+from xlm.nn.init import init_weights
 from xlm.nn.loss import Loss, output_loss
-from xlm.nn.rotary import speeds_of
+from xlm.nn.ops import Embedding, LayerNorm, Linear, RMSNorm, dropout, linear, send
+
+if TYPE_CHECKING:
+    from xlm.nn.decode_step import KVCache
 
 # The weights that have a row for each token.
 VOCABULARY_WEIGHTS = ("embedding.weight", "head.weight", "output_bias")
@@ -31,11 +33,236 @@ LANGUAGE_HEAD = ("before_head.", "head.", "output_bias")
 ADAPTERS = "adapters._"  # and the name, which without the _ might be that of a method
 
 
+@dataclass(frozen=True)
+class Architecture:
+    norm: Literal["rms", "layer"]
+    post_norm: bool  # after each sub-layer and the embeddings, not before each and the head
+    positions: Literal["rotary", "learned"]
+    activation: Literal["swiglu", "gelu", "gelu-tanh"]
+    bias: bool
+    head: Literal["plain", "biased", "dense"]  # dense is a layer and a norm before a biased head
+
+
+ARCHITECTURES = {
+    "llama": Architecture("rms", False, "rotary", "swiglu", False, "plain"),
+    "gpt2": Architecture("layer", False, "learned", "gelu-tanh", True, "plain"),
+    "bert": Architecture("layer", True, "learned", "gelu", True, "dense"),
+    "xlm": Architecture("layer", True, "learned", "gelu", True, "biased"),
+}
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    vocab_size: int
+    embed_dim: int
+    gated_dim: int  # the feed-forward layer's width, also where it has no gate
+    layers: int
+    heads: int
+    segments: int = 0  # rows of the additive table of languages or token types; 0 is no table
+    tied_embed: bool = True
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0
+    rotary_base: float = 10_000.0
+    norm_eps: float = 1e-5
+    architecture: str = "llama"
+    positions: int = 0  # how many learned positions there are; rotary ones have no limit
+    adapters: tuple[tuple[str, int], ...] = ()  # names and widths
+    adapter_rows: int = 0  # tokens after `vocab_size`, which each adapter embeds itself
+    adapter_writes: bool = False  # whether those have logits too
+    # Only imported models set the rest.
+    first_position: int = 0  # RoBERTa's table starts with rows that are no positions
+    context: int = 0  # the longest sequence of its pretraining
+    shared_heads: int = 0  # heads of keys and values, if the queries share fewer
+    projection_bias: bool = False  # on queries, keys and values alone, as in Qwen2
+    # Llama 3's: the factor, the turns at which it fades in and out, and the length turned over.
+    rotary_stretch: tuple[float, float, float, int] | None = None
+
+    @property
+    def switches(self) -> Architecture:
+        return ARCHITECTURES[self.architecture]
+
+    @property
+    def head_dim(self) -> int:
+        return self.embed_dim // self.heads
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the block is the default one, which has the fast paths."""
+        return self.architecture == "llama" and not (self.shared_heads or self.projection_bias)
+
+    @property
+    def embed_std(self) -> float:
+        """Gives a tied head first logits of deviation near 1, at any width."""
+        return float(0.1 * (128 / self.embed_dim) ** 0.5)
+
+
+@lru_cache  # not a buffer, which casting the model would round
+def inverse_frequencies(config: TransformerConfig, device: torch.device) -> Tensor:
+    """Radians a position, [3, 1, head_dim / 2]: for queries, for keys, and none for values."""
+    pairs = torch.arange(0, config.head_dim, 2, device=device)
+    inv_freq = config.rotary_base ** -(pairs / config.head_dim)
+    if config.rotary_stretch:
+        factor, few, many, length = config.rotary_stretch
+        unchanged = ((inv_freq * length / math.tau - few) / (many - few)).clamp(0, 1)
+        inv_freq = torch.lerp(inv_freq / factor, inv_freq, unchanged)
+    return torch.stack([inv_freq, inv_freq, 0 * inv_freq])[:, None]
+
+
+def rotate_pairs(x: Tensor, freqs_cis: Tensor) -> Tensor:
+    """Interleaved projections [batch, time, 3 * dim] as [batch, time, 3, heads, head_dim]."""
+    exact = x.to(torch.promote_types(x.dtype, torch.float32))  # there is no complex bfloat16
+    pairs = exact.view(*x.shape[:2], 3, -1, freqs_cis.size(-2), 2)
+    turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(freqs_cis))
+    return turned.flatten(4).to(x.dtype)
+
+
+def rotate_halves(x: Tensor, freqs_cis: Tensor) -> Tensor:
+    """Queries or keys [batch, time, heads, head_dim], whose two halves make the pairs."""
+    (first, second), (cos, sin) = x.chunk(2, -1), freqs_cis[:, :, 0].unbind(-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all layers of one call share."""
+
+    freqs_cis: (
+        Tensor | None
+    )  # with cosine and sine on the last axis; None where positions are learned
+    mask: AttentionMask
+    cache: "KVCache | None"
+
+
+def make_norm(config: TransformerConfig) -> RMSNorm | LayerNorm:
+    kind = RMSNorm if config.switches.norm == "rms" else LayerNorm
+    return kind(config.embed_dim, config.norm_eps)
+
+
+def _selected(x: Tensor, select: Tensor | None) -> Tensor:
+    return x if select is None else x.flatten(0, 1).index_select(0, select)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: TransformerConfig, layer: int) -> None:
+        super().__init__()
+        self.config, self.layer = config, layer
+        width, bias = config.embed_dim, config.switches.bias or config.projection_bias
+        shared = (config.shared_heads or config.heads) * config.head_dim
+        self.query = Linear(width, width, bias)
+        self.key = Linear(width, shared, bias)
+        self.value = Linear(width, shared, bias)
+        self.output = Linear(width, width, config.switches.bias)
+
+    def projection(self) -> Tensor:
+        """The default block's query, key and value weights as one matrix.
+
+        The two halves of each query and key are interleaved. That changes no score, and makes
+        each rotary pair one complex number, which a single product rotates.
+        """
+        width, heads = self.config.embed_dim, self.config.heads
+        interleaved = (
+            linear.weight.view(heads, 2, -1, width).transpose(1, 2).reshape(width, width)
+            for linear in (self.query, self.key)
+        )
+        return torch.cat([*interleaved, self.value.weight])
+
+    def _project(self, x: Tensor, freqs_cis: Tensor | None) -> tuple[Tensor, ...]:
+        """Queries, keys and values [batch, time, heads, head_dim]."""
+        layers = self.query, self.key, self.value
+        if freqs_cis is None or not self.config.is_fused:
+            projected = [linear(x) for linear in layers]
+        elif torch.compiler.is_compiling():  # which has no complex numbers, and needs none
+            projected = [*F.linear(x, torch.cat([linear.weight for linear in layers])).chunk(3, -1)]
+        else:
+            return rotate_pairs(F.linear(x, self.projection()), freqs_cis).unbind(2)
+        queries, keys, values = (p.unflatten(-1, (-1, self.config.head_dim)) for p in projected)
+        if freqs_cis is None:
+            return queries, keys, values
+        return rotate_halves(queries, freqs_cis), rotate_halves(keys, freqs_cis), values
+
+    def forward(self, x: Tensor, context: Context, select: Tensor | None = None) -> Tensor:
+        queries, keys, values = (p.transpose(1, 2) for p in self._project(x, context.freqs_cis))
+        if context.cache is not None:
+            keys, values = context.cache.store(self.layer, torch.stack([keys, values]))
+        rate = self.training * self.config.attention_dropout
+        mixed = attend(queries, keys, values, context.mask, rate)
+        result: Tensor = self.output(_selected(mixed.reshape(x.shape), select))
+        return result
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.dropout, self.activation = config.activation_dropout, config.switches.activation
+        width, inner, bias = config.embed_dim, config.gated_dim, config.switches.bias
+        if self.activation == "swiglu":
+            self.gate = Linear(width, inner, bias)
+        self.up = Linear(width, inner, bias)
+        self.down = Linear(inner, width, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.activation == "swiglu":
+            inner = F.silu(self.gate(x)) * self.up(x)
+        else:
+            inner = F.gelu(self.up(x), approximate="none" if self.activation == "gelu" else "tanh")
+        result: Tensor = self.down(dropout(inner, self.training * self.dropout))
+        return result
+
+
+class Block(nn.Module):
+    def __init__(self, config: TransformerConfig, layer: int) -> None:
+        super().__init__()
+        self.dropout, self.post_norm = config.dropout, config.switches.post_norm
+        self.attention_norm = make_norm(config)
+        self.attention = Attention(config, layer)
+        self.feed_forward_norm = make_norm(config)
+        self.feed_forward = FeedForward(config)
+
+    def forward(self, x: Tensor, context: Context, select: Tensor | None = None) -> Tensor:
+        rate = self.training * self.dropout
+        if self.post_norm:
+            attended = self.attention(x, context, select)
+            x = self.attention_norm(_selected(x, select) + dropout(attended, rate))
+            normed: Tensor = self.feed_forward_norm(x + dropout(self.feed_forward(x), rate))
+            return normed
+        attended = self.attention(self.attention_norm(x), context, select)
+        x = _selected(x, select) + dropout(attended, rate)
+        return x + dropout(self.feed_forward(self.feed_forward_norm(x)), rate)
+
+
+class Adapter(nn.Module):
+    def __init__(self, config: TransformerConfig, width: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            _Bottleneck(config.embed_dim, width) for _ in range(config.layers)
+        )
+        # The embeddings of the tokens that follow the base's vocabulary.
+        self.rows = (
+            nn.Embedding(config.adapter_rows, config.embed_dim) if config.adapter_rows else None
+        )
+
+
+class _Bottleneck(nn.Module):
+    """It follows a block, and starts as the identity."""
+
+    def __init__(self, outer: int, inner: int) -> None:
+        super().__init__()
+        self.norm = LayerNorm(outer)
+        self.down, self.up = nn.Linear(outer, inner), nn.Linear(inner, outer)
+        nn.init.zeros_(self.up.weight)
+        nn.init.zeros_(self.up.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        change: Tensor = self.up(self.down(self.norm(x)).relu())
+        return x + change
+
+
 class Transformer(nn.Module):
     def __init__(
-        self, config: TransformerConfig, *, blank: bool = False, far_heads: bool = False
+        self, config: TransformerConfig, *, skip_init: bool = False, far_heads: bool = False
     ) -> None:
-        """A `blank` one is about to be loaded, and takes no time to draw first weights."""
+        """A `skip_init` one is about to be loaded, and takes no time to draw first weights."""
         super().__init__()
         self.config, switches, width = config, config.switches, config.embed_dim
         self.checkpoint_activations = False
@@ -51,8 +278,8 @@ class Transformer(nn.Module):
             self.before_head.extend([Linear(width, width), nn.GELU(), make_norm(config)])
         is_plain = switches.head == "plain"
         self.output_bias = None if is_plain else nn.Parameter(torch.zeros(config.vocab_size))
-        if not blank:
-            set_first_weights(self, far_heads)
+        if not skip_init:
+            init_weights(self, far_heads)
         self.adapters = nn.ModuleDict(
             {f"_{name}": Adapter(config, width) for name, width in config.adapters}
         )
@@ -90,8 +317,8 @@ class Transformer(nn.Module):
         return cast(list[Block], list(self.blocks))
 
     @property
-    def speeds(self) -> Tensor:
-        return speeds_of(self.config, self.device)
+    def inv_freq(self) -> Tensor:
+        return inverse_frequencies(self.config, self.device)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         size, rows = self.config.vocab_size, self.adapter and self.adapter.rows
@@ -113,9 +340,9 @@ class Transformer(nn.Module):
             x = x + self.position_embedding(positions + self.config.first_position)
         return self.norm(x) if self.config.switches.post_norm else x
 
-    def turns(self, positions: Tensor) -> Tensor:
+    def freqs_cis(self, positions: Tensor) -> Tensor:
         """The rotations at `positions` [batch, time]: [batch, time, 3, 1, head_dim / 2, 2]."""
-        angles = positions[:, :, None, None, None] * self.speeds
+        angles = positions[:, :, None, None, None] * self.inv_freq
         return torch.stack([angles.cos(), angles.sin()], -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -141,7 +368,7 @@ class Transformer(nn.Module):
         parts: Tensor | None = None,
         added: Tensor | None = None,
         select: Tensor | None = None,
-        cache: KVCache | None = None,
+        cache: "KVCache | None" = None,
     ) -> Tensor:
         """Hidden states [batch, time, dim] of right-padded `tokens` [batch, time].
 
@@ -193,15 +420,15 @@ class Transformer(nn.Module):
         parts: Tensor | None,
         added: Tensor | None,
         select: Tensor | None,
-        cache: KVCache | None,
+        cache: "KVCache | None",
     ) -> tuple[Tensor, Context]:
         time, config, like = tokens.size(1), self.config, self.embedding.weight
         positions = torch.arange(time, device=self.device)[None] if positions is None else positions
         x = dropout(self.embed(tokens, positions, segments, added), self.training * config.dropout)
-        if cache is not None and (mask := cache.advance(time)) is not None:
-            sight = Sight(mask.to(like.dtype))
+        if cache is not None and (bias := cache.advance(time)) is not None:
+            mask = AttentionMask(bias.to(like.dtype))
         else:
             by_spans = cache is None and can_attend_by_spans(config, self.device, self.training)
-            sight = sight_of(prefix, parts, select, time, like, by_spans)
-        turns = self.turns(positions) if config.switches.positions == "rotary" else None
-        return x, Context(turns, sight, cache)
+            mask = attention_mask(prefix, parts, select, time, like, by_spans)
+        freqs_cis = self.freqs_cis(positions) if config.switches.positions == "rotary" else None
+        return x, Context(freqs_cis, mask, cache)

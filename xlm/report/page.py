@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
+from xlm import registry
+from xlm.evaluation.metrics import LOSSES, RETRIEVAL, Metrics
 from xlm.report.figures import Line, colour, lines, sentence_map
 from xlm.report.runs import Run
 from xlm.text.tokenizer import on_one_line
@@ -25,7 +27,6 @@ figure { margin: 0 } figcaption { font-weight: 600 } svg { width: 100%; height: 
 th, td { text-align: start; vertical-align: top; padding: .2em 1.4em .2em 0; white-space: pre-wrap;
   border-bottom: 1px solid #e8e8e8; overflow-wrap: break-word; max-width: 32em }
 </style>"""
-_OVER_TIME = re.compile(r"valid/.*/(\w*accuracy|gain|bleu|chrf|rouge.|\w+_f1|exact_match|parses)")
 _COMMONEST = 12
 
 
@@ -123,10 +124,12 @@ def _losses(runs: Sequence[Run]) -> str:
 
 
 def _other_scores(runs: Sequence[Run]) -> str:
-    names = sorted(filter(_OVER_TIME.fullmatch, _names(runs)))
+    tasks = {name for run in runs for name in run.checkpoint.options.task.split("+")}
+    metrics = Metrics(map(registry.get_model, tasks & registry.TASKS.keys()))  # no user's code
     return _grid(
-        lines(name[6:], "update", _curves(runs, name), shares=name.endswith(("accuracy", "f1")))
-        for name in names
+        lines(name[6:], "update", _curves(runs, name), shares=metrics.of(name).scale == 1)
+        for name in sorted(_names(runs))
+        if re.fullmatch("valid/.*/.*", name) and metrics.of(name) not in (*LOSSES, RETRIEVAL)
     )
 
 

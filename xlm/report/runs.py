@@ -11,8 +11,7 @@ from typing import Any
 
 from xlm.checkpoint import BEST, Checkpoint, checkpoints_in
 from xlm.errors import CheckpointError
-from xlm.training.folder import SAMPLES
-from xlm.training.metrics import METRICS
+from xlm.training.run_dir import METRICS, SAMPLES
 
 log = logging.getLogger(__name__)
 

@@ -1,28 +1,31 @@
-"""The base class of tasks."""
+"""`Task`: what an objective defines, and the defaults for all that it may leave alone."""
 
 import dataclasses
 import itertools
 import math
-import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from xlm.compat import ReleasedTask
 from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
-from xlm.data.corpus import Corpus
+from xlm.config.inference import Evaluation
+from xlm.config.resolve import options_class
+from xlm.data.dataset import Corpus
+from xlm.data.formats import DataFormat
 from xlm.data.iterators import BPTTIterator, BucketIterator
-from xlm.data.language_names import UNDETERMINED
-from xlm.data.languages import Languages
+from xlm.data.languages import UNDETERMINED, Languages
 from xlm.data.sources import UNNAMED_PAIR
-from xlm.errors import OptionError, XLMWarning
-from xlm.nn.config import ARCHITECTURES, TransformerConfig
-from xlm.nn.device import send
+from xlm.errors import OptionError
+from xlm.evaluation.metrics import Metric
 from xlm.nn.loss import Loss, perplexity
-from xlm.nn.transformer import Transformer
+from xlm.nn.ops import send
+from xlm.nn.transformer import ARCHITECTURES, Transformer, TransformerConfig
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
-from xlm.text.splitters import Frame
+from xlm.tasks.layout import TextLayout
 from xlm.text.tokenizer import Tokenizer
 
 # Validation is batched and masked alike in every run, whatever the batch size and seed.
@@ -72,21 +75,26 @@ def _new_config(options: TrainOptions) -> TransformerConfig:
     )
 
 
-class Task(nn.Module):
+def _extends(value: object, base: type) -> bool:
+    return isinstance(value, type) and issubclass(value, base)
+
+
+class Task(TextLayout, ReleasedTask, nn.Module):
     """An objective on a transformer, which it may share with other tasks.
 
-    A subclass must define `batches`. It may add parameters, and override `feeds` (what it reads),
-    `losses` (what it minimises), and `job` with `respond` (what `generate` does with it).
+    A subclass must define `batches`. It may add parameters, flags (`Options`) and `metrics`, and
+    override `data` and `feeds` (what it reads), `losses` (what it minimizes), `scores` and
+    `evaluate` (how it is judged), and `job` with `respond` (what `generate` does with it).
     """
 
-    reads_pairs: ClassVar[bool] = False
-    reads_labels: ClassVar[bool] = False
-    reads_records: ClassVar[bool] = False
-    reads_tables: ClassVar[bool] = False
+    Options = TrainOptions  # subclass it for flags of the task's own
+    data: ClassVar[type[DataFormat]] = DataFormat
+    metrics: ClassVar[Sequence[Metric]] = ()  # of `scores` and `evaluate`, beside its bases'
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for options that no flag or preset sets
     overlap: ClassVar[int] = 0  # tokens of context that lead each window of a stream
+    kept_by_init: ClassVar[bool] = False  # whether --init of such a model implies this task
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
     answers_with: ClassVar[str] = "text"  # what a jsonl row calls its output
-    defaults: ClassVar[Mapping[str, Any]] = {}  # for options that no flag or preset sets
     exports_as: ClassVar[str | None] = None  # the kind of transformers class that does its job
 
     def __init__(
@@ -100,9 +108,13 @@ class Task(nn.Module):
     ) -> None:
         """`flags` are those of `xlm train`. Without a `transformer`, they size a new one."""
         super().__init__()
-        self.options = dataclasses.replace(options or TrainOptions(), **TrainOptions.convert(flags))
+        kind = options_class([type(self)])
+        if options is None or not options.declared().keys() >= kind.declared().keys():
+            options = kind.of(vars(options) if options else {})
+        self.options = dataclasses.replace(options, **options.convert(flags))
         if not isinstance(languages, Languages):
-            names = tuple(languages) or (UNNAMED_PAIR if self.reads_pairs else (UNDETERMINED,))
+            unnamed = UNNAMED_PAIR if self.data_format().parallel else (UNDETERMINED,)
+            names = tuple(languages) or unnamed
             languages = Languages(names, tuple(itertools.combinations(names, 2)))
         self.languages = languages
         self.tokenizer = tokenizer.with_controls(self.control_tokens(self.options, languages.pairs))
@@ -111,6 +123,28 @@ class Task(nn.Module):
             far_heads=self.needs_far_heads(self.options),
         )
         self._check_length()
+
+    # What the class and its bases declare. A subclass may use these names for something else.
+
+    @classmethod
+    def _declared(cls, name: str) -> list[Any]:
+        return [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+
+    @classmethod
+    def option_classes(cls) -> list[type[TrainOptions]]:
+        return [each for each in cls._declared("Options") if _extends(each, TrainOptions)]
+
+    @classmethod
+    def data_format(cls) -> type[DataFormat]:
+        found: list[type[DataFormat]] = [
+            x for x in cls._declared("data") if _extends(x, DataFormat)
+        ]
+        return found[0]
+
+    @classmethod
+    def all_metrics(cls) -> list[Metric]:
+        listed = (each for each in cls._declared("metrics")[::-1] if isinstance(each, Sequence))
+        return [metric for each in listed for metric in each if isinstance(metric, Metric)]
 
     # Setting up
 
@@ -149,6 +183,11 @@ class Task(nn.Module):
         """The most tokens that a row of a batch can have, and the flags that decide it."""
         return self.options.bptt_len + len(self.frame.opening + self.frame.closing), "--bptt-len"
 
+    @property
+    def context(self) -> int:
+        """The most tokens that the model has been trained to read at once."""
+        return max(self.longest_input()[0], self.transformer.config.context)
+
     def _check_length(self) -> None:
         (longest, flags), limit = self.longest_input(), self.transformer.config.positions
         if 0 < limit < longest:
@@ -157,17 +196,9 @@ class Task(nn.Module):
                 f"control tokens included. Lower {flags} by {longest - limit}."
             )
 
-    @property
-    def frame(self) -> Frame:
-        return self.tokenizer.splitter.frame or Frame()
-
     def describe(self) -> str:
         """What the run's header says about this task's settings."""
         return ""
-
-    def export_obstacle(self) -> str | None:
-        """Why the class of `exports_as` would not compute what this task does."""
-        return None
 
     # Training
 
@@ -182,15 +213,9 @@ class Task(nn.Module):
                 windows = BucketIterator(corpus.records(language, length), **batching)
             else:
                 rows = batching["batch_size"] or max(1, batching["batch_tokens"] // length)
-                windows = BPTTIterator(
-                    corpus.stream(language),
-                    batch_size=rows,
-                    bptt_len=length,
-                    overlap=self.overlap,
-                    pad_id=batching["pad_id"],
-                    seed=batching["seed"],
-                    shuffle=batching["shuffle"],
-                )
+                shared = {key: batching[key] for key in ("pad_id", "seed", "shuffle")}
+                shared |= {"batch_size": rows, "bptt_len": length, "overlap": self.overlap}
+                windows = BPTTIterator(corpus.stream(language), **shared)
             size = corpus.bytes_per_token(language)
             feeds.append(Feed((language,), windows, bytes_per_token=size))
         return feeds
@@ -211,7 +236,7 @@ class Task(nn.Module):
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
-        """Inputs and targets for a feed's padded ids. All chance must come from `rng`."""
+        """Inputs and targets for a feed's padded ids. Use only `rng` for randomness."""
         raise NotImplementedError(f"{type(self).__name__} must define batches()")
 
     def losses(self, batch: Batch) -> dict[str, Loss]:
@@ -238,6 +263,10 @@ class Task(nn.Module):
             scores["bits_per_byte"] = loss / math.log(2) / feed.bytes_per_token
         return scores
 
+    def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
+        """The scores of its slow `metrics`, such as those that need decoding, by whole name."""
+        return {}
+
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
         """A prompt from one padded row of a feed."""
         return None
@@ -262,9 +291,6 @@ class Task(nn.Module):
     def segments(self, tokens: Tensor, language: str) -> Tensor | None:
         """`language`'s embedding index at every token, if the model has language embeddings."""
         return torch.full_like(tokens, self.segment(language)) if self.options.lang_embed else None
-
-    def segment(self, language: str) -> int:
-        return self.languages.names.index(language) if self.options.lang_embed else 0
 
     # In a hand-written loop
 
@@ -297,6 +323,11 @@ class Task(nn.Module):
         """What this task would do with `prompt`, as in "fill masks"; None if it is not for it."""
         return None
 
+    @classmethod
+    def priority(cls, prompt: str) -> int:
+        """Of several tasks that have a job for `prompt`, the highest gets it."""
+        return 0
+
     def trained_for(self, job: str) -> bool:
         return True
 
@@ -313,50 +344,43 @@ class Task(nn.Module):
         """Batches whose summed loss is the text's score; None if this task cannot score it."""
         return None
 
-    @property
-    def verbatim(self) -> bool:
-        """Whether the model read its text with the spacing as it stood."""
-        return self.options.lines == "document"
+    def generate_file(
+        self, paths: Sequence[Path], flags: Mapping[str, Any], options: GenerateOptions
+    ) -> tuple[Output, str] | None:
+        """For an --input that is not one prompt a line: the answer, and the text to write."""
+        return None
 
-    @property
-    def context(self) -> int:
-        """The most tokens that the model has been trained to read at once."""
-        return max(self.longest_input()[0], self.transformer.config.context)
+    def embed_file(
+        self, paths: Sequence[Path], flags: Mapping[str, Any], options: EmbedOptions, to: BinaryIO
+    ) -> str | None:
+        """For an input of `xlm embed` that is not one text a line: write it, and say what."""
+        return None
 
-    @property
-    def continues_line(self) -> bool:
-        """Whether a prompt goes on from a newline, and so does not start with a word's space."""
-        return self.verbatim and self.tokenizer.splitter.frame is None
+    # With --init and --adapter
 
-    def opening(self) -> list[int]:
-        """What stood before a text in training, and so stands before a prompt."""
-        if self.tokenizer.splitter.frame and (self.frame.opening or self.verbatim):
-            return list(self.frame.opening)
-        newline = self.tokenizer.encode("\n", continued=True) if self.verbatim else []
-        return newline or [self.tokenizer.eos_id]
+    def keeps_weights(self, earlier: Mapping[str, Any]) -> bool:
+        """Whether its own weights go on from those of a run with the `earlier` options."""
+        return True
 
-    def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
-        """What stands before and after a text that is read alone."""
-        if self.tokenizer.splitter.frame:
-            return self.frame.opening, self.frame.closing
-        return self.opening(), self.opening()
+    @classmethod
+    def adapter_slots(cls, name: str, options: TrainOptions) -> dict[str, dict[str, Any]]:
+        """What each of several adapters can serve, with the options that leave only that."""
+        return {name: {}}
 
-    @property
-    def between(self) -> Sequence[int]:
-        """What parts two texts."""
-        return self.frame.between or [self.tokenizer.eos_id]
+    # In `xlm export`
 
-    def input_language(self, ids: Sequence[int], options: GenerateOptions | EmbedOptions) -> str:
-        """For reading alone. Without language embeddings, any language will do, also a new one."""
-        if not self.options.lang_embed:
-            return self.languages.names[0]
-        counts = self.languages.counts
-        if not options.lang and (counts is None or not counts.any(1).all()):
-            message = "only languages of this model's last training text are guessed; see --lang"
-            warnings.warn(message, XLMWarning, stacklevel=1)
-        return self.language_of(ids, options)
+    def export_obstacle(self) -> str | None:
+        """Why the class of `exports_as` would not compute what this task does."""
+        return None
 
-    def language_of(self, ids: Sequence[int], options: GenerateOptions | EmbedOptions) -> str:
-        if options.lang:
-            return self.languages.find(options.lang, "--lang")
-        return self.languages.guess(ids)
+    def export_limits(self, kind: str) -> list[str]:
+        """For the model card: what a transformers class of that `kind` cannot do of this task."""
+        return []
+
+    def export_opening(self) -> list[int]:
+        """What the exported tokenizer of a causal model puts before a prompt."""
+        return self.opening()
+
+    def written_controls(self) -> list[int]:
+        """The ids of the control tokens that it generates, beside <eos>."""
+        return []

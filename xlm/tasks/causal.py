@@ -1,17 +1,16 @@
 """The causal language model: predict the next token, and continue a prompt."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from xlm.config import GenerateOptions, TrainOptions
-from xlm.config.generate import DEFAULT_NEW_TOKENS
-from xlm.errors import OptionError, XLMWarning
-from xlm.inference.decoder import Prompt
-from xlm.inference.writing import plan_search, write
+from xlm.config.inference import DEFAULT_NEW_TOKENS
+from xlm.errors import OptionError, warn
+from xlm.inference.decoding import plan_search, write
+from xlm.inference.prompts import Prompt
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request
 from xlm.text.splitters import Characters
@@ -77,16 +76,11 @@ class CausalLM(Task):
         if is_record and options.min_new_tokens == 1:
             search = dataclasses.replace(search, min_new=0)  # a whole record has no continuation
         found = write(self.transformer, prompts, search, options.batch_size)
-        return [
-            [
-                Output(
-                    self._joined(request.text, prompt.ids, hypothesis.ids),
-                    {"log_probability": hypothesis.log_probability},
-                )
-                for hypothesis in hypotheses
-            ]
-            for request, prompt, hypotheses in zip(requests, prompts, found, strict=True)
-        ]
+        outputs = []
+        for request, prompt, some in zip(requests, prompts, found, strict=True):
+            texts = ((self._joined(request.text, prompt.ids, h.ids), h) for h in some)
+            outputs.append([Output(t, {"log_probability": h.log_probability}) for t, h in texts])
+        return outputs
 
     def _encode(self, text: str) -> list[int]:
         encode, eos_id = self.tokenizer.encode, self.tokenizer.eos_id
@@ -101,13 +95,11 @@ class CausalLM(Task):
         if limit:
             room = min(room, max(limit // 2, limit + 1 - new_tokens))
         if len(ids) > room:
-            message = f"a prompt is longer than the model's context: its last {room} tokens count"
-            warnings.warn(message, XLMWarning, stacklevel=1)
+            warn(f"a prompt is longer than the model's context: its last {room} tokens count")
             kept = len(self.frame.opening)
             ids = ids[:kept] + ids[kept - room :]
         if 0 < limit < len(ids) + new_tokens - 1:
-            message = f"this model has {limit} positions, so no text will be longer than that"
-            warnings.warn(message, XLMWarning, stacklevel=1)
+            warn(f"this model has {limit} positions, so no text will be longer than that")
         return ids
 
     def _joined(self, text: str, ids: Sequence[int], new: list[int]) -> str:

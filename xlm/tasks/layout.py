@@ -1,19 +1,85 @@
-"""Putting texts and control tokens end to end in the rows of a batch."""
+"""Where special tokens go around a text, and laying texts out in the rows of a batch."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from xlm.errors import DataError
-from xlm.tasks.base import Task
+from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
+from xlm.data.languages import Languages
+from xlm.errors import DataError, warn
+from xlm.nn.transformer import Transformer
 from xlm.tasks.batch import Batch
+from xlm.text.splitters import Frame
+from xlm.text.tokenizer import Tokenizer
 
 Piece = Tensor | Sequence[int]  # padded texts [rows, time], or control tokens for every row
 
 
+class TextLayout:
+    """The part of a `Task` that makes a user's text look like its training text."""
+
+    options: TrainOptions
+    tokenizer: Tokenizer
+    languages: Languages
+    transformer: Transformer
+
+    @property
+    def frame(self) -> Frame:
+        return self.tokenizer.splitter.frame or Frame()
+
+    @property
+    def verbatim(self) -> bool:
+        """Whether the model read its text with the spacing as it stood."""
+        return self.options.lines == "document"
+
+    @property
+    def continues_line(self) -> bool:
+        """Whether a prompt goes on from a newline, and so does not start with a word's space."""
+        return self.verbatim and self.tokenizer.splitter.frame is None
+
+    def opening(self) -> list[int]:
+        """What stood before a text in training, and so stands before a prompt."""
+        if self.tokenizer.splitter.frame and (self.frame.opening or self.verbatim):
+            return list(self.frame.opening)
+        newline = self.tokenizer.encode("\n", continued=True) if self.verbatim else []
+        return newline or [self.tokenizer.eos_id]
+
+    def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
+        """What stands before and after a text that is read alone."""
+        if self.tokenizer.splitter.frame:
+            return self.frame.opening, self.frame.closing
+        return self.opening(), self.opening()
+
+    @property
+    def between(self) -> Sequence[int]:
+        """What parts two texts."""
+        return self.frame.between or [self.tokenizer.eos_id]
+
+    def input_language(self, ids: Sequence[int], options: GenerateOptions | EmbedOptions) -> str:
+        """For reading alone. Without language embeddings, any language will do, also a new one."""
+        if not self.options.lang_embed:
+            return self.languages.names[0]
+        counts = self.languages.counts
+        if not options.lang and (counts is None or not counts.any(1).all()):
+            warn("only languages of this model's last training text are guessed; see --lang")
+        return self.language_of(ids, options)
+
+    def language_of(self, ids: Sequence[int], options: GenerateOptions | EmbedOptions) -> str:
+        if options.lang:
+            return self.languages.find(options.lang, "--lang")
+        return self.languages.guess(ids)
+
+    def segment(self, language: str) -> int:
+        return self.languages.names.index(language) if self.options.lang_embed else 0
+
+
 def lay_out(
-    task: Task, sides: Sequence[Sequence[Piece]], languages: Sequence[str], *, apart: bool = False
+    task: TextLayout,
+    sides: Sequence[Sequence[Piece]],
+    languages: Sequence[str],
+    *,
+    apart: bool = False,
 ) -> Batch:
     """One or two `sides` a row, read both ways. The name and the targets are left unset.
 

@@ -1,4 +1,4 @@
-"""The masked language model: predict hidden tokens from both sides, and fill <mask>."""
+"""The masked language model: BERT's masking, and filling <mask>."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,12 +10,46 @@ from torch.nn.utils.rnn import pad_sequence
 
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.errors import OptionError
-from xlm.inference.decoder import Prompt
 from xlm.inference.filling import Ranking, encode_masked, fill_text, rank_masks
+from xlm.inference.prompts import Prompt
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request
-from xlm.tasks.masking import VALIDATION_RATE, Masker
-from xlm.text.tokenizer import MASK
+from xlm.text.tokenizer import MASK, Tokenizer
+
+VALIDATION_RATE = 0.15
+
+
+class Masker:
+    """Of the chosen tokens 80% become <mask>, 10% a random token and 10% stay."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._mask_id = tokenizer.mask_id
+        self._is_ordinary = torch.ones(len(tokenizer), dtype=torch.bool)
+        self._is_ordinary[list(tokenizer.controls.values())] = False
+        self._ordinary = self._is_ordinary.nonzero()[:, 0]
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        rate: float,
+        rng: torch.Generator | None,
+        weights: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The inputs and the targets. Control tokens are never chosen, and never put in.
+
+        With `weights` [vocabulary], tokens are drawn in proportion to them, without replacement.
+        """
+        eligible = self._is_ordinary[tokens]
+        lots, fates = torch.rand(2, *tokens.shape, generator=rng)
+        lots = lots.masked_fill(~eligible, 1)
+        if weights is not None:  # exponential waiting times, as ranks among the eligible
+            waits = -(-lots).log1p() / weights[tokens]
+            lots = waits.flatten().argsort().argsort().view_as(tokens) / eligible.sum()
+        # The lowest lot is always drawn, so that even a batch of one word has a target.
+        chosen = eligible & ((lots < rate) | (lots == lots.min()))
+        random = self._ordinary[torch.randint(len(self._ordinary), tokens.shape, generator=rng)]
+        replaced = torch.where(fates < 0.8, self._mask_id, torch.where(fates < 0.9, random, tokens))
+        return torch.where(chosen, replaced, tokens), torch.where(chosen, tokens, NO_TARGET)
 
 
 def split_pair(prompt: str) -> tuple[str, str] | None:
@@ -78,11 +112,8 @@ class MaskingTask(Task):
                 "Use --candidates N instead of --num-samples."
             )
         flat = [prompt for some in prompts for prompt in some]
-        ranked = iter(
-            rank_masks(
-                self.transformer, self.tokenizer, flat, options.candidates, options.batch_size
-            )
-        )
+        count, rows = options.candidates, options.batch_size
+        ranked = iter(rank_masks(self.transformer, self.tokenizer, flat, count, rows))
         outputs = []
         for text, some in zip(texts, prompts, strict=True):
             rankings: list[Ranking] = [ranking for _ in some for ranking in next(ranked)]

@@ -6,32 +6,44 @@ imported model also gets the control tokens that it knows before and between two
 """
 
 import dataclasses
-import warnings
+import itertools
+import logging
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from xlm.config import GenerateOptions, TrainOptions
-from xlm.config.generate import DEFAULT_BEAM
-from xlm.data.corpus import Corpus
+from xlm.config.inference import DEFAULT_BEAM, Evaluation
+from xlm.data.dataset import Corpus
+from xlm.data.formats import ParallelText
 from xlm.data.iterators import BucketIterator
-from xlm.errors import DataError, OptionError, XLMWarning
-from xlm.inference.decoder import Prompt
+from xlm.errors import DataError, OptionError, warn
+from xlm.evaluation.bleu import bleu_and_chrf
+from xlm.evaluation.metrics import BLEU, CHRF
+from xlm.inference.decoding import plan_search, write
 from xlm.inference.filling import encode_masked
-from xlm.inference.writing import plan_search, write
+from xlm.inference.prompts import Prompt
 from xlm.nn.loss import Loss
+from xlm.nn.ops import mean_where, send
+from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
-from xlm.tasks.contrastive import CONTRASTED_SHARE, contrastive_batches, contrastive_loss
 from xlm.tasks.layout import lay_out
 from xlm.tasks.masked import MaskingTask, split_pair
 from xlm.text.splitters import language_tag
 from xlm.text.tokenizer import MASK
 
+log = logging.getLogger(__name__)
+
 TRANSLATE, FILL_PAIR = "translate", "fill masks in a pair"
 LONGEST_SOURCE = 1024  # tokens, or --src-maxlen and --tgt-maxlen if those are more
 
 Direction = tuple[str, str]
+# The contrastive term draws a sentence's embedding to its translation's, and from its batch's.
+CONTRASTED_SHARE = 0.2  # of updates, since the sentences must be read once more, each alone
+_TEMPERATURE = 0.05
+_MOST_ROWS = 64  # compared with each other; a micro-batch cannot split them
 
 
 def directions_of(options: TrainOptions, pairs: Sequence[Direction]) -> list[Direction]:
@@ -49,7 +61,8 @@ def directions_of(options: TrainOptions, pairs: Sequence[Direction]) -> list[Dir
 
 
 class TranslationLM(MaskingTask):
-    reads_pairs = True
+    data = ParallelText
+    metrics = (BLEU, CHRF)
     usage = (
         f'translate (--prompt TEXT --to LANG) or fill masks in a pair (--prompt "A {MASK}.<TAB>'
         'Ein Hund."), as far as --translate-share let it learn each'
@@ -129,7 +142,7 @@ class TranslationLM(MaskingTask):
             name = f"tlm/{'-'.join(languages)}"
             batches.append(dataclasses.replace(joined, name=name, tokens=tokens, targets=targets))
         if self.training and self.options.contrastive_weight:
-            batches += contrastive_batches(self, sides, languages, rng)
+            batches += _contrastive_batches(self, sides, languages, rng)
         return batches
 
     def _join(self, first: Tensor, second: Tensor, languages: Sequence[str], tagged: bool) -> Batch:
@@ -152,7 +165,38 @@ class TranslationLM(MaskingTask):
     def losses(self, batch: Batch) -> dict[str, Loss]:
         if batch.parts is None:
             return super().losses(batch)
-        return {batch.name: contrastive_loss(self, batch, self.options.contrastive_weight)}
+        return {batch.name: _contrastive_loss(self, batch, self.options.contrastive_weight)}
+
+    def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
+        only = request.to and self.languages.find(request.to, "--to")
+        longest = max(self.options.src_maxlen, self.options.tgt_maxlen)
+        scores: dict[str, float | str] = {}
+        for origin, target in self.directions:
+            name = f"translation/{origin}-{target}"
+            if only not in (None, target) or request.subject not in (None, name):
+                continue
+            pairs = list(itertools.islice(corpus.pair_texts(origin, target), request.limit))
+            if request.limit:  # a sentence that `respond` would refuse must not end a run
+                pairs = [pair for pair in pairs if len(self.tokenizer.encode(pair[0])) <= longest]
+            elif pairs:
+                log.info("Translating %s lines from %s into %s", f"{len(pairs):,}", origin, target)
+            if pairs:
+                requests = [Request(source, 0) for source, _ in pairs]
+                outputs = self.respond(
+                    TRANSLATE, requests, request.decoding(lang=origin, to=target)
+                )
+                written, references = [o.text for (o,) in outputs], [[text] for _, text in pairs]
+                found = bleu_and_chrf(written, references, target)
+                scores |= {f"{name}/{metric}": score for metric, score in found.items()}
+        return scores
+
+    def export_limits(self, kind: str) -> list[str]:
+        share, limits = self.options.translate_share, []
+        if share:
+            limits.append(f"A {kind} class does not translate. Keep the checkpoint for that.")
+        if share == 1 and kind == "masked" and "+" not in self.options.task:
+            limits.append("It was trained only to translate, so it has not learnt to fill masks.")
+        return limits
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
         texts = dict(zip(languages, map(self.tokenizer.decode, sides), strict=True))
@@ -213,16 +257,12 @@ class TranslationLM(MaskingTask):
         ]
         search = plan_search(options, self.tokenizer, DEFAULT_BEAM)
         found = write(self.transformer, prompts, search, options.batch_size)
-        return [
-            [
-                Output(
-                    self.tokenizer.decode(each.ids) if source else "",
-                    {"to": target, "log_probability": each.log_probability if source else 0.0},
-                )
-                for each in hypotheses
-            ]
-            for source, (_, target), hypotheses in zip(sources, directions, found, strict=True)
-        ]
+        outputs = []
+        for source, (_, to), some in zip(sources, directions, found, strict=True):
+            written = ((self.tokenizer.decode(each.ids), each.log_probability) for each in some)
+            kept = written if source else [("", 0.0)] * len(some)
+            outputs.append([Output(text, {"to": to, "log_probability": p}) for text, p in kept])
+        return outputs
 
     def _encode_side(self, text: str, masks: bool = False) -> list[int]:
         text = " ".join(text.strip().split("\n"))
@@ -237,7 +277,7 @@ class TranslationLM(MaskingTask):
             )
         if len(ids) > trained:
             message = f"a sentence has over {trained} tokens, more than any in training"
-            warnings.warn(f"{message}; give one sentence a line", XLMWarning, stacklevel=1)
+            warn(f"{message}; give one sentence a line")
         return ids
 
     def _direction(self, source: Sequence[int], options: GenerateOptions) -> Direction:
@@ -253,13 +293,12 @@ class TranslationLM(MaskingTask):
                 f"--directions {origin or 'FROM'}-{target or 'TO'}"
             )
         if len(source) > 3 and not origin and self.languages.guess(source) == target:
-            message = f"an input seems to be in {target} already; --to names the language to write"
-            warnings.warn(message, XLMWarning, stacklevel=1)
+            warn(f"an input seems to be in {target} already; --to names the language to write")
         origin = self.languages.guess(source, list(dict.fromkeys(a for a, _ in fitting)))
         direction = next(each for each in fitting if each[0] == origin)
         if not target and len({b for _, b in fitting}) > 1:
             message = "translating {} into {}; --to chooses the language".format(*direction)
-            warnings.warn(message, XLMWarning, stacklevel=1)
+            warn(message)
         return direction
 
     def _pair_prompt(self, pair: tuple[str, str], options: GenerateOptions) -> Prompt:
@@ -297,3 +336,32 @@ class TranslationLM(MaskingTask):
 
 def _row(ids: list[int]) -> Tensor:
     return torch.tensor([ids], dtype=torch.long)
+
+
+def _contrastive_batches(
+    task: Task, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
+) -> list[Batch]:
+    """Mostly none. A pair shares a row, which then needs as little padding as for translating."""
+    if torch.rand((), generator=rng) >= CONTRASTED_SHARE or len(sides[0]) < 2:
+        return []
+    (before, after), groups = task.around_sentence(), -(-len(sides[0]) // _MOST_ROWS)
+    batches = []
+    for group in zip(*(side.tensor_split(groups) for side in sides), strict=True):
+        batch = lay_out(task, [[before, side, after] for side in group], languages, apart=True)
+        name = f"contrastive/{'-'.join(languages)}"
+        targets = torch.full_like(batch.tokens, NO_TARGET)
+        batches.append(dataclasses.replace(batch, name=name, targets=targets, divisible=False))
+    return batches
+
+
+def _contrastive_loss(task: Task, batch: Batch, weight: float) -> Loss:
+    """Each sentence is one target: to pick its translation by the cosine of mean states."""
+    assert batch.parts is not None
+    states = task.hidden(batch).float()
+    parts = send(batch.parts, states.device)
+    first, second = (F.normalize(mean_where(states, parts == side), dim=1) for side in (0, 1))
+    # Not a matrix product, whose rounding on a GPU the temperature would magnify.
+    scores = (first[:, None] * second).sum(-1) / _TEMPERATURE
+    own = torch.arange(len(scores), device=scores.device).repeat(2)
+    total = F.cross_entropy(torch.cat([scores, scores.T]), own, reduction="sum")
+    return Loss(weight * total, len(own), total)

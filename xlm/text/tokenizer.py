@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from xlm import registry
 from xlm.errors import DataError, OptionError
-from xlm.text.imported import Imported
 from xlm.text.learn import LISTED_KINDS, check_size, learn_listed, learn_subwords
 from xlm.text.splitters import SPECIALS, Characters, Splitter, Subwords, Words
 
@@ -115,8 +115,9 @@ class Tokenizer:
 def _restore_splitter(kind: str, tokens: Sequence[str], model: bytes) -> Splitter:
     if kind == Subwords.kind:
         return Subwords(model)
-    if kind == Imported.kind:
-        return Imported(model)
+    if kind == "huggingface":
+        imported: Splitter = registry.hook("imported_splitter")(model)
+        return imported
     if kind == Characters.kind:
         return Characters(tokens)
     return Words(tokens, lower={"word": True, "cased-word": False}[kind])

@@ -4,31 +4,34 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
+from torch import Tensor
 
+from xlm import registry
 from xlm.checkpoint import describe_network
 from xlm.config import TrainOptions, flag
-from xlm.errors import TrainingError
-from xlm.evaluation.losses import Tally
-from xlm.model import Model, load
+from xlm.config.resolve import UserOptions
+from xlm.errors import OptionError, TrainingError
 from xlm.nn.device import pick_precision, training_on
-from xlm.training.board import Board
-from xlm.training.distributed import Team
-from xlm.training.engine import explaining_failures
-from xlm.training.feeds import Feeds, update_seeds
-from xlm.training.gauge import Gauge
-from xlm.training.header import log_header
-from xlm.training.monitor import Monitor
-from xlm.training.optimizer import Optimizer
-from xlm.training.schedule import rate_factor
-from xlm.training.startup import run_folder, start_run
+from xlm.nn.loss import LossMeter
+from xlm.tasks.base import Task
+from xlm.tasks.batch import Batch
+from xlm.training.loader import Loader, update_seeds
+from xlm.training.logging import TensorBoardLog, Throughput, TrainingLog, log_header
+from xlm.training.optim import Optimizer, lr_factor
+from xlm.training.run_dir import STAGES
+from xlm.training.setup import run_directory, set_up_run
+from xlm.training.strategy import ProcessGroup, refuse_blind_restart
 from xlm.training.validation import Validation
+
+if TYPE_CHECKING:
+    from xlm.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -36,45 +39,71 @@ _MOST_TROUBLE = 10  # skipped updates, of which each ten good ones forgive one
 _OVERFITTING = 3  # validations without a better score
 
 
+def train(**flags: Any) -> "Model":
+    """Train with the flags of `xlm train` as keywords, and return the best model.
+
+    `task` may also be a subclass of `Task`, or a list of classes and names to mix.
+    """
+    for trainer, _ in trainers(flags):
+        open_best = trainer._train_for_later()
+        del trainer  # so that two stages are never held
+    return open_best()
+
+
+def trainers(flags: Mapping[str, Any]) -> Iterator[tuple["Trainer", Path | None]]:
+    """One, or for a recipe one for each stage that is left, with its folder. Run each in turn."""
+    user = UserOptions.read(flags)
+    resume, savedir = user.values.get("re_training"), user.values.get("savedir")
+    refuse_blind_restart(resume, savedir)
+    folder = Path(savedir or TrainOptions.savedir if resume in (None, "auto") else resume)
+    if user.stages or (resume and (folder.expanduser() / STAGES).is_file()):
+        yield from registry.hook("stages")(user, folder.expanduser())
+    else:
+        yield Trainer(**flags), None
+
+
 class Trainer:
     """Takes the flags of `xlm train` as keywords, and prepares the run; `run` then trains."""
 
     def __init__(self, **flags: Any) -> None:
-        flags = TrainOptions.convert(flags)
-        self._folder = run_folder(flags)
-        self._team = Team(flags)
+        user = UserOptions.read(flags)
+        if user.stages:
+            raise OptionError(
+                f"preset {flags['preset']} has stages, which are runs of their own. Use xlm.train."
+            )
+        self._run_dir, self._group = run_directory(user), ProcessGroup.start(user.values)
         self._stop_requested = self._stopping = self._save_is_due = False
         with self._working():
-            self._prepare(flags)
+            self._prepare(user)
 
-    def _prepare(self, flags: dict[str, Any]) -> None:
-        team = self._team
-        with team.leader_first():
-            if team.leads:
-                self._folder.open()
-            self._start = start = start_run(flags, self._folder)
-            self._options, self._progress = start.options, start.progress
-            self._feeds = feeds = Feeds(start.network, start.data)
-            self._board = Board(self._folder.path, start.options.tensorboard)
-            precision = pick_precision(start.options.precision, team.device)
-        team.require_same(start.essentials() | {"their cards' precision": precision})
-        self._engine = engine = team.engine(start.network, start.inherited_rows)
-        self._optimizer = Optimizer(engine)
-        gauge = Gauge(engine.trained, engine.precision, team.size)
-        self._monitor = Monitor(feeds.epoch_length, gauge, None)
-        if start.resumed:
-            with start.resumed.unpacking():
-                self._optimizer.load_state(start.resumed.state["optimizer"])
-                self._monitor = Monitor(feeds.epoch_length, gauge, start.resumed.state["monitor"])
-        log_header(start, feeds.train, engine, team.size)
-        if start.options.verbose:
-            log.info("%s\n%s", start.network.transformer, self._optimizer)
-        with engine.evaluating(), team.leader_first():
+    def _prepare(self, user: UserOptions) -> None:
+        group = self._group
+        with group.main_first():
+            if group.is_main:
+                self._run_dir.open()
+            self._setup = setup = set_up_run(user, self._run_dir.path)
+            self._options, self._progress, network = setup.options, setup.progress, setup.network
+            self._loader = loader = Loader(network, setup.data)
+            self._tensorboard = TensorBoardLog(self._run_dir.path, setup.options.tensorboard)
+            precision = pick_precision(setup.options.precision, group.device)
+        group.require_same(setup.essentials() | {"their cards' precision": precision})
+        self._strategy = strategy = group.strategy(network)
+        self._optimizer = Optimizer(strategy)
+        throughput = Throughput(strategy.trained, strategy.precision, group.world_size)
+        with setup.resumed.unpacking() if setup.resumed else nullcontext():
+            if setup.resumed:
+                self._optimizer.load_state(setup.resumed.state["optimizer"])
+            logged = setup.resumed.state["monitor"] if setup.resumed else {}
+            self._log = TrainingLog(loader.epoch_length, throughput, network.metrics, logged)
+        log_header(setup, loader.train, strategy, group.world_size)
+        if setup.options.verbose:
+            log.info("%s\n%s", network.transformer, self._optimizer)
+        with strategy.evaluating(), group.main_first():
             self._validation = Validation(
-                start.network, start.data.valid, feeds.valid, engine.autocast
+                network, setup.data.valid, loader.valid, strategy.autocast
             )
-            start.network.train()
-            feeds.prefetch(self._progress, 0)
+            network.train()
+            loader.prefetch(self._progress, 0)
 
     @property
     def finished(self) -> bool:
@@ -85,24 +114,26 @@ class Trainer:
         """Make `run` save and return after the current update. Safe in a signal handler."""
         self._stop_requested = True
 
-    def run(self) -> Model:
+    def run(self) -> "Model":
         """Train until the run is finished or paused, and return its best model."""
         return self._train_for_later()()
 
-    def _train_for_later(self) -> Callable[[], Model]:
+    def _train_for_later(self) -> Callable[[], "Model"]:
         """What it returns opens the best model, and holds nothing of this one."""
-        return partial(load, self._train(), device=str(self._team.device), task=self._options.task)
+        from xlm.model import load
+
+        return partial(load, self._train(), device=str(self._group.device), task=self._options.task)
 
     def _train(self) -> Path:
         """Return the run folder. The command stops here, and spares a second model's memory."""
-        start, progress = self._start, self._progress
+        setup, progress = self._setup, self._progress
         try:
             with self._working():
-                if self._team.leads:
-                    origins = start.run_id, start.resumed, start.origins
-                    self._metrics = self._folder.begin(start.network, *origins)
-                    self._board.begin()
-                start.resumed = None  # frees its copy of the weights
+                if self._group.is_main:
+                    origins = setup.run_id, setup.resumed, setup.origins
+                    self._metrics_file = self._run_dir.begin(setup.network, *origins)
+                    self._tensorboard.begin()
+                setup.resumed = None  # frees its copy of the weights
                 self._save()
                 if self.finished:
                     log.warning("This run has finished. To train on, raise %s.", self._ending())
@@ -113,7 +144,7 @@ class Trainer:
                 if self._saved_update != progress.update:
                     self._save()
         finally:
-            for part in (self._monitor, self._board, self._folder, self._team):
+            for part in (self._log, self._tensorboard, self._run_dir, self._group):
                 part.close()
         if self.finished and progress.stalled >= _OVERFITTING:
             log.warning(
@@ -122,72 +153,96 @@ class Trainer:
                 progress.stalled,
             )
         state = f"Finished ({self._ending()})" if self.finished else "Paused"
-        log.info("%s after update %d; saved in %s.", state, progress.update, self._folder.path)
-        return self._folder.path
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        try:
-            with (
-                self._team.closing_on_error(),
-                explaining_failures(),
-                training_on(self._team.device),
-            ):
-                yield
-        except BaseException:
-            self._folder.close()
-            raise
-
-    def _ending(self) -> str | None:
-        """The flag that ends the run here."""
-        if spent := self._progress.spent_budgets(self._options):
-            return flag(spent[0])
-        return "--patience" if 0 < self._options.patience <= self._progress.stalled else None
+        log.info("%s after update %d; saved in %s.", state, progress.update, self._run_dir.path)
+        return self._run_dir.path
 
     def _update(self) -> None:
         began, options, progress = time.perf_counter(), self._options, self._progress
-        task, batches = self._feeds.next_batches(progress)
-        seed = update_seeds(options.seed, progress.update)[1]
-        self._engine.backward(task, batches, seed, progress.loss_scale)
-        self._feeds.prefetch(progress, 1)
-        gradient = self._engine.gradient()
-        factor = rate_factor(options, progress, self._feeds.epoch_length)
-        if gradient.is_finite and gradient.losses.targets:
-            self._optimizer.step(gradient, factor)
-        self._optimizer.zero_grad()
-
-        troubled = not gradient.is_finite
-        if self._engine.precision == torch.float16 and gradient.losses.is_finite:
+        task, batches = self._loader.next_batches(progress)
+        factor = lr_factor(options, progress, self._loader.epoch_length)
+        losses, is_finite = self._gradient_step(task, batches, factor)
+        troubled = not is_finite
+        if self._strategy.precision == torch.float16 and losses.is_finite:
             troubled &= not progress.rescale(overflowed=troubled)
-        seconds = self._agree(time.perf_counter() - began)
+        seconds = self._synchronize(time.perf_counter() - began)
         progress.record_update(seconds, troubled)
         if troubled:
             log.warning("Skipped update %d: its loss or gradient is not finite.", progress.update)
             if progress.trouble >= _MOST_TROUBLE:
-                self._diverged("updates keep being skipped")
-        losses = Tally() if troubled else gradient.losses
-        self._monitor.record(progress, batches, losses, seconds, factor * options.peak_lr)
+                self._raise_diverged("updates keep being skipped")
+        losses = LossMeter() if troubled else losses
+        self._log.record(progress, batches, losses, seconds, factor * options.peak_lr)
 
-    def _agree(self, seconds: float = 0.0) -> float:
+    def _gradient_step(
+        self, task: Task, batches: Sequence[Batch], factor: float
+    ) -> tuple[LossMeter, bool]:
+        """Backward, divide, clip and step. Return the losses, and whether all was finite."""
+        strategy, options, progress = self._strategy, self._options, self._progress
+        is_half = strategy.precision == torch.float16  # only float16 needs loss scaling
+        scale = progress.loss_scale / options.tokens_per_update if is_half else 1.0
+        logged: list[tuple[str, Tensor, int]] = []
+
+        def summed_loss(batch: Batch, counts: bool) -> Tensor:
+            with strategy.autocast():
+                losses = strategy.trained_tasks[task].losses(batch)
+            if counts:
+                logged.extend((name, x.logged.float(), x.count) for name, x in losses.items())
+            return torch.stack([loss.total for loss in losses.values()]).sum()
+
+        # Gradient accumulation. Losses are sums, so the micro-batches simply add up.
+        micro_batches = strategy.micro_batches(batches)
+        with strategy.seeded(update_seeds(options.seed, progress.update)[1]):
+            for number, (batch, counts) in enumerate(micro_batches, start=1):
+                with strategy.gradient_sync(is_last=number == len(micro_batches)):
+                    total = strategy.forward(partial(summed_loss, batch, counts))
+                    total.backward(torch.full_like(total, scale * counts))
+        for weight in map(strategy.trained.get_parameter, self._setup.partly_frozen):
+            if weight.grad is not None:  # embeddings have no weight decay, so these rows stay
+                strategy.first_rows(weight.grad, self._setup.inherited_rows).zero_()
+        self._loader.prefetch(progress, 1)  # while the device is busy
+
+        # The norm and the losses come back together: an update waits for the device only once.
+        grads = [strategy.local(p.grad) for p in strategy.parameters if p.grad is not None]
+        norms = torch._foreach_norm(grads or [torch.zeros(1, device=strategy.device)])
+        norm, *totals = torch.stack(
+            [torch.stack(norms).norm(), *(x for _, x, _ in logged)]
+        ).tolist()
+        losses = LossMeter()
+        for (name, _, count), value in zip(logged, totals, strict=True):
+            losses.add(name, value, count)
+        losses, norm = strategy.reduce(losses, norm)
+
+        # Divide once, by the targets of the whole update. Processes have averaged their gradients.
+        to_mean = self._group.world_size / scale / max(1, losses.targets)
+        norm *= to_mean
+        is_finite = math.isfinite(norm) and losses.is_finite
+        if is_finite and losses.targets:
+            clipping = options.clip / norm if 0 < options.clip < norm else 1
+            torch._foreach_mul_(grads, clipping * to_mean)
+            self._optimizer.step(factor)
+        self._optimizer.zero_grad()
+        return losses, is_finite
+
+    def _synchronize(self, seconds: float = 0.0) -> float:
         """Processes have their own clocks and signals, but must act as one."""
         is_due = 0 < 60 * self._options.save_minutes < time.monotonic() - self._saved_time
-        seconds, *wishes = self._team.largest(seconds, is_due, self._stop_requested)
+        seconds, *wishes = self._group.all_max(seconds, is_due, self._stop_requested)
         self._save_is_due, self._stopping = map(bool, wishes)
         return seconds
 
     def _after_update(self) -> None:
         options, progress = self._options, self._progress
-        ends_epoch = progress.step == self._feeds.epoch_length
+        ends_epoch = progress.step == self._loader.epoch_length
         on_interval = options.valid_updates and progress.update % options.valid_updates == 0
         validates = ends_epoch or on_interval or self.finished
         if validates or (options.show_updates and progress.update % options.show_updates == 0):
-            with self._engine.evaluating():
+            with self._strategy.evaluating():
                 if validates:
                     self._validate()
-                if self._team.leads:
-                    self._validation.show_samples(self._folder.path, progress.update)
-            self._start.network.train()
-        if not validates and self._monitor.row_is_due(progress.step):
+                if self._group.is_main:
+                    self._validation.show_samples(self._run_dir.path, progress.update)
+            self._setup.network.train()
+        if not validates and self._log.row_is_due(progress.step):
             self._log_row({})
         if ends_epoch:
             progress.epoch, progress.epoch_start = progress.epoch + 1, progress.update
@@ -197,46 +252,87 @@ class Trainer:
             )
 
     def _validate(self) -> None:
-        began, scores = time.perf_counter(), self._validation.scores(self._team.map)
+        began, scores = time.perf_counter(), self._validation.scores(self._group.map)
         if not all(map(math.isfinite, scores.values())):
-            self._diverged("the validation loss is not finite")
-        self._progress.record_validation(scores, self._options.best_score_name)
+            self._raise_diverged("the validation loss is not finite")
+        best = self._options.best_score_name
+        self._progress.record_validation(scores, best, self._setup.network.metrics.of(best))
         self._log_row(scores | {"valid/seconds": round(time.perf_counter() - began, 3)})
 
     def _log_row(self, scores: dict[str, float]) -> None:
-        row = self._monitor.row(self._progress, self._feeds.passes(self._progress), scores)
-        if self._team.leads:
-            self._metrics.append(row)
-            self._board.add(row)
+        row = self._log.row(self._progress, self._loader.passes(self._progress), scores)
+        if self._group.is_main:
+            self._metrics_file.append(row)
+            self._tensorboard.add(row)
 
     def _save(self, periodic: bool = False) -> None:
-        progress, start, engine = self._progress, self._start, self._engine
-        weights = {name: engine.to_save(w) for name, w in engine.trained.weights().items()}
-        moments = self._optimizer.state()
+        progress, setup, strategy = self._progress, self._setup, self._strategy
+        weights = {name: strategy.to_save(w) for name, w in strategy.trained.weights().items()}
+        optimizer_state = self._optimizer.state()
         if not all(weight.isfinite().all() for weight in weights.values()):
-            self._diverged("the weights are no longer finite")
-        if self._team.leads:
-            state = describe_network(start.network, weights) | {
+            self._raise_diverged("the weights are no longer finite")
+        if self._group.is_main:
+            state = describe_network(setup.network, weights) | {
                 "epoch": progress.epoch,
                 "iteration": progress.update,
                 "best_loss": progress.best_loss,
                 "progress": dataclasses.asdict(progress),
-                "optimizer": moments,
-                "monitor": self._monitor.state(),
-                "metrics": self._metrics.mark,
-                "data": start.data.digests,
-                "run": start.run_id,
-                "inherited_rows": start.inherited_rows,
+                "optimizer": optimizer_state,
+                "monitor": self._log.state(),
+                "metrics": self._metrics_file.mark,
+                "data": setup.data.digests,
+                "run": setup.run_id,
+                "inherited_rows": setup.inherited_rows,
             }
-            self._folder.save(state, periodic, self._options.keep_last)
+            self._run_dir.save(state, periodic, self._options.keep_last)
         self._saved_update, self._saved_time = progress.update, time.monotonic()
-        self._agree()
+        self._synchronize()
 
-    def _diverged(self, sign: str) -> NoReturn:
-        with self._team.leader_first():
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with (
+                self._group.closing_on_error(),
+                _explaining_failures(),
+                training_on(self._group.device),
+            ):
+                yield
+        except BaseException:
+            self._run_dir.close()
+            raise
+
+    def _ending(self) -> str | None:
+        """The flag that ends the run here."""
+        if spent := self._progress.spent_budgets(self._options):
+            return flag(spent[0])
+        return "--patience" if 0 < self._options.patience <= self._progress.stalled else None
+
+    def _raise_diverged(self, sign: str) -> NoReturn:
+        with self._group.main_first():
             raise TrainingError(
                 f"training diverged by update {self._progress.update}: {sign}. The checkpoints in "
-                f"{self._folder.path} are from before that. Resume from one, or start again, with "
+                f"{self._run_dir.path} are from before that. Resume from one, or start again, with "
                 f"a lower --lr (now {self._options.peak_lr:g}), a longer --warmup or --precision "
                 "float32."
             )
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if is_memory or any(s in str(error) for s in ("can't allocate memory", "out of memory")):
+            raise TrainingError(
+                "out of memory. Use a smaller --micro-batch-size, which gives the same result and "
+                "may change on resuming, --checkpoint-activations, or --shard on several GPUs; or "
+                "start again with a smaller --bptt-len or --preset."
+            ) from error
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+            raise TrainingError(
+                f"--compile failed: {cause.rstrip('.')}. It needs a C++ compiler and, on a GPU, "
+                "Triton. Go on without it by --no-compile."
+            ) from error
+        raise

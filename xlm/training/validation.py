@@ -4,41 +4,44 @@ import itertools
 import json
 import logging
 import operator
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from xlm.atomic import write_text
 from xlm.config import GenerateOptions
-from xlm.config.fields import did_you_mean
-from xlm.config.scoring import TEXT_METRICS
-from xlm.data.corpus import Corpus
-from xlm.data.records import Case
-from xlm.errors import DataError, OptionError
+from xlm.config.inference import Evaluation
+from xlm.data.dataset import Corpus
+from xlm.errors import DataError, OptionError, XLMError, did_you_mean
 from xlm.evaluation.alignment import Pool, gain_scores, pool_vectors, pools_of, retrieval_scores
-from xlm.evaluation.examples import map_of, samples_of
 from xlm.evaluation.losses import Map, TaskFeed, validation_scores
-from xlm.evaluation.translations import translation_scores, translators
-from xlm.evaluation.written import metric_of, writer_of, written_scores
-from xlm.tasks.network import Network
-from xlm.text.tokenizer import on_one_line
-from xlm.training.folder import SAMPLES
+from xlm.tasks.base import Task
+from xlm.tasks.batch import Example, Feed, Request
+from xlm.tasks.multitask import MultiTaskModel
+from xlm.text.tokenizer import Tokenizer, on_one_line
+from xlm.training.run_dir import SAMPLES
 
 log = logging.getLogger(__name__)
 
-_MOST_TRANSLATED = 1000
+_MOST_DECODED = 1000  # rows, for a slow --best-metric
 _TOKENS_AT_ONCE = 4096
 _SHOWN = 150  # characters at each end of a long prompt
 
 _Found = tuple[dict[str, float], list[dict[str, Any]]]  # scores, and maps
+_NEW_TOKENS = 40
+_MAPPED_PAIRS = 30
 
 
 class Validation:
     def __init__(
         self,
-        network: Network,
+        network: MultiTaskModel,
         corpus: Corpus,
         feeds: Sequence[TaskFeed],
         autocast: Callable[[], AbstractContextManager[Any]],
@@ -48,19 +51,7 @@ class Validation:
         self._options = options = network.options
         self._pools = pools_of(network, corpus, options.valid_pairs)
         self._maps: list[dict[str, Any]] = []
-        # Translating is slow, so it is done only in a direction whose score chooses the best.
-        self._to_translate = {
-            direction: self._first_pairs(corpus, direction)
-            for direction in translators(network)
-            for metric in ("bleu", "chrf")
-            if options.best_score_name == f"valid/translation/{'-'.join(direction)}/{metric}"
-        }
-        self._to_write = {
-            name: corpus.cases(name)[:_MOST_TRANSLATED]
-            for name, _ in corpus.templated()
-            if options.best_score_name.startswith(f"valid/prompted/{name}/")
-            and self._best_metric in TEXT_METRICS
-        }
+        self._corpus, self._best = corpus, network.metrics.of(options.best_score_name)
         names = [name for name in self.scores(probe=True) if not name.endswith("/chance")]
         if "valid/loss" not in names:
             raise DataError("the validation data has nothing to predict. Give other --valid data.")
@@ -70,15 +61,6 @@ class Validation:
                 + did_you_mean(options.best_score_name, names)
             )
 
-    @property
-    def _best_metric(self) -> str:
-        return metric_of(self._options.best_score_name.rpartition("/")[2])
-
-    def _first_pairs(self, corpus: Corpus, direction: tuple[str, str]) -> list[tuple[str, str]]:
-        longest = max(self._options.src_maxlen, self._options.tgt_maxlen)
-        pairs = itertools.islice(corpus.pair_texts(*direction), _MOST_TRANSLATED)
-        return [pair for pair in pairs if len(self._network.tokenizer.encode(pair[0])) <= longest]
-
     def scores(self, share: Map = map, probe: bool = False) -> dict[str, float]:
         """`share` can deal the work to processes."""
         self._network.eval()
@@ -87,10 +69,10 @@ class Validation:
             scores = validation_scores(self._feeds, rows, probe=probe, share=share)
         pools = [pool.first(most) for pool in self._pools]
         jobs = [partial(job, pool) for pool in pools for job in (self._gain, self._retrieval)]
-        jobs += [
-            partial(self._translation, way, p[:most]) for way, p in self._to_translate.items() if p
-        ]
-        jobs += [partial(self._writing, name, c[:most]) for name, c in self._to_write.items()]
+        # Decoding is slow, so it is done only for the score that chooses the best checkpoint.
+        for task in self._network.by_name.values():
+            if self._best.slow and self._best in task.all_metrics():
+                jobs.append(partial(self._decoded, task, most or _MOST_DECODED))
         self._maps = []
         for more, maps in share(operator.call, jobs):
             scores |= more
@@ -109,24 +91,24 @@ class Validation:
         with self._autocast():
             vectors = pool_vectors(self._network, pool, True, self._rows(pool))
         is_finite = all(side.isfinite().all() for side in vectors)
-        maps = [map_of(pool, vectors, self._network.tokenizer)] if is_finite else []
+        maps = [_sentence_map(pool, vectors, self._network.tokenizer)] if is_finite else []
         return retrieval_scores(pool, vectors), maps
 
-    def _translation(self, direction: tuple[str, str], pairs: list[tuple[str, str]]) -> _Found:
-        greedy = GenerateOptions(lang=direction[0], to=direction[1], beam=1)
-        return translation_scores(translators(self._network)[direction], pairs, greedy)[0], []
-
-    def _writing(self, name: str, cases: list[Case]) -> _Found:
-        writer, greedy = writer_of(self._network), GenerateOptions(beam=1)
-        assert writer is not None
-        return written_scores(writer, name, cases, [self._best_metric], greedy)[0], []
+    @torch.no_grad()
+    def _decoded(self, task: Task, limit: int) -> _Found:
+        subject = self._options.best_score_name.removeprefix("valid/").rpartition("/")[0]
+        greedy = Evaluation(
+            metrics=(self._best.name,), beam=1, subject=subject or None, limit=limit
+        )
+        scores = task.evaluate(self._corpus, greedy)
+        return {name: score for name, score in scores.items() if not isinstance(score, str)}, []
 
     def show_samples(self, folder: Path, update: int) -> None:
         """Print them, and keep them for the report with the maps of the last `scores`."""
         if not self._options.show_samples:
             return
         self._network.eval()
-        samples = samples_of(self._feeds, self._options.show_samples)
+        samples = _samples(self._feeds, self._options.show_samples)
         for sample in samples:
             prompt = sample["prompt"]
             prompt = (
@@ -135,3 +117,53 @@ class Validation:
             log.info("  %s  →  %s", on_one_line(prompt), on_one_line(sample["output"]))
         kept = {"update": update, "samples": samples, "maps": self._maps}
         write_text(folder / SAMPLES, json.dumps(kept, ensure_ascii=False))
+
+
+def _examples(task: Task, feed: Feed) -> Iterator[tuple[Task, Feed, Example]]:
+    """From the middle batch on, since pairs come longest first."""
+    yield from ((task, feed, example) for example in feed.samples)
+    for index in range(len(feed.batches) // 2, len(feed.batches)):
+        for row in zip(*feed.sides(index), strict=True):
+            sides = [ids.tolist() for ids in row]
+            if (example := task.example(sides, feed.languages)) is None:
+                return
+            yield task, feed, example
+
+
+@torch.no_grad()
+def _samples(feeds: Sequence[TaskFeed], count: int) -> list[dict[str, str]]:
+    """The same prompts at every validation, from each feed in turn, decoded greedily."""
+    turns = itertools.zip_longest(*itertools.starmap(_examples, feeds))
+    examples = filter(None, itertools.chain.from_iterable(turns))
+    return [
+        {"prompt": example.prompt, "output": output, "expected": example.expected}
+        for task, feed, example in itertools.islice(examples, count)
+        if (output := _answer(task, example, feed.languages)) is not None
+    ]
+
+
+def _answer(task: Task, example: Example, languages: Sequence[str]) -> str | None:
+    origin = next(name for name in languages if name != example.to)
+    known = origin if origin in task.languages.names else None
+    about = {"to": example.to, "lang": known, "template": example.template}
+    options = GenerateOptions.of(about | {"temperature": 0, "max_new_tokens": _NEW_TOKENS})
+    if not (job := task.job(example.prompt, options)) or not task.trained_for(job):
+        return None
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return task.respond(job, [Request(example.prompt, 0)], options)[0][0].text
+        except XLMError:  # a text that `generate` would refuse must not end a run
+            return None
+
+
+def _sentence_map(pool: Pool, vectors: Sequence[Tensor], tokenizer: Tokenizer) -> dict[str, Any]:
+    """Some pairs, placed by the first two principal components of their last layer's vectors."""
+    chosen = range(0, len(pool), -(-len(pool) // _MAPPED_PAIRS))
+    points = torch.cat([side[-1, chosen] for side in vectors])
+    directions, sizes, _ = torch.linalg.svd(points - points.mean(0), full_matrices=False)
+    placed = (directions * sizes)[:, :2].view(2, len(chosen), 2)
+    return {
+        "languages": list(pool.languages),
+        "texts": [[tokenizer.decode(side[row]) for row in chosen] for side in pool.sides],
+        "points": placed.double().round(decimals=4).tolist(),
+    }

@@ -1,0 +1,90 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import xlm
+from tests.support import read_rows, write
+from xlm.data.formats import ReadOptions
+from xlm.data.sources import absolute, find_sources
+
+
+def found(*specs, pairs=True):
+    sources = find_sources(specs, ReadOptions(), pairs=pairs)
+    return [(s.languages, s.layout, [str(path) for path in s.paths]) for s in sources]
+
+
+@pytest.fixture(autouse=True)
+def files(_own_folder):
+    for name in ("a.txt", "train.en", "train.de", "wiki/1.txt", "wiki/2.txt", "wiki/.hidden"):
+        write(name, "Some text.\n")
+    for name in ("pairs.tsv", "deu.txt"):
+        write(name, "Go.\tGeh.\n")
+
+
+def test_the_ways_to_name_data():
+    wiki = ["wiki/1.txt", "wiki/2.txt"]
+    assert found("a.txt") == [(("und",), "text", ["a.txt"])]
+    assert found("pt-BR=a.txt") == [(("pt_BR",), "text", ["a.txt"])]
+    assert found("en=wiki/*.txt") == found("en=wiki") == [(("en",), "text", wiki)]
+    assert found("pairs.tsv") == [(("src", "tgt"), "table", ["pairs.tsv"])]
+    assert found("en,de=deu.txt") == [(("en", "de"), "table", ["deu.txt"])]
+    aligned = [(("en", "de"), "aligned", ["train.en", "train.de"])]
+    assert found("en,de=train.en,train.de") == found("train.en", "train.de") == aligned
+
+
+def test_files_pair_up_only_where_the_task_needs_pairs():
+    assert [layout for _, layout, _ in found("train.en", "train.de", pairs=False)] == ["text"] * 2
+    write("sheet.txt", "Go.;Geh.\n")
+    assert found("sheet.txt")[0][1] == "table"
+    assert found("sheet.txt", pairs=False)[0][1] == "text"
+
+
+def test_a_table_is_known_by_its_content():
+    assert found("deu.txt", pairs=False)[0][:2] == (("src", "tgt"), "table")
+    assert read_rows("en=deu.txt", columns=("1",), pairs=False) == [("Go.",)]
+    assert read_rows("en=" + write("stdin", '{"id": 1, "text": "Go."}\n')) == [("Go.",)]
+    assert read_rows("en=" + write("stdin", "a,b\nGo.,Geh.\n"), columns=("a",)) == [("Go.",)]
+    assert read_rows("en=a.txt", columns=("a",)) == [("Some text.",)]
+    assert read_rows("en=" + write("indented", "\tGo.\n")) == [("Go.",)]
+    assert read_rows("en=deu.txt", lines="document") == [("Go.\tGeh.\n",)]
+
+
+@pytest.mark.parametrize(
+    ("name", "language"),
+    [("x.npi", "npi"), ("x.ne.txt", "ne"), ("x.pt-BR", "pt_BR"), ("x.raw", "und"), ("x.md", "und")],
+)
+def test_which_suffixes_are_languages(name, language):
+    assert found(write(name, "text\n"))[0][0] == (language,)
+
+
+def test_awkward_paths(monkeypatch, tmp_path):
+    for name in ("lr=1.txt", "my [ü] file.txt", "a,b.en"):
+        assert found(write(name, "text\n"))[0][2] == [name]
+    assert found("en,de=a,b.en,train.de")[0][2] == ["a,b.en", "train.de"]
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert found("en=~/a.txt")[0][2] == [str(tmp_path / "a.txt")]
+
+
+def test_a_glob_means_the_same_from_another_folder():
+    write("odd [1]/x.txt", "text\n")
+    os.chdir("odd [1]")
+    pattern, expected = absolute("*.txt"), str(Path("x.txt").absolute())
+    os.chdir("..")
+    assert found(pattern)[0][2] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("missing.txt", "missing.txt: no such file"),
+        ("en=", "lacks a path"),
+        ("e n=a.txt", "not a language name"),
+        ("en,en=pairs.tsv", "one language twice"),
+        ("en,de,fr=train.en,train.de", "3 languages but 2 files"),
+        ("en,de=wiki,train.de", "2 and 1 files"),
+    ],
+)
+def test_a_bad_name_is_explained(spec, message):
+    with pytest.raises(xlm.DataError, match=message):
+        found(spec)

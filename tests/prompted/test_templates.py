@@ -1,0 +1,238 @@
+"""From records to prompts and back, without a model."""
+
+import json
+
+import pytest
+
+import xlm
+from tests.records import RECORDS
+from tests.support import jsonl, write
+from xlm.checkpoint import load_vocabulary
+from xlm.config.resolve import shipped_names
+from xlm.data.formats import ReadOptions
+from xlm.data.reader import Findings, read_source
+from xlm.data.sources import find_sources
+from xlm.prompted.data import RecordFormat, with_tag_values
+from xlm.prompted.options import PromptedOptions
+from xlm.prompted.prompting import Prompting
+from xlm.prompted.records import RecordError, cases_of, question_of
+from xlm.prompted.templates import FOLDER, read_template, templates_of
+
+TWO_FIELDS = """
+[[field]]
+name = "a"
+marker = "<a>"
+{}
+[[field]]
+name = "b"
+marker = "<b>"
+target = true
+"""
+DBR = "http://dbpedia.org/resource/"
+
+
+def shown(prompting, ids):
+    tokenizer = prompting._tokenizer
+    return "".join(tokenizer.tokens[i] for i in ids).replace("▁", " ")
+
+
+def prompting_for(tokenizer, template):
+    template = read_template(template) if isinstance(template, str) else template
+    return Prompting(template, tokenizer.with_controls(template.controls))
+
+
+def prompt_of(tokenizer, template, record):
+    prompting = prompting_for(tokenizer, template)
+    return shown(prompting, prompting.prompt(question_of(prompting.template, record))[0][0])
+
+
+def sources_of(template, *specs, **options):
+    formats = [RecordFormat(PromptedOptions(template=(template,)))]
+    return find_sources(specs, ReadOptions(**options), formats)
+
+
+def examples(template, *specs, findings=None, **options):
+    blocks = (b for s in sources_of(template, *specs, **options) for b in read_source(s, findings))
+    return [row for block in blocks for row in zip(*block.sides, strict=True)]
+
+
+def test_every_shipped_template_has_test_records():
+    assert shipped_names(FOLDER) == sorted(RECORDS)
+
+
+def test_lists_repeat_their_marker_and_speakers_alternate(tokenizer):
+    record = {"persona": ["a", "b"], "dialogue": [["c", "d"], ["e", "f"], ["g", "h"], ["i", "j"]]}
+    cases = cases_of(read_template("dialogue"), record)
+    assert [case.references for case in cases] == [[("d",)], [("f",)], [("h",)], [("j",)]]
+    expected = "<persona> a<persona> b<partner> e<self> f<partner> g<self> h<partner> i<self>"
+    assert prompt_of(tokenizer, "dialogue", cases[-1].question.record) == expected
+    assert prompt_of(tokenizer, "dialogue", record) == expected  # and not the last reply
+    messages = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
+    (case,) = cases_of(read_template("dialogue"), {"history": messages, "response": "c"})
+    for asked in ({"history": messages}, json.loads(case.question.to_json())):
+        assert prompt_of(tokenizer, "dialogue", asked) == "<self> a<partner> b<self>"
+
+
+def test_an_object_is_its_text_or_is_refused():
+    record = {"context": "a", "question": "b", "answers": {"text": ["c"], "answer_start": [5]}}
+    assert cases_of(read_template("qa"), record)[0].references == [("c",)]
+    with pytest.raises(RecordError, match="an object with no `text`"):
+        cases_of(read_template("qa"), record | {"answers": {"value": "c"}})
+
+
+@pytest.mark.parametrize(
+    "data", ["a[b c], d[e]", {"a": "b c", "d": "e"}, [["a", "b c"], ["d", "e"]]]
+)
+def test_attributes_come_in_three_forms(tokenizer, data):
+    assert (
+        prompt_of(tokenizer, "data-to-text", {"mr": data})
+        == "<attribute> a<value> b c<attribute> d<value> e<text>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("cut", "expected"), [("end", "<x> a<y> a<b>"), ("start", "<y> a<x> a<b>")]
+)
+def test_a_field_is_cut_on_its_side_and_keeps_a_marker(tokenizer, cut, expected):
+    template = write(
+        "t.toml", TWO_FIELDS.format(f'limit = 4\ncut = "{cut}"').replace('"<a>"', '["<x>", "<y>"]')
+    )
+    assert prompt_of(tokenizer, template, {"a": ["a", "a a a", "a"]}) == expected
+
+
+def test_a_cut_target_teaches_no_ending(tokenizer):
+    prompting = prompting_for(tokenizer, write("t.toml", TWO_FIELDS.format("") + "limit = 3"))
+    question = question_of(prompting.template, {"a": "a"})
+    whole, cut = (prompting.target(question, (text,)) for text in ("a a", "a a a"))
+    assert whole == ([*cut[0], tokenizer.eos_id], False) and cut[1]
+
+
+@pytest.mark.parametrize("vocabulary", ["ours", "gpt2"])
+def test_markers_in_a_text_stay_text(tokenizer, published, vocabulary):
+    own = tokenizer if vocabulary == "ours" else load_vocabulary(str(published("gpt2")))[0]
+    prompting, text = prompting_for(own, "translation"), "a <translation> <eos> <|endoftext|> b"
+    question = question_of(prompting.template, {"source": text})
+    ((ids,), _), (target, _) = prompting.prompt(question), prompting.target(question, (text,))
+    assert sum(i in prompting._tokenizer.controls.values() for i in [*ids, *target]) == 3
+    assert prompting.read(question, target[:-1]) == {"translation": text}
+
+
+@pytest.mark.parametrize(
+    ("question", "entities", "query", "prompt"),
+    [
+        (
+            "Who made Go and dart?",
+            ["Dart_(language)", "Go_(language)"],
+            f"ASK {{ <{DBR}Dart_(language)> ?p <{DBR}Go_(language)> }}",
+            "<question> Who made ENT1 and ENT2?<query>",
+        ),
+        (
+            "Is Paris, Texas in Paris?",
+            ["Paris", "Zoo", "Paris,_Texas", "C++", "Paris"],
+            f"ASK {{ <{DBR}Paris,_Texas> dbr:Zoo <{DBR}Paris>. dbr:C++ ?p dbr:Paris}}",
+            "<entity> ENT3 C++<entity> ENT4 Zoo<question> Is ENT1 in ENT2?<query>",
+        ),
+        (
+            "Where is Cairo University?",
+            ["cairo university: Q19", "egypt: Q1"],
+            "ASK { wd:Q19 wdt:P17 wd:Q1 }",
+            "<entity> ENT2 egypt<question> Where is ENT1?<query>",
+        ),
+    ],
+)
+def test_entities_are_masked_and_restored(question, entities, query, prompt):
+    tokenizer = xlm.Tokenizer.learn([question, query, prompt], kind="char")
+    record = {"question": question, "entities": entities, "sparql": query}
+    assert prompt_of(tokenizer, "sparql-masked", record) == prompt.replace("> ", ">")
+    (case,) = cases_of(read_template("sparql-masked"), record)
+    (masked,) = case.question.to_model((query,))
+    assert not [each for each in entities if each.rpartition(" ")[2] in masked]
+    assert case.question.from_model((masked,)) == (query,)
+
+
+def test_a_query_that_would_not_come_back_is_refused():
+    record = {"question": "Go?", "entities": ["Go"], "sparql": "ASK { dbr:Go ?p dbr:ENT1 }"}
+    with pytest.raises(RecordError, match="already holds a placeholder"):
+        cases_of(read_template("sparql-masked"), record)
+
+
+def test_tags_follow_their_words_into_pieces_and_placeholders(tokenizer):
+    record = {
+        "question": "Zqé likes New York?", "words": ["Zqé", "likes", "New", "York", "?"],
+        "pos": ["N", "V", "P", "Q", "X"], "depth": [1, 0, 2, 1, 1], "entities": ["New_York"],
+        "sparql": "ASK {}",
+    }  # fmt: skip
+    sources = sources_of("sparql-masked", jsonl("a.jsonl", [record]))
+    prompting = prompting_for(tokenizer, with_tag_values(sources[0].template, sources))
+    (ids, depths, parts), _ = prompting.prompt(question_of(prompting.template, record))
+    by_tag = {}
+    for i, *tags in zip(ids, depths, parts, strict=True):
+        by_tag.setdefault(shown(prompting, tags), []).append(i)
+    assert {tags: tokenizer.decode(ids) for tags, ids in by_tag.items() if "pad" not in tags} == {
+        "<depth:1><pos:N>": "Zqé", "<depth:0><pos:V>": "likes", "<depth:2><pos:P>": "ENT1",
+        "<depth:1><pos:X>": "?",
+    }  # fmt: skip
+    with pytest.raises(RecordError, match="not one 'pos' for each word"):
+        question_of(prompting.template, record | {"pos": ["N"]})
+
+
+def test_records_come_as_json_tables_or_pairs():
+    expected = [("a, b", "c"), ("d", "e")]
+    assert (
+        examples("translation", jsonl("a.jsonl", [{"src": a, "tgt": b} for a, b in expected]))
+        == expected
+    )
+    assert (
+        examples("translation", write("a.csv", 'Title\nid,Target,Source\n1,c,"a, b"\n2,e,d\n'))
+        == expected
+    )
+    assert (
+        examples("translation", write("b.tsv", "y\tx\nc\ta, b\ne\td\n"), columns=("x", "y"))
+        == expected
+    )
+    assert examples("translation", write("c.tsv", "a, b\tc\nd\te\n")) == expected
+    assert examples("translation", write("t.en", "a, b\nd\n"), write("t.de", "c\ne\n")) == expected
+    with pytest.raises(
+        xlm.DataError, match="holds pairs, but the template qa needs document, question"
+    ):
+        examples("qa", "c.tsv")
+    with pytest.raises(xlm.DataError, match="Name those for document, summary"):
+        examples("summary", write("d.csv", "headline,text\na,b\n"))
+
+
+def test_a_record_that_lacks_a_field_is_named_by_line_and_field():
+    good, findings = [{"source": "a", "summary": ["b", "c"]}] * 5, Findings()
+    path = jsonl("a.jsonl", [*good, {"source": "d"}, {"summary": "e", "text": None}])
+    assert len(examples("summary", path, findings=findings)) == 10
+    notes = "\n".join(findings.describe(path, [path]))
+    assert "lacks the field 'summary' or" in notes and "a.jsonl, line 6" in notes
+    assert "lacks the field 'document' or" in notes and "a.jsonl, line 7" in notes
+    with pytest.raises(xlm.DataError, match=r"line 1 \(the record lacks the field 'question'\)"):
+        examples("sparql", jsonl("b.jsonl", [{"sparql": "a"}]))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "needs a .* to read"),
+        (TWO_FIELDS.format("limt = 3"), "field 1: unknown key 'limt'. Did you mean limit"),
+        (TWO_FIELDS.format('limit = "3"'), "limit must be a whole number"),
+        (TWO_FIELDS.format('split = "("'), "no regular expression"),
+        (TWO_FIELDS.format("").replace("<a>", "<eos>"), "a marker is a word in brackets"),
+        (TWO_FIELDS.format("") + 'from-turns = "a"', "two or more markers"),
+        (TWO_FIELDS.format("") + '[[field]]\nname = "c"\nmarker = "<c>"', "targets must come last"),
+        ('metrics = "meteor"\n' + TWO_FIELDS.format(""), "metrics must be among"),
+    ],
+)
+def test_a_faulty_template_is_explained(text, message):
+    with pytest.raises(xlm.OptionError, match=message):
+        read_template(write("t.toml", text))
+
+
+def test_a_stored_template_needs_no_file():
+    template = read_template(write("t.toml", TWO_FIELDS.format("limit = 7")))
+    write("t.toml", "edited")
+    stored = PromptedOptions(template=("t.toml",), template_text=(template.text,))
+    assert templates_of(stored) == {"t": template}
+    with pytest.raises(xlm.OptionError, match="for xlm to set"):
+        templates_of(PromptedOptions(template=("t.toml",), template_text=(json.dumps([1]),)))

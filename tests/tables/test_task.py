@@ -1,0 +1,391 @@
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import xlm
+from tests.huggingface.published import open_folder
+from tests.support import (
+    SPECK,
+    jsonl,
+    metrics_of,
+    randomised,
+    run_script,
+    same_weights,
+    state_of,
+    write,
+)
+from tests.tables.examples import CITIES, events, sample, steady_or_varying
+from xlm.tables.batches import lay_out_rows, room_in, stack
+from xlm.tables.data import TableIds
+from xlm.tables.modules import Pooled
+from xlm.tasks.batch import NO_TARGET
+from xlm.training.trainer import Trainer
+
+SMALL = SPECK | {"task": "table", "bptt_len": 96, "table_layers": 1}
+QUESTION = "Which river runs through lyon?"
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    return "en=" + sample(tmp_path_factory.mktemp("tables") / "tables.jsonl")
+
+
+@pytest.fixture(scope="module")
+def namer(tmp_path_factory):
+    flags = {"embed_dim": 32, "hidden_dim": 64, "layers": 2, "dropout": 0, "max_update": 200}
+    folder = tmp_path_factory.mktemp("namer")
+    data = "en=" + events(folder / "events.jsonl", 400, seed=0)
+    return xlm.train(**SMALL | flags, train=data, savedir=folder, show_samples=1)
+
+
+@pytest.fixture(scope="module", params=[(1, "llama"), (3, "llama"), (3, "bert")], ids=str)
+def model(request, tmp_path_factory, tables):
+    """With random weights, so that every input shows in every output."""
+    flags = dict(zip(("table_rows", "architecture"), request.param, strict=True))
+    flags |= {"bptt_len": 160, "max_update": 1, "savedir": tmp_path_factory.mktemp("table")}
+    model = xlm.train(**SMALL | flags, train=tables)
+    randomised(model.tasks["table"])
+    return model
+
+
+def sides_of(task, *tables):
+    encode = task.tokenizer.encode
+    sheets = [
+        TableIds(
+            encode(QUESTION),
+            list(map(encode, table["header"])),
+            [name == "people" for name in table["header"]],
+            [list(map(encode, row)) for row in table["rows"][: task.options.table_rows]],
+        )
+        for table in tables
+    ]
+    return stack(sheets, room_in(task, task.options.bptt_len), task.tokenizer.pad_id)
+
+
+def test_a_row_is_the_context_and_then_each_column(model):
+    task, table = model.tasks["table"], {"header": ["who", "people"], "rows": [["dog", "7"]]}
+    batch = lay_out_rows(task, sides_of(task, table), torch.tensor([[True, False]]), "en")
+    names = [task.tokenizer.tokens[i] for i in batch.tokens[0, 0]]
+    text = "".join(names).replace("▁", " ")
+    masks = "<mask>" * task.options.table_name_len
+    assert text == (
+        f"<eos> {QUESTION}<eos>{masks}<|><mask><|> dog<sep> people<|><number><|> 7<eos>"
+    )
+    in_row = batch.added[..., 0] >= 0 if batch.segments is None else batch.segments == 1
+    assert in_row[0, 0].tolist() == [n >= names.index("<mask>") for n in range(len(names))]
+    wanted = [task.tokenizer.tokens[i] for i in batch.headers[batch.headers != NO_TARGET]]
+    assert "".join(wanted).replace("<eos>", "") == "▁who<text>"
+
+
+def test_reordering_rows_changes_no_vector(model):
+    for rows in (CITIES["rows"], CITIES["rows"][:3]):
+        first, second = (
+            model.encode_table(QUESTION, CITIES | {"rows": r}) for r in (rows, rows[::-1])
+        )
+        assert np.array_equal(first.columns, second.columns)
+    assert first.columns.shape == (4, 16)
+    assert first.tokens.shape == (len(model.tokenizer.encode(QUESTION)), 16)
+    assert not np.allclose(first.columns, model.encode_table("Oslo?", CITIES).columns, atol=0.01)
+
+
+@torch.no_grad()
+def test_attention_across_rows_has_no_positions(model):
+    task, shown = model.tasks["table"], torch.zeros(1, 4, dtype=torch.bool)
+    *others, values, heights = sides_of(task, CITIES)
+    batches = (
+        lay_out_rows(task, (*others, rows, heights), shown, "en")
+        for rows in (values, values.roll(1, 1))
+    )
+    first, second = (Pooled(task, task.across_rows, batch).columns(~shown) for batch in batches)
+    torch.testing.assert_close(first, second, atol=1e-4, rtol=1e-4)
+
+
+def test_padding_rows_and_columns_changes_no_vector(model):
+    small = {"header": ["a", "b"], "rows": [["Oslo", "1"], ["Lyon", ""]]}
+    alone = model.encode_table("Oslo?", small)
+    beside = model.encode_table([QUESTION, "Oslo?", ""], [CITIES, small, CITIES])
+    np.testing.assert_allclose(alone.columns, beside[1].columns, atol=1e-4)
+    np.testing.assert_allclose(alone.tokens, beside[1].tokens, atol=1e-4)
+    assert beside[2].tokens.shape == (0, 16)
+
+
+def test_a_hidden_header_leaks_through_no_row(model):
+    task, hidden = model.tasks["table"], torch.tensor([[False, False, True, False]])
+    other = CITIES | {"header": ["city", "country", "a far longer name, of a text", "river"]}
+    first, second = (lay_out_rows(task, sides_of(task, t), hidden, "en") for t in (CITIES, other))
+    for name in ("tokens", "prefix", "segments", "added", "spans"):
+        torch.testing.assert_close(getattr(first, name), getattr(second, name))
+    assert not torch.equal(first.headers, second.headers)
+
+
+@torch.no_grad()
+def test_rows_are_masked_alike_and_losses_add_up_over_micro_batches(model):
+    task = model.tasks["table"]
+    narrow = {"header": ["", "a", "b", "b"], "rows": [list("wxyz")]}
+    wide = {"header": list("abcdefghij"), "rows": [list("1234567890")] * 3}
+    rng = torch.Generator().manual_seed(0)
+    (batch,) = task.batches(sides_of(task, CITIES, narrow, wide), ["en"], rng)
+    is_hidden = batch.headers[..., -1] != NO_TARGET
+    assert is_hidden.sum(1).tolist() == [1, 1, 2]
+    assert is_hidden[1, 1]
+    assert (batch.tokens[2] == batch.tokens[2, 0]).all()
+    whole, parts = task.losses(batch), [task.losses(part) for part in batch.split(1)]
+    kinds = ["context", "column", "cell"][: 2 + (task.options.table_rows > 1)]
+    assert list(whole) == [f"table_{kind}/en" for kind in kinds]
+    for name, loss in whole.items():
+        assert loss.count == sum(part[name].count for part in parts) > 0
+        torch.testing.assert_close(loss.total, sum(part[name].total for part in parts))
+
+
+def test_the_module_gives_what_encode_table_does_with_gradients(model):
+    task, small = model.tasks["table"], {"header": ["a"], "rows": [["Oslo"]]}
+    found = task([CITIES | {"context": QUESTION}, small])
+    for ours, theirs in zip(
+        found, model.encode_table([QUESTION, ""], [CITIES, small]), strict=True
+    ):
+        np.testing.assert_allclose(ours.columns.detach(), theirs.columns, atol=1e-5)
+        np.testing.assert_allclose(ours.tokens.detach(), theirs.tokens, atol=1e-5)
+        assert (ours.pieces, ours.names, ours.rows) == (theirs.pieces, theirs.names, theirs.rows)
+    weights = [next(m.parameters()) for m in (task.transformer.blocks, task.across_rows) if m]
+    gradients = torch.autograd.grad(found[0].columns[0] @ found[0].tokens[0], weights)
+    assert all(gradient.any() for gradient in gradients)
+    for given in (CITIES, [], torch.ones(1, 3, dtype=torch.long)):
+        with pytest.raises(xlm.DataError, match="takes a list"):
+            task(given)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_it_learns_in_a_hand_written_loop(rows):
+    tables = [
+        {"header": ["year", "city"], "rows": [["1990", "Oslo"], ["", "Lyon"]]},
+        {"context": "a b", "header": ["river"], "rows": [["Rhone"]]},
+        {"header": [""] * 50, "rows": []},
+    ]
+    tokenizer = xlm.Tokenizer.learn(["year city river 1990 Oslo Lyon Rhone a b"], kind="word")
+    torch.manual_seed(0)
+    sizes = {"embed_dim": 16, "hidden_dim": 32, "layers": 1, "heads": 2, "table_layers": 1}
+    task = xlm.TableLM(tokenizer, **sizes, bptt_len=32, table_rows=rows, dropout=0)
+
+    @torch.no_grad()
+    def loss_for(seed):
+        return float(task.loss(tables, rng=torch.Generator().manual_seed(seed)))
+
+    before, optimizer = loss_for(0), torch.optim.AdamW(task.parameters(), lr=0.02)
+    assert before == loss_for(0) != loss_for(1)
+    for _ in range(40):
+        task.loss(tables).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert loss_for(0) < before / 3
+
+
+def test_only_several_rows_solve_a_task_that_needs_them():
+    flags = {"train": jsonl("a.jsonl", steady_or_varying(400, 0)), "tokenizer": "word"}
+    flags |= {"valid": jsonl("b.jsonl", steady_or_varying(200, 1)), "bptt_len": 32, "dropout": 0}
+    flags |= {"embed_dim": 32, "hidden_dim": 64, "batch_tokens": None, "batch_size": 50}
+    unseen, right = steady_or_varying(100, 2), {}
+    for rows in (1, 3):
+        model = xlm.train(**SMALL | flags, table_rows=rows, max_update=200, savedir=str(rows))
+        names = model.generate([table | {"header": ["<mask>"]} for table in unseen])
+        right[rows] = np.mean([[n] == t["header"] for n, t in zip(names, unseen, strict=True)])
+    assert right[1] < 0.65
+    assert right[3] > 0.95
+    last = metrics_of("3")[-1]
+    assert last["valid/table_column/und/name_accuracy"] > 0.95
+    assert last["valid/table_cell/und/accuracy"] > 0.95
+
+
+def test_each_pass_draws_other_rows_and_validation_the_same():
+    rows = [[f"a{n}", f"b{n}" * (n == 7)] for n in range(50)]
+    path = jsonl("a.jsonl", [{"header": ["a", "b"], "rows": rows}])
+    feeds = Trainer(**SMALL, train=path, valid=path)._loader
+    for ((task, feed),), varies in ((feeds.train, True), (feeds.valid, False)):
+        drawn = [list(map(task.tokenizer.decode, feed.sides(n)[3][0, 0])) for n in range(8)]
+        assert (len({a for a, _ in drawn}) > 1) == varies
+        assert {b for _, b in drawn} == {"b7"}
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_resuming_is_exact(tables, rows):
+    flags = SMALL | {
+        "train": tables,
+        "table_rows": rows,
+        "max_epoch": 2,
+        "batch_tokens": 1024 * rows,
+    }
+    xlm.train(**flags, savedir="whole")
+    xlm.train(**flags, stop_after=state_of("whole")["iteration"] * 3 // 4)
+    if rows == 1:
+        xlm.train(re_training="checkpoints", device="cpu")
+    else:
+        result = run_script("train.py", "--re-training", "checkpoints", "--device", "cpu")
+        assert result.returncode == 0, result.stderr
+    assert same_weights("whole", "checkpoints")
+    assert metrics_of("whole") == metrics_of("checkpoints")
+    for kind in ["context", "column", "cell"][: 2 + (rows > 1)]:
+        for part in ("train", "valid"):
+            assert f"{part}/table_{kind}/en/loss" in metrics_of("whole")[-1]
+
+
+@pytest.mark.parametrize("base", ["ours", "bert", "xlm-roberta"])
+@pytest.mark.parametrize("adapter", [(), "mine"])
+def test_it_starts_from_any_masked_model(base, adapter, models, published, tables):
+    init = str(models["masked"].path) if base == "ours" else published(base)
+    flags = {"task": "table", "train": tables, "table_rows": 2, "table_layers": 1, "device": "cpu"}
+    model = xlm.train(**flags, init=init, adapter=adapter, max_update=2, batch_size=4, bptt_len=96)
+    expected = model.encode_table(QUESTION, CITIES).columns
+    if adapter:
+        model.export("mine.adapter", as_="adapter")
+        found = xlm.load(init, device="cpu").encode_table(QUESTION, CITIES, adapter="mine.adapter")
+        np.testing.assert_allclose(found.columns, expected, atol=1e-5)
+    else:
+        assert open_folder(model.export("encoder"))[0].config.vocab_size == len(model.tokenizer)
+    assert model.generate(CITIES | {"header": ["city", "", "people", "river"]})
+
+
+def test_a_table_model_goes_on_with_its_own_settings(model, tables):
+    flags = {"init": str(model.path), "train": tables, "max_update": 1, "lr": 1e-9}
+    before, after = state_of(model.path), state_of(xlm.train(**flags, device="cpu").path)
+    assert after["args"]["table_rows"] == before["args"]["table_rows"]
+    torch.testing.assert_close(after["weights"], before["weights"])
+    xlm.train(**flags, table_rows=2, table_cell_len=5, device="cpu")
+
+
+def test_it_mixes_with_plain_text_and_has_a_sample(caplog):
+    caplog.set_level(logging.INFO, "xlm")
+    model = xlm.train(**SMALL | {"task": "masked+table", "max_update": 6, "valid_pairs": 0})
+    assert "lines and 2,450 tables" in caplog.text
+    assert "<mask>" not in model.generate("The <mask> sleeps.")
+    assert "{" not in model.generate({"header": ["<mask>"], "rows": [["past"]]})
+
+
+def test_a_csv_gets_its_names(namer, cli):
+    rows = "1960;past;3.50\r\n1964;future;3.50\r\n1968;past;3.50\r\n"
+    path = write("events.csv", f"\ufeffWhy?\r\n<mask>;;price\r\n{rows}")
+    command = ("generate", "--checkpoint", namer.path, "--input", path)
+    status, text, notes = cli(*command)
+    assert (status, text) == (0, f"Why?\r\nyear;tense;price\r\n{rows}")
+    assert "line 2 is taken as the header" in notes
+    assert "Column 2: 'tense'" in notes
+    assert cli(*command, "--output", "named.csv")[0] == 0
+    assert Path("named.csv").read_bytes() == f"\ufeff{text}".encode()
+    row = json.loads(cli(*command, "--format", "jsonl", "--candidates", 2)[1])
+    assert (row["header"], row["columns"]) == (["year", "tense", "price"], [0, 1])
+    assert [len(each) for each in row["candidates"]] == [2, 2]
+    assert "every column has a name" in cli(*command[:-1], "named.csv")[2]
+    assert "would replace the input" in cli(*command, "--output", path)[2]
+
+
+def test_tables_in_json_get_a_line_each(namer, cli):
+    twice = {"header": ["tense", ""], "rows": [["past", "past"]]}
+    lines = [json.dumps({"header": [""], "rows": [["future"]]}), "", json.dumps(twice)]
+    command = ("generate", "--checkpoint", namer.path, "--input")
+    first, blank, second = cli(*command, write("a.jsonl", "\n".join(lines)))[1].splitlines()
+    assert (first, blank) == ("tense", "")
+    assert second not in ("tense", "")
+    status, _, error = cli(*command, write("b.jsonl", lines[0] + '\n{"header": 1}'))
+    assert status == 2
+    assert "input line 2: the table has no list" in error
+
+
+def test_embed_writes_what_encode_table_gives(namer, cli):
+    given = [CITIES | {"context": QUESTION}, {"context": "b", "header": ["x"], "rows": [["1"]]}]
+    expected = namer.encode_table([QUESTION, "b"], given)
+    for output in ("all.npz", "columns.npy"):
+        assert (
+            cli("embed", namer.path, "--input", jsonl("a.jsonl", given), "--output", output)[0] == 0
+        )
+    with np.load("all.npz") as found:
+        assert found["names"].tolist() == [*CITIES["header"], "x"]
+        assert np.array_equal(np.load("columns.npy"), found["columns"])
+        for number, table in enumerate(expected):
+            assert np.allclose(found["tokens"][found["token_tables"] == number], table.tokens)
+            assert np.allclose(found["columns"][found["column_tables"] == number], table.columns)
+    path = write("a.tsv", "".join("\t".join(r) + "\n" for r in [CITIES["header"], *CITIES["rows"]]))
+    assert (
+        cli("embed", namer.path, "--input", path, "--output", "b.npy", "--context", QUESTION)[0]
+        == 0
+    )
+    np.testing.assert_allclose(np.load("b.npy"), expected[0].columns, atol=1e-5)
+    assert np.array_equal(np.load("b.npy"), namer.encode_table(QUESTION, path).columns)
+
+
+def test_encode_table_says_which_header_it_took_and_can_be_told(namer):
+    path = write("a.csv", "词,,\n水,water,noun\n吃,eat,verb\n".encode("gbk"))
+    with pytest.warns(xlm.XLMWarning, match="line 2 is taken as the header"):
+        assert namer.encode_table("x", path, encoding="gbk").names == ("水", "water", "noun")
+    assert namer.encode_table("x", path, encoding="gbk", header_line=1).names == ("词", "", "")
+
+
+def test_a_script_that_the_vocabulary_lacks_is_warned_of(tables):
+    model = xlm.train(**SMALL, train=tables, tokenizer="word", max_update=1)
+    table = {"header": ["<mask>"], "rows": [["ภูเก็ต"]]}
+    for use in (model.generate, lambda table: model.encode_table("", table)):
+        with pytest.warns(xlm.XLMWarning, match="unknown to the vocabulary"):
+            use(table)
+
+
+def test_evaluate_and_check_read_tables(namer, cli):
+    scores = namer.evaluate(events("other.jsonl", 50, seed=1), metrics=["name_accuracy"])
+    assert list(scores) == ["table_column/en/name_accuracy"]
+    assert scores["table_column/en/name_accuracy"] > 0.9
+    assert json.loads(cli("check", "other.jsonl", "--json")[1])["check/und/lines"] == 50
+    assert json.loads((namer.path.parent / "samples.json").read_text())["samples"][0]["output"]
+
+
+def test_a_long_table_and_a_wide_one(namer, caplog):
+    caplog.set_level(logging.INFO, "xlm")
+    rows = [[str(n % 1001), "past"] for n in range(100_000)]
+    rows[77_777] = ["1234", "future"]
+    long = write("long.csv", "year,tense\n" + "".join(f"{a},{b}\n" for a, b in rows))
+    wide = {"header": [f"c{n}" for n in range(500)], "rows": [["past"] * 500] * 2}
+    data = [
+        long,
+        jsonl("a.jsonl", [wide, {"header": ["a", "b"], "rows": [["a" * 999, ""]] * 1100}]),
+    ]
+    xlm.train(**SMALL, train=data, max_update=2, tokenizer="word")
+    assert "und: 3 tables" in caplog.text
+    assert "504 columns; dropped 485 column(s) that do not fit" in caplog.text
+
+    assert namer.encode_table("What was in 1234?", long).rows[0][0] == "1234"
+    with pytest.warns(xlm.XLMWarning, match="do not fit the model"):
+        encoded = namer.encode_table(QUESTION, wide)
+    assert len(encoded.columns) == len(encoded.names) == 500 - encoded.dropped > 1
+    wide["header"][499] = "<mask>"
+    assert namer.generate(wide)
+    assert len(set(namer.generate(wide | {"header": [""] * 100, "rows": []}).split("\t"))) == 100
+
+
+def test_mistakes_are_explained(namer, models, tables, corpus):
+    for flags, message in [
+        ({"train": write("a.txt", "one\ntwo\n")}, "needs tables"),
+        ({"train": corpus}, "needs tables"),
+        (
+            {"train": jsonl("a.jsonl", [{"header": ["", "<mask>"], "rows": [["a"]]}])},
+            "no column .* has a name",
+        ),
+        ({"bptt_len": 32, "table_cell_len": 20}, "no room for a context and a column"),
+        ({"table_cell_len": 2, "table_name_len": 3}, "is above --table-cell-len"),
+        ({"task": "masked"}, "--table-layers is for --task table"),
+    ]:
+        with pytest.raises(xlm.XLMError, match=message):
+            xlm.train(**SMALL | {"train": tables} | flags)
+    for attempt, message in [
+        (lambda: models["masked"].encode_table("a", CITIES), "not trained on tables"),
+        (lambda: namer.encode_table("a", CITIES, layer=1), "last layer"),
+        (lambda: namer.encode_table("a", [CITIES, CITIES]), "1 text.* and 2 tables"),
+        (lambda: namer.encode_table("a", "none.csv"), "cannot read none.csv"),
+        (lambda: namer.encode_table("a", jsonl("b.jsonl", [CITIES])), "Pass its tables as dicts"),
+        (lambda: namer.encode_table("a", "none.csv", encoding="no"), "encoding"),
+        (lambda: namer.generate(Path("a.csv")), "xlm generate --input a.csv"),
+        (lambda: namer.generate("Once upon a time"), "It can name a table's"),
+        (lambda: namer.generate(CITIES, num_samples=2), "ranked, not sampled"),
+    ]:
+        with pytest.raises(xlm.XLMError, match=message):
+            attempt()
+    with pytest.warns(xlm.XLMWarning, match="none is suggested"):
+        assert namer.generate(CITIES) == ""

@@ -1,0 +1,1 @@
+"""`xlm check`, and the warnings that `xlm train` gives about its data."""

@@ -1,0 +1,1 @@
+"""`--task classify`: a label for a text or for a pair of texts."""

@@ -1,0 +1,262 @@
+"""A label for a text or for a pair of texts.
+
+The head is the one that transformers has for the architecture, so that it can be exported.
+"""
+
+import dataclasses
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from xlm.classify.data import LabelFormat, Labelled
+from xlm.classify.options import ClassifyOptions
+from xlm.config import GenerateOptions, TrainOptions
+from xlm.data.dataset import Corpus
+from xlm.data.iterators import BucketIterator, Spans
+from xlm.errors import DataError, OptionError, warn
+from xlm.evaluation.metrics import Metric
+from xlm.nn.loss import Loss
+from xlm.nn.ops import dropout, mean_where, send
+from xlm.tasks.base import Task
+from xlm.tasks.batch import Batch, Example, Feed, Output, Request
+from xlm.tasks.layout import lay_out
+from xlm.tasks.masked import split_pair
+from xlm.text.tokenizer import MASK
+
+LABEL = "label text"
+_ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh}  # XLM's head is one layer
+_SHOWN = 12  # labels, in a message
+
+
+def _listed(labels: Sequence[str]) -> str:
+    return ", ".join(labels[:_SHOWN]) + (", …" if len(labels) > _SHOWN else "")
+
+
+def _labelled(corpus: Corpus) -> list[Labelled]:
+    return [rows for _, rows in corpus.encoded(LabelFormat.layout)]
+
+
+def _label_counts(records: Labelled) -> Counter[str]:
+    counts = np.bincount(records.ids, minlength=len(records.names)).tolist()
+    return Counter(dict(zip(records.names, counts, strict=True)))
+
+
+def _refuse_look_alikes(labels: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for label in labels:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(". ")
+        if (other := seen.setdefault(plain, label)) != label:
+            raise DataError(
+                f"--train has both the labels {other!r} and {label!r}. Write them alike or, if "
+                "they do differ, name all labels with --labels."
+            )
+
+
+class Classifier(Task):
+    Options = ClassifyOptions
+    options: ClassifyOptions
+    data = LabelFormat
+    metrics = (Metric("macro_f1", scale=1, needs="a classifier, and a table with labels"),)
+    exports_as = "classifier"
+    answers_with = "label"
+    usage = "label a text (--prompt TEXT) or a pair (--prompt FIRST<TAB>SECOND)"
+    defaults: ClassVar[Mapping[str, Any]] = {"batch_size": 16, "lines": "sentences"}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config, self.labels = self.transformer.config, self.options.labels
+        if len(self.labels) < 2:
+            raise OptionError("a classifier needs two or more labels.")
+        if config.architecture in _ACTIVATIONS:
+            self.dense = nn.Linear(config.embed_dim, config.embed_dim)
+            self.activation = _ACTIVATIONS[config.architecture]()
+        self.output = nn.Linear(config.embed_dim, len(self.labels))
+
+    @classmethod
+    def options_from_data(
+        cls, options: TrainOptions, train: Corpus, init: TrainOptions | None
+    ) -> dict[str, Any]:
+        assert isinstance(options, ClassifyOptions)
+        if not (tables := _labelled(train)):
+            raise DataError(
+                "--task classify needs a table with a text and a label in each row, but --train "
+                "names none. Give TSV, CSV or JSON Lines in one language, as in en=train.tsv."
+            )
+        found = {name for records in tables for name in records.names}
+        rows = sum(len(records.ids) for records in tables)
+        labels = sorted(found, key=lambda name: (len(name) * name.isdecimal(), name))
+        if isinstance(init, ClassifyOptions) and found <= set(
+            init.labels
+        ):  # so that the head goes on from where it was
+            labels = list(init.labels)
+        if not options.labels and (len(labels) < 2 or len(found) > max(20, rows // 2)):
+            raise DataError(
+                f"the {rows:,} rows of --train have {len(found):,} different label(s): "
+                f"{_listed(labels)}. Is that the right column? Name it last in --columns."
+            )
+        _refuse_look_alikes(() if options.labels else labels)
+        paired = len(tables[0].texts) > 1 if options.paired is None else options.paired
+        return {"labels": options.labels or tuple(labels), "paired": paired}
+
+    def keeps_weights(self, earlier: Mapping[str, Any]) -> bool:
+        """New labels need a new head."""
+        return tuple(earlier.get("labels", ())) == self.labels
+
+    def export_limits(self, kind: str) -> list[str]:
+        limit = f"xlm reads {self.options.bptt_len} tokens of each text; transformers reads on."
+        return [limit] if kind == self.exports_as else []
+
+    def longest_input(self) -> tuple[int, str]:
+        before, after = self.around_sentence()
+        second = len(self.between) + self.options.bptt_len if self.options.paired else 0
+        return len(before) + self.options.bptt_len + second + len(after), "--bptt-len"
+
+    def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
+        eos = [self.tokenizer.eos_id]
+        return self.frame.opening or eos, self.frame.closing or eos
+
+    def describe(self) -> str:
+        return f"{'a pair' if self.options.paired else 'a text'} as one of {_listed(self.labels)}"
+
+    def feeds(self, corpus: Corpus) -> list[Feed]:
+        return [self._feed(records) for records in _labelled(corpus)]
+
+    def _feed(self, records: Labelled) -> Feed:
+        counts, name = +_label_counts(records), records.source.name
+        longest = self._longest_text(len(records.texts))
+        if unknown := [label for label in counts if label not in self.labels]:
+            raise DataError(
+                f"{name} has the label(s) {_listed(unknown)}, but the model's are "
+                f"{_listed(self.labels)}. Correct them, or name all with --labels in a new run."
+            )
+        if not self._takes(len(records.texts)):
+            raise DataError(
+                f"{name} has {len(records.texts)} text(s) a row, but the model reads "
+                f"{1 + bool(self.options.paired)}. Pick with --columns, the label last."
+            )
+        places = {label: place for place, label in enumerate(self.labels)}
+        ids = np.array([places.get(label, -1) for label in records.names])[records.ids]
+        texts = [Spans(t.stream, t.starts, np.minimum(t.lengths, longest)) for t in records.texts]
+        batches = BucketIterator(*texts, Spans.tiling([ids], np.ones_like(ids)), **self.batching())
+        summary = _listed([f"{label} {count:,}" for label, count in counts.most_common()])
+        if cut := sum(int((text.lengths > longest).sum()) for text in records.texts):
+            summary += f"; {cut:,} text(s) cut to --bptt-len"
+        return Feed(records.source.languages[:1], batches, summary)
+
+    def _longest_text(self, texts: int) -> int:
+        if self.options.paired is not None:
+            return self.options.bptt_len
+        # It was trained elsewhere, so all that is known is its context.
+        controls = sum(map(len, self.around_sentence())) + (texts - 1) * len(self.between)
+        return (self.context - controls) // texts
+
+    def _takes(self, texts: int) -> bool:
+        return self.options.paired in (None, texts > 1)
+
+    def batches(
+        self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
+    ) -> list[Batch]:
+        """`sides` are the texts, and then the labels' places [rows, 1]."""
+        *texts, labels = sides
+        batch = self._lay_out(texts, languages[0])
+        return [dataclasses.replace(batch, name=f"classify/{languages[0]}", targets=labels)]
+
+    def _lay_out(self, texts: Sequence[Tensor], language: str) -> Batch:
+        before, after = self.around_sentence()
+        if len(texts) == 1:
+            return lay_out(self, [[before, texts[0], after]], [language])
+        return lay_out(self, [[before, texts[0], self.between], [texts[1], after]], [language])
+
+    def _logits(self, batch: Batch) -> Tensor:
+        config = self.transformer.config
+        if config.switches.post_norm:
+            is_first = torch.arange(batch.tokens.size(1)).expand_as(batch.tokens) == 0
+            pooled = self.hidden(batch, is_first)
+        else:
+            is_real = batch.tokens != self.tokenizer.pad_id
+            pooled = mean_where(self.hidden(batch), send(is_real, self.transformer.device))
+        if config.architecture in _ACTIVATIONS:
+            pooled = self.activation(self.dense(pooled))
+        logits: Tensor = self.output(dropout(pooled, self.training * config.dropout))
+        return logits.float()
+
+    def forward(self, tokens: Tensor, **arguments: Any) -> Tensor:
+        """Logits [rows, labels] for rows that hold their control tokens already."""
+        segments = self.segments(tokens, self.languages.names[0])
+        batch = Batch("", tokens, tokens, self.prefix(tokens), segments=segments)
+        return self._logits(dataclasses.replace(batch, **arguments))
+
+    def losses(self, batch: Batch) -> dict[str, Loss]:
+        logits = self._logits(batch)
+        wanted, counts = send(batch.targets[:, 0], logits.device), {}
+        if not self.training:  # counting makes a GPU wait
+            found = logits.argmax(1)
+            kinds = {"wanted": wanted, "found": found, "hits": wanted[wanted == found]}
+            counts = {kind: ids.bincount(minlength=len(self.labels)) for kind, ids in kinds.items()}
+        total = F.cross_entropy(logits, wanted, reduction="sum")
+        return {batch.name: Loss(total, len(wanted), counts=counts)}
+
+    def scores(
+        self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
+    ) -> dict[str, float]:
+        """F1 is averaged over the labels that occur in the data or in the answers."""
+        hits, uses = counts["hits"].double(), counts["wanted"] + counts["found"]
+        f1 = 2 * hits[uses > 0] / uses[uses > 0]
+        return {"accuracy": float(hits.sum()) / targets, "macro_f1": float(f1.mean())}
+
+    def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
+        *texts, (place,) = sides
+        prompt = "\t".join(self.tokenizer.decode(ids).replace("\t", " ") for ids in texts)
+        return Example(prompt, self.labels[place])
+
+    @classmethod
+    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
+        return None if MASK in prompt or options.to else LABEL
+
+    def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
+        self._texts(prompt)
+
+    def _texts(self, prompt: str) -> Sequence[str]:
+        pair = None if self.options.paired is False else split_pair(prompt)
+        if not pair and not self._takes(1):
+            raise DataError(f"this model labels pairs, but {prompt[:40]!r} has no <TAB>.")
+        return pair or [prompt]
+
+    def _encode(self, prompt: str) -> list[Tensor]:
+        texts = [self.tokenizer.encode(t.strip().replace("\n", " ")) for t in self._texts(prompt)]
+        longest = self._longest_text(len(texts))
+        if max(map(len, texts)) > longest:
+            warn(f"a text has over {longest} tokens, and the rest of it is not read")
+        return [torch.tensor(ids[:longest], dtype=torch.long) for ids in texts]
+
+    def respond(
+        self, job: str, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        if options.num_samples > 1:
+            raise OptionError(
+                "labels are not sampled. --format jsonl lists every one's probability."
+            )
+        rows = [self._encode(request.text) for request in requests]
+        groups: dict[tuple[str, int], list[int]] = {}
+        for index in sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index]))):
+            language = self.input_language(rows[index][0].tolist(), options)
+            groups.setdefault((language, len(rows[index])), []).append(index)
+        found = torch.empty(len(rows), len(self.labels))
+        for (language, _), indices in groups.items():
+            for some in torch.tensor(indices).split(options.batch_size):
+                sides = zip(*(rows[index] for index in some.tolist()), strict=True)
+                texts = [pad_sequence(list(side), True, self.tokenizer.pad_id) for side in sides]
+                found[some] = self._logits(self._lay_out(texts, language)).softmax(1).cpu()
+        return [[self._output(probabilities)] for probabilities in found.tolist()]
+
+    def _output(self, probabilities: list[float]) -> Output:
+        ranked = sorted(zip(self.labels, probabilities, strict=True), key=lambda each: -each[1])
+        label, probability = ranked[0]
+        return Output(label, {"probability": probability, "probabilities": dict(ranked)}, "label")

@@ -1,0 +1,142 @@
+"""What several commands share: flags for a model and for data, and input and output files."""
+
+import argparse
+import logging
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+
+from xlm.atomic import replacing, writing_to
+from xlm.cli.parser import Parser
+from xlm.config import TrainOptions
+from xlm.config.fields import Options
+from xlm.errors import OptionError
+
+if TYPE_CHECKING:
+    from xlm.data.sources import Source
+    from xlm.model import Model
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_HELP = "a checkpoint, a run folder's best, or a Hugging Face folder or name"
+
+OptionsType = TypeVar("OptionsType", bound=Options)
+_READING = ("columns", "encoding")
+
+
+def add_model_arguments(add: Callable[..., object]) -> None:
+    add("--task", help="repeat a custom task's name, to allow importing its module")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
+    add("--gpu", action=argparse.BooleanOptionalAction, default=False,
+        help="require a GPU (default: off)")  # fmt: skip
+    add("--threads", type=int, metavar="N", help="CPU threads (default: torch's choice)")
+
+
+def add_table_arguments(add: Callable[..., object]) -> None:
+    add("--context", metavar="TEXT",
+        help="what a table is about (default: its own, or a file's name and title)")  # fmt: skip
+    add("--header-line", type=int, metavar="N", help="of a CSV or TSV file (default: detected)")
+
+
+def refuse_table_flags(flags: dict[str, Any]) -> None:
+    """For input that no task has read as a table."""
+    if flags["context"] is not None or flags["header_line"] is not None:
+        raise OptionError(
+            "--context and --header-line are for a table model, with a CSV file as --input."
+        )
+
+
+def options_in(flags: dict[str, Any], kind: type[OptionsType]) -> OptionsType:
+    return kind.of({name: value for name, value in flags.items() if name in kind.declared()})
+
+
+def _device(flags: dict[str, Any]) -> str:
+    """It also sets the number of threads."""
+    if flags["threads"] is not None and flags["threads"] < 1:
+        raise OptionError("--threads must be at least 1.")
+    import torch
+
+    from xlm.nn.device import pick_device
+
+    if flags["threads"]:
+        torch.set_num_threads(flags["threads"])
+    return str(pick_device(flags["device"], require_gpu=flags["gpu"]))
+
+
+def open_model(flags: dict[str, Any]) -> "Model":
+    device = _device(flags)
+    from xlm.model import load
+
+    return load(flags["checkpoint"], device=device, task=flags["task"])
+
+
+def refuse_replacing_inputs(flags: dict[str, Any]) -> None:
+    output = Path(flags["output"] or "-").expanduser()
+    for name in ("input", "checkpoint", "adapter"):
+        given = Path(flags.get(name) or "-").expanduser()
+        if given.is_file() and output.is_file() and given.samefile(output):
+            raise OptionError(f"--output would replace the {name}, {given}. Name another file.")
+
+
+@contextmanager
+def output_file(name: str) -> Iterator[BinaryIO]:
+    """A device or a pipe is written in place; a file appears only once it is complete."""
+    path = Path(name).expanduser()
+    with writing_to(path), ExitStack() as stack:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        in_place = path.exists() and not path.is_file()
+        yield stack.enter_context(path.open("wb") if in_place else replacing(path.resolve()))
+
+
+@contextmanager
+def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
+    """A pipe becomes a file, so that it can be read twice."""
+    from xlm.data.cache import copy_pipe, is_pipe
+    from xlm.data.files import find_files, text_form
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if is_pipe(name):
+            paths = [Path(scratch) / "input"]
+            copy_pipe(name, paths[0])
+        else:
+            paths = find_files(name)
+        for path in paths:
+            if note := text_form(path, encoding).note:
+                log.warning("%s: %s", path, note)
+        yield paths
+
+
+def lines_of(paths: Iterable[Path], encoding: str | None, *longest: int) -> Iterator[str]:
+    from xlm.data.files import read_lines
+
+    return (line for path in paths for line in read_lines(path, encoding, *longest))
+
+
+def add_json_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--json", action=argparse.BooleanOptionalAction, default=False,
+        help="print one flat JSON object (default: off)",
+    )  # fmt: skip
+
+
+def add_reading_arguments(parser: Parser) -> None:
+    add_json_flag(parser)
+    parser.add_options(TrainOptions, only=_READING)
+
+
+@contextmanager
+def named_sources(
+    flags: dict[str, Any], *, pairs: bool
+) -> Iterator[Callable[[list[str]], list["Source"]]]:
+    """Yields a function from names of data to sources. Pipes are kept until the block ends."""
+    from xlm.data.cache import Cache
+    from xlm.data.formats import ReadOptions
+    from xlm.data.sources import find_sources, map_paths
+
+    options = TrainOptions.of({name: flags.get(name) for name in _READING})
+    reading = ReadOptions(columns=options.columns, encoding=options.encoding)
+    with tempfile.TemporaryDirectory() as scratch:
+        keep = Cache(scratch).keep_pipe
+        yield lambda specs: find_sources([map_paths(s, keep) for s in specs], reading, pairs=pairs)

@@ -1,0 +1,133 @@
+"""The options of `xlm generate`, `embed` and `evaluate`, which the methods of `Model` take too."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from xlm.config.fields import Options, option
+from xlm.config.train import COLUMNS_HELP, ENCODING_HELP, check_encoding
+from xlm.errors import OptionError
+
+DEFAULT_TEMPERATURE = 0.8
+DEFAULT_BEAM = 5
+DEFAULT_NEW_TOKENS = 100
+
+_ADAPTER_HELP = (
+    "adapter to use: one of the model's, or a file from `xlm export --as adapter` "
+    "(default: those that its last run trained)"
+)
+_LENGTH_PENALTY_HELP = "beam search ranks by log-probability / length^penalty"
+
+
+class GenerateOptions(Options):
+    # fmt: off
+    to: str | None = option(
+        None, "language to translate into (default: the first that the model learnt for the "
+        "input's language)", "LANG", group="Languages")
+    lang: str | None = option(
+        None, "language of the input, where the model needs it (default: guessed)", "LANG")
+
+    adapter: str | None = option(None, _ADAPTER_HELP, "NAME|FILE", group="Adapters and templates")
+    template: str | None = option(
+        None, "template to use, if the model has several (default: the one that fits)", "NAME")
+
+    max_new_tokens: int | None = option(
+        None, f"longest output (default: {DEFAULT_NEW_TOKENS}; for a translation, three times the "
+        "source plus 10; for a record, its template's limit)", group="Decoding", least=1,
+        most=100_000)
+    min_new_tokens: int = option(
+        1, "shortest output; a continuation runs on over line ends to reach it", least=0,
+        most=100_000)
+    temperature: float | None = option(
+        None, "sampling temperature; 0 is greedy, and several give outputs at each (default: "
+        f"{DEFAULT_TEMPERATURE} for continuing; translating uses beam search)", least=0,
+        several=True)
+    top_k: int | None = option(None, "sample among the K likeliest tokens; 0 is all", "K", least=0)
+    top_p: float | None = option(
+        None, "nucleus sampling: among the likeliest tokens that add up to P", "P", above=0, most=1)
+    repetition_penalty: float = option(1.0, "above 1 discourages repeating tokens", above=0)
+    beam: int | None = option(
+        None, f"beam size; 1 is greedy (default: {DEFAULT_BEAM} for translating; for a record, its "
+        "template's)", least=1, most=1000)
+    length_penalty: float = option(1.0, _LENGTH_PENALTY_HELP, least=0)
+    num_samples: int = option(1, "outputs per input: samples, or a beam's best", least=1)
+    seed: int | None = option(None, "random seed, for repeatable sampling", least=0)
+    batch_size: int = option(
+        32, "inputs decoded together; the output does not depend on it", least=1)
+
+    candidates: int = option(5, "tokens to list for each <mask>", group="Filling masks", least=1)
+    # fmt: on
+
+    @classmethod
+    def each_of(cls, values: Mapping[str, Any]) -> list[Self]:
+        """One for each temperature."""
+        given = values.get("temperature")
+        temperatures = (given or [None]) if isinstance(given, list | tuple) else [given]
+        return [cls.of({**values, "temperature": each}) for each in temperatures]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.beam and self.asks_for_sampling:
+            raise OptionError(
+                "--beam searches, while --temperature, --top-k and --top-p sample. Choose one."
+            )
+        if self.max_new_tokens and self.min_new_tokens > self.max_new_tokens:
+            raise OptionError("--min-new-tokens is above --max-new-tokens.")
+        if self.num_samples > (self.beam or (1 if self.temperature == 0 else self.num_samples)):
+            raise OptionError(
+                f"this search cannot give --num-samples {self.num_samples} different outputs. "
+                f"Use --beam {self.num_samples}, or sample with a --temperature above 0."
+            )
+
+    @property
+    def asks_for_sampling(self) -> bool:
+        return self.temperature != 0 and bool(self.temperature or self.top_k or self.top_p)
+
+
+class EmbedOptions(Options):
+    # fmt: off
+    layer: int = option(
+        -1, "layer to average: 0 is the embeddings, and -1 the last", group="Embeddings")
+    center: bool = option(False, "subtract the mean embedding of the input, for each language")
+    lang: str | None = option(
+        None, "language of all the input (default: guessed for each text, among the model's "
+        "languages)", "LANG")
+    batch_size: int = option(64, "texts read together; the result does not depend on it", least=1)
+    adapter: str | None = option(None, _ADAPTER_HELP, "NAME|FILE")
+    # fmt: on
+
+
+class EvaluateOptions(Options):
+    # fmt: off
+    metrics: tuple[str, ...] = option(
+        (), "metrics to compute, such as loss, perplexity, accuracy, bleu, chrf or retrieval "
+        "(default: all that the model and the data allow; for records, the template's)", "METRIC",
+        group="Scores")
+    center: bool = option(True, "for retrieval, subtract each language's mean embedding first")
+    to: str | None = option(None, "for bleu and chrf, translate only into this language", "LANG")
+    beam: int | None = option(
+        None, f"beam size; 1 is greedy (default: {DEFAULT_BEAM}, or a template's own)", least=1,
+        most=1000)
+    length_penalty: float = option(1.0, _LENGTH_PENALTY_HELP, least=0)
+    batch_size: int = option(
+        32, "sequences read together; the scores do not depend on it", least=1)
+    adapter: str | None = option(None, _ADAPTER_HELP, "NAME|FILE")
+
+    columns: tuple[str, ...] = option((), COLUMNS_HELP, "COLUMN", group="Data")
+    encoding: str | None = option(None, ENCODING_HELP, "NAME")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_encoding(self.encoding)
+
+
+class Evaluation(EvaluateOptions):
+    """What `Task.evaluate` is asked for. With no `metrics`, that is the usual ones."""
+
+    # Validation asks only for --best-metric: for its OBJECTIVE/LANG, and on so many rows.
+    subject: str | None = None
+    limit: int | None = None
+
+    def decoding(self, **more: Any) -> GenerateOptions:
+        search = {"beam": self.beam, "length_penalty": self.length_penalty}
+        return GenerateOptions.of(search | {"batch_size": self.batch_size} | more)

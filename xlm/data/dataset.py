@@ -1,0 +1,311 @@
+"""Tokenized data: ids in memory-mapped files of the cache, and the `Corpus` that tasks read."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from xlm.compat import ReleasedCorpus
+from xlm.data.cache import Cache
+from xlm.data.holdout import split_block
+from xlm.data.iterators import Ids, Spans, Stream
+from xlm.data.reader import Block, Findings, read_source
+from xlm.data.sources import Source
+from xlm.text.splitters import Packed, packed
+from xlm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+SPLITS = ("train", "held")
+INT32 = np.dtype("<i4")
+
+
+class Rewriter(Protocol):
+    """Changes the rows that are trained on."""
+
+    digest: str
+
+    def rewrite(self, source: Source, block: Block) -> Block: ...
+
+
+@dataclass(frozen=True)
+class Side:
+    """One language's half of a source."""
+
+    tokens: Ids  # all rows end to end, each sentence closed by <eos>
+    lengths: Ids  # of each row, <eos> included; 0 for a blank side
+    counts: Ids  # of each id
+    size: int  # of the text in UTF-8, with a byte for each <eos>
+
+
+@dataclass(frozen=True)
+class Split:
+    """The rows of a source to train on, or those that are held out."""
+
+    source: Source
+    sides: list[Side]
+    encoded: Any = None  # what its data format made of their payloads
+
+
+@dataclass(frozen=True)
+class EncodedSource:
+    source: Source
+    train: Split
+    held_out: Split
+    findings: Findings
+
+    @property
+    def notes(self) -> list[str]:
+        return self.findings.describe(self.source.name, self.source.paths)
+
+
+def id_type(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+
+
+@contextmanager
+def array_writer(folder: Path) -> Iterator[Callable[..., None]]:
+    """Yields a function that appends numbers to a named file, which `mapped` reads back."""
+    files: dict[str, BinaryIO] = {}
+    with ExitStack() as stack:
+
+        def append(name: str, numbers: ArrayLike, dtype: np.dtype[Any] = INT32) -> None:
+            if name not in files:
+                files[name] = stack.enter_context((folder / name).open("wb"))
+            files[name].write(np.asarray(numbers, dtype).tobytes())
+
+        yield append
+
+
+def mapped(path: Path, dtype: np.dtype[Any] = INT32) -> Ids:
+    is_filled = path.exists() and path.stat().st_size
+    return np.memmap(path, dtype, "r") if is_filled else np.zeros(0, dtype)
+
+
+def encode_source(
+    source: Source,
+    tokenizer: Tokenizer,
+    held: Set[str],
+    cache: Cache,
+    teacher: Rewriter | None = None,
+    payloads: bool = True,
+) -> EncodedSource:
+    """Tokenize it, unless the cache has it. Rows with a text or key in `held` are held out."""
+    # Added tags never occur in text, so runs that differ only in them share an entry.
+    types = max(len(tokenizer.splitter.tokens), tokenizer.eos_id + 1)
+    held_digest = hashlib.sha256(json.dumps(sorted(held)).encode()).hexdigest()
+    key = [source.digest, tokenizer.fingerprint, held_digest, teacher and teacher.digest]
+    folder = cache.entry(
+        "tokens", key, lambda to: _write_tokens(to, source, tokenizer, held, types, teacher)
+    )
+    summary = json.loads((folder / "summary.json").read_bytes())
+
+    def side(name: str) -> Side:
+        counts = np.fromfile(folder / f"{name}.counts", "<i8")
+        return Side(
+            mapped(folder / f"{name}.tokens", id_type(types)),
+            mapped(folder / f"{name}.lengths"),
+            np.pad(counts, (0, len(tokenizer) - len(counts))),
+            summary["sizes"][name] + int(counts[tokenizer.eos_id]),
+        )
+
+    def split(name: str) -> Split:
+        sides, data = [side(f"{name}{n}") for n in range(len(source.languages))], source.format
+        if not (data.layout and payloads):
+            return Split(source, sides)
+        blocks = _split_blocks(source, held, Findings(), teacher)
+        write = partial(data.encode, source, blocks, tokenizer)
+        written = cache.entry(data.layout, [key, tokenizer.added], write)
+        return Split(source, sides, data.load(source, sides, written, name))
+
+    train, held_out = map(split, SPLITS)
+    return EncodedSource(source, train, held_out, Findings(**summary["findings"]))
+
+
+def encode_rows(tokenizer: Tokenizer, texts: Sequence[str], block: Block) -> Packed:
+    """The ids of one side of a block, with <eos> where a sentence ends, and each row's length."""
+    if all(block.starts):
+        ids, lengths = tokenizer.splitter.encode_lines(texts)
+    else:
+        groups = {
+            starts: iter(tokenizer.splitter.encode(chosen, not starts))
+            for starts in (True, False)
+            if (chosen := [t for t, s in zip(texts, block.starts, strict=True) if s == starts])
+        }
+        ids, lengths = packed([next(groups[starts]) for starts in block.starts])
+    closed = np.array(block.ends, bool) & ((lengths > 0) | ~np.array(block.starts, bool))
+    return np.insert(ids, lengths.cumsum()[closed], tokenizer.eos_id), lengths + closed
+
+
+def _split_blocks(
+    source: Source, held: Set[str], findings: Findings, teacher: Rewriter | None
+) -> Iterator[tuple[str, Block]]:
+    """Each block's rows to train on, and those to validate on, with the split's name."""
+    validating: set[tuple[str, ...]] = set()
+    for block in read_source(source, findings):
+        training, held_out = split_block(block, held)
+        held_out = held_out.select(_first_seen(held_out, validating))
+        findings.drop("repeating held-out text", len(block) - len(training) - len(held_out))
+        training = teacher.rewrite(source, training) if teacher else training
+        yield from zip(SPLITS, (training, held_out), strict=True)
+
+
+def _write_tokens(
+    folder: Path,
+    source: Source,
+    tokenizer: Tokenizer,
+    held: Set[str],
+    types: int,
+    teacher: Rewriter | None,
+) -> None:
+    log.info("Tokenizing %s", source.name)
+    findings = Findings()
+    names = [f"{part}{i}" for part in SPLITS for i in range(len(source.languages))]
+    counts = {name: np.zeros(types, "<i8") for name in names}
+    sizes = dict.fromkeys(names, 0)
+    with array_writer(folder) as append:
+        for split, rows in _split_blocks(source, held, findings, teacher):
+            for index, texts in enumerate(rows.sides):
+                name, (ids, lengths) = f"{split}{index}", encode_rows(tokenizer, texts, rows)
+                append(f"{name}.tokens", ids, id_type(types))
+                append(f"{name}.lengths", lengths)
+                counts[name] += np.bincount(ids, minlength=types)
+                sizes[name] += len("".join(texts).encode())
+        for name in names:
+            append(f"{name}.counts", counts[name], counts[name].dtype)
+    summary = {"findings": dataclasses.asdict(findings), "sizes": sizes}
+    (folder / "summary.json").write_bytes(json.dumps(summary).encode())
+
+
+def _first_seen(block: Block, seen: set[tuple[str, ...]]) -> list[int]:
+    first = []
+    for index, row in enumerate(zip(*block.sides, strict=True)):
+        if row not in seen:
+            seen.add(row)
+            first.append(index)
+    return first
+
+
+@dataclass(frozen=True)
+class Pairs:
+    first: Spans  # without <eos>
+    second: Spans
+    dropped: Counter[str]
+
+
+class Corpus(ReleasedCorpus):
+    """Tokenized sources by language: as streams of text, as pairs, or as a data format has them."""
+
+    def __init__(self, splits: Sequence[Split], held: Set[str] | None = None) -> None:
+        """With `held`, the splits are those rows of their sources that it holds out."""
+        self._splits, self._held = splits, held
+        self._blocks: dict[int, list[Block]] = {}
+        texts: dict[str, dict[object, tuple[Side, Split]]] = {}
+        for split in splits:
+            for index, side in enumerate(split.sides):
+                language, key = split.source.languages[index], split.source.text_key(index)
+                if len(side.tokens):
+                    texts.setdefault(language, {}).setdefault(key, (side, split))
+        self._owned = {language: list(each.values()) for language, each in texts.items()}
+        self._texts = {name: [side for side, _ in each] for name, each in self._owned.items()}
+
+    @property
+    def languages(self) -> list[str]:
+        return list(self._texts)
+
+    @property
+    def language_pairs(self) -> list[tuple[str, str]]:
+        """Each in the order in which it is first named."""
+        return pairs_of([split.source for split in self._splits if len(split.sides[0].lengths)])
+
+    def counts(self, language: str) -> np.ndarray:
+        total: np.ndarray = np.sum([side.counts for side in self._texts[language]], axis=0)
+        return total
+
+    def sizes(self, language: str) -> dict[str, int]:
+        """By unit, such as lines."""
+        sizes: dict[str, float] = {}
+        for side, split in self._owned[language]:
+            unit, count = split.source.format.size(split.source, side, split.encoded)
+            sizes[unit] = sizes.get(unit, 0) + count
+        return {unit: round(count) for unit, count in sizes.items()}
+
+    def rows(self, language: str) -> int:
+        return sum(self.sizes(language).values())
+
+    def bytes_per_token(self, language: str) -> float:
+        return sum(side.size for side in self._texts[language]) / len(self.stream(language))
+
+    def stream(self, language: str) -> Stream:
+        return Stream([side.tokens for side in self._texts[language]])
+
+    def records(self, language: str, longest: int) -> Spans:
+        """Each line alone, led by the token before it: the <eos> that a prompt starts with."""
+        spans = spans_of(self._texts[language]).cut(longest)
+        return Spans(spans.stream, spans.starts - 1, spans.lengths + 1)
+
+    def pairs(self, first: str, second: str, limits: Sequence[tuple[int, int]]) -> Pairs:
+        """The pairs whose sides have between `limits[side]` tokens."""
+        having = [
+            [split.sides[split.source.languages.index(name)] for name in (first, second)]
+            for split in self._splits
+            if {first, second} <= set(split.source.languages)
+        ]
+        halves = [spans_of(half) for half in zip(*having, strict=True)]
+        lengths = np.stack([half.lengths - 1 for half in halves])
+        bounds = np.array(limits)
+        kept = np.ones(lengths.shape[1], bool)
+        dropped: Counter[str] = Counter()
+        for reason, failing in (
+            ("with a blank side", lengths <= 0),
+            ("under --src-minlen or --tgt-minlen", lengths < bounds[:, :1]),
+            ("over --src-maxlen or --tgt-maxlen", lengths > bounds[:, 1:]),
+        ):
+            dropped[reason] = int((kept & failing.any(0)).sum())
+            kept &= ~failing.any(0)
+        spans = [Spans(half.stream, half.starts[kept], half.lengths[kept] - 1) for half in halves]
+        return Pairs(spans[0], spans[1], +dropped)
+
+    def pair_texts(self, first: str, second: str) -> Iterator[tuple[str, str]]:
+        """From the files, since ids may have lost something. No side is blank."""
+        for source, rows in self.blocks(lambda source: {first, second} <= {*source.languages}):
+            a, b = map(source.languages.index, (first, second))
+            yield from filter(all, zip(rows.sides[a], rows.sides[b], strict=True))
+
+    def blocks(self, wanted: Callable[[Source], bool]) -> Iterator[tuple[Source, Block]]:
+        """The rows of some sources as text, for scoring. They are read once and then kept."""
+        for index, source in enumerate(split.source for split in self._splits):
+            if wanted(source) and index not in self._blocks:
+                held, read = self._held, read_source(source)
+                self._blocks[index] = [b if held is None else split_block(b, held)[1] for b in read]
+            yield from ((source, block) for block in self._blocks.get(index, ()) if wanted(source))
+
+    def encoded(self, layout: str) -> Iterator[tuple[str, Any]]:
+        """For each source of a data format: its language, and what the format loaded."""
+        for split in self._splits:
+            if split.source.layout == layout and split.encoded is not None:
+                yield split.source.languages[0], split.encoded
+
+
+def pairs_of(sources: Sequence[Source]) -> list[tuple[str, str]]:
+    found: dict[frozenset[str], tuple[str, str]] = {}
+    for source in sources:
+        for a, b in source.parallel_sides:
+            pair = source.languages[a], source.languages[b]
+            found.setdefault(frozenset(pair), pair)
+    return list(found.values())
+
+
+def spans_of(sides: Sequence[Side]) -> Spans:
+    lengths = np.concatenate([side.lengths for side in sides])
+    return Spans.tiling([side.tokens for side in sides], lengths)

@@ -1,0 +1,1 @@
+"""Training under torchrun, data-parallel (DDP) or sharded (FSDP)."""

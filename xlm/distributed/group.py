@@ -1,0 +1,148 @@
+"""The processes of a run under torchrun: connecting them, and keeping them in step.
+
+Tensors travel by DDP or FSDP. All else travels over gloo, which needs no GPU to wait, and which
+fails at once when a process has gone.
+"""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from xlm.distributed.strategies import Replicated, Sharded
+from xlm.errors import OptionError
+from xlm.tasks.multitask import MultiTaskModel
+from xlm.training.strategy import Launch, PeerError, ProcessGroup, Strategy
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PATIENCE = timedelta(days=7)  # for a main process that is preparing a corpus or saving
+
+
+class TorchrunGroup(ProcessGroup):
+    def __init__(self, device: torch.device, launch: Launch) -> None:
+        super().__init__(_own_device(device, launch))
+        self.rank, self.world_size, self.is_main = launch.rank, launch.world_size, launch.rank == 0
+        self._gloo: Any = None
+        self._owns_default = not dist.is_initialized()
+        with self.closing_on_error():
+            if self._owns_default:
+                _connect(self.device, launch)
+            self._gloo = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def strategy(self, network: MultiTaskModel) -> Strategy:
+        return (Sharded if network.options.shard else Replicated)(self, network)
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every process's `value`, by rank."""
+        values = [value] * self.world_size
+        dist.all_gather_object(values, value, self._gloo)
+        return values
+
+    def all_max(self, *numbers: float) -> list[float]:
+        values = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(values, dist.ReduceOp.MAX, self._gloo)
+        return values.tolist()
+
+    def map(self, work: Callable[[T], R], jobs: Sequence[T]) -> list[R]:
+        done = self.all_gather([work(job) for job in jobs[self.rank :: self.world_size]])
+        return [done[n % self.world_size][n // self.world_size] for n in range(len(jobs))]
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        if not self.is_main:
+            self.all_max(0)
+        yield
+        if self.is_main:
+            self.all_max(0)
+
+    def require_same(self, facts: Mapping[str, object]) -> None:
+        everyone = self.all_gather(facts)
+        with self.main_first():
+            for rank, theirs in enumerate(everyone):
+                if differing := [name for name in facts if theirs[name] != facts[name]]:
+                    raise OptionError(
+                        f"processes 0 and {rank} differ in {', '.join(differing)}. Give all "
+                        "machines the same command and files, and a shared --savedir and "
+                        "--cache-dir."
+                    )
+
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """The others then fail too, as soon as they next wait for this process."""
+        try:
+            yield
+        except BaseException as error:
+            # NCCL would wait for work that the others will never do; it ends with the process.
+            self._owns_default &= self.device.type != "cuda"
+            self.close()
+            is_lost = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+            if is_lost or isinstance(error, dist.DistError):
+                raise PeerError(
+                    "another process of this run has failed or cannot be reached, so this one "
+                    f"stops. If none gives a cause: {str(error).splitlines()[0][:200]}"
+                ) from None
+            raise
+
+    def close(self) -> None:
+        if self._owns_default and dist.is_initialized():
+            dist.destroy_process_group()
+        elif self._gloo is not None:
+            dist.destroy_process_group(self._gloo)
+        self._gloo, self._owns_default = None, False
+
+
+def _own_device(device: torch.device, launch: Launch) -> torch.device:
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda" or device.index is not None:
+        raise OptionError(
+            f"--device {device} is one device, but each process needs its own. Use cpu or cuda, "
+            "and choose cards with CUDA_VISIBLE_DEVICES."
+        )
+    if launch.local_size > (gpus := torch.cuda.device_count()):
+        raise OptionError(
+            f"{launch.local_size} processes need a GPU each, and this machine has {gpus}. "
+            "Lower torchrun's --nproc-per-node, or use --device cpu."
+        )
+    return torch.device("cuda", launch.local_rank)
+
+
+def _connect(device: torch.device, launch: Launch) -> None:
+    store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+    store = dist.PrefixStore(_new_prefix(store, launch), store)  # type: ignore[attr-defined]
+    store.set(f"device/{rank}", device.type)
+    if len(set(store.multi_get([f"device/{other}" for other in range(size)]))) > 1:
+        raise OptionError("some of this run's processes have a GPU and some do not. Add --gpu.")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
+    else:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+
+
+def _new_prefix(store: Any, launch: Launch) -> str:
+    """torchrun's store outlives a restart, and still holds the addresses of dead processes.
+
+    Machines count their restarts apart, so the main process makes up a prefix and tells the others.
+    """
+    name = uuid.uuid4().hex
+    if launch.rank:
+        store.set(f"xlm/process/{launch.rank}", name)
+        prefix: str = store.get(f"xlm/prefix/{name}").decode()
+        store.add(f"xlm/told/{prefix}", 1)
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"xlm/told/{name}", 0) < launch.world_size - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("not every process has started")
+        for rank in range(1, launch.world_size):
+            store.set(f"xlm/prefix/{store.get(f'xlm/process/{rank}').decode()}", name)
+        time.sleep(0.02)
+    return name

@@ -1,0 +1,59 @@
+"""What is known of each metric: its direction, its scale, and how it is computed and shown."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from xlm.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Metric:
+    """Describes the scores called OBJECTIVE/LANG/`name`. A task lists its own in `metrics`."""
+
+    name: str
+    _: dataclasses.KW_ONLY
+    lower_is_better: bool = False
+    scale: int | None = None  # 1 for a share, which is shown in percent; 100 for points, as BLEU's
+    slow: bool = False  # comes from `Task.evaluate`, and not from the pass that computes the loss
+    title: str = ""  # in the training log, if not its name
+    needs: str = "data of the kind and the languages that it was trained on"  # after "it takes"
+    variants: tuple[str, ...] = ()  # the scores that it gives, if not one of its own name
+
+    def shown(self, score: float) -> str:
+        return f"{score:.1%}" if self.scale == 1 else f"{score:.{2 if score >= 10 else 3}f}"
+
+
+_PAIRS = "pairs, as in en,de=test.en,test.de"
+_TRANSLATOR = f"a model that translates, and {_PAIRS}, in its languages"
+
+LOSSES = (
+    Metric("loss", lower_is_better=True),
+    Metric("perplexity", lower_is_better=True),
+    Metric("bits_per_byte", lower_is_better=True, needs="a causal or masked model, and text"),
+)
+ACCURACY = Metric("accuracy", scale=1)
+RETRIEVAL = Metric("retrieval", scale=1, slow=True, needs=f"two or more {_PAIRS}")
+GAIN = Metric(
+    "gain", slow=True, title="TLM gain", needs=f"a model that fills masks, and two or more {_PAIRS}"
+)
+BLEU = Metric("bleu", scale=100, slow=True, title="BLEU", needs=_TRANSLATOR)
+CHRF = Metric("chrf", scale=100, slow=True, title="chrF", needs=_TRANSLATOR)
+
+
+class Metrics(dict[str, Metric]):
+    """Those of any model, and those that `tasks` declare, by name."""
+
+    def __init__(self, tasks: Iterable[type["Task"]]) -> None:
+        own = (metric for task in tasks for metric in task.all_metrics())
+        super().__init__({each.name: each for each in (*LOSSES, ACCURACY, RETRIEVAL, GAIN, *own)})
+
+    def of(self, score: str) -> Metric:
+        """From a score's whole name. Of one that no task declares, more is better."""
+        if score.removeprefix("valid/").startswith("retrieval/"):
+            return RETRIEVAL
+        name = score.rpartition("/")[2].removesuffix("_signature").removesuffix("_floor")
+        giving = (each for each in self.values() if name in (each.variants or [each.name]))
+        return next(giving, Metric(name))

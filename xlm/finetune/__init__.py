@@ -1,0 +1,1 @@
+"""Starting from a trained model: --init, adapters, freezing, distillation and recipes."""

@@ -1,0 +1,85 @@
+"""--teacher: training on the targets that another model writes (Kim and Rush, 2016)."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import TypeVar
+
+from xlm.checkpoint import Checkpoint
+from xlm.config import GenerateOptions, TrainOptions
+from xlm.data.cache import Cache
+from xlm.data.files import content_digest
+from xlm.data.reader import Block
+from xlm.data.sources import Source
+from xlm.errors import DataError, OptionError
+from xlm.inference.dispatch import Dispatcher
+from xlm.nn.device import pick_device
+from xlm.tasks.batch import Output
+from xlm.tasks.multitask import MultiTaskModel
+from xlm.tasks.translation import TRANSLATE, directions_of
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_AT_ONCE = 512  # prompts in one cache entry, which is the most that a kill can lose
+
+
+class Teacher:
+    def __init__(self, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> None:
+        self._options, self._cache = options, Cache(options.cache_dir)
+        self._checkpoint = Checkpoint.find(str(options.teacher))
+        self._directions = directions_of(options, pairs)
+        if any(direction[::-1] in self._directions for direction in self._directions):
+            raise OptionError("--teacher rewrites one side of a pair. Say which with --directions.")
+        self.digest = json.dumps([content_digest(self._checkpoint.path), self._directions])
+        self._written = 0
+
+    @cached_property
+    def _network(self) -> MultiTaskModel:
+        return self._checkpoint.network().to(pick_device(self._options.device)).eval()
+
+    def rewrite(self, source: Source, block: Block) -> Block:
+        if source.format.layout:
+            return source.format.distill(source, block, self._write)
+        for origin, target in self._directions:
+            if {origin, target} <= {*source.languages}:
+                first, second = map(source.languages.index, (origin, target))
+                how = GenerateOptions(lang=origin, to=target)
+                # What training drops for its length, the teacher might refuse.
+                trained, encode = self._checkpoint.options, self._checkpoint.tokenizer.encode
+                longest = max(trained.src_maxlen, trained.tgt_maxlen)
+                texts = [t if len(encode(t)) <= longest else "" for t in block.sides[first]]
+                written = self._write(texts, TRANSLATE, how, lambda output: output.text)
+                sides = list(block.sides)
+                pairs = zip(written, sides[second], strict=True)
+                sides[second] = [gold and (new or gold) for new, gold in pairs]
+                block = dataclasses.replace(block, sides=sides)
+        return block
+
+    def _write(
+        self,
+        prompts: Sequence[str],
+        job: str,
+        how: GenerateOptions,
+        kept: Callable[[Output], T],
+    ) -> list[T]:
+        def decode(some: Sequence[str]) -> list[T]:
+            respond = Dispatcher(self._network.by_name, self._checkpoint.path, [how], job)
+            try:
+                written = [kept(output) for (output,) in respond(some)]
+            except DataError as error:
+                raise DataError(f"the teacher cannot read the training data: {error}") from None
+            self._written += len(some)
+            log.info("The teacher has written %s targets", f"{self._written:,}")
+            return written
+
+        outputs = []
+        for start in range(0, len(prompts), _AT_ONCE):
+            some = prompts[start : start + _AT_ONCE]
+            outputs += self._cache.json(
+                "taught", [self.digest, how.to, some], partial(decode, some)
+            )
+        return outputs

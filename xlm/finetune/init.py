@@ -1,0 +1,218 @@
+"""--init: a new run's vocabulary and weights from those of a trained model, and freezing them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from xlm.checkpoint import Checkpoint
+from xlm.config import TrainOptions
+from xlm.config.train import TOKENIZER_KINDS
+from xlm.data.cache import Cache
+from xlm.data.dataset import encode_source
+from xlm.data.sources import Source
+from xlm.data.vocabulary import balanced_sample
+from xlm.errors import OptionError
+from xlm.finetune.adapters import State, base_fingerprint, take_out
+from xlm.finetune.vocabulary import Reshaped, extended, resized, respelt, trimmed
+from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
+from xlm.tasks.multitask import MultiTaskModel, network_config
+from xlm.text.tokenizer import Tokenizer
+from xlm.training.loader import Data, find_data, held_out, prepare_data
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_CHARACTERS = 5_000_000
+
+
+def init_from(
+    init: Checkpoint, options: TrainOptions, flags: Mapping[str, Any]
+) -> tuple[Data, MultiTaskModel, int, list[str]]:
+    """The data, the model, how many of its first tokens are old ones, and what the header says."""
+    _refuse_new_vocabulary(flags, init)
+    sources, notes = find_data(options), [f"weights and vocabulary start from {init.path}"]
+    if init.config.adapter_rows and (options.extend_vocab or options.trim_vocab):
+        raise OptionError(
+            f"an adapter of {init.path} has tokens of its own, so the vocabulary must stay."
+        )
+    reshaped = _reshape(init.tokenizer, options, *sources, notes)
+    known = init.languages.names if options.lang_embed else ()  # they keep their embeddings
+    data = prepare_data(options, *sources, reshaped.tokenizer, known, init.options)
+    options = data.options
+    config = network_config(options, len(data.tokenizer), len(data.languages.names), init.config)
+    network = MultiTaskModel(
+        options, config, data.tokenizer, data.languages, skip_init=True, imported=init.imported
+    )
+    if options.freezes_base and config.segments != init.config.segments:
+        raise OptionError(
+            "a new language needs an embedding, which --adapter freezes. Add --train-base, or name "
+            f"the data's language, as in LANG=FILE, if it is one of: {', '.join(known)}."
+        )
+    with init.unpacking():
+        network.earlier_adapters = _earlier_adapters(init, options.task)
+        network.load_weights(_weights(init, network, reshaped))
+    notes += _keep_other_adapters(network)
+    # The tokens that importing appends are untrained, and all tasks but the causal one use some.
+    uses_appended = any(task.exports_as != "causal" for task in network.by_name.values())
+    is_fresh = init.languages.counts is None
+    old = set((init.tokenizer.splitter if is_fresh and uses_appended else init.tokenizer).tokens)
+    rows = next((i for i, t in enumerate(data.tokenizer.tokens) if t not in old), config.vocab_size)
+    if init.config.adapter_rows:  # those tokens were never the base's
+        rows = min(rows, init.config.vocab_size)
+    return data, network, rows, notes
+
+
+def _refuse_new_vocabulary(flags: Mapping[str, Any], init: Checkpoint) -> None:
+    saved = init.options.to_dict() | {"tokenizer": init.options.tokenizer_name}
+    for name in ("tokenizer", "vocab_size", "min_freq", "embed_path"):
+        is_file = name == "tokenizer" and flags.get(name) not in TOKENIZER_KINDS
+        if name in flags and not is_file and (flags[name] != saved[name] or name == "embed_path"):
+            raise OptionError(
+                f"--init takes its vocabulary from {init.path}. "
+                f"Leave out --{name.replace('_', '-')}."
+            )
+
+
+def _keep_other_adapters(network: MultiTaskModel) -> list[str]:
+    """They fit only as long as the base stays. Return what the header says."""
+    options, earlier = network.options, network.earlier_adapters
+    others = {name: state for name, state in earlier.items() if name not in options.adapters}
+    network.earlier_adapters, names = others if options.freezes_base else {}, ", ".join(others)
+    if others and not network.earlier_adapters:
+        log.warning("Training the base outdates the adapter(s) %s, which are left out.", names)
+    return [f"the adapter(s) {names} stay as they are"] if network.earlier_adapters else []
+
+
+def _earlier_adapters(init: Checkpoint, task: str) -> dict[str, State]:
+    if not init.options.adapters:
+        return {}
+    is_named = {*init.options.task.split("+")} <= {*task.split("+")}  # so it may be imported
+    network = init.network(init.options.task if is_named else None)
+    fingerprint = base_fingerprint(network)
+    return init.earlier_adapters | {
+        name: take_out(network, name, fingerprint) for name in init.options.adapters
+    }
+
+
+def _weights(init: Checkpoint, network: MultiTaskModel, reshaped: Reshaped) -> dict[str, Tensor]:
+    options, config, first = network.options, network.transformer.config, network.weights()
+    own = ("tasks.", f"transformer.{ADAPTERS}")
+    base = {name: init.state["weights"][name] for name in first if not name.startswith(own)}
+    continued = list(filter(None, map(network.earlier_adapters.get, options.adapters)))
+    for name in base.keys() & {f"transformer.{name}" for name in VOCABULARY_WEIGHTS}:
+        rows = _vocabulary_rows(base[name], init, network, reshaped)
+        base[name] = rows[: config.vocab_size]
+        for adapter in options.adapters if name == "transformer.embedding.weight" else ():
+            key, start = f"transformer.{ADAPTERS}{adapter}.rows.weight", init.config.vocab_size
+            trained = (
+                network.earlier_adapters.get(adapter, {}).get("weights", {}).get(key, rows[:0])
+            )
+            own_rows = rows.clone() if config.adapter_rows else rows  # or else they are the base's
+            own_rows[start : start + len(trained)] = trained
+            first |= {key: own_rows[start:]} if config.adapter_rows else {}
+    if (name := "transformer.segment_embedding.weight") in base:
+        base[name] = resized(base[name], config.segments)
+    for state in continued if init.options.adapters else [init.state]:
+        first |= _trained_parts(state, first, network)
+    return first | base
+
+
+def _vocabulary_rows(
+    table: Tensor, init: Checkpoint, network: MultiTaskModel, reshaped: Reshaped
+) -> Tensor:
+    tokenizer, known = network.tokenizer, init.tokenizer.controls
+    rows = respelt(resized(table, len(init.tokenizer)), reshaped.spellings, len(tokenizer))
+    for task in network.by_name.values():
+        for token, word in task.control_words(network.options).items():
+            if known.get(token, len(table)) >= len(table):
+                spelt = rows[tokenizer.encode(f" {word}")].mean(0) if word else 0
+                rows[tokenizer.controls[token]] = spelt
+    return rows
+
+
+def _trained_parts(
+    state: State, first: dict[str, Tensor], network: MultiTaskModel
+) -> dict[str, Tensor]:
+    """Of an earlier adapter's layers and tasks, those that go on."""
+    options, earlier = network.options, state["args"]
+    tasks = zip(network.tasks, network.by_name.values(), strict=True)
+    going_on = tuple(f"tasks.{name}." for name, task in tasks if task.keeps_weights(earlier))
+    parts = {
+        name: weight
+        for name, weight in state["weights"].items()
+        if name in first
+        and (name.startswith(going_on) or (ADAPTERS in name and ".layers." in name))
+    }
+    if any(
+        ADAPTERS in name and weight.shape != first[name].shape for name, weight in parts.items()
+    ):
+        raise OptionError(
+            f"in {options.init}, it is --adapter {state['args']['adapter'][0]}. Keep that width, "
+            "or use another name."
+        )
+    for name in [name for name, weight in parts.items() if weight.shape != first[name].shape]:
+        log.warning("%s has another size now, and starts anew.", name)
+        del parts[name]
+    return parts
+
+
+def _reshape(
+    tokenizer: Tokenizer,
+    options: TrainOptions,
+    train: Sequence[Source],
+    valid: Sequence[Source],
+    notes: list[str],
+) -> Reshaped:
+    """By the training text alone, so that validation shows what other text will meet."""
+    reshaped, cache = Reshaped.of(tokenizer), Cache(options.cache_dir)
+    if options.extend_vocab:
+        log.info("Learning new tokens")
+        held = held_out(train, valid, cache)
+        sample = balanced_sample(train, held, options.lang_alpha, _SAMPLE_CHARACTERS)
+        reshaped = extended(tokenizer, sample, options.extend_vocab)
+        notes.append(f"--extend-vocab added {len(reshaped.tokenizer) - len(tokenizer):,} tokens")
+    if options.trim_vocab:
+        held, before = held_out(train, valid, cache), reshaped.tokenizer
+        encoded = (encode_source(source, before, held, cache, payloads=False) for source in train)
+        sides = (side for each in encoded for side in each.train.sides)
+        used = {i for side in sides for i in side.counts.nonzero()[0].tolist()}
+        reshaped = trimmed(reshaped, used)
+        notes.append(f"--trim-vocab left {len(reshaped.tokenizer):,} of {len(before):,} tokens")
+    return reshaped
+
+
+def freeze(network: MultiTaskModel, inherited_rows: int) -> tuple[str, list[str]]:
+    """Return a note for the header, and the weights of which only the `inherited_rows` are frozen.
+
+    The tokens after those are new, and must still be learnt.
+    """
+    options, transformer = network.options, network.transformer
+    if options.freezes_base:
+        transformer.requires_grad_(False).adapters.requires_grad_(True)
+        trained = sum(p.numel() for p in network.parameters() if p.requires_grad)
+        share = trained / sum(p.numel() for p in network.parameters())
+        return f"the base is frozen: {trained:,} parameters learn ({share:.1%})", []
+    transformer.blocks[: options.frozen_layers].requires_grad_(False)
+    parts = [f"the lowest {options.frozen_layers} layer(s)"] if options.frozen_layers else []
+
+    if "embeddings" in options.freeze:
+        new = transformer.config.vocab_size - inherited_rows
+        parts.insert(0, "the embeddings" + (f" of all but {new:,} new tokens" if new else ""))
+        for name, weight in transformer.named_parameters():
+            if (name in VOCABULARY_WEIGHTS and not new) or _is_in_embeddings(name, network):
+                weight.requires_grad_(False)
+    if not any(weight.requires_grad for weight in network.parameters()):
+        raise OptionError("--freeze leaves nothing to train. Freeze fewer layers.")
+    named = transformer.named_parameters() if "embeddings" in options.freeze else ()
+    partly = [f"transformer.{n}" for n, w in named if n in VOCABULARY_WEIGHTS and w.requires_grad]
+    return f"frozen: {' and '.join(parts) or 'nothing'}", partly
+
+
+def _is_in_embeddings(name: str, network: MultiTaskModel) -> bool:
+    """Language embeddings are not: a language may be new."""
+    return {
+        "position_embedding": True,
+        "segment_embedding": not network.options.lang_embed,
+        "norm": network.transformer.config.switches.post_norm,
+    }.get(name.partition(".")[0], False)

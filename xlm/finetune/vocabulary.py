@@ -1,0 +1,119 @@
+"""Changing a trained model's vocabulary, and carrying its embedding rows over."""
+
+import itertools
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from xlm.finetune.editors import Editor, editor_for, learn_merges
+from xlm.text.splitters import SPACE_MARK
+from xlm.text.tokenizer import Tokenizer
+
+_MOST_WORDS = 200_000  # the commonest, to learn from
+_LONGEST_RUN = 50  # pieces; keeps merging quick in scripts that have no spaces
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    tokenizer: Tokenizer
+    spellings: list[list[int]]  # for each token, the ids that spelt it in the first vocabulary
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "Reshaped":
+        return cls(tokenizer, [[i] for i in range(len(tokenizer))])
+
+
+def extended(tokenizer: Tokenizer, sample: Sequence[str], count: int) -> Reshaped:
+    """With up to `count` more tokens: missing characters, then merges of how `sample` splits.
+
+    Merging what the old vocabulary gives, rather than learning a second one, makes every new
+    piece reachable and leaves the old boundaries where they were.
+    """
+    words = dict(Counter(w for text in sample for w in text.split()).most_common(_MOST_WORDS))
+    editor = editor_for(tokenizer.splitter)
+    for name in tokenizer.added:  # they follow the splitter's tokens, and must keep their ids
+        editor.add_control(name)
+    spellings = Reshaped.of(tokenizer).spellings
+    by_token = dict(zip(tokenizer.tokens, spellings, strict=True))
+    size = len(spellings) + count
+
+    symbols: Counter[str] = Counter()
+    for word, occurrences in words.items():
+        for symbol in editor.symbols(word):
+            symbols[symbol] += occurrences
+    missing = [s for s, n in symbols.most_common() if s not in by_token and n > 1]
+    for symbol in missing[:count]:
+        editor.add(symbol)
+        in_bytes = tokenizer.splitter.byte_ids
+        by_token[symbol] = (
+            [in_bytes[b] for b in symbol.encode()] if in_bytes else [tokenizer.unk_id]
+        )
+        spellings.append(by_token[symbol])
+
+    if editor.joins_pieces:
+        runs = _runs(Tokenizer(editor.result()), words, editor)
+        for left, right in learn_merges(runs, editor.joined):
+            if len(spellings) == size:
+                break
+            if (piece := editor.joined(left, right)) not in by_token:
+                editor.add(piece, (left, right))
+                by_token[piece] = by_token[left] + by_token[right]
+                spellings.append(by_token[piece])
+    return Reshaped(Tokenizer(editor.result(), tokenizer.added), spellings)
+
+
+def _runs(tokenizer: Tokenizer, words: dict[str, int], editor: Editor) -> Counter[tuple[str, ...]]:
+    """The stretches of pieces within which merges may be made, with their counts."""
+    barriers = {*tokenizer.splitter.byte_ids, *tokenizer.controls.values()}
+    runs: Counter[tuple[str, ...]] = Counter()
+
+    def is_lettered(token_id: int) -> bool:
+        last = tokenizer.tokens[token_id][-1]
+        is_letter = last == SPACE_MARK or unicodedata.category(last)[0] in "LM"
+        return token_id not in barriers and (is_letter or editor.spells_bytes)
+
+    for word, count in words.items():
+        for part in tokenizer.splitter.encode_parts(" " + word):
+            for lettered, ids in itertools.groupby(part, is_lettered):
+                for run in _cut([tokenizer.tokens[i] for i in ids]) if lettered else ():
+                    runs[run] += count
+    return runs
+
+
+def _cut(pieces: list[str]) -> Iterator[tuple[str, ...]]:
+    return (tuple(pieces[n : n + _LONGEST_RUN]) for n in range(0, len(pieces), _LONGEST_RUN))
+
+
+def trimmed(reshaped: Reshaped, used: Iterable[int]) -> Reshaped:
+    """With only the `used` ids and those needed beside them. Their text splits as before."""
+    old = reshaped.tokenizer
+    editor = editor_for(old.splitter)
+    editor.keep({old.tokens[i] for i in (*used, *old.controls.values())})
+    new = Tokenizer(editor.result(), old.added)
+    by_token = dict(zip(old.tokens, reshaped.spellings, strict=True))
+    unknown = reshaped.spellings[old.unk_id]
+    return Reshaped(new, [by_token.get(token, unknown) for token in new.tokens])
+
+
+def respelt(table: Tensor, spellings: Sequence[Sequence[int]], size: int) -> Tensor:
+    """`size` rows, each the mean of the rows that its spelling names.
+
+    Those past the spellings get the mean of all rows. As an output row, that has the mean logit,
+    and so takes next to no probability from the trained ones.
+    """
+    rows = torch.empty(size, *table.shape[1:])
+    rows[: len(spellings)] = table[torch.tensor([spelling[0] for spelling in spellings])]
+    for index, spelling in enumerate(spellings):
+        if len(spelling) > 1:
+            rows[index] = table[list(spelling)].mean(0, dtype=rows.dtype)
+    if size > len(spellings):
+        rows[len(spellings) :] = table.mean(0, dtype=rows.dtype)
+    return rows
+
+
+def resized(table: Tensor, size: int) -> Tensor:
+    return table[:size] if size <= len(table) else respelt(table, [*zip(range(len(table)))], size)

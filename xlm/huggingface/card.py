@@ -1,0 +1,103 @@
+"""The model card, and what an exported class cannot do."""
+
+import json
+from collections.abc import Mapping
+
+from xlm.data.languages import UNDETERMINED
+from xlm.data.sources import UNNAMED_PAIR
+from xlm.tasks.multitask import MultiTaskModel
+from xlm.text.splitters import Subwords
+
+_PIPELINES = {
+    "causal": "text-generation",
+    "masked": "fill-mask",
+    "classifier": "text-classification",
+}
+_ABILITIES = {"causal": "continue text", "masked": "fill masks", "classifier": "label text"}
+_EXAMPLES = {
+    # The text-generation pipeline decodes new tokens alone, which loses a subword's first space.
+    "causal": """
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained("PATH_OR_NAME")
+model = AutoModelForCausalLM.from_pretrained("PATH_OR_NAME")
+(ids,) = model.generate(**tokenizer("…", return_tensors="pt"), max_new_tokens=20)
+print(tokenizer.decode(ids, skip_special_tokens=True))
+""",
+    "masked": """
+from transformers import pipeline
+
+print(pipeline("fill-mask", model="PATH_OR_NAME")("… {mask} …"))
+""",
+    "classifier": """
+from transformers import pipeline
+
+print(pipeline("text-classification", model="PATH_OR_NAME")("…"))
+""",
+}
+
+
+def limits_of(network: MultiTaskModel, kind: str, job: str) -> list[str]:
+    options, tasks = network.options, network.by_name
+    limits = [
+        f"A {job} class does not {_ABILITIES.get(task.exports_as or '', f'do the task {name}')}."
+        for name, task in tasks.items()
+        if task.exports_as != job and not task.data_format().parallel
+    ]
+    limits += dict.fromkeys(limit for task in tasks.values() for limit in task.export_limits(job))
+    if options.lang_embed:
+        limits.append(
+            f"Input is read as {network.languages.names[0]} unless `langs` is passed (see "
+            "config.lang2id). For a pair, also pass `position_ids` that restart at its second text."
+        )
+
+    if kind == "xlm" and job == "causal":
+        limits.append("Its logits are right, but `generate` on this class is made for masks.")
+    if kind == "eurobert":
+        limits.append("The class needs transformers 5.3 or later.")
+    splitter = network.tokenizer.splitter
+    if isinstance(splitter, Subwords) and not splitter.is_bpe:
+        limits.append("Of two equally likely splits of a word, tokenizers may take the other.")
+    return limits
+
+
+def model_card(
+    network: MultiTaskModel,
+    scores: Mapping[str, float],
+    job: str,
+    model_class: str,
+    limits: list[str],
+) -> str:
+    config, tokenizer = network.transformer.config, network.tokenizer
+    languages = [n for n in network.languages.names if n not in (UNDETERMINED, *UNNAMED_PAIR)]
+    base = network.imported and network.imported["name"]
+    codes = dict.fromkeys(name.partition("_")[0].lower() for name in languages)
+    header = {
+        "library_name": "transformers",
+        "pipeline_tag": _PIPELINES[job],
+        "language": [code for code in codes if code.isalpha() and len(code) in (2, 3)],
+        "base_model": base,
+    }
+    was_trained = network.languages.counts is not None
+    objectives = (": ".join(filter(None, [n, t.describe()])) for n, t in network.by_name.items())
+    facts = {
+        "Languages": ", ".join(languages) or "not named",
+        "Objective": "; ".join(objectives) if was_trained else job,
+        "Starts from": base and f"{base}, whose licence applies",
+        "Class": f"`{model_class}`",
+        "Size": f"{sum(p.numel() for p in network.transformer.parameters()) / 1e6:,.1f}M "
+        f"parameters: {config.layers} layers of width {config.embed_dim}, {config.heads} heads",
+        "Vocabulary": f"{tokenizer.splitter.kind}, {len(tokenizer.splitter.tokens):,} types",
+    }
+    example = _EXAMPLES[job].format(mask=tokenizer.tokens[tokenizer.mask_id])
+    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value)]
+    lines += ["---", "", f"# A {job}{' language model' * (job != 'classifier')}", ""]
+    lines += [f"- **{title}:** {fact}" for title, fact in facts.items() if fact]
+    lines += ["", f"```python{example}```"]
+    if scores:
+        lines += ["", "## Validation scores", "", "Losses are in nats per target.", ""]
+        lines += ["| Score | Value |", "|---|---|"]
+        lines += [f"| `{name}` | {value:.3f} |" for name, value in scores.items()]
+    if limits:
+        lines += ["", "## Limits", "", *(f"- {limit}" for limit in limits)]
+    return "\n".join(lines) + "\n"

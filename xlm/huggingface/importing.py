@@ -1,0 +1,225 @@
+"""A Hugging Face model as a checkpoint in memory, from which everything works as from ours."""
+
+import dataclasses
+import json
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xlm import registry
+from xlm.checkpoint import Checkpoint, describe_model
+from xlm.config import TrainOptions
+from xlm.config.resolve import options_class
+from xlm.data.languages import Languages
+from xlm.errors import CheckpointError, OptionError, require
+from xlm.finetune.vocabulary import resized
+from xlm.huggingface.convert import Unsupported, label_head_names, read_config, their_name, to_ours
+from xlm.huggingface.families import FAMILIES, Family
+from xlm.huggingface.repository import Repository
+from xlm.huggingface.splitter import Imported
+from xlm.nn.transformer import VOCABULARY_WEIGHTS, Transformer, TransformerConfig
+from xlm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+# Our SPECIALS: the settings that may name their token, and its usual spellings.
+_ROLES = {
+    "<eos>": (("eos_token", "sep_token"), ("[SEP]", "</s>")),
+    "<bos>": (("bos_token", "cls_token"), ("[CLS]", "<s>")),
+    "<sep>": (("sep_token",), ("[SEP]", "</s>")),
+    "<unk>": (("unk_token",), ("[UNK]", "<unk>")),
+    "<mask>": (("mask_token",), ("[MASK]", "<mask>")),
+    "<pad>": (("pad_token",), ("[PAD]", "<pad>")),
+}
+_MAY_SHARE_A_TOKEN = ("<bos>", "<sep>")
+
+
+def import_model(name: str) -> Checkpoint:
+    repository = Repository(name)
+    given = repository.config
+    try:
+        config = read_config(given)
+        options = _options(config, given)
+    except Unsupported as reason:
+        raise CheckpointError(
+            f"xlm cannot run {repository.name}: {reason}. It imports the usual forms of "
+            f"{', '.join(FAMILIES)}."
+        ) from None
+    except (KeyError, TypeError, ValueError, ArithmeticError, OptionError) as error:
+        reason_given = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise repository.damaged("config.json", reason_given) from error
+    tokenizer = _tokenizer(repository)
+    theirs = repository.weights()
+    if config.tied_embed and _has_own_head(theirs, FAMILIES[given["model_type"]]):
+        config = dataclasses.replace(config, tied_embed=False)  # as transformers does
+        options = dataclasses.replace(options, tied_embed=False)
+    labels, head = _label_head(theirs, given)
+    weights = _weights(repository, theirs, config, tokenizer, expects_head=not labels) | head
+    if labels:
+        options = options.of(vars(options) | {"task": "classify", "labels": labels})
+    languages = Languages()
+    if options.lang_embed:
+        by_id = {i: name for name, i in given.get("lang2id", {}).items()}
+        languages = Languages(tuple(by_id.get(i, f"lang{i}") for i in range(config.segments)))
+    config = dataclasses.replace(config, vocab_size=len(tokenizer))
+    imported = _description(repository, tokenizer)
+    state = describe_model(options, config, weights, tokenizer, languages, imported)
+    return Checkpoint.in_memory(repository.path, state, tokenizer)
+
+
+def _description(repository: Repository, tokenizer: Tokenizer) -> dict[str, Any]:
+    """What an export gives back. Tokens go by their spelling, as trimming changes ids."""
+    settings = repository.json("tokenizer_config.json")
+    if template := repository.file("chat_template.jinja"):
+        settings["chat_template"] = template.read_text("utf-8", "replace")
+    padding = settings.get("pad_token")
+    stops = repository.json("generation_config.json").get("eos_token_id")
+    return {
+        "name": None if repository.is_local else repository.name,
+        "config": repository.config,
+        "chat_template": settings.get("chat_template"),
+        "pad_token": padding.get("content") if isinstance(padding, dict) else padding,
+        "stops": [
+            t for i, t in enumerate(tokenizer.tokens) if isinstance(stops, list) and i in stops
+        ],
+    }
+
+
+def _options(config: TransformerConfig, given: dict[str, Any]) -> TrainOptions:
+    jobs = FAMILIES[given["model_type"]].classes
+    task = "causal" if given.get("is_decoder") or given.get("causal") else next(iter(jobs))
+    is_gated = config.switches.activation == "swiglu"
+    return options_class()(
+        task=task,
+        architecture=config.architecture,
+        embed_dim=config.embed_dim,
+        hidden_dim=config.gated_dim * 3 // 2 if is_gated else config.gated_dim,
+        layers=config.layers,
+        heads=config.heads,
+        tied_embed=config.tied_embed,
+        lang_embed=config.architecture == "xlm" and config.segments > 0,
+        dropout=config.dropout,
+        bptt_len=min(TrainOptions.bptt_len, config.context // 2),
+        lines="document" if task == "causal" else "sentences",  # as they were pretrained
+    )
+
+
+def _label_head(
+    theirs: dict[str, Tensor], given: dict[str, Any]
+) -> tuple[tuple[str, ...], dict[str, Tensor]]:
+    """A classifier's labels and own weights, if it picks one label in the way that ours does."""
+    family = FAMILIES[given["model_type"]]
+    names = label_head_names(family)
+    is_classifier = names and given.get("architectures") == [family.classes["classifier"]]
+    if not is_classifier or "classify" not in registry.TASKS:
+        return (), {}
+    head = {f"tasks.classify.{ours}": theirs[key] for ours, key in names.items() if key in theirs}
+    count, written = len(head.get("tasks.classify.output.bias", ())), given.get("id2label")
+    named = written if isinstance(written, dict) else {}
+    labels = tuple(str(named.get(str(i)) or f"LABEL_{i}") for i in range(count))
+    if (
+        len(head) < len(names)
+        or len({*labels}) < max(2, count)
+        or given.get("problem_type") not in (None, "single_label_classification")
+        or any(given.get(key) != value for key, value in family.pooling.items())
+    ):
+        log.warning("Its head for labels is not of a kind that xlm has, and is left out.")
+        return (), {}
+    return labels, head
+
+
+def _has_own_head(theirs: dict[str, Tensor], family: Family) -> bool:
+    tables = to_ours(theirs, ["embedding.weight", "head.weight"], family)
+    return len(tables) == 2 and not torch.equal(*tables.values())
+
+
+def _weights(
+    repository: Repository,
+    theirs: dict[str, Tensor],
+    config: TransformerConfig,
+    tokenizer: Tokenizer,
+    expects_head: bool,
+) -> dict[str, Tensor]:
+    family, types = FAMILIES[repository.config["model_type"]], len(tokenizer.splitter.tokens)
+    if types > config.vocab_size:
+        raise CheckpointError(
+            f"{repository.name} has {types:,} tokens but embeddings for {config.vocab_size:,}. Its "
+            "tokenizer.json belongs to another model, or tokens were added to it alone."
+        )
+    with torch.device("meta"):
+        shapes = {n: w.shape for n, w in Transformer(config, skip_init=True).state_dict().items()}
+    weights = to_ours(theirs, list(shapes), family)
+    is_bare = config.switches.head == "dense" and "before_head.0.weight" not in weights
+    if is_bare and expects_head:
+        log.warning(
+            "%s was saved without its language-model head. It needs training before it can "
+            "predict a token.",
+            repository.name,
+        )
+    if (is_bare or not expects_head) and "embedding.weight" in weights:
+        new = _new_head(config) | {"head.weight": weights["embedding.weight"]}
+        weights = {name: new[name] for name in new.keys() & shapes} | weights
+    for name, shape in shapes.items():
+        if name not in weights or weights[name].shape != shape:
+            fault = "is not of the size in config.json" if name in weights else "is missing"
+            raise repository.damaged("the weights", f"{their_name(name, family)} {fault}")
+    for name in weights.keys() & VOCABULARY_WEIGHTS:  # some models have spare rows
+        weights[name] = resized(weights[name][:types], len(tokenizer))
+    return {f"transformer.{name}": weight for name, weight in weights.items()}
+
+
+def _new_head(config: TransformerConfig) -> dict[str, Tensor]:
+    width = config.embed_dim
+    return {
+        "before_head.0.weight": torch.eye(width),
+        "before_head.0.bias": torch.zeros(width),
+        "before_head.2.weight": torch.ones(width),
+        "before_head.2.bias": torch.zeros(width),
+        "output_bias": torch.zeros(config.vocab_size),
+    }
+
+
+def import_tokenizer(name: str) -> Tokenizer:
+    return _tokenizer(Repository(name))
+
+
+def _tokenizer(repository: Repository) -> Tokenizer:
+    tokenizers = require("tokenizers", "a Hugging Face vocabulary")
+    if not (path := repository.file("tokenizer.json")):
+        raise CheckpointError(
+            f"{repository.name} has no tokenizer.json. With transformers, load the model and its "
+            "AutoTokenizer, call save_pretrained(FOLDER) on both, and name that folder."
+        )
+    settings = repository.json("special_tokens_map.json") | repository.json("tokenizer_config.json")
+    try:
+        backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        backend.no_padding()
+        backend.no_truncation()
+        if "do_lower_case" in settings and hasattr(backend.normalizer, "lowercase"):
+            backend.normalizer.lowercase = settings["do_lower_case"]  # as transformers does
+        names = _special_names(backend, settings, repository.config)
+        spec = json.loads(backend.to_str())  # in today's form, however old the file is
+        return Tokenizer(Imported.of(spec, names))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise repository.damaged("tokenizer.json", error) from error
+
+
+def _special_names(
+    backend: Any, settings: dict[str, Any], config: dict[str, Any]
+) -> dict[str, str]:
+    """A role gets no token that would make it ambiguous, as padding with <eos> would."""
+    specials = {t.content for t in backend.get_added_tokens_decoder().values() if t.special}
+    names: dict[str, str] = {}
+    for role, (keys, spellings) in _ROLES.items():
+        declared = [t["content"] if isinstance(t, dict) else t for t in map(settings.get, keys)]
+        candidates = [*filter(None, declared), *filter(specials.__contains__, spellings), role]
+        if role in ("<eos>", "<bos>") and isinstance(i := config.get(f"{keys[0]}_id"), int):
+            candidates += specials & {backend.id_to_token(max(0, i))}
+        for token in candidates:
+            is_free = role in _MAY_SHARE_A_TOKEN or token not in names.values()
+            if is_free and backend.token_to_id(token) is not None:
+                names.setdefault(role, token)
+    backend.add_special_tokens(sorted({*names.values()} - specials))
+    return names

@@ -1,0 +1,310 @@
+"""Autoregressive decoding: greedy, sampling and beam search, with a KV cache.
+
+Each prompt has its own random numbers and ends on its own, so batching changes no output.
+"""
+
+import dataclasses
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from xlm.config import GenerateOptions
+from xlm.config.inference import DEFAULT_TEMPERATURE
+from xlm.inference.prompts import Prompt, in_batches, prompt_tensors
+from xlm.nn.decode_step import KVCache, decode_step
+from xlm.nn.transformer import Transformer
+from xlm.text.tokenizer import Tokenizer
+
+_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Search:
+    eos_id: int
+    banned: Sequence[int] = ()
+    min_new: int = 0
+    runs_on: bool = False  # before `min_new`, <eos> is a line break rather than forbidden
+    window: int | None = None
+    samples: int = 1
+    repetition_penalty: float = 1.0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    beam: int = 0  # 0 samples, or is greedy at temperature 0
+    length_penalty: float = 1.0
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    ids: list[int]  # without the closing <eos>
+    log_probability: float  # with it, if there is one
+
+
+def best_tokens(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` along the last axis, with at most `count` results.
+
+    A CPU's `topk` and `argmax` take one number at a time, while `amax` takes many. So the best
+    blocks of the vocabulary are found first: the best tokens all lie in them.
+    """
+    *leading, vocab = log_probs.shape
+    if not log_probs.is_cpu or log_probs.numel() < 2**14 or 4 * count * _BLOCK > vocab:
+        return log_probs.topk(min(count, vocab))
+    whole = vocab - vocab % _BLOCK
+    blocks = log_probs[..., :whole].unflatten(-1, (-1, _BLOCK)).amax(-1).topk(count).indices
+    in_blocks = (blocks[..., None] * _BLOCK + torch.arange(_BLOCK)).flatten(-2)
+    ids = torch.cat([in_blocks, torch.arange(whole, vocab).expand(*leading, -1)], -1)
+    values, places = log_probs.gather(-1, ids).topk(count)
+    return values, ids.gather(-1, places)
+
+
+class Decoder:
+    """Holds the scores of each hypothesis's next token, and takes the tokens that a search chooses.
+
+    Each prompt is a row with one hypothesis at first, and with a beam's width of them after that.
+    """
+
+    def __init__(self, transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> None:
+        self._search = search
+        self.steps = 0
+        device = transformer.device
+        tokens, positions, segments = prompt_tensors(prompts, device)
+        lengths = torch.tensor([len(prompt.ids) for prompt in prompts], device=device)
+        last = torch.arange(tokens.size(1), device=device) == lengths[:, None] - 1
+        prefix = torch.tensor([prompt.prefix for prompt in prompts])
+        longest = max(prompt.max_new for prompt in prompts)
+        self._cache = KVCache(lengths, longest, search.beam or 1, search.window)
+        self._positions, self._segments = positions[last][:, None], segments[last][:, None]
+        added = None
+        if prompts[0].added is not None:
+            added = pad_sequence([torch.tensor(p.added) for p in prompts], True).to(device)
+        self._added = None if added is None else added[last][:, None]
+        hidden = transformer(
+            tokens,
+            prefix=prefix if prefix.any() else None,
+            positions=positions,
+            segments=segments,
+            added=added,
+            select=last,
+            cache=self._cache,
+        )
+        self._logits = transformer.logits(hidden)[:, None]
+        self._step = decode_step(transformer, self._cache)
+        size = self._logits.size(-1)  # an adapter's own tokens may have no logits
+        banned = [i for i in search.banned if i < size]
+        self._banned = torch.tensor(banned, dtype=torch.long, device=device)
+        self._written: Tensor | None = None  # [rows, hypotheses, vocabulary]
+        if search.repetition_penalty != 1:
+            self._written = torch.zeros_like(self._logits, dtype=torch.bool)
+            for row, prompt in enumerate(prompts):
+                own = () if prompt.may_copy else prompt.ids[prompt.prefix :]
+                self._written[row, 0, [i for i in own if i < size]] = True
+
+    @property
+    def may_end(self) -> bool:
+        return self.steps >= self._search.min_new
+
+    def log_probs(self) -> Tensor:
+        """[rows, hypotheses, vocabulary], after the penalty and without what may not be written.
+
+        They take the place of the logits, so ask once a step.
+        """
+        search, logits = self._search, self._logits
+        if self._written is not None:
+            self._written[..., search.eos_id] = False
+            penalty = torch.where(
+                logits > 0, 1 / search.repetition_penalty, search.repetition_penalty
+            )
+            logits = torch.where(self._written, logits * penalty, logits)
+        log_probs = torch.log_softmax(logits, -1, out=logits)
+        log_probs.index_fill_(-1, self._banned, -torch.inf)
+        if not self.may_end and not search.runs_on:
+            log_probs[..., search.eos_id] = -torch.inf
+        return log_probs
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Let the other rows leave the batch."""
+        if len(rows) < len(self._positions):
+            kept = torch.tensor(rows, device=self._positions.device)
+            self._cache.select(kept)
+            self._positions, self._segments = self._positions[kept], self._segments[kept]
+            self._written = None if self._written is None else self._written[kept]
+            self._added = None if self._added is None else self._added[kept]
+
+    def advance(self, tokens: Tensor, parents: Tensor | None = None) -> None:
+        """Add `tokens` [rows, hypotheses], each to the hypothesis that `parents` names."""
+        if parents is not None:
+            self._cache.follow(parents)
+        if self._written is not None:
+            if parents is not None:
+                self._written = self._written.take_along_dim(parents[:, :, None], 1)
+            self._written.scatter_(2, tokens[:, :, None], True)
+        self.steps += 1
+        self._positions = self._positions + 1
+        self._logits = self._step(tokens, self._positions, self._segments, self._added)
+
+
+def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
+    """A token for each row, by inverting its cumulative distribution at `uniform` [rows]."""
+    if search.temperature == 0:
+        return best_tokens(log_probs, 1)[1][:, 0]
+    ids = None
+    if search.top_k or search.top_p < 1:
+        log_probs, ids = best_tokens(log_probs, search.top_k or log_probs.size(-1))
+    probs = (log_probs.double() / search.temperature).softmax(-1)
+    if search.top_p < 1:
+        probs = probs * (probs.cumsum(-1) - probs < search.top_p)
+    cumulative = probs.cumsum(-1)
+    picks = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return (picks if ids is None else ids.gather(1, picks))[:, 0]
+
+
+def sample(transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> list[Hypothesis]:
+    decoder = Decoder(transformer, prompts, search)
+    device = transformer.device
+    exact = torch.device("cpu") if device.type == "mps" else device  # which has no float64
+    rngs = [random.Random(prompt.seed) for prompt in prompts]
+    written: list[list[int]] = [[] for _ in prompts]
+    totals = [0.0] * len(prompts)
+    active = list(range(len(prompts)))
+    while True:
+        log_probs = decoder.log_probs()[:, 0]
+        draws = [rngs[index].random() for index in active]
+        uniform = torch.tensor(draws, dtype=torch.float64, device=exact)
+        tokens = choose(log_probs.to(exact), uniform, search).to(device)
+        scores = log_probs.gather(1, tokens[:, None])[:, 0].tolist()
+        going_on = []
+        for row, (index, token) in enumerate(zip(active, tokens.tolist(), strict=True)):
+            totals[index] += scores[row]
+            if token != search.eos_id or not decoder.may_end:
+                written[index].append(token)
+                if len(written[index]) < prompts[index].max_new:
+                    going_on.append(row)
+        if not going_on:
+            return [Hypothesis(ids, total) for ids, total in zip(written, totals, strict=True)]
+        if len(going_on) < len(active):
+            decoder.keep(going_on)
+            tokens, active = tokens[going_on], [active[row] for row in going_on]
+        decoder.advance(tokens[:, None])
+
+
+class _Beam:
+    """One prompt's open and finished hypotheses."""
+
+    def __init__(self, prompt: Prompt, search: Search) -> None:
+        self._max_new, self._search = prompt.max_new, search
+        self.open = [Hypothesis([], 0.0)]
+        self._finished: list[tuple[float, Hypothesis]] = []
+
+    def extend(
+        self, log_probs: list[list[float]], tokens: list[list[int]], *, may_end: bool
+    ) -> list[int]:
+        """Take each hypothesis's best next tokens; return the new hypotheses' parents."""
+        width, length = self._search.beam, len(self.open[0].ids) + 1
+        candidates = [
+            (hypothesis.log_probability + log_prob, parent, token)
+            for parent, hypothesis in enumerate(self.open)
+            for log_prob, token in zip(log_probs[parent], tokens[parent], strict=True)
+            if log_prob > -math.inf
+        ]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        extended: list[Hypothesis] = []
+        parents = []
+        for rank, (total, parent, token) in enumerate(candidates):
+            if len(extended) == width:
+                break
+            ids = self.open[parent].ids
+            if token == self._search.eos_id and may_end:
+                if rank < width:
+                    self._finish(Hypothesis(ids, total), length)
+            else:
+                extended.append(Hypothesis([*ids, token], total))
+                parents.append(parent)
+        if self._is_settled(extended, length):
+            extended = []
+        elif length == self._max_new:
+            for hypothesis in extended:
+                self._finish(hypothesis, length)
+            extended = []
+        self.open = extended
+        return parents if extended else []
+
+    def _rank(self, hypothesis: Hypothesis, length: int) -> float:
+        return float(hypothesis.log_probability / length**self._search.length_penalty)
+
+    def _finish(self, hypothesis: Hypothesis, length: int) -> None:
+        self._finished.append((self._rank(hypothesis, length), hypothesis))
+        self._finished.sort(key=lambda entry: -entry[0])
+
+    def _is_settled(self, extended: list[Hypothesis], length: int) -> bool:
+        """A beam's worth has finished, and no open hypothesis ranks above the best of them."""
+        if len(self._finished) < self._search.beam or not extended:
+            return not extended
+        return self._rank(extended[0], length) <= self._finished[self._search.samples - 1][0]
+
+    def best(self) -> list[Hypothesis]:
+        found = [hypothesis for _, hypothesis in self._finished]
+        # A tiny vocabulary or length limit can leave fewer than were asked for.
+        return (found + found[-1:] * self._search.samples)[: self._search.samples]
+
+
+def beam_search(
+    transformer: Transformer, prompts: Sequence[Prompt], search: Search
+) -> list[list[Hypothesis]]:
+    decoder = Decoder(transformer, prompts, search)
+    active = beams = [_Beam(prompt, search) for prompt in prompts]
+    while True:
+        # One more than the width, since one of them may be <eos>.
+        values, ids = best_tokens(decoder.log_probs(), search.beam + 1)
+        rows, tokens, parents = [], [], []
+        for row, (beam, *best) in enumerate(
+            zip(active, values.tolist(), ids.tolist(), strict=True)
+        ):
+            if chosen := beam.extend(*best, may_end=decoder.may_end):
+                idle = [0] * (search.beam - len(chosen))  # a tiny vocabulary may not fill a beam
+                rows.append(row)
+                tokens.append([hypothesis.ids[-1] for hypothesis in beam.open] + idle)
+                parents.append(chosen + idle)
+        if not rows:
+            return [beam.best() for beam in beams]
+        active = [active[row] for row in rows]
+        decoder.keep(rows)
+        decoder.advance(*torch.tensor([tokens, parents], device=transformer.device))
+
+
+def plan_search(options: GenerateOptions, tokenizer: Tokenizer, default_beam: int = 0) -> Search:
+    """With a `default_beam`, search unless the options ask for sampling or greedy decoding."""
+    undecided = options.temperature is None and not options.asks_for_sampling
+    fallback = max(default_beam, options.num_samples) if default_beam and undecided else 0
+    return Search(
+        eos_id=tokenizer.eos_id,
+        banned=[i for i in tokenizer.controls.values() if i != tokenizer.eos_id],
+        min_new=options.min_new_tokens,
+        samples=options.num_samples,
+        repetition_penalty=options.repetition_penalty,
+        temperature=DEFAULT_TEMPERATURE if options.temperature is None else options.temperature,
+        top_k=options.top_k or 0,
+        top_p=options.top_p or 1.0,
+        beam=options.beam or fallback,
+        length_penalty=options.length_penalty,
+    )
+
+
+def write(
+    transformer: Transformer, prompts: Sequence[Prompt], search: Search, batch_size: int
+) -> list[list[Hypothesis]]:
+    """`search.samples` hypotheses for each prompt."""
+    if limit := transformer.config.positions:  # the last token written needs none
+        prompts = [
+            dataclasses.replace(p, max_new=min(p.max_new, limit + 1 - len(p.ids))) for p in prompts
+        ]
+    if search.beam:
+        return in_batches(prompts, batch_size, lambda some: beam_search(transformer, some, search))
+    count = search.samples
+    copies = [dataclasses.replace(p, seed=p.seed + n) for p in prompts for n in range(count)]
+    found = in_batches(copies, batch_size, lambda some: sample(transformer, some, search))
+    return [found[start : start + count] for start in range(0, len(found), count)]

@@ -1,0 +1,56 @@
+"""Prompts as ids, and running any number of them in batches of similar length."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Sequence[int]
+    max_new: int = 0
+    prefix: int = 0  # how many tokens at its start attend both ways
+    positions: Sequence[int] | None = None  # new tokens count on from the last position,
+    segments: Sequence[int] | None = None  # and stay in the last segment
+    seed: int = 0
+    added: Sequence[Sequence[int]] | None = None  # new tokens get the last token's
+    may_copy: bool = False  # whether the repetition penalty spares its tokens
+
+
+def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """Rows padded on the right with 0; which id pads is all one, as no real token sees it."""
+    longest = max(map(len, rows))
+    return torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], device=device)
+
+
+def prompt_tensors(prompts: Sequence[Prompt], device: torch.device) -> tuple[Tensor, ...]:
+    """Tokens, positions and segments [batch, time]."""
+    return (
+        padded([p.ids for p in prompts], device),
+        padded([p.positions or range(len(p.ids)) for p in prompts], device),
+        padded([p.segments or [0] * len(p.ids) for p in prompts], device),
+    )
+
+
+def in_batches(
+    prompts: Sequence[Prompt], size: int, run: Callable[[list[Prompt]], Sequence[T]]
+) -> list[T]:
+    """`run` on batches of like lengths, with the results put back in the prompts' order."""
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
+    results: dict[int, T] = {}
+    quiet = None if log.isEnabledFor(logging.INFO) else True  # None shows it on a terminal
+    with tqdm(total=len(prompts), unit="text", disable=quiet, delay=2, leave=False) as bar:
+        for start in range(0, len(order), size):
+            batch = order[start : start + size]
+            results.update(zip(batch, run([prompts[index] for index in batch]), strict=True))
+            bar.update(len(batch))
+    return [results[index] for index in range(len(prompts))]

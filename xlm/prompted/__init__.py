@@ -1,0 +1,1 @@
+"""`--task prompted`: records as prompts and targets, laid out by a template."""

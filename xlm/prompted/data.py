@@ -1,0 +1,297 @@
+"""The data format of records: which template reads each file, and its prompts as ids."""
+
+import dataclasses
+import itertools
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xlm.config import GenerateOptions, TrainOptions
+from xlm.data.dataset import SPLITS, Corpus, Side, array_writer, mapped
+from xlm.data.files import read_lines, unpacked_name
+from xlm.data.formats import Claim, DataFormat, ReadOptions
+from xlm.data.iterators import Spans
+from xlm.data.languages import UNDETERMINED
+from xlm.data.reader import BadRows, Block, Findings, aligned_rows, read_source, table_rows
+from xlm.data.sources import UNNAMED_PAIR, Source
+from xlm.data.tabular import MOST_TITLE_ROWS, Dialect, detect_dialect, is_json, parse_record
+from xlm.errors import CheckpointError, DataError
+from xlm.prompted.prompting import Prompting
+from xlm.prompted.records import WRITE, Case, RecordError, Reference, cases_of
+from xlm.prompted.templates import Template, templates_of
+from xlm.text.tokenizer import Tokenizer
+
+_MOST_TAG_VALUES = 200
+_BLOCK_EXAMPLES = 2048
+_SAMPLES = 20
+# A line number, its text, and its record or why it is none.
+RecordRow = tuple[int, str, dict[str, Any] | str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordSource(Source):
+    """Its two sides are the text of a record's prompt and that of its target."""
+
+    template: Template
+    pairs: Source | None = None  # if those are what the records are made of
+
+
+@dataclass(frozen=True)
+class Templated:
+    prompts: Spans
+    targets: Spans
+    tags: list[Spans]  # as long as the prompts
+    cut: Counter[str]  # how many prompts and targets were
+    samples: list[tuple[str, str]]  # of the first records, as JSON, with a reference
+
+
+class RecordFormat(DataFormat):
+    """A row for each reference of each case. Its payload is the case and that reference."""
+
+    layout = "records"
+    aligned = has_fields = True
+
+    def __init__(self, options: TrainOptions) -> None:
+        self._templates = templates_of(options)
+
+    def claim(self, path: Path, language: str, options: ReadOptions) -> Claim:
+        templates, columns = self._templates, options.column_names
+        readers = [templates[language]] if language in templates else templates.values()
+        holds = any(holds_records(path, options.encoding, each, columns) for each in readers)
+        return Claim.BY_CONTENT if holds else Claim.NONE
+
+    def source(self, path: Path, language: str, options: ReadOptions) -> RecordSource:
+        if len(names := list(self._templates)) > 1 and language not in names:
+            raise DataError(
+                f"there are templates for {', '.join(names)}, and none for {language}. Name the "
+                f"data after its template, as in {names[0]}={path}."
+            )
+        template = self._templates[language if len(names) > 1 else names[0]]
+        sides = language, language
+        return RecordSource(sides, self.layout, ((path,),), options, self, template=template)
+
+    def arrange(self, sources: list[Source]) -> list[Source]:
+        """Records come first. Pairs are records too, and plain text stays what it is."""
+        ordered = sorted(sources, key=lambda source: source.layout != self.layout)
+        return [self._of_pairs(each) if len({*each.languages}) == 2 else each for each in ordered]
+
+    def _of_pairs(self, pairs: Source) -> Source:
+        name = UNDETERMINED if pairs.languages == UNNAMED_PAIR else "_".join(pairs.languages)
+        records = self.source(pairs.paths[0], name, pairs.options)
+        if len(fields := records.template.needed) != 2:
+            raise DataError(
+                f"{pairs.name} holds pairs, but the template {records.template.source} needs "
+                f"{', '.join(fields)}. Give JSON Lines, or a table with those names in its header."
+            )
+        return dataclasses.replace(records, parts=pairs.parts, pairs=pairs)
+
+    def options_from_files(self, find: Callable[[], list[Source]]) -> dict[str, Any]:
+        """The templates' content, with the tags that the data uses."""
+        train = find()
+        texts = (with_tag_values(template, train).text for template in self._templates.values())
+        return {"template_text": tuple(dict.fromkeys(texts))}
+
+    def digest(self, source: Source) -> list[object]:
+        assert isinstance(source, RecordSource)
+        return [source.template.text, source.pairs and source.pairs.languages]
+
+    def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
+        assert isinstance(source, RecordSource)
+        waiting: list[tuple[int, str, str, tuple[Case, Reference], str]] = []
+
+        def block() -> Block:
+            lines, prompts, targets, examples, keys = zip(*waiting, strict=True)
+            whole, keys = [True] * len(lines), () if source.pairs else keys
+            return Block(file, lines, [prompts, targets], whole, whole, examples, keys)
+
+        way_out = "Repair them, or name the fields with --columns."
+        rows = BadRows(source.paths[file], file, findings, way_out)
+        for number, line, record in _records(source, file, findings):
+            try:
+                if isinstance(record, str):
+                    raise RecordError(record)
+                cases = cases_of(source.template, record)
+            except RecordError as fault:
+                rows.drop(number, f"the record {fault}", line)
+                continue
+            rows.good += 1
+            key = cases[-1].question.key  # one record's examples are held out together
+            for case in cases:
+                prompt, target_of = case.question.text, case.question.to_model
+                waiting += [
+                    (number, prompt, " ".join(target_of(r)), (case, r), key)
+                    for r in case.references
+                ]
+            if len(waiting) >= _BLOCK_EXAMPLES:
+                yield block()
+                waiting = []
+        rows.check()
+        if waiting:
+            yield block()
+
+    def distill(self, source: Source, block: Block, write: Callable[..., Any]) -> Block:
+        """Several references become one. Where the teacher writes nothing, the first stays."""
+        assert isinstance(source, RecordSource)
+        cases = [None, *(case for case, _ in block.payload)]
+        block = block.select([row for row in range(len(block)) if cases[row + 1] is not cases[row]])
+        prompts = [json.dumps(case.question.record) for case, _ in block.payload]
+        how, names = GenerateOptions(seed=0), [field.name[0] for field in source.template.targets]
+        written = write(prompts, WRITE, how, lambda output: [*output.details["fields"].values()])
+        if any(len(fields) != len(names) for fields in written):
+            raise CheckpointError(f"the teacher does not write the template's {', '.join(names)}.")
+        pairs = zip(block.payload, written, strict=True)
+        examples = [(case, tuple(new) if all(new) else gold) for (case, gold), new in pairs]
+        targets = [" ".join(case.question.to_model(reference)) for case, reference in examples]
+        return dataclasses.replace(block, payload=examples, sides=[block.sides[0], targets])
+
+    def encode(
+        self, source: Source, blocks: Iterable[tuple[str, Block]], tokenizer: Tokenizer, to: Path
+    ) -> None:
+        assert isinstance(source, RecordSource)
+        prompting = Prompting(source.template, tokenizer)
+        cut: dict[str, Counter[str]] = {split: Counter() for split in SPLITS}
+        samples: dict[str, dict[str, str]] = {split: {} for split in SPLITS}
+        with array_writer(to) as append:
+            for split, block in blocks:
+                earlier = None
+                for case, reference in block.payload:
+                    if case is not earlier:
+                        (prompt, is_cut), earlier = prompting.prompt(case.question), case
+                        if len(samples[split]) < _SAMPLES:
+                            samples[split].setdefault(case.question.to_json(), reference[0])
+                    target, target_is_cut = prompting.target(case.question, reference)
+                    cut[split].update({"prompt": int(is_cut), "target": int(target_is_cut)})
+                    append(f"{split}.lengths", [len(target), len(prompt[0])])
+                    for stream, ids in enumerate([target, *prompt]):
+                        append(f"{split}.{stream}", ids)
+        (to / "summary.json").write_bytes(json.dumps({"cut": cut, "samples": samples}).encode())
+
+    def load(
+        self, source: Source, sides: Sequence[Side], folder: Path, split: str
+    ) -> Templated | None:
+        assert isinstance(source, RecordSource)
+        summary = json.loads((folder / "summary.json").read_bytes())
+        lengths = mapped(folder / f"{split}.lengths").reshape(-1, 2)
+        targets, prompts, *tags = (
+            Spans.tiling([mapped(folder / f"{split}.{stream}")], lengths[:, min(1, stream)])
+            for stream in range(2 + len(source.template.tag_values))
+        )
+        cut, samples = +Counter(summary["cut"][split]), list(summary["samples"][split].items())
+        return Templated(prompts, targets, tags, cut, samples) if len(prompts) else None
+
+    def size(self, source: Source, side: Side, encoded: Any) -> tuple[str, float]:
+        return "examples", int((side.lengths > 0).sum()) / 2  # a prompt and its target are one
+
+
+def _records(source: RecordSource, file: int, findings: Findings) -> Iterator[RecordRow]:
+    options, pairs, width = source.options, source.pairs, len(source.parts[0])
+    if pairs is None:
+        path = source.paths[file]
+        yield from read_records(path, options.encoding, source.template, options.column_names)
+        return
+    part = source.parts[file // width]
+    rows = aligned_rows(part, options.encoding) if width > 1 else table_rows(pairs, file, findings)
+    for number, sides, _, _ in rows:
+        yield number, " | ".join(sides), dict(zip(source.template.needed, sides, strict=True))
+
+
+def cases_in(corpus: Corpus, name: str) -> list[Case]:
+    """From the files. Records that ask the same have their references put together."""
+    alike: dict[str, Case] = {}
+    for _, block in corpus.blocks(lambda s: isinstance(s, RecordSource) and s.languages[0] == name):
+        for case, reference in block.payload:
+            known = alike.get(key := case.question.to_json(), Case(case.question, []))
+            alike[key] = Case(known.question, [*known.references, reference])
+    return list(alike.values())
+
+
+def with_tag_values(template: Template, sources: Sequence[Source]) -> Template:
+    """With those that its records in `sources` use."""
+    if not any(field.tags for field in template.inputs):
+        return template
+    found = {tag: set(values) for tag, values in template.tag_values.items()}
+    for source in sources:
+        if not isinstance(source, RecordSource) or source.template.source != template.source:
+            continue
+        questions = (case.question for block in read_source(source) for case, _ in block.payload)
+        for item in (item for question in questions for items in question.fields for item in items):
+            for tag, values in (item.tags or {}).items():
+                found.setdefault(tag, set()).update(values)
+                if len(found[tag]) > _MOST_TAG_VALUES:
+                    raise DataError(
+                        f"the tag {tag!r} has over {_MOST_TAG_VALUES} values in {source.name}. Is "
+                        "that the right field? Rename it, or take it out of the template."
+                    )
+    return template.with_tag_values({tag: sorted(found[tag]) for tag in sorted(found)})
+
+
+def holds_records(
+    path: Path, encoding: str | None, template: Template, columns: Sequence[str]
+) -> bool:
+    return is_json(path, encoding) or bool(_header(path, encoding, template, columns))
+
+
+def read_records(
+    path: Path, encoding: str | None, template: Template, columns: Sequence[str]
+) -> Iterator[RecordRow]:
+    """`columns` are a file's own names for the fields that the template needs, in its order."""
+    fields = template.needed
+    if columns and len(columns) != len(fields):
+        raise DataError(f"--columns must name one column for each of {', '.join(fields)}.")
+    for number, line, record in _rows(path, encoding, template, columns):
+        if isinstance(record, dict) and columns:
+            lacking = [f"lacks the field {name!r}" for name in columns if name not in record]
+            renamed = {field: record.get(name) for field, name in zip(fields, columns, strict=True)}
+            record = lacking[0] if lacking else record | renamed
+        yield number, line, record
+
+
+def _rows(
+    path: Path, encoding: str | None, template: Template, columns: Sequence[str]
+) -> Iterator[RecordRow]:
+    lines = read_lines(path, encoding)
+    if is_json(path, encoding) or not (found := _header(path, encoding, template, columns)):
+        for number, line in enumerate(lines, start=1):
+            if line.strip():
+                record = parse_record(line)
+                yield number, line, "is not a JSON object on one line" if record is None else record
+        return
+    dialect, first, written, names = found
+    for number, cells in dialect.rows(lines):
+        if number > first and cells != written:  # files that were joined repeat their header
+            line, named = dialect.delimiter.join(cells), len(names)
+            spills = any(map(str.strip, cells[named:]))
+            record = dict(zip(names, cells, strict=False))
+            yield number, line, "has more cells than the header" if spills else record
+
+
+def _header(
+    path: Path, encoding: str | None, template: Template, columns: Sequence[str]
+) -> tuple[Dialect, int, list[str], list[str]] | None:
+    """The dialect, and the header's line number, cells and names."""
+    dialect = detect_dialect(
+        lambda: read_lines(path, encoding), unpacked_name(path).suffix.lower() == ".csv"
+    )
+    fields = (*template.inputs, *template.targets)
+    known = columns or [name for field in fields for name in field.name]
+    spellings = {name.casefold(): name for name in known}
+    for number, cells in itertools.islice(
+        dialect.rows(read_lines(path, encoding)), MOST_TITLE_ROWS
+    ):
+        names = [spellings.get(cell.strip().casefold(), cell.strip()) for cell in cells]
+        while not names[-1]:
+            names.pop()
+        if len({*names} & {*known}) > 1:
+            if twice := [name for name in known if names.count(name) > 1]:
+                raise DataError(f"{path} has two columns called {twice[0]}. Rename one.")
+            return dialect, number, cells, names
+        if len(names) > 1 and {*names} & {*known}:  # as pairs, it might be read the wrong way round
+            needed = ", ".join(template.needed)
+            raise DataError(
+                f"{path} has the columns {', '.join(names)}. Name those for {needed}, in that "
+                "order, with --columns."
+            )
+    return None

@@ -1,0 +1,82 @@
+"""Scores for what a model writes from records, against all their references. All are out of 100."""
+
+import re
+import statistics
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from xlm.errors import require
+from xlm.evaluation.bleu import bleu_and_chrf
+from xlm.evaluation.metrics import BLEU, CHRF, Metric
+from xlm.prompted import sparql
+
+if TYPE_CHECKING:
+    from xlm.prompted.records import Case
+
+_ROUGES = ("rouge1", "rouge2", "rougeL")
+_points = partial(Metric, scale=100, slow=True, needs="a model with a template, and records")
+RECORD_METRICS = (
+    BLEU,
+    CHRF,
+    _points("rouge", variants=_ROUGES),
+    *map(_points, ("answer_f1", "exact_match", "parses", "token_f1")),
+)
+_LIBRARIES = {
+    "rouge": "rouge_score.rouge_scorer",
+    "answer_f1": "torchmetrics.functional.text",
+    "parses": "rdflib",
+}
+# Of Chinese and Japanese, which put no spaces between words, each character is a word.
+_WORD = re.compile(
+    r"[\u3040-\u30ff\u3400-\u9fff]|[^\s_!-/:-@\[-`{-~\u2000-\u206f\u3000-\u30ff\u3400-\u9fff\uff00-\uff0f\uff1a-\uff20]+"
+)
+
+
+def require_libraries(metrics: Collection[str]) -> None:
+    for metric in _LIBRARIES.keys() & metrics:
+        require(_LIBRARIES[metric], f"the score `{metric}`", "scores")
+
+
+def record_scores(
+    written: list[str], cases: Sequence["Case"], language: str, metrics: Collection[str]
+) -> dict[str, float | str]:
+    references = [[reference[0] for reference in case.references] for case in cases]
+    scores = bleu_and_chrf(written, references, language, metrics)
+    scores |= {name: 100 * share for name, share in _shares(written, references, metrics).items()}
+    entities = [case.question.record.get("entities") for case in cases]
+    if "token_f1" in metrics and all(isinstance(some, list) for some in entities):
+        floor = sparql.token_f1([sparql.skeleton(some or ()) for some in entities], references)
+        scores["token_f1_floor"] = 100 * floor
+    return scores
+
+
+def _shares(
+    written: list[str], references: list[list[str]], metrics: Collection[str]
+) -> dict[str, float]:
+    pairs, shares = list(zip(written, references, strict=True)), dict[str, float]()
+    if "rouge" in metrics:
+        scorer = require(_LIBRARIES["rouge"], "").RougeScorer(_ROUGES, tokenizer=_Words())
+        best = [scorer.score_multi(golds, text) for text, golds in pairs]
+        shares |= {n: statistics.fmean(each[n].fmeasure for each in best) for n in _ROUGES}
+    if "answer_f1" in metrics:
+        found = require(_LIBRARIES["answer_f1"], "").squad(
+            [{"id": str(n), "prediction_text": text} for n, text in enumerate(written)],
+            [{"id": str(n), "answers": {"text": golds}} for n, golds in enumerate(references)],
+        )
+        shares["answer_f1"] = float(found["f1"]) / 100
+    if "exact_match" in metrics:
+        matches = (sparql.canonical(text) in map(sparql.canonical, golds) for text, golds in pairs)
+        shares["exact_match"] = statistics.fmean(matches)
+    if "parses" in metrics:
+        shares["parses"] = statistics.fmean(map(sparql.parses, written))
+    if "token_f1" in metrics:
+        shares["token_f1"] = sparql.token_f1(written, references)
+    return shares
+
+
+class _Words:
+    """rouge-score's own tokenizer drops every letter but a to z. On those, this one agrees."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return _WORD.findall(text.lower())

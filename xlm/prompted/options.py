@@ -1,0 +1,36 @@
+"""The flags of `--task prompted`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from xlm.config import TrainOptions
+from xlm.config.fields import option
+from xlm.errors import OptionError
+
+
+class PromptedOptions(TrainOptions):
+    # fmt: off
+    template: tuple[str, ...] = option(
+        (), "how records become prompts and targets: dialogue, qa, translation, summary, "
+        "data-to-text, sparql, sparql-knowledge, sparql-masked or a TOML file. Of several, each "
+        "reads the data of its name. Implies --task prompted", "NAME|FILE", group="Prompted task",
+        fixed=True)
+    template_text: tuple[str, ...] = option(
+        (), "set by xlm: the templates' content, so that a run needs no template file", "JSON",
+        fixed=True, derived=True)
+    # fmt: on
+
+    @classmethod
+    def implied_task(cls, values: Mapping[str, Any]) -> str | None:
+        return "prompted" if values.get("template") else super().implied_task(values)
+
+    @classmethod
+    def inherited_from(cls, init: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+        goes_on = init["template"] and "template" not in values and values["task"] == init["task"]
+        templates = {name: init[name] for name in ("template", "template_text") if goes_on}
+        return super().inherited_from(init, values) | templates
+
+    @classmethod
+    def refuse_unused(cls, flags: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        if values.get("template"):
+            raise OptionError(f"--template is for --task prompted, not {values['task']}.")

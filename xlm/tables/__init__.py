@@ -1,0 +1,1 @@
+"""`--task table`: text with tables, as in TaBERT (Yin et al., 2020)."""

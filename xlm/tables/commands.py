@@ -1,0 +1,148 @@
+"""What `xlm generate`, `xlm embed` and `Model.encode_table` do with whole tables."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+from tqdm import tqdm
+
+from xlm.config import EmbedOptions, GenerateOptions
+from xlm.data.cache import is_pipe
+from xlm.data.files import read_lines
+from xlm.data.tabular import is_json
+from xlm.errors import DataError, OptionError
+from xlm.inference.embedding import RowsOnDisk, Vectors, save_array
+from xlm.tables.csv_table import CsvTable
+from xlm.tables.data import LONGEST_TABLE, given_table, table_in_file
+from xlm.tables.inference import EncodedTable, encode_tables, name_columns
+from xlm.tables.table import Table, lacks_name
+from xlm.tasks.batch import Output
+from xlm.text.tokenizer import MASK
+
+if TYPE_CHECKING:
+    from xlm.tables.task import TableLM
+
+log = logging.getLogger(__name__)
+
+
+def _open(path: Path, flags: Mapping[str, Any]) -> CsvTable:
+    csv_table = CsvTable(path, flags["encoding"], flags["header_line"])
+    for note in csv_table.notes if flags["header_line"] is None else ():
+        log.info("%s: %s; --header-line picks another.", path.name, note)
+    if is_pipe(flags["input"] or "-"):
+        csv_table.context = " - ".join(csv_table.titles)
+    return csv_table
+
+
+def _with_context(table: Table, flags: Mapping[str, Any]) -> Table:
+    return table if flags["context"] is None else table.about(flags["context"])
+
+
+def name_csv_columns(
+    task: "TableLM", paths: Sequence[Path], flags: Mapping[str, Any], options: GenerateOptions
+) -> tuple[Output, str]:
+    """The suggestions, and the file's text with the best ones in its header."""
+    if len(paths) > 1:
+        raise OptionError(f"--input names {len(paths)} files. Name one CSV or TSV file at a time.")
+    csv_table = _open(paths[0], flags)
+    if not any(map(lacks_name, csv_table.header)):
+        raise DataError(
+            f"every column has a name: {', '.join(csv_table.header)[:200]}. "
+            f"Write {MASK} in the header, for each that should get one."
+        )
+    table = _with_context(given_table(csv_table), flags)
+    (output,) = name_columns(task, [table], options)
+    places, header = output.details["columns"], output.details["header"]
+    for place, candidates in zip(places, output.details["candidates"], strict=True):
+        listed = (f"{each['token']!r} {each['probability']:.1%}" for each in candidates)
+        log.info("Column %d: %s", place + 1, ", ".join(listed) or header[place])
+    text = csv_table.renamed({place: header[place] for place in places})
+    # The output is UTF-8, which Excel believes only of a file with the mark.
+    is_marked = csv_table.is_marked and flags["output"] not in (None, "-")
+    return output, "\ufeff" * is_marked + text
+
+
+def _tables(paths: Sequence[Path], flags: Mapping[str, Any]) -> Iterator[Table]:
+    for path in paths:
+        if not is_json(path, flags["encoding"]):
+            yield given_table(_open(path, flags))
+            continue
+        for number, line in enumerate(read_lines(path, flags["encoding"], LONGEST_TABLE), start=1):
+            try:
+                if line.strip():
+                    yield given_table(line)
+            except DataError as error:
+                raise DataError(f"{path.name}, line {number}: {error}") from None
+
+
+def write_vectors(
+    task: "TableLM",
+    paths: Sequence[Path],
+    flags: Mapping[str, Any],
+    options: EmbedOptions,
+    file: BinaryIO,
+) -> str:
+    """A .npy gets the columns' vectors, and a .npz the tokens' too. Return what was written."""
+    in_json = [path for path in paths if is_json(path, flags["encoding"])]
+    count = len(paths) - len(in_json) + sum(1 for _ in _tables(in_json, flags))  # to fail early
+    tables = (_with_context(table, flags) for table in _tables(paths, flags))
+    unread = iter(tqdm(tables, total=count, unit="table", disable=None, delay=2, leave=False))
+    labels: dict[str, list[Any]] = {"pieces": [], "names": []}
+    sizes: dict[str, list[int]] = {"tokens": [], "columns": []}
+    scratch, width = Path(flags["output"]).expanduser().parent, task.transformer.config.embed_dim
+    with (
+        closing(RowsOnDisk(scratch, width)) as tokens,
+        closing(RowsOnDisk(scratch, width)) as columns,
+    ):
+        while some := encode_tables(task, itertools.islice(unread, options.batch_size), options):
+            for each in some:
+                tokens.append(each.tokens)
+                columns.append(each.columns)
+                for name, label in zip(sizes, labels, strict=True):
+                    sizes[name].append(len(getattr(each, label)))
+                    labels[label] += getattr(each, label)
+        written = f"{sum(sizes['columns']):,} columns"
+        if flags["output"].endswith(".npy"):
+            save_array(file, columns.array())
+            return f"the vectors of {written}"
+        arrays: dict[str, Any] = {"tokens": tokens.array(), "columns": columns.array()}
+        for name, texts in labels.items():
+            arrays[name] = np.array([text[:100] for text in texts], str)  # as wide as the longest
+        for name, counts in sizes.items():
+            arrays[f"{name[:-1]}_tables"] = np.repeat(np.arange(len(counts)), counts)
+        np.savez(file, **arrays)
+    return f"the vectors of {sum(sizes['tokens']):,} tokens and {written}"
+
+
+def has_table_flags(flags: Mapping[str, Any]) -> bool:
+    return flags["context"] is not None or flags["header_line"] is not None
+
+
+def encode_given(
+    task: "TableLM",
+    texts: Sequence[str],
+    tables: object,
+    options: EmbedOptions,
+    encoding: str | None,
+    header_line: int | None,
+) -> list[EncodedTable[Vectors]]:
+    """`tables` is one for all texts, or a list with one for each: a dict, or a file's path."""
+    given = tables if isinstance(tables, list | tuple) else [tables]
+    if len(given) not in (1, len(texts)):
+        raise DataError(
+            f"there are {len(texts)} text(s) and {len(given)} tables. Give one table, as "
+            '{"header": […], "rows": [[…], …]}, or one for each text.'
+        )
+
+    def read(table: object) -> Table:
+        if isinstance(table, str | os.PathLike):
+            return table_in_file(Path(table).expanduser(), encoding, header_line)
+        return given_table(table)
+
+    pairs = zip(texts, itertools.cycle(map(read, given)))
+    return encode_tables(task, (table.about(text) for text, table in pairs), options)

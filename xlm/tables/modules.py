@@ -1,0 +1,122 @@
+"""What the table task adds to the transformer: attention across rows, pooling and a cell head."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from xlm.nn.attention import attention_mask
+from xlm.nn.ops import mean_where, send
+from xlm.nn.transformer import Block, Context, TransformerConfig, make_norm
+from xlm.tables.batches import TableBatch
+from xlm.tasks.base import Task
+from xlm.tasks.batch import Batch
+
+
+class AcrossRows(nn.Module):
+    """Ordinary blocks without positions, to which a column's rows are a sequence."""
+
+    def __init__(self, config: TransformerConfig, layers: int) -> None:
+        super().__init__()
+        # Only a pre-norm block can start as the identity, and leave trained states as they are.
+        if config.switches.post_norm:
+            config = dataclasses.replace(config, architecture="gpt2")
+        blocks = [Block(config, layer) for layer in range(layers)]
+        self.blocks = nn.ModuleList(blocks)
+        for linear in (module for module in self.modules() if isinstance(module, nn.Linear)):
+            nn.Linear.reset_parameters(linear)
+        for block in blocks:
+            for weight in (
+                *block.attention.output.parameters(),
+                *block.feed_forward.down.parameters(),
+            ):
+                nn.init.zeros_(weight)
+
+    def forward(self, x: Tensor, heights: Tensor) -> Tensor:
+        """`x` is [vectors, rows, dim]; the rows past `heights` [vectors] are padding."""
+        context = Context(
+            None, attention_mask(heights, None, None, x.size(1), x, by_spans=False), None
+        )
+        for block in self.blocks:
+            x = block(x, context)
+        return x
+
+
+class CellHead(nn.Module):
+    """From a cell's vector [n, dim] and a position [n], the state of the value's token there."""
+
+    def __init__(self, config: TransformerConfig, longest: int) -> None:
+        super().__init__()
+        width = config.embed_dim
+        self.positions = nn.Embedding(longest, width)
+        self.up, self.down = nn.Linear(2 * width, width), nn.Linear(width, width)
+        self.norm = make_norm(config)
+
+    def forward(self, cells: Tensor, positions: Tensor) -> Tensor:
+        joined = torch.cat([cells, self.positions(positions)], 1)
+        states: Tensor = self.norm(self.down(F.gelu(self.up(joined))).to(cells.dtype))
+        return states
+
+
+def _take(vectors: Tensor, indices: Tensor) -> Tensor:
+    """Of `vectors` [n, dim]. Indices are worked out on the CPU, so that a GPU need not wait."""
+    taken = vectors.index_select(0, send(indices.flatten(), vectors.device))
+    return taken.view(*indices.shape, vectors.size(1))
+
+
+class Pooled:
+    """A batch as the model has read it. Its methods take masks over the batch's own tensors."""
+
+    def __init__(self, task: Task, across_rows: AcrossRows | None, batch: TableBatch) -> None:
+        assert batch.prefix is not None
+        self._has_row = has_row = batch.prefix > 0
+        self._spans, self._context = batch.spans, batch.targets.size(1)
+        segments, added = (x if x is None else x[has_row] for x in (batch.segments, batch.added))
+        tokens, lengths = batch.tokens[has_row], batch.prefix[has_row]
+        rows = Batch(batch.name, tokens, tokens, lengths, segments=segments, added=added)
+        self._states = states = task.hidden(rows)
+
+        starts, ends = send(batch.spans[has_row], states.device)[..., None].unbind(2)
+        steps = torch.arange(states.size(1), device=states.device)
+        inside = ((steps >= starts) & (steps < ends)).to(states.dtype)
+        means = inside @ states / (ends - starts).clamp(min=1)  # [rows, context + columns, dim]
+
+        # A row of padding stands for its table's last one, and nothing sees or counts it.
+        self._rows = has_row.flatten().cumsum(0).view_as(has_row) - 1
+        is_vector = batch.spans[:, 0, :, 1] > batch.spans[:, 0, :, 0]
+        self._numbers = is_vector.flatten().cumsum(0).view_as(is_vector) - 1
+        tables, places = is_vector.nonzero(as_tuple=True)
+        apart = _take(means.flatten(0, 1), self._rows[tables] * means.size(1) + places[:, None])
+        apart = apart.to(states.dtype)
+        self._cells = across_rows(apart, has_row.sum(1)[tables]) if across_rows else apart
+        self._vectors = self._over_rows(self._cells, tables)
+        self._gains = self._vectors - self._over_rows(apart, tables)
+
+    def _over_rows(self, states: Tensor, tables: Tensor) -> Tensor:
+        return mean_where(states, send(self._has_row[tables], states.device))
+
+    def tokens(self, chosen: Tensor) -> Tensor:
+        """`chosen` is [tables, context]."""
+        return _take(self._vectors, self._numbers[:, : self._context][chosen])
+
+    def columns(self, chosen: Tensor) -> Tensor:
+        """`chosen` is [tables, columns]."""
+        return _take(self._vectors, self._numbers[:, self._context :][chosen])
+
+    def headers(self, chosen: Tensor) -> Tensor:
+        """The states of hidden names' and types' masks, with what their columns gained across rows.
+
+        So a pretrained model's head has, from the first update, the states that it knows.
+        """
+        tables, columns, slots = chosen.nonzero(as_tuple=True)
+        places, is_type = self._context + columns, slots == chosen.size(2) - 1
+        steps = self._spans[tables, :, places, 0] + (slots + is_type)[:, None]  # past a bar
+        own = _take(self._states.flatten(0, 1), self._rows[tables] * self._states.size(1) + steps)
+        return self._over_rows(own, tables) + _take(self._gains, self._numbers[tables, places])
+
+    def cells(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """For `chosen` tokens of values, their cells' vectors and their positions."""
+        tables, rows, columns, positions = chosen.nonzero(as_tuple=True)
+        numbers = self._numbers[tables, self._context + columns] * self._cells.size(1) + rows
+        return _take(self._cells.flatten(0, 1), numbers), send(positions, self._cells.device)

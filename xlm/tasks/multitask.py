@@ -1,0 +1,85 @@
+"""One transformer with the tasks that share it: all that a checkpoint's weights describe."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xlm.config import TrainOptions
+from xlm.data.formats import DataFormat
+from xlm.data.languages import Languages
+from xlm.evaluation.metrics import Metrics
+from xlm.nn.transformer import Transformer, TransformerConfig
+from xlm.registry import task_classes
+from xlm.tasks.base import transformer_config
+from xlm.text.tokenizer import Tokenizer
+
+
+def data_formats(options: TrainOptions) -> list[DataFormat]:
+    """Those of the tasks that the options name."""
+    kinds = dict.fromkeys(task.data_format() for task in task_classes(options.task).values())
+    return [kind(options) for kind in kinds]
+
+
+def network_config(
+    options: TrainOptions, vocab_size: int, languages: int, trained: TransformerConfig | None = None
+) -> TransformerConfig:
+    """The transformer's, for all the tasks that the options name."""
+    writes = any(task.writes_controls(options) for task in task_classes(options.task).values())
+    config = transformer_config(options, vocab_size, languages, trained)
+    return dataclasses.replace(config, adapter_writes=writes)
+
+
+class MultiTaskModel(nn.Module):
+    def __init__(
+        self,
+        options: TrainOptions,
+        config: TransformerConfig,
+        tokenizer: Tokenizer,
+        languages: Languages,
+        *,
+        skip_init: bool = False,
+        imported: dict[str, Any] | None = None,
+    ) -> None:
+        """`skip_init` is for loading. `imported` describes its Hugging Face origin, if any."""
+        super().__init__()
+        self.options, self.tokenizer, self.languages = options, tokenizer, languages
+        self.imported = imported
+        self.earlier_adapters: dict[str, dict[str, Any]] = {}  # the adapters of earlier runs
+        classes = task_classes(options.task)
+        far_heads = any(task.needs_far_heads(options) for task in classes.values())
+        self.transformer = Transformer(config, skip_init=skip_init, far_heads=far_heads)
+        self.transformer.checkpoint_activations = options.checkpoint_activations
+        self.by_name = {
+            name: task(
+                tokenizer, options, languages=languages, transformer=self.transformer.through(name)
+            )
+            for name, task in classes.items()
+        }
+        self.tasks = nn.ModuleDict({n.replace(".", "_"): task for n, task in self.by_name.items()})
+
+    @property
+    def metrics(self) -> Metrics:
+        return Metrics(map(type, self.by_name.values()))
+
+    def empty_copy(self) -> "MultiTaskModel":
+        parts = self.options, self.transformer.config, self.tokenizer, self.languages
+        with torch.random.fork_rng(devices=[]):
+            return MultiTaskModel(*parts, skip_init=True, imported=self.imported)
+
+    def weights(self) -> dict[str, Tensor]:
+        """`transformer.*` once, then each task's own `tasks.NAME.*`. They share our storage."""
+        named = self.state_dict().items()
+        return {n: w for n, w in named if n.split(".")[0:3:2] != ["tasks", "transformer"]}
+
+    def load_weights(self, weights: dict[str, Tensor], shared: Mapping[str, Tensor] = {}) -> None:
+        """`weights` are copied, while the `shared` ones become ours too."""
+        ours, given = self.weights(), {**weights, **shared}
+        if {n: t.shape for n, t in ours.items()} != {n: t.shape for n, t in given.items()}:
+            raise ValueError("its weights do not fit the model that it describes")
+        for name, tensor in weights.items():
+            ours[name].copy_(tensor)
+        for name, tensor in shared.items():
+            self.get_parameter(name).data = tensor.data

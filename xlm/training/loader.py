@@ -1,0 +1,234 @@
+"""A run's data: from the files that the user named to each update's batches."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from xlm import registry
+from xlm.checkpoint import Checkpoint
+from xlm.config import TrainOptions
+from xlm.data.cache import Cache
+from xlm.data.dataset import Corpus, encode_source, pairs_of
+from xlm.data.formats import DataFormat, ReadOptions
+from xlm.data.holdout import choose_held_out
+from xlm.data.iterators import Mixture
+from xlm.data.languages import Languages
+from xlm.data.sources import Source, absolute, find_sources, map_paths, named_alike
+from xlm.data.vocabulary import VocabularyOptions, learn_vocabulary
+from xlm.errors import DataError, OptionError
+from xlm.evaluation.losses import TaskFeed
+from xlm.registry import task_classes
+from xlm.tasks.base import Task
+from xlm.tasks.batch import Batch
+from xlm.tasks.multitask import MultiTaskModel, data_formats
+from xlm.text.tokenizer import Tokenizer
+from xlm.training.run_dir import OUTPUTS
+from xlm.training.state import Progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Data:
+    options: TrainOptions  # with those that the data decides
+    tokenizer: Tokenizer
+    languages: Languages
+    train: Corpus
+    valid: Corpus
+    digests: dict[str, list[str]]  # of what "train" and "valid" are made from
+    notes: list[str]  # what the reader dropped or assumed
+    warnings: list[str]  # what looks wrong with the text
+
+
+def pin_paths(options: TrainOptions) -> TrainOptions:
+    """Name the data so that it can be found again: from any folder, and after a pipe has ended."""
+    cache = Cache(options.cache_dir)
+
+    def pinned(specs: Sequence[str]) -> tuple[str, ...]:
+        return tuple(map_paths(spec, lambda p: absolute(cache.keep_pipe(p))) for spec in specs)
+
+    teacher = Checkpoint.find(options.teacher).path.absolute() if options.teacher else None
+    if teacher and teacher.resolve().parent == Path(options.savedir).expanduser().resolve():
+        raise OptionError("the run would replace its --teacher. Choose another --savedir.")
+    return dataclasses.replace(
+        options,
+        train=pinned(options.train),
+        valid=pinned(options.valid),
+        teacher=str(teacher) if teacher else None,
+        cache_dir=options.cache_dir and str(cache.folder),
+    )
+
+
+def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
+    """The training and the validation sources."""
+    reading = ReadOptions(options.lines, options.columns, options.encoding)
+    formats = data_formats(options)
+    specs = options.train or _sample(formats, Cache(options.cache_dir))
+    train = find_sources(specs, reading, formats)
+    valid = find_sources(options.valid, reading, formats, scoring=True)
+    valid = [named_alike(source, [each.languages for each in train]) for source in valid]
+    outputs = {(Path(options.savedir) / name).resolve() for name in OUTPUTS}
+    for path in (path for source in train + valid for path in source.paths):
+        if path.resolve() in outputs:
+            raise DataError(
+                f"{path} is data, but the run would write it. Choose another --savedir."
+            )
+    if any(each.parallel for each in formats) and not pairs_of(train):
+        raise DataError(
+            f"--task {options.task} needs sentence pairs, but --train names only plain text. "
+            "Give a table (en,de=pairs.tsv) or two aligned files (en,de=train.en,train.de); "
+            "unnamed files pair up only if they share a stem."
+        )
+    return train, valid
+
+
+def with_options_from_files(options: TrainOptions) -> TrainOptions:
+    """For a new run."""
+    decided = (f.options_from_files(lambda: find_data(options)[0]) for f in data_formats(options))
+    return dataclasses.replace(options, **{k: v for each in decided for k, v in each.items()})
+
+
+def _sample(formats: Sequence[DataFormat], cache: Cache) -> list[str]:
+    """Write the built-in sample, and name it as --train would."""
+    files = {spec: text for each in formats for spec, text in each.sample().items()}
+
+    def build(folder: Path) -> None:
+        for spec, text in files.items():
+            (folder / spec.partition("=")[2]).write_bytes(text.encode())
+
+    folder = cache.entry("sample", files, build)
+    return [map_paths(spec, lambda name: str(folder / name)) for spec in files]
+
+
+def check_data(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> list[str]:
+    """Warnings about the text. It is all read once, so a bad file fails before any slow work."""
+    is_there = "quick_check" in registry.HOOKS
+    return registry.hook("quick_check")(train, valid, cache) if is_there else []
+
+
+def held_out(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> frozenset[str]:
+    digests = [source.digest for source in train]
+    return frozenset(() if valid else cache.json("held", digests, lambda: choose_held_out(train)))
+
+
+def prepare_data(
+    options: TrainOptions,
+    train: Sequence[Source],
+    valid: Sequence[Source],
+    tokenizer: Tokenizer | None = None,
+    known_languages: Iterable[str] = (),
+    init: TrainOptions | None = None,
+) -> Data:
+    """Without a `tokenizer`, one is learnt. `known_languages` keep their places.
+
+    `init` are the options of the model that the run starts from.
+    """
+    cache = Cache(options.cache_dir)
+    digests = [source.digest for source in train]
+    warnings = check_data(train, valid, cache)
+    held = held_out(train, valid, cache)
+    pairs = pairs_of(train)
+    tasks = task_classes(options.task).values()
+    controls = [token for task in tasks for token in task.control_tokens(options, pairs)]
+    if tokenizer is None:
+        kind, size, min_freq = options.tokenizer_name, options.vocab_size, options.min_freq or 1
+        wanted = VocabularyOptions(kind, size, len(controls), min_freq, options.lang_alpha)
+
+        def learn() -> object:
+            log.info("Learning a %s vocabulary", kind)
+            return learn_vocabulary(train, held, wanted).to_state()
+
+        inputs = [digests, bool(valid), dataclasses.astuple(wanted)]
+        tokenizer = Tokenizer.from_state(cache.json("vocabulary", inputs, learn))
+    tokenizer = tokenizer.with_controls(controls)
+
+    teacher = registry.hook("teacher")(options, pairs) if options.teacher else None
+    encoded = [encode_source(source, tokenizer, held, cache, teacher) for source in train]
+    given = [encode_source(source, tokenizer, frozenset(), cache) for source in valid]
+    corpus = Corpus([each.train for each in encoded])
+    splits = [each.train for each in given] or [each.held_out for each in encoded]
+    validation = Corpus(splits, None if given else held)
+    if not corpus.languages:
+        raise DataError("no text is left to train on beside the held-out slice. Give --valid.")
+
+    names = tuple(dict.fromkeys([*known_languages, *(n for each in train for n in each.languages)]))
+    if options.lang_embed and (new := [n for n in validation.languages if n not in names]):
+        raise DataError(
+            f"--valid has text in {', '.join(new)}, which --train lacks, so --lang-embed has no "
+            f"embedding for it. Name it as one of {', '.join(names)}, or leave it out."
+        )
+    counts = np.zeros((len(names), len(tokenizer)), np.int64)
+    for language in corpus.languages:
+        counts[names.index(language)] = corpus.counts(language)
+    for task in tasks:
+        options = dataclasses.replace(options, **task.options_from_data(options, corpus, init))
+    languages = Languages(names, tuple(pairs), torch.from_numpy(counts))
+    made_from = {
+        "train": digests + ([teacher.digest] if teacher else []),
+        "valid": [source.digest for source in valid] or digests,
+    }
+    notes = [note for each in encoded + given for note in each.notes]
+    return Data(options, tokenizer, languages, corpus, validation, made_from, notes, warnings)
+
+
+def update_seeds(seed: int, update: int) -> tuple[int, int]:
+    """One for an update's masks and one for its dropout."""
+    masks, dropout = np.random.SeedSequence([seed, update, 2]).generate_state(2)
+    return int(masks), int(dropout)
+
+
+class Loader:
+    def __init__(self, network: MultiTaskModel, data: Data) -> None:
+        self._seed = network.options.seed
+        self._names: list[str] = []
+        self.train: list[TaskFeed] = []
+        self.valid: list[TaskFeed] = []
+        sizes = []
+        for name, task in network.by_name.items():
+            feeds = task.train().feeds(data.train)
+            if not feeds:
+                raise DataError(f"--train has nothing that the task {name} can read.")
+            sizes.append([len(feed.batches) for feed in feeds])
+            self.train += [(task, feed) for feed in feeds]
+            self._names += [f"{name}/{feed.name}" for feed in feeds]
+            checking = task.eval().feeds(data.valid)
+            if not checking and not network.options.valid:
+                message = "Too little text to hold any out: %s validates on what it trains on."
+                log.warning(message, name)
+                checking = task.feeds(data.train)
+            elif not checking:
+                log.warning("--valid has nothing for the task %s, so it is not validated.", name)
+            self.valid += [(task, feed) for feed in checking]
+        self._mixture = Mixture(sizes, network.options.lang_alpha, self._seed)
+        self._ready: dict[int, tuple[Task, list[Batch]]] = {}  # by update
+
+    @property
+    def epoch_length(self) -> int:
+        return len(self._mixture)
+
+    def next_batches(self, progress: Progress) -> tuple[Task, list[Batch]]:
+        return self._ready.pop(progress.update, None) or self._build(progress, 0)
+
+    def prefetch(self, progress: Progress, ahead: int) -> None:
+        """Build a coming update's batches now, while the device is busy."""
+        if progress.step + ahead < self.epoch_length:
+            self._ready[progress.update + ahead] = self._build(progress, ahead)
+
+    def _build(self, progress: Progress, ahead: int) -> tuple[Task, list[Batch]]:
+        source, index = self._mixture.pick(progress.epoch, progress.step + ahead)
+        task, feed = self.train[source]
+        rng = torch.Generator().manual_seed(update_seeds(self._seed, progress.update + ahead)[0])
+        return task, task.batches(feed.sides(index), feed.languages, rng)
+
+    def passes(self, progress: Progress) -> dict[str, float]:
+        """How often each feed has been read through."""
+        served = self._mixture.served(progress.epoch, progress.step)
+        return {
+            name: count / len(feed.batches)
+            for name, count, (_, feed) in zip(self._names, served, self.train, strict=True)
+        }

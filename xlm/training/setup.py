@@ -1,0 +1,200 @@
+"""From the user's flags to a run that is ready for its next update. Nothing is written yet."""
+
+import dataclasses
+import logging
+import math
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from xlm import registry
+from xlm.checkpoint import Checkpoint, checkpoints_in, load_checkpoint, load_vocabulary
+from xlm.config import TrainOptions, flag
+from xlm.config.resolve import UserOptions, for_new_run, for_resume, refuse_unnamed_code
+from xlm.config.train import ADAPTER_RATES, FINE_TUNING_RATES, TOKENIZER_KINDS
+from xlm.errors import CheckpointError, DataError, OptionError
+from xlm.registry import task_classes
+from xlm.tasks.multitask import MultiTaskModel, network_config
+from xlm.text.tokenizer import Tokenizer
+from xlm.training.loader import Data, find_data, pin_paths, prepare_data, with_options_from_files
+from xlm.training.run_dir import RunDirectory
+from xlm.training.state import Progress
+
+log = logging.getLogger(__name__)
+
+_OF_A_MACHINE = {"device", "gpu", "threads", "verbose", "savedir", "cache_dir", "re_training"}
+_OF_A_MACHINE |= {"train", "valid", "preset", "init", "tokenizer", "embed_path", "teacher"}  # paths
+
+
+@dataclass
+class RunSetup:
+    options: TrainOptions
+    data: Data
+    network: MultiTaskModel
+    progress: Progress
+    run_id: str
+    resumed: Checkpoint | None
+    origins: list[Path]  # files that the run starts from, which must never be dropped
+    notes: list[str]
+    inherited_rows: int  # how many of the first tokens had embeddings before this run
+    partly_frozen: list[str] = dataclasses.field(default_factory=list)  # weights: those rows stay
+
+    def essentials(self) -> dict[str, object]:
+        """What all processes of a run must have alike, by its name in a message."""
+        settings = self.options.to_dict().items()
+        return {
+            "their data": self.data.digests,
+            "their vocabulary": self.data.tokenizer.fingerprint,
+            "the checkpoint that they resume": self.resumed and (self.run_id, self.progress.update),
+            **{flag(name): value for name, value in settings if name not in _OF_A_MACHINE},
+        }
+
+
+def run_directory(user: UserOptions) -> RunDirectory:
+    values = user.values
+    resume = values.get("re_training", "auto")
+    if "savedir" in values or resume == "auto":
+        return RunDirectory(Path(values.get("savedir", TrainOptions.savedir)).expanduser())
+    path = Path(resume).expanduser()
+    return RunDirectory(path if path.is_dir() else path.parent)
+
+
+def set_up_run(user: UserOptions, folder: Path) -> RunSetup:
+    """Resolve the options, prepare the data and build the model, anew or from a checkpoint."""
+    user = dataclasses.replace(user, flags=user.flags | {"savedir": str(folder)})
+    resume = user.values.get("re_training")
+    if resume == "auto":
+        resume = folder if checkpoints_in(folder) else None
+    setup = _resume(user, Checkpoint.find(resume, latest=True)) if resume else _begin(user)
+    if setup.options.freeze or setup.options.freezes_base:
+        note, setup.partly_frozen = registry.hook("freeze")(setup.network, setup.inherited_rows)
+        setup.notes.append(note)
+    return setup
+
+
+def _begin(user: UserOptions) -> RunSetup:
+    init = load_checkpoint(user.values["init"]) if "init" in user.values else None
+    imported = bool(init and init.imported)
+    options = for_new_run(user, init.options_as(user.kind) if init else None, imported)
+    options = with_options_from_files(_checked(options, imported))
+    vectors = options.embed_path and registry.hook("word_vectors")(
+        options.embed_path, options.encoding
+    )
+    tokenizer = _named_tokenizer(options.tokenizer)
+    origins = [Path(name).expanduser() for name in (options.tokenizer, options.preset) if name]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(options.seed % 2**63)
+        if init:
+            _check_vocabulary(tokenizer, init)
+            origins.append(init.path)
+            data, network, inherited_rows, notes = registry.hook("init")(init, options, user.flags)
+        else:
+            inherited_rows, notes = 0, []
+            data = prepare_data(options, *find_data(options), tokenizer)
+            config = network_config(options, len(data.tokenizer), len(data.languages.names))
+            network = MultiTaskModel(data.options, config, data.tokenizer, data.languages)
+    if vectors:
+        notes.append(vectors.initialize(network))
+        inherited_rows = len(data.tokenizer)
+    run_id, options = uuid.uuid4().hex, data.options
+    return RunSetup(
+        options, data, network, Progress(), run_id, None, origins, notes, inherited_rows
+    )
+
+
+def _checked(options: TrainOptions, imported: bool) -> TrainOptions:
+    """Make the checks that need no data, so that they fail at once."""
+    check_tasks(options)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    usual = FINE_TUNING_RATES[options.optimizer] if imported else options.usual_lr
+    usual = ADAPTER_RATES[options.optimizer] if options.freezes_base else usual
+    if not 1 / 30 <= options.peak_lr / usual <= 10:
+        log.warning("--lr %g is far from %s's usual %g.", options.lr, options.optimizer, usual)
+    return pin_paths(options)
+
+
+def check_tasks(options: TrainOptions) -> None:
+    tasks = task_classes(options.task)
+    for task in tasks.values():
+        task.check(options)
+    if options.teacher and not any(task.data_format().aligned for task in tasks.values()):
+        raise OptionError(f"--teacher is for --task prompted or translation, not {options.task}.")
+    slots = [slot for name, task in tasks.items() for slot in task.adapter_slots(name, options)]
+    if len(options.adapters) > 1 and sorted(slots) != sorted(options.adapters):
+        raise OptionError(
+            "give one --adapter for the whole run, or one for each of its templates and other "
+            f"tasks, by name: --adapter {' '.join(slots)}"
+        )
+
+
+def _named_tokenizer(name: str | None) -> Tokenizer | None:
+    return load_vocabulary(name)[0] if name and name not in TOKENIZER_KINDS else None
+
+
+def _check_vocabulary(tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> None:
+    if tokenizer and tokenizer.fingerprint != checkpoint.tokenizer.fingerprint:
+        raise CheckpointError(
+            f"--tokenizer names another vocabulary than the one that {checkpoint.path} was "
+            "trained with, so ids and weights would disagree. Leave --tokenizer out."
+        )
+
+
+def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
+    flags, saved = user.flags, checkpoint.options_as(user.kind)
+    if "task" not in flags:
+        refuse_unnamed_code(saved.task, str(checkpoint.path))
+    with checkpoint.unpacking():
+        progress = Progress(**checkpoint.state["progress"])
+        run_id, digests = checkpoint.state["run"], checkpoint.state["data"]
+    spent = progress.spent_budgets(saved)
+    options = _checked(for_resume(user, saved, spent), bool(checkpoint.imported))
+    repeated = "tokenizer" in flags and Path(flags["tokenizer"]).is_file()
+    if options.tokenizer != saved.tokenizer or repeated:
+        _check_vocabulary(_named_tokenizer(options.tokenizer), checkpoint)
+    try:
+        sources = find_data(options)
+    except DataError as error:
+        raise DataError(
+            f"resuming the {saved.task} run of {checkpoint.path}: {error} If its data has moved, "
+            "name it again with --train and --valid. For a new run, choose another --savedir."
+        ) from None
+    languages = checkpoint.languages
+    data = prepare_data(options, *sources, checkpoint.tokenizer, languages.names)
+    if (data.languages.names, {*data.languages.pairs}) != (languages.names, {*languages.pairs}):
+        raise DataError(
+            f"the data's languages differ from those of {checkpoint.path} "
+            f"({', '.join(languages.names)}). Name them as before, or start a new run with --init."
+        )
+
+    notes = [
+        f"resuming {checkpoint.path} at update {progress.update}, in epoch {progress.epoch + 1}"
+    ]
+    if progress.spent_budgets(options) and data.digests != digests:
+        log.warning("The data has changed since the checkpoint.")
+        data = dataclasses.replace(data, digests=digests)  # nothing will be trained on it yet
+    if data.digests["train"] != digests["train"]:
+        log.warning("The training data has changed since the checkpoint; its epoch starts again.")
+        progress.epoch_start = progress.update
+    if data.digests["valid"] != digests["valid"]:
+        log.warning("The validation data has changed, so the best score starts afresh.")
+        progress = dataclasses.replace(
+            progress, best_loss=math.inf, best_score=math.inf, score=None, scores={}, stalled=0
+        )
+        run_id = uuid.uuid4().hex  # so that the earlier checkpoints are kept, in a subfolder
+    if spent and not progress.spent_budgets(options):
+        notes.append("the run had finished: the rate warms up again and decays over the rest")
+        progress.leg_update, progress.leg_seconds = progress.update, progress.seconds
+        progress.stalled = progress.halvings = 0
+
+    with checkpoint.unpacking(), torch.random.fork_rng(devices=[]):
+        sizes = len(data.tokenizer), len(languages.names)
+        config = network_config(options, *sizes, checkpoint.config)
+        parts = config, data.tokenizer, data.languages
+        network = MultiTaskModel(options, *parts, skip_init=True, imported=checkpoint.imported)
+        network.load_weights(checkpoint.state["weights"])
+    network.earlier_adapters = checkpoint.earlier_adapters
+    rows, origins = checkpoint.state.get("inherited_rows", 0), [checkpoint.path]
+    return RunSetup(options, data, network, progress, run_id, checkpoint, origins, notes, rows)
