@@ -35,7 +35,7 @@ def run(flags: dict[str, Any]) -> int:
         try:
             inspection.read(train, valid)
         except DataError as error:
-            failure = error  # what was read until then may show where the fault lies
+            failure = error  # the data read so far may show where the fault lies
     if not failure or any(figures.get("lines") for figures in inspection.figures().values()):
         as_json = flags["json"] and json.dumps(_flat(inspection), ensure_ascii=False)
         print(as_json or _readable(inspection, is_whole=not failure))

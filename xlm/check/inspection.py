@@ -14,21 +14,21 @@ from xlm.data.reader import Block, Findings, read_source
 from xlm.data.sources import Source
 
 Place = tuple[int, int]  # a file's index and a line number
-Rows = Block  # of one language or of two, whose `file` counts over all sources
+Rows = Block  # has one side or two, and its `file` is an index over all sources' files
 
 _PLACES = 5
 _PADDING = 10  # characters added to each length, so that short lines may differ more
-_UNEQUAL = np.log(2)  # beyond the corpus's usual ratio
-_FARTHEST = 5
-_SHIFTS = [shift for shift in range(-_FARTHEST, _FARTHEST + 1) if shift]
-# What each row takes from the evidence, and how much evidence is enough.
-_SHIFT_DRIFT, _UNEQUAL_DRIFT, _ENOUGH = 0.06, 0.03, 10
+_UNEQUAL = np.log(2)  # a length ratio this far from the corpus's median is reported
+_MAX_SHIFT = 5
+_SHIFTS = [shift for shift in range(-_MAX_SHIFT, _MAX_SHIFT + 1) if shift]
+# The CUSUM drift that each row subtracts, and the detection threshold.
+_SHIFT_DRIFT, _UNEQUAL_DRIFT, _THRESHOLD = 0.06, 0.03, 10
 # UTF-8's trailing bytes, as Windows-1252 or Latin-1 shows them.
 _TRAIL = "[\x80-\xbf" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore") + "]"
 _DAMAGE = {
     "misdecoded": (
         "line(s) of UTF-8 that was once read in another encoding, as in Ã© for é",
-        # Capitals also stand before closing quotes and no-break spaces in sound text.
+        # These capitals also precede closing quotes and no-break spaces in correct text.
         rf"[ÃÂ](?![”“’»…\xa0](?:\W|$)){_TRAIL}|â€|ï»¿|[a-z][ÄÅ]{_TRAIL}"
         rf"|(?:[Î-ÑØÙ×]{_TRAIL}){{2}}|(?:[à-é]{_TRAIL}{{2}}){{2}}|ðŸ",
     ),
@@ -38,7 +38,7 @@ _DAMAGE = {
         "[\0-\x08\x0e-\x1f\x7f-\x84\x86-\x9f]",
     ),
 }
-# A character that each kind has. Looking codes up in a table is far quicker than searching lines.
+# Each kind of damage has one of these characters. A lookup table is far faster than a regex.
 _IS_SUSPECT = np.zeros(sys.maxunicode + 1, bool)
 _IS_SUSPECT[[*range(0x09), *range(0x0E, 0x20), *range(0x7F, 0xC0)]] = True
 _IS_SUSPECT[list(map(ord, "\ufffd€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ"))] = True
@@ -82,21 +82,21 @@ class Check:
 
 
 class Alignment(Check):
-    """Signs that the sides of pairs do not belong together, from their lengths alone.
+    """Detects misaligned parallel text from sentence lengths alone.
 
     A translation's length follows its source's. Where a line has gone missing on one side, lengths
     fit a neighbouring row better than their own from there on. A running sum of that evidence
-    (Page's CUSUM) tells a slip from chance, and its last zero is where the slip begins.
+    (Page's CUSUM) tells a shift from noise, and its last zero is where the shift begins.
     """
 
     def __init__(self) -> None:
         self._pairs = 0
-        self._usual: float | None = None  # log of the ratio of lengths
+        self._median_log_ratio: float | None = None  # the median log ratio of lengths
         self._blank = Problem("blank_sides", "pair(s) with a blank side")
         self._identical = Problem("identical_sides", "pair(s) with identical sides")
         self._unequal = Problem("unequal_sides", "pair(s) with wildly unequal sides")
         self._slip = Problem("slipped_alignment", "place from which the sides seem out of step")
-        # One sum for each shift, and one for a run of unequal pairs, which a long slip leaves.
+        # One sum for each shift, and one for a run of unequal pairs, the sign of a larger shift.
         self._evidence = np.zeros(len(_SHIFTS) + 1)
         self._since: list[Place | None] = [None] * len(self._evidence)
 
@@ -110,22 +110,22 @@ class Alignment(Check):
         if not whole.any():
             return
         sizes, other_sizes = np.log(first + _PADDING), np.log(second + _PADDING)
-        if self._usual is None:
-            self._usual = float(np.median((sizes - other_sizes)[whole]))
-        sizes -= self._usual
+        if self._median_log_ratio is None:
+            self._median_log_ratio = float(np.median((sizes - other_sizes)[whole]))
+        sizes -= self._median_log_ratio
         misfit = np.abs(sizes - other_sizes)
         unequal = whole & (misfit > _UNEQUAL)
         self._unequal.add(rows, np.flatnonzero(unequal))
         if not self._slip.count:
             shifted = np.abs(sizes - np.stack([np.roll(other_sizes, -shift) for shift in _SHIFTS]))
             gains = np.minimum(misfit, 1) - np.minimum(shifted, 1) - _SHIFT_DRIFT
-            self._weigh(rows, np.vstack([gains, unequal - _UNEQUAL_DRIFT]) * whole)
+            self._update_cusum(rows, np.vstack([gains, unequal - _UNEQUAL_DRIFT]) * whole)
 
-    def _weigh(self, rows: Rows, gains: np.ndarray) -> None:
-        """`gains` is [kinds of evidence, rows]."""
+    def _update_cusum(self, rows: Rows, gains: np.ndarray) -> None:
+        """Update the CUSUM with `gains` [kinds of evidence, rows], and record a detection."""
         sums = np.cumsum(np.hstack([self._evidence[:, None], gains]), axis=1)
         evidence = sums - np.minimum.accumulate(np.minimum(sums, 0), axis=1)  # never below zero
-        enough = np.flatnonzero(evidence.max(0) > _ENOUGH)
+        enough = np.flatnonzero(evidence.max(0) > _THRESHOLD)
         end = enough[0] if len(enough) else len(rows)
         for kind, history in enumerate(evidence[:, : end + 1]):
             if len(zeros := np.flatnonzero(history == 0)):
@@ -165,7 +165,7 @@ class Damage(Check):
 
 
 class Overlap(Check):
-    """Takes the validation text through `add`, then the training text through `add_training`."""
+    """Finds validation lines in the training data. Call `add` first, then `add_training`."""
 
     def __init__(self) -> None:
         self._unmatched: dict[str, Place] = {}
@@ -185,7 +185,7 @@ class Overlap(Check):
 
 
 class Inspection:
-    """`slow` gives further checks, for a language (1 side) or a pair (2)."""
+    """Runs the checks on a corpus. `slow` returns more checks for 1 side or for 2 (a pair)."""
 
     def __init__(self, slow: Callable[[int], list[Check]] = lambda sides: []) -> None:
         self._slow = slow
@@ -240,7 +240,7 @@ class Inspection:
         }
 
     def problems(self) -> dict[str, list[Problem]]:
-        """Every kind that was looked for, also where its count is 0."""
+        """Return the problems by check name, including those with a count of 0."""
         return {
             name: [problem for check in self._checks[name] for problem in check.problems()]
             for name in self.figures()
@@ -254,7 +254,7 @@ def _rows(block: Block, group: tuple[int, ...], first_file: int, aligned: bool) 
 
 
 def quick_check(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> list[str]:
-    """The quick checks, as warnings before a run."""
+    """Run the quick checks, cached, and return the warnings to show before training."""
 
     def inspect() -> list[Any]:
         inspection = Inspection()
@@ -263,7 +263,7 @@ def quick_check(train: Sequence[Source], valid: Sequence[Source], cache: Cache) 
             [name.rpartition("/")[2], dataclasses.asdict(problem)]
             for name, problems in inspection.problems().items()
             for problem in problems
-            if problem.count and problem.key != "blank_sides"  # the header counts those
+            if problem.count and problem.key != "blank_sides"  # the run's data summary has those
         ]
 
     digests = [[source.digest for source in sources] for sources in (train, valid)]

@@ -56,7 +56,7 @@ def _digest(text: str) -> int:
 
 
 class Duplicates(Check):
-    """Exact for a small corpus. In a large one, only lines with low hashes are followed."""
+    """Counts duplicate lines: exactly in a small corpus, from a hash sample in a large one."""
 
     def __init__(self) -> None:
         self._counts: dict[int, int] = {}
@@ -64,15 +64,15 @@ class Duplicates(Check):
         self._problem = Problem("duplicates", "line(s) that repeat an earlier one")
 
     def add(self, rows: Rows) -> None:
-        bar, counts = 1 << (64 - self._halvings), self._counts
+        threshold, counts = 1 << (64 - self._halvings), self._counts
         for index, sides in enumerate(zip(*rows.sides, strict=True)):
-            if all(sides) and (digest := _digest("\t".join(sides))) < bar:
+            if all(sides) and (digest := _digest("\t".join(sides))) < threshold:
                 counts[digest] = counts.get(digest, 0) + 1
                 if counts[digest] > 1:
                     self._problem.add(rows, [index])
         while len(self._counts) > MOST_REMEMBERED:
-            self._halvings, bar = self._halvings + 1, bar // 2
-            self._counts = {digest: n for digest, n in self._counts.items() if digest < bar}
+            self._halvings, threshold = self._halvings + 1, threshold // 2
+            self._counts = {digest: n for digest, n in self._counts.items() if digest < threshold}
 
     def problems(self) -> list[Problem]:
         if not self._halvings:
@@ -85,7 +85,7 @@ class Duplicates(Check):
 
 @functools.cache
 def _script(character: str) -> str | None:
-    """Unicode names begin with their script, but for a few that belong to none."""
+    """Return a letter's script, which is the first word of nearly every Unicode name."""
     if unicodedata.category(character) not in ("Lu", "Ll", "Lo"):
         return None
     words = unicodedata.name(unicodedata.normalize("NFKC", character)[0], "UNKNOWN").split()

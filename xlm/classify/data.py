@@ -26,7 +26,7 @@ from xlm.data.tabular import (
 from xlm.errors import DataError
 from xlm.text.tokenizer import Tokenizer
 
-# The likeliest first: a table of pairs may have a topic beside its label.
+# In order of preference: a table of pairs may have a topic column beside its label.
 _LABEL_NAMES = (
     "gold label", "label", "labels", "class", "sentiment", "polarity", "intent", "emotion",
     "category", "topic", "target",
@@ -38,12 +38,12 @@ _TEXT_WORDS = TEXT_WORDS | {"premise", "hypothesis", "question", "answer", "pass
 class Labelled:
     source: Source
     texts: list[Spans]  # one or two, without <eos>
-    names: list[str]  # of a whole source, in the order of their first rows
-    ids: Ids  # each row's place in `names`
+    names: list[str]  # the source's label names, in order of first occurrence
+    ids: Ids  # each row's index into `names`
 
 
 class LabelFormat(DataFormat):
-    """A row's payload is its label."""
+    """Reads labelled examples for classification. A row's payload is its label."""
 
     layout = "labelled"
     has_fields = True
@@ -83,11 +83,11 @@ class LabelFormat(DataFormat):
     def encode(
         self, source: Source, blocks: Iterable[tuple[str, Block]], tokenizer: Tokenizer, to: Path
     ) -> None:
-        places: dict[str, int] = {}
+        id_of: dict[str, int] = {}
         with array_writer(to) as append:
             for split, block in blocks:
-                append(split, [places.setdefault(label, len(places)) for label in block.payload])
-        (to / "labels.json").write_bytes(json.dumps(list(places)).encode())
+                append(split, [id_of.setdefault(label, len(id_of)) for label in block.payload])
+        (to / "labels.json").write_bytes(json.dumps(list(id_of)).encode())
 
     def load(
         self, source: Source, sides: Sequence[Side], folder: Path, split: str
@@ -102,7 +102,7 @@ class _LabelColumns(ColumnChoice):
     takes_numbers = True
 
     def is_header(self, cells: list[str], below: Sequence[list[str]]) -> bool:
-        """Also where a word that is no label stands over labels, beside other names."""
+        """Also accept a row whose cell looks like a column name and stands over labels."""
         below = [row for row in below if row != cells]
         are_names = all(re.fullmatch(r"[\w.-]*( [\w-]+)?", cell) for cell in cells)
         over_labels = any(
@@ -115,15 +115,15 @@ class _LabelColumns(ColumnChoice):
     def choose(
         self, path: Path, header: list[str] | None, rows: Sequence[list[str]], width: int
     ) -> tuple[list[int], bool]:
-        """The texts' columns and then the label's, and whether that is a guess."""
+        """Return the indices of the text columns, then the label's, and whether that is a guess."""
         listing = ", ".join(filter(None, header)) if header else f"1 to {width}"
-        way_out = "Name them, the label last: --columns TEXT LABEL, or FIRST SECOND LABEL."
+        hint = "Name them, the label last: --columns TEXT LABEL, or FIRST SECOND LABEL."
         if self.asked:
             columns = [
                 asked_column(path, name, header or [], width, listing) for name in self.asked
             ]
             if len(columns) not in (2, 3) or len(set(columns)) < len(columns):
-                raise DataError(f"classifying needs one or two texts and a label. {way_out}")
+                raise DataError(f"classifying needs one or two texts and a label. {hint}")
             return columns, False
         names = list(map(_name, header or []))
         repeating = [column for column in range(width) if _repeats(rows, column)]
@@ -134,11 +134,11 @@ class _LabelColumns(ColumnChoice):
         texts = [column for column in range(width) if column != label and holds_text(rows, column)]
         named = [c for c in texts if c < len(names) and _is_text_name(names[c])]
         named.sort(key=lambda column: names[column] == "hypothesis")
-        # Beside the label, a column that repeats is its name, a split or a source.
+        # Any other column with repeated values is metadata: a label name, a split or a source.
         varied = [column for column in texts if column not in repeating] or texts
         chosen = named or varied
         if label is None or len(chosen) not in (1, 2):
-            raise DataError(f"cannot tell the text and the label in {path} ({listing}). {way_out}")
+            raise DataError(f"cannot tell the text and the label in {path} ({listing}). {hint}")
         return [*chosen, label], guessed or len(varied) > max(1, len(named))
 
 
@@ -147,7 +147,7 @@ def _name(cell: str) -> str:
 
 
 def _is_text_name(name: str) -> bool:
-    """As `text`, `sentence1` and `text_b` are, and `sentence1_parse` is not."""
+    """Match names such as `text`, `sentence1` and `text_b`, but not `sentence1_parse`."""
     first, *rest = name.split() or [""]
     return first in _TEXT_WORDS and all(len(word) == 1 for word in rest)
 

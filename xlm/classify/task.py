@@ -1,6 +1,6 @@
-"""A label for a text or for a pair of texts.
+"""Sequence classification of a text or of a pair of texts.
 
-The head is the one that transformers has for the architecture, so that it can be exported.
+The classification head matches that of transformers for the architecture, so it can be exported.
 """
 
 import dataclasses
@@ -32,11 +32,11 @@ from xlm.text.tokenizer import MASK
 
 LABEL = "label text"
 _ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh}  # XLM's head is one layer
-_SHOWN = 12  # labels, in a message
+_MAX_SHOWN = 12  # the most labels that a message lists
 
 
 def _listed(labels: Sequence[str]) -> str:
-    return ", ".join(labels[:_SHOWN]) + (", …" if len(labels) > _SHOWN else "")
+    return ", ".join(labels[:_MAX_SHOWN]) + (", …" if len(labels) > _MAX_SHOWN else "")
 
 
 def _labelled(corpus: Corpus) -> list[Labelled]:
@@ -92,10 +92,8 @@ class Classifier(Task):
         found = {name for records in tables for name in records.names}
         rows = sum(len(records.ids) for records in tables)
         labels = sorted(found, key=lambda name: (len(name) * name.isdecimal(), name))
-        if isinstance(init, ClassifyOptions) and found <= set(
-            init.labels
-        ):  # so that the head goes on from where it was
-            labels = list(init.labels)
+        if isinstance(init, ClassifyOptions) and found <= set(init.labels):
+            labels = list(init.labels)  # so that the trained head can be reused
         if not options.labels and (len(labels) < 2 or len(found) > max(20, rows // 2)):
             raise DataError(
                 f"the {rows:,} rows of --train have {len(found):,} different label(s): "
@@ -106,7 +104,7 @@ class Classifier(Task):
         return {"labels": options.labels or tuple(labels), "paired": paired}
 
     def keeps_weights(self, earlier: Mapping[str, Any]) -> bool:
-        """New labels need a new head."""
+        """Reuse the classification head only if the labels are the same."""
         return tuple(earlier.get("labels", ())) == self.labels
 
     def export_limits(self, kind: str) -> list[str]:
@@ -136,13 +134,13 @@ class Classifier(Task):
                 f"{name} has the label(s) {_listed(unknown)}, but the model's are "
                 f"{_listed(self.labels)}. Correct them, or name all with --labels in a new run."
             )
-        if not self._takes(len(records.texts)):
+        if not self._accepts(len(records.texts)):
             raise DataError(
                 f"{name} has {len(records.texts)} text(s) a row, but the model reads "
                 f"{1 + bool(self.options.paired)}. Pick with --columns, the label last."
             )
-        places = {label: place for place, label in enumerate(self.labels)}
-        ids = np.array([places.get(label, -1) for label in records.names])[records.ids]
+        label_ids = {label: label_id for label_id, label in enumerate(self.labels)}
+        ids = np.array([label_ids.get(label, -1) for label in records.names])[records.ids]
         texts = [Spans(t.stream, t.starts, np.minimum(t.lengths, longest)) for t in records.texts]
         batches = BucketIterator(*texts, Spans.tiling([ids], np.ones_like(ids)), **self.batching())
         summary = _listed([f"{label} {count:,}" for label, count in counts.most_common()])
@@ -153,17 +151,17 @@ class Classifier(Task):
     def _longest_text(self, texts: int) -> int:
         if self.options.paired is not None:
             return self.options.bptt_len
-        # It was trained elsewhere, so all that is known is its context.
+        # An imported classifier's training length is unknown, so use its context length.
         controls = sum(map(len, self.around_sentence())) + (texts - 1) * len(self.between)
         return (self.context - controls) // texts
 
-    def _takes(self, texts: int) -> bool:
+    def _accepts(self, texts: int) -> bool:
         return self.options.paired in (None, texts > 1)
 
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
-        """`sides` are the texts, and then the labels' places [rows, 1]."""
+        """`sides` are the texts' token ids, and then the label ids [rows, 1]."""
         *texts, labels = sides
         batch = self._lay_out(texts, languages[0])
         return [dataclasses.replace(batch, name=f"classify/{languages[0]}", targets=labels)]
@@ -188,33 +186,33 @@ class Classifier(Task):
         return logits.float()
 
     def forward(self, tokens: Tensor, **arguments: Any) -> Tensor:
-        """Logits [rows, labels] for rows that hold their control tokens already."""
+        """Return logits [rows, labels] for rows that already contain their special tokens."""
         segments = self.segments(tokens, self.languages.names[0])
         batch = Batch("", tokens, tokens, self.prefix(tokens), segments=segments)
         return self._logits(dataclasses.replace(batch, **arguments))
 
     def losses(self, batch: Batch) -> dict[str, Loss]:
         logits = self._logits(batch)
-        wanted, counts = send(batch.targets[:, 0], logits.device), {}
-        if not self.training:  # counting makes a GPU wait
+        gold, counts = send(batch.targets[:, 0], logits.device), {}
+        if not self.training:  # counting forces a GPU sync
             found = logits.argmax(1)
-            kinds = {"wanted": wanted, "found": found, "hits": wanted[wanted == found]}
+            kinds = {"wanted": gold, "found": found, "hits": gold[gold == found]}
             counts = {kind: ids.bincount(minlength=len(self.labels)) for kind, ids in kinds.items()}
-        total = F.cross_entropy(logits, wanted, reduction="sum")
-        return {batch.name: Loss(total, len(wanted), counts=counts)}
+        total = F.cross_entropy(logits, gold, reduction="sum")
+        return {batch.name: Loss(total, len(gold), counts=counts)}
 
     def scores(
         self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
     ) -> dict[str, float]:
-        """F1 is averaged over the labels that occur in the data or in the answers."""
+        """Return accuracy, and macro F1 over the labels in the targets or the predictions."""
         hits, uses = counts["hits"].double(), counts["wanted"] + counts["found"]
         f1 = 2 * hits[uses > 0] / uses[uses > 0]
         return {"accuracy": float(hits.sum()) / targets, "macro_f1": float(f1.mean())}
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
-        *texts, (place,) = sides
+        *texts, (label_id,) = sides
         prompt = "\t".join(self.tokenizer.decode(ids).replace("\t", " ") for ids in texts)
-        return Example(prompt, self.labels[place])
+        return Example(prompt, self.labels[label_id])
 
     @classmethod
     def job(cls, prompt: str, options: GenerateOptions) -> str | None:
@@ -225,7 +223,7 @@ class Classifier(Task):
 
     def _texts(self, prompt: str) -> Sequence[str]:
         pair = None if self.options.paired is False else split_pair(prompt)
-        if not pair and not self._takes(1):
+        if not pair and not self._accepts(1):
             raise DataError(f"this model labels pairs, but {prompt[:40]!r} has no <TAB>.")
         return pair or [prompt]
 

@@ -1,1 +1,1 @@
-"""Starting from a trained model: --init, adapters, freezing, distillation and recipes."""
+"""Fine-tuning a trained model: --init, adapters, freezing, distillation and staged recipes."""

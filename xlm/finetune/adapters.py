@@ -1,4 +1,4 @@
-"""An adapter apart from its base: taking it out of a model, its file, and putting it on a base."""
+"""Adapters apart from their base model: extracting one, its file format, and loading it."""
 
 import dataclasses
 import hashlib
@@ -31,7 +31,7 @@ State = dict[str, Any]
 
 
 def base_fingerprint(network: MultiTaskModel) -> str:
-    """Without the rows that importing computes, whose rounding may differ between machines."""
+    """Hash the base model, but not the rows that importing appends, whose rounding may vary."""
     digest = hashlib.sha256(json.dumps(tokens := network.tokenizer.splitter.tokens).encode())
     for name, weight in sorted(network.transformer.state_dict().items()):
         if not name.startswith(ADAPTERS):
@@ -42,7 +42,7 @@ def base_fingerprint(network: MultiTaskModel) -> str:
 
 
 def take_out(network: MultiTaskModel, name: str, fingerprint: str) -> State:
-    """One of the adapters that `network` trains, with the tasks and the template that it serves."""
+    """Return the state of one adapter that `network` trains, with its tasks and its template."""
     options, config = network.options, network.transformer.config
     changes: dict[str, Any] = {"adapter": (f"{name}:{options.adapters[name]}",)}
     if len(options.adapters) > 1:
@@ -51,7 +51,7 @@ def take_out(network: MultiTaskModel, name: str, fingerprint: str) -> State:
             for task, each in network.by_name.items()
             for slot, own in each.adapter_slots(task, options).items()
         }
-        # What only the other adapters needed goes back to its default.
+        # Options that only the other adapters needed go back to their defaults.
         unset = {key: options.declared()[key].default for own in slots.values() for key in own}
         changes |= unset | slots[name]
     options = dataclasses.replace(options, **changes)
@@ -73,7 +73,7 @@ def take_out(network: MultiTaskModel, name: str, fingerprint: str) -> State:
 
 
 class Adapters:
-    """A loaded model's networks: one for each adapter, all on the very same base weights."""
+    """Builds and caches a network for each adapter of a model. All share the base weights."""
 
     def __init__(self, network: MultiTaskModel, path: Path) -> None:
         self._network, self._path = network, path
@@ -88,7 +88,7 @@ class Adapters:
         return base_fingerprint(self._network)
 
     def network(self, adapter: str) -> MultiTaskModel:
-        """With the adapter of that name, or in that file."""
+        """Return the network for an adapter, given by its name or by its file's path."""
         name, path = adapter.replace("-", "_"), Path(adapter).expanduser()
         if name not in self.names and not path.is_file():
             own = f"one of this model's ({', '.join(self.names)}), nor " * bool(self.names)

@@ -1,4 +1,4 @@
-"""--teacher: training on the targets that another model writes (Kim and Rush, 2016)."""
+"""--teacher: sequence-level knowledge distillation (Kim and Rush, 2016)."""
 
 import dataclasses
 import json
@@ -24,10 +24,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_AT_ONCE = 512  # prompts in one cache entry, which is the most that a kill can lose
+_CHUNK_SIZE = 512  # prompts in one cache entry, which is the most that an interruption can lose
 
 
 class Teacher:
+    """Replaces the training targets by a teacher model's outputs, which are cached."""
+
     def __init__(self, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> None:
         self._options, self._cache = options, Cache(options.cache_dir)
         self._checkpoint = Checkpoint.find(str(options.teacher))
@@ -47,12 +49,12 @@ class Teacher:
         for origin, target in self._directions:
             if {origin, target} <= {*source.languages}:
                 first, second = map(source.languages.index, (origin, target))
-                how = GenerateOptions(lang=origin, to=target)
-                # What training drops for its length, the teacher might refuse.
+                decoding = GenerateOptions(lang=origin, to=target)
+                # Skip sources longer than the teacher was trained on, which it might refuse.
                 trained, encode = self._checkpoint.options, self._checkpoint.tokenizer.encode
                 longest = max(trained.src_maxlen, trained.tgt_maxlen)
                 texts = [t if len(encode(t)) <= longest else "" for t in block.sides[first]]
-                written = self._write(texts, TRANSLATE, how, lambda output: output.text)
+                written = self._write(texts, TRANSLATE, decoding, lambda output: output.text)
                 sides = list(block.sides)
                 pairs = zip(written, sides[second], strict=True)
                 sides[second] = [gold and (new or gold) for new, gold in pairs]
@@ -63,13 +65,13 @@ class Teacher:
         self,
         prompts: Sequence[str],
         job: str,
-        how: GenerateOptions,
-        kept: Callable[[Output], T],
+        decoding: GenerateOptions,
+        extract: Callable[[Output], T],
     ) -> list[T]:
         def decode(some: Sequence[str]) -> list[T]:
-            respond = Dispatcher(self._network.by_name, self._checkpoint.path, [how], job)
+            respond = Dispatcher(self._network.by_name, self._checkpoint.path, [decoding], job)
             try:
-                written = [kept(output) for (output,) in respond(some)]
+                written = [extract(output) for (output,) in respond(some)]
             except DataError as error:
                 raise DataError(f"the teacher cannot read the training data: {error}") from None
             self._written += len(some)
@@ -77,9 +79,9 @@ class Teacher:
             return written
 
         outputs = []
-        for start in range(0, len(prompts), _AT_ONCE):
-            some = prompts[start : start + _AT_ONCE]
+        for start in range(0, len(prompts), _CHUNK_SIZE):
+            some = prompts[start : start + _CHUNK_SIZE]
             outputs += self._cache.json(
-                "taught", [self.digest, how.to, some], partial(decode, some)
+                "taught", [self.digest, decoding.to, some], partial(decode, some)
             )
         return outputs

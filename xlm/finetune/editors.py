@@ -1,4 +1,4 @@
-"""Adding tokens to a splitter and dropping them, with the byte-pair merges that this takes."""
+"""Adding tokens to a tokenizer and removing them, with the BPE merges that this needs."""
 
 import heapq
 import itertools
@@ -18,7 +18,7 @@ _ASCII = [chr(code) for code in range(0x21, 0x7F)]
 def learn_merges(
     runs: Mapping[tuple[str, ...], int], join: Callable[[str, str], str]
 ) -> Iterator[Pair]:
-    """The commonest two neighbours in the counted `runs`, again and again, while any recur."""
+    """Yield BPE merges: each time the most frequent adjacent pair in `runs`, while any recurs."""
     current, weights = [list(run) for run in runs], list(runs.values())
     counts: Counter[Pair] = Counter()
     places: defaultdict[Pair, set[int]] = defaultdict(set)
@@ -29,7 +29,7 @@ def learn_merges(
     queue = sorted((-count, pair) for pair, count in counts.items())
     while queue and queue[0][0] < -1:
         negated, best = heapq.heappop(queue)
-        if counts[best] != -negated:  # outdated; its present count has an entry too
+        if counts[best] != -negated:  # a stale entry; the current count is in the heap too
             continue
         yield best
         changes: Counter[Pair] = Counter()
@@ -57,7 +57,7 @@ def _merged(run: Sequence[str], pair: Pair, joined: str) -> list[str]:
 
 
 def merge_steps(token: str, rank: Callable[[Pair], float | None]) -> set[str]:
-    """The pieces that BPE makes on its way from characters to `token`. Low ranks merge first."""
+    """Return the pieces that BPE makes between characters and `token`. Low ranks merge first."""
     pieces, made = list(token), set(token)
     while ranked := [
         (found, index)
@@ -71,22 +71,22 @@ def merge_steps(token: str, rank: Callable[[Pair], float | None]) -> set[str]:
 
 
 def merge_bonuses() -> Iterator[float]:
-    """In a unigram model, a new piece scores this little above its two parts.
+    """Yield the small, decreasing amounts by which a new unigram piece outscores its two parts.
 
-    So it takes their place where they stood, and the earlier of two overlapping merges wins.
+    The piece then replaces its parts, and the earlier of two overlapping merges wins.
     """
     return (0.1 / math.log2(n) for n in itertools.count(2))
 
 
 class Editor(ABC):
-    """Works on a copy. `add` appends, so that no id changes."""
+    """Edits a copy of a splitter's vocabulary. `add` appends, so that no id changes."""
 
     joins_pieces = True  # whether longer pieces can be made of shorter ones
     spells_bytes = False  # whether a piece's characters stand for bytes
 
     @abstractmethod
     def symbols(self, word: str) -> list[str]:
-        """The smallest tokens that `word` could be spelt with, known or not."""
+        """Split `word` into its smallest possible tokens, whether in the vocabulary or not."""
 
     def joined(self, left: str, right: str) -> str:
         return left + right
@@ -99,7 +99,7 @@ class Editor(ABC):
 
     @abstractmethod
     def keep(self, used: set[str]) -> None:
-        """Drop all but these tokens, and what it takes to reach them and to spell any text."""
+        """Keep only `used`, their intermediate merges, and the alphabet to encode any text."""
 
     @abstractmethod
     def result(self) -> Splitter: ...
@@ -179,7 +179,7 @@ class _SentencePieceEditor(Editor):
 
 
 def kept_alphabet(used: set[str], known: Iterable[str], has_bytes: bool) -> set[str]:
-    """The characters to keep: all, unless bytes can spell those of other scripts."""
+    """Return the characters to keep: all, or with byte fallback only ASCII and those in use."""
     if has_bytes:
         return {*_ASCII, *"".join(used)}
     return {token for token in known if len(token) == 1}

@@ -1,4 +1,4 @@
-"""--init: a new run's vocabulary and weights from those of a trained model, and freezing them."""
+"""--init: initializing a run's vocabulary and weights from a trained model, and freezing."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ _SAMPLE_CHARACTERS = 5_000_000
 def init_from(
     init: Checkpoint, options: TrainOptions, flags: Mapping[str, Any]
 ) -> tuple[Data, MultiTaskModel, int, list[str]]:
-    """The data, the model, how many of its first tokens are old ones, and what the header says."""
+    """Return the data, the model, the number of leading pretrained tokens, and notes to log."""
     _refuse_new_vocabulary(flags, init)
     sources, notes = find_data(options), [f"weights and vocabulary start from {init.path}"]
     if init.config.adapter_rows and (options.extend_vocab or options.trim_vocab):
@@ -53,12 +53,12 @@ def init_from(
         network.earlier_adapters = _earlier_adapters(init, options.task)
         network.load_weights(_weights(init, network, reshaped))
     notes += _keep_other_adapters(network)
-    # The tokens that importing appends are untrained, and all tasks but the causal one use some.
+    # The special tokens that importing appends are untrained, and only causal tasks use none.
     uses_appended = any(task.exports_as != "causal" for task in network.by_name.values())
     is_fresh = init.languages.counts is None
     old = set((init.tokenizer.splitter if is_fresh and uses_appended else init.tokenizer).tokens)
     rows = next((i for i, t in enumerate(data.tokenizer.tokens) if t not in old), config.vocab_size)
-    if init.config.adapter_rows:  # those tokens were never the base's
+    if init.config.adapter_rows:  # those tokens belong to an adapter, not to the base
         rows = min(rows, init.config.vocab_size)
     return data, network, rows, notes
 
@@ -75,7 +75,7 @@ def _refuse_new_vocabulary(flags: Mapping[str, Any], init: Checkpoint) -> None:
 
 
 def _keep_other_adapters(network: MultiTaskModel) -> list[str]:
-    """They fit only as long as the base stays. Return what the header says."""
+    """Keep the checkpoint's other adapters only if the base is frozen. Return notes to log."""
     options, earlier = network.options, network.earlier_adapters
     others = {name: state for name, state in earlier.items() if name not in options.adapters}
     network.earlier_adapters, names = others if options.freezes_base else {}, ", ".join(others)
@@ -87,7 +87,7 @@ def _keep_other_adapters(network: MultiTaskModel) -> list[str]:
 def _earlier_adapters(init: Checkpoint, task: str) -> dict[str, State]:
     if not init.options.adapters:
         return {}
-    is_named = {*init.options.task.split("+")} <= {*task.split("+")}  # so it may be imported
+    is_named = {*init.options.task.split("+")} <= {*task.split("+")}  # allows importing it
     network = init.network(init.options.task if is_named else None)
     fingerprint = base_fingerprint(network)
     return init.earlier_adapters | {
@@ -96,62 +96,62 @@ def _earlier_adapters(init: Checkpoint, task: str) -> dict[str, State]:
 
 
 def _weights(init: Checkpoint, network: MultiTaskModel, reshaped: Reshaped) -> dict[str, Tensor]:
-    options, config, first = network.options, network.transformer.config, network.weights()
+    options, config, initial = network.options, network.transformer.config, network.weights()
     own = ("tasks.", f"transformer.{ADAPTERS}")
-    base = {name: init.state["weights"][name] for name in first if not name.startswith(own)}
+    base = {name: init.state["weights"][name] for name in initial if not name.startswith(own)}
     continued = list(filter(None, map(network.earlier_adapters.get, options.adapters)))
     for name in base.keys() & {f"transformer.{name}" for name in VOCABULARY_WEIGHTS}:
-        rows = _vocabulary_rows(base[name], init, network, reshaped)
+        rows = _embedding_matrix(base[name], init, network, reshaped)
         base[name] = rows[: config.vocab_size]
         for adapter in options.adapters if name == "transformer.embedding.weight" else ():
             key, start = f"transformer.{ADAPTERS}{adapter}.rows.weight", init.config.vocab_size
             trained = (
                 network.earlier_adapters.get(adapter, {}).get("weights", {}).get(key, rows[:0])
             )
-            own_rows = rows.clone() if config.adapter_rows else rows  # or else they are the base's
+            own_rows = rows.clone() if config.adapter_rows else rows  # without, they are the base's
             own_rows[start : start + len(trained)] = trained
-            first |= {key: own_rows[start:]} if config.adapter_rows else {}
+            initial |= {key: own_rows[start:]} if config.adapter_rows else {}
     if (name := "transformer.segment_embedding.weight") in base:
         base[name] = resized(base[name], config.segments)
     for state in continued if init.options.adapters else [init.state]:
-        first |= _trained_parts(state, first, network)
-    return first | base
+        initial |= _reused_weights(state, initial, network)
+    return initial | base
 
 
-def _vocabulary_rows(
-    table: Tensor, init: Checkpoint, network: MultiTaskModel, reshaped: Reshaped
+def _embedding_matrix(
+    matrix: Tensor, init: Checkpoint, network: MultiTaskModel, reshaped: Reshaped
 ) -> Tensor:
     tokenizer, known = network.tokenizer, init.tokenizer.controls
-    rows = respelt(resized(table, len(init.tokenizer)), reshaped.spellings, len(tokenizer))
+    rows = respelt(resized(matrix, len(init.tokenizer)), reshaped.spellings, len(tokenizer))
     for task in network.by_name.values():
         for token, word in task.control_words(network.options).items():
-            if known.get(token, len(table)) >= len(table):
-                spelt = rows[tokenizer.encode(f" {word}")].mean(0) if word else 0
-                rows[tokenizer.controls[token]] = spelt
+            if known.get(token, len(matrix)) >= len(matrix):
+                vector = rows[tokenizer.encode(f" {word}")].mean(0) if word else 0
+                rows[tokenizer.controls[token]] = vector
     return rows
 
 
-def _trained_parts(
-    state: State, first: dict[str, Tensor], network: MultiTaskModel
+def _reused_weights(
+    state: State, initial: dict[str, Tensor], network: MultiTaskModel
 ) -> dict[str, Tensor]:
-    """Of an earlier adapter's layers and tasks, those that go on."""
+    """Return the adapter layers and task heads in `state` that the new run keeps training."""
     options, earlier = network.options, state["args"]
     tasks = zip(network.tasks, network.by_name.values(), strict=True)
-    going_on = tuple(f"tasks.{name}." for name, task in tasks if task.keeps_weights(earlier))
+    kept_heads = tuple(f"tasks.{name}." for name, task in tasks if task.keeps_weights(earlier))
     parts = {
         name: weight
         for name, weight in state["weights"].items()
-        if name in first
-        and (name.startswith(going_on) or (ADAPTERS in name and ".layers." in name))
+        if name in initial
+        and (name.startswith(kept_heads) or (ADAPTERS in name and ".layers." in name))
     }
     if any(
-        ADAPTERS in name and weight.shape != first[name].shape for name, weight in parts.items()
+        ADAPTERS in name and weight.shape != initial[name].shape for name, weight in parts.items()
     ):
         raise OptionError(
             f"in {options.init}, it is --adapter {state['args']['adapter'][0]}. Keep that width, "
             "or use another name."
         )
-    for name in [name for name, weight in parts.items() if weight.shape != first[name].shape]:
+    for name in [name for name, weight in parts.items() if weight.shape != initial[name].shape]:
         log.warning("%s has another size now, and starts anew.", name)
         del parts[name]
     return parts
@@ -164,7 +164,7 @@ def _reshape(
     valid: Sequence[Source],
     notes: list[str],
 ) -> Reshaped:
-    """By the training text alone, so that validation shows what other text will meet."""
+    """Extend or trim the vocabulary on the training text alone, so validation stays unseen."""
     reshaped, cache = Reshaped.of(tokenizer), Cache(options.cache_dir)
     if options.extend_vocab:
         log.info("Learning new tokens")
@@ -183,9 +183,9 @@ def _reshape(
 
 
 def freeze(network: MultiTaskModel, inherited_rows: int) -> tuple[str, list[str]]:
-    """Return a note for the header, and the weights of which only the `inherited_rows` are frozen.
+    """Freeze weights. Return a note, and the names of weights frozen only in `inherited_rows`.
 
-    The tokens after those are new, and must still be learnt.
+    The embedding rows after those belong to new tokens, which must still be trained.
     """
     options, transformer = network.options, network.transformer
     if options.freezes_base:
@@ -210,7 +210,7 @@ def freeze(network: MultiTaskModel, inherited_rows: int) -> tuple[str, list[str]
 
 
 def _is_in_embeddings(name: str, network: MultiTaskModel) -> bool:
-    """Language embeddings are not: a language may be new."""
+    """Whether `--freeze embeddings` covers this weight. Not language embeddings: one may be new."""
     return {
         "position_embedding": True,
         "segment_embedding": not network.options.lang_embed,

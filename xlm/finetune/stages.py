@@ -1,4 +1,4 @@
-"""Recipes with stages: runs in a row, each from the best checkpoint of the one before.
+"""Multi-stage recipes: a sequence of runs, each initialized from the previous best checkpoint.
 
 The last stage is the run in --savedir itself, and the others lie in its subfolders.
 """
@@ -25,11 +25,11 @@ from xlm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-# Later stages have these from the first.
+# Options that later stages inherit through the first stage's checkpoint.
 _FIRST_ONLY = {"init", "tokenizer", "vocab_size", "min_freq", "embed_path"}
 _FIRST_ONLY |= {"extend_vocab", "trim_vocab"}
-# A stage that names no data goes on with these of the one before.
-_OF_THE_DATA = ("train", "valid", "columns", "task", "template", "template_text", "directions")
+# A stage that names no data takes these options from the previous stage.
+_DATA_OPTIONS = ("train", "valid", "columns", "task", "template", "template_text", "directions")
 
 Flags = dict[str, Any]
 
@@ -38,7 +38,7 @@ Flags = dict[str, Any]
 class _Plan:
     folder: Path
     stages: list[Flags]
-    earlier: list[str | None]  # the runs that lay in the stages' folders before this recipe's
+    earlier: list[str | None]  # ids of the runs in the stages' folders before this recipe began
     done: int = 0
 
     def folder_of(self, number: int) -> Path:
@@ -73,7 +73,7 @@ class _Plan:
 
 
 def stage_trainers(user: UserOptions, folder: Path) -> Iterator[tuple[Trainer, Path | None]]:
-    """For a preset with stages, or for resuming a `folder` that holds a recipe's plan."""
+    """Yield a trainer for each remaining stage of a preset, or of the recipe in `folder`."""
     flags, resume = user.flags, user.values.get("re_training")
     plan = _Plan.read(folder, user) if resume and (folder / STAGES).is_file() else None
     if plan and not user.stages and plan.has_begun(len(plan.stages) - 1):
@@ -90,7 +90,7 @@ def _remaining(plan: _Plan, flags: Flags) -> Iterator[tuple[Trainer, Path]]:
     shared = {k: v for k, v in flags.items() if k not in {"preset", "re_training", *_FIRST_ONLY}}
     origin = Path(plan.stages[0].get("init", "/")).expanduser().resolve()
     if origin.is_relative_to(plan.folder.resolve()):
-        shared["overwrite"] = False  # a later stage would drop what the first started from
+        shared["overwrite"] = False  # a later stage would delete the first stage's --init
     for number in range(min(plan.done, len(plan.stages) - 1), len(plan.stages)):
         own = str(plan.folder_of(number))
         if plan.has_begun(number):
@@ -110,7 +110,7 @@ def _remaining(plan: _Plan, flags: Flags) -> Iterator[tuple[Trainer, Path]]:
 
 
 def _new_plan(folder: Path, user: UserOptions) -> _Plan:
-    """Every stage is checked now, so that a mistake in a late one does not wait for it."""
+    """Plan the stages and check them all now, so that a mistake in a late one fails early."""
     lasting = {k: v for k, v in user.flags.items() if not user.kind.declared()[k].once}
     preset = lasting.pop("preset")
     common = {k: v for k, v in user.preset.items() if k not in ("re_training", "savedir")}
@@ -138,7 +138,7 @@ def _following(before: Flags, values: Flags, own: Flags) -> Flags:
     if "init" in own:
         raise OptionError("it starts from the stage before, so it takes no init.")
     values = {k: v for k, v in values.items() if k not in _FIRST_ONLY or k in own}
-    carried = {name: before[name] for name in _OF_THE_DATA if name in before}
+    carried = {name: before[name] for name in _DATA_OPTIONS if name in before}
     if values.keys() & {"task", "template"}:
         carried = {k: v for k, v in carried.items() if k in ("train", "valid")}
     return values if "train" in values else carried | values

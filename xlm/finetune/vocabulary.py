@@ -1,4 +1,4 @@
-"""Changing a trained model's vocabulary, and carrying its embedding rows over."""
+"""Extending and trimming a trained model's vocabulary, and remapping its embedding matrix."""
 
 import itertools
 import unicodedata
@@ -13,14 +13,14 @@ from xlm.finetune.editors import Editor, editor_for, learn_merges
 from xlm.text.splitters import SPACE_MARK
 from xlm.text.tokenizer import Tokenizer
 
-_MOST_WORDS = 200_000  # the commonest, to learn from
+_MOST_WORDS = 200_000  # merges are learnt from this many of the most frequent words
 _LONGEST_RUN = 50  # pieces; keeps merging quick in scripts that have no spaces
 
 
 @dataclass(frozen=True)
 class Reshaped:
     tokenizer: Tokenizer
-    spellings: list[list[int]]  # for each token, the ids that spelt it in the first vocabulary
+    spellings: list[list[int]]  # for each token, its ids in the original vocabulary
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "Reshaped":
@@ -28,7 +28,7 @@ class Reshaped:
 
 
 def extended(tokenizer: Tokenizer, sample: Sequence[str], count: int) -> Reshaped:
-    """With up to `count` more tokens: missing characters, then merges of how `sample` splits.
+    """Add up to `count` tokens: missing characters, then BPE merges learnt on `sample`.
 
     Merging what the old vocabulary gives, rather than learning a second one, makes every new
     piece reachable and leaves the old boundaries where they were.
@@ -67,7 +67,7 @@ def extended(tokenizer: Tokenizer, sample: Sequence[str], count: int) -> Reshape
 
 
 def _runs(tokenizer: Tokenizer, words: dict[str, int], editor: Editor) -> Counter[tuple[str, ...]]:
-    """The stretches of pieces within which merges may be made, with their counts."""
+    """Count the sequences of pieces within which merges are allowed."""
     barriers = {*tokenizer.splitter.byte_ids, *tokenizer.controls.values()}
     runs: Counter[tuple[str, ...]] = Counter()
 
@@ -89,7 +89,7 @@ def _cut(pieces: list[str]) -> Iterator[tuple[str, ...]]:
 
 
 def trimmed(reshaped: Reshaped, used: Iterable[int]) -> Reshaped:
-    """With only the `used` ids and those needed beside them. Their text splits as before."""
+    """Keep only the `used` ids and those they depend on. Their text tokenizes as before."""
     old = reshaped.tokenizer
     editor = editor_for(old.splitter)
     editor.keep({old.tokens[i] for i in (*used, *old.controls.values())})
@@ -99,21 +99,21 @@ def trimmed(reshaped: Reshaped, used: Iterable[int]) -> Reshaped:
     return Reshaped(new, [by_token.get(token, unknown) for token in new.tokens])
 
 
-def respelt(table: Tensor, spellings: Sequence[Sequence[int]], size: int) -> Tensor:
-    """`size` rows, each the mean of the rows that its spelling names.
+def respelt(embed: Tensor, spellings: Sequence[Sequence[int]], size: int) -> Tensor:
+    """Return an embedding matrix of `size` rows, each the mean of the old rows in its spelling.
 
-    Those past the spellings get the mean of all rows. As an output row, that has the mean logit,
-    and so takes next to no probability from the trained ones.
+    Rows beyond `spellings` get the mean of all rows. As an output row, that has the mean logit,
+    and so takes almost no probability from the trained tokens.
     """
-    rows = torch.empty(size, *table.shape[1:])
-    rows[: len(spellings)] = table[torch.tensor([spelling[0] for spelling in spellings])]
+    rows = torch.empty(size, *embed.shape[1:])
+    rows[: len(spellings)] = embed[torch.tensor([spelling[0] for spelling in spellings])]
     for index, spelling in enumerate(spellings):
         if len(spelling) > 1:
-            rows[index] = table[list(spelling)].mean(0, dtype=rows.dtype)
+            rows[index] = embed[list(spelling)].mean(0, dtype=rows.dtype)
     if size > len(spellings):
-        rows[len(spellings) :] = table.mean(0, dtype=rows.dtype)
+        rows[len(spellings) :] = embed.mean(0, dtype=rows.dtype)
     return rows
 
 
-def resized(table: Tensor, size: int) -> Tensor:
-    return table[:size] if size <= len(table) else respelt(table, [*zip(range(len(table)))], size)
+def resized(embed: Tensor, size: int) -> Tensor:
+    return embed[:size] if size <= len(embed) else respelt(embed, [*zip(range(len(embed)))], size)

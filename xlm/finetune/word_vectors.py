@@ -50,7 +50,7 @@ class VectorFile:
         return vector
 
     def read(self, tokenizer: Tokenizer) -> dict[int, NDArray[np.float32]]:
-        """Vectors by id. A word's own vector is preferred to that of a capitalised form."""
+        """Return the vectors by token id. An exact match is preferred to a capitalised form."""
         controls = set(tokenizer.controls.values())
         ids = {token: i for i, token in enumerate(tokenizer.tokens) if i not in controls}
         exact: dict[int, NDArray[np.float32]] = {}
@@ -61,7 +61,7 @@ class VectorFile:
             word = fields[0]
             found, token = (exact, word) if word in ids else (cased, word.lower())
             if len(fields) != self.width + 1:
-                self._parse(number, fields)  # either a phrase, which no token can be, or damage
+                self._parse(number, fields)  # a phrase, which is skipped, or a corrupt line
             elif token in ids and ids[token] not in found:
                 found[ids[token]] = self._parse(number, fields)
         if self._promised is not None and rows < self._promised:
@@ -73,7 +73,7 @@ class VectorFile:
 
     @torch.no_grad()
     def initialize(self, network: MultiTaskModel) -> str:
-        """Fit the vectors to the model's width and scale, and return a note for the header."""
+        """Copy the vectors, resized and rescaled, into the embedding matrix. Return a note."""
         found = self.read(network.tokenizer)
         if not found:
             raise DataError(f"{self.path} has no vector for any word of the vocabulary.")
@@ -88,7 +88,7 @@ class VectorFile:
             vectors = torch.nn.functional.pad(vectors, (0, config.embed_dim - self.width))
             fitting = f", padded to {config.embed_dim} dimensions"
         scale = config.embed_std / vectors.square().mean().sqrt().clamp(min=1e-12)
-        shared = config.embed_std  # as in all initial embeddings, whose attention relies on it
+        shared = config.embed_std  # the default initialization's mean, which attention relies on
         network.transformer.embedding.weight[list(found)] = vectors * scale + shared
         words = len(network.tokenizer) - len(network.tokenizer.controls)
         return f"{len(found):,} of {words:,} words start from {self.path} (rescaled{fitting})"

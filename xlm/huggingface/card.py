@@ -37,23 +37,23 @@ print(pipeline("text-classification", model="PATH_OR_NAME")("…"))
 }
 
 
-def limits_of(network: MultiTaskModel, kind: str, job: str) -> list[str]:
+def limits_of(network: MultiTaskModel, model_type: str, task_kind: str) -> list[str]:
     options, tasks = network.options, network.by_name
     limits = [
-        f"A {job} class does not {_ABILITIES.get(task.exports_as or '', f'do the task {name}')}."
-        for name, task in tasks.items()
-        if task.exports_as != job and not task.data_format().parallel
+        f"A {task_kind} class does not {_ABILITIES.get(t.exports_as or '', f'do the task {name}')}."
+        for name, t in tasks.items()
+        if t.exports_as != task_kind and not t.data_format().parallel
     ]
-    limits += dict.fromkeys(limit for task in tasks.values() for limit in task.export_limits(job))
+    limits += dict.fromkeys(each for t in tasks.values() for each in t.export_limits(task_kind))
     if options.lang_embed:
         limits.append(
             f"Input is read as {network.languages.names[0]} unless `langs` is passed (see "
             "config.lang2id). For a pair, also pass `position_ids` that restart at its second text."
         )
 
-    if kind == "xlm" and job == "causal":
+    if model_type == "xlm" and task_kind == "causal":
         limits.append("Its logits are right, but `generate` on this class is made for masks.")
-    if kind == "eurobert":
+    if model_type == "eurobert":
         limits.append("The class needs transformers 5.3 or later.")
     splitter = network.tokenizer.splitter
     if isinstance(splitter, Subwords) and not splitter.is_bpe:
@@ -64,7 +64,7 @@ def limits_of(network: MultiTaskModel, kind: str, job: str) -> list[str]:
 def model_card(
     network: MultiTaskModel,
     scores: Mapping[str, float],
-    job: str,
+    task_kind: str,
     model_class: str,
     limits: list[str],
 ) -> str:
@@ -74,7 +74,7 @@ def model_card(
     codes = dict.fromkeys(name.partition("_")[0].lower() for name in languages)
     header = {
         "library_name": "transformers",
-        "pipeline_tag": _PIPELINES[job],
+        "pipeline_tag": _PIPELINES[task_kind],
         "language": [code for code in codes if code.isalpha() and len(code) in (2, 3)],
         "base_model": base,
     }
@@ -82,16 +82,16 @@ def model_card(
     objectives = (": ".join(filter(None, [n, t.describe()])) for n, t in network.by_name.items())
     facts = {
         "Languages": ", ".join(languages) or "not named",
-        "Objective": "; ".join(objectives) if was_trained else job,
+        "Objective": "; ".join(objectives) if was_trained else task_kind,
         "Starts from": base and f"{base}, whose licence applies",
         "Class": f"`{model_class}`",
         "Size": f"{sum(p.numel() for p in network.transformer.parameters()) / 1e6:,.1f}M "
         f"parameters: {config.layers} layers of width {config.embed_dim}, {config.heads} heads",
         "Vocabulary": f"{tokenizer.splitter.kind}, {len(tokenizer.splitter.tokens):,} types",
     }
-    example = _EXAMPLES[job].format(mask=tokenizer.tokens[tokenizer.mask_id])
+    example = _EXAMPLES[task_kind].format(mask=tokenizer.tokens[tokenizer.mask_id])
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value)]
-    lines += ["---", "", f"# A {job}{' language model' * (job != 'classifier')}", ""]
+    lines += ["---", "", f"# A {task_kind}{' language model' * (task_kind != 'classifier')}", ""]
     lines += [f"- **{title}:** {fact}" for title, fact in facts.items() if fact]
     lines += ["", f"```python{example}```"]
     if scores:

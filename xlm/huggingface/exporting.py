@@ -1,4 +1,4 @@
-"""Writing a folder that transformers loads, with the same ids and logits as ours."""
+"""Exporting a folder that transformers loads, with the same token ids and logits as in xlm."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ from xlm.text.splitters import SPECIALS
 log = logging.getLogger(__name__)
 
 _WEIGHTS = "model.safetensors"
-# Files of an earlier model in the folder that transformers would read beside ours.
+# Files of an earlier model in the folder, which transformers would read beside the new ones.
 _OUTDATED = (
     "generation_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
 )  # fmt: skip
@@ -38,7 +38,7 @@ def export(
     network: MultiTaskModel,
     scores: Mapping[str, float],
     folder: Path,
-    job: str | None,
+    task_kind: str | None,
     overwrite: bool,
 ) -> None:
     safetensors = require("safetensors.torch", "exporting")
@@ -46,37 +46,37 @@ def export(
         raise OptionError(
             "transformers has no place for this model's adapter. Export that alone, --as adapter."
         )
-    job = _choose_job(network, job)
+    task_kind = _choose_task_kind(network, task_kind)
     _check_folder(folder, overwrite)
-    tasks = [task for task in network.by_name.values() if task.exports_as == job]
+    tasks = [task for task in network.by_name.values() if task.exports_as == task_kind]
     size = _exported_tokens(network)
     try:
         if obstacle := next(filter(None, (task.export_obstacle() for task in tasks)), None):
             raise Unsupported(obstacle)
-        kind = _choose_kind(network, job)
-        config = _config(network, tasks, kind, job, size)
-        vocabulary = tokenizer_json(network.tokenizer, size, _templates(tasks, job))
+        model_type = _choose_model_type(network, task_kind)
+        config = _config(network, tasks, model_type, task_kind, size)
+        vocabulary = tokenizer_json(network.tokenizer, size, _templates(tasks, task_kind))
     except Unsupported as reason:
         raise CheckpointError(
-            f"this model cannot be exported exactly as {job}: {reason}. Use it with xlm.load."
+            f"this model cannot be exported exactly as {task_kind}: {reason}. Use it with xlm.load."
         ) from None
-    limits = limits_of(network, kind, job)
+    limits = limits_of(network, model_type, task_kind)
     files = {
         "config.json": _json(config),
         "tokenizer.json": vocabulary,
-        "tokenizer_config.json": _json(_tokenizer_config(network, tasks, kind, size)),
-        "README.md": model_card(network, scores, job, config["architectures"][0], limits),
+        "tokenizer_config.json": _json(_tokenizer_config(network, tasks, model_type, size)),
+        "README.md": model_card(network, scores, task_kind, config["architectures"][0], limits),
     }
-    if job == "causal":
+    if task_kind == "causal":
         files["generation_config.json"] = _json(_generation_config(network, config, size))
 
     with writing_to(folder):
-        # Everything is written before anything is replaced. One name, so kills leave only one.
+        # Write everything before replacing anything. A fixed name keeps leftovers from piling up.
         (scratch := folder / ".exporting").mkdir(parents=True, exist_ok=True)
         try:
             for name, text in files.items():
                 Path(scratch, name).write_bytes(text.encode())
-            weights = _weights(tasks[0], kind, size)
+            weights = _weights(tasks[0], model_type, size)
             Path(scratch, _WEIGHTS).write_bytes(safetensors.save(weights, {"format": "pt"}))
             for name in _OUTDATED:
                 (folder / name).unlink(missing_ok=True)
@@ -89,15 +89,15 @@ def export(
         log.warning("%s", limit)
 
 
-def _choose_job(network: MultiTaskModel, asked: str | None) -> str:
-    jobs = sorted({task.exports_as for task in network.by_name.values() if task.exports_as})
+def _choose_task_kind(network: MultiTaskModel, asked: str | None) -> str:
+    task_kinds = sorted({task.exports_as for task in network.by_name.values() if task.exports_as})
     trained = f"this model was trained with --task {network.options.task}"
-    if not jobs:
+    if not task_kinds:
         raise CheckpointError(f"{trained}, which no class of transformers does.")
-    if asked is None and len(jobs) == 1:
-        return jobs[0]
-    if asked not in jobs:
-        ways = " or ".join(f"--as {job}" for job in jobs)
+    if asked is None and len(task_kinds) == 1:
+        return task_kinds[0]
+    if asked not in task_kinds:
+        ways = " or ".join(f"--as {task_kind}" for task_kind in task_kinds)
         raise OptionError(f"{trained}, so it exports {ways}.{' Choose one.' * (asked is None)}")
     return str(asked)
 
@@ -113,21 +113,21 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
             )
 
 
-def _choose_kind(network: MultiTaskModel, job: str) -> str:
-    """The model_type: an imported model's own, if that has a class for the job."""
+def _choose_model_type(network: MultiTaskModel, task_kind: str) -> str:
+    """Return the model_type: an imported model's own, if that has a class for the task."""
     config = network.transformer.config
     if network.options.lang_embed and config.architecture != "xlm":
         raise Unsupported("it has language embeddings, and only --architecture xlm exports those")
     own = network.imported["config"]["model_type"] if network.imported else config.architecture
-    kinds = [own, "llama", "eurobert"] if config.architecture == "llama" else [own]
-    for kind in kinds[:1] if config.projection_bias else kinds:
-        if job in FAMILIES[kind].classes:
-            return str(kind)
-    raise Unsupported(f"transformers has no {job} class for {own}")
+    model_types = [own, "llama", "eurobert"] if config.architecture == "llama" else [own]
+    for model_type in model_types[:1] if config.projection_bias else model_types:
+        if task_kind in FAMILIES[model_type].classes:
+            return str(model_type)
+    raise Unsupported(f"transformers has no {task_kind} class for {own}")
 
 
 def _exported_tokens(network: MultiTaskModel) -> int:
-    """An imported causal model goes back without the specials that were appended and not used."""
+    """Return the vocabulary size, less an imported causal model's unused special tokens."""
     tokenizer = network.tokenizer
     only_causal = all(task.exports_as == "causal" for task in network.by_name.values())
     appended = {*tokenizer.added} <= {*SPECIALS} - {"<eos>"}
@@ -142,22 +142,23 @@ def _special_ids(network: MultiTaskModel, size: int) -> dict[str, int]:
 
 
 def _config(
-    network: MultiTaskModel, tasks: list[Task], kind: str, job: str, size: int
+    network: MultiTaskModel, tasks: list[Task], model_type: str, task_kind: str, size: int
 ) -> dict[str, Any]:
     earlier = network.imported["config"] if network.imported else {}
     config = {k: v for k, v in earlier.items() if k not in _DROPPED_KEYS}
-    if earlier.get("model_type") != kind:
+    if earlier.get("model_type") != model_type:
         config = {}
     context = max(task.context for task in tasks)
-    config |= write_config(network.transformer.config, kind, job, context) | {"vocab_size": size}
+    config |= write_config(network.transformer.config, model_type, task_kind, context)
+    config["vocab_size"] = size
     ids = _special_ids(network, size)
     config |= {f"{name}_token_id": ids.get(name) for name in ("bos", "eos", "pad")}
-    if job == "classifier":
+    if task_kind == "classifier":
         config["id2label"] = dict(enumerate(vars(network.options)["labels"]))
         config["label2id"] = {label: i for i, label in config["id2label"].items()}
-    if kind in ("eurobert", "xlm"):
+    if model_type in ("eurobert", "xlm"):
         config["mask_token_id"] = ids["mask"]
-    if kind == "xlm":
+    if model_type == "xlm":
         config |= {f"{name}_index": ids[name] for name in ("bos", "eos", "pad", "unk", "mask")}
         if network.options.lang_embed:
             config["lang2id"] = {name: i for i, name in enumerate(network.languages.names)}
@@ -167,46 +168,46 @@ def _config(
     return config
 
 
-def _weights(task: Task, kind: str, size: int) -> dict[str, Tensor]:
+def _weights(task: Task, model_type: str, size: int) -> dict[str, Tensor]:
     weights = {name: weight.cpu() for name, weight in task.transformer.state_dict().items()}
     for name in weights.keys() & VOCABULARY_WEIGHTS:
         weights[name] = weights[name][:size]
-    if kind == "xlm" and (table := weights.pop("segment_embedding.weight", None)) is not None:
-        # Without `langs`, their class adds no language. With the first one's embedding moved into
-        # the positions, it then reads that language, and every sum stays what it was.
+    if model_type == "xlm" and (table := weights.pop("segment_embedding.weight", None)) is not None:
+        # Without `langs`, transformers adds no language embedding. Moving the first language's
+        # into the position embeddings makes it the default, and leaves every sum unchanged.
         weights["position_embedding.weight"] = weights["position_embedding.weight"] + table[0]
         if len(table) > 1:
             weights["segment_embedding.weight"] = table - table[0]
     if task.exports_as != "classifier":
-        return to_theirs(weights, FAMILIES[kind])
+        return to_theirs(weights, FAMILIES[model_type])
     body = {name: w for name, w in weights.items() if not name.startswith(LANGUAGE_HEAD)}
-    own, names = task.state_dict(), label_head_names(FAMILIES[kind])
-    return to_theirs(body, FAMILIES[kind]) | {names[name]: own[name].cpu() for name in names}
+    own, names = task.state_dict(), label_head_names(FAMILIES[model_type])
+    return to_theirs(body, FAMILIES[model_type]) | {names[name]: own[name].cpu() for name in names}
 
 
-def _templates(tasks: list[Task], job: str) -> tuple[Template, Template] | None:
-    """One text and two, framed as in training. None if an imported tokenizer does that already."""
+def _templates(tasks: list[Task], task_kind: str) -> tuple[Template, Template] | None:
+    """Return the special-token templates for a text and a pair; None keeps an imported one's."""
     task = min(tasks, key=lambda task: task.data_format().parallel)
     opening, eos = task.export_opening(), task.tokenizer.eos_id
     frame = task.tokenizer.splitter.frame
     has_pairs = any(each.data_format().parallel for each in tasks)
-    if job == "causal":
-        is_theirs = frame and not frame.closing and opening == list(frame.opening)
-        return None if is_theirs else ([*opening, "A"], [*opening, "A", *opening, "B"])
-    if frame and ((frame.opening and frame.closing) or (job == "masked" and not has_pairs)):
+    if task_kind == "causal":
+        is_unchanged = frame and not frame.closing and opening == list(frame.opening)
+        return None if is_unchanged else ([*opening, "A"], [*opening, "A", *opening, "B"])
+    if frame and ((frame.opening and frame.closing) or (task_kind == "masked" and not has_pairs)):
         return None
     before, after = task.around_sentence()
     if has_pairs:
         return [*before, "A", *after], [*task.frame.opening, "A", *task.between, "B", eos]
-    between = task.between if job == "classifier" else after
+    between = task.between if task_kind == "classifier" else after
     return [*before, "A", *after], [*before, "A", *between, "B", *after]
 
 
 def _tokenizer_config(
-    network: MultiTaskModel, tasks: list[Task], kind: str, size: int
+    network: MultiTaskModel, tasks: list[Task], model_type: str, size: int
 ) -> dict[str, Any]:
     tokens, ids = network.tokenizer.tokens, _special_ids(network, size)
-    if FAMILIES[kind].architecture == "bert":
+    if FAMILIES[model_type].architecture == "bert":
         ids["cls"] = ids["bos"]
     template = network.imported and network.imported["chat_template"]
     if network.imported and "pad" not in ids and network.imported["pad_token"] in tokens:
@@ -217,7 +218,7 @@ def _tokenizer_config(
         "model_max_length": max(task.context for task in tasks),
         "model_input_names": [
             "input_ids",
-            *["token_type_ids"] * (kind == "bert"),
+            *["token_type_ids"] * (model_type == "bert"),
             "attention_mask",
         ],
         "clean_up_tokenization_spaces": False,

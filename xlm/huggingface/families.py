@@ -1,4 +1,4 @@
-"""What each family of transformers models calls our weights and our settings."""
+"""How each family of transformers models names xlm's weights and configuration fields."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -8,22 +8,22 @@ from typing import Any
 @dataclass(frozen=True)
 class Family:
     architecture: str
-    classes: dict[str, str]  # by what they do: causal, masked or classifier
-    base: str  # what the names of the weights below the head start with
+    classes: dict[str, str]  # class names by task: causal, masked or classifier
+    base: str  # the prefix of the base model's state dict keys
     modules: dict[str, str]  # below the head; {} is a layer's number
     head: dict[str, str]
     settings: dict[str, str]  # TransformerConfig's fields, as keys of config.json
     defaults: dict[str, Any]  # for keys that config.json leaves out
-    # Keys that would change the arithmetic, with the values that do not. The first is exported.
+    # Keys that would change the computation, with the supported values. The first is exported.
     required: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    label_head: dict[str, str] = field(default_factory=dict)  # the Classifier's own modules
-    pooling: dict[str, Any] = field(default_factory=dict)  # keys that make it pool as ours does
+    label_head: dict[str, str] = field(default_factory=dict)  # the classification head's modules
+    pooling: dict[str, Any] = field(default_factory=dict)  # keys that select xlm's pooling
 
 
-def _block(theirs: str, **modules: str) -> dict[str, str]:
+def _block(prefix: str, **modules: str) -> dict[str, str]:
     owners = dict.fromkeys(("query", "key", "value", "output"), "attention.")
     owners |= dict.fromkeys(("gate", "up", "down"), "feed_forward.")
-    return {f"blocks.{{}}.{owners.get(n, '')}{n}": theirs + name for n, name in modules.items()}
+    return {f"blocks.{{}}.{owners.get(n, '')}{n}": prefix + name for n, name in modules.items()}
 
 
 _SIZES = {

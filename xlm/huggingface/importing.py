@@ -1,4 +1,4 @@
-"""A Hugging Face model as a checkpoint in memory, from which everything works as from ours."""
+"""Importing a Hugging Face model as an in-memory checkpoint, which then works as any other."""
 
 import dataclasses
 import json
@@ -24,7 +24,7 @@ from xlm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# Our SPECIALS: the settings that may name their token, and its usual spellings.
+# For each of SPECIALS: the tokenizer settings that may name its token, and its usual strings.
 _ROLES = {
     "<eos>": (("eos_token", "sep_token"), ("[SEP]", "</s>")),
     "<bos>": (("bos_token", "cls_token"), ("[CLS]", "<s>")),
@@ -51,12 +51,12 @@ def import_model(name: str) -> Checkpoint:
         reason_given = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise repository.damaged("config.json", reason_given) from error
     tokenizer = _tokenizer(repository)
-    theirs = repository.weights()
-    if config.tied_embed and _has_own_head(theirs, FAMILIES[given["model_type"]]):
+    hf_state = repository.weights()
+    if config.tied_embed and _has_own_head(hf_state, FAMILIES[given["model_type"]]):
         config = dataclasses.replace(config, tied_embed=False)  # as transformers does
         options = dataclasses.replace(options, tied_embed=False)
-    labels, head = _label_head(theirs, given)
-    weights = _weights(repository, theirs, config, tokenizer, expects_head=not labels) | head
+    labels, head = _classification_head(hf_state, given)
+    weights = _weights(repository, hf_state, config, tokenizer, expects_head=not labels) | head
     if labels:
         options = options.of(vars(options) | {"task": "classify", "labels": labels})
     languages = Languages()
@@ -70,7 +70,7 @@ def import_model(name: str) -> Checkpoint:
 
 
 def _description(repository: Repository, tokenizer: Tokenizer) -> dict[str, Any]:
-    """What an export gives back. Tokens go by their spelling, as trimming changes ids."""
+    """Return the metadata that exporting restores. Tokens are strings, as trimming changes ids."""
     settings = repository.json("tokenizer_config.json")
     if template := repository.file("chat_template.jinja"):
         settings["chat_template"] = template.read_text("utf-8", "replace")
@@ -88,8 +88,8 @@ def _description(repository: Repository, tokenizer: Tokenizer) -> dict[str, Any]
 
 
 def _options(config: TransformerConfig, given: dict[str, Any]) -> TrainOptions:
-    jobs = FAMILIES[given["model_type"]].classes
-    task = "causal" if given.get("is_decoder") or given.get("causal") else next(iter(jobs))
+    classes = FAMILIES[given["model_type"]].classes
+    task = "causal" if given.get("is_decoder") or given.get("causal") else next(iter(classes))
     is_gated = config.switches.activation == "swiglu"
     return options_class()(
         task=task,
@@ -106,16 +106,16 @@ def _options(config: TransformerConfig, given: dict[str, Any]) -> TrainOptions:
     )
 
 
-def _label_head(
-    theirs: dict[str, Tensor], given: dict[str, Any]
+def _classification_head(
+    hf_state: dict[str, Tensor], given: dict[str, Any]
 ) -> tuple[tuple[str, ...], dict[str, Tensor]]:
-    """A classifier's labels and own weights, if it picks one label in the way that ours does."""
+    """Return the labels and classification head, if the model is a supported classifier."""
     family = FAMILIES[given["model_type"]]
     names = label_head_names(family)
     is_classifier = names and given.get("architectures") == [family.classes["classifier"]]
     if not is_classifier or "classify" not in registry.TASKS:
         return (), {}
-    head = {f"tasks.classify.{ours}": theirs[key] for ours, key in names.items() if key in theirs}
+    head = {f"tasks.classify.{n}": hf_state[key] for n, key in names.items() if key in hf_state}
     count, written = len(head.get("tasks.classify.output.bias", ())), given.get("id2label")
     named = written if isinstance(written, dict) else {}
     labels = tuple(str(named.get(str(i)) or f"LABEL_{i}") for i in range(count))
@@ -130,14 +130,14 @@ def _label_head(
     return labels, head
 
 
-def _has_own_head(theirs: dict[str, Tensor], family: Family) -> bool:
-    tables = to_ours(theirs, ["embedding.weight", "head.weight"], family)
+def _has_own_head(hf_state: dict[str, Tensor], family: Family) -> bool:
+    tables = to_ours(hf_state, ["embedding.weight", "head.weight"], family)
     return len(tables) == 2 and not torch.equal(*tables.values())
 
 
 def _weights(
     repository: Repository,
-    theirs: dict[str, Tensor],
+    hf_state: dict[str, Tensor],
     config: TransformerConfig,
     tokenizer: Tokenizer,
     expects_head: bool,
@@ -150,22 +150,22 @@ def _weights(
         )
     with torch.device("meta"):
         shapes = {n: w.shape for n, w in Transformer(config, skip_init=True).state_dict().items()}
-    weights = to_ours(theirs, list(shapes), family)
-    is_bare = config.switches.head == "dense" and "before_head.0.weight" not in weights
-    if is_bare and expects_head:
+    weights = to_ours(hf_state, list(shapes), family)
+    lacks_lm_head = config.switches.head == "dense" and "before_head.0.weight" not in weights
+    if lacks_lm_head and expects_head:
         log.warning(
             "%s was saved without its language-model head. It needs training before it can "
             "predict a token.",
             repository.name,
         )
-    if (is_bare or not expects_head) and "embedding.weight" in weights:
+    if (lacks_lm_head or not expects_head) and "embedding.weight" in weights:
         new = _new_head(config) | {"head.weight": weights["embedding.weight"]}
         weights = {name: new[name] for name in new.keys() & shapes} | weights
     for name, shape in shapes.items():
         if name not in weights or weights[name].shape != shape:
             fault = "is not of the size in config.json" if name in weights else "is missing"
             raise repository.damaged("the weights", f"{their_name(name, family)} {fault}")
-    for name in weights.keys() & VOCABULARY_WEIGHTS:  # some models have spare rows
+    for name in weights.keys() & VOCABULARY_WEIGHTS:  # some models pad their embedding matrix
         weights[name] = resized(weights[name][:types], len(tokenizer))
     return {f"transformer.{name}": weight for name, weight in weights.items()}
 
@@ -200,7 +200,7 @@ def _tokenizer(repository: Repository) -> Tokenizer:
         if "do_lower_case" in settings and hasattr(backend.normalizer, "lowercase"):
             backend.normalizer.lowercase = settings["do_lower_case"]  # as transformers does
         names = _special_names(backend, settings, repository.config)
-        spec = json.loads(backend.to_str())  # in today's form, however old the file is
+        spec = json.loads(backend.to_str())  # in the current format, however old the file is
         return Tokenizer(Imported.of(spec, names))
     except Exception as error:  # tokenizers raises nothing narrower
         raise repository.damaged("tokenizer.json", error) from error
@@ -209,7 +209,7 @@ def _tokenizer(repository: Repository) -> Tokenizer:
 def _special_names(
     backend: Any, settings: dict[str, Any], config: dict[str, Any]
 ) -> dict[str, str]:
-    """A role gets no token that would make it ambiguous, as padding with <eos> would."""
+    """Map xlm's special tokens to the model's, avoiding ambiguity such as padding with <eos>."""
     specials = {t.content for t in backend.get_added_tokens_decoder().values() if t.special}
     names: dict[str, str] = {}
     for role, (keys, spellings) in _ROLES.items():

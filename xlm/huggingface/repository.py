@@ -46,7 +46,7 @@ class Repository:
             ) from error
 
     def json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Return a JSON file's object, or {} if there is no such file."""
         try:
             found = json.loads(path.read_bytes()) if (path := self.file(name)) else {}
         except (OSError, ValueError) as error:
@@ -60,7 +60,7 @@ class Repository:
         for name in _WEIGHT_FILES:
             try:
                 path = self.file(name)
-            except CheckpointError as error:  # offline, another form may be in the cache
+            except CheckpointError as error:  # offline, another format may be in the cache
                 path, failure = None, failure or error
             if path:
                 return self._read(path)
@@ -88,7 +88,7 @@ class Repository:
 
 
 def _is_known_absent(hub: Any, model: str, name: str) -> bool:
-    """Offline, a file that the model never had looks like one that is not downloaded yet."""
+    """Whether the model lacks this file. Offline, that looks like one not yet downloaded."""
     if name == "config.json":
         return False
     is_essential = name in ("tokenizer.json", *_WEIGHT_FILES)

@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer as a splitter, and adding and dropping its tokens."""
+"""A Hugging Face tokenizer as a `Splitter`, and an editor that adds and removes its tokens."""
 
 import json
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from xlm.finetune.editors import UNLIKELY, Editor, Pair, kept_alphabet, merge_bo
 from xlm.text.splitters import SPACE_MARK, SPECIALS, Frame, Splitter
 
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
-_UNTYPABLE = "\ufeff"  # no text holds it once normalised
+_UNTYPABLE = "\ufeff"  # normalised text never contains it
 
 
 def tokens_of(spec: dict[str, Any]) -> list[str]:
@@ -30,7 +30,7 @@ class Imported(Splitter):
     kind = "huggingface"
 
     def __init__(self, model: bytes) -> None:
-        """`model` is JSON: the `spec` of a tokenizer.json, and its `names` for our SPECIALS."""
+        """`model` is JSON: the `spec` of a tokenizer.json, and its `names` for xlm's SPECIALS."""
         tokenizers = require("tokenizers", "a Hugging Face vocabulary")
         self._model = model
         spec, names = self.parts()
@@ -56,7 +56,7 @@ class Imported(Splitter):
         return cls(json.dumps({"spec": spec, "names": names}, ensure_ascii=False).encode())
 
     def parts(self) -> tuple[dict[str, Any], dict[str, str]]:
-        """A copy of what `of` took."""
+        """Return a copy of the `spec` and `names` that were passed to `of`."""
         parts = json.loads(self._model)
         return parts["spec"], parts["names"]
 
@@ -105,7 +105,7 @@ class Imported(Splitter):
 
 
 def _hide_from_text(spec: dict[str, Any], specials: Sequence[str]) -> None:
-    """Unigram and word models would find a special token in text, as any other piece."""
+    """Keep unigram and word models from matching special tokens in text, as they otherwise do."""
     model = spec["model"]
     hidden = {token: _UNTYPABLE + token for token in specials if token != model.get("unk_token")}
     if model["type"] == "Unigram":
@@ -133,9 +133,9 @@ class ImportedEditor(Editor):
 
     def symbols(self, word: str) -> list[str]:
         self._refuse_affixes()
-        normalizer, cutter = self._backend.normalizer, self._backend.pre_tokenizer
+        normalizer, pretok = self._backend.normalizer, self._backend.pre_tokenizer
         word = normalizer.normalize_str(word) if normalizer else word
-        parts = [part for part, _ in cutter.pre_tokenize_str(word)] if cutter else [word]
+        parts = [part for part, _ in pretok.pre_tokenize_str(word)] if pretok else [word]
         if not self.joins_pieces:
             return parts
         prefix = self._prefix or ""
@@ -185,14 +185,14 @@ class ImportedEditor(Editor):
         self._tokens = [token for token in self._tokens if token in kept]
 
     def _fall_back_to_bytes(self) -> None:
-        """256 new rows spell any text, where XLM-R's characters would take over 13,000."""
+        """Add byte fallback: 256 rows encode any text, where XLM-R's characters take 13,000."""
         self._has_bytes = self._model["byte_fallback"] = True
         self._tokens += [token for token in BYTE_TOKENS if token not in self._scores]
         decoders = filter(None, [{"type": "ByteFallback"}, self.spec["decoder"]])
         self.spec["decoder"] = {"type": "Sequence", "decoders": list(decoders)}
 
     def finish(self) -> None:
-        """Bring the ids in `spec` into line with the list of tokens."""
+        """Renumber the ids in `spec` to match the list of tokens."""
         ids = {token: i for i, token in enumerate(self._tokens)}
         scored = [[token, self._scores.get(token, UNLIKELY)] for token in self._tokens]
         self._model["vocab"] = scored if self._type == "Unigram" else ids
@@ -206,7 +206,7 @@ class ImportedEditor(Editor):
 
 
 def special_token(name: str, token_id: int, takes_space: bool = False) -> dict[str, Any]:
-    """An entry of tokenizer.json's `added_tokens`."""
+    """Return an entry for tokenizer.json's `added_tokens`."""
     rules = {"single_word": False, "lstrip": takes_space, "rstrip": False, "normalized": False}
     return {"id": token_id, "content": name, **rules, "special": True}
 

@@ -1,4 +1,4 @@
-"""Writing a tokenizer.json that gives the ids which our tokenizer gives."""
+"""Writing a tokenizer.json that gives the same token ids as xlm's tokenizer."""
 
 import base64
 import json
@@ -13,13 +13,13 @@ from xlm.text.splitters import SPACE_MARK, Characters, Subwords, Words
 from xlm.text.tokenizer import Tokenizer
 
 Spec = dict[str, Any]
-Template = Sequence[int | str]  # the ids of control tokens, and A and B for the texts
+Template = Sequence[int | str]  # the ids of special tokens, and A and B for the texts
 
 
 def tokenizer_json(
     tokenizer: Tokenizer, size: int, templates: tuple[Template, Template] | None
 ) -> str:
-    """With the first `size` tokens. `templates` frame one text and two; None keeps an import's."""
+    """Serialize the first `size` tokens. `templates` are for a text and a pair; None keeps them."""
     splitter = tokenizer.splitter
     if isinstance(splitter, Imported):
         spec = _imported(splitter, tokenizer.tokens[len(splitter.tokens) : size])
@@ -27,7 +27,7 @@ def tokenizer_json(
         spec = (
             _subwords(tokenizer, splitter) if isinstance(splitter, Subwords) else _listed(tokenizer)
         )
-        first = [_replace("\ufeff", ""), {"type": "NFC"}]  # what our reader does
+        first = [_replace("\ufeff", ""), {"type": "NFC"}]  # as xlm normalises text
         spec["normalizer"] = {"type": "Sequence", "normalizers": first + spec["normalizer"]}
         # A word's first piece holds its space, so a mask for it must take that space too.
         mask = None if isinstance(splitter, Characters) else tokenizer.mask_id
@@ -101,20 +101,20 @@ def _subwords(tokenizer: Tokenizer, splitter: Subwords) -> Spec:
     spaces = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme}
     strip = {"type": "Strip", "content": " ", "start": int(rules.add_dummy_prefix), "stop": 0}
     decoders = [_replace(SPACE_MARK, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, strip]
-    cutters: list[Spec] = [spaces | {"split": False}]
+    pre_tokenizers: list[Spec] = [spaces | {"split": False}]
     if model["type"] == "Unigram" and splitter.byte_ids:  # which would take <0x41> for a byte
         inside = {"pattern": {"Regex": "(?<=<0)x(?=[0-9A-F]{2}>)"}, "invert": False}
-        cutters.append({"type": "Split", "behavior": "MergedWithNext", **inside})
+        pre_tokenizers.append({"type": "Split", "behavior": "MergedWithNext", **inside})
     return {
         "normalizer": normalizers,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": cutters},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
         "model": model | {"byte_fallback": bool(splitter.byte_ids)},
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
-    """sentencepiece joins any two neighbours that spell a piece, the best piece first."""
+    """Return BPE merges as sentencepiece makes them: any two halves of a piece, by its score."""
     return [
         (piece[:cut], piece[cut:])
         for piece in sorted(scores, key=lambda piece: -scores[piece])

@@ -1,4 +1,4 @@
-"""The data format of records: which template reads each file, and its prompts as ids."""
+"""The data format of records: choosing each file's template, and tokenizing its examples."""
 
 import dataclasses
 import itertools
@@ -27,16 +27,16 @@ from xlm.text.tokenizer import Tokenizer
 _MOST_TAG_VALUES = 200
 _BLOCK_EXAMPLES = 2048
 _SAMPLES = 20
-# A line number, its text, and its record or why it is none.
+# A line number, its text, and the parsed record or an error message.
 RecordRow = tuple[int, str, dict[str, Any] | str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordSource(Source):
-    """Its two sides are the text of a record's prompt and that of its target."""
+    """A source of records, whose two sides are the prompt's text and the target's text."""
 
     template: Template
-    pairs: Source | None = None  # if those are what the records are made of
+    pairs: Source | None = None  # the parallel text that the records are made from, if any
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Templated:
     prompts: Spans
     targets: Spans
     tags: list[Spans]  # as long as the prompts
-    cut: Counter[str]  # how many prompts and targets were
-    samples: list[tuple[str, str]]  # of the first records, as JSON, with a reference
+    cut: Counter[str]  # the numbers of truncated prompts and targets
+    samples: list[tuple[str, str]]  # the first records, as JSON, each with a reference
 
 
 class RecordFormat(DataFormat):
-    """A row for each reference of each case. Its payload is the case and that reference."""
+    """Reads a row for each reference of each `Case`. Its payload is (case, reference)."""
 
     layout = "records"
     aligned = has_fields = True
@@ -74,7 +74,7 @@ class RecordFormat(DataFormat):
         return RecordSource(sides, self.layout, ((path,),), options, self, template=template)
 
     def arrange(self, sources: list[Source]) -> list[Source]:
-        """Records come first. Pairs are records too, and plain text stays what it is."""
+        """Put record sources first, and convert parallel text to records. Keep plain text."""
         ordered = sorted(sources, key=lambda source: source.layout != self.layout)
         return [self._of_pairs(each) if len({*each.languages}) == 2 else each for each in ordered]
 
@@ -89,7 +89,7 @@ class RecordFormat(DataFormat):
         return dataclasses.replace(records, parts=pairs.parts, pairs=pairs)
 
     def options_from_files(self, find: Callable[[], list[Source]]) -> dict[str, Any]:
-        """The templates' content, with the tags that the data uses."""
+        """Return `template_text`: the templates as JSON, with the training data's tag values."""
         train = find()
         texts = (with_tag_values(template, train).text for template in self._templates.values())
         return {"template_text": tuple(dict.fromkeys(texts))}
@@ -100,46 +100,46 @@ class RecordFormat(DataFormat):
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
         assert isinstance(source, RecordSource)
-        waiting: list[tuple[int, str, str, tuple[Case, Reference], str]] = []
+        pending: list[tuple[int, str, str, tuple[Case, Reference], str]] = []
 
         def block() -> Block:
-            lines, prompts, targets, examples, keys = zip(*waiting, strict=True)
+            lines, prompts, targets, examples, keys = zip(*pending, strict=True)
             whole, keys = [True] * len(lines), () if source.pairs else keys
             return Block(file, lines, [prompts, targets], whole, whole, examples, keys)
 
-        way_out = "Repair them, or name the fields with --columns."
-        rows = BadRows(source.paths[file], file, findings, way_out)
+        hint = "Repair them, or name the fields with --columns."
+        rows = BadRows(source.paths[file], file, findings, hint)
         for number, line, record in _records(source, file, findings):
             try:
                 if isinstance(record, str):
                     raise RecordError(record)
                 cases = cases_of(source.template, record)
-            except RecordError as fault:
-                rows.drop(number, f"the record {fault}", line)
+            except RecordError as error:
+                rows.drop(number, f"the record {error}", line)
                 continue
             rows.good += 1
             key = cases[-1].question.key  # one record's examples are held out together
             for case in cases:
                 prompt, target_of = case.question.text, case.question.to_model
-                waiting += [
+                pending += [
                     (number, prompt, " ".join(target_of(r)), (case, r), key)
                     for r in case.references
                 ]
-            if len(waiting) >= _BLOCK_EXAMPLES:
+            if len(pending) >= _BLOCK_EXAMPLES:
                 yield block()
-                waiting = []
+                pending = []
         rows.check()
-        if waiting:
+        if pending:
             yield block()
 
     def distill(self, source: Source, block: Block, write: Callable[..., Any]) -> Block:
-        """Several references become one. Where the teacher writes nothing, the first stays."""
+        """Replace each case's references by the teacher's output or, if empty, by the first."""
         assert isinstance(source, RecordSource)
         cases = [None, *(case for case, _ in block.payload)]
         block = block.select([row for row in range(len(block)) if cases[row + 1] is not cases[row]])
         prompts = [json.dumps(case.question.record) for case, _ in block.payload]
-        how, names = GenerateOptions(seed=0), [field.name[0] for field in source.template.targets]
-        written = write(prompts, WRITE, how, lambda output: [*output.details["fields"].values()])
+        options, names = GenerateOptions(seed=0), [f.name[0] for f in source.template.targets]
+        written = write(prompts, WRITE, options, lambda out: [*out.details["fields"].values()])
         if any(len(fields) != len(names) for fields in written):
             raise CheckpointError(f"the teacher does not write the template's {', '.join(names)}.")
         pairs = zip(block.payload, written, strict=True)
@@ -183,7 +183,7 @@ class RecordFormat(DataFormat):
         return Templated(prompts, targets, tags, cut, samples) if len(prompts) else None
 
     def size(self, source: Source, side: Side, encoded: Any) -> tuple[str, float]:
-        return "examples", int((side.lengths > 0).sum()) / 2  # a prompt and its target are one
+        return "examples", int((side.lengths > 0).sum()) / 2  # two sides make one example
 
 
 def _records(source: RecordSource, file: int, findings: Findings) -> Iterator[RecordRow]:
@@ -199,17 +199,17 @@ def _records(source: RecordSource, file: int, findings: Findings) -> Iterator[Re
 
 
 def cases_in(corpus: Corpus, name: str) -> list[Case]:
-    """From the files. Records that ask the same have their references put together."""
-    alike: dict[str, Case] = {}
+    """Read the examples called `name`, merging the references of identical inputs."""
+    by_input: dict[str, Case] = {}
     for _, block in corpus.blocks(lambda s: isinstance(s, RecordSource) and s.languages[0] == name):
         for case, reference in block.payload:
-            known = alike.get(key := case.question.to_json(), Case(case.question, []))
-            alike[key] = Case(known.question, [*known.references, reference])
-    return list(alike.values())
+            known = by_input.get(key := case.question.to_json(), Case(case.question, []))
+            by_input[key] = Case(known.question, [*known.references, reference])
+    return list(by_input.values())
 
 
 def with_tag_values(template: Template, sources: Sequence[Source]) -> Template:
-    """With those that its records in `sources` use."""
+    """Return the template with the tag values that its records in `sources` use."""
     if not any(field.tags for field in template.inputs):
         return template
     found = {tag: set(values) for tag, values in template.tag_values.items()}
@@ -237,7 +237,7 @@ def holds_records(
 def read_records(
     path: Path, encoding: str | None, template: Template, columns: Sequence[str]
 ) -> Iterator[RecordRow]:
-    """`columns` are a file's own names for the fields that the template needs, in its order."""
+    """Yield a file's records. `columns` are its names for `template.needed`, in that order."""
     fields = template.needed
     if columns and len(columns) != len(fields):
         raise DataError(f"--columns must name one column for each of {', '.join(fields)}.")
@@ -261,7 +261,7 @@ def _rows(
         return
     dialect, first, written, names = found
     for number, cells in dialect.rows(lines):
-        if number > first and cells != written:  # files that were joined repeat their header
+        if number > first and cells != written:  # concatenated files repeat their header
             line, named = dialect.delimiter.join(cells), len(names)
             spills = any(map(str.strip, cells[named:]))
             record = dict(zip(names, cells, strict=False))
@@ -271,16 +271,15 @@ def _rows(
 def _header(
     path: Path, encoding: str | None, template: Template, columns: Sequence[str]
 ) -> tuple[Dialect, int, list[str], list[str]] | None:
-    """The dialect, and the header's line number, cells and names."""
+    """Return the dialect and the header's line number, cells and field names, if it has one."""
     dialect = detect_dialect(
         lambda: read_lines(path, encoding), unpacked_name(path).suffix.lower() == ".csv"
     )
     fields = (*template.inputs, *template.targets)
     known = columns or [name for field in fields for name in field.name]
     spellings = {name.casefold(): name for name in known}
-    for number, cells in itertools.islice(
-        dialect.rows(read_lines(path, encoding)), MOST_TITLE_ROWS
-    ):
+    rows = dialect.rows(read_lines(path, encoding))
+    for number, cells in itertools.islice(rows, MOST_TITLE_ROWS):
         names = [spellings.get(cell.strip().casefold(), cell.strip()) for cell in cells]
         while not names[-1]:
             names.pop()

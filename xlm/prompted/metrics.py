@@ -1,4 +1,4 @@
-"""Scores for what a model writes from records, against all their references. All are out of 100."""
+"""Metrics for text generated from records, against all references. All are out of 100."""
 
 import re
 import statistics
@@ -27,7 +27,7 @@ _LIBRARIES = {
     "answer_f1": "torchmetrics.functional.text",
     "parses": "rdflib",
 }
-# Of Chinese and Japanese, which put no spaces between words, each character is a word.
+# Chinese and Japanese put no spaces between words, so each character counts as a word.
 _WORD = re.compile(
     r"[\u3040-\u30ff\u3400-\u9fff]|[^\s_!-/:-@\[-`{-~\u2000-\u206f\u3000-\u30ff\u3400-\u9fff\uff00-\uff0f\uff1a-\uff20]+"
 )
@@ -76,7 +76,7 @@ def _shares(
 
 
 class _Words:
-    """rouge-score's own tokenizer drops every letter but a to z. On those, this one agrees."""
+    """A ROUGE tokenizer for any script. It matches rouge-score's on a to z, all that one keeps."""
 
     def tokenize(self, text: str) -> list[str]:
         return _WORD.findall(text.lower())

@@ -26,8 +26,8 @@ class PromptedOptions(TrainOptions):
 
     @classmethod
     def inherited_from(cls, init: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-        goes_on = init["template"] and "template" not in values and values["task"] == init["task"]
-        templates = {name: init[name] for name in ("template", "template_text") if goes_on}
+        inherit = init["template"] and "template" not in values and values["task"] == init["task"]
+        templates = {name: init[name] for name in ("template", "template_text") if inherit}
         return super().inherited_from(init, values) | templates
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Between a record's texts and ids, alike for training and for generating."""
+"""Converting between a record's texts and token ids, for both training and generation."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,10 +7,12 @@ from xlm.prompted.records import Item, Question, Reference
 from xlm.prompted.templates import Field, Template, tag_token
 from xlm.text.tokenizer import Tokenizer
 
-_Token = tuple[int, ...]  # its id, then its tags' ids; padding stands for no tag
+_Token = tuple[int, ...]  # a token id, then its tags' ids; the padding id means no tag
 
 
 class Prompting:
+    """Tokenizes prompts and targets as a template lays them out, and parses generated ids."""
+
     def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
         self.template, self._tokenizer = template, tokenizer
         self._untagged = (tokenizer.pad_id,) * len(template.tag_values)
@@ -18,17 +20,17 @@ class Prompting:
         self.target_markers = [tokenizer.controls[field.marker[0]] for field in template.targets]
 
     @cached_property
-    def _lead(self) -> str:
-        """With a space before it, a text's first word has the ids that it has anywhere else."""
+    def _leading_space(self) -> str:
+        """The space, if one is needed, that makes a text's first word tokenize as any other."""
         bare, spaced = (self._tokenizer.encode(text)[0] for text in ("a", " a"))
         return " " * (self._tokenizer.starts_word(spaced) and not self._tokenizer.starts_word(bare))
 
     def prompt(self, question: Question) -> tuple[list[tuple[int, ...]], bool]:
-        """Its ids, up to the first target's marker, and each tag's; and whether it was cut."""
+        """Return [token ids, *tag ids] through the first target marker, and whether it was cut."""
         tokens, was_cut = [], False
         for field, items in zip(self.template.inputs, question.fields, strict=True):
             whole = [token for item in items for token in self._item(item)]
-            tokens += self._cut(whole, field)
+            tokens += self._truncate(whole, field)
             was_cut |= len(whole) > field.limit
         return list(zip(*tokens, (self.target_markers[0], *self._untagged), strict=True)), was_cut
 
@@ -50,14 +52,14 @@ class Prompting:
         return [marker, *((i, *some) for i, some in zip(ids, tags, strict=True))]
 
     def _words_of(self, item: Item, pieces: int) -> list[int]:
-        """A piece goes with the first word whose end it does not lie beyond."""
+        """Return each subword's word index: that of the first word to end at or after it."""
         ends = (end for end, character in enumerate(item.text, start=1) if not character.isspace())
         words: list[int] = []
         for word, end in dict(zip(item.words, ends, strict=True)).items():
             words += [word] * (len(self._encode(item.text[:end])) - len(words))
         return (words + words[-1:] * pieces)[:pieces]
 
-    def _cut(self, tokens: list[_Token], field: Field) -> list[_Token]:
+    def _truncate(self, tokens: list[_Token], field: Field) -> list[_Token]:
         if len(tokens) <= field.limit or field.cut == "end":
             return tokens[: field.limit]
         start = len(tokens) - field.limit
@@ -65,10 +67,10 @@ class Prompting:
         return [marker, *tokens[start + 1 :]]
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(self._lead + text) if text else []
+        return self._tokenizer.encode(self._leading_space + text) if text else []
 
     def target(self, question: Question, reference: Reference) -> tuple[list[int], bool]:
-        """What follows the prompt, and whether it was cut. A cut one does not teach an ending."""
+        """Return the target's ids, and whether it was cut. A cut last field gets no <eos>."""
         ids, was_cut, ending = [], False, []
         texts = zip(
             self.template.targets, self.target_markers, question.to_model(reference), strict=True
@@ -81,7 +83,7 @@ class Prompting:
         return ids[1:] + ending, was_cut
 
     def read(self, question: Question, ids: Sequence[int]) -> dict[str, str]:
-        """What a model wrote, by field."""
+        """Decode generated ids into a text for each target field."""
         parts: dict[int, list[int]] = {marker: [] for marker in self.target_markers}
         current = parts[self.target_markers[0]]
         for token in ids:

@@ -1,4 +1,4 @@
-"""A record as a template sees it: the texts of its prompt, and its references."""
+"""Parsing a record by its template into the texts of a prompt, and its references."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from xlm.text.tokenizer import normalise
 
 _STEM = "ENT"
 _PLACEHOLDER = re.compile(rf"(?<!\w){_STEM}\d+(?!\w)")
-WRITE = "write a record's target"  # the task's job in `generate`
+WRITE = "write a record's target"  # what `PromptedLM.job` returns
 
 Record = Mapping[str, Any]
 Reference = tuple[str, ...]  # a text for each target
@@ -25,25 +25,25 @@ class _Entity:
 
     @classmethod
     def of(cls, written: str) -> "_Entity":
-        """From `Judy_Hart_Angelo`, or from `cairo university: Q194445`."""
+        """Parse an entity written as `Judy_Hart_Angelo` or as `cairo university: Q194445`."""
         label, _, name = written.rpartition(": ")
         return cls(name, label or name.replace("_", " "))
 
-    def places(self, text: str) -> list[tuple[int, int]]:
-        """Where `text` spells it out: whole or, failing that, without `(film)` or `, Texas`."""
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """Return the spans of the label in `text`, or else of it without `(film)` or `, Texas`."""
         for label in filter(None, (self.label, re.split(r" \(|, ", self.label)[0])):
-            spelt = r"[\s_]+".join(map(re.escape, label.split()))
-            # Scripts without spaces have no edges between words.
-            pattern = rf"(?<![A-Za-z0-9]){spelt}(?![A-Za-z0-9])"
+            escaped = r"[\s_]+".join(map(re.escape, label.split()))
+            # Not \b: scripts without spaces have no word boundaries.
+            pattern = rf"(?<![A-Za-z0-9]){escaped}(?![A-Za-z0-9])"
             if found := [match.span() for match in re.finditer(pattern, text, re.IGNORECASE)]:
                 return found
         return []
 
 
 class Placeholders:
-    """They replace a record's entities, so that a model need not learn to spell those.
+    """Entity masking: ENT1, ENT2, … replace a record's entities, so a model need not copy them.
 
-    They are numbered as the `texts` mention them, since the record's order may be the query's.
+    They are numbered by first mention in `texts`, since the record's order may leak the query's.
     """
 
     def __init__(self, entities: Sequence[str], texts: Sequence[str]) -> None:
@@ -51,30 +51,30 @@ class Placeholders:
             {each.name: each for each in map(_Entity.of, entities) if each.name}.values(),
             key=lambda entity: (-len(entity.label), entity.name),
         )
-        spelt = list(dict.fromkeys(e for text in texts for _, _, e in self._mentions(text)))
-        self._unspelt = sorted({*self._entities} - {*spelt}, key=lambda entity: entity.name)
-        self._by_name = {e.name: f"{_STEM}{n}" for n, e in enumerate(spelt + self._unspelt, 1)}
+        in_text = list(dict.fromkeys(e for text in texts for _, _, e in self._mentions(text)))
+        self._absent = sorted({*self._entities} - {*in_text}, key=lambda entity: entity.name)
+        self._by_name = {e.name: f"{_STEM}{n}" for n, e in enumerate(in_text + self._absent, 1)}
 
     def _mentions(self, text: str) -> list[tuple[int, int, _Entity]]:
-        """In order. Where two overlap, the longer label counts."""
+        """Return (start, end, entity) in text order. Of two that overlap, the longer label wins."""
         found: list[tuple[int, int, _Entity]] = []
         for entity in self._entities:
-            for start, end in entity.places(text):
+            for start, end in entity.spans(text):
                 if all(end <= other[0] or other[1] <= start for other in found):
                     found.append((start, end, entity))
         return sorted(found, key=lambda mention: mention[0])
 
     @property
-    def unspelt(self) -> list[str]:
-        return [f"{self._by_name[entity.name]} {entity.label}" for entity in self._unspelt]
+    def unmentioned(self) -> list[str]:
+        return [f"{self._by_name[entity.name]} {entity.label}" for entity in self._absent]
 
     def edits(self, text: str) -> Iterator[tuple[int, int, str]]:
-        """For an input, from its end to its start: what to replace, and by what."""
+        """Yield (start, end, placeholder) for each mention in an input, last one first."""
         for start, end, entity in reversed(self._mentions(text)):
             yield start, end, self._by_name[entity.name]
 
     def mask(self, query: str) -> str:
-        """An entity stands after a prefix or at the end of an address."""
+        """Replace the entity names that follow a prefix or end a URI by their placeholders."""
         if not self._by_name:
             return query
         names = "|".join(map(re.escape, sorted(self._by_name, key=len, reverse=True)))
@@ -86,28 +86,28 @@ class Placeholders:
 
 
 class RecordError(DataError):
-    """Its message completes "The record …"."""
+    """An invalid record. The message completes the sentence "The record …"."""
 
 
 @dataclass(frozen=True)
 class Item:
     marker: str
     text: str
-    words: Sequence[int] = ()  # for each character that is no space, its word's place in `tags`
+    words: Sequence[int] = ()  # each non-space character's word index in `tags`
     tags: Mapping[str, Sequence[str]] | None = None
 
 
 class Question:
-    """All that a model is given of a record. Its targets are never looked at."""
+    """The model's input from one record: the items of each input field, and never a target."""
 
     def __init__(self, template: Template, record: Record) -> None:
         self.template, self.record = template, record
         texts = [_texts(field, record) for field in template.inputs]
-        givers = [n for n, field in enumerate(template.inputs) if field.placeholders]
-        others = [text for n, some in enumerate(texts) if n not in givers for text in some]
-        self._placeholders = Placeholders(texts[givers[0]] if givers else (), others)
+        entity_fields = [n for n, field in enumerate(template.inputs) if field.placeholders]
+        others = [text for n, some in enumerate(texts) if n not in entity_fields for text in some]
+        self._placeholders = Placeholders(texts[entity_fields[0]] if entity_fields else (), others)
         self.fields = [
-            [Item(field.marker[0], text) for text in self._placeholders.unspelt]
+            [Item(field.marker[0], text) for text in self._placeholders.unmentioned]
             if field.placeholders
             else self._items(field, some)
             for field, some in zip(template.inputs, texts, strict=True)
@@ -143,17 +143,17 @@ class Question:
 
     @property
     def key(self) -> str:
-        """Its longest field. Questions on one document then share a key."""
+        """The key for the validation split: the longest field, so one document's examples agree."""
         return max((" ".join(item.text for item in items) for items in self.fields), key=len)
 
     def to_json(self) -> str:
-        """The record without the fields that the template does not read."""
+        """Return the record as JSON, with only the template's input fields."""
         inputs = self.template.inputs
         read = {name for field in inputs for name in (*field.name, *field.tags, field.words)}
         return json.dumps({k: v for k, v in self.record.items() if k in read}, ensure_ascii=False)
 
     def to_model(self, reference: Reference) -> Reference:
-        """The targets as the model writes them."""
+        """Return the targets as the model generates them, with placeholders and short forms."""
         return tuple(
             _replaced(self._placeholders.mask(text), field.shorten)
             for field, text in zip(self.template.targets, reference, strict=True)
@@ -168,16 +168,18 @@ class Question:
 
 @dataclass(frozen=True)
 class Case:
+    """One example: an input and its reference outputs."""
+
     question: Question
     references: Sequence[Reference]
 
 
 def cases_of(template: Template, record: Record) -> list[Case]:
-    """One or, for a dialogue, one for each reply."""
+    """Return a record's examples: one or, for a dialogue, one for each reply."""
     target, turns = template.targets[0], _turns(template, record)
     if turns:
         name, texts, speakers = turns
-        record = {**record, name: texts}  # flat, so that no turn is taken for a reply again
+        record = {**record, name: texts}  # flattened, so that `question_of` drops no turn
     if turns and not _name_in(record, target):
         ends = range(speakers - 1, len(texts), speakers)
         cases = [Case(Question(template, {**record, name: texts[:n]}), [(texts[n],)]) for n in ends]
@@ -196,7 +198,7 @@ def cases_of(template: Template, record: Record) -> list[Case]:
 
 
 def question_of(template: Template, record: Record) -> Question:
-    """A dialogue that comes as whole exchanges asks for its last reply anew."""
+    """Return a record's input. A dialogue of complete exchanges loses its last reply."""
     if (turns := _turns(template, record)) and not _name_in(record, template.targets[0]):
         name, texts, speakers = turns
         if texts and len(texts) % speakers == 0 and isinstance(record[name][-1], list):
@@ -205,7 +207,7 @@ def question_of(template: Template, record: Record) -> Question:
 
 
 def _turns(template: Template, record: Record) -> tuple[str, list[str], int] | None:
-    """If targets may be among turns: their field's name, the turns, and how many speak."""
+    """For a dialogue template, return the turns' field name, the turns and the speaker count."""
     for field in template.inputs:
         if field.name[0] == template.targets[0].from_turns:
             name = _name_in(record, field) or field.name[0]

@@ -23,7 +23,7 @@ _UNBRACKETED = re.compile(
 
 
 def canonical(query: str) -> list[str]:
-    """Its tokens, with variables renamed in order, keywords in one case, and no needless dots."""
+    """Return the query's tokens, with variables numbered, keywords upper-cased, no final dots."""
     tokens: list[str] = []
     variables: dict[str, str] = {}
     for token in _TOKEN.findall(query):
@@ -46,18 +46,18 @@ def parses(query: str) -> bool:
 
 
 def token_f1(written: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """Over lower-cased runs of letters and digits, so that the parts of an address all count."""
+    """Return mean token F1 over lower-cased alphanumeric runs, so each part of a URI counts."""
 
     def f1(first: str, second: str) -> float:
-        ours, theirs = (Counter(re.findall(r"[^\W_]+", text.lower())) for text in (first, second))
-        return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
+        hyp, ref = (Counter(re.findall(r"[^\W_]+", text.lower())) for text in (first, second))
+        return 2 * (hyp & ref).total() / max(1, hyp.total() + ref.total())
 
     pairs = zip(written, references, strict=True)
     return statistics.fmean(max(f1(query, gold) for gold in golds) for query, golds in pairs)
 
 
 def skeleton(entities: Sequence[str]) -> str:
-    """A query that knows the gold entities and nothing of the question: token F1's floor."""
+    """Return a baseline query made of the gold entities alone, which gives token F1's floor."""
     triples = (
         f"<http://dbpedia.org/resource/{e}> <http://dbpedia.org/ontology/> ?uri" for e in entities
     )

@@ -1,4 +1,4 @@
-"""Writing a record's target fields from its others, as a template lays them out."""
+"""The prompted task: generating a record's target fields from its inputs, by a template."""
 
 import dataclasses
 import logging
@@ -47,9 +47,7 @@ class PromptedLM(Task):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         templates = templates_of(self.options)
-        self.promptings = {
-            name: Prompting(each, self.tokenizer) for name, each in templates.items()
-        }
+        self.promptings = {name: Prompting(t, self.tokenizer) for name, t in templates.items()}
 
     @classmethod
     def check(cls, options: TrainOptions) -> None:
@@ -64,7 +62,7 @@ class PromptedLM(Task):
 
     @classmethod
     def control_words(cls, options: TrainOptions) -> dict[str, str]:
-        """So markers differ from the first update on."""
+        """Initialize each marker's embedding from its word, so markers differ from the start."""
         return {m: m[1:-1] for each in templates_of(options).values() for m in each.markers}
 
     @classmethod
@@ -122,7 +120,7 @@ class PromptedLM(Task):
         return self.opening(), ()
 
     def template_name(self, data: str) -> str:
-        """A lone template reads data of any name."""
+        """Return the name of the template for `data`. A single template reads data of any name."""
         return data if len(self.promptings) > 1 else next(iter(self.promptings))
 
     def _transformer(self, data: str) -> Transformer:
@@ -157,28 +155,28 @@ class PromptedLM(Task):
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
-        """`sides` are the prompts, the targets, and then each tag's ids along the prompts."""
+        """`sides` are the prompts, the targets, and then each tag's ids, aligned with prompts."""
         prompts, targets, *tags = sides
         pad_id, opening = self.tokenizer.pad_id, self.frame.opening
         rows = lay_out(self, [[opening, prompts, targets]], languages).tokens
         tokens, following = rows[:, :-1], rows[:, 1:]
         lengths = len(opening) + (prompts != pad_id).sum(1, keepdim=True)
-        is_given = torch.arange(tokens.size(1)) < lengths - 1
+        is_prompt = torch.arange(tokens.size(1)) < lengths - 1
         batch = Batch(
             f"prompted/{languages[0]}",
             tokens,
-            following.masked_fill(is_given | (following == pad_id), NO_TARGET),
+            following.masked_fill(is_prompt | (following == pad_id), NO_TARGET),
             segments=self.segments(tokens, languages[0]),
             added=self._added(
-                self.promptings[self.template_name(languages[0])], tokens, is_given, tags
+                self.promptings[self.template_name(languages[0])], tokens, is_prompt, tags
             ),
         )
         return [batch]
 
     def _added(
-        self, prompting: Prompting, tokens: Tensor, is_given: Tensor, tags: Sequence[Tensor]
+        self, prompting: Prompting, tokens: Tensor, is_prompt: Tensor, tags: Sequence[Tensor]
     ) -> Tensor | None:
-        """[rows, time, n]. From the target's marker on, all tokens are alike."""
+        """Return the tag and marker ids [rows, time, n] to add as embeddings; -1 adds none."""
         added = torch.full((*tokens.shape, len(tags) + prompting.template.add_markers), -1)
         start = len(self.frame.opening)
         for number, ids in enumerate(tags):
@@ -188,12 +186,12 @@ class PromptedLM(Task):
         if prompting.template.add_markers:
             is_marker = torch.isin(tokens, torch.tensor(prompting.markers))
             latest = (is_marker * torch.arange(tokens.size(1))).cummax(1).values
-            markers = tokens.gather(1, latest).where(is_given, prompting.target_markers[0])
+            markers = tokens.gather(1, latest).where(is_prompt, prompting.target_markers[0])
             added[:, start:, -1] = markers[:, start:]
         return added if added.size(2) else None
 
     def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
-        """Of the first target field. The usual metrics are the template's."""
+        """Score the first target field, by default with the template's metrics."""
         scores: dict[str, float | str] = {}
         for name in dict(corpus.encoded(RecordFormat.layout)):
             usual = self.promptings[self.template_name(name)].template.metrics
@@ -214,7 +212,7 @@ class PromptedLM(Task):
 
     @classmethod
     def priority(cls, prompt: str) -> int:
-        """It takes plain text only where no other task does."""
+        """Prefer this task for JSON. It takes plain text only if no other task does."""
         return 1 if prompt.lstrip().startswith("{") else -1
 
     @classmethod
@@ -225,7 +223,7 @@ class PromptedLM(Task):
         self._question(prompt, options)
 
     def _question(self, prompt: str, options: GenerateOptions) -> tuple[str, Question]:
-        """With the name of the one template that can read it."""
+        """Parse a prompt, and return the name of the one template that fits, and its input."""
         names = list(self.promptings)
         if options.template:
             if (asked := options.template.replace("-", "_")) not in names:
@@ -236,19 +234,19 @@ class PromptedLM(Task):
             names = [asked]
         if len(names) > 1 and parse_record(prompt) is None:
             raise OptionError(f"for plain text, choose --template among {', '.join(names)}.")
-        found, faults = [], []
+        found, errors = [], []
         for name in names:
             template = self.promptings[name].template
             try:
                 found.append(
                     (name, question_of(template, _record(template, prompt, self.options.columns)))
                 )
-            except RecordError as fault:
-                faults.append(
-                    f"for {name}, the record {fault}" if len(names) > 1 else f"the record {fault}"
+            except RecordError as error:
+                errors.append(
+                    f"for {name}, the record {error}" if len(names) > 1 else f"the record {error}"
                 )
         if not found:
-            raise DataError("; ".join(faults) + ".")
+            raise DataError("; ".join(errors) + ".")
         if len(found) > 1:
             fitting = ", ".join(name for name, _ in found)
             raise OptionError(
@@ -262,15 +260,15 @@ class PromptedLM(Task):
         asked = [self._question(request.text, options) for request in requests]
         outputs: dict[int, list[Output]] = {}
         for name in dict.fromkeys(name for name, _ in asked):
-            places = [place for place, (each, _) in enumerate(asked) if each == name]
-            questions = [(asked[place][1], requests[place].seed) for place in places]
-            outputs.update(zip(places, self.answer(name, questions, options), strict=True))
-        return [outputs[place] for place in range(len(requests))]
+            indices = [index for index, (each, _) in enumerate(asked) if each == name]
+            questions = [(asked[index][1], requests[index].seed) for index in indices]
+            outputs.update(zip(indices, self.answer(name, questions, options), strict=True))
+        return [outputs[index] for index in range(len(requests))]
 
     def answer(
         self, data: str, questions: Sequence[tuple[Question, int]], options: GenerateOptions
     ) -> list[list[Output]]:
-        """Each question comes with its seed."""
+        """Generate the targets for each (input, random seed) in `questions`."""
         prompting = self.promptings[self.template_name(data)]
         search = plan_search(options, self.tokenizer, prompting.template.beam)
         banned = [i for i in search.banned if i not in prompting.target_markers[1:]]
@@ -288,8 +286,8 @@ class PromptedLM(Task):
         if was_cut:
             warn("a field is longer than the template's limit, and is cut as in training")
         tokens = torch.tensor([[*self.frame.opening, *ids]])
-        is_given = torch.arange(tokens.size(1)) < tokens.size(1) - 1
-        added = self._added(prompting, tokens, is_given, [torch.tensor([each]) for each in tags])
+        is_prompt = torch.arange(tokens.size(1)) < tokens.size(1) - 1
+        added = self._added(prompting, tokens, is_prompt, [torch.tensor([each]) for each in tags])
         longest = sum(field.limit for field in prompting.template.targets)
         language = data if data in self.languages.names else self.input_language(ids, options)
         return Prompt(
@@ -302,7 +300,7 @@ class PromptedLM(Task):
         )
 
     def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
-        """Of a record's last reply, or its first reference."""
+        """Return a batch that scores a record's last reply, or its first reference."""
         if parse_record(text) is None:
             return None
         name, _ = self._question(text, options)
@@ -311,8 +309,8 @@ class PromptedLM(Task):
             case = cases_of(
                 prompting.template, _record(prompting.template, text, self.options.columns)
             )[-1]
-        except RecordError as fault:
-            raise DataError(f"the record {fault}, so there is nothing to score.") from None
+        except RecordError as error:
+            raise DataError(f"the record {error}, so there is nothing to score.") from None
         (ids, *tags), _ = prompting.prompt(case.question)
         target, _ = prompting.target(case.question, case.references[0])
         data = name if len(self.promptings) > 1 else self.input_language(ids, options)
@@ -320,7 +318,7 @@ class PromptedLM(Task):
 
 
 def _record(template: Template, prompt: str, columns: Sequence[str]) -> dict[str, Any]:
-    """JSON, in which the `columns` of training count too; or the needed fields, parted by tabs."""
+    """Parse a prompt: JSON, which may use the training `columns`, or tab-separated fields."""
     if (record := parse_record(prompt)) is not None:
         own = ReadOptions(columns=tuple(columns)).column_names
         named = zip(template.needed, own, strict=False)

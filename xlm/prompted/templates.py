@@ -1,4 +1,4 @@
-"""Templates: which fields of a record make a prompt, in what order, and which are to be written."""
+"""Templates: which fields of a record form the prompt, in what order, and which are targets."""
 
 import functools
 import json
@@ -44,8 +44,8 @@ _FIELD_KEYS = {
 
 @dataclass(frozen=True)
 class Field:
-    name: Sequence[str]  # what a record may call it; the output uses the first
-    marker: Sequence[str]  # one before each item, in turn
+    name: Sequence[str]  # its possible keys in a record; the output uses the first
+    marker: Sequence[str]  # special tokens, one before each item, cycling
     limit: int  # tokens, markers included
     cut: str
     target: bool
@@ -67,7 +67,7 @@ class Template:
     add_markers: bool
     beam: int
     metrics: Sequence[str]
-    tag_values: Mapping[str, Sequence[str]]  # those of the training data
+    tag_values: Mapping[str, Sequence[str]]  # the values seen in the training data
     text: str  # all of this as JSON, for a checkpoint
 
     @property
@@ -86,7 +86,7 @@ class Template:
 
     @property
     def needed(self) -> list[str]:
-        """The names of the fields that a record to train on must have."""
+        """The names of the fields that a training record must have."""
         return [field.name[0] for field in (*self.required, *self.targets)]
 
     @property
@@ -102,7 +102,7 @@ def tag_token(tag: str, value: str) -> str:
 
 
 def templates_of(options: TrainOptions) -> dict[str, Template]:
-    """By the name of their data. Those that a run has stored are not read again."""
+    """Return the templates by data name. Those stored in the options are not read from disk."""
     assert isinstance(options, PromptedOptions)
     stored = {each.source: each for each in map(_restored, options.template_text)}
     templates = {}

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from xlm.report.runs import Map
 
-# Okabe and Ito's, which colour-blind readers tell apart.
+# The Okabe-Ito palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _STYLE: Any = {
     "svg.fonttype": "none",  # the browser has fonts for every script
@@ -26,7 +26,7 @@ _STYLE: Any = {
     "axes.grid": True,
     "grid.color": "#e8e8e8",
 }
-_MOST_MARKED = 30  # points of a line
+_MOST_MARKED = 30  # a line with more points has no markers
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def page(runs: Sequence[Run]) -> str:
         for n, run in enumerate(runs)
     )
     sections = [
-        ("Summary", "", _beside(runs, _summary)),
+        ("Summary", "", _side_by_side(runs, _summary)),
         ("Loss", "Nats a target. Solid is validation, and dashed is training.", _losses(runs)),
         ("Other scores", "On the validation data.", _other_scores(runs)),
         ("Learning rate and speed", "", _rates(runs)),
@@ -54,7 +54,7 @@ def page(runs: Sequence[Run]) -> str:
             _maps(runs),
         ),
         ("Samples", "Greedy answers to validation texts, at the last validation.", _samples(runs)),
-        ("Vocabulary", "On the training text.", _beside(runs, _vocabulary)),
+        ("Vocabulary", "On the training text.", _side_by_side(runs, _vocabulary)),
         ("Settings", "", _settings(runs)),
     ]
     return "\n".join(
@@ -74,7 +74,7 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return body and f'<div class="table"><table>{row(head, "th")}{body}</table></div>'
 
 
-def _beside(runs: Sequence[Run], facts_of: Callable[[Run], dict[str, str]]) -> str:
+def _side_by_side(runs: Sequence[Run], facts_of: Callable[[Run], dict[str, str]]) -> str:
     facts = list(map(facts_of, runs))
     titles = dict.fromkeys(title for each in facts for title in each)
     rows = ([title, *(each.get(title, "") for each in facts)] for title in titles)
@@ -205,10 +205,10 @@ def _settings(runs: Sequence[Run]) -> str:
         }
 
     def differing(run: Run) -> dict[str, str]:
-        return {k: v for k, v in settings(run).items() if any(o.get(k) != v for o in everyones)}
+        return {k: v for k, v in settings(run).items() if any(o.get(k) != v for o in all_settings)}
 
-    everyones = list(map(settings, runs))
+    all_settings = list(map(settings, runs))
     if len(runs) == 1:
-        return _beside(runs, settings)
-    rest = f"<details><summary>All settings</summary>{_beside(runs, settings)}</details>"
-    return _beside(runs, differing) + rest
+        return _side_by_side(runs, settings)
+    rest = f"<details><summary>All settings</summary>{_side_by_side(runs, settings)}</details>"
+    return _side_by_side(runs, differing) + rest

@@ -1,4 +1,4 @@
-"""What a report reads of a run folder."""
+"""Reading a run folder's metrics, checkpoints and samples for the report."""
 
 import json
 import logging
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Map:
+    """A two-dimensional projection of the embeddings of parallel sentences."""
+
     languages: list[str]
     texts: list[list[str]]  # [side][pair]
     points: list[list[tuple[float, float]]]
@@ -43,7 +45,7 @@ class Run:
 
 
 def read_runs(names: Sequence[str]) -> list[Run]:
-    """Each goes by as little of its path as tells it from the others."""
+    """Read run folders, and name each by its path below their common parent."""
     paths = (Path(name).expanduser().absolute() for name in names)
     folders = list(dict.fromkeys(path.parent if path.is_file() else path for path in paths))
     shared = os.path.commonpath([folder.parent for folder in folders])

@@ -18,7 +18,7 @@ def sample_pairs(languages: tuple[str, str], count: int, seed: int) -> list[tupl
 
 
 def sample_labelled(language: str, count: int, seed: int) -> list[tuple[str, str]]:
-    """Sentences with their tense."""
+    """Return sentences, each labelled with its tense."""
     imagination = Imagination(seed)
     clauses = (imagination.clause() for _ in range(count))
     return [(sentence(clause, language), clause.tense) for clause in clauses]
@@ -26,7 +26,7 @@ def sample_labelled(language: str, count: int, seed: int) -> list[tuple[str, str
 
 @functools.cache
 def sample_files() -> dict[str, str]:
-    """The content of each file of pairs, by LANG,LANG=NAME."""
+    """Return the text of each parallel file, keyed by LANG,LANG=NAME."""
     return {
         f"{a},{b}=synthetic.{a}-{b}.tsv": "".join(
             f"{first}\t{second}\n" for first, second in sample_pairs((a, b), PAIRS_EACH, seed)

@@ -1,4 +1,4 @@
-"""A synthetic sentence: drawn at random, and spelt out in English, German and French."""
+"""A synthetic sentence: drawn at random, and rendered in English, German and French."""
 
 import random
 import re
@@ -40,12 +40,12 @@ class Clause:
 
 
 class Imagination:
-    """Uses only `random()`, whose sequence Python keeps the same from version to version."""
+    """Samples random clauses. It uses only `random()`, which is stable across Python versions."""
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed).random
 
-    def _chance(self, probability: float) -> bool:
+    def _bernoulli(self, probability: float) -> bool:
         return self._random() < probability
 
     def _pick(self, choices: Sequence[T]) -> T:
@@ -54,36 +54,36 @@ class Imagination:
     def _phrase(self, kinds: frozenset[str], determiners: Sequence[str]) -> Phrase:
         noun = self._pick([noun for noun in NOUNS if noun.kind in kinds])
         suitable = [adjective for adjective in ADJECTIVES if noun.kind in adjective.kinds]
-        adjective = self._pick(suitable) if self._chance(0.4) else None
-        return Phrase(self._pick(determiners), self._chance(0.3), noun, adjective)
+        adjective = self._pick(suitable) if self._bernoulli(0.4) else None
+        return Phrase(self._pick(determiners), self._bernoulli(0.3), noun, adjective)
 
     def clause(self, tense: str | None = None) -> Clause:
-        """A sentence; or, given the main clause's `tense`, a reason to follow "because"."""
+        """Sample a main clause or, given the main clause's `tense`, one to follow "because"."""
         is_main = tense is None
         tense = tense or self._pick(["present", "present", "past", "past", "future"])
         verb = self._pick(VERBS)
-        if self._chance(0.25):
+        if self._bernoulli(0.25):
             pronoun = self._pick(["I", "we", "he", "she", "they"])
             subject = Phrase(pronoun, plural=pronoun in ("we", "they"))
         else:
             subject = self._phrase(verb.subjects, ["the", "the", "the", "this", "my", "our"])
         determiners = ["the", "the", "the", "a", "a", "this", "my", "our"]
         thing = self._phrase(verb.objects, determiners) if verb.objects else None
-        question = is_main and self._chance(0.15)
-        has_reason = is_main and not question and self._chance(0.1)
+        question = is_main and self._bernoulli(0.15)
+        has_reason = is_main and not question and self._bernoulli(0.1)
         has_detail = is_main and not has_reason
         return Clause(
             subject,
             verb,
             thing,
             tense,
-            negated=not question and self._chance(0.2),
+            negated=not question and self._bernoulli(0.2),
             question=question,
             place=self._pick(PLACES)
-            if has_detail and self._chance(0.25 if thing else 0.8)
+            if has_detail and self._bernoulli(0.25 if thing else 0.8)
             else None,
-            time=self._pick(TIMES[tense]) if has_detail and self._chance(0.4) else None,
-            time_first=not question and self._chance(0.5),
+            time=self._pick(TIMES[tense]) if has_detail and self._bernoulli(0.4) else None,
+            time_first=not question and self._bernoulli(0.5),
             reason=self.clause(tense) if has_reason else None,
         )
 
@@ -93,7 +93,7 @@ def _joined(*words: str) -> str:
 
 
 def _details(clause: Clause, language: int) -> tuple[str, str, str]:
-    """The opening time, the later time and the place; "" where there is none."""
+    """Return the fronted time, the later time and the place; "" where there is none."""
     time, place = (each[language] if each else "" for each in (clause.time, clause.place))
     return (time, "", place) if clause.time_first else ("", time, place)
 

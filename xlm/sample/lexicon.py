@@ -252,7 +252,7 @@ _TIMES = {
 
 
 def _rows(table: str) -> list[list[str]]:
-    """A row that ends in | goes on in the next line."""
+    """Split a table into rows of cells. A line that ends in | continues on the next."""
     lines = table.strip().replace("|\n", "|").split("\n")
     return [[cell.strip() for cell in line.split("|")] for line in lines]
 

@@ -1,4 +1,4 @@
-"""Tables in batches: what fits, and each row as the context and `name | type | value` a column."""
+"""Batching tables. Each row is linearized as the context, then `name | type | value` a column."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,42 +18,42 @@ if TYPE_CHECKING:
 
 AROUND_CELL = 4  # two bars, the type, and the separator after it
 NO_COLUMN = -1
-# They are control tokens, so that each is one token in any vocabulary and no cell can spell it.
+# Special tokens, so that each is one token in any vocabulary and no cell's text can produce it.
 BAR, TYPES = "<|>", ("<text>", "<number>")
-ROW = "<row>"  # added across the row, where the model has no token types to tell it by
+ROW = "<row>"  # its embedding is added to a row's tokens, if the model has no token types
 
 
 @dataclass(frozen=True)
 class Room:
-    """In tokens."""
+    """The token budget of one linearized row: the maximum length of each of its parts."""
 
     row: int  # for the context and the columns together
     context: int
     cell: int  # for a name, and for a value
-    hidden_name: int
+    hidden_name: int  # the masks that replace a masked column name
 
     def fit(
         self, contexts: Ids, widths: Ids, names: Ids, values: Ids, hidden_share: float = 0
     ) -> tuple[Ids, Ids]:
-        """How many of each table's first columns fit, and the most tokens that a row then has.
+        """Return how many leading columns of each table fit, and its longest row in tokens.
 
-        `names` and `values` are the longest of each column, with the tables end to end.
+        `names` and `values` are each column's longest lengths, concatenated over the tables.
         """
-        owners, firsts = np.repeat(np.arange(len(widths)), widths), np.cumsum(widths) - widths
+        table_ids, firsts = np.repeat(np.arange(len(widths)), widths), np.cumsum(widths) - widths
         costs = np.minimum(names, self.cell) + np.minimum(values, self.cell) + AROUND_CELL
         totals = np.cumsum(costs)
-        totals += (np.minimum(contexts, self.context) - (totals - costs)[firsts])[owners]
-        so_far = np.arange(1, len(costs) + 1) - firsts[owners]
+        totals += (np.minimum(contexts, self.context) - (totals - costs)[firsts])[table_ids]
+        so_far = np.arange(1, len(costs) + 1) - firsts[table_ids]
         totals += np.ceil(hidden_share * so_far).astype(int) * self.hidden_name
-        fitting = np.bincount(owners[totals <= self.row], minlength=len(widths))
+        fitting = np.bincount(table_ids[totals <= self.row], minlength=len(widths))
         return fitting, totals[firsts + fitting - 1]
 
 
 def stack(tables: Sequence[TableIds], room: Room, pad_id: int) -> tuple[Tensor, ...]:
-    """Padded and cut to length: the contexts [tables, time], the names [tables, columns, time],
+    """Pad and truncate tables into the contexts [tables, time], the names [tables, columns, time],
     the types [tables, columns], the values [tables, rows, columns, time] and the heights [tables].
 
-    Names have one step more, which shows whether they were cut.
+    Names keep one extra token, which shows whether they were truncated.
     """
     width, height = max(len(s.names) for s in tables), max(len(s.rows) for s in tables)
     time = max(1, min(room.context, max(len(table.context) for table in tables)))
@@ -72,7 +72,7 @@ def stack(tables: Sequence[TableIds], room: Room, pad_id: int) -> tuple[Tensor, 
 
 
 class TableBatches(BucketIterator):
-    """Batches as `stack` gives them. Each pass draws other rows, unless it is not shuffled."""
+    """Yields batches as `stack` returns them. If shuffled, each epoch samples different rows."""
 
     def __init__(
         self,
@@ -109,20 +109,20 @@ class TableBatch(Batch):
     The `targets` are the context's [tables, context], since all rows have the same.
     """
 
-    # [tables, rows, context + columns, 2]: the tokens that make each vector; none for padding.
+    # [tables, rows, context + columns, 2]: the token span pooled into each vector, or empty.
     spans: Tensor
     headers: Tensor  # [tables, columns, hidden name + 1]: the targets of a name, then of its type
     is_sayable: Tensor  # [tables, columns]: whether those targets spell the whole name
-    values: Tensor  # [tables, rows, columns, time]: the targets of a hidden column's values
+    values: Tensor  # [tables, rows, columns, time]: the targets of a masked column's values
 
 
 def controls_in_row(task: "TableLM") -> int:
-    """The last column has no separator after it."""
+    """Count a row's special tokens outside its cells. The last column has no separator."""
     return sum(map(len, task.around_sentence())) + len(task.between) - 1
 
 
 def room_in(task: "TableLM", length: int) -> Room:
-    """A sequence of this `length`."""
+    """Return the token budget for a sequence of `length` tokens."""
     cell, row = task.options.longest_cell, length - controls_in_row(task)
     return Room(row, row // 2, cell, task.options.table_name_len or cell)
 
@@ -130,9 +130,9 @@ def room_in(task: "TableLM", length: int) -> Room:
 def lay_out_rows(
     task: "TableLM", sides: Sequence[Tensor], hidden: Tensor, language: str
 ) -> TableBatch:
-    """For the `sides` that `stack` gives, without the context's targets.
+    """Linearize the `sides` that `stack` returns into a batch, without the context's targets.
 
-    A name that is `hidden` [tables, columns] becomes the same number of masks, whatever its length.
+    Names marked in `hidden` [tables, columns] become a fixed number of masks, hiding their length.
     """
     contexts, names, types, values, heights = sides
     slots = room_in(task, task.options.bptt_len).hidden_name

@@ -46,7 +46,7 @@ def _with_context(table: Table, flags: Mapping[str, Any]) -> Table:
 def name_csv_columns(
     task: "TableLM", paths: Sequence[Path], flags: Mapping[str, Any], options: GenerateOptions
 ) -> tuple[Output, str]:
-    """The suggestions, and the file's text with the best ones in its header."""
+    """Return the suggested column names, and the file's text with the best ones in its header."""
     if len(paths) > 1:
         raise OptionError(f"--input names {len(paths)} files. Name one CSV or TSV file at a time.")
     csv_table = _open(paths[0], flags)
@@ -57,12 +57,12 @@ def name_csv_columns(
         )
     table = _with_context(given_table(csv_table), flags)
     (output,) = name_columns(task, [table], options)
-    places, header = output.details["columns"], output.details["header"]
-    for place, candidates in zip(places, output.details["candidates"], strict=True):
+    indices, header = output.details["columns"], output.details["header"]
+    for index, candidates in zip(indices, output.details["candidates"], strict=True):
         listed = (f"{each['token']!r} {each['probability']:.1%}" for each in candidates)
-        log.info("Column %d: %s", place + 1, ", ".join(listed) or header[place])
-    text = csv_table.renamed({place: header[place] for place in places})
-    # The output is UTF-8, which Excel believes only of a file with the mark.
+        log.info("Column %d: %s", index + 1, ", ".join(listed) or header[index])
+    text = csv_table.renamed({index: header[index] for index in indices})
+    # The output is UTF-8, which Excel detects only by a byte-order mark.
     is_marked = csv_table.is_marked and flags["output"] not in (None, "-")
     return output, "\ufeff" * is_marked + text
 
@@ -87,7 +87,7 @@ def write_vectors(
     options: EmbedOptions,
     file: BinaryIO,
 ) -> str:
-    """A .npy gets the columns' vectors, and a .npz the tokens' too. Return what was written."""
+    """Write column vectors to a .npy, or token vectors too to a .npz. Return a summary."""
     in_json = [path for path in paths if is_json(path, flags["encoding"])]
     count = len(paths) - len(in_json) + sum(1 for _ in _tables(in_json, flags))  # to fail early
     tables = (_with_context(table, flags) for table in _tables(paths, flags))
@@ -131,7 +131,7 @@ def encode_given(
     encoding: str | None,
     header_line: int | None,
 ) -> list[EncodedTable[Vectors]]:
-    """`tables` is one for all texts, or a list with one for each: a dict, or a file's path."""
+    """Encode texts with one table, or a list of one for each. A table is a dict or a path."""
     given = tables if isinstance(tables, list | tuple) else [tables]
     if len(given) not in (1, len(texts)):
         raise DataError(

@@ -23,14 +23,14 @@ _LONGEST_NAME = 4  # words; a longer lone cell is a title
 
 
 def file_context(path: Path) -> str:
-    """world_cities.en.csv.gz is about "world cities"."""
+    """Derive a context from a file name: world_cities.en.csv.gz gives "world cities"."""
     name = Path(unpacked_name(path).stem)
     stem = name.stem if suffix_language(name.suffix) else name.name
     return stem.encode(errors="ignore").decode().replace("_", " ")
 
 
 def _dialect_of(path: Path, encoding: str | None) -> Dialect:
-    """Unlike a file of sentences, a table may be very ragged, and quote nothing but its names."""
+    """Detect the CSV dialect. A table may be very ragged, and may quote only its header."""
     is_csv = unpacked_name(path).suffix.lower() == ".csv"
     found = detect_dialect(lambda: read_lines(path, encoding), is_csv)
     lines = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), _SAMPLE))
@@ -47,6 +47,8 @@ def _dialect_of(path: Path, encoding: str | None) -> Dialect:
 
 
 class CsvTable:
+    """A CSV or TSV file with its detected dialect, header and context. Rows are streamed."""
+
     def __init__(self, path: Path, encoding: str | None, header_line: int | None = None) -> None:
         self.path, self._encoding, self._dialect = path, encoding, _dialect_of(path, encoding)
         found = self._dialect.all_rows(self._lines())
@@ -81,7 +83,7 @@ class CsvTable:
         self.notes = [f"line {self._line} is taken as the header: {shown!r}"] * bool(is_doubtful)
 
     def _lines(self) -> Iterator[str]:
-        """Those that are not the table's become blank, so that the others keep their numbers."""
+        """Yield the lines, with `sep=` and Markdown fences blanked so that line numbers stay."""
         for line in read_lines(self.path, self._encoding):
             yield "" if _DECLARATION.fullmatch(line) or _FENCE.fullmatch(line) else line
 
@@ -90,13 +92,13 @@ class CsvTable:
 
     @property
     def is_marked(self) -> bool:
-        """Whether it has a byte-order mark, or is not UTF-8."""
+        """Whether the file has a byte-order mark, or is not UTF-8."""
         with open_bytes(self.path) as file:
             has_mark = file.read(3) == codecs.BOM_UTF8
         return has_mark or text_form(self.path, self._encoding).encoding != "utf-8"
 
     def renamed(self, names: Mapping[int, str]) -> str:
-        """The file's text with these names, by column. Every other character stays as it is."""
+        """Return the file's text with new `names` by column index, and nothing else changed."""
         form, delimiter = text_form(self.path, self._encoding), self._dialect.delimiter
         with open_bytes(self.path) as file:
             lines = file.read().decode(form.encoding).removeprefix("\ufeff").split(form.newline)
@@ -106,8 +108,8 @@ class CsvTable:
         written = form.newline.join(lines[first:end])
         cells = [*self._unwritten, *self._as_written(written.removesuffix("\r"))]
         cells += [""] * (len(self.header) - len(cells))
-        for place, name in names.items():
-            cells[place] = self._cell(name)
+        for index, name in names.items():
+            cells[index] = self._cell(name)
         lines[first:end] = [delimiter.join(cells) + "\r" * written.endswith("\r")]
         return form.newline.join(lines)
 
@@ -125,7 +127,7 @@ class CsvTable:
 
 
 def find_header(rows: Sequence[list[str]]) -> int:
-    """A spreadsheet pads titles to the table's width, so the row below one has to tell."""
+    """Return the header's index. Spreadsheets pad titles to full width, so the next row decides."""
     width, filled = Counter(map(len, rows)).most_common(1)[0][0], max(map(filled_width, rows))
     for index, (cells, following) in enumerate(itertools.pairwise(rows)):
         if MASK in cells or width == 1:
@@ -146,20 +148,20 @@ def find_header(rows: Sequence[list[str]]) -> int:
 
 
 def _has_usual_gaps(cells: list[str], below: Sequence[list[str]]) -> bool:
-    """Whether it has gaps as a row of data would. One above a full column is a missing name."""
-    gaps = [place for place, cell in enumerate(cells) if not cell]
-    is_full = (all(any(row[place : place + 1]) for row in below) for place in gaps)
+    """Whether a row's blanks look like data's. A blank above a full column is a missing name."""
+    gaps = [index for index, cell in enumerate(cells) if not cell]
+    is_full = (all(any(row[index : index + 1]) for row in below) for index in gaps)
     return bool(gaps) and (len(below) < 2 or not all(is_full))
 
 
 def looks_like_data(cells: list[str], below: Sequence[list[str]]) -> bool | None:
-    """Whether its cells are like those below them, in the columns of numbers. None is no sign."""
+    """Whether a row matches those below it in the numeric columns; None if there is no evidence."""
     counts = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 3]
     if MASK in cells or (len(counts) > 2 and counts == list(range(1, len(counts) + 1))):
         return False
     signs = []
-    for place, cell in enumerate(cells):
-        column = [row[place] for row in below or [cells] if place < len(row)]
+    for index, cell in enumerate(cells):
+        column = [row[index] for row in below or [cells] if index < len(row)]
         if has_value(cell) and holds_numbers(column):
             signs.append(is_number(cell) and (not _is_year(cell) or any(map(_is_year, column))))
     return 2 * sum(signs) > len(signs) if signs else None

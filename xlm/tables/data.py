@@ -26,16 +26,16 @@ from xlm.text.tokenizer import Tokenizer
 
 LONGEST_TABLE = 50_000_000  # characters in a line of JSON
 PART_ROWS = 100
-_Part = tuple[int, Table, int]  # a line number, and a part with its place among its table's
+_Part = tuple[int, Table, int]  # a line number, a part of a table, and that part's index
 
-_PARTS_HELD_TOGETHER = 10  # of a table; all of a huge one would be too much to hold out
+_PARTS_HELD_TOGETHER = 10  # held out together; all parts of a huge table would be too much
 _FILES = ("tokens", "lengths", "columns", "parts")
 _SAMPLES, _SAMPLE_ROWS, _SAMPLE_COLUMNS = 20, 3, 6
 
 
 @dataclass(frozen=True)
 class TableIds:
-    """What a model reads of one table."""
+    """One table as token ids, with whether each column is numeric."""
 
     context: list[int]
     names: list[list[int]]
@@ -44,7 +44,7 @@ class TableIds:
 
 
 def draw_rows(is_filled: NDArray[np.bool_], height: int, rng: np.random.Generator) -> Ids:
-    """The row that each cell [height, columns] comes from. One row is made of any filled cells."""
+    """Sample a source row for each cell [height, columns]. Height 1 mixes non-empty cells."""
     if height > 1:
         return rng.permutation(len(is_filled))[:height, None].repeat(is_filled.shape[1], 1)
     rows: Ids = (rng.random(is_filled.shape) + is_filled).argmax(0, keepdims=True)
@@ -52,7 +52,7 @@ def draw_rows(is_filled: NDArray[np.bool_], height: int, rng: np.random.Generato
 
 
 class CachedTables:
-    """Each part is its context, its names and then its cells, row by row."""
+    """Tokenized tables, memory-mapped. A part is its context, its names, then its cells by row."""
 
     def __init__(self, folder: Path, split: str) -> None:
         arrays = (np.asarray(mapped(folder / f"{split}.{name}")) for name in _FILES)
@@ -72,7 +72,7 @@ class CachedTables:
         return len(self.widths)
 
     def draw(self, part: int, width: int, height: int, rng: np.random.Generator) -> TableIds:
-        """Its first columns, in rows at random."""
+        """Return a part's first `width` columns, with `height` randomly sampled rows."""
         lengths = self._lengths[self._texts[part] : self._texts[part + 1]]
         starts = self._starts[part] + np.cumsum(lengths) - lengths
 
@@ -87,7 +87,7 @@ class CachedTables:
 
 
 class TableFormat(DataFormat):
-    """A long table comes in parts, so that it is never held whole and is trained on more often.
+    """Reads tables. A long one is split into parts, to bound memory and to be sampled more often.
 
     A part's text is one long sentence. The payload, at the row where that starts, is the part and
     its table's number in the file.
@@ -112,39 +112,39 @@ class TableFormat(DataFormat):
         return {"en=synthetic.tables.jsonl": "".join(lines)}
 
     def digest(self, source: Source) -> list[object]:
-        """A CSV file's name is its context."""
+        """Return the CSV files' contexts for the cache key, since those come from file names."""
         return [file_context(p) for p in source.paths if not is_json(p, source.options.encoding)]
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
-        waiting: list[tuple[int, str, bool, bool, tuple[Table, int] | None, str]] = []
+        pending: list[tuple[int, str, bool, bool, tuple[Table, int] | None, str]] = []
 
         def block() -> Block:
-            lines, texts, *rest = zip(*waiting, strict=True)
+            lines, texts, *rest = zip(*pending, strict=True)
             return Block(file, lines, [texts], *rest)
 
         path, options, key = source.paths[file], source.options, ""
-        way_out = 'Write one table a line, as {"context": …, "header": […], "rows": [[…], …]}.'
-        rows = BadRows(path, file, findings, way_out)
+        hint = 'Write one table a line, as {"context": …, "header": […], "rows": [[…], …]}.'
+        rows = BadRows(path, file, findings, hint)
         if is_json(path, options.encoding):
             parts = _json_parts(path, options, file, findings, rows)
         else:
             parts = _csv_parts(
                 CsvTable(path, options.encoding), options.column_names, file, findings
             )
-        for number, part, place in parts:
-            rows.good += place == 0
+        for number, part, index in parts:
+            rows.good += index == 0
             cells = " ".join(filter(None, itertools.chain(part.header, *part.rows)))
-            if place % _PARTS_HELD_TOGETHER == 0:  # tables with the same cells share a key
+            if index % _PARTS_HELD_TOGETHER == 0:  # tables with the same cells share a key
                 key = hashlib.blake2b(cells.encode(), digest_size=16).hexdigest()
             pieces = list(pieces_of(f"{part.context} {cells}".strip()))
             for n, piece in enumerate(pieces):
                 payload = None if n else (part, rows.good)
-                waiting.append((number, piece, not n, n == len(pieces) - 1, payload, key))
-            if len(waiting) * LONGEST_PIECE >= BLOCK_CHARACTERS:
+                pending.append((number, piece, not n, n == len(pieces) - 1, payload, key))
+            if len(pending) * LONGEST_PIECE >= BLOCK_CHARACTERS:
                 yield block()
-                waiting = []
+                pending = []
         rows.check()
-        if waiting:
+        if pending:
             yield block()
 
     def encode(
@@ -181,7 +181,7 @@ def has_json_tables(path: Path, encoding: str | None) -> bool:
 
 
 def holds_tables(path: Path, encoding: str | None) -> bool:
-    """For a model that reads them, beside which other tasks may read plain text."""
+    """Whether a table model should read this file as tables rather than as plain text."""
     if is_json(path, encoding):
         return bool(re.search(r'"(header|rows)"\s*:', start_of(path, encoding)))
     return unpacked_name(path).suffix.lower() in TABLE_SUFFIXES
@@ -197,8 +197,8 @@ def _json_parts(
         try:
             table, spilling = _parse(line)
             table = table.columns(chosen_columns(table.header, columns)) if columns else table
-        except DataError as fault:
-            rows.drop(number, str(fault), line)
+        except DataError as error:
+            rows.drop(number, str(error), line)
             continue
         if spilling:
             findings.drop_row(SPILLING, file, number, line)
@@ -220,19 +220,19 @@ def _csv_parts(
     header = csv_table.header
     findings.notes += [(file, note) for note in csv_table.notes]
     try:
-        places = chosen_columns(header, columns)
-    except DataError as fault:
-        raise DataError(f"{csv_table.path}: {fault}. It has {', '.join(header)[:200]}.") from None
+        indices = chosen_columns(header, columns)
+    except DataError as error:
+        raise DataError(f"{csv_table.path}: {error}. It has {', '.join(header)[:200]}.") from None
     rows, counter = csv_table.rows(), itertools.count()
     while some := list(itertools.islice(rows, PART_ROWS)):
         for number, cells in (row for row in some if spills(row[1], header)):
             findings.drop_row(SPILLING, file, number, " | ".join(cells))
         part = Table.of(csv_table.context, header, (c for _, c in some if not spills(c, header)))
-        yield some[0][0], part.columns(places) if places else part, next(counter)
+        yield some[0][0], part.columns(indices) if indices else part, next(counter)
 
 
 def given_table(given: object) -> Table:
-    """A caller's: a dict, a line of JSON, or a `CsvTable`."""
+    """Convert a user's table to a `Table`: a dict, a line of JSON, or a `CsvTable`."""
     where = ""
     if isinstance(given, CsvTable):
         rows = list(given.rows())
@@ -243,16 +243,16 @@ def given_table(given: object) -> Table:
     else:
         try:
             table, spilling = _parse(given) if isinstance(given, str) else table_of(given)
-        except DataError as fault:
+        except DataError as error:
             example = '{"header": ["City", "People"], "rows": [["Oslo", "717,710"]]}'
-            raise DataError(f"{fault}. Write it as {example}") from None
+            raise DataError(f"{error}. Write it as {example}") from None
     if spilling:
         warn(f"{SPILLING} are not read: {spilling:,}{where}")
     return table
 
 
 def table_in_file(path: Path, encoding: str | None, header_line: int | None) -> Table:
-    """For a caller in Python, who sees warnings but no log."""
+    """Read a CSV or TSV file for the Python API, which reports by warnings and not by the log."""
     if is_json(path, encoding):
         raise DataError(f"{path} is JSON, not CSV or TSV. Pass its tables as dicts.")
     csv_table = CsvTable(path, encoding, header_line)

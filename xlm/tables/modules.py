@@ -1,4 +1,4 @@
-"""What the table task adds to the transformer: attention across rows, pooling and a cell head."""
+"""The modules that the table task adds: vertical attention, pooling and a cell recovery head."""
 
 import dataclasses
 
@@ -15,11 +15,11 @@ from xlm.tasks.batch import Batch
 
 
 class AcrossRows(nn.Module):
-    """Ordinary blocks without positions, to which a column's rows are a sequence."""
+    """TaBERT's vertical attention: transformer blocks, without positions, over a column's rows."""
 
     def __init__(self, config: TransformerConfig, layers: int) -> None:
         super().__init__()
-        # Only a pre-norm block can start as the identity, and leave trained states as they are.
+        # Only a pre-norm block can be initialized as the identity, preserving pretrained states.
         if config.switches.post_norm:
             config = dataclasses.replace(config, architecture="gpt2")
         blocks = [Block(config, layer) for layer in range(layers)]
@@ -27,24 +27,21 @@ class AcrossRows(nn.Module):
         for linear in (module for module in self.modules() if isinstance(module, nn.Linear)):
             nn.Linear.reset_parameters(linear)
         for block in blocks:
-            for weight in (
-                *block.attention.output.parameters(),
-                *block.feed_forward.down.parameters(),
-            ):
+            attention, feed_forward = block.attention.output, block.feed_forward.down
+            for weight in (*attention.parameters(), *feed_forward.parameters()):
                 nn.init.zeros_(weight)
 
     def forward(self, x: Tensor, heights: Tensor) -> Tensor:
         """`x` is [vectors, rows, dim]; the rows past `heights` [vectors] are padding."""
-        context = Context(
-            None, attention_mask(heights, None, None, x.size(1), x, by_spans=False), None
-        )
+        mask = attention_mask(heights, None, None, x.size(1), x, by_spans=False)
+        context = Context(None, mask, None)
         for block in self.blocks:
             x = block(x, context)
         return x
 
 
 class CellHead(nn.Module):
-    """From a cell's vector [n, dim] and a position [n], the state of the value's token there."""
+    """Cell value recovery: maps a cell vector [n, dim] and a position [n] to a token's state."""
 
     def __init__(self, config: TransformerConfig, longest: int) -> None:
         super().__init__()
@@ -60,13 +57,13 @@ class CellHead(nn.Module):
 
 
 def _take(vectors: Tensor, indices: Tensor) -> Tensor:
-    """Of `vectors` [n, dim]. Indices are worked out on the CPU, so that a GPU need not wait."""
+    """Select rows of `vectors` [n, dim]. Indices are computed on the CPU, to avoid a GPU sync."""
     taken = vectors.index_select(0, send(indices.flatten(), vectors.device))
     return taken.view(*indices.shape, vectors.size(1))
 
 
 class Pooled:
-    """A batch as the model has read it. Its methods take masks over the batch's own tensors."""
+    """Encodes a batch and pools its states. The methods select vectors by boolean masks."""
 
     def __init__(self, task: Task, across_rows: AcrossRows | None, batch: TableBatch) -> None:
         assert batch.prefix is not None
@@ -82,41 +79,41 @@ class Pooled:
         inside = ((steps >= starts) & (steps < ends)).to(states.dtype)
         means = inside @ states / (ends - starts).clamp(min=1)  # [rows, context + columns, dim]
 
-        # A row of padding stands for its table's last one, and nothing sees or counts it.
+        # A padding row points at its table's last row, and is left out of attention and means.
         self._rows = has_row.flatten().cumsum(0).view_as(has_row) - 1
         is_vector = batch.spans[:, 0, :, 1] > batch.spans[:, 0, :, 0]
         self._numbers = is_vector.flatten().cumsum(0).view_as(is_vector) - 1
         tables, places = is_vector.nonzero(as_tuple=True)
-        apart = _take(means.flatten(0, 1), self._rows[tables] * means.size(1) + places[:, None])
-        apart = apart.to(states.dtype)
-        self._cells = across_rows(apart, has_row.sum(1)[tables]) if across_rows else apart
-        self._vectors = self._over_rows(self._cells, tables)
-        self._gains = self._vectors - self._over_rows(apart, tables)
+        by_row = _take(means.flatten(0, 1), self._rows[tables] * means.size(1) + places[:, None])
+        by_row = by_row.to(states.dtype)
+        self._cells = across_rows(by_row, has_row.sum(1)[tables]) if across_rows else by_row
+        self._vectors = self._row_mean(self._cells, tables)
+        self._residual = self._vectors - self._row_mean(by_row, tables)
 
-    def _over_rows(self, states: Tensor, tables: Tensor) -> Tensor:
+    def _row_mean(self, states: Tensor, tables: Tensor) -> Tensor:
         return mean_where(states, send(self._has_row[tables], states.device))
 
     def tokens(self, chosen: Tensor) -> Tensor:
-        """`chosen` is [tables, context]."""
+        """Return the vectors of the `chosen` [tables, context] context tokens."""
         return _take(self._vectors, self._numbers[:, : self._context][chosen])
 
     def columns(self, chosen: Tensor) -> Tensor:
-        """`chosen` is [tables, columns]."""
+        """Return the vectors of the `chosen` [tables, columns] columns."""
         return _take(self._vectors, self._numbers[:, self._context :][chosen])
 
     def headers(self, chosen: Tensor) -> Tensor:
-        """The states of hidden names' and types' masks, with what their columns gained across rows.
+        """Return the states at masked names and types, plus their column's vertical residual.
 
-        So a pretrained model's head has, from the first update, the states that it knows.
+        That residual starts at zero, so a pretrained LM head first sees the states that it knows.
         """
         tables, columns, slots = chosen.nonzero(as_tuple=True)
         places, is_type = self._context + columns, slots == chosen.size(2) - 1
         steps = self._spans[tables, :, places, 0] + (slots + is_type)[:, None]  # past a bar
         own = _take(self._states.flatten(0, 1), self._rows[tables] * self._states.size(1) + steps)
-        return self._over_rows(own, tables) + _take(self._gains, self._numbers[tables, places])
+        return self._row_mean(own, tables) + _take(self._residual, self._numbers[tables, places])
 
     def cells(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """For `chosen` tokens of values, their cells' vectors and their positions."""
+        """Return the cell vector and the position in the cell of each `chosen` value token."""
         tables, rows, columns, positions = chosen.nonzero(as_tuple=True)
         numbers = self._numbers[tables, self._context + columns] * self._cells.size(1) + rows
         return _take(self._cells.flatten(0, 1), numbers), send(positions, self._cells.device)

@@ -1,4 +1,4 @@
-"""Synthetic tables: events of the sample's grammar, with a column for each of their parts."""
+"""Synthetic tables: clauses from the sample's grammar, with a column for each constituent."""
 
 import random
 from collections.abc import Callable
@@ -13,8 +13,8 @@ _COLUMNS: dict[str, Callable[[Clause, float], str]] = {
     "place": lambda clause, _: clause.place[0] if clause.place else "",
     "time": lambda clause, _: clause.time[0] if clause.time else "",
     "tense": lambda clause, _: clause.tense,
-    "year": lambda _, lot: str(1950 + int(70 * lot)),
-    "price": lambda _, lot: f"{20 * lot:.2f}",
+    "year": lambda _, uniform: str(1950 + int(70 * uniform)),
+    "price": lambda _, uniform: f"{20 * uniform:.2f}",
 }
 
 
@@ -23,12 +23,12 @@ def _word(noun: Noun | None) -> str:
 
 
 def sample_tables(count: int, seed: int) -> list[dict[str, object]]:
-    imagination, lot = Imagination(seed), random.Random(seed).random
+    imagination, uniform = Imagination(seed), random.Random(seed).random
     tables: list[dict[str, object]] = []
     for _ in range(count):
-        header = sorted(_COLUMNS, key=lambda _: lot())[: 3 + int(3 * lot())]
-        clauses = [imagination.clause() for _ in range(4 + int(6 * lot()))]
-        rows = [[_COLUMNS[name](clause, lot()) for name in header] for clause in clauses]
+        header = sorted(_COLUMNS, key=lambda _: uniform())[: 3 + int(3 * uniform())]
+        clauses = [imagination.clause() for _ in range(4 + int(6 * uniform()))]
+        rows = [[_COLUMNS[name](clause, uniform()) for name in header] for clause in clauses]
         who, action = (_COLUMNS[name](clauses[0], 0) for name in ("who", "action"))
         tables.append({"context": f"Why did {who} {action}?", "header": header, "rows": rows})
     return tables

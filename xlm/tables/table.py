@@ -26,7 +26,7 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 SPILLING = "rows with more cells than the header"
-_LONGEST_GRAM = 3
+_MAX_NGRAM = 3
 _SHORTEST_STEM = 4  # characters
 # Scripts without spaces between words, and Korean, whose particles stick to theirs.
 _BY_CHARACTER = (
@@ -37,7 +37,7 @@ _BY_CHARACTER = (
 
 @dataclass(frozen=True)
 class Table:
-    """Every cell is one trimmed line. There is at least one row, and all are of one width."""
+    """A rectangular table of at least one row. Every cell is a single line, stripped."""
 
     context: str
     header: list[str]
@@ -45,19 +45,19 @@ class Table:
 
     @classmethod
     def of(cls, context: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> "Table":
-        """Short rows are filled up. Blank ones go, as do those that would give a name away."""
+        """Build a table: pad short rows, and drop blank ones and repeats of the header."""
         names, kept = list(map(_tidy, header)), []
-        named = [(place, name) for place, name in enumerate(names) if not lacks_name(name)]
+        named = [(index, name) for index, name in enumerate(names) if not lacks_name(name)]
         blanks = [""] * len(names)
         for row in rows:
             cells = [*map(_tidy, row), *blanks][: len(names)]
-            if any(cells) and not (named and all(cells[place] == name for place, name in named)):
+            if any(cells) and not (named and all(cells[index] == name for index, name in named)):
                 kept.append(cells)
         return cls(_tidy(context), names, kept or [blanks])
 
     @property
     def names(self) -> list[str]:
-        """The header, in which a name that is asked for is no name to learn."""
+        """The header, with "" for each blank or masked name."""
         return ["" if lacks_name(name) else name for name in self.header]
 
     @property
@@ -67,8 +67,8 @@ class Table:
     def about(self, context: str) -> "Table":
         return Table(_tidy(checked(context)), self.header, self.rows)
 
-    def columns(self, places: Sequence[int]) -> "Table":
-        header, *rows = ([row[place] for place in places] for row in (self.header, *self.rows))
+    def columns(self, indices: Sequence[int]) -> "Table":
+        header, *rows = ([row[index] for index in indices] for row in (self.header, *self.rows))
         return Table(self.context, header, rows)
 
     def to_json(self) -> str:
@@ -88,23 +88,23 @@ def has_value(cell: str) -> bool:
 
 
 def is_number(cell: str) -> bool:
-    """In any digits, with either decimal mark, thousands marks, a sign, a currency or a percent."""
+    """Match any digits, with decimal and thousands marks, a sign, a currency or a percent."""
     return _NUMBER.fullmatch(cell) is not None
 
 
 def holds_numbers(cells: Iterable[str]) -> bool:
-    """Whether most of those with a value do."""
+    """Whether most of the cells that have a value are numbers."""
     values = Counter(cells).items()
     return sum(n if is_number(v) else -n for v, n in values if has_value(v)) > 0
 
 
 def spills(row: Sequence[str], header: Sequence[str]) -> bool:
-    """Such a row's cells may be under the wrong names."""
+    """Whether a row has more cells than the header, so that its cells may be misaligned."""
     return any(map(str.strip, row[len(header) :]))
 
 
 def table_of(record: object) -> tuple[Table, int]:
-    """From a JSON object or a caller's dict; and how many of its rows spill, and are left out."""
+    """Parse a dict into a table, and count the rows dropped for being wider than the header."""
     if not isinstance(record, Mapping):
         raise DataError('a table is one object, with a "header" and "rows"')
     for field in ("header", "rows"):
@@ -137,16 +137,16 @@ def _as_text(cell: Any) -> str:
 
 
 def chosen_columns(header: Sequence[str], asked: Sequence[str]) -> list[int]:
-    """The places of those that --columns names, by name or by number from 1."""
-    places = {str(place + 1): place for place in range(len(header))}
-    places |= {name.casefold(): place for place, name in reversed(list(enumerate(header)))}
-    if missing := [name for name in asked if name.casefold() not in places]:
+    """Return the indices of the columns that --columns gives, by name or by number from 1."""
+    indices = {str(index + 1): index for index in range(len(header))}
+    indices |= {name.casefold(): index for index, name in reversed(list(enumerate(header)))}
+    if missing := [name for name in asked if name.casefold() not in indices]:
         raise DataError(f"the table has no column {missing[0]!r}")
-    return [places[name.casefold()] for name in asked]
+    return [indices[name.casefold()] for name in asked]
 
 
 class _Spacing(dict[int, str]):
-    """For str.translate: afterwards, spaces part the units that n-grams are made of."""
+    """A table for str.translate that puts spaces between the units of n-grams."""
 
     def __missing__(self, code: int) -> str:
         character = chr(code)
@@ -168,19 +168,19 @@ def _units(text: str) -> list[str]:
     return unicodedata.normalize("NFKC", text).casefold().translate(_SPACING).split()
 
 
-def _grams(units: list[str]) -> set[tuple[str, ...]]:
-    spans = itertools.product(range(len(units)), range(1, _LONGEST_GRAM + 1))
+def _ngrams(units: list[str]) -> set[tuple[str, ...]]:
+    spans = itertools.product(range(len(units)), range(1, _MAX_NGRAM + 1))
     return {tuple(units[start : start + length]) for start, length in spans}
 
 
 def snapshot(table: Table, height: int) -> list[list[str]]:
-    """The rows that share most n-grams with the context; for a height of 1, each column's cell.
+    """Return the rows sharing most n-grams with the context; for height 1, each column's best cell.
 
     A cell counts by the share of its n-grams that match, or a long one would win by "of the".
     A word that the context has only with an ending, as Oslo in "Oslossa", counts half.
     Ties go to more n-grams, to fuller rows, and then by a hash, so the rows' order never matters.
     """
-    known, wanted = set(asked := _units(table.context)), _grams(asked)
+    known, wanted = set(asked := _units(table.context)), _ngrams(asked)
     words = (word for word in known if not word.isdecimal())
     stems = {word[:n] for word in words for n in range(_SHORTEST_STEM, len(word))} - known
 
@@ -188,22 +188,22 @@ def snapshot(table: Table, height: int) -> list[list[str]]:
     def overlap(cell: str) -> tuple[float, float]:
         if known.isdisjoint(units := _units(cell)) and stems.isdisjoint(units):
             return 0.0, 0.0
-        shared = len(wanted & (grams := _grams(units))) + len(stems.intersection(units)) / 2
-        return shared / len(grams), shared
+        shared = len(wanted & (ngrams := _ngrams(units))) + len(stems.intersection(units)) / 2
+        return shared / len(ngrams), shared
 
-    def merit_of(row: Sequence[str]) -> tuple[float, float, int]:
+    def score_of(row: Sequence[str]) -> tuple[float, float, int]:
         shares, counts = zip(*map(overlap, dict.fromkeys(row)), strict=True)
         return sum(shares), sum(counts), sum(map(bool, row))
 
     def best(rows: Sequence[Sequence[str]]) -> list[list[str]]:
-        merits = list(map(merit_of, rows))
-        bar, seen = heapq.nlargest(height, merits)[-1], Counter[tuple[str, ...]]()
+        scores = list(map(score_of, rows))
+        threshold, seen = heapq.nlargest(height, scores)[-1], Counter[tuple[str, ...]]()
         ranked = []
-        for merit, row in zip(merits, map(tuple, rows), strict=True):
-            if merit >= bar:
+        for score, row in zip(scores, map(tuple, rows), strict=True):
+            if score >= threshold:
                 seen[row] += 1  # so that equal rows are not all picked together
-                lot = hashlib.blake2b("\n".join([str(seen[row]), *row]).encode(), digest_size=8)
-                ranked.append((merit, lot.digest(), row))
+                tie = hashlib.blake2b("\n".join([str(seen[row]), *row]).encode(), digest_size=8)
+                ranked.append((score, tie.digest(), row))
         return [list(row) for _, _, row in heapq.nlargest(height, ranked)]
 
     if height > 1:

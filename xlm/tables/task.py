@@ -1,4 +1,4 @@
-"""The table task: its feeds, its three losses, and what `generate` does with it."""
+"""The table task: its data, its three pretraining losses, and its part in `generate`."""
 
 import dataclasses
 import math
@@ -42,7 +42,7 @@ from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.masked import MaskingTask
 from xlm.text.tokenizer import MASK
 
-HIDDEN_SHARE = 0.2  # of a table's named columns
+HIDDEN_SHARE = 0.2  # the share of a table's named columns that is masked
 _NAMES_THAT_FIT = 0.95
 
 
@@ -91,9 +91,8 @@ class TableLM(MaskingTask):
         cls, options: TrainOptions, train: Corpus, init: TrainOptions | None
     ) -> dict[str, Any]:
         assert isinstance(options, TableOptions)
-        if not (
-            lengths := [tables.name_lengths for _, tables in train.encoded(TableFormat.layout)]
-        ):
+        lengths = [tables.name_lengths for _, tables in train.encoded(TableFormat.layout)]
+        if not lengths:
             raise DataError(
                 "--task table needs tables, but --train names none. Give files that end in .csv or "
                 '.tsv, or JSON Lines of {"context": …, "header": […], "rows": [[…], …]}.'
@@ -124,9 +123,7 @@ class TableLM(MaskingTask):
     # Training
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
-        return [
-            self._feed(language, tables) for language, tables in corpus.encoded(TableFormat.layout)
-        ]
+        return [self._feed(*each) for each in corpus.encoded(TableFormat.layout)]
 
     def _feed(self, language: str, tables: CachedTables) -> Feed:
         height, controls = self.options.table_rows, controls_in_row(self)
@@ -141,13 +138,13 @@ class TableLM(MaskingTask):
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
-        """`sides` are those of `stack`."""
+        """Mask the contexts and some column names. `sides` are what `stack` returns."""
         (contexts, targets), names = self.mask(sides[0], rng), sides[1]
-        is_alone = (names[:, :, None] == names[:, None]).all(3).sum(2) == 1  # or its twin tells
-        is_named = is_alone & (names[..., 0] != self.tokenizer.pad_id)
-        lots = torch.rand(len(names), 1 + names.size(1), generator=rng)
-        counts = (HIDDEN_SHARE * is_named.sum(1) + lots[:, 0]).floor().clamp(min=1)
-        ranks = lots[:, 1:].masked_fill(~is_named, 1).argsort(1).argsort(1)
+        is_unique = (names[:, :, None] == names[:, None]).all(3).sum(2) == 1  # a duplicate leaks
+        is_named = is_unique & (names[..., 0] != self.tokenizer.pad_id)
+        noise = torch.rand(len(names), 1 + names.size(1), generator=rng)
+        counts = (HIDDEN_SHARE * is_named.sum(1) + noise[:, 0]).floor().clamp(min=1)
+        ranks = noise[:, 1:].masked_fill(~is_named, 1).argsort(1).argsort(1)
         hidden = is_named & (ranks < counts[:, None])
         batch = lay_out_rows(self, (contexts, *sides[1:]), hidden, languages[0])
         return [dataclasses.replace(batch, targets=targets)]
@@ -164,7 +161,7 @@ class TableLM(MaskingTask):
             "context": loss(pooled.tokens(batch.targets != NO_TARGET), batch.targets),
             "column": loss(headers, batch.headers),
         }
-        if not self.training:  # counting makes a GPU wait
+        if not self.training:  # counting forces a GPU sync
             counts = {**losses["column"].counts, **self._count_names(headers, batch)}
             losses["column"] = dataclasses.replace(losses["column"], counts=counts)
         if self.cell_head:
@@ -187,12 +184,12 @@ class TableLM(MaskingTask):
             scores["name_accuracy"] = int(counts["right_names"]) / int(counts["names"])
         return scores
 
-    # In a hand-written loop, where tables come as dicts and not as ids
+    # For a custom training loop, where tables come as dicts and not as ids
 
     def forward(  # type: ignore[override]
         self, tables: Sequence[Mapping[str, Any]], *, lang: str | None = None
     ) -> list[EncodedTable[Tensor]]:
-        """As `Model.encode_table` for each table's "context", but in one batch, with gradients."""
+        """Like `Model.encode_table` on each table's "context", but in one batch, with gradients."""
         given = _tables_of(tables)
         encoded = dict(read_tables(self, given, EmbedOptions(batch_size=len(given), lang=lang)))
         return [encoded[place] for place in range(len(given))]
@@ -204,10 +201,10 @@ class TableLM(MaskingTask):
         languages: Sequence[str] = (),
         rng: torch.Generator | None = None,
     ) -> Tensor:
-        """The mean of the pretraining losses, on rows drawn at random."""
+        """Return the mean of the pretraining losses, on randomly sampled rows."""
         room = self._room
-        lots = np.random.default_rng(int(torch.randint(1 << 62, (), generator=rng)))
-        views = (View.drawn(self, table, room, lots) for table in _tables_of(tables))
+        row_rng = np.random.default_rng(int(torch.randint(1 << 62, (), generator=rng)))
+        views = (View.drawn(self, table, room, row_rng) for table in _tables_of(tables))
         ids = [view.window(0, room, HIDDEN_SHARE).ids for view in views]
         return super().loss(*stack(ids, room, self.tokenizer.pad_id), languages=languages, rng=rng)
 
@@ -220,7 +217,7 @@ class TableLM(MaskingTask):
 
     @classmethod
     def priority(cls, prompt: str) -> int:
-        return 2  # it has a job only for a table, which other tasks would take for text
+        return 2  # it accepts only tables, which other tasks would take for text
 
     def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
         given_table(prompt)
@@ -234,15 +231,15 @@ class TableLM(MaskingTask):
     def generate_file(
         self, paths: Sequence[Path], flags: Mapping[str, Any], options: GenerateOptions
     ) -> tuple[Output, str] | None:
-        path, encoding, is_alone = paths[0], flags["encoding"], "+" not in self.options.task
-        is_csv = not is_json(path, encoding) and (is_alone or holds_tables(path, encoding))
+        path, encoding, is_only_task = paths[0], flags["encoding"], "+" not in self.options.task
+        is_csv = not is_json(path, encoding) and (is_only_task or holds_tables(path, encoding))
         return name_csv_columns(self, paths, flags, options) if is_csv else None
 
     def embed_file(
         self, paths: Sequence[Path], flags: Mapping[str, Any], options: EmbedOptions, to: BinaryIO
     ) -> str | None:
         is_asked = flags["output"].endswith(".npz") or has_table_flags(flags)
-        # A pipe has no name to tell by.
+        # A pipe has no file suffix to go by.
         is_asked |= is_pipe(flags["input"]) and "+" not in self.options.task
         is_table = is_asked or holds_tables(paths[0], flags["encoding"])
         return write_vectors(self, paths, flags, options, to) if is_table else None
