@@ -1,4 +1,4 @@
-"""Names of the first release that xlm itself no longer uses, for programs that do."""
+"""Backward compatibility: names from the first release that xlm itself does not use."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -23,13 +23,13 @@ class ReleasedTask:
     def __init_subclass__(cls: Any, **settings: Any) -> None:
         super().__init_subclass__(**settings)
         if vars(cls).keys() & _READS:
-            alike = [
+            tasks = [
                 registry.get_model(task) for flag, task in _READS.items() if getattr(cls, flag)
             ]
-            data = type("Data", tuple(task.data for task in alike) or (DataFormat,), {})
+            data = type("Data", tuple(task.data for task in tasks) or (DataFormat,), {})
             cls.data_format = staticmethod(lambda: data)
-            if alike and "Options" not in vars(cls):
-                cls.Options = alike[-1].Options
+            if tasks and "Options" not in vars(cls):
+                cls.Options = tasks[-1].Options
         for flag, task in _READS.items():
             if f"{cls.__module__}:{cls.__name__}" == f"xlm.{registry.TASKS.get(task, [''])[0]}":
                 setattr(cls, flag, True)

@@ -1,4 +1,4 @@
-"""The errors that the library raises. Each message names the cause and the way out."""
+"""The errors that the library raises. Each message names the cause and the fix."""
 
 import difflib
 import importlib
@@ -8,11 +8,11 @@ from types import ModuleType
 
 
 class XLMError(Exception):
-    """Base class of every error that a user can put right."""
+    """Base class of every error that a user can fix."""
 
 
 class OptionError(XLMError):
-    """An option is unknown, out of range, or at odds with another."""
+    """An option is unknown, out of range, or in conflict with another."""
 
 
 class DataError(XLMError):

@@ -1,4 +1,4 @@
-"""A trained model, as Python users and `xlm generate` see it."""
+"""The Python inference API: `load`, and the `Model` that it returns."""
 
 import json
 import math
@@ -50,11 +50,11 @@ class Score:
 class Classified:
     label: str
     probability: float
-    probabilities: dict[str, float]  # of every label, the likeliest first
+    probabilities: dict[str, float]  # every label's, the likeliest first
 
 
 class Model:
-    """One string in gives one result, and a list gives a list.
+    """A trained model. Its methods return one result for a string, and a list for a list.
 
     Options are the flags of `xlm generate`, as keywords. With `num_samples` above 1 or several
     temperatures, each result is itself a list. `adapter` names one of `adapters`, or a file.
@@ -84,7 +84,7 @@ class Model:
         return self._trained if adapter is None else self._adapters.network(adapter)
 
     def generate(self, prompt: str | Record | Sequence[str | Record] = "", **options: Any) -> Any:
-        """Whatever the model was trained to do with `prompt`, as text. A record may be a dict."""
+        """Return the output text for `prompt`, by the model's task. A record may be a dict."""
         return self._texts(_as_text(prompt), options)
 
     def _dispatcher(self, options: dict[str, Any], job: str | None = None) -> Dispatcher:
@@ -97,7 +97,7 @@ class Model:
         return Dispatcher(network.by_name, self.path, each, job)
 
     def translate(self, text: str | Sequence[str], **options: Any) -> Any:
-        """`text` in the language `to`."""
+        """Translate `text` into the language `to`."""
         from xlm.tasks.translation import TRANSLATE
 
         return self._texts(text, options, TRANSLATE)
@@ -118,7 +118,7 @@ class Model:
     @overload
     def fill(self, text: Sequence[str], **options: Any) -> list[Filled]: ...
     def fill(self, text: str | Sequence[str], **options: Any) -> Filled | list[Filled]:
-        """Each <mask> in `text`, or in `source<TAB>target`, with its likeliest tokens."""
+        """Fill each <mask> in `text`, or in `source<TAB>target`, and list the candidates."""
         respond = self._dispatcher(options)
 
         def run(texts: list[str]) -> list[Filled]:
@@ -139,7 +139,7 @@ class Model:
     def score(
         self, text: str | Record | Sequence[str | Record], **options: Any
     ) -> Score | list[Score]:
-        """How likely `text` is; for `source<TAB>target` or a record, how likely its target."""
+        """Return the log-probability of `text`, or of the target of a pair or a record."""
         settings = GenerateOptions.of(options)
         return _one_or_many(
             _as_text(text), lambda texts: [self._score(checked(t), settings) for t in texts]
@@ -164,7 +164,7 @@ class Model:
     @overload
     def classify(self, text: Sequence[str], **options: Any) -> list[Classified]: ...
     def classify(self, text: str | Sequence[str], **options: Any) -> Classified | list[Classified]:
-        """The label of `text`, or of `first<TAB>second`."""
+        """Predict the label of `text`, or of the pair `first<TAB>second`."""
         from xlm.classify.task import LABEL
 
         respond = self._dispatcher(options, LABEL)
@@ -174,7 +174,7 @@ class Model:
         )
 
     def embed(self, text: str | Sequence[str], **options: Any) -> Vectors:
-        """A vector [dim] for a string, or [texts, dim]. Options are those of `xlm embed`."""
+        """Return sentence embeddings, [dim] or [texts, dim]. Options are as for `xlm embed`."""
         settings = EmbedOptions.of(options)
         embedder = Embedder(self._network(settings.adapter), settings)
         vectors = embedder.finish(*embedder([text] if isinstance(text, str) else list(text)))
@@ -197,7 +197,7 @@ class Model:
         header_line: int | None = None,
         **options: Any,
     ) -> "EncodedTable[Vectors] | list[EncodedTable[Vectors]]":
-        """A vector for each token of `text` and each column of `table`, read together.
+        """Jointly encode `text` and `table`; return a vector for each token and each column.
 
         A table is {"header": […], "rows": [[…], …]}, or the path of a CSV or TSV file. Several
         texts take one table for all, or one each. Options are those of `xlm embed`.
@@ -213,7 +213,7 @@ class Model:
         )
 
     def evaluate(self, data: Data | Sequence[Data], **options: Any) -> dict[str, Any]:
-        """What `xlm evaluate --json` prints. `data` is named as for training."""
+        """Return the scores that `xlm evaluate --json` prints. `data` is as for --train."""
         from xlm.evaluation.evaluate import evaluate
 
         specs = TrainOptions.declared()["valid"].convert(data)
@@ -228,7 +228,7 @@ class Model:
         adapter: str | None = None,
         overwrite: bool = False,
     ) -> Path:
-        """Write a folder for transformers. `as_` is causal, masked or classifier, if in doubt.
+        """Write a folder for transformers. `as_` picks the head: causal, masked or classifier.
 
         With `as_="adapter"`, it writes one file instead.
         """

@@ -13,8 +13,8 @@ from xlm.errors import OptionError, did_you_mean
 if TYPE_CHECKING:
     from xlm.tasks.base import Task
 
-# A task's class; then its options, if it has some, which must import without torch for --help;
-# then its data format, if every task is to recognise that in JSON files.
+# Each entry: the task's class; its options, if any, which must import without torch for --help;
+# and its data format, if every task should recognise that format in JSON files.
 TASKS: dict[str, tuple[str, ...]] = {
     "causal": ("tasks.causal:CausalLM",),
     "masked": ("tasks.masked:MaskedLM",),
@@ -51,7 +51,7 @@ HOOKS = {
 }
 
 _PAPERS_NAMES = {"clm": "causal", "mlm": "masked", "tlm": "translation", "mt": "translation"}
-_given: dict[str, type["Task"]] = {}  # classes that came as objects, and may not be importable
+_passed_classes: dict[str, type["Task"]] = {}  # given as objects, and perhaps not importable
 
 
 def load(target: str) -> Any:
@@ -75,9 +75,9 @@ def json_formats() -> list[Any]:
 
 
 def get_model(task: str) -> type["Task"]:
-    """The class of a task: a name such as `causal`, or `my_module:MyTask`."""
-    if task in TASKS or task in _given:
-        known: type[Task] = _given.get(task) or load(TASKS[task][0])
+    """Return the class of a task, given a name such as `causal`, or `my_module:MyTask`."""
+    if task in TASKS or task in _passed_classes:
+        known: type[Task] = _passed_classes.get(task) or load(TASKS[task][0])
         return known
     module, _, name = task.partition(":")
     if not all(part.isidentifier() for part in (*module.split("."), name)):
@@ -98,7 +98,7 @@ def get_model(task: str) -> type["Task"]:
 
 
 def task_classes(mixture: str) -> dict[str, type["Task"]]:
-    """The classes of tasks joined with `+`, by name."""
+    """Return the task classes of a mixture such as `masked+translation`, by name."""
     names = mixture.split("+")
     if len(set(names)) < len(names):
         raise OptionError(f"--task {mixture} names a task twice.")
@@ -106,7 +106,7 @@ def task_classes(mixture: str) -> dict[str, type["Task"]]:
 
 
 def task_name(task: object) -> str:
-    """What --task would say for a name, a subclass of Task, or a list of those to mix."""
+    """Return the --task string for a name, a subclass of Task, or a list of those to mix."""
     if isinstance(task, str):
         return task
     if isinstance(task, list | tuple):
@@ -120,5 +120,5 @@ def task_name(task: object) -> str:
     for built_in, (target, *_) in TASKS.items():
         if name == f"xlm.{target}":
             return built_in
-    _given[name] = task
+    _passed_classes[name] = task
     return name

@@ -16,7 +16,7 @@ from xlm.errors import XLMError, XLMWarning
 
 
 def build_parser(argv: Sequence[str] | None = None) -> Parser:
-    """For `argv`, only its command gets flags, and so only that one is imported."""
+    """Build the parser. Given `argv`, import only the command it names and add only its flags."""
     parser = Parser(prog="xlm", description="Pretrain language models on raw text, and use them.")
     parser.add_argument("--version", action="version", version=f"xlm {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -30,7 +30,7 @@ def build_parser(argv: Sequence[str] | None = None) -> Parser:
 
 
 def _write_utf8() -> None:
-    """Results are UTF-8 in any locale, and a path that the locale cannot spell keeps its bytes."""
+    """Write UTF-8 in any locale. A path that the locale cannot decode keeps its bytes."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and (
             stream is sys.stdout or stream.encoding in ("ascii", "utf-8")
@@ -68,10 +68,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm  # which knows how to write past a progress bar
+        from tqdm import tqdm  # tqdm.write does not garble a progress bar
 
         prefix = "Note: " if record.levelno >= logging.WARNING else ""
-        with suppress(OSError):  # a closed terminal must not cost a run its last save
+        with suppress(OSError):  # a closed terminal must not prevent the last checkpoint
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 

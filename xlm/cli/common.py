@@ -41,7 +41,7 @@ def add_table_arguments(add: Callable[..., object]) -> None:
 
 
 def refuse_table_flags(flags: dict[str, Any]) -> None:
-    """For input that no task has read as a table."""
+    """Raise if --context or --header-line is given for input that is not read as a table."""
     if flags["context"] is not None or flags["header_line"] is not None:
         raise OptionError(
             "--context and --header-line are for a table model, with a CSV file as --input."
@@ -53,7 +53,7 @@ def options_in(flags: dict[str, Any], kind: type[OptionsType]) -> OptionsType:
 
 
 def _device(flags: dict[str, Any]) -> str:
-    """It also sets the number of threads."""
+    """Return the device that the flags select, and set the number of CPU threads."""
     if flags["threads"] is not None and flags["threads"] < 1:
         raise OptionError("--threads must be at least 1.")
     import torch
@@ -82,7 +82,7 @@ def refuse_replacing_inputs(flags: dict[str, Any]) -> None:
 
 @contextmanager
 def output_file(name: str) -> Iterator[BinaryIO]:
-    """A device or a pipe is written in place; a file appears only once it is complete."""
+    """Open an output file for an atomic write. A device or a pipe is written in place."""
     path = Path(name).expanduser()
     with writing_to(path), ExitStack() as stack:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +92,7 @@ def output_file(name: str) -> Iterator[BinaryIO]:
 
 @contextmanager
 def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
-    """A pipe becomes a file, so that it can be read twice."""
+    """Yield the input's paths. A pipe is copied to a temporary file, to be read twice."""
     from xlm.data.cache import copy_pipe, is_pipe
     from xlm.data.files import find_files, text_form
 
@@ -130,7 +130,7 @@ def add_reading_arguments(parser: Parser) -> None:
 def named_sources(
     flags: dict[str, Any], *, pairs: bool
 ) -> Iterator[Callable[[list[str]], list["Source"]]]:
-    """Yields a function from names of data to sources. Pipes are kept until the block ends."""
+    """Yield a function from data arguments to sources. Pipes are kept until the block ends."""
     from xlm.data.cache import Cache
     from xlm.data.formats import ReadOptions
     from xlm.data.sources import find_sources, map_paths

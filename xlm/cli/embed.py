@@ -27,7 +27,6 @@ from xlm.errors import OptionError
 if TYPE_CHECKING:
     from xlm.inference.embedding import Embedder
 
-
 log = logging.getLogger(__name__)
 
 _LINES_AT_ONCE = 2048
@@ -78,19 +77,19 @@ def run(flags: dict[str, Any]) -> int:
 def _write(
     embedder: "Embedder", lines: Iterable[str], count: int, file: BinaryIO, scratch: Path
 ) -> None:
-    """The vectors wait on disk until the means that centre them are known."""
+    """Embed and save the lines, buffering on disk until the means for centring are known."""
     from tqdm import tqdm
 
     from xlm.inference.embedding import RowsOnDisk, save_array
 
     unread = iter(tqdm(lines, total=count, unit="line", disable=None, delay=2, leave=False))
-    waiting, languages = RowsOnDisk(scratch, embedder.width), RowsOnDisk(scratch, 1)
-    with closing(waiting), closing(languages):
+    buffer, languages = RowsOnDisk(scratch, embedder.width), RowsOnDisk(scratch, 1)
+    with closing(buffer), closing(languages):
         while chunk := list(itertools.islice(unread, _LINES_AT_ONCE)):
-            vectors, kinds = embedder(chunk)
-            waiting.append(vectors)
-            languages.append(kinds)
-        array, every = waiting.array(), languages.array()[:, 0]
+            vectors, language_ids = embedder(chunk)
+            buffer.append(vectors)
+            languages.append(language_ids)
+        array, all_ids = buffer.array(), languages.array()[:, 0]
         for rows in (slice(n, n + _LINES_AT_ONCE) for n in range(0, count, _LINES_AT_ONCE)):
-            array[rows] = embedder.finish(array[rows], every[rows].astype("i4"))
+            array[rows] = embedder.finish(array[rows], all_ids[rows].astype("i4"))
         save_array(file, array)

@@ -37,7 +37,7 @@ def run(flags: dict[str, Any]) -> int:
 
 
 def _readable(scores: Mapping[str, Any], metrics: Metrics) -> str:
-    """A line for each objective and language."""
+    """Format the scores, with a line for each objective and language."""
     rows: dict[str, list[str]] = {}
     signatures: dict[str, None] = {}
     for name, score in scores.items():

@@ -29,10 +29,9 @@ if TYPE_CHECKING:
     from xlm.inference.dispatch import Dispatcher
     from xlm.tasks.batch import Output
 
-
 log = logging.getLogger(__name__)
 
-_BATCHES_AT_ONCE = 16  # read together, so that lines of like length can share a batch
+_BATCHES_AT_ONCE = 16  # read together, so that lines of similar length can share a batch
 
 
 def add_arguments(parser: Parser) -> None:
@@ -70,7 +69,7 @@ def run(flags: dict[str, Any]) -> int:
             typed = flags["prompt"].encode(errors="surrogateescape")
             (outputs,) = respond([typed.decode(errors="surrogateescape")])
             is_list = len(outputs) > 1 and flags["output"] not in (None, "-")
-            write((_as_lines if is_list else _shown)(outputs, as_json))
+            write((_as_lines if is_list else _as_display)(outputs, as_json))
         elif flags["input"] is None and sys.stdin.isatty():
             _prompt_loop(respond, as_json, write)
         else:
@@ -106,7 +105,7 @@ def _answer_lines(
     from tqdm import tqdm
 
     count = 0
-    for count, line in enumerate(read(), start=1):  # so that a bad last line does not cost an hour
+    for count, line in enumerate(read(), start=1):  # validate first, so that a bad line fails early
         try:
             if line.strip():
                 respond.check(line.strip())
@@ -132,19 +131,19 @@ def _prompt_loop(respond: "Dispatcher", as_json: bool, write: Callable[[str], ob
             print(file=sys.stderr)
             return
         try:
-            write(_shown(respond([line.rstrip("\n")])[0], as_json))
+            write(_as_display(respond([line.rstrip("\n")])[0], as_json))
         except XLMError as error:
             log.warning("%s", error)
 
 
 def _as_text(output: "Output") -> str:
-    chance = output.details.get("probability")
-    return output.text if chance is None else f"{output.text}\t{chance:.4f}"
+    probability = output.details.get("probability")
+    return output.text if probability is None else f"{output.text}\t{probability:.4f}"
 
 
 def _as_json(output: "Output") -> str:
     row = json.dumps({output.kind: output.text, **output.details}, ensure_ascii=False)
-    # Some readers take these for line ends.
+    # Escape the Unicode line separators, which some readers treat as newlines.
     return row.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
 
 
@@ -154,8 +153,8 @@ def _as_lines(outputs: list["Output"], as_json: bool) -> str:
     return "".join((_as_json(o) if as_json else on_one_line(_as_text(o))) + "\n" for o in outputs)
 
 
-def _shown(outputs: list["Output"], as_json: bool) -> str:
-    """The answer to a single prompt, which has room for newlines and candidates."""
+def _as_display(outputs: list["Output"], as_json: bool) -> str:
+    """Format the outputs for a single prompt, with real newlines and each mask's candidates."""
     lines = []
     for output in outputs:
         lines.append(_as_json(output) if as_json else _as_text(output))

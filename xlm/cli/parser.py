@@ -16,7 +16,7 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
-    argv: Sequence[str] = ()  # for flags that depend on another
+    argv: Sequence[str] = ()  # for `peek`: the flags on offer depend on --task
 
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a longer flag is added.
@@ -33,13 +33,13 @@ class Parser(argparse.ArgumentParser):
             raise OptionError(f"unknown argument {unknown[0]!r}.{hint} See `{self.prog} --help`.")
 
     def peek(self, name: str) -> str:
-        """A flag's value in `argv`, before it is parsed."""
-        scout = Parser(add_help=False, prog=self.prog)
-        scout.add_argument(name, dest="value", default="")
-        return str(scout.parse_known_args(self.argv)[0].value)
+        """Return a flag's value in `argv`, ahead of the full parse."""
+        parser = Parser(add_help=False, prog=self.prog)
+        parser.add_argument(name, dest="value", default="")
+        return str(parser.parse_known_args(self.argv)[0].value)
 
     def add_options(self, options: type[Options], only: Collection[str] | None = None) -> None:
-        """Flags that are not given stay out of the result, for a preset or checkpoint to fill."""
+        """Add a flag per option. Omitted flags stay unset, for a preset or checkpoint to fill."""
         groups: dict[str, Any] = {}
         for name, option in options.declared().items():
             if only is None or name in only:
@@ -54,7 +54,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Once(argparse.Action):
-    """Where a second value would silently take the place of much that the first says."""
+    """Rejects a repeated flag, where the second value would silently discard the first."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
         if hasattr(namespace, self.dest):

@@ -18,7 +18,6 @@ from xlm.config.resolve import UserOptions, options_for
 
 log = logging.getLogger(__name__)
 
-
 _EXAMPLES = """
 
 examples:
@@ -42,19 +41,19 @@ def run(flags: dict[str, Any]) -> int:
 
     launch = Launch.read()
     if launch.rank:
-        logging.getLogger("xlm").setLevel(logging.ERROR)  # the main process speaks for all
+        logging.getLogger("xlm").setLevel(logging.ERROR)  # only the main process logs
     _keep_freed_memory()
     try:
         for trainer, recipe in trainers(flags):
-            with _stopping_gently(trainer.request_stop, launch.world_size == 1) as received:
+            with _graceful_stop(trainer.request_stop, launch.world_size == 1) as received:
                 folder = trainer._train()
             is_last = recipe in (None, folder)
             finished, folder = trainer.finished and is_last, recipe or folder
-            del trainer  # so that two stages' models are never held
+            del trainer  # so that two stages' models are never in memory at once
             if received:
                 break
     except PeerError:
-        if launch.local_rank:  # once on each machine is enough
+        if launch.local_rank:  # report the error once per machine
             return 1
         raise
     if finished:
@@ -63,7 +62,7 @@ def run(flags: dict[str, Any]) -> int:
     if ":" in flags.get("task", ""):
         command += ["--task", flags["task"]]
     log.info("Resume with: %s", shlex.join(command))
-    # torchrun answers any other status than 0 with a restart, or leaves other machines waiting.
+    # On a non-zero exit status, torchrun restarts the run or leaves other machines waiting.
     must_succeed = launch.restarts < launch.most_restarts or launch.world_size > launch.local_size
     return 128 + received[0] if received and not must_succeed else 0
 
@@ -77,8 +76,8 @@ def _launcher(processes: int) -> list[str]:
 
 
 @contextmanager
-def _stopping_gently(request_stop: Callable[[], None], alone: bool) -> Iterator[list[int]]:
-    """A signal ends the run after its update, and a second Ctrl-C at once. Yields the signals."""
+def _graceful_stop(request_stop: Callable[[], None], alone: bool) -> Iterator[list[int]]:
+    """Stop after the current update on a signal, or at once on a second Ctrl-C; yield signals."""
     received: list[int] = []
 
     def handle(number: int, _: FrameType | None) -> None:
@@ -86,7 +85,7 @@ def _stopping_gently(request_stop: Callable[[], None], alone: bool) -> Iterator[
             raise KeyboardInterrupt
         received.append(number)
         request_stop()
-        if not alone:  # torchrun reports it, and sends one also where nothing can be saved
+        if not alone:  # torchrun reports the signal, and also sends one when nothing can be saved
             return
         with suppress(OSError):  # not through a stream, which the signal may have interrupted
             os.write(2, b"\nSaving after this update. Ctrl-C again stops at once.\n")
@@ -95,16 +94,16 @@ def _stopping_gently(request_stop: Callable[[], None], alone: bool) -> Iterator[
     # Under nohup, a hang-up is meant to be ignored.
     if numbers[2] is None or signal.getsignal(numbers[2]) == signal.SIG_IGN:
         numbers.pop()
-    earlier = {number: signal.signal(number, handle) for number in numbers if number}
+    previous = {number: signal.signal(number, handle) for number in numbers if number}
     try:
         yield received
     finally:
-        for number, handler in earlier.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, and each update then faults them in again."""
+    """Stop glibc from returning freed memory, which each update would page-fault in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)

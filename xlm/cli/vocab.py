@@ -7,7 +7,7 @@ from xlm.cli.common import add_reading_arguments, named_sources
 from xlm.cli.parser import Parser
 
 _SHOWN = 15
-_FIGURES = {
+_FORMATS = {
     "words": ",",
     "tokens": ",",
     "types": ",",
@@ -36,16 +36,16 @@ def run(flags: dict[str, Any]) -> int:
     from xlm.text.tokenizer import checked
 
     tokenizer, counts = load_vocabulary(flags["checkpoint"])
-    controls = sorted({*tokenizer.controls.values()})
+    special = sorted({*tokenizer.controls.values()})
     report: dict[str, Any] = {
         "size": len(tokenizer),
         "kind": tokenizer.splitter.kind,
-        "special_tokens": [tokenizer.tokens[i] for i in controls],
+        "special_tokens": [tokenizer.tokens[i] for i in special],
     }
     if counts:
-        seen = [(tokenizer.tokens[i], n) for i, n in enumerate(counts) if n and i not in controls]
+        seen = [(tokenizer.tokens[i], n) for i, n in enumerate(counts) if n and i not in special]
         seen.sort(key=lambda entry: -entry[1])
-        report["unused"] = len(tokenizer) - len(controls) - len(seen)
+        report["unused"] = len(tokenizer) - len(special) - len(seen)
         report |= {"commonest": seen[:_SHOWN], "rarest": seen[::-1][:_SHOWN]}
     if flags["text"]:
         report["ids"] = [tokenizer.encode(checked(text)) for text in flags["text"]]
@@ -74,7 +74,7 @@ def _readable(report: dict[str, Any]) -> str:
     scores = [(*name.split("/")[1:], value) for name, value in report.items() if "/" in name]
     if languages := [name for name, metric, _ in scores if metric == "words"]:
         lines += ["", " " * 20 + "".join(f"{language:>12}" for language in languages)]
-        for metric, style in _FIGURES.items():
+        for metric, style in _FORMATS.items():
             cells = (f"{report[f'vocab/{language}/{metric}']:>12{style}}" for language in languages)
             lines.append(f"{metric.replace('_', ' '):20}" + "".join(cells))
     lines += [

@@ -28,10 +28,10 @@ class Option:
     most: float | None = None
     below: float | None = None
     fixed: bool = False  # cannot change when a run resumes
-    once: bool = False  # belongs to one invocation: a resumed run does not inherit it
+    once: bool = False  # applies to one invocation: a resumed run does not inherit it
     inherited: bool = False  # --init takes it from its checkpoint, unless it is given
-    derived: bool = False  # the run works it out itself, and keeps its own when it resumes
-    several: bool = False  # the flag takes several values, each for options of its own
+    derived: bool = False  # computed by the run, which keeps its saved value when it resumes
+    several: bool = False  # the flag takes several values, and each makes its own `Options`
     # Filled in from the dataclass field:
     name: str = ""
     default: Any = None
@@ -39,7 +39,7 @@ class Option:
     many: bool = False
 
     def convert(self, value: Any) -> Any:
-        """Return `value` in this option's type, or say what is wrong with it."""
+        """Return `value` in this option's type, or raise OptionError."""
         if value is None:
             return self.default
         if self.many:
@@ -50,16 +50,16 @@ class Option:
     def _convert_one(self, value: Any) -> Any:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
-        accepted, wanted = _KINDS[self.kind]
+        accepted, wanted = _TYPES[self.kind]
         if not isinstance(value, accepted) or isinstance(value, bool) != (self.kind is bool):
-            raise self._refusal(wanted, value)
+            raise self._error(wanted, value)
         value = self.kind(value)
         if self.choices and value not in self.choices:
-            raise self._refusal("one of " + ", ".join(self.choices), value)
+            raise self._error("one of " + ", ".join(self.choices), value)
         if value == "":
-            raise self._refusal("more than an empty string", value)
+            raise self._error("more than an empty string", value)
         if self.kind is float and not math.isfinite(value):
-            raise self._refusal("a finite number", value)
+            raise self._error("a finite number", value)
         for words, bound, holds in (
             ("at least", self.least, operator.ge),
             ("above", self.above, operator.gt),
@@ -67,14 +67,14 @@ class Option:
             ("below", self.below, operator.lt),
         ):
             if bound is not None and not holds(value, bound):
-                raise self._refusal(f"{words} {bound}", value)
+                raise self._error(f"{words} {bound}", value)
         return value
 
-    def _refusal(self, wanted: str, value: Any) -> OptionError:
+    def _error(self, wanted: str, value: Any) -> OptionError:
         return OptionError(f"{flag(self.name)} must be {wanted}, not {value!r}.")
 
 
-_KINDS: dict[type, tuple[type, str]] = {
+_TYPES: dict[type, tuple[type, str]] = {
     bool: (bool, "true or false"),
     int: (numbers.Integral, "a whole number"),
     float: (numbers.Real, "a number"),
@@ -122,7 +122,7 @@ class Options(_FrozenDataclass):
                     )
                 field = vars(part)["__dataclass_fields__"][name]
                 kind = (typing.get_args(hint) or [hint])[0]
-                if kind not in _KINDS or field.default is dataclasses.MISSING:
+                if kind not in _TYPES or field.default is dataclasses.MISSING:
                     raise OptionError(
                         f"{part.__qualname__}.{name} needs a default, and one of the types bool, "
                         "int, float and str, perhaps as `int | None` or `tuple[int, ...]`."

@@ -59,7 +59,7 @@ class GenerateOptions(Options):
 
     @classmethod
     def each_of(cls, values: Mapping[str, Any]) -> list[Self]:
-        """One for each temperature."""
+        """Return one set of options for each temperature in `values`."""
         given = values.get("temperature")
         temperatures = (given or [None]) if isinstance(given, list | tuple) else [given]
         return [cls.of({**values, "temperature": each}) for each in temperatures]
@@ -122,9 +122,9 @@ class EvaluateOptions(Options):
 
 
 class Evaluation(EvaluateOptions):
-    """What `Task.evaluate` is asked for. With no `metrics`, that is the usual ones."""
+    """The request passed to `Task.evaluate`. Empty `metrics` means the task's default ones."""
 
-    # Validation asks only for --best-metric: for its OBJECTIVE/LANG, and on so many rows.
+    # Validation computes only --best-metric: on its OBJECTIVE/LANG, and on up to `limit` rows.
     subject: str | None = None
     limit: int | None = None
 

@@ -1,4 +1,4 @@
-"""Presets, and how defaults, a preset, a checkpoint and the user's flags make a run's options."""
+"""Presets, and merging defaults, a preset, a checkpoint and the flags into a run's options."""
 
 import functools
 import tomllib
@@ -30,21 +30,21 @@ _PACKAGE = Path(__file__).parent.parent
 # Installed, the presets lie inside the package; in a checkout, beside it.
 _FOLDER = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "options"
 _LARGEST_FILE = 1 << 22
-# What cannot differ from the checkpoint that --init names.
+# The options that must match the --init checkpoint.
 _SHAPE = ("architecture", "embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
 
 
 def options_class(tasks: Iterable[type["Task"]] = ()) -> type[TrainOptions]:
-    """One class with the core's options, every built-in task's, and those of `tasks`."""
+    """Return one class with the core's options, every built-in task's, and those of `tasks`."""
     parts = [*registry.task_options(), *(part for task in tasks for part in task.option_classes())]
-    # A class must come before its bases, and the last to be listed has the first fields.
+    # For the MRO, a class must precede its bases. The last base's fields come first.
     leaves = (a for a in reversed(parts) if not any(b is not a and issubclass(b, a) for b in parts))
     bases: tuple[type, ...] = tuple(dict.fromkeys(leaves)) or (TrainOptions,)
     return _combined(bases)
 
 
 def options_for(task: str) -> type[TrainOptions]:
-    """For the value of --task. Only a user's own tasks are imported."""
+    """Return the options class for a value of --task. Only custom tasks are imported."""
     return options_class(registry.get_model(name) for name in task.split("+") if ":" in name)
 
 
@@ -66,7 +66,7 @@ class UserOptions:
     kind: type[TrainOptions]
     flags: dict[str, Any]
     preset: dict[str, Any]
-    stages: list[dict[str, Any]]  # the preset's
+    stages: list[dict[str, Any]]  # the preset's [[stage]] tables
 
     @classmethod
     def read(cls, flags: Values) -> "UserOptions":
@@ -87,7 +87,7 @@ def shipped_names(folder: str = "") -> list[str]:
 
 
 def read_toml(name: str, kind: str = "preset", folder: str = "") -> dict[str, Any]:
-    """A file, or one of those that are shipped in `folder` of the presets."""
+    """Read a TOML file by its path, or by its name in `folder` of the shipped presets."""
     shipped = shipped_names(folder)
     path = _FOLDER / folder / f"{name}.toml" if name in shipped else Path(name).expanduser()
     if not path.is_file():
@@ -108,7 +108,7 @@ def read_toml(name: str, kind: str = "preset", folder: str = "") -> dict[str, An
 def read_preset(
     name: str, kind: type[TrainOptions], names_task: bool = False
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """A preset's own options, and those of each [[stage]]. `names_task`: the user gave --task."""
+    """Return a preset's options and each [[stage]]'s. `names_task`: the user gave --task."""
 
     def options_in(table: dict[str, Any], where: str) -> dict[str, Any]:
         if not names_task:
@@ -133,7 +133,7 @@ def read_preset(
 
 
 def to_toml(options: TrainOptions) -> str:
-    """Every setting of a run, in a form that `read_preset` takes back."""
+    """Return every option of a run as TOML that `read_preset` can read back."""
     groups: dict[str, str] = {}
     for name, declared in options.declared().items():
         if not declared.once and name != "preset":
@@ -144,18 +144,18 @@ def to_toml(options: TrainOptions) -> str:
 
 
 def laid_over(lower: Values, upper: Values) -> dict[str, Any]:
-    outdated = set()
+    overridden = set()
     if "batch_size" in upper or "batch_tokens" in upper:
-        outdated |= {"batch_size", "batch_tokens"}
+        overridden |= {"batch_size", "batch_tokens"}
     if _wants_words(upper) and not _wants_words(lower):
-        outdated.add("vocab_size")  # a size meant for subwords
-    return {**{name: value for name, value in lower.items() if name not in outdated}, **upper}
+        overridden.add("vocab_size")  # a size meant for subwords
+    return {**{name: value for name, value in lower.items() if name not in overridden}, **upper}
 
 
 def for_new_run(
     user: UserOptions, init: TrainOptions | None = None, imported: bool = False
 ) -> TrainOptions:
-    """`init` holds the options of the checkpoint that --init names, which may be `imported`."""
+    """Resolve a new run's options. `init` is the --init model's; `imported` if Hugging Face's."""
     values = user.values
     if not values.get("train") and "preset" not in values and init is None:
         values = UserOptions.read(user.flags | {"preset": "tiny"}).values
@@ -164,10 +164,10 @@ def for_new_run(
     for part in registry.task_options():
         if not any(issubclass(own, part) for each in tasks for own in each.option_classes()):
             part.refuse_unused(user.flags, values)
-    usual = {name: value for each in tasks for name, value in each.defaults.items()}
+    defaults = {name: value for each in tasks for name, value in each.defaults.items()}
     if "batch_tokens" in values:
-        usual.pop("batch_size", None)
-    values = usual | values
+        defaults.pop("batch_size", None)
+    values = defaults | values
     if init is not None:
         saved = {k: v for k, v in init.to_dict().items() if k in user.kind.declared()}
         _refuse_changes(values, saved, _SHAPE, "with --init")
@@ -188,7 +188,7 @@ def for_new_run(
 
 
 def _default_task(init: TrainOptions | None, imported: bool) -> str:
-    """BERT is not to become causal unasked."""
+    """Return the task when --task is not given. An imported BERT must not default to causal."""
     if init is None or ":" in init.task:
         return TrainOptions.task
     is_kept = any(task.kept_by_init for task in registry.task_classes(init.task).values())
@@ -196,7 +196,7 @@ def _default_task(init: TrainOptions | None, imported: bool) -> str:
 
 
 def for_resume(user: UserOptions, before: TrainOptions, spent: list[str]) -> TrainOptions:
-    """`spent` names the budgets that the run has used up: a new budget lifts them."""
+    """Resolve a resumed run's options. A new budget lifts the used-up ones, named in `spent`."""
     declared, values = user.kind.declared(), user.values
     saved = {name: value for name, value in vars(before).items() if not declared[name].once}
     if user.flags.get("preset") == before.preset:
@@ -218,7 +218,7 @@ def for_resume(user: UserOptions, before: TrainOptions, spent: list[str]) -> Tra
 
 
 def refuse_unnamed_code(task: str, origin: str) -> None:
-    """A file may name a task's module, but only the user can have it imported."""
+    """Raise if a file names a custom task: only the user's --task may import a module."""
     if ":" in task:
         raise OptionError(
             f"{origin} names the task {task}, and code is never imported on a file's word. "

@@ -14,7 +14,7 @@ DEFAULT_CONTRASTIVE = 2.0
 BUDGETS = ("max_epoch", "max_update", "max_minutes")
 TOKENIZER_KINDS = ("bpe", "unigram", "word", "char")
 DEFAULT_RATES = {"muon": 0.01, "adamw": 0.002, "adam": 0.002, "sgd": 0.2, "adagrad": 0.01}
-# For a model that comes from Hugging Face, which has much to forget.
+# Lower rates for a pretrained Hugging Face model, to limit catastrophic forgetting.
 FINE_TUNING_RATES = {"muon": 2e-4, "adamw": 5e-5, "adam": 5e-5, "sgd": 2e-3, "adagrad": 5e-4}
 ADAPTER_RATES = {"muon": 3e-3, "adamw": 1e-3, "adam": 1e-3, "sgd": 0.02, "adagrad": 5e-3}
 DEFAULT_ADAPTER_WIDTH = 64
@@ -216,17 +216,17 @@ class TrainOptions(Options):
 
     @classmethod
     def implied_task(cls, values: Mapping[str, Any]) -> str | None:
-        """The task that these values stand for, where --task is not given."""
+        """Return the task that these values imply when --task is not given, if any."""
         return None
 
     @classmethod
     def inherited_from(cls, init: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-        """What a new run takes from the options of its --init checkpoint."""
+        """Return the options that a new run inherits from its --init checkpoint."""
         return {name: init[name] for name in init if cls.declared()[name].inherited}
 
     @classmethod
     def refuse_unused(cls, flags: Mapping[str, Any], values: Mapping[str, Any]) -> None:
-        """Raise for a built-in task's options in a run without it. `values` include the preset."""
+        """Raise if a task's options are set in a run without it. `values` include the preset."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -252,7 +252,6 @@ class TrainOptions(Options):
             )
         if self.min_lr > self.peak_lr:
             raise OptionError(f"--min-lr {self.min_lr:g} is above the rate, --lr {self.peak_lr:g}.")
-
         check_encoding(self.encoding)
         self._check_fine_tuning()
         self._check_adapters()
@@ -291,7 +290,7 @@ class TrainOptions(Options):
 
     @property
     def adapters(self) -> dict[str, int]:
-        """Their widths, by name."""
+        """The bottleneck width of each adapter, by name."""
         split = (written.replace("-", "_").partition(":") for written in self.adapter)
         return {name: int(width or DEFAULT_ADAPTER_WIDTH) for name, _, width in split}
 

@@ -1,1 +1,1 @@
-"""From files to batches: reader, token cache, iterators and the mixture of languages."""
+"""From files to batches: reading, the token cache, batch iterators and language sampling."""

@@ -1,4 +1,4 @@
-"""The cache folder: entries named by what they are made from, and either whole or absent."""
+"""The on-disk cache: each entry is keyed by a hash of its inputs and written atomically."""
 
 import hashlib
 import itertools
@@ -21,7 +21,7 @@ _MANIFEST = "manifest.json"
 
 
 def is_pipe(path: str) -> bool:
-    """True for what can be read only once."""
+    """Return whether the path is a pipe or a device, which can be read only once."""
     found = Path(path)
     return path in ("-", "/dev/stdin") or found.is_fifo() or found.is_char_device()
 
@@ -38,19 +38,19 @@ class Cache:
         self.folder = Path(folder or os.environ.get("XLM_CACHE") or default).expanduser().absolute()
 
     def entry(self, kind: str, inputs: Any, build: Callable[[Path], object]) -> Path:
-        """The folder that `build` fills from `inputs`. Of two processes, one builds, one waits."""
+        """Return the entry's folder, calling `build` under a file lock if it is missing."""
         key = hashlib.sha256(json.dumps([_VERSION, inputs]).encode()).hexdigest()[:24]
         entry = self.folder / f"{kind}-{key}"
-        if _is_whole(entry):
+        if _is_complete(entry):
             return entry
         partial = entry.with_suffix(PARTIAL_SUFFIX)
         with self._writing(), FileLock(entry.with_suffix(".lock")):
-            if not _is_whole(entry):
+            if not _is_complete(entry):
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
                 try:
                     build(partial)
-                    _seal(partial)
+                    _write_manifest(partial)
                     shutil.rmtree(entry, ignore_errors=True)
                     partial.rename(entry)
                 finally:
@@ -64,7 +64,7 @@ class Cache:
         return json.loads((self.entry(kind, inputs, build) / "value.json").read_bytes())
 
     def keep_pipe(self, path: str) -> str:
-        """A pipe's content as a file, which can be read again and resumed from."""
+        """Copy a pipe to a cached file, which can be reread on resume, and return its path."""
         if not is_pipe(path):
             return path
         name = "stdin" if path == "-" else Path(path).name
@@ -81,7 +81,7 @@ class Cache:
 
     @contextmanager
     def _scratch_file(self) -> Iterator[Path]:
-        """The first of a few fixed names that no process is using, so that none pile up."""
+        """Yield a locked temporary file. Names are reused, so that leftovers do not pile up."""
         for slot in itertools.count():
             path = self.folder / f"pipe-{slot}{PARTIAL_SUFFIX}"
             try:
@@ -96,7 +96,7 @@ class Cache:
             return
 
 
-def _seal(folder: Path) -> None:
+def _write_manifest(folder: Path) -> None:
     sizes = {}
     for path in folder.iterdir():
         with path.open("r+b") as file:
@@ -105,7 +105,7 @@ def _seal(folder: Path) -> None:
     (folder / _MANIFEST).write_bytes(json.dumps(sizes).encode())
 
 
-def _is_whole(entry: Path) -> bool:
+def _is_complete(entry: Path) -> bool:
     try:
         sizes = json.loads((entry / _MANIFEST).read_bytes())
         return all((entry / name).stat().st_size == size for name, size in sizes.items())

@@ -1,4 +1,4 @@
-"""Tokenized data: ids in memory-mapped files of the cache, and the `Corpus` that tasks read."""
+"""Tokenized data: memory-mapped token ids in the cache, and the `Corpus` that tasks read."""
 
 import dataclasses
 import hashlib
@@ -31,7 +31,7 @@ INT32 = np.dtype("<i4")
 
 
 class Rewriter(Protocol):
-    """Changes the rows that are trained on."""
+    """Rewrites training rows before they are tokenized, as a distillation teacher does."""
 
     digest: str
 
@@ -40,21 +40,21 @@ class Rewriter(Protocol):
 
 @dataclass(frozen=True)
 class Side:
-    """One language's half of a source."""
+    """The tokenized text of one column: one language of a parallel corpus, or one field."""
 
-    tokens: Ids  # all rows end to end, each sentence closed by <eos>
-    lengths: Ids  # of each row, <eos> included; 0 for a blank side
-    counts: Ids  # of each id
-    size: int  # of the text in UTF-8, with a byte for each <eos>
+    tokens: Ids  # all rows concatenated, with <eos> after each sentence
+    lengths: Ids  # tokens per row, <eos> included; 0 for a blank row
+    counts: Ids  # occurrences of each token id
+    size: int  # bytes of UTF-8 text, plus one for each <eos>
 
 
 @dataclass(frozen=True)
 class Split:
-    """The rows of a source to train on, or those that are held out."""
+    """The training split or the held-out validation split of a source."""
 
     source: Source
     sides: list[Side]
-    encoded: Any = None  # what its data format made of their payloads
+    encoded: Any = None  # what `DataFormat.load` returned, such as labels or tables
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def id_type(vocab_size: int) -> np.dtype[Any]:
 
 @contextmanager
 def array_writer(folder: Path) -> Iterator[Callable[..., None]]:
-    """Yields a function that appends numbers to a named file, which `mapped` reads back."""
+    """Yield a function that appends numbers to a named file, for `mapped` to memory-map."""
     files: dict[str, BinaryIO] = {}
     with ExitStack() as stack:
 
@@ -100,20 +100,20 @@ def encode_source(
     teacher: Rewriter | None = None,
     payloads: bool = True,
 ) -> EncodedSource:
-    """Tokenize it, unless the cache has it. Rows with a text or key in `held` are held out."""
-    # Added tags never occur in text, so runs that differ only in them share an entry.
-    types = max(len(tokenizer.splitter.tokens), tokenizer.eos_id + 1)
+    """Tokenize a source, or load it from the cache. Rows in `held` form the validation split."""
+    # Added special tokens never occur in text, so runs that differ only in them share an entry.
+    vocab_size = max(len(tokenizer.splitter.tokens), tokenizer.eos_id + 1)
     held_digest = hashlib.sha256(json.dumps(sorted(held)).encode()).hexdigest()
     key = [source.digest, tokenizer.fingerprint, held_digest, teacher and teacher.digest]
     folder = cache.entry(
-        "tokens", key, lambda to: _write_tokens(to, source, tokenizer, held, types, teacher)
+        "tokens", key, lambda to: _write_tokens(to, source, tokenizer, held, vocab_size, teacher)
     )
     summary = json.loads((folder / "summary.json").read_bytes())
 
     def side(name: str) -> Side:
         counts = np.fromfile(folder / f"{name}.counts", "<i8")
         return Side(
-            mapped(folder / f"{name}.tokens", id_type(types)),
+            mapped(folder / f"{name}.tokens", id_type(vocab_size)),
             mapped(folder / f"{name}.lengths"),
             np.pad(counts, (0, len(tokenizer) - len(counts))),
             summary["sizes"][name] + int(counts[tokenizer.eos_id]),
@@ -133,7 +133,7 @@ def encode_source(
 
 
 def encode_rows(tokenizer: Tokenizer, texts: Sequence[str], block: Block) -> Packed:
-    """The ids of one side of a block, with <eos> where a sentence ends, and each row's length."""
+    """Return the token ids of one side of a block, with <eos> added, and each row's length."""
     if all(block.starts):
         ids, lengths = tokenizer.splitter.encode_lines(texts)
     else:
@@ -150,11 +150,11 @@ def encode_rows(tokenizer: Tokenizer, texts: Sequence[str], block: Block) -> Pac
 def _split_blocks(
     source: Source, held: Set[str], findings: Findings, teacher: Rewriter | None
 ) -> Iterator[tuple[str, Block]]:
-    """Each block's rows to train on, and those to validate on, with the split's name."""
-    validating: set[tuple[str, ...]] = set()
+    """Yield each block's training rows and validation rows, each with its split's name."""
+    seen: set[tuple[str, ...]] = set()
     for block in read_source(source, findings):
         training, held_out = split_block(block, held)
-        held_out = held_out.select(_first_seen(held_out, validating))
+        held_out = held_out.select(_first_seen(held_out, seen))
         findings.drop("repeating held-out text", len(block) - len(training) - len(held_out))
         training = teacher.rewrite(source, training) if teacher else training
         yield from zip(SPLITS, (training, held_out), strict=True)
@@ -165,21 +165,21 @@ def _write_tokens(
     source: Source,
     tokenizer: Tokenizer,
     held: Set[str],
-    types: int,
+    vocab_size: int,
     teacher: Rewriter | None,
 ) -> None:
     log.info("Tokenizing %s", source.name)
     findings = Findings()
     names = [f"{part}{i}" for part in SPLITS for i in range(len(source.languages))]
-    counts = {name: np.zeros(types, "<i8") for name in names}
+    counts = {name: np.zeros(vocab_size, "<i8") for name in names}
     sizes = dict.fromkeys(names, 0)
     with array_writer(folder) as append:
         for split, rows in _split_blocks(source, held, findings, teacher):
             for index, texts in enumerate(rows.sides):
                 name, (ids, lengths) = f"{split}{index}", encode_rows(tokenizer, texts, rows)
-                append(f"{name}.tokens", ids, id_type(types))
+                append(f"{name}.tokens", ids, id_type(vocab_size))
                 append(f"{name}.lengths", lengths)
-                counts[name] += np.bincount(ids, minlength=types)
+                counts[name] += np.bincount(ids, minlength=vocab_size)
                 sizes[name] += len("".join(texts).encode())
         for name in names:
             append(f"{name}.counts", counts[name], counts[name].dtype)
@@ -204,10 +204,10 @@ class Pairs:
 
 
 class Corpus(ReleasedCorpus):
-    """Tokenized sources by language: as streams of text, as pairs, or as a data format has them."""
+    """Tokenized data by language, as token streams, sentence pairs or a task's own format."""
 
     def __init__(self, splits: Sequence[Split], held: Set[str] | None = None) -> None:
-        """With `held`, the splits are those rows of their sources that it holds out."""
+        """Pass `held` for a held-out validation split, so that `blocks` keeps only its rows."""
         self._splits, self._held = splits, held
         self._blocks: dict[int, list[Block]] = {}
         texts: dict[str, dict[object, tuple[Side, Split]]] = {}
@@ -216,8 +216,8 @@ class Corpus(ReleasedCorpus):
                 language, key = split.source.languages[index], split.source.text_key(index)
                 if len(side.tokens):
                     texts.setdefault(language, {}).setdefault(key, (side, split))
-        self._owned = {language: list(each.values()) for language, each in texts.items()}
-        self._texts = {name: [side for side, _ in each] for name, each in self._owned.items()}
+        self._side_splits = {language: list(each.values()) for language, each in texts.items()}
+        self._texts = {name: [side for side, _ in each] for name, each in self._side_splits.items()}
 
     @property
     def languages(self) -> list[str]:
@@ -225,7 +225,7 @@ class Corpus(ReleasedCorpus):
 
     @property
     def language_pairs(self) -> list[tuple[str, str]]:
-        """Each in the order in which it is first named."""
+        """The language pairs that have parallel data, each in the order first given."""
         return pairs_of([split.source for split in self._splits if len(split.sides[0].lengths)])
 
     def counts(self, language: str) -> np.ndarray:
@@ -233,9 +233,9 @@ class Corpus(ReleasedCorpus):
         return total
 
     def sizes(self, language: str) -> dict[str, int]:
-        """By unit, such as lines."""
+        """Return the amount of data in a language, by unit, such as {"lines": 1000}."""
         sizes: dict[str, float] = {}
-        for side, split in self._owned[language]:
+        for side, split in self._side_splits[language]:
             unit, count = split.source.format.size(split.source, side, split.encoded)
             sizes[unit] = sizes.get(unit, 0) + count
         return {unit: round(count) for unit, count in sizes.items()}
@@ -250,18 +250,18 @@ class Corpus(ReleasedCorpus):
         return Stream([side.tokens for side in self._texts[language]])
 
     def records(self, language: str, longest: int) -> Spans:
-        """Each line alone, led by the token before it: the <eos> that a prompt starts with."""
+        """Return each line as its own sequence, after the <eos> that also starts a prompt."""
         spans = spans_of(self._texts[language]).cut(longest)
         return Spans(spans.stream, spans.starts - 1, spans.lengths + 1)
 
     def pairs(self, first: str, second: str, limits: Sequence[tuple[int, int]]) -> Pairs:
-        """The pairs whose sides have between `limits[side]` tokens."""
-        having = [
+        """Return the sentence pairs whose lengths are within each side's (min, max) `limits`."""
+        parallel = [
             [split.sides[split.source.languages.index(name)] for name in (first, second)]
             for split in self._splits
             if {first, second} <= set(split.source.languages)
         ]
-        halves = [spans_of(half) for half in zip(*having, strict=True)]
+        halves = [spans_of(half) for half in zip(*parallel, strict=True)]
         lengths = np.stack([half.lengths - 1 for half in halves])
         bounds = np.array(limits)
         kept = np.ones(lengths.shape[1], bool)
@@ -277,13 +277,13 @@ class Corpus(ReleasedCorpus):
         return Pairs(spans[0], spans[1], +dropped)
 
     def pair_texts(self, first: str, second: str) -> Iterator[tuple[str, str]]:
-        """From the files, since ids may have lost something. No side is blank."""
+        """Yield the non-blank pairs as raw text, from the files: tokenizing may be lossy."""
         for source, rows in self.blocks(lambda source: {first, second} <= {*source.languages}):
             a, b = map(source.languages.index, (first, second))
             yield from filter(all, zip(rows.sides[a], rows.sides[b], strict=True))
 
     def blocks(self, wanted: Callable[[Source], bool]) -> Iterator[tuple[Source, Block]]:
-        """The rows of some sources as text, for scoring. They are read once and then kept."""
+        """Yield the raw text of the `wanted` sources, for scoring. It is kept in memory."""
         for index, source in enumerate(split.source for split in self._splits):
             if wanted(source) and index not in self._blocks:
                 held, read = self._held, read_source(source)
@@ -291,7 +291,7 @@ class Corpus(ReleasedCorpus):
             yield from ((source, block) for block in self._blocks.get(index, ()) if wanted(source))
 
     def encoded(self, layout: str) -> Iterator[tuple[str, Any]]:
-        """For each source of a data format: its language, and what the format loaded."""
+        """Yield the language and the loaded data of each source that has this `layout`."""
         for split in self._splits:
             if split.source.layout == layout and split.encoded is not None:
                 yield split.source.languages[0], split.encoded

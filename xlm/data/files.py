@@ -1,4 +1,4 @@
-"""From paths to clean lines of text: finding, unpacking and decoding files.
+"""From paths to clean lines of text: finding, decompressing and decoding files.
 
 Lines end at newlines only, never at U+2028, U+0085 or a form feed.
 """
@@ -28,7 +28,7 @@ import charset_normalizer
 from xlm.errors import DataError
 from xlm.text.tokenizer import normalise
 
-_PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 _OPENERS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
@@ -46,15 +46,15 @@ _NOT_TEXT = {
 # With Windows-1250, -1254 or -1257 among them, charset-normalizer misreads a third of Western
 # texts; with other scripts' code pages, it takes Polish for Arabic.
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_MOST_MESS = 0.5  # by its measure, Western text is under 0.3 and misread Polish over 0.8
+_MAX_CHAOS = 0.5  # the largest `chaos` score: Western text is under 0.3, misread Polish over 0.8
 _SAMPLE_BYTES, _LEAD_BYTES = 2560, 256
 _CHUNK_BYTES = 1 << 20
-LONGEST_LINE = 1_000_000  # characters, where a line must be held whole
+LONGEST_LINE = 1_000_000  # characters, for readers that hold a whole line in memory
 _CHUNK = 1 << 18
 
 
 def find_files(pattern: str) -> list[Path]:
-    """The files that a path, a folder or a glob stands for, in a fixed order."""
+    """Return the files that a path, a folder or a glob matches, in a fixed order."""
     expanded = os.path.expanduser(pattern)  # noqa: PTH111 (Path's own raises on an unknown user)
     matches = [expanded] if os.path.lexists(expanded) else glob.glob(expanded, recursive=True)  # noqa: PTH207
     if not matches:
@@ -78,8 +78,8 @@ def _visible_files(folder: Path) -> list[Path]:
 
 
 def unpacked_name(path: Path) -> Path:
-    """`train.en.gz` is named as `train.en` is."""
-    return path.with_suffix("") if path.suffix.lower() in _PACKED_SUFFIXES else path
+    """Drop a compression suffix: `train.en.gz` becomes `train.en`."""
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSED_SUFFIXES else path
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    """The file's content, unpacked if its first bytes say that it is packed."""
+    """Open a file for reading, decompressing it if its magic bytes call for that."""
     with reading(path):
         with path.open("rb") as file:
             head = file.read(32)
@@ -120,7 +120,7 @@ class TextForm:
 
 
 def text_form(path: Path, encoding: str | None) -> TextForm:
-    """Check the whole file. A named `encoding` is for files that are not UTF-8 and have no BOM."""
+    """Detect the encoding and line endings. A BOM or valid UTF-8 overrides `encoding`."""
     with reading(path):
         status = path.stat()
     return _text_form(path, encoding, (status.st_ino, status.st_size, status.st_ctime_ns))
@@ -132,9 +132,9 @@ def _text_form(path: Path, named: str | None, version: tuple[int, ...]) -> TextF
     matches = charset_normalizer.from_bytes(
         sample, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
-    # Its `best` takes one in forty short UTF-8 texts for something else, so the first two go first.
+    # `matches.best()` misjudges one short UTF-8 text in forty, so prefer UTF-8, then cp1252.
     is_text = b"\0" not in sample
-    fitting = (m for m in matches if m.bom or m.chaos < _MOST_MESS or (is_text and m == "utf_8"))
+    fitting = (m for m in matches if m.bom or m.chaos < _MAX_CHAOS or (is_text and m == "utf_8"))
     match = min(fitting, key=lambda match: min(2, _ENCODINGS.index(match.encoding)), default=None)
     is_sure = match and (match.bom or (match.encoding == "utf_8" and not sample.isascii()))
     if named and not is_sure:
@@ -150,7 +150,7 @@ def _text_form(path: Path, named: str | None, version: tuple[int, ...]) -> TextF
 
 
 def _sample(path: Path) -> bytes:
-    """Around the first byte that is not plain ASCII, since what precedes it is no evidence."""
+    """Return the bytes around the first non-ASCII one: ASCII says nothing about the encoding."""
     with open_bytes(path) as file:
         while (chunk := file.read(_CHUNK_BYTES)).isascii() and chunk and b"\0" not in chunk:
             pass
@@ -159,43 +159,43 @@ def _sample(path: Path) -> bytes:
         rest = chunk[start:] + file.read(_SAMPLE_BYTES + 1)
     if len(rest) <= _SAMPLE_BYTES:
         return rest
-    # Cut where no character of any candidate is split: after a space or a sign, else before a
-    # byte that continues nothing in UTF-8.
+    # Avoid splitting a character in any candidate encoding: cut after a space or punctuation,
+    # or else before a byte that is not a UTF-8 continuation byte.
     ends = (end for end in range(_SAMPLE_BYTES, 2 * _LEAD_BYTES, -4) if rest[end - 1] < 0x30)
     others = (end for end in range(_SAMPLE_BYTES, 0, -4) if rest[end] & 0xC0 != 0x80)
     return rest[: next(itertools.chain(ends, others), _SAMPLE_BYTES)]
 
 
 def _newline(path: Path, encoding: str) -> str:
-    """CR ends lines only where it does so throughout: a stray one must not shift a pair."""
-    feeds = returns = 0
+    """Decode the whole file and return its line ending. A stray CR must not misalign pairs."""
+    line_feeds = returns = 0
     with open_bytes(path) as file:
         try:
             for text in codecs.iterdecode(iter(lambda: file.read(_CHUNK_BYTES), b""), encoding):
-                feeds += text.count("\n")
+                line_feeds += text.count("\n")
                 returns += text.count("\r") - text.count("\r\n")
         except UnicodeDecodeError as error:
             before = error.object[: error.start].decode(encoding, "replace")
-            line = 1 + ((feeds + before.count("\n")) or (returns + before.count("\r")))
+            line = 1 + ((line_feeds + before.count("\n")) or (returns + before.count("\r")))
             raise DataError(
                 f"{path}, line {line}: byte 0x{error.object[error.start]:02X} is not "
                 f"{encoding.upper()}. Name the file's encoding, as in --encoding cp1250, or repair "
                 "that line if the rest is sound."
             ) from None
-        except UnicodeError as error:  # UTF-16 that lacks the BOM which its name promises
+        except UnicodeError as error:  # "utf-16" was named, but the file has no BOM
             raise DataError(f"{path}: {error}. Try --encoding {encoding}-le.") from None
-    return "\r" if returns > (10 * feeds if feeds > 1 else feeds) else "\n"
+    return "\r" if returns > (10 * line_feeds if line_feeds > 1 else line_feeds) else "\n"
 
 
 def read_text(path: Path, longest: int) -> str:
-    """A small file whole, with newlines for its line ends, and its accents as they are."""
+    """Read a small file with universal newlines, without its BOM or Unicode normalisation."""
     with open_bytes(path) as raw:
         text = io.TextIOWrapper(raw, text_form(path, None).encoding).read(longest)
     return text.removeprefix("\ufeff")
 
 
 def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Normalised text in bounded chunks. Each ends with a newline, or within a very long line."""
+    """Yield normalised text in chunks that end at a newline, or within a very long line."""
     form = text_form(path, encoding)
 
     def clean(text: str) -> str:
@@ -215,7 +215,7 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 
 def find_cut(text: str, limit: int, start: int = 0) -> int:
-    """Where to cut before `limit`: ahead of a word's spaces, else between whole characters."""
+    """Return a cut before `limit`: at a word boundary, or else not at a combining mark."""
     space = text.rfind(" ", (start + limit) // 2, limit)
     if space > 0 and (length := len(text[start:space].rstrip())):
         return start + length
@@ -226,7 +226,7 @@ def find_cut(text: str, limit: int, start: int = 0) -> int:
 def read_lines(
     path: Path, encoding: str | None = None, longest: int = LONGEST_LINE
 ) -> Iterator[str]:
-    """Whole lines, blank ones included, without their newline."""
+    """Yield every line, blank ones included, without its newline."""
     count, unfinished = 0, ""
     for chunk in read_chunks(path, encoding):
         lines = (unfinished + chunk).split("\n")

@@ -31,19 +31,19 @@ class ReadOptions:
 
 
 class Claim(IntEnum):
-    """Why a format takes a file to be its own. Among a run's formats, the highest gets it."""
+    """How sure a data format is that a file is its own. The highest claim gets the file."""
 
     NONE, BY_NAME, BY_SHAPE, BY_CONTENT = range(4)
 
 
 class DataFormat:
-    """Plain text, as a stream for each language; the core reads that and sentence pairs itself.
+    """The base class of data formats. By itself it means plain text, one stream per language.
 
-    A subclass with a `layout` claims files, and reads them as blocks of text with a payload. The
-    text feeds the vocabulary, the checks and other tasks. The payload is for `encode`.
+    A subclass with a `layout` claims files and reads them as blocks of text plus a payload, such
+    as labels. The text feeds the tokenizer, the checks and other tasks; `encode` gets the payload.
     """
 
-    layout: ClassVar[str] = ""  # of its sources. Checkpoints hold its hash, so never rename one
+    layout: ClassVar[str] = ""  # the format's name. Checkpoints hash it, so never rename one
     aligned: ClassVar[bool] = False  # whether files that share a stem are read as pairs
     parallel: ClassVar[bool] = False  # whether the task cannot train without sentence pairs
     # Whether a row's sides are fields, such as a text and its label, and not languages.
@@ -51,46 +51,46 @@ class DataFormat:
     longest_line: ClassVar[int] = LONGEST_LINE  # of `generate --input`
 
     def __init__(self, options: TrainOptions | None = None) -> None:
-        """`options` are those of the run, if there is one."""
+        """`options` are the run's training options, or None outside a run."""
 
-    # Finding
+    # Finding files
 
     def claim(self, path: Path, language: str, options: ReadOptions) -> Claim:
         return Claim.NONE
 
     def source(self, path: Path, language: str, options: ReadOptions) -> Source:
-        """For a file that it has claimed."""
+        """Return the `Source` for a file that this format has claimed."""
         raise NotImplementedError
 
     def arrange(self, sources: list[Source]) -> list[Source]:
-        """The last word on all the sources that have been found."""
+        """Return the final list of sources, after any changes that this format needs."""
         return sources
 
     def options_from_files(self, find: Callable[[], list[Source]]) -> dict[str, Any]:
-        """Options of a new run that the training files decide before there is a vocabulary."""
+        """Return options derived from the training files, before the tokenizer is learnt."""
         return {}
 
     def sample(self) -> dict[str, str]:
-        """For a run without --train: the content of each file, by LANG=NAME."""
+        """Return the sample data for a run without --train: file contents, by LANG=NAME."""
         files: dict[str, str] = registry.hook("sample")()
         return files
 
     # Reading
 
     def digest(self, source: Source) -> list[object]:
-        """Whatever changes its rows, beside the files' content and the `ReadOptions`."""
+        """Return what else the cache key needs, beside file contents and `ReadOptions`."""
         return []
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
-        """The part of `source` that starts with this file."""
+        """Yield the blocks of the part of `source` that starts at path number `file`."""
         raise NotImplementedError
 
     def count_rows(self, block: Block) -> int:
-        """For the size of the held-out slice. Rows with one key are one."""
+        """Count rows, to size the validation split. Rows that share a key count once."""
         return len(set(block.keys)) or len(block)
 
     def distill(self, source: Source, block: Block, write: Callable[..., Any]) -> Block:
-        """For --teacher: with the targets that `write` gives for its prompts."""
+        """Return the block with its targets replaced by the teacher's, which `write` gives."""
         return block
 
     # Encoding
@@ -102,11 +102,11 @@ class DataFormat:
         raise NotImplementedError
 
     def load(self, source: Source, sides: Sequence[Side], folder: Path, split: str) -> Any:
-        """What `Corpus.encoded` gives for that split; None if it has no rows."""
+        """Load a split from the cache folder, for `Corpus.encoded`; None if it has no rows."""
         raise NotImplementedError
 
     def size(self, source: Source, side: Side, encoded: Any) -> tuple[str, float]:
-        """For the run's header: a unit, and how many of it a side has."""
+        """Return a unit, such as lines, and the size of a side in it, for the training log."""
         unit = "passages" if source.options.lines == "document" else "lines"
         return unit, int((side.lengths > 0).sum())
 

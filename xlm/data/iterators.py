@@ -20,7 +20,7 @@ B = TypeVar("B", covariant=True)
 
 
 class Stream:
-    """Arrays of ids seen as one ring: the first token follows the last."""
+    """Token arrays read as one circular sequence: the first token follows the last."""
 
     def __init__(self, parts: Sequence[Ids]) -> None:
         self._parts = parts
@@ -30,19 +30,21 @@ class Stream:
         return int(self._bounds[-1])
 
     def read(self, starts: Ids, lengths: Ids, pad_id: int) -> Tensor:
-        """The given spans as right-padded rows."""
+        """Return the given spans as a right-padded tensor [spans, longest length]."""
         steps = np.arange(lengths.max())
-        places = (starts[:, None] + steps) % max(1, len(self))
-        rows = np.full(places.shape, pad_id, np.int64)
+        indices = (starts[:, None] + steps) % max(1, len(self))
+        rows = np.full(indices.shape, pad_id, np.int64)
         real = steps < lengths[:, None]
         for part, start in zip(self._parts, self._bounds, strict=False):
-            inside = real & (places >= start) & (places < start + len(part))
-            rows[inside] = part[places[inside] - start]
+            inside = real & (indices >= start) & (indices < start + len(part))
+            rows[inside] = part[indices[inside] - start]
         return torch.from_numpy(rows)
 
 
 @dataclass(frozen=True)
 class Spans:
+    """Variable-length token sequences, stored as start offsets and lengths into a `Stream`."""
+
     stream: Stream
     starts: Ids
     lengths: Ids
@@ -57,11 +59,11 @@ class Spans:
 
     @classmethod
     def tiling(cls, parts: Sequence[Ids], lengths: Ids) -> "Spans":
-        """Spans that lie end to end."""
+        """Return consecutive spans of the given lengths over the concatenated `parts`."""
         return cls(Stream(parts), np.cumsum(lengths, dtype=np.int64) - lengths, lengths)
 
     def cut(self, longest: int) -> "Spans":
-        """The same tokens in spans of at most `longest`, none of them empty."""
+        """Split the spans into non-empty pieces of at most `longest` tokens."""
         pieces = -(-self.lengths // longest)
         owner = np.repeat(np.arange(len(self)), pieces)
         offsets = (np.arange(len(owner)) - (np.cumsum(pieces) - pieces)[owner]) * longest
@@ -73,7 +75,7 @@ class Spans:
 
 
 class Batches(ABC, Generic[B]):
-    """`len` batches make one pass over the data. Each `for` loop makes the next pass."""
+    """A seeded batch iterator. `len` batches make an epoch; each `for` loop runs the next."""
 
     def __init__(self, seed: int, shuffle: bool) -> None:
         self._seed, self._shuffle = seed, shuffle
@@ -85,17 +87,17 @@ class Batches(ABC, Generic[B]):
 
     @abstractmethod
     def _plan(self, rng: np.random.Generator) -> None:
-        """Decide the order of one pass."""
+        """Shuffle the data for one epoch."""
 
     @abstractmethod
     def _read(self, step: int) -> B: ...
 
     def batch(self, index: int) -> B:
-        """Batch number `index`, counted over all passes."""
-        passes, step = divmod(index, len(self))
-        if passes != self._planned:
-            self._plan(np.random.default_rng([self._seed, passes]))
-            self._planned = passes
+        """Return batch number `index`, counted across epochs."""
+        epoch, step = divmod(index, len(self))
+        if epoch != self._planned:
+            self._plan(np.random.default_rng([self._seed, epoch]))
+            self._planned = epoch
         return self._read(step)
 
     def __iter__(self) -> Iterator[B]:
@@ -107,9 +109,9 @@ class Batches(ABC, Generic[B]):
 class BPTTIterator(Batches[Tensor]):
     """Windows [batch_size, overlap + bptt_len] over a stream of ids.
 
-    A pass serves every token once, cutting the stream at a new offset and wrapping round at its
-    end. Each window is led by the `overlap` tokens before it, which a causal model needs in order
-    to predict the first.
+    An epoch serves every token once, starting at a new random offset and wrapping round at the
+    end. Each window begins with the `overlap` tokens before it, which a causal model needs in
+    order to predict the first.
     """
 
     def __init__(
@@ -149,11 +151,11 @@ class BPTTIterator(Batches[Tensor]):
 
 
 class BucketIterator(Batches[tuple[Tensor, ...]]):
-    """Batches of aligned sequences, as one padded tensor for each side.
+    """Length-bucketed batches of aligned sequences, as one padded tensor for each side.
 
-    Rows are sorted by the length of their sides together, since that is how the model sees them.
-    `batch_tokens` bounds a batch's padded size, with `extra_tokens` a row for what a task adds.
-    What goes `beside` the sides comes after them in a batch, and does not count towards its size.
+    Rows are sorted by the total length of their sides, since the model sees them concatenated.
+    `batch_tokens` bounds a batch's padded size, counting `extra_tokens` special tokens per row.
+    `beside` holds further columns, such as labels: they come last and do not count towards it.
     """
 
     def __init__(
@@ -176,7 +178,7 @@ class BucketIterator(Batches[tuple[Tensor, ...]]):
             raise DataError(f"the sides must be equally many and not empty, but have {sizes} rows.")
         self._pad_id, self._beside = pad_id, beside
         self._lengths = np.sum([side.lengths for side in self._sides], axis=0) + extra_tokens
-        # Shuffling only swaps rows of equal length, so every pass is cut at the same places.
+        # Shuffling only swaps rows of equal length, so every epoch has the same batch boundaries.
         longest_first = np.sort(self._lengths)[::-1]
         self._cuts = [0]
         while (start := self._cuts[-1]) < sizes[0]:
@@ -199,10 +201,10 @@ class BucketIterator(Batches[tuple[Tensor, ...]]):
 
 
 class Mixture:
-    """An epoch has as many updates as all sources have batches; each source cycles on its own.
+    """Samples a source for each update. An epoch has as many updates as all sources have batches.
 
-    `sizes` holds the batches of each task's sources. A task keeps its share of the updates, and
-    within it a source is drawn in proportion to its size^alpha.
+    `sizes[task][source]` counts batches. A task keeps its share of the updates, and within it a
+    source is drawn in proportion to size^alpha (temperature sampling). Each source cycles alone.
     """
 
     def __init__(self, sizes: Sequence[Sequence[int]], alpha: float, seed: int) -> None:
@@ -217,19 +219,19 @@ class Mixture:
         return self._length
 
     def pick(self, epoch: int, step: int) -> tuple[int, int]:
-        """The source of that update, and how many batches it has given before."""
+        """Return the source for this update, and the index of its next batch."""
         self._plan(epoch)
         return int(self._sources[step]), int(self._indices[step])
 
     def served(self, epoch: int, step: int) -> list[int]:
-        """How many batches each source has given before that update."""
+        """Return how many batches each source has served before this update."""
         self._plan(epoch)
         now = np.bincount(self._sources[:step], minlength=len(self._before))
         return [int(count) for count in self._before + now]
 
     def _draw(self, epoch: int) -> tuple[np.ndarray, np.random.Generator]:
         rng = np.random.default_rng([self._seed, epoch, 1])
-        # Rounding all bounds by one random amount gives each source its quota on average.
+        # Stochastic rounding, with one offset for all bounds, meets each quota on average.
         return np.diff(np.floor(self._bounds + rng.uniform(1e-3, 1 - 1e-3))).astype(int), rng
 
     def _plan(self, epoch: int) -> None:

@@ -1,4 +1,4 @@
-"""Language codes and names, and what a model knows of its languages."""
+"""Language codes and names, and a model's languages with their token counts."""
 
 import re
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ def language_name(written: str) -> str:
 
 
 def suffix_language(suffix: str) -> str | None:
-    """The language of a suffix such as `.de`, `.pt-BR` or `.npi_Deva`."""
+    """Return the language of a file suffix such as `.de`, `.pt-BR` or `.npi_Deva`."""
     match = re.fullmatch(r"\.(([a-z]{2,3})([-_][A-Z][A-Za-z]{1,3})?)", suffix)
     if not match or match[2] in _FILE_TYPES or (len(match[2]) == 2 and match[2] not in _CODES):
         return None
@@ -68,7 +68,7 @@ def suffix_language(suffix: str) -> str | None:
 
 
 def language_code(word: str) -> str | None:
-    """`de` for `de`, `DE`, `German` or `Deutsch`; but `No` and `Hi` are words, not codes."""
+    """Return `de` for `de`, `DE`, `German` or `Deutsch`. `No` and `Hi` are words, not codes."""
     return None if len(word) <= 3 and word.istitle() else _CODES.get(word.casefold())
 
 
@@ -76,7 +76,7 @@ def language_code(word: str) -> str | None:
 class Languages:
     names: tuple[str, ...] = (UNDETERMINED,)  # in the order of the language embeddings
     pairs: tuple[tuple[str, str], ...] = ()
-    counts: "Tensor | None" = None  # [languages, vocabulary], in the training text
+    counts: "Tensor | None" = None  # [languages, vocabulary]: token counts in the training text
 
     def find(self, written: str, flag: str) -> str:
         name = written.replace("-", "_")
@@ -85,7 +85,7 @@ class Languages:
         return name
 
     def guess(self, ids: Sequence[int], among: Sequence[str] = ()) -> str:
-        """The language in whose training text these tokens are likeliest."""
+        """Identify the language of `ids`, with a unigram model of each one's training text."""
         among = among or self.names
         if self.counts is None or len(among) == 1:
             return among[0]
@@ -98,5 +98,5 @@ class Languages:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Languages":
-        counts = None if state["counts"] is None else state["counts"].clone()  # off the file
+        counts = None if state["counts"] is None else state["counts"].clone()  # unmaps the file
         return cls(tuple(state["names"]), tuple((a, b) for a, b in state["pairs"]), counts)

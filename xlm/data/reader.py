@@ -13,7 +13,7 @@ from xlm.errors import DataError
 
 LONGEST_PIECE = 4000  # characters; a longer line of plain text comes as several rows
 BLOCK_CHARACTERS = 1 << 18
-_FEW_BAD_ROWS, _FEW_BAD_SHARE = 10, 0.01
+_MAX_BAD_ROWS, _MAX_BAD_SHARE = 10, 0.01
 _EXAMPLES = 3
 _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 200, 2000
 
@@ -23,15 +23,15 @@ TextRow = tuple[int, Sequence[str], bool, bool]
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive rows. A row that does not start a sentence continues the row before it."""
+    """Consecutive rows of raw text. A row whose `starts` is false continues the previous one."""
 
     file: int  # index into the source's paths
     lines: Sequence[int]
     sides: Sequence[Sequence[str]]  # [side][row]; "" is a blank side
     starts: Sequence[bool]
     ends: Sequence[bool]
-    payload: Sequence[Any] = ()  # for each row, what its data format has read beside the text
-    keys: Sequence[str] = ()  # if set, rows are held out by these and not by their text
+    payload: Sequence[Any] = ()  # per row: the format's extra data, such as a label
+    keys: Sequence[str] = ()  # if set, the validation split hashes these instead of the text
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -55,7 +55,7 @@ def pieces_of(text: str) -> Iterator[str]:
 
 @dataclass
 class Findings:
-    """Files are named by their index in the source, since the cache outlives their paths."""
+    """Dropped rows and warnings from reading a source. Files go by index, as paths may change."""
 
     dropped: dict[str, int] = field(default_factory=dict)  # reason: rows
     examples: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)
@@ -81,10 +81,10 @@ class Findings:
 
 
 class BadRows:
-    """Counts a file's rows. A few bad ones are dropped, and more mean that it is misread."""
+    """Counts a file's malformed rows. A few are dropped; more raise, as the file is misread."""
 
-    def __init__(self, path: Path, file: int, findings: Findings, way_out: str) -> None:
-        self._path, self._file, self._findings, self._way_out = path, file, findings, way_out
+    def __init__(self, path: Path, file: int, findings: Findings, advice: str) -> None:
+        self._path, self._file, self._findings, self._advice = path, file, findings, advice
         self.good, self._bad, self._first = 0, 0, ""
 
     def drop(self, line: int, reason: str, text: str) -> None:
@@ -95,15 +95,15 @@ class BadRows:
             self.check()
 
     def check(self) -> None:
-        if self._bad > min(self.good / 2, max(_FEW_BAD_ROWS, _FEW_BAD_SHARE * self.good)):
+        if self._bad > min(self.good / 2, max(_MAX_BAD_ROWS, _MAX_BAD_SHARE * self.good)):
             raise DataError(
                 f"{self._path}: {self._bad:,} of the {self.good + self._bad:,} rows read are bad, "
-                f"the first on {self._first}. {self._way_out}"
+                f"the first on {self._first}. {self._advice}"
             )
 
 
 def read_source(source: Source, findings: Findings | None = None) -> Iterator[Block]:
-    """Blocks of bounded size. What is dropped or assumed on the way goes into `findings`."""
+    """Stream a source in blocks of bounded size, noting drops and guesses in `findings`."""
     findings = findings or Findings()
     encoding, file, has_text = source.options.encoding, 0, False
     for part in source.parts:
@@ -130,22 +130,22 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
 
 def blocks_of(rows: Iterable[TextRow], file: int) -> Iterator[Block]:
     def block() -> Block:
-        lines, sides, starts, ends = zip(*waiting, strict=True)
+        lines, sides, starts, ends = zip(*pending, strict=True)
         return Block(file, lines, list(zip(*sides, strict=True)), starts, ends)
 
-    waiting: list[TextRow] = []
+    pending: list[TextRow] = []
     size = 0
     failure = None
     try:
         for row in rows:
-            waiting.append(row)
+            pending.append(row)
             size += 1 + sum(map(len, row[1]))
             if size >= BLOCK_CHARACTERS:
                 yield block()
-                waiting, size = [], 0
+                pending, size = [], 0
     except DataError as error:
         failure = error  # `xlm check` learns most from the rows just before it
-    if waiting:
+    if pending:
         yield block()
     if failure:
         raise failure
@@ -156,7 +156,7 @@ def _sentences(path: Path, encoding: str | None, file: int, findings: Findings) 
     for chunk in read_chunks(path, encoding):
         *lines, unfinished = chunk.split("\n")
         if starts and not unfinished and max(map(len, lines), default=0) <= LONGEST_PIECE:
-            # The usual case, without a step in Python for each line.
+            # The fast path: no Python loop over the lines.
             texts = list(map(str.strip, lines))
             numbers = list(itertools.compress(itertools.count(number), texts))
             findings.drop("blank lines", len(lines) - len(numbers))
@@ -171,7 +171,7 @@ def _sentences(path: Path, encoding: str | None, file: int, findings: Findings) 
 def _cut_sentences(
     lines: list[str], first: int, starts: bool, findings: Findings
 ) -> Iterator[TextRow]:
-    """Long lines in pieces. The last line goes on in the next chunk."""
+    """Yield rows, with long lines cut into pieces. The last line continues in the next chunk."""
     for number, line in enumerate(lines, start=first):
         ends = number < first + len(lines) - 1
         text = line.lstrip() if starts else line
@@ -187,7 +187,7 @@ def _cut_sentences(
 
 
 def _passages(path: Path, encoding: str | None) -> Iterator[TextRow]:
-    """A document verbatim, cut at blank lines, so that what is held out hangs together."""
+    """Yield a document verbatim, in passages, so that held-out text is contiguous."""
     first = number = 1
     passage = ""
     for chunk in read_chunks(path, encoding):

@@ -25,7 +25,7 @@ UNNAMED_PAIR = ("src", "tgt")
 
 @dataclass(frozen=True)
 class Source:
-    """Files that are read alike, as rows with one side for each entry of `languages`."""
+    """Files that are read as one dataset, whose rows have a side (a text) for each language."""
 
     languages: tuple[str, ...]
     layout: str  # text, table, aligned, or that of its `format`
@@ -44,18 +44,18 @@ class Source:
 
     @property
     def parallel_sides(self) -> list[tuple[int, int]]:
-        """Those that translate each other."""
+        """The index pairs of the sides that are translations of each other."""
         sides = range(len(set(self.languages)))
         return list(itertools.combinations(sides, 2))
 
     def text_key(self, side: int) -> object:
-        """Equal for sides that are the same text, as when one file is aligned with several."""
+        """Return a key that deduplicates sides, as when one file is aligned with several."""
         files = tuple(part[side % len(part)] for part in self.parts)
         return self.languages[side], files, side * self.format.has_fields
 
     @cached_property
     def digest(self) -> str:
-        """Changes when what is read changes, but not when the files move. Checkpoints store it."""
+        """A hash of the contents and read options, but not the paths. Checkpoints store it."""
         contents = [content_digest(path) for path in self.paths]
         described = [self.languages, self.layout, contents, dataclasses.astuple(self.options)]
         return hashlib.sha256(
@@ -64,7 +64,7 @@ class Source:
 
 
 def split_spec(spec: str) -> tuple[tuple[str, ...], list[str]]:
-    """`en,de=a,b` as its languages and its path patterns."""
+    """Split a data argument such as `en,de=a,b` into its languages and its path patterns."""
     names, equals, rest = spec.partition("=")
     if not equals or os.path.lexists(spec) or re.search(r"[/\\*]", names):
         return (), [spec]
@@ -100,7 +100,7 @@ def map_paths(spec: str, change: Callable[[str], str]) -> str:
 
 
 def absolute(pattern: str) -> str:
-    """The pattern in a form that means the same from any folder."""
+    """Return a path or glob pattern as an absolute one."""
     expanded = os.path.expanduser(pattern)  # noqa: PTH111
     here = Path.cwd() if os.path.lexists(expanded) else Path(glob.escape(str(Path.cwd())))
     return os.path.normpath(here / expanded)
@@ -114,10 +114,10 @@ def find_sources(
     pairs: bool = False,
     scoring: bool = False,
 ) -> list[Source]:
-    """A file that none of the `formats` claims is text or pairs.
+    """Resolve data arguments to sources. A file that no format claims is text or sentence pairs.
 
-    With `pairs`, files with one stem are aligned, and plain files may turn out to be tables.
-    For `scoring` they are aligned too, if they can be.
+    With `pairs`, files that share a stem are aligned, and plain files may turn out to be tables.
+    With `scoring`, such files are aligned only if their lines match up.
     """
     pairs = pairs or any(each.aligned for each in formats)
     sources: list[Source] = []
@@ -134,7 +134,7 @@ def find_sources(
         for path in groups[0]:
             stem, by_suffix = _stem_and_language(path)
             language = languages[0] if languages else _table_language(path) or UNDETERMINED
-            if len(languages) < 2 and (owner := _claimant(path, language, options, formats)):
+            if len(languages) < 2 and (owner := _claiming_format(path, language, options, formats)):
                 sources.append(owner.source(path, language, options))
             elif by_suffix and not languages:
                 if stems.setdefault(stem, {}).setdefault(by_suffix, path) != path:
@@ -156,13 +156,13 @@ def find_sources(
     return sources
 
 
-def _claimant(
+def _claiming_format(
     path: Path, language: str, options: ReadOptions, formats: Sequence[DataFormat]
 ) -> DataFormat | None:
     claims = {each: each.claim(path, language, options) for each in formats}
     if any(claims.values()):
         return max(claims, key=claims.__getitem__)
-    # JSON says what it holds, so that every task and `xlm check` can read its text.
+    # JSON is self-describing, so every task and `xlm check` can read its text.
     if not options.columns and is_json(path, options.encoding):
         for other in (kind() for kind in registry.json_formats()):
             if other.claim(path, language, options) == Claim.BY_CONTENT:
@@ -171,7 +171,7 @@ def _claimant(
 
 
 def _could_align(paths: Iterable[Path], options: ReadOptions) -> bool:
-    """Whether the same lines of each hold text."""
+    """Return whether the files are line-aligned, judging by which lines are blank."""
     rows = itertools.zip_longest(*(read_lines(p, options.encoding) for p in paths), fillvalue="")
     try:
         return options.lines != "document" and all(
@@ -182,14 +182,14 @@ def _could_align(paths: Iterable[Path], options: ReadOptions) -> bool:
 
 
 def named_alike(valid: Source, known: Iterable[tuple[str, ...]]) -> Source:
-    """Where either is unnamed, validation is in the only `known` language or pair."""
+    """Give `valid` the only `known` language or pair, if one of the two has no language name."""
     own = tuple(dict.fromkeys(valid.languages))
-    kinds = {tuple(dict.fromkeys(each)) for each in known if len(set(each)) == len(own)}
+    matches = {tuple(dict.fromkeys(each)) for each in known if len(set(each)) == len(own)}
     # A classifier is validated in languages that it was not trained in.
-    either = {own} if valid.format.has_fields else {own, *kinds}
-    if len(kinds) == 1 and either & {(UNDETERMINED,), UNNAMED_PAIR}:
+    either = {own} if valid.format.has_fields else {own, *matches}
+    if len(matches) == 1 and either & {(UNDETERMINED,), UNNAMED_PAIR}:
         return dataclasses.replace(
-            valid, languages=kinds.pop() * (len(valid.languages) // len(own))
+            valid, languages=matches.pop() * (len(valid.languages) // len(own))
         )
     return valid
 
@@ -201,7 +201,7 @@ def _stem_and_language(path: Path) -> tuple[Path, str | None]:
 
 
 def _table_language(path: Path) -> str | None:
-    """As in train.de.tsv."""
+    """Return the language in a file name such as train.de.tsv."""
     name = unpacked_name(path)
     return suffix_language(name.suffix) or suffix_language(name.with_suffix("").suffix)
 
@@ -227,13 +227,13 @@ def _single_file(
 
 
 def _merged(sources: list[Source]) -> list[Source]:
-    """One source for each kind of row, so that a thousand shards make one cache entry."""
-    kinds: dict[tuple[tuple[str, ...], str], list[Source]] = {}
+    """Merge sources of equal languages and layout, so that many shards make one cache entry."""
+    groups: dict[tuple[tuple[str, ...], str], list[Source]] = {}
     for source in sources:
-        kinds.setdefault((source.languages, source.layout), []).append(source)
+        groups.setdefault((source.languages, source.layout), []).append(source)
     return [
         dataclasses.replace(
-            alike[0], parts=tuple(dict.fromkeys(part for each in alike for part in each.parts))
+            group[0], parts=tuple(dict.fromkeys(part for each in group for part in each.parts))
         )
-        for alike in kinds.values()
+        for group in groups.values()
     ]

@@ -1,7 +1,7 @@
 """Tables of text: TSV, CSV, `|||` and JSON Lines. Finds the dialect, the header and the columns.
 
-Prose has quotes of its own, so a quote is syntax only in a file that uses it that way, and a
-row that fails to parse is taken as it stands: it never swallows the rows below.
+Prose contains quotes too, so they are parsed only in a file that uses CSV quoting. A row that
+fails to parse is taken literally: an unclosed quote never swallows the rows below.
 """
 
 import csv
@@ -49,7 +49,7 @@ class Dialect:
     wary: bool = False  # two lines that could be rows of their own are never joined
 
     def rows(self, lines: Iterable[str]) -> Iterator[Row]:
-        """The rows that are not blank."""
+        """Yield the rows that are not blank."""
         return (row for row in self.all_rows(lines) if any(map(str.strip, row[1])))
 
     def all_rows(self, lines: Iterable[str]) -> Iterator[Row]:
@@ -57,7 +57,7 @@ class Dialect:
             yield number, text.split(self.delimiter) if cells is None else cells
 
     def _records(self, lines: Iterable[str]) -> Iterator[tuple[int, str, list[str] | None]]:
-        """Each record's first line number, its text and, if its quotes parse, its cells."""
+        """Yield each record's first line number, its text and, if its quotes parse, its cells."""
         remaining, ahead, number = iter(lines), deque[str](), 1
         while (text := ahead.popleft() if ahead else next(remaining, None)) is not None:
             cells, used = None, 0
@@ -77,13 +77,13 @@ class Dialect:
             return None
 
     def _parse_across(self, first: str, ahead: deque[str]) -> tuple[list[str] | None, int]:
-        """A record whose quoted cell holds line breaks, and how many further lines it takes."""
+        """Parse a record with line breaks in a quoted cell; also count the extra lines used."""
         closing = (used for used, line in enumerate(ahead, start=1) if line.count('"') % 2)
         used = next(closing, 0) if first.count('"') % 2 else 0
         lines = [first, *itertools.islice(ahead, used)]
         if not used or not (cells := self._parse("\n".join(lines))):
             return None, 0
-        # Lines that are all whole rows themselves merely hold a quote at either end.
+        # If every line is a full row by itself, the quotes are text, not a multi-line cell.
         spare = [line.count(self.delimiter) - (len(cells) - 1) for line in lines]
         ends_are_rows = min(spare[0], spare[-1]) >= 0
         all_are_rows = ends_are_rows and len(cells) > 1 and used > 1 and not any(spare[1:-1])
@@ -91,7 +91,7 @@ class Dialect:
 
 
 def detect_dialect(read: Callable[[], Iterable[str]], named_csv: bool) -> Dialect:
-    """`read` gives the file's lines anew. A file with no delimiter is one column, split by tab."""
+    """Detect the delimiter and quoting. `read` reopens the file. No delimiter means one column."""
     lines = filter(str.strip, read())
     sample = list(itertools.islice(lines, _SAMPLE))
     quotes = sum(line.count('"') for line in sample)
@@ -122,7 +122,7 @@ def find_delimiter(sample: list[str], named_csv: bool) -> str | None:
 
 
 def _uses_quoting(lines: Iterable[str], delimiter: str, sample: list[str], named_csv: bool) -> bool:
-    """Do the quotes look like a spreadsheet's: around whole cells, all of them or with a need?"""
+    """Return whether quotes are CSV quoting: around whole cells, always or only where needed."""
     cell = f' *+{QUOTED_CELL} *+|[^"{delimiter}]*+'
     well_formed = re.compile(f"(?:{cell})(?:[{delimiter}](?:{cell}))*+")
     quotes_everything = sum('"' in line for line in sample) >= 0.9 * len(sample)
@@ -144,7 +144,7 @@ def _is_number(cell: str) -> bool:
 
 
 def holds_text(rows: Sequence[list[str]], column: int) -> bool:
-    """False for ids, links, dates and scores, for empty columns, and for language codes."""
+    """Return whether a column holds text, not ids, links, dates, scores or language codes."""
     cells = [row[column] for row in rows if column < len(row) and row[column]]
     if 2 * len(set(cells)) <= len(cells) and all(
         language_code(re.split("[-_]", c)[0]) for c in cells
@@ -169,7 +169,7 @@ def _language_column(named: dict[int, str], language: str) -> int | None:
     code = language_code(language.split("_")[0])
     exact = [c for c, name in named.items() if name.lower().replace("-", "_") == language.lower()]
     alike = [c for c, name in named.items() if code and code in map(language_code, words_in(name))]
-    # Only an unadorned code may match by meaning: pt_BR and pt_PT are both Portuguese.
+    # Only a code without a region may match by language: pt_BR and pt_PT are both Portuguese.
     found = exact or ([] if "_" in language else alike)
     return found[0] if len(found) == 1 else None
 
@@ -225,7 +225,7 @@ class ColumnChoice:
     def choose(
         self, path: Path, header: list[str] | None, rows: Sequence[list[str]], width: int
     ) -> tuple[list[int], bool]:
-        """A column for each language (one or two if none is named), and whether it is a guess."""
+        """Return a column for each language (one or two if unnamed), and whether it guessed."""
         languages, asked = self.languages, self.asked
         listing = ", ".join(filter(None, header)) if header else f"1 to {width}"
         if asked:
@@ -273,12 +273,12 @@ def open_table(
 
 
 def start_of(path: Path, encoding: str | None) -> str:
-    """From the first character that is no space. A very long first line is cut."""
+    """Return the first chunk of a file that is not blank, without its leading whitespace."""
     return next(filter(None, map(str.lstrip, read_chunks(path, encoding))), "")
 
 
 def is_json(path: Path, encoding: str | None) -> bool:
-    """By the file's name or its first line, which may be broken or too long to parse."""
+    """Detect JSON by the file's suffix or its first line, which may be broken or cut short."""
     if unpacked_name(path).suffix.lower() in JSON_SUFFIXES:
         return True
     first = (start := start_of(path, encoding)).partition("\n")[0]
@@ -286,7 +286,7 @@ def is_json(path: Path, encoding: str | None) -> bool:
 
 
 def parse_json(line: str) -> Any:
-    """None if it is not JSON."""
+    """Return the parsed value, or None if the line is not JSON."""
     try:
         return json.loads(line)
     except (ValueError, RecursionError):
@@ -305,7 +305,7 @@ def is_table(path: Path, options: ReadOptions) -> bool:
 
 
 def _looks_like_table(path: Path, encoding: str | None, any_delimiter: bool) -> bool:
-    """For a file whose name does not say. Prose has commas, so they count only if asked to."""
+    """Detect a table by its content. Prose has commas, so they count only with `any_delimiter`."""
     lines = next(read_chunks(path, encoding), "").split("\n")[:-1]
     sample = list(filter(None, map(str.strip, lines)))[:_SAMPLE]
     fitting = sum(
@@ -321,8 +321,8 @@ def filled_width(cells: list[str]) -> int:
     return max((i for i, cell in enumerate(cells, start=1) if cell.strip()), default=0)
 
 
-def _usual(widths: Iterator[int]) -> int:
-    """The commonest width; a lone cell is a title or a broken row, unless there is little else."""
+def _usual_width(widths: Iterator[int]) -> int:
+    """Return the commonest row width. Single cells count less: they may be titles or bad rows."""
     counts = Counter(widths)
     return max(counts, key=lambda width: (counts[width] * (1 if width > 1 else 0.3), -width))
 
@@ -336,8 +336,8 @@ class DelimitedTable:
         if not sample:
             raise DataError(f"{path} holds only empty cells.")
         rows = [[cell.strip() for cell in cells] for _, cells in sample]
-        self._width, self._filled = _usual(map(len, rows)), _usual(map(filled_width, rows))
-
+        self._width = _usual_width(map(len, rows))
+        self._filled = _usual_width(map(filled_width, rows))
         start, header = self._find_start(rows, wanted)
         if start == len(rows):
             raise DataError(f"{path} has a header but no rows.")
@@ -366,7 +366,7 @@ class DelimitedTable:
     def _find_start(
         self, rows: list[list[str]], wanted: ColumnChoice
     ) -> tuple[int, list[str] | None]:
-        """The index of the first row of data, and the header above it."""
+        """Return the index of the first data row, and the header above it."""
         titles = 0
         if self._filled > 1:
             lone = itertools.takewhile(lambda cells: sum(map(bool, cells)) < 2, rows)
@@ -384,7 +384,7 @@ class DelimitedTable:
         needed = max(self.columns) + 1
         for number, cells in self._dialect.rows(read_lines(self._path, self._encoding)):
             if number < self._first_line or (self._header and cells == self._header):
-                continue  # files that were joined end to end repeat their header
+                continue  # concatenated files repeat their header
             fits = len(cells) == self._width or filled_width(cells) == self._filled
             if fits and len(cells) >= needed and filled_width(cells) <= self._used:
                 yield number, [cells[column] for column in self.columns]
@@ -394,7 +394,7 @@ class DelimitedTable:
 
 
 def _json_fields(line: str) -> dict[str, Any] | None:
-    """A line's fields. Those of nested objects, as in {"translation": {…}}, count as its own.
+    """Return the fields of a JSON line, flattening nested objects such as {"translation": {…}}.
 
     Where that would give two fields one name, a nested one is called OUTER.INNER.
     """
@@ -454,5 +454,5 @@ class JsonTable:
 
 
 def _is_text(value: Any) -> bool:
-    """JSON can also spell half of a surrogate pair, which is no character."""
+    """Return whether this is a valid string: JSON can also encode a lone surrogate."""
     return isinstance(value, str) and value.encode("utf-8", "ignore").decode() == value

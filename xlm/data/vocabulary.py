@@ -1,4 +1,4 @@
-"""Learning the vocabulary of a corpus, in bounded memory and fairly to its small languages."""
+"""Training a tokenizer on a corpus, in bounded memory, with small languages upsampled."""
 
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ SAMPLE_CHARACTERS = 20_000_000
 @dataclass(frozen=True)
 class VocabularyOptions:
     kind: str
-    size: int  # 0 is no bound
-    reserved: int  # how much of `size` is kept for the tasks' control tokens
+    size: int  # 0 is no limit
+    reserved: int  # how much of `size` is kept for the tasks' special tokens
     min_freq: int
     lang_alpha: float
 
@@ -27,8 +27,8 @@ def learn_vocabulary(
     check_size(options.kind, options.size, options.reserved)
     size = options.size and options.size - options.reserved
     if options.kind in LISTED_KINDS:
-        joint = " " if options.kind == "word" else ""
-        blocks = (joint.join(texts) for _, texts in _training_text(sources, held))
+        separator = " " if options.kind == "word" else ""
+        blocks = (separator.join(texts) for _, texts in _training_text(sources, held))
         return Tokenizer(learn_listed(blocks, options.kind, size, options.min_freq))
     sample = balanced_sample(sources, held, options.lang_alpha)
     verbatim = sources[0].options.lines == "document"
@@ -43,8 +43,8 @@ def _training_text(
             yield from zip(source.languages, split_block(block, held)[0].sides, strict=True)
 
 
-class _EvenSample:
-    """Every nth row of a stream; n doubles whenever the sample outgrows its limit."""
+class _StridedSample:
+    """Keeps every nth row of a stream; n doubles whenever the sample outgrows its limit."""
 
     def __init__(self, limit: int) -> None:
         self.rows: list[str] = []
@@ -65,9 +65,9 @@ class _EvenSample:
 def balanced_sample(
     sources: Sequence[Source], held: Set[str], alpha: float, limit: int = SAMPLE_CHARACTERS
 ) -> list[str]:
-    """About `limit` characters at most, with languages in proportion to their size^alpha."""
+    """Sample up to about `limit` characters, with languages in proportion to size^alpha."""
     languages = {language for source in sources for language in source.languages}
-    samples = {language: _EvenSample(limit // len(languages)) for language in sorted(languages)}
+    samples = {language: _StridedSample(limit // len(languages)) for language in sorted(languages)}
     for language, texts in _training_text(sources, held):
         samples[language].add(texts)
     weights = {sample: sample.seen_size**alpha for sample in samples.values() if sample.size}

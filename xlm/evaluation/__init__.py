@@ -1,1 +1,1 @@
-"""Scores. Each has one name everywhere: OBJECTIVE/LANG/METRIC."""
+"""Evaluation. Each score has one name everywhere: OBJECTIVE/LANG/METRIC."""

@@ -1,4 +1,4 @@
-"""Whether two languages align in a model: translation retrieval, and what a translation adds."""
+"""Cross-lingual alignment metrics: translation retrieval accuracy and the TLM gain."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ from xlm.tasks.layout import lay_out
 from xlm.tasks.masked import MaskingTask
 from xlm.tasks.multitask import MultiTaskModel
 
-_MOST_CONTROLS = 4  # around and between the sides
+_MOST_CONTROLS = 4  # special tokens around and between the two sentences
 _QUERIES_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Pairs among which each sentence has one translation."""
+    """A retrieval pool: tokenized sentence pairs in which each sentence has one translation."""
 
     languages: tuple[str, str]
     sides: tuple[Sequence[Sequence[int]], ...]
@@ -37,7 +37,7 @@ class Pool:
 
 
 def pools_of(network: MultiTaskModel, corpus: Corpus, most: int) -> list[Pool]:
-    """For each language pair: up to `most` pairs, evenly spread, of which none repeats a side."""
+    """Return a pool per language pair: up to `most` evenly spaced pairs, without duplicates."""
     options, positions = network.options, network.transformer.config.positions
     longest = max(options.src_maxlen, options.tgt_maxlen)
     if positions:
@@ -63,7 +63,7 @@ def pools_of(network: MultiTaskModel, corpus: Corpus, most: int) -> list[Pool]:
 def pool_vectors(
     network: MultiTaskModel, pool: Pool, center: bool, batch_size: int
 ) -> list[Tensor]:
-    """For each side, vectors of length 1: [layers + 1, pairs, dim]."""
+    """Return each side's L2-normalised sentence embeddings, [layers + 1, pairs, dim]."""
     task = embedding_task(network.by_name.values())
     layers = range(network.transformer.config.layers + 1)
     sides = (
@@ -74,12 +74,12 @@ def pool_vectors(
 
 
 def retrieval_scores(pool: Pool, vectors: Sequence[Tensor]) -> dict[str, float]:
-    """How often the nearest sentence of the other language is the translation."""
+    """Return, per layer and direction, how often the nearest neighbour is the translation."""
     scores = {}
-    for way in (1, -1):
-        name = f"retrieval/{'-'.join(pool.languages[::way])}"
-        for layer, (queries, keys) in enumerate(zip(*vectors[::way], strict=True)):
-            nearest = [(some @ keys.T).argmax(1) for some in queries.split(_QUERIES_AT_ONCE)]
+    for direction in (1, -1):
+        name = f"retrieval/{'-'.join(pool.languages[::direction])}"
+        for layer, (queries, keys) in enumerate(zip(*vectors[::direction], strict=True)):
+            nearest = [(chunk @ keys.T).argmax(1) for chunk in queries.split(_QUERIES_AT_ONCE)]
             hits = int((torch.cat(nearest) == torch.arange(len(pool))).sum())
             scores[f"{name}/accuracy@{layer}"] = hits / len(pool)
         scores[f"{name}/chance"] = 1 / len(pool)
@@ -88,7 +88,7 @@ def retrieval_scores(pool: Pool, vectors: Sequence[Tensor]) -> dict[str, float]:
 
 @torch.no_grad()
 def gain_scores(network: MultiTaskModel, pool: Pool, batch_size: int) -> dict[str, float]:
-    """The masked loss beside wrong translations minus that beside true ones, on the same masks."""
+    """Return the TLM gain: masked loss with wrong translations minus that with true ones."""
     tasks = [t for t in network.by_name.values() if isinstance(t, MaskingTask) and t.learns_masks]
     if not tasks:
         return {}
@@ -98,7 +98,7 @@ def gain_scores(network: MultiTaskModel, pool: Pool, batch_size: int) -> dict[st
         tokens = pad_sequence([torch.tensor(ids) for ids in rows], True, pad_id)
         inputs, targets = task.mask(tokens, rng)
         sides.append(torch.stack([inputs, targets.masked_fill(tokens == pad_id, pad_id)]))
-    # In order of length, a neighbour's translation is wrong but about as long as the true one.
+    # After sorting by length, a neighbour's translation is wrong but about as long.
     order = torch.tensor([len(ids) for ids in pool.sides[1]]).argsort(stable=True)
     true, wrong = (
         _pair_loss(task, sides[0][:, order], sides[1][:, partners], pool.languages, batch_size)
@@ -110,16 +110,16 @@ def gain_scores(network: MultiTaskModel, pool: Pool, batch_size: int) -> dict[st
 def _pair_loss(
     task: Task, first: Tensor, second: Tensor, languages: Sequence[str], batch_size: int
 ) -> float:
-    """Each side is [2, pairs, time]: its inputs and its targets."""
+    """Return the mean masked loss of the pairs. A side is [2, pairs, time]: inputs, targets."""
     opening, eos = task.frame.opening, [task.tokenizer.eos_id]
-    controls = torch.tensor(list(task.tokenizer.controls.values()))
+    special_ids = torch.tensor(list(task.tokenizer.controls.values()))
     total, count = 0.0, 0
-    for some in zip(first.split(batch_size, 1), second.split(batch_size, 1), strict=True):
+    for chunks in zip(first.split(batch_size, 1), second.split(batch_size, 1), strict=True):
         batch, answers = (
             lay_out(task, [[opening, a, task.between], [b, eos]], languages)
-            for a, b in zip(*some, strict=True)
+            for a, b in zip(*chunks, strict=True)
         )
-        targets = answers.tokens.masked_fill(torch.isin(answers.tokens, controls), NO_TARGET)
+        targets = answers.tokens.masked_fill(torch.isin(answers.tokens, special_ids), NO_TARGET)
         (loss,) = Task.losses(task, dataclasses.replace(batch, targets=targets)).values()
         total, count = total + float(loss.logged), count + loss.count
     return total / max(1, count)

@@ -5,18 +5,18 @@ from collections.abc import Collection, Sequence
 
 from xlm.data.languages import language_code
 
-# Languages that put no spaces between words. sacreBLEU's usual tokenizer would see a line as one.
+# Languages without spaces between words, where sacreBLEU's default would see a line as one token.
 _BLEU_TOKENIZERS = {"zh": "zh"} | dict.fromkeys(("ja", "th", "lo", "km", "my", "bo", "dz"), "char")
 _OTHER_NAMES = {"cmn": "zh", "yue": "zh", "jpn": "ja", "tha": "th", "khm": "km", "mya": "my"}
 
 
 def bleu_and_chrf(
-    written: Sequence[str],
+    hypotheses: Sequence[str],
     references: Sequence[Sequence[str]],
     language: str,
     wanted: Collection[str] = ("bleu", "chrf"),
 ) -> dict[str, float | str]:
-    """With their signatures. Each text may have any number of references."""
+    """Return corpus scores and their signatures. A text may have any number of references."""
     from sacrebleu.metrics.bleu import BLEU  # slow to import, and most runs never need it
     from sacrebleu.metrics.chrf import CHRF
 
@@ -25,5 +25,5 @@ def bleu_and_chrf(
     metrics = {"bleu": BLEU(tokenize=_BLEU_TOKENIZERS.get(code, "13a")), "chrf": CHRF()}
     streams = list(itertools.zip_longest(*references))
     metrics = {kind: metric for kind, metric in metrics.items() if kind in wanted}
-    scores = {kind: float(m.corpus_score(written, streams).score) for kind, m in metrics.items()}
+    scores = {kind: float(m.corpus_score(hypotheses, streams).score) for kind, m in metrics.items()}
     return {**scores, **{f"{k}_signature": str(m.get_signature()) for k, m in metrics.items()}}

@@ -1,4 +1,4 @@
-"""All the scores of a trained model on named data."""
+"""`xlm evaluate`: computing all the metrics of a trained model on given data."""
 
 import logging
 import tempfile
@@ -52,7 +52,7 @@ def evaluate(
 
 
 def _foreign_metric(name: str, own: Metrics) -> Metric:
-    """One of a task that the model lacks, which can say what it needs."""
+    """Look up a metric of a task that the model lacks, so the error can say what it needs."""
     known = Metrics(map(registry.get_model, registry.TASKS)) | own
     if name not in known:
         raise OptionError(f"--metrics must be one of {', '.join(known)}, not {name!r}.")
@@ -74,13 +74,13 @@ def _sources(network: MultiTaskModel, specs: list[str], options: EvaluateOptions
 
     found = []
     if trained.columns and not options.columns and any(f.has_fields for f in formats):
-        with suppress(DataError):  # fields go by the columns of training, where a file has them
+        with suppress(DataError):  # try the --columns of training first
             found = [each for each in find(trained.columns) if next(read_source(each))]
     found = found or find(options.columns)
     known = [*((name,) for name in languages.names if name != UNDETERMINED), *languages.pairs]
     sources = [named_alike(source, known) for source in found]
     if len({each.languages for each in sources}) < len({each.languages for each in found}):
-        sources = found  # two kinds of data would have got one name, and one score
+        sources = found  # two datasets would have shared one name, and so one score
     for given, source in zip(found, sources, strict=True):
         if given.languages != source.languages:
             log.info("Reading %s as %s.", source.name, ",".join(dict.fromkeys(source.languages)))

@@ -40,10 +40,10 @@ def validation_scores(
     probe: bool = False,
     share: Map = map,
 ) -> dict[str, float]:
-    """Every loss with its task's scores, and `loss`: the mean over tasks of each task's mean.
+    """Return every loss with its task's scores, and `loss`: the mean over tasks of their means.
 
-    The tasks must be in evaluation mode. A `probe` stops each feed as soon as it has had targets,
-    which is enough to learn the names of the scores. `share` can deal the batches to processes.
+    The tasks must be in evaluation mode. `probe` stops each feed at its first batch with targets,
+    which is enough to learn the names of the scores. `share` can shard batches across processes.
     """
     meters: dict[Task, LossMeter] = {}
     counted: dict[str, tuple[Feed, dict[str, Tensor]]] = {}

@@ -1,4 +1,4 @@
-"""What is known of each metric: its direction, its scale, and how it is computed and shown."""
+"""Metric definitions: whether lower is better, the scale, and how each is computed and shown."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -16,11 +16,11 @@ class Metric:
     name: str
     _: dataclasses.KW_ONLY
     lower_is_better: bool = False
-    scale: int | None = None  # 1 for a share, which is shown in percent; 100 for points, as BLEU's
+    scale: int | None = None  # 1 for a fraction, shown in percent; 100 for points, as in BLEU
     slow: bool = False  # comes from `Task.evaluate`, and not from the pass that computes the loss
     title: str = ""  # in the training log, if not its name
-    needs: str = "data of the kind and the languages that it was trained on"  # after "it takes"
-    variants: tuple[str, ...] = ()  # the scores that it gives, if not one of its own name
+    needs: str = "data of the kind and the languages that it was trained on"  # for error messages
+    variants: tuple[str, ...] = ()  # the names of its scores, if they differ from `name`
 
     def shown(self, score: float) -> str:
         return f"{score:.1%}" if self.scale == 1 else f"{score:.{2 if score >= 10 else 3}f}"
@@ -44,16 +44,16 @@ CHRF = Metric("chrf", scale=100, slow=True, title="chrF", needs=_TRANSLATOR)
 
 
 class Metrics(dict[str, Metric]):
-    """Those of any model, and those that `tasks` declare, by name."""
+    """The metrics by name: the ones common to all models, and the ones that `tasks` declare."""
 
     def __init__(self, tasks: Iterable[type["Task"]]) -> None:
         own = (metric for task in tasks for metric in task.all_metrics())
         super().__init__({each.name: each for each in (*LOSSES, ACCURACY, RETRIEVAL, GAIN, *own)})
 
     def of(self, score: str) -> Metric:
-        """From a score's whole name. Of one that no task declares, more is better."""
+        """Return the metric for a score's full name. For an undeclared one, higher is better."""
         if score.removeprefix("valid/").startswith("retrieval/"):
             return RETRIEVAL
         name = score.rpartition("/")[2].removesuffix("_signature").removesuffix("_floor")
-        giving = (each for each in self.values() if name in (each.variants or [each.name]))
-        return next(giving, Metric(name))
+        matches = (each for each in self.values() if name in (each.variants or [each.name]))
+        return next(matches, Metric(name))

@@ -1,4 +1,4 @@
-"""Figures that show how well a vocabulary suits a text."""
+"""Tokenizer statistics on a text: fertility, unknown and byte-fallback rates, and overlap."""
 
 import itertools
 from collections import Counter
@@ -14,7 +14,7 @@ from xlm.text.tokenizer import Tokenizer
 
 
 def usage_by_language(tokenizer: Tokenizer, sources: Sequence[Source]) -> dict[str, Any]:
-    """Scores named vocab/LANG/METRIC, and vocab/LANG-LANG/overlap for each two languages."""
+    """Return scores named vocab/LANG/METRIC, and vocab/LANG-LANG/overlap per language pair."""
     counts: dict[str, np.ndarray] = {}
     words: Counter[str] = Counter()
     for source in sources:
@@ -28,17 +28,17 @@ def usage_by_language(tokenizer: Tokenizer, sources: Sequence[Source]) -> dict[s
     for language, count in counts.items():
         count[tokenizer.eos_id] = 0
         tokens = max(1, int(count.sum()))
-        unknown, *spelt = count[tokenizer.fallback_ids].tolist()
+        unknown, *byte_counts = count[tokenizer.fallback_ids].tolist()
         used[language] = set(count.nonzero()[0].tolist()) - {tokenizer.unk_id}
-        figures = {
+        stats = {
             "words": words[language],
             "tokens": int(count.sum()),
             "types": len(used[language]),
             "tokens_per_word": tokens / max(1, words[language]),
             "unknown_rate": unknown / tokens,
-            "byte_fallback_rate": sum(spelt) / tokens,
+            "byte_fallback_rate": sum(byte_counts) / tokens,
         }
-        scores |= {f"vocab/{language}/{name}": value for name, value in figures.items()}
+        scores |= {f"vocab/{language}/{name}": value for name, value in stats.items()}
     for a, b in itertools.combinations(used, 2):
         scores[f"vocab/{a}-{b}/overlap"] = len(used[a] & used[b]) / max(1, len(used[a] | used[b]))
     return scores

@@ -1,1 +1,1 @@
-"""Using a transformer: sampling, beam search and mask filling, on ids."""
+"""Inference: decoding (sampling and beam search), mask filling and sentence embeddings."""

@@ -1,6 +1,6 @@
 """Autoregressive decoding: greedy, sampling and beam search, with a KV cache.
 
-Each prompt has its own random numbers and ends on its own, so batching changes no output.
+Each prompt has its own random seed and stops on its own, so batching changes no output.
 """
 
 import dataclasses
@@ -25,6 +25,8 @@ _BLOCK = 64
 
 @dataclass(frozen=True)
 class Search:
+    """Decoding settings, for greedy decoding, sampling or beam search."""
+
     eos_id: int
     banned: Sequence[int] = ()
     min_new: int = 0
@@ -35,21 +37,21 @@ class Search:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
-    beam: int = 0  # 0 samples, or is greedy at temperature 0
+    beam: int = 0  # beam size; 0 is sampling, or greedy decoding at temperature 0
     length_penalty: float = 1.0
 
 
 @dataclass(frozen=True)
 class Hypothesis:
     ids: list[int]  # without the closing <eos>
-    log_probability: float  # with it, if there is one
+    log_probability: float  # includes that of <eos>, if it was generated
 
 
 def best_tokens(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` along the last axis, with at most `count` results.
+    """Return `topk` along the last axis, with at most `count` results.
 
-    A CPU's `topk` and `argmax` take one number at a time, while `amax` takes many. So the best
-    blocks of the vocabulary are found first: the best tokens all lie in them.
+    On a CPU, `amax` is vectorised while `topk` and `argmax` are not. So this first finds the best
+    blocks of the vocabulary, which must contain the best tokens.
     """
     *leading, vocab = log_probs.shape
     if not log_probs.is_cpu or log_probs.numel() < 2**14 or 4 * count * _BLOCK > vocab:
@@ -58,14 +60,14 @@ def best_tokens(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
     blocks = log_probs[..., :whole].unflatten(-1, (-1, _BLOCK)).amax(-1).topk(count).indices
     in_blocks = (blocks[..., None] * _BLOCK + torch.arange(_BLOCK)).flatten(-2)
     ids = torch.cat([in_blocks, torch.arange(whole, vocab).expand(*leading, -1)], -1)
-    values, places = log_probs.gather(-1, ids).topk(count)
-    return values, ids.gather(-1, places)
+    values, indices = log_probs.gather(-1, ids).topk(count)
+    return values, ids.gather(-1, indices)
 
 
 class Decoder:
-    """Holds the scores of each hypothesis's next token, and takes the tokens that a search chooses.
+    """Incremental decoding state: the KV cache, and each hypothesis's next-token logits.
 
-    Each prompt is a row with one hypothesis at first, and with a beam's width of them after that.
+    Each prompt is a row, with one hypothesis at first and the beam size of them after that.
     """
 
     def __init__(self, transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> None:
@@ -97,29 +99,29 @@ class Decoder:
         size = self._logits.size(-1)  # an adapter's own tokens may have no logits
         banned = [i for i in search.banned if i < size]
         self._banned = torch.tensor(banned, dtype=torch.long, device=device)
-        self._written: Tensor | None = None  # [rows, hypotheses, vocabulary]
+        self._seen: Tensor | None = None  # [rows, hypotheses, vocabulary]
         if search.repetition_penalty != 1:
-            self._written = torch.zeros_like(self._logits, dtype=torch.bool)
+            self._seen = torch.zeros_like(self._logits, dtype=torch.bool)
             for row, prompt in enumerate(prompts):
                 own = () if prompt.may_copy else prompt.ids[prompt.prefix :]
-                self._written[row, 0, [i for i in own if i < size]] = True
+                self._seen[row, 0, [i for i in own if i < size]] = True
 
     @property
     def may_end(self) -> bool:
         return self.steps >= self._search.min_new
 
     def log_probs(self) -> Tensor:
-        """[rows, hypotheses, vocabulary], after the penalty and without what may not be written.
+        """Return [rows, hypotheses, vocabulary], after the repetition penalty and token bans.
 
-        They take the place of the logits, so ask once a step.
+        This overwrites the logits in place, so call it once per step.
         """
         search, logits = self._search, self._logits
-        if self._written is not None:
-            self._written[..., search.eos_id] = False
+        if self._seen is not None:
+            self._seen[..., search.eos_id] = False
             penalty = torch.where(
                 logits > 0, 1 / search.repetition_penalty, search.repetition_penalty
             )
-            logits = torch.where(self._written, logits * penalty, logits)
+            logits = torch.where(self._seen, logits * penalty, logits)
         log_probs = torch.log_softmax(logits, -1, out=logits)
         log_probs.index_fill_(-1, self._banned, -torch.inf)
         if not self.may_end and not search.runs_on:
@@ -127,29 +129,29 @@ class Decoder:
         return log_probs
 
     def keep(self, rows: Sequence[int]) -> None:
-        """Let the other rows leave the batch."""
+        """Keep only these rows in the batch and the KV cache."""
         if len(rows) < len(self._positions):
             kept = torch.tensor(rows, device=self._positions.device)
             self._cache.select(kept)
             self._positions, self._segments = self._positions[kept], self._segments[kept]
-            self._written = None if self._written is None else self._written[kept]
+            self._seen = None if self._seen is None else self._seen[kept]
             self._added = None if self._added is None else self._added[kept]
 
     def advance(self, tokens: Tensor, parents: Tensor | None = None) -> None:
-        """Add `tokens` [rows, hypotheses], each to the hypothesis that `parents` names."""
+        """Append `tokens` [rows, hypotheses] to the hypotheses `parents`, and run one step."""
         if parents is not None:
             self._cache.follow(parents)
-        if self._written is not None:
+        if self._seen is not None:
             if parents is not None:
-                self._written = self._written.take_along_dim(parents[:, :, None], 1)
-            self._written.scatter_(2, tokens[:, :, None], True)
+                self._seen = self._seen.take_along_dim(parents[:, :, None], 1)
+            self._seen.scatter_(2, tokens[:, :, None], True)
         self.steps += 1
         self._positions = self._positions + 1
         self._logits = self._step(tokens, self._positions, self._segments, self._added)
 
 
 def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
-    """A token for each row, by inverting its cumulative distribution at `uniform` [rows]."""
+    """Sample a token per row by inverting its CDF at `uniform` [rows], after top-k and top-p."""
     if search.temperature == 0:
         return best_tokens(log_probs, 1)[1][:, 0]
     ids = None
@@ -166,34 +168,34 @@ def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
 def sample(transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> list[Hypothesis]:
     decoder = Decoder(transformer, prompts, search)
     device = transformer.device
-    exact = torch.device("cpu") if device.type == "mps" else device  # which has no float64
+    f64_device = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64
     rngs = [random.Random(prompt.seed) for prompt in prompts]
-    written: list[list[int]] = [[] for _ in prompts]
+    generated: list[list[int]] = [[] for _ in prompts]
     totals = [0.0] * len(prompts)
     active = list(range(len(prompts)))
     while True:
         log_probs = decoder.log_probs()[:, 0]
         draws = [rngs[index].random() for index in active]
-        uniform = torch.tensor(draws, dtype=torch.float64, device=exact)
-        tokens = choose(log_probs.to(exact), uniform, search).to(device)
+        uniform = torch.tensor(draws, dtype=torch.float64, device=f64_device)
+        tokens = choose(log_probs.to(f64_device), uniform, search).to(device)
         scores = log_probs.gather(1, tokens[:, None])[:, 0].tolist()
-        going_on = []
+        unfinished = []
         for row, (index, token) in enumerate(zip(active, tokens.tolist(), strict=True)):
             totals[index] += scores[row]
             if token != search.eos_id or not decoder.may_end:
-                written[index].append(token)
-                if len(written[index]) < prompts[index].max_new:
-                    going_on.append(row)
-        if not going_on:
-            return [Hypothesis(ids, total) for ids, total in zip(written, totals, strict=True)]
-        if len(going_on) < len(active):
-            decoder.keep(going_on)
-            tokens, active = tokens[going_on], [active[row] for row in going_on]
+                generated[index].append(token)
+                if len(generated[index]) < prompts[index].max_new:
+                    unfinished.append(row)
+        if not unfinished:
+            return [Hypothesis(ids, total) for ids, total in zip(generated, totals, strict=True)]
+        if len(unfinished) < len(active):
+            decoder.keep(unfinished)
+            tokens, active = tokens[unfinished], [active[row] for row in unfinished]
         decoder.advance(tokens[:, None])
 
 
 class _Beam:
-    """One prompt's open and finished hypotheses."""
+    """The beam search state of one prompt: its open and finished hypotheses."""
 
     def __init__(self, prompt: Prompt, search: Search) -> None:
         self._max_new, self._search = prompt.max_new, search
@@ -224,7 +226,7 @@ class _Beam:
             else:
                 extended.append(Hypothesis([*ids, token], total))
                 parents.append(parent)
-        if self._is_settled(extended, length):
+        if self._is_done(extended, length):
             extended = []
         elif length == self._max_new:
             for hypothesis in extended:
@@ -240,8 +242,8 @@ class _Beam:
         self._finished.append((self._rank(hypothesis, length), hypothesis))
         self._finished.sort(key=lambda entry: -entry[0])
 
-    def _is_settled(self, extended: list[Hypothesis], length: int) -> bool:
-        """A beam's worth has finished, and no open hypothesis ranks above the best of them."""
+    def _is_done(self, extended: list[Hypothesis], length: int) -> bool:
+        """Stop once `beam` hypotheses have finished and no open one outranks those to return."""
         if len(self._finished) < self._search.beam or not extended:
             return not extended
         return self._rank(extended[0], length) <= self._finished[self._search.samples - 1][0]
@@ -258,17 +260,17 @@ def beam_search(
     decoder = Decoder(transformer, prompts, search)
     active = beams = [_Beam(prompt, search) for prompt in prompts]
     while True:
-        # One more than the width, since one of them may be <eos>.
+        # One more than the beam size, since one of them may be <eos>.
         values, ids = best_tokens(decoder.log_probs(), search.beam + 1)
         rows, tokens, parents = [], [], []
         for row, (beam, *best) in enumerate(
             zip(active, values.tolist(), ids.tolist(), strict=True)
         ):
             if chosen := beam.extend(*best, may_end=decoder.may_end):
-                idle = [0] * (search.beam - len(chosen))  # a tiny vocabulary may not fill a beam
+                padding = [0] * (search.beam - len(chosen))  # a tiny vocabulary may not fill a beam
                 rows.append(row)
-                tokens.append([hypothesis.ids[-1] for hypothesis in beam.open] + idle)
-                parents.append(chosen + idle)
+                tokens.append([hypothesis.ids[-1] for hypothesis in beam.open] + padding)
+                parents.append(chosen + padding)
         if not rows:
             return [beam.best() for beam in beams]
         active = [active[row] for row in rows]
@@ -277,7 +279,7 @@ def beam_search(
 
 
 def plan_search(options: GenerateOptions, tokenizer: Tokenizer, default_beam: int = 0) -> Search:
-    """With a `default_beam`, search unless the options ask for sampling or greedy decoding."""
+    """Return the decoding settings. `default_beam` applies unless sampling or greedy is asked."""
     undecided = options.temperature is None and not options.asks_for_sampling
     fallback = max(default_beam, options.num_samples) if default_beam and undecided else 0
     return Search(
@@ -297,14 +299,14 @@ def plan_search(options: GenerateOptions, tokenizer: Tokenizer, default_beam: in
 def write(
     transformer: Transformer, prompts: Sequence[Prompt], search: Search, batch_size: int
 ) -> list[list[Hypothesis]]:
-    """`search.samples` hypotheses for each prompt."""
-    if limit := transformer.config.positions:  # the last token written needs none
+    """Generate `search.samples` hypotheses for each prompt."""
+    if limit := transformer.config.positions:  # the last new token needs no position
         prompts = [
             dataclasses.replace(p, max_new=min(p.max_new, limit + 1 - len(p.ids))) for p in prompts
         ]
     if search.beam:
-        return in_batches(prompts, batch_size, lambda some: beam_search(transformer, some, search))
+        return in_batches(prompts, batch_size, lambda rows: beam_search(transformer, rows, search))
     count = search.samples
     copies = [dataclasses.replace(p, seed=p.seed + n) for p in prompts for n in range(count)]
-    found = in_batches(copies, batch_size, lambda some: sample(transformer, some, search))
+    found = in_batches(copies, batch_size, lambda rows: sample(transformer, rows, search))
     return [found[start : start + count] for start in range(0, len(found), count)]

@@ -1,4 +1,4 @@
-"""Giving each prompt to the task that it is for."""
+"""Routing each prompt to the task that can answer it."""
 
 import dataclasses
 import hashlib
@@ -20,7 +20,7 @@ from xlm.text.tokenizer import checked
 
 
 class Dispatcher:
-    """Answers prompts with whichever of a model's tasks each is for."""
+    """Routes each prompt to one of a model's tasks, and collects the outputs."""
 
     def __init__(
         self,
@@ -29,12 +29,11 @@ class Dispatcher:
         each: Sequence[GenerateOptions],
         job: str | None = None,
     ) -> None:
-        """`each` differ in their temperature alone. A prompt is answered at all of them."""
+        """`each` holds the options for each temperature. Every prompt is answered at all."""
         self._tasks, self._path, self._each, self._job = tasks, path, each, job
         self._options = options = each[0]
-
         self.tasks = list(tasks.values())
-        self.outputs = len(each) * options.num_samples  # for a prompt
+        self.outputs = len(each) * options.num_samples  # per prompt
         self.blank = Output("", kind=next(iter(tasks.values())).answers_with)  # for a blank line
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._seen: Counter[bytes] = Counter()
@@ -45,9 +44,9 @@ class Dispatcher:
         task.check_prompt(job, prompt, self._options)
 
     def _assign(self, prompt: str) -> tuple[Task, str]:
-        """The task and the job for a prompt, or an error that says how to get such a model."""
+        """Return the task and job for a prompt, or raise with advice on training such a model."""
         tasks, options = self._tasks, self._options
-        probe = "" if self._job else prompt  # a job that the caller names is not up to the prompt
+        probe = "" if self._job else prompt  # an explicit job overrides what the prompt implies
 
         def job_of(task: type[Task]) -> str | None:
             job = task.job(probe, options)
@@ -78,13 +77,13 @@ class Dispatcher:
         outputs: list[list[Output]] = [[] for _ in prompts]
         for ((task, job), indices), options in itertools.product(groups.items(), self._each):
             answers = task.respond(job, [requests[index] for index in indices], options)
-            noted = {"temperature": options.temperature} if len(self._each) > 1 else {}
-            for index, some in zip(indices, answers, strict=True):
-                outputs[index] += [dataclasses.replace(o, details=o.details | noted) for o in some]
+            extra = {"temperature": options.temperature} if len(self._each) > 1 else {}
+            for index, outs in zip(indices, answers, strict=True):
+                outputs[index] += [dataclasses.replace(o, details=o.details | extra) for o in outs]
         return outputs
 
     def _request(self, text: str) -> Request:
-        """Seeded by the text and how often it has come, not by what else is in the batch."""
+        """Seed a request by its text and its repeat count, so that batching changes no output."""
         key = hashlib.blake2b(f"{self._seed} {text}".encode(), digest_size=8).digest()
         self._seen[key] += 1
         return Request(text, (int.from_bytes(key) << 64) + (self._seen[key] << 32))

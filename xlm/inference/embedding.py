@@ -16,13 +16,13 @@ from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import checked
 
 Vectors = NDArray[np.float32]
-Kinds = NDArray[np.int32]  # each text's language, as its place in the model's list
+LanguageIds = NDArray[np.int32]  # each text's language, as an index into the model's languages
 _BLANK = -1
-_FEWEST = 10  # texts of a language with a mean of its own; fewer may be wrong guesses
+_MIN_TEXTS = 10  # texts needed for a language to get its own mean; fewer may be misidentified
 
 
 class Embedder:
-    """Keeps each language's sum, for `finish` to centre by once all texts have been seen."""
+    """Computes sentence embeddings, and each language's mean for `finish` to subtract."""
 
     def __init__(self, network: MultiTaskModel, options: EmbedOptions) -> None:
         self._task, self._options = embedding_task(network.by_name.values()), options
@@ -36,7 +36,7 @@ class Embedder:
         self._sums = np.zeros((len(self._languages), self.width))
         self._counts = np.zeros(len(self._languages), int)
 
-    def __call__(self, texts: Sequence[str]) -> tuple[Vectors, Kinds]:
+    def __call__(self, texts: Sequence[str]) -> tuple[Vectors, LanguageIds]:
         task, layers = self._task, range(self._layer, self._layer + 1)
         rows = [
             task.tokenizer.encode(checked(text).strip(), continued=task.continues_line)
@@ -44,40 +44,38 @@ class Embedder:
         ]
         if max(map(len, rows), default=0) > (longest := longest_sentence(task)):
             warn(f"a text has over {longest} tokens, and the rest of it is not read")
-        kinds = np.array([self._kind(ids) for ids in rows], np.int32)
+        lang_ids = np.array([self._language_id(ids) for ids in rows], np.int32)
         vectors = np.zeros((len(rows), self.width), np.float32)
-        for kind in {*kinds.tolist()} - {_BLANK}:
-            places = np.flatnonzero(kinds == kind)
-            some, language = [rows[place] for place in places], self._languages[kind]
-            found = sentence_vectors(task, some, language, layers, self._options.batch_size)
-            vectors[places] = found[0].numpy()
-            self._sums[kind] += vectors[places].sum(0, np.float64)
-            self._counts[kind] += len(places)
-        return vectors, kinds
+        for lang_id in {*lang_ids.tolist()} - {_BLANK}:
+            indices = np.flatnonzero(lang_ids == lang_id)
+            group, language = [rows[i] for i in indices], self._languages[lang_id]
+            found = sentence_vectors(task, group, language, layers, self._options.batch_size)
+            vectors[indices] = found[0].numpy()
+            self._sums[lang_id] += vectors[indices].sum(0, np.float64)
+            self._counts[lang_id] += len(indices)
+        return vectors, lang_ids
 
-    def _kind(self, ids: list[int]) -> int:
+    def _language_id(self, ids: list[int]) -> int:
         if not ids:
             return _BLANK
         if self._options.center and not self._options.lang:
             return self._languages.index(self._task.languages.guess(ids))
         return self._languages.index(self._task.input_language(ids, self._options))
 
-    def finish(self, vectors: Vectors, kinds: Kinds) -> Vectors:
+    def finish(self, vectors: Vectors, lang_ids: LanguageIds) -> Vectors:
         if not self._options.center or not self._counts.any():
             return vectors
         if self._counts.sum() == 1:
             raise DataError("centring one text would leave nothing of it. Give more, or omit it.")
         means = self._sums / np.maximum(self._counts, 1)[:, None]
-        commonest, is_rare = self._counts.argmax(), self._counts < _FEWEST
+        commonest, is_rare = self._counts.argmax(), self._counts < _MIN_TEXTS
         is_rare[commonest] = True
         means[is_rare] = self._sums[is_rare].sum(0) / self._counts[is_rare].sum()
-        return np.asarray(vectors - means[kinds] * (kinds != _BLANK)[:, None], np.float32)
+        return np.asarray(vectors - means[lang_ids] * (lang_ids != _BLANK)[:, None], np.float32)
 
 
 class RowsOnDisk:
-    """Vectors that may not fit in memory. They are written to a file, and only then mapped:
-    writing through a mapping would crash on a full disk, with no message.
-    """
+    """An appendable, memory-mapped array for vectors that may not fit in memory."""
 
     def __init__(self, folder: Path, width: int) -> None:
         self._file, self._width = tempfile.TemporaryFile(dir=folder), width  # noqa: SIM115
@@ -85,8 +83,8 @@ class RowsOnDisk:
     def close(self) -> None:
         self._file.close()
 
-    def append(self, vectors: Vectors | Kinds) -> None:
-        self._file.write(vectors.astype("<f4").tobytes())
+    def append(self, vectors: Vectors | LanguageIds) -> None:
+        self._file.write(vectors.astype("<f4").tobytes())  # a mapping would crash on a full disk
 
     def array(self) -> Vectors:
         self._file.flush()

@@ -32,7 +32,7 @@ def encode_masked(tokenizer: Tokenizer, text: str, continued: bool = False) -> l
     ids: list[int] = []
     for part in leading:
         if not isinstance(tokenizer.splitter, Characters):
-            part = part.removesuffix(" ")  # a word's first piece includes its space
+            part = part.removesuffix(" ")  # a word's first subword includes its space
         ids += [*tokenizer.encode(part, continued=continued or bool(ids)), tokenizer.mask_id]
     return ids + tokenizer.encode(last, continued=continued or bool(ids))
 
@@ -44,9 +44,9 @@ def rank_masks(
     count: int,
     batch_size: int,
 ) -> list[list[Ranking]]:
-    """For each prompt, the `count` likeliest ordinary tokens at each of its masks."""
-    controls = {*tokenizer.controls.values()}
-    count = min(count, len(tokenizer) - len(controls))
+    """Return the `count` likeliest non-special tokens at each mask of each prompt."""
+    special = {*tokenizer.controls.values()}
+    count = min(count, len(tokenizer) - len(special))
 
     def run(batch: list[Prompt]) -> list[list[Ranking]]:
         tokens, positions, segments = prompt_tensors(batch, transformer.device)
@@ -56,7 +56,7 @@ def rank_masks(
             tokens, prefix=lengths, positions=positions, segments=segments, select=masks
         )
         probs = transformer.logits(hidden).softmax(-1)
-        probs[:, [i for i in controls if i < probs.size(1)]] = -1  # an adapter's have no logits
+        probs[:, [i for i in special if i < probs.size(1)]] = -1  # adapter tokens lack logits
         probs, ids = probs.topk(count)
         rankings = (
             list(zip(row_ids, row_probs, strict=True))

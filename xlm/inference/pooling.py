@@ -1,4 +1,4 @@
-"""Mean pooling: a layer's states, averaged over a text and its special tokens."""
+"""Sentence embeddings by mean pooling a layer's hidden states, special tokens included."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from xlm.tasks.base import Task
 
 
 def embedding_task(tasks: Iterable[Task]) -> Task:
-    """The one that has seen pairs, or else one that reads both ways."""
+    """Pick the task that embeds sentences: one trained on pairs, or else a bidirectional one."""
     return min(
         tasks, key=lambda task: (not task.data_format().parallel, task.exports_as == "causal")
     )
@@ -26,18 +26,18 @@ def longest_sentence(task: Task) -> int:
 def sentence_vectors(
     task: Task, rows: Sequence[Sequence[int]], language: str, layers: range, batch_size: int
 ) -> Tensor:
-    """[layers, rows, dim] on the CPU. Layer 0 is the embeddings."""
+    """Return mean-pooled embeddings [layers, rows, dim] on the CPU. Layer 0 is the embeddings."""
     transformer, pad_id = task.transformer, task.tokenizer.pad_id
     (before, after), longest = task.around_sentence(), longest_sentence(task)
     framed = [torch.tensor([*before, *ids[:longest], *after], dtype=torch.long) for ids in rows]
     vectors = torch.zeros(len(layers), len(rows), transformer.config.embed_dim)
     order = sorted((i for i, ids in enumerate(rows) if len(ids)), key=lambda i: len(rows[i]))
     for start in range(0, len(order), batch_size):
-        some = order[start : start + batch_size]
-        tokens = pad_sequence([framed[i] for i in some], True, pad_id).to(transformer.device)
+        batch = order[start : start + batch_size]
+        tokens = pad_sequence([framed[i] for i in batch], True, pad_id).to(transformer.device)
         states = transformer.states(
             tokens, prefix=task.prefix(tokens), segments=task.segments(tokens, language)
         )
-        for place, layer in enumerate(itertools.islice(states, layers.start, layers.stop)):
-            vectors[place, some] = mean_where(layer.float(), tokens != pad_id).cpu()
+        for index, layer in enumerate(itertools.islice(states, layers.start, layers.stop)):
+            vectors[index, batch] = mean_where(layer.float(), tokens != pad_id).cpu()
     return vectors

@@ -18,22 +18,22 @@ T = TypeVar("T")
 class Prompt:
     ids: Sequence[int]
     max_new: int = 0
-    prefix: int = 0  # how many tokens at its start attend both ways
+    prefix: int = 0  # length of the prefix with bidirectional attention
     positions: Sequence[int] | None = None  # new tokens count on from the last position,
     segments: Sequence[int] | None = None  # and stay in the last segment
     seed: int = 0
-    added: Sequence[Sequence[int]] | None = None  # new tokens get the last token's
-    may_copy: bool = False  # whether the repetition penalty spares its tokens
+    added: Sequence[Sequence[int]] | None = None  # tag ids per token; new ones copy the last's
+    may_copy: bool = False  # whether the prompt's tokens are exempt from the repetition penalty
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """Rows padded on the right with 0; which id pads is all one, as no real token sees it."""
+    """Right-pad rows with 0. The padding id does not matter, as no real token attends to it."""
     longest = max(map(len, rows))
     return torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows], device=device)
 
 
 def prompt_tensors(prompts: Sequence[Prompt], device: torch.device) -> tuple[Tensor, ...]:
-    """Tokens, positions and segments [batch, time]."""
+    """Return the tokens, positions and segments, each [batch, time]."""
     return (
         padded([p.ids for p in prompts], device),
         padded([p.positions or range(len(p.ids)) for p in prompts], device),
@@ -44,7 +44,7 @@ def prompt_tensors(prompts: Sequence[Prompt], device: torch.device) -> tuple[Ten
 def in_batches(
     prompts: Sequence[Prompt], size: int, run: Callable[[list[Prompt]], Sequence[T]]
 ) -> list[T]:
-    """`run` on batches of like lengths, with the results put back in the prompts' order."""
+    """Call `run` on batches of similar length, and return the results in the prompts' order."""
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
     results: dict[int, T] = {}
     quiet = None if log.isEnabledFor(logging.INFO) else True  # None shows it on a terminal

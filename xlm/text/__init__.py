@@ -1,1 +1,1 @@
-"""Tokenizers, and the files that carry a vocabulary to people and scripts."""
+"""Tokenizers: training, encoding, and the text.field vocabulary file."""

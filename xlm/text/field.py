@@ -1,7 +1,7 @@
 """text.field: the vocabulary as a torchtext Field, for scripts that do not have xlm.
 
 The file holds no code, only calls to names that every Python version and sentencepiece release
-has. Reading one runs nothing: each name in it is replaced by an inert stand-in.
+has. Reading one runs nothing: each name in the pickle is replaced by an inert stub.
 """
 
 import io
@@ -46,14 +46,14 @@ def dump_field(tokenizer: Tokenizer, counts: Sequence[int]) -> bytes:
     elif isinstance(splitter, Characters):
         field.tokenize = list
     elif not isinstance(splitter, Words):
-        field.tokenize = None  # splitting at spaces instead would give wrong ids in silence
+        field.tokenize = None  # splitting at spaces instead would silently give wrong ids
     field.vocab = Vocab(Counter(), specials=tokenizer.tokens)
     field.vocab.freqs = Counter({t: n for t, n in zip(tokenizer.tokens, counts, strict=True) if n})
     return bytes(dill.dumps(field, protocol=4))
 
 
 class _Inert:
-    """Stands in for any class or function of a pickle, and remembers how it was used."""
+    """A stub for any class or function in a pickle. It records its arguments and state."""
 
     name: ClassVar[str] = ""
     arguments: tuple[Any, ...] = ()
@@ -75,7 +75,7 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def parse_field(data: bytes) -> tuple[Tokenizer, list[int]]:
-    """A text.field's tokenizer and counts. Raises ValueError, with the reason, if it has none."""
+    """Return a text.field's tokenizer and token counts, or raise ValueError with the reason."""
     try:
         field = _InertUnpickler(io.BytesIO(data)).load().state
         tokens = list(field["vocab"].state["itos"])
@@ -99,7 +99,7 @@ def parse_field(data: bytes) -> tuple[Tokenizer, list[int]]:
 
 
 def _splitter(tokenize: Any, tokens: list[str], lower: bool) -> Splitter | None:
-    # Tags such as <2de> close the list; they are control tokens, not words.
+    # Language tags such as <2de> end the list; they are special tokens, not words.
     listed = list(tokens)
     while is_tag(listed[-1]):
         listed.pop()

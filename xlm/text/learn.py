@@ -1,4 +1,4 @@
-"""Learning a vocabulary: subwords from a sample of text, words and characters from counts."""
+"""Tokenizer training: subwords from a sample of text, words and characters from counts."""
 
 import io
 import re
@@ -11,13 +11,13 @@ from xlm.errors import OptionError
 from xlm.text.splitters import SPACE_MARK, SPECIALS, Characters, Splitter, Subwords, Words, is_tag
 
 LISTED_KINDS = ("word", "char")
-_NO_BOUND = 1_000_000
+_NO_LIMIT = 1_000_000
 _LONGEST_SENTENCE = 1000  # characters; the trainer ignores very long sentences
 _ALPHABET_SHARE = 0.75  # of the free slots; the rest is left for longer pieces
 
 
 def check_size(kind: str, size: int, reserved: int = 0) -> None:
-    """`size` is a bound (0 is none), of which `reserved` is kept for further control tokens."""
+    """Raise if `size` (0 is no limit) is too small, given `reserved` more special tokens."""
     listed = kind in LISTED_KINDS
     # Subwords need the 256 bytes, the space and one character.
     smallest = len(SPECIALS) + reserved + (1 if listed else 258)
@@ -30,8 +30,8 @@ def check_size(kind: str, size: int, reserved: int = 0) -> None:
 
 
 def learn_subwords(sample: Sequence[str], kind: str, size: int, verbatim: bool = False) -> Splitter:
-    """A lossless vocabulary of at most `size` pieces. `verbatim` text keeps its own spacing."""
-    size = size or _NO_BOUND
+    """Train a lossless sentencepiece model of up to `size` pieces. `verbatim` keeps spacing."""
+    size = size or _NO_LIMIT
     alphabet = _alphabet(sample, size - len(SPECIALS) - 256 - 1)
     # sentencepiece insists on covering 98% of characters, which a small size cannot always do.
     # It is shown only those that fit; the others fall back to bytes.
@@ -71,18 +71,18 @@ def _alphabet(sample: Sequence[str], slots: int) -> list[str]:
     for character in f" \t\n\r\0▅{SPACE_MARK}":  # sentencepiece gives these no piece of their own
         del counts[character]
     rarest = counts.total() // 1_000_000
-    kept = _commonest(counts, max(1, int(slots * _ALPHABET_SHARE)), least=rarest)
+    kept = _most_frequent(counts, max(1, int(slots * _ALPHABET_SHARE)), min_count=rarest)
     return kept or ["a"]
 
 
 def learn_listed(texts: Iterable[str], kind: str, size: int, min_freq: int = 1) -> Splitter:
-    """A vocabulary of the commonest words or characters."""
+    """Build a vocabulary of the most frequent words or characters."""
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(text.lower().split() if kind == "word" else text)
     for token in [token for token in counts if token in SPECIALS or is_tag(token)]:
         del counts[token]
-    tokens = _commonest(counts, size - len(SPECIALS) if size else None, least=min_freq)
+    tokens = _most_frequent(counts, size - len(SPECIALS) if size else None, min_count=min_freq)
     if not tokens:
         raise OptionError(
             f"no {kind} occurs {min_freq} times or more, so the vocabulary would be empty. "
@@ -91,6 +91,6 @@ def learn_listed(texts: Iterable[str], kind: str, size: int, min_freq: int = 1) 
     return (Words if kind == "word" else Characters)([*SPECIALS, *tokens])
 
 
-def _commonest(counts: Counter[str], limit: int | None, least: int) -> list[str]:
+def _most_frequent(counts: Counter[str], limit: int | None, min_count: int) -> list[str]:
     ranked = sorted(counts, key=lambda token: (-counts[token], token))
-    return [token for token in ranked[:limit] if counts[token] >= least]
+    return [token for token in ranked[:limit] if counts[token] >= min_count]

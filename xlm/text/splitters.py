@@ -1,4 +1,4 @@
-"""Our three ways to split text: sentencepiece's subwords, words and characters."""
+"""Tokenizer backends, called splitters: sentencepiece subwords, words and characters."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 import sentencepiece
 from numpy.typing import NDArray
 
-Packed = tuple[NDArray[np.int32], NDArray[np.int64]]  # rows of ids end to end, and their lengths
+Packed = tuple[NDArray[np.int32], NDArray[np.int64]]  # concatenated token ids, and row lengths
 
 _REMEMBERED_CHARACTERS = 1_000_000
 _LINE_END = -1
@@ -26,7 +26,7 @@ def packed(rows: Sequence[Sequence[int]]) -> Packed:
 
 
 class WordMemo:
-    """Encodes lines by looking their words up, for an `encode` that treats each word alone.
+    """A per-word cache that speeds up an `encode` whose tokens never cross a space.
 
     `space_id` stands for a space that no word follows, and no text may hold the `separator`.
     """
@@ -34,27 +34,27 @@ class WordMemo:
     def __init__(
         self, encode: Callable[[list[str]], list[list[int]]], space_id: int, separator: str
     ) -> None:
-        self._encode, self._joint = encode, f" {separator} "
+        self._encode, self._separator = encode, f" {separator} "
         self._fixed = {"": pack("i", space_id), separator: pack("i", _LINE_END)}
-        self._known, self._characters = dict(self._fixed), 0
+        self._cache, self._characters = dict(self._fixed), 0
 
     def encode(self, texts: Sequence[str]) -> Packed:
         if self._characters > _REMEMBERED_CHARACTERS:
-            self._known, self._characters = dict(self._fixed), 0
-        # All lines as one, so that no step in Python is taken for a line or a known word.
-        words = self._joint.join([*filter(None, texts), ""]).split(" ")[:-1]
-        new = list(set(words).difference(self._known))
+            self._cache, self._characters = dict(self._fixed), 0
+        # Join all lines, so that no Python loop runs over lines or cached words.
+        words = self._separator.join([*filter(None, texts), ""]).split(" ")[:-1]
+        new = list(set(words).difference(self._cache))
         for word, pieces in zip(new, self._encode(new), strict=True):
-            self._known[word] = pack(f"{len(pieces)}i", *pieces)
+            self._cache[word] = pack(f"{len(pieces)}i", *pieces)
         self._characters += sum(map(len, new))
-        ids = np.frombuffer(b"".join(map(self._known.__getitem__, words)), np.int32)
+        ids = np.frombuffer(b"".join(map(self._cache.__getitem__, words)), np.int32)
         ends, lengths = ids == _LINE_END, np.zeros(len(texts), np.int64)
         lengths[np.fromiter(map(bool, texts), bool)] = np.diff(ends.nonzero()[0], prepend=-1) - 1
         return ids[~ends], lengths
 
 
 def language_tag(language: str) -> str:
-    """The control token that asks for text in `language`."""
+    """Return the special token that selects `language` as the target language."""
     return f"<2{language}>"
 
 
@@ -64,38 +64,38 @@ def is_tag(token: str) -> bool:
 
 @dataclass(frozen=True)
 class Frame:
-    """The control tokens that an imported model has always seen around a text, as [CLS] is."""
+    """The special tokens that an imported model expects around a text, such as [CLS] and [SEP]."""
 
     opening: tuple[int, ...] = ()
-    between: tuple[int, ...] = ()  # two texts
+    between: tuple[int, ...] = ()  # between the two texts of a pair
     closing: tuple[int, ...] = ()
 
 
 class Splitter(ABC):
-    """Text to ids and back. It never gives a control token for text that looks like one."""
+    """A tokenizer backend: text to ids and back. Text never encodes to a special token."""
 
     kind: str
     tokens: list[str]
-    roles: dict[str, int]  # its control tokens; SPECIALS go by our names, whatever it calls them
-    byte_ids: Sequence[int] = ()  # of the 256 bytes, if it falls back to them
+    roles: dict[str, int]  # special token ids; SPECIALS use xlm's names, whatever the model's are
+    byte_ids: Sequence[int] = ()  # the 256 byte-fallback tokens, if it has them
     frame: Frame | None = None
 
     @abstractmethod
     def encode(self, texts: list[str], continued: bool) -> list[list[int]]: ...
 
     def encode_lines(self, texts: Sequence[str]) -> Packed:
-        """Many texts, of which none continues another."""
+        """Encode a batch of lines, each as the start of a text."""
         return packed(self.encode(list(texts), continued=False))
 
     def encode_parts(self, text: str) -> list[list[int]]:
-        """The ids of a continued text, cut wherever no piece may cross."""
+        """Encode a continued text as pre-tokens: the parts that no subword may cross."""
         return self.encode([text], continued=True)
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def starts_word(self, token_id: int) -> bool:
-        """Whether the token brings its own space."""
+        """Return whether the token includes a leading space."""
         return False
 
     def to_bytes(self) -> bytes:
@@ -116,8 +116,8 @@ class Subwords(Splitter):
         native = (processor.unk_id(), processor.pad_id(), processor.bos_id(), processor.eos_id())
         self.roles = {name: self.tokens.index(name) for name in SPECIALS if name in self.tokens}
         self.roles |= {name: i for name, i in zip(SPECIALS, native, strict=False) if i >= 0}
-        further = {*filter(processor.is_control, range(len(self.tokens)))} - {*self.roles.values()}
-        self.roles |= {self.tokens[i]: i for i in sorted(further)}
+        extra = {*filter(processor.is_control, range(len(self.tokens)))} - {*self.roles.values()}
+        self.roles |= {self.tokens[i]: i for i in sorted(extra)}
         self.byte_ids = [i for i in range(len(self.tokens)) if processor.is_byte(i)]
         self._newline: list[int] = processor.encode("\n")
         self._memo = WordMemo(processor.encode, processor.piece_to_id(SPACE_MARK), SPACE_MARK)
@@ -133,7 +133,7 @@ class Subwords(Splitter):
     def _encode_plain(self, texts: list[str], continued: bool) -> list[list[int]]:
         if not continued:
             return list(self.processor.encode(texts))
-        # sentencepiece starts a text with a space. Let a newline take it, and cut that off.
+        # sentencepiece adds a dummy prefix space. Put a newline first, then drop its tokens.
         skip = len(self._newline)
         return [ids[skip:] for ids in self.processor.encode(["\n" + text for text in texts])]
 
@@ -143,12 +143,12 @@ class Subwords(Splitter):
 
     @cached_property
     def is_bpe(self) -> bool:
-        """Its scores are ranks."""
+        """Whether this is a BPE model, whose scores are whole-number merge ranks."""
         return all(self.processor.get_score(i) % 1 == 0 for i in range(len(self.tokens)))
 
     @cached_property
     def _words_are_independent(self) -> bool:
-        """True of a lossless BPE model whose pieces span no space. A unigram model's ties vary."""
+        """Whether `WordMemo` is exact: lossless BPE, no piece across a space, no unigram ties."""
         processor, probe = self.processor, " Ａ  b\t "
         ids = processor.encode(probe)
         return (
@@ -159,7 +159,7 @@ class Subwords(Splitter):
         )
 
     def _encode_with_marks(self, text: str, continued: bool) -> list[int]:
-        """sentencepiece would read a literal ▁ as a space; spelt in bytes, it survives."""
+        """Encode a literal ▁ as bytes, since sentencepiece would read it as a space."""
         first, *rest = text.split(SPACE_MARK)
         ids = self._encode_plain([first], continued)[0]
         for part in self._encode_plain(rest, continued=True):
@@ -176,13 +176,13 @@ class Subwords(Splitter):
         return self._model
 
     def description(self) -> Any:
-        """The model as a protobuf message, to read or to change."""
+        """Return the sentencepiece model as a protobuf message, to read or to change."""
         from sentencepiece import sentencepiece_model_pb2  # slow to import, and seldom needed
 
         return sentencepiece_model_pb2.ModelProto.FromString(self._model)  # type: ignore[attr-defined]
 
 
-class _Listed(Splitter):
+class _TokenList(Splitter):
     """A plain list of tokens; whatever is not in it becomes <unk>."""
 
     def __init__(self, tokens: Sequence[str]) -> None:
@@ -195,7 +195,7 @@ class _Listed(Splitter):
         return [find(token, unknown) for token in tokens]
 
 
-class Words(_Listed):
+class Words(_TokenList):
     def __init__(self, tokens: Sequence[str], lower: bool = True) -> None:
         super().__init__(tokens)
         self.lower = lower
@@ -208,7 +208,7 @@ class Words(_Listed):
         return " ".join(self.tokens[i] for i in ids)
 
 
-class Characters(_Listed):
+class Characters(_TokenList):
     kind = "char"
 
     def encode(self, texts: list[str], continued: bool) -> list[list[int]]:

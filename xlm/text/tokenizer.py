@@ -1,4 +1,4 @@
-"""The tokenizer that models see: a splitter, followed by the control tokens that it lacks."""
+"""The tokenizer: a backend (`Splitter`), plus the special tokens that the backend lacks."""
 
 import hashlib
 import itertools
@@ -18,12 +18,12 @@ _LINE_BREAKS = {ord(c): repr(c)[1:-1] for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u
 
 
 def normalise(text: str) -> str:
-    """The only rewriting that text undergoes: accents composed, byte-order marks removed."""
+    """Apply NFC and remove byte-order marks (BOM). Text gets no other normalisation."""
     return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
 
 
 def checked(text: object) -> str:
-    """Text that comes from a caller rather than from the reader, normalised."""
+    """Validate and normalise text that comes from a caller rather than from a file."""
     if not isinstance(text, str):
         raise DataError(f"expected a string or a list of strings, but found {text!r}.")
     if text.encode("utf-8", "ignore").decode() != text:
@@ -37,7 +37,7 @@ def on_one_line(text: str) -> str:
 
 
 class Tokenizer:
-    """Text to ids and back. Text that looks like a control token stays text."""
+    """Encodes text to token ids and back. Text that looks like a special token stays text."""
 
     def __init__(self, splitter: Splitter, added: Iterable[str] = ()) -> None:
         self.splitter = splitter
@@ -64,15 +64,15 @@ class Tokenizer:
         return len(self.tokens)
 
     def with_controls(self, names: Iterable[str]) -> "Tokenizer":
-        """This tokenizer with further control tokens at its end; no id changes."""
+        """Return a tokenizer with these special tokens appended; no existing id changes."""
         return Tokenizer(self.splitter, [*self.added, *names])
 
     def encode(self, text: str, *, continued: bool = False) -> list[int]:
-        """The ids of `text`, without <eos>. A `continued` text does not start a new word."""
+        """Return the ids of `text`, without <eos>. `continued` text does not start a new word."""
         return self.splitter.encode([normalise(text)], continued)[0]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`. <eos> becomes a newline, and other control tokens but <unk> vanish."""
+        """Return the text. <eos> becomes a newline; other special tokens but <unk> are dropped."""
         hidden = set(self.controls.values()) - {self.unk_id, self.eos_id}
         shown = (int(i) for i in ids if int(i) not in hidden)
         return "".join(
@@ -85,14 +85,14 @@ class Tokenizer:
 
     @property
     def fallback_ids(self) -> Sequence[int]:
-        """The ids that stand in for text outside the vocabulary: <unk>, and single bytes."""
-        spelt = self.splitter.byte_ids
-        # A byte is how tabs and newlines are always written.
-        return [self.unk_id, *(i for byte, i in enumerate(spelt) if byte not in b"\t\n")]
+        """The ids that encode out-of-vocabulary text: <unk> and the byte-fallback tokens."""
+        byte_ids = self.splitter.byte_ids
+        # Tabs and newlines are always encoded as bytes, so they do not count.
+        return [self.unk_id, *(i for byte, i in enumerate(byte_ids) if byte not in b"\t\n")]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give every text the same ids. Added tags do not count."""
+        """A hash, equal for tokenizers that encode alike. Added special tokens do not count."""
         listing = json.dumps([self.splitter.kind, self.splitter.tokens]).encode()
         return hashlib.sha256(listing + self.splitter.to_bytes()).hexdigest()
 
