@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a full disk leaves the earlier version whole."""
+"""Atomic file writes: a kill or a full disk leaves the earlier version intact."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def writing_to(path: Path, way_out: str = "") -> Iterator[None]:
-    """Turn the operating system's refusal to write into a message about `path`."""
+    """Turn a failed write into a StorageError about `path`, with `way_out` as extra advice."""
     try:
         yield
     except (OSError, RuntimeError) as error:

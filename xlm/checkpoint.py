@@ -35,8 +35,10 @@ _OUR_FILES = re.compile(r"^checkpoint|\.(pt|field|model|txt|json|toml)$")
 
 @dataclasses.dataclass(frozen=True)
 class FileKind:
+    """A versioned file format that `read_state` accepts: a checkpoint or an adapter."""
+
     name: str
-    way_out: str  # for a file of another kind
+    way_out: str  # advice for a user who names a file of another kind
     format_key: str
     format: int
     keys: set[str]
@@ -50,7 +52,7 @@ _CHECKPOINT = FileKind(
 
 
 def periodic_checkpoints(folder: Path) -> list[Path]:
-    """The files checkpoint_N.pt, oldest first."""
+    """Return the files checkpoint_N.pt, oldest first."""
     matches = (re.fullmatch(r"checkpoint_(\d+)\.pt", path.name) for path in folder.glob("*.pt"))
     return [folder / m[0] for m in sorted(filter(None, matches), key=lambda m: int(m[1]))]
 
@@ -78,7 +80,7 @@ def describe_model(
     languages: Languages,
     imported: dict[str, Any] | None,
 ) -> dict[str, Any]:
-    """The part of a checkpoint that `generate` needs."""
+    """Return the part of a checkpoint that inference needs."""
     return {
         "format": FORMAT,
         **describe_options(options),
@@ -92,15 +94,15 @@ def describe_model(
 
 
 def describe_options(options: TrainOptions) -> dict[str, Any]:
-    of_tasks = [name for name in options.declared() if name not in TrainOptions.declared()]
-    return {"args": options.to_dict(), "task_options": of_tasks}
+    task_options = [name for name in options.declared() if name not in TrainOptions.declared()]
+    return {"args": options.to_dict(), "task_options": task_options}
 
 
 def stored_options(state: Mapping[str, Any], kind: type[TrainOptions]) -> TrainOptions:
-    """Without those of tasks that `kind` lacks: a user's own, or one that has been removed."""
+    """Return the saved options, less the task options that `kind` does not declare."""
     args = state["args"]
-    of_tasks = state.get("task_options", args)  # the first release did not say
-    return kind.of({k: v for k, v in args.items() if k in kind.declared() or k not in of_tasks})
+    task_options = state.get("task_options", args)  # older checkpoints lack this key
+    return kind.of({k: v for k, v in args.items() if k in kind.declared() or k not in task_options})
 
 
 def _vocabulary_digest(tokenizer: Tokenizer) -> str:
@@ -109,13 +111,13 @@ def _vocabulary_digest(tokenizer: Tokenizer) -> str:
 
 class Checkpoint:
     def __init__(self, path: Path, *, whole: bool = False) -> None:
-        """Unless it is read `whole`, tensors stay on disk until they are used."""
+        """Open a checkpoint. Its tensors are memory-mapped, unless it is read `whole`."""
         self.path = path
         self.state: dict[str, Any] = read_state(path, _CHECKPOINT, not whole and _can_map(path))
 
     @classmethod
     def in_memory(cls, path: Path, state: dict[str, Any], tokenizer: Tokenizer) -> "Checkpoint":
-        """`tokenizer` is the one in `state`, which would be slow to build again."""
+        """Wrap a `state` that is in memory. Its `tokenizer` is passed, as rebuilding is slow."""
         checkpoint = cls.__new__(cls)
         checkpoint.path, checkpoint.state, checkpoint.tokenizer = path, state, tokenizer
         return checkpoint
@@ -147,7 +149,7 @@ class Checkpoint:
 
     @cached_property
     def options(self) -> TrainOptions:
-        """Without the flags of a custom task, since no code is imported for them."""
+        """The saved options, without a custom task's, since that would need its code imported."""
         return self.options_as(options_class())
 
     def options_as(self, kind: type[TrainOptions]) -> TrainOptions:
@@ -179,21 +181,21 @@ class Checkpoint:
 
     @property
     def imported(self) -> dict[str, Any] | None:
-        """What is known of the Hugging Face model that the weights stem from, if they do."""
+        """Metadata of the Hugging Face model that the weights come from, if any."""
         return self.state.get("imported")
 
     @property
     def earlier_adapters(self) -> dict[str, dict[str, Any]]:
-        """The adapters of earlier runs, off the file."""
+        """The adapters of earlier runs, copied out of the memory-mapped file."""
         return copy.deepcopy(dict(self.state.get("adapters", {})))
 
     @property
     def scores(self) -> dict[str, float]:
-        """Of these very weights, if they were validated."""
+        """The validation scores of these weights, if they were validated."""
         return dict(self.state.get("progress", {}).get("scores", {}))
 
     def network(self, task: str | None = None) -> MultiTaskModel:
-        """The trained model. `task` repeats the checkpoint's, to allow importing a custom one."""
+        """Build the trained model. A custom task is imported only if `task` names it too."""
         if task is None:
             refuse_unnamed_code(self.options.task, str(self.path))
         elif task != self.options.task:
@@ -208,13 +210,13 @@ class Checkpoint:
 
 
 def _can_map(path: Path) -> bool:
-    """Windows could not replace a mapped file, and torch maps only by a name in UTF-8."""
+    """Whether mmap is safe: Windows cannot replace a mapped file, and torch needs a UTF-8 path."""
     return os.name == "posix" and os.fsencode(path) == str(path).encode(errors="ignore")
 
 
 @contextmanager
 def unpacking(path: Path) -> Iterator[None]:
-    """Report a file whose parts are missing or do not fit together."""
+    """Turn errors from missing or inconsistent entries into a CheckpointError about `path`."""
     try:
         yield
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
@@ -235,7 +237,7 @@ def read_state(path: Path, kind: FileKind, mapped: bool = False) -> dict[str, An
         raise CheckpointError(f"cannot read {path}: {error.strerror}.") from None
     try:
         with zipfile.ZipFile(path) as archive:
-            damaged = archive.testzip()  # torch does not check the sums that it writes
+            damaged = archive.testzip()  # torch.load does not verify the checksums
     except Exception as error:
         raise cut_short from error
     if damaged:
@@ -257,7 +259,7 @@ def read_state(path: Path, kind: FileKind, mapped: bool = False) -> dict[str, An
 
 
 def _is_on_hub(name: str) -> bool:
-    """Whatever could be a mistyped path is not looked up."""
+    """Whether `name` is a Hugging Face folder or model id. A likely mistyped path is neither."""
     path = Path(name).expanduser()
     if path.exists():
         return is_hub_folder(path)
@@ -266,17 +268,16 @@ def _is_on_hub(name: str) -> bool:
 
 
 def load_checkpoint(name: str) -> Checkpoint:
-    """A checkpoint, a run folder's best, or a Hugging Face folder or name."""
-    loaded: Checkpoint = (registry.hook("import_model") if _is_on_hub(name) else Checkpoint.find)(
-        name
-    )
+    """Open a checkpoint, a run directory's best one, or a Hugging Face folder or model id."""
+    load = registry.hook("import_model") if _is_on_hub(name) else Checkpoint.find
+    loaded: Checkpoint = load(name)
     return loaded
 
 
 def load_vocabulary(name: str) -> tuple[Tokenizer, list[int]]:
-    """The tokenizer of a model, text.field or sentencepiece model, and any token counts."""
+    """Return the tokenizer of a model, text.field or sentencepiece file, and any token counts."""
     path = Path(name).expanduser()
-    if _is_on_hub(name) and (path.exists() or "/" in name):  # a bare word is a mistyped kind
+    if _is_on_hub(name) and (path.exists() or "/" in name):  # a bare word is likely a typo
         return registry.hook("import_tokenizer")(name), []
     try:
         if path.is_dir() or zipfile.is_zipfile(path) or path.suffix == ".pt":

@@ -1,7 +1,7 @@
-"""The processes of a run under torchrun: connecting them, and keeping them in step.
+"""The process group of a run under torchrun: rendezvous, collectives and error handling.
 
-Tensors travel by DDP or FSDP. All else travels over gloo, which needs no GPU to wait, and which
-fails at once when a process has gone.
+DDP or FSDP communicates the tensors. Everything else uses gloo, which does not block a GPU and
+fails at once when a rank has died.
 """
 
 import time
@@ -22,7 +22,7 @@ from xlm.training.strategy import Launch, PeerError, ProcessGroup, Strategy
 T = TypeVar("T")
 R = TypeVar("R")
 
-_PATIENCE = timedelta(days=7)  # for a main process that is preparing a corpus or saving
+_TIMEOUT = timedelta(days=7)  # rank 0 may take long to prepare a corpus or to save
 
 
 class TorchrunGroup(ProcessGroup):
@@ -34,13 +34,13 @@ class TorchrunGroup(ProcessGroup):
         with self.closing_on_error():
             if self._owns_default:
                 _connect(self.device, launch)
-            self._gloo = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            self._gloo = dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
     def strategy(self, network: MultiTaskModel) -> Strategy:
         return (Sharded if network.options.shard else Replicated)(self, network)
 
     def all_gather(self, value: T) -> list[T]:
-        """Every process's `value`, by rank."""
+        """Return every rank's `value`, in rank order."""
         values = [value] * self.world_size
         dist.all_gather_object(values, value, self._gloo)
         return values
@@ -75,7 +75,7 @@ class TorchrunGroup(ProcessGroup):
 
     @contextmanager
     def closing_on_error(self) -> Iterator[None]:
-        """The others then fail too, as soon as they next wait for this process."""
+        """Close the group on an error, so that the other ranks fail at their next collective."""
         try:
             yield
         except BaseException as error:
@@ -128,9 +128,9 @@ def _connect(device: torch.device, launch: Launch) -> None:
 
 
 def _new_prefix(store: Any, launch: Launch) -> str:
-    """torchrun's store outlives a restart, and still holds the addresses of dead processes.
+    """Agree on a new key prefix: after a restart, torchrun's store still holds stale addresses.
 
-    Machines count their restarts apart, so the main process makes up a prefix and tells the others.
+    Each node has its own restart count, so rank 0 picks a random prefix and tells the others.
     """
     name = uuid.uuid4().hex
     if launch.rank:

@@ -1,7 +1,7 @@
-"""Sharing an update among processes: data-parallel (DDP), or with sharded weights (FSDP2).
+"""Data-parallel training, with replicated weights (DDP) or sharded weights (FSDP2).
 
-Every process builds the whole update's batches and takes its own rows, so the result does not
-depend on their number.
+Every rank builds the whole update's batches and takes its own rows, so the result does not
+depend on the world size.
 """
 
 import itertools
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class _Root(nn.Module):
-    """A task has no one `forward`, and PyTorch's wrappers need to see the computation as one."""
+    """Runs a loss closure as its `forward`, since DDP and FSDP hook a single forward call."""
 
     def __init__(self, network: MultiTaskModel) -> None:
         super().__init__()
@@ -40,17 +40,17 @@ class _DataParallel(Strategy):
         super().__init__(network, group.device)
 
     def micro_batches(self, batches: Sequence[Batch]) -> list[tuple[Batch, bool]]:
-        """All make as many passes, of the same kinds. One with no rows repeats some, uncounted."""
-        rank, size, dealt = self._group.rank, self._group.world_size, []
+        """Give all ranks equally many passes of each objective, padding with uncounted repeats."""
+        rank, size, local = self._group.rank, self._group.world_size, []
         for _, alike in itertools.groupby(batches, lambda batch: batch.name):
-            pieces = []
+            chunks = []
             for batch in alike:
                 share = -(-len(batch.tokens) // size)
                 passes = -(-share // (self._options.micro_batch_size or share))
-                pieces += batch.split(-(-share // passes))
-            for place in range(rank, len(pieces) + -len(pieces) % size, size):
-                dealt.append((pieces[min(place, len(pieces) - 1)], place < len(pieces)))
-        return dealt
+                chunks += batch.split(-(-share // passes))
+            for place in range(rank, len(chunks) + -len(chunks) % size, size):
+                local.append((chunks[min(place, len(chunks) - 1)], place < len(chunks)))
+        return local
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         return super().seeded((seed + self._group.rank) % 2**32)
@@ -59,10 +59,10 @@ class _DataParallel(Strategy):
         return tensor.cpu() if self._group.is_main else torch.empty(0)
 
 
-class _Reaching(torch.autograd.Function):
-    """Puts `parameters` in the graph, with no gradient.
+class _TouchParameters(torch.autograd.Function):
+    """Adds `parameters` to the autograd graph without giving them a gradient.
 
-    DistributedDataParallel waits for each, and its own search for unused ones makes a GPU wait.
+    DDP waits for every parameter, and its `find_unused_parameters` would synchronize the GPU.
     """
 
     @staticmethod
@@ -76,7 +76,7 @@ class _Reaching(torch.autograd.Function):
 
 
 class Replicated(_DataParallel):
-    """Each process holds the whole model."""
+    """DDP: each rank holds the whole model."""
 
     def __init__(self, group: "TorchrunGroup", network: MultiTaskModel) -> None:
         super().__init__(group, network)
@@ -93,13 +93,13 @@ class Replicated(_DataParallel):
         return nullcontext() if is_last else self._root.no_sync()
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
-        reaching: Tensor = self._root(lambda: _Reaching.apply(loss(), *self.parameters))  # type: ignore[no-untyped-call]
-        return reaching
+        total: Tensor = self._root(lambda: _TouchParameters.apply(loss(), *self.parameters))  # type: ignore[no-untyped-call]
+        return total
 
     def reduce(self, losses: LossMeter, norm: float) -> tuple[LossMeter, float]:
         meters, norms, used = zip(*self._group.all_gather((losses, norm, self._used)), strict=True)
         for index in set(range(len(self.parameters))).difference(*used):
-            self.parameters[index].grad = None  # zeros would still move it, by its momentum
+            self.parameters[index].grad = None  # with a zero gradient, momentum would move it
         self._used = set()
         return LossMeter.of(meters), norms[0]
 
@@ -112,29 +112,29 @@ class Replicated(_DataParallel):
 
 
 class Sharded(_DataParallel):
-    """Each process holds some rows of every weight, and a block is put together as it is used.
+    """FSDP: each rank holds some rows of every weight, and a block is all-gathered when used.
 
-    A twin of the network is trained. The network itself has weights only while it is evaluated,
-    so that processes can then work apart.
+    A sharded copy of the network is trained. The original has weights only during evaluation,
+    so that the ranks can then work independently.
     """
 
     def _place(self) -> MultiTaskModel:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
-        network, twin = self._network, self._network.empty_copy()
-        for ours, theirs in zip(_tensors(network), _tensors(twin), strict=True):
+        network, sharded = self._network, self._network.empty_copy()
+        for ours, theirs in zip(_tensors(network), _tensors(sharded), strict=True):
             theirs.requires_grad_(ours.requires_grad).data = ours.data
-        self._let_go()
+        self._free_weights()
         mesh = dist.device_mesh.init_device_mesh(self.device.type, (self._group.world_size,))
         # Autocast's own copies of the weights would all be kept for the backward pass.
         policy = MixedPrecisionPolicy(self.precision, torch.float32, cast_forward_inputs=False)
-        for block in twin.transformer.layers:
+        for block in sharded.transformer.layers:
             fully_shard(block, mesh=mesh, mp_policy=policy)
-        fully_shard(root := _Root(twin), mesh=mesh)
+        fully_shard(root := _Root(sharded), mesh=mesh)
         self._root = root
-        return twin
+        return sharded
 
-    def _let_go(self) -> None:
+    def _free_weights(self) -> None:
         for parameter in self._network.parameters():
             parameter.data = torch.empty(0, device=self.device)
 
@@ -152,13 +152,13 @@ class Sharded(_DataParallel):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         for ours, theirs in zip(_tensors(self._network), _tensors(self.trained), strict=True):
-            ours.data = _whole(theirs)
+            ours.data = _unsharded(theirs)
         yield
-        self._let_go()
+        self._free_weights()
 
     def to_save(self, tensor: Tensor) -> Tensor:
-        # A copy, since what is gathered may be the start of a longer, padded block.
-        return super().to_save(_whole(tensor)).clone()
+        # Clone, since the gathered tensor may be a view of a larger, padded buffer.
+        return super().to_save(_unsharded(tensor)).clone()
 
     def to_load(self, tensor: Tensor, parameter: Any) -> Tensor:
         from torch.distributed.tensor import distribute_tensor
@@ -180,17 +180,17 @@ class Sharded(_DataParallel):
         size, rank = self._group.world_size, self._group.rank
         each, part = -(-len(stack) // size), -(-rows // size)
         # [owner, matrix, rows, columns] goes out, and [holder, matrix, rows, columns] comes in.
-        parts = _exchanged(_padded(stack, size * each, part).unflatten(0, (size, each)))
+        parts = _all_to_all(_padded(stack, size * each, part).unflatten(0, (size, each)))
         owned = parts.transpose(0, 1).flatten(1, 2)[: max(0, len(stack) - rank * each), :rows]
         done = _padded(work(owned), each, size * part).unflatten(1, (size, part))
-        return _exchanged(done.transpose(0, 1)).flatten(0, 1)[: len(stack), : stack.size(1)]
+        return _all_to_all(done.transpose(0, 1)).flatten(0, 1)[: len(stack), : stack.size(1)]
 
 
 def _tensors(network: MultiTaskModel) -> list[Tensor]:
     return [*network.parameters(), *network.buffers()]
 
 
-def _whole(tensor: Any) -> Tensor:
+def _unsharded(tensor: Any) -> Tensor:
     whole: Tensor = tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return whole
 
@@ -199,7 +199,7 @@ def _padded(stack: Tensor, matrices: int, rows: int) -> Tensor:
     return F.pad(stack, (0, 0, 0, rows - stack.size(1), 0, matrices - len(stack))).contiguous()
 
 
-def _exchanged(outgoing: Tensor) -> Tensor:
+def _all_to_all(outgoing: Tensor) -> Tensor:
     incoming = outgoing.new_empty(outgoing.shape)
     dist.all_to_all_single(incoming, outgoing.contiguous())
     return incoming

@@ -1,1 +1,1 @@
-"""The transformer, its decoding cache and its loss: tensors in, tensors out."""
+"""The transformer, its KV cache and its loss: tensors in, tensors out."""

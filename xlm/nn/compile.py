@@ -12,7 +12,7 @@ from torch import Tensor
 from xlm.nn.transformer import Block, Context, Transformer
 
 _SETTINGS = {
-    "recompile_limit": 32,  # each way of attending has a graph, and one more for the last block
+    "recompile_limit": 32,  # a graph for each kind of attention mask, and for the last block
     "optimize_ddp": False,  # a block is already about one bucket of gradients
 }
 

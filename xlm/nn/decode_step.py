@@ -1,8 +1,8 @@
 """Incremental decoding: the KV cache, and a step that takes half the time of `Transformer.forward`.
 
-A step is too small to hide the cost of each call into torch, and a CPU multiplies a few rows by a
-wide matrix slowly. So it makes few calls, and views each matrix as narrow parts that one batched
-multiplication shares out among the cores. The price is a copy of the matrices that follow a norm.
+A step is too small to hide torch's per-call overhead, and a CPU multiplies a few rows by a wide
+matrix slowly. So the step makes few calls, and splits each matrix into narrow parts that one
+batched matmul spreads over the cores. The price is a copy of the matrices that follow a norm.
 """
 
 from collections.abc import Callable
@@ -17,11 +17,11 @@ _HEAD_PARTS = 8
 
 
 class KVCache:
-    """Preallocated slots for keys and values: the right-padded prompts, then `width` a step.
+    """Preallocated slots for keys and values: the right-padded prompts, then `width` per step.
 
-    A row holds all `width` hypotheses of one prompt, and a mask says which slots each of them
-    sees. So they share the prompt's slots, and a beam changes places without copying any.
-    With a `window`, a token sees only that many tokens, as it did in training.
+    A row holds all `width` hypotheses of one prompt, and an attention mask gives each its
+    slots. So they share the prompt's slots, and beams are reordered without copying any.
+    With a sliding `window`, a token attends to only that many tokens, as it did in training.
     """
 
     def __init__(
@@ -31,19 +31,18 @@ class KVCache:
         self._width, self._window, self._longest = width, window, int(lengths.max())
         slots = torch.arange(self._longest + width * new_tokens, device=lengths.device)
         is_new = slots >= self._longest
-        # [batch, slots] the step that writes each slot; the prompts' count back from -1.
+        # [batch, slots] the step that writes each slot; prompt slots count back from -1.
         self._steps = torch.where(
             is_new, (slots - self._longest) // width, slots - lengths[:, None]
         )
-        is_own = (slots - self._longest) % width == torch.arange(width, device=slots.device)[
-            :, None
-        ]
-        seen = torch.where(is_new, is_own, self._steps[:, None] < 0)
-        self._mask = torch.where(seen, 0.0, -torch.inf)  # [batch, width, slots]
+        beams = torch.arange(width, device=slots.device)[:, None]
+        is_own = (slots - self._longest) % width == beams
+        allowed = torch.where(is_new, is_own, self._steps[:, None] < 0)
+        self._mask = torch.where(allowed, 0.0, -torch.inf)  # [batch, width, slots]
         self._layers: list[Tensor] = []  # each [2, batch, heads, slots, head_dim]
 
     def advance(self, steps: int) -> Tensor | None:
-        """Claim the next slots. After the prompts, return what the new tokens see."""
+        """Claim the next slots. Return the new tokens' attention mask, or None for the prefill."""
         start, self.filled = self.filled, self.filled + steps
         if start == 0:
             return None
@@ -61,7 +60,7 @@ class KVCache:
         return stored.narrow(3, 0, self.filled).unbind()
 
     def follow(self, parents: Tensor) -> None:
-        """Let each hypothesis go on from the one of its row that `parents` [batch, width] names."""
+        """Reorder the beams: each continues the hypothesis given by `parents` [batch, width]."""
         past = self._mask[:, :, : self.filled]
         past.copy_(past.gather(1, parents[:, :, None].expand_as(past)))
 
@@ -75,16 +74,16 @@ class KVCache:
 
 
 def _in_parts(weight: Tensor, parts: int) -> Tensor:
-    """[outputs, inputs] as [parts, inputs, outputs / parts]."""
+    """View a weight [outputs, inputs] as [parts, inputs, outputs / parts]."""
     return weight.view(parts, len(weight) // parts, weight.size(1)).mT
 
 
-def _times(x: Tensor, parts: Tensor) -> Tensor:
+def _matmul(x: Tensor, parts: Tensor) -> Tensor:
     return torch.bmm(x.expand(parts.size(0), -1, -1), parts)
 
 
 def _matrices(block: Block) -> tuple[Tensor, ...]:
-    """Those that follow a norm take in its scales, and leave it only rows of length 1 to make."""
+    """Return a block's matrices, with each RMSNorm's scale folded into the one that follows it."""
     attention, feed_forward = block.attention, block.feed_forward
     root = attention.value.in_features**0.5
     gate_and_up = torch.cat([feed_forward.gate.weight, feed_forward.up.weight])
@@ -115,7 +114,7 @@ def decode_step(
 
 
 class FastDecodeStep:
-    """For the default block. Each call overwrites the logits of the last."""
+    """A fused decoding step for the default block. Each call overwrites the previous logits."""
 
     def __init__(self, transformer: Transformer, cache: KVCache) -> None:
         self._transformer, self._cache, config = transformer, cache, transformer.config
@@ -127,7 +126,7 @@ class FastDecodeStep:
         self._rest_of_head = transformer.output_weight[even:].T
         self._parts = self._whole = torch.empty(0, 0)
 
-    def _unit(self, x: Tensor) -> Tensor:
+    def _normalize(self, x: Tensor) -> Tensor:
         return x.div(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self._floor))
 
     def __call__(
@@ -137,7 +136,7 @@ class FastDecodeStep:
         segments: Tensor | None,
         added: Tensor | None = None,
     ) -> Tensor:
-        """Logits after `tokens` [rows, hypotheses]; `positions` and `segments` are [rows, 1]."""
+        """Return logits for `tokens` [rows, beams]; `positions` and `segments` are [rows, 1]."""
         transformer, cache, (rows, width) = self._transformer, self._cache, tokens.shape
         x = transformer.embed(tokens, positions, segments, added).view(rows * width, -1)
         halves = x.view(rows * width, 2, -1).transpose(0, 1)  # a view, so adding to it adds to x
@@ -145,18 +144,18 @@ class FastDecodeStep:
         split = (3, transformer.config.heads, rows, width, -1)
         mask = cache.advance(width)
         for layer, (projection, output, gate_and_up, down) in enumerate(self._layers):
-            projected = _times(self._unit(x), projection)
+            projected = _matmul(self._normalize(x), projection)
             torch.view_as_complex(projected.view(*split, 2)).mul_(freqs_cis)
             projected = projected.view(split).transpose(1, 2)  # [3, rows, heads, width, head_dim]
             keys, values = cache.store(layer, projected[1:])
-            mixed = F.scaled_dot_product_attention(projected[0], keys, values, mask)
-            halves += _times(mixed.transpose(1, 2).reshape(x.shape), output)
-            gate, up = _times(self._unit(x), gate_and_up).unbind()
-            halves += _times(F.silu(gate, inplace=True).mul_(up), down)
-        return self._logits(self._unit(x).mul_(self._last_scales)).view(rows, width, -1)
+            attended = F.scaled_dot_product_attention(projected[0], keys, values, mask)
+            halves += _matmul(attended.transpose(1, 2).reshape(x.shape), output)
+            gate, up = _matmul(self._normalize(x), gate_and_up).unbind()
+            halves += _matmul(F.silu(gate, inplace=True).mul_(up), down)
+        return self._logits(self._normalize(x).mul_(self._last_scales)).view(rows, width, -1)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        """In the same memory at each step: new blocks this large cost more than filling them."""
+        """Compute the logits in reused buffers, since allocating them costs more than filling."""
         if self._parts.size(1) != len(hidden):
             self._parts = hidden.new_empty(_HEAD_PARTS, len(hidden), self._head.size(2))
             self._whole = hidden.new_empty(len(hidden), self._transformer.config.vocab_size)

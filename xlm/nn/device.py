@@ -1,4 +1,4 @@
-"""Choosing where, and in what precision, the model runs."""
+"""Choosing the device and the mixed-precision type."""
 
 import re
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ def describe_device(device: torch.device) -> str:
 
 @contextmanager
 def training_on(device: torch.device) -> Iterator[None]:
-    """On a GPU, make it the current one, and let products in float32 use TF32."""
+    """On a GPU, make it the current device and let float32 matrix multiplications use TF32."""
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))

@@ -1,11 +1,11 @@
-"""First weights that spare a model the slowest part of learning. The architecture is untouched.
+"""Weight initialization that skips the early loss plateau, without changing the architecture.
 
-From random weights, a masked model idles at the unigram loss until attention finds a token's
-neighbours. The default block starts out looking at them. All embeddings share one direction, which
-queries and keys read as a bias; its rotary phases make a head's scores peak at a fixed offset.
+From random weights, a masked model stays at the unigram loss until attention finds a token's
+neighbours. The default block starts out attending to them. All embeddings share one direction,
+which queries and keys read as a bias; its rotary phases make a head's scores peak at one offset.
 
-A head that starts so is slow to look further, and TLM needs heads that search the other sentence.
-With `far_heads`, half of those above the first block are left to chance.
+Such a head is slow to learn long-range attention, which TLM needs to search the other sentence.
+With `far_heads`, half of the heads above the first block keep their random initialization.
 """
 
 import math
@@ -17,8 +17,8 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from xlm.nn.transformer import Transformer
 
-_OFFSETS = (-1, 1, -2, 2)  # where the heads look, in turn
-_SLOWEST_SPEED = 0.05  # radians a position; slower rotary pairs are left to content
+_OFFSETS = (-1, 1, -2, 2)  # relative positions that successive heads attend to
+_MIN_FREQUENCY = 0.05  # radians per position; slower rotary pairs are left for content
 _PEAK_SCORE = 24
 
 
@@ -31,10 +31,10 @@ def init_weights(transformer: "Transformer", far_heads: bool) -> None:
         elif isinstance(layer, nn.Linear):
             nn.Linear.reset_parameters(layer)
     if config.is_fused:
-        _start_at_neighbours(transformer, far_heads)
+        _init_local_attention(transformer, far_heads)
 
 
-def _start_at_neighbours(transformer: "Transformer", far_heads: bool) -> None:
+def _init_local_attention(transformer: "Transformer", far_heads: bool) -> None:
     config = transformer.config
     transformer.embedding.weight += config.embed_std  # the shared direction: all ones
     # With equal signs, a tied head would begin by predicting each token to be its own input.
@@ -52,8 +52,8 @@ def _start_at_neighbours(transformer: "Transformer", far_heads: bool) -> None:
 
 
 def _bias(inv_freq: Tensor, offsets: Tensor, width: int) -> Tensor:
-    """[width, 1]: added to every column, it gives each head the phases of its offset."""
-    used, head_dim = inv_freq > _SLOWEST_SPEED, 2 * inv_freq.size(1)
+    """Return [width, 1], which added to every weight column gives each head its offset's phases."""
+    used, head_dim = inv_freq > _MIN_FREQUENCY, 2 * inv_freq.size(1)
     # With very few heads, a sharp peak can keep all of them from learning to look further.
     peak = _PEAK_SCORE * min(1, len(offsets) / len(_OFFSETS))
     radius = used * (peak / used.sum() * head_dim**0.5) ** 0.5

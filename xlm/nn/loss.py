@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
-_FEWEST_CHUNK_ROWS = 256  # below this, the products with the weight become slow
-_ALIGNMENT = 8  # of the sizes that a GPU multiplies quickly in 16 bits
+_MIN_CHUNK_ROWS = 256  # below this, the matrix multiplications become slow
+_ALIGNMENT = 8  # 16-bit matmuls on a GPU are fastest at multiples of this
 
 
 @dataclass(frozen=True)
 class Loss:
-    """A sum over `count` targets. The trainer divides once, by the count of a whole update."""
+    """A loss summed over `count` targets. The trainer divides by the count of a whole update."""
 
     total: Tensor
     count: int
@@ -52,32 +52,32 @@ def output_loss(
         for rows in _chunks(hidden, weight):
             logits = F.linear(hidden[rows], weight, bias)
             plain += F.cross_entropy(logits, targets[rows], reduction="sum")
-            counts["correct"] += _are_likeliest(logits, targets[rows]).sum()
+            counts["correct"] += _is_argmax(logits, targets[rows]).sum()
     if not smoothing:
         return Loss(plain, len(targets), counts=counts)
-    # A uniform target costs as much more as the target's logit lies above the mean one.
+    # Label smoothing: the loss on a uniform target is the plain loss + target logit - mean logit.
     above = (hidden * (F.embedding(targets, weight) - weight.mean(0))).sum()
     if bias is not None:
         above = above + (bias.gather(0, targets) - bias.mean()).sum()
     return Loss(plain + smoothing * above, len(targets), plain, counts)
 
 
-def _are_likeliest(logits: Tensor, targets: Tensor) -> Tensor:
+def _is_argmax(logits: Tensor, targets: Tensor) -> Tensor:
     if logits.is_cpu and logits.dtype == torch.float32:  # where argmax is slow, and ties are rare
         return logits.gather(1, targets[:, None])[:, 0] == logits.amax(1)
     return logits.argmax(1) == targets
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    """Of even size, since a last small one would cost nearly as much as the others."""
+    """Split the rows into equal chunks, since a small last one would cost nearly as much."""
     logits_at_once = _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS["cuda"])
     rows = len(hidden)
-    count = -(-rows // max(_FEWEST_CHUNK_ROWS, logits_at_once // len(weight)))
+    count = -(-rows // max(_MIN_CHUNK_ROWS, logits_at_once // len(weight)))
     return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 
 
 def _into_gradient(logits: Tensor, wanted: Tensor) -> Tensor:
-    """Turn `logits` into their loss's gradient, in place. Return `wanted`'s log-probability."""
+    """Overwrite `logits` with the loss's gradient. Return the log-probabilities of `wanted`."""
     if logits.element_size() > 2:
         picked = torch.softmax(logits, -1, out=logits).gather(1, wanted)
         logits.scatter_(1, wanted, picked - 1)
@@ -90,7 +90,7 @@ def _into_gradient(logits: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _autocast(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
-    """Cast once for all chunks. Rows that are added for alignment get no probability."""
+    """Cast to the autocast dtype once for all chunks. Padded vocabulary rows get no probability."""
     kind = hidden.device.type
     if not torch.amp.is_autocast_available(kind) or not torch.is_autocast_enabled(kind):
         return [hidden, weight, bias]
@@ -114,7 +114,7 @@ class _ChunkedLoss(torch.autograd.Function):
         bias_grad = None if bias is None else torch.zeros_like(bias)
         hidden, weight, bias = _autocast(hidden, weight, bias)
         chunks = _chunks(hidden, weight)
-        # One block for all chunks: large ones that come and go would scatter the heap.
+        # One buffer for all chunks: repeated large allocations would fragment the heap.
         scratch = weight.new_empty(-(-len(hidden) // max(1, len(chunks))), len(weight))
         for rows in chunks:
             wanted = targets[rows, None]
@@ -166,5 +166,5 @@ class LossMeter:
         return {name: total / count for name, (total, count) in sorted(self.sums.items())}
 
     def mean(self) -> float:
-        """Over all targets; NaN if there are none."""
+        """Return the mean loss over all targets, or NaN if there are none."""
         return sum(total for total, _ in self.sums.values()) / (self.targets or math.nan)

@@ -1,4 +1,4 @@
-"""torch's layers, with faster paths for a CPU. Drawing weights is left to `first_weights`."""
+"""torch's layers, with faster paths for a CPU. Initialization is left to `xlm.nn.init`."""
 
 from typing import Any
 
@@ -12,42 +12,42 @@ _PARTS = 8
 
 class Embedding(nn.Embedding):
     def reset_parameters(self) -> None:
-        """Nothing: most models are built only to be loaded."""
+        """Skip initialization: most models are built only to load weights."""
 
 
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
-        """Nothing: most models are built only to be loaded."""
+        """Skip initialization: most models are built only to load weights."""
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A CPU multiplies a few rows by a wide matrix slowly; in narrow parts, all cores share it."""
+    """F.linear. For a few rows on a CPU, split the weight so that all cores share the matmul."""
     outputs, inputs = weight.shape
     if torch.is_grad_enabled() or not x.is_cpu or not 0 < x.numel() <= _FEW_ROWS * inputs:
         return F.linear(x, weight, bias)
     rows, even = x.reshape(-1, inputs), outputs - outputs % _PARTS
     parts = weight[:even].view(_PARTS, even // _PARTS, inputs).mT
-    products = torch.bmm(rows.expand(_PARTS, -1, -1), parts).unbind()
-    result = torch.cat([*products, rows @ weight[even:].T], 1).view(*x.shape[:-1], outputs)
+    pieces = torch.bmm(rows.expand(_PARTS, -1, -1), parts).unbind()
+    result = torch.cat([*pieces, rows @ weight[even:].T], 1).view(*x.shape[:-1], outputs)
     return result if bias is None else result.add_(bias)
 
 
 def mean_where(states: Tensor, chosen: Tensor) -> Tensor:
-    """The mean of each row's `chosen` [rows, time] states [rows, time, dim]."""
+    """Mean-pool `states` [rows, time, dim] over the `chosen` [rows, time] positions."""
     return (states * chosen[..., None]).sum(1) / chosen.sum(1, keepdim=True).clamp(min=1)
 
 
-def _widened(weight: Tensor, x: Tensor) -> Tensor:
-    """--shard gathers a block's weights in 16 bits, while its states stay in 32."""
+def _upcast(weight: Tensor, x: Tensor) -> Tensor:
+    """Upcast `weight` to match `x`: --shard gathers weights in 16 bits, but `x` stays in 32."""
     return weight.to(x.dtype) if weight.element_size() < x.element_size() else weight
 
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = _widened(self.weight, x), _widened(self.bias, x)
+        weight, bias = _upcast(self.weight, x), _upcast(self.bias, x)
         return F.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 
 
@@ -57,7 +57,7 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = _widened(self.weight, x)
+        weight = _upcast(self.weight, x)
         if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             normed: Tensor = _RMSNorm.apply(x, weight, self.eps)  # type: ignore[no-untyped-call]
             return normed
@@ -65,7 +65,7 @@ class RMSNorm(nn.Module):
 
 
 class _RMSNorm(torch.autograd.Function):
-    """A CPU has no fused kernel for it, and autograd's gradient takes twice as many passes."""
+    """A manual backward: a CPU has no fused RMSNorm, and autograd takes twice as many passes."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -80,26 +80,26 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         unit, scale, weight = ctx.saved_tensors
         product = grad * unit
-        along = product @ weight[:, None]  # scaling a row changes nothing, so this part goes
+        along = product @ weight[:, None]  # the component along x, which the norm cancels
         x_grad = (grad * weight).addcmul_(unit, along, value=-1 / len(weight)).mul_(scale)
         return x_grad, product.view(-1, len(weight)).sum(0), None
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """On a CPU, one random number serves four units, as drawing them is most of the cost."""
+    """Apply dropout. On a CPU, sampling is the main cost, so one draw serves four units."""
     if not rate:
         return x
     if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, rate)
     numbers = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    lots = numbers.view(torch.int16)[: x.numel()].view(x.shape)
+    draws = numbers.view(torch.int16)[: x.numel()].view(x.shape)
     dropped = min(round(rate * 2**16), 2**16 - 1)
-    kept = lots.ge_(dropped - 2**15).to(x.dtype)
+    kept = draws.ge_(dropped - 2**15).to(x.dtype)
     return x * kept.mul_(2**16 / (2**16 - dropped))
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """To `device`. From pinned memory, a copy does not wait for the GPU to finish its work."""
+    """Copy `tensor` to `device`, through pinned memory so as not to wait for a GPU."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -2,7 +2,7 @@
 
 The default block is Llama's: RMSNorm before each sub-layer and at the end, half-split rotary
 positions, SwiGLU, no biases. Anything added to it would stop its weights from loading elsewhere.
-Other architectures are rows of switches on the same code. The attention mask is an argument of
+Other architectures are sets of switches on the same code. The attention mask is an argument of
 the call, so one stack is causal, bidirectional or a prefix LM.
 """
 
@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 
 # The weights that have a row for each token.
 VOCABULARY_WEIGHTS = ("embedding.weight", "head.weight", "output_bias")
-# What the names of those start with that only predicting a token needs.
+# Name prefixes of the weights that only the language-model head uses.
 LANGUAGE_HEAD = ("before_head.", "head.", "output_bias")
-ADAPTERS = "adapters._"  # and the name, which without the _ might be that of a method
+ADAPTERS = "adapters._"  # the name follows; the _ keeps it from clashing with a module's method
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class TransformerConfig:
     gated_dim: int  # the feed-forward layer's width, also where it has no gate
     layers: int
     heads: int
-    segments: int = 0  # rows of the additive table of languages or token types; 0 is no table
+    segments: int = 0  # number of language or token-type embeddings; 0 for none
     tied_embed: bool = True
     dropout: float = 0.0
     attention_dropout: float = 0.0
@@ -69,13 +69,13 @@ class TransformerConfig:
     positions: int = 0  # how many learned positions there are; rotary ones have no limit
     adapters: tuple[tuple[str, int], ...] = ()  # names and widths
     adapter_rows: int = 0  # tokens after `vocab_size`, which each adapter embeds itself
-    adapter_writes: bool = False  # whether those have logits too
+    adapter_writes: bool = False  # whether those tokens have logits too
     # Only imported models set the rest.
-    first_position: int = 0  # RoBERTa's table starts with rows that are no positions
+    first_position: int = 0  # offset into the position embeddings, as in RoBERTa
     context: int = 0  # the longest sequence of its pretraining
-    shared_heads: int = 0  # heads of keys and values, if the queries share fewer
+    shared_heads: int = 0  # key/value heads for grouped-query attention; 0 is one per query head
     projection_bias: bool = False  # on queries, keys and values alone, as in Qwen2
-    # Llama 3's: the factor, the turns at which it fades in and out, and the length turned over.
+    # Llama 3's RoPE scaling: factor, low_freq_factor, high_freq_factor, original context length.
     rotary_stretch: tuple[float, float, float, int] | None = None
 
     @property
@@ -93,43 +93,41 @@ class TransformerConfig:
 
     @property
     def embed_std(self) -> float:
-        """Gives a tied head first logits of deviation near 1, at any width."""
+        """The embeddings' initial std, which gives a tied head logits of std near 1."""
         return float(0.1 * (128 / self.embed_dim) ** 0.5)
 
 
 @lru_cache  # not a buffer, which casting the model would round
 def inverse_frequencies(config: TransformerConfig, device: torch.device) -> Tensor:
-    """Radians a position, [3, 1, head_dim / 2]: for queries, for keys, and none for values."""
+    """Return the rotary frequencies [3, 1, head_dim / 2] of queries, keys and values (zero)."""
     pairs = torch.arange(0, config.head_dim, 2, device=device)
     inv_freq = config.rotary_base ** -(pairs / config.head_dim)
     if config.rotary_stretch:
-        factor, few, many, length = config.rotary_stretch
-        unchanged = ((inv_freq * length / math.tau - few) / (many - few)).clamp(0, 1)
+        factor, low, high, length = config.rotary_stretch
+        unchanged = ((inv_freq * length / math.tau - low) / (high - low)).clamp(0, 1)
         inv_freq = torch.lerp(inv_freq / factor, inv_freq, unchanged)
     return torch.stack([inv_freq, inv_freq, 0 * inv_freq])[:, None]
 
 
 def rotate_pairs(x: Tensor, freqs_cis: Tensor) -> Tensor:
-    """Interleaved projections [batch, time, 3 * dim] as [batch, time, 3, heads, head_dim]."""
+    """Apply RoPE to interleaved [batch, time, 3 * dim], as [batch, time, 3, heads, head_dim]."""
     exact = x.to(torch.promote_types(x.dtype, torch.float32))  # there is no complex bfloat16
     pairs = exact.view(*x.shape[:2], 3, -1, freqs_cis.size(-2), 2)
-    turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(freqs_cis))
-    return turned.flatten(4).to(x.dtype)
+    rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(freqs_cis))
+    return rotated.flatten(4).to(x.dtype)
 
 
 def rotate_halves(x: Tensor, freqs_cis: Tensor) -> Tensor:
-    """Queries or keys [batch, time, heads, head_dim], whose two halves make the pairs."""
+    """Apply half-split RoPE to queries or keys [batch, time, heads, head_dim]."""
     (first, second), (cos, sin) = x.chunk(2, -1), freqs_cis[:, :, 0].unbind(-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
 @dataclass(frozen=True)
 class Context:
-    """What all layers of one call share."""
+    """The rotary embeddings, attention mask and KV cache that all blocks of one call share."""
 
-    freqs_cis: (
-        Tensor | None
-    )  # with cosine and sine on the last axis; None where positions are learned
+    freqs_cis: Tensor | None  # cosine and sine on the last axis; None with learned positions
     mask: AttentionMask
     cache: "KVCache | None"
 
@@ -155,10 +153,10 @@ class Attention(nn.Module):
         self.output = Linear(width, width, config.switches.bias)
 
     def projection(self) -> Tensor:
-        """The default block's query, key and value weights as one matrix.
+        """Return the default block's query, key and value weights as one fused matrix.
 
         The two halves of each query and key are interleaved. That changes no score, and makes
-        each rotary pair one complex number, which a single product rotates.
+        each rotary pair one complex number, which a single multiplication rotates.
         """
         width, heads = self.config.embed_dim, self.config.heads
         interleaved = (
@@ -168,11 +166,11 @@ class Attention(nn.Module):
         return torch.cat([*interleaved, self.value.weight])
 
     def _project(self, x: Tensor, freqs_cis: Tensor | None) -> tuple[Tensor, ...]:
-        """Queries, keys and values [batch, time, heads, head_dim]."""
+        """Return queries, keys and values [batch, time, heads, head_dim], after any RoPE."""
         layers = self.query, self.key, self.value
         if freqs_cis is None or not self.config.is_fused:
             projected = [linear(x) for linear in layers]
-        elif torch.compiler.is_compiling():  # which has no complex numbers, and needs none
+        elif torch.compiler.is_compiling():  # the compiler does not support complex numbers
             projected = [*F.linear(x, torch.cat([linear.weight for linear in layers])).chunk(3, -1)]
         else:
             return rotate_pairs(F.linear(x, self.projection()), freqs_cis).unbind(2)
@@ -186,8 +184,8 @@ class Attention(nn.Module):
         if context.cache is not None:
             keys, values = context.cache.store(self.layer, torch.stack([keys, values]))
         rate = self.training * self.config.attention_dropout
-        mixed = attend(queries, keys, values, context.mask, rate)
-        result: Tensor = self.output(_selected(mixed.reshape(x.shape), select))
+        attended = attend(queries, keys, values, context.mask, rate)
+        result: Tensor = self.output(_selected(attended.reshape(x.shape), select))
         return result
 
 
@@ -244,7 +242,7 @@ class Adapter(nn.Module):
 
 
 class _Bottleneck(nn.Module):
-    """It follows a block, and starts as the identity."""
+    """An adapter layer after a block. It is initialized to the identity."""
 
     def __init__(self, outer: int, inner: int) -> None:
         super().__init__()
@@ -262,7 +260,7 @@ class Transformer(nn.Module):
     def __init__(
         self, config: TransformerConfig, *, skip_init: bool = False, far_heads: bool = False
     ) -> None:
-        """A `skip_init` one is about to be loaded, and takes no time to draw first weights."""
+        """`skip_init` saves the time of initialization when weights are about to be loaded."""
         super().__init__()
         self.config, switches, width = config, config.switches, config.embed_dim
         self.checkpoint_activations = False
@@ -271,7 +269,7 @@ class Transformer(nn.Module):
         rows = config.first_position + config.positions
         self.position_embedding = Embedding(rows, width) if config.positions else None
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
-        self.norm = make_norm(config)  # of the last states; if post-norm, of the embeddings
+        self.norm = make_norm(config)  # the final norm; with post-norm, the embedding norm
         self.head = None if config.tied_embed else Embedding(config.vocab_size, width)
         self.before_head = nn.Sequential()
         if switches.head == "dense":
@@ -286,7 +284,7 @@ class Transformer(nn.Module):
         self._adapter_name = config.adapters[0][0] if len(config.adapters) == 1 else None
 
     def through(self, adapter: str) -> "Transformer":
-        """A view of the same weights that uses `adapter`, if that is one of several."""
+        """Return a view of the same weights that uses `adapter`, if it is one of several."""
         if f"_{adapter}" not in self.adapters or len(self.adapters) == 1:
             return self
         view = copy.copy(self)
@@ -303,7 +301,7 @@ class Transformer(nn.Module):
         return (self.head or self.embedding).weight
 
     @property
-    def _written_rows(self) -> Tensor | None:
+    def _adapter_head(self) -> Tensor | None:
         rows = self.adapter.rows if self.adapter and self.config.adapter_writes else None
         return None if rows is None else rows.weight
 
@@ -330,7 +328,7 @@ class Transformer(nn.Module):
     def embed(
         self, tokens: Tensor, positions: Tensor, segments: Tensor | None, added: Tensor | None
     ) -> Tensor:
-        """Without `segments`, all tokens are in the first."""
+        """Return the input embeddings. Without `segments`, all tokens are in segment 0."""
         x = self._look_up(tokens)
         if added is not None:
             x = x + (self._look_up(added.relu()) * (added >= 0)[..., None]).sum(-2)
@@ -341,19 +339,19 @@ class Transformer(nn.Module):
         return self.norm(x) if self.config.switches.post_norm else x
 
     def freqs_cis(self, positions: Tensor) -> Tensor:
-        """The rotations at `positions` [batch, time]: [batch, time, 3, 1, head_dim / 2, 2]."""
+        """Return RoPE's cosines and sines at `positions`: [batch, time, 3, 1, head_dim / 2, 2]."""
         angles = positions[:, :, None, None, None] * self.inv_freq
         return torch.stack([angles.cos(), angles.sin()], -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        hidden, more = self.before_head(hidden), self._written_rows
+        hidden, more = self.before_head(hidden), self._adapter_head
         logits = linear(hidden, self.output_weight, self.output_bias)
         return logits if more is None else torch.cat([logits, F.linear(hidden, more)], -1)
 
     def loss(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Loss:
         """The cross-entropy of the logits of `hidden` [n, dim] against `targets` [n]."""
         weight, bias = self.output_weight, cast(Tensor | None, self.output_bias)
-        if (more := self._written_rows) is not None:
+        if (more := self._adapter_head) is not None:
             weight = torch.cat([weight, more])
             bias = None if bias is None else F.pad(bias, (0, len(more)))
         return output_loss(self.before_head(hidden), weight, targets, smoothing, bias)
@@ -370,19 +368,19 @@ class Transformer(nn.Module):
         select: Tensor | None = None,
         cache: "KVCache | None" = None,
     ) -> Tensor:
-        """Hidden states [batch, time, dim] of right-padded `tokens` [batch, time].
+        """Return the hidden states [batch, time, dim] of right-padded `tokens` [batch, time].
 
-        A token sees the tokens up to itself, and the first `prefix` [batch] tokens of its row.
-        So no prefix is causal, a row's length is bidirectional, and a source's length is a
-        prefix LM; and no row is ever left with nothing to see. With `parts` [batch, time], it
-        sees only those of them that are in its own part, so texts can share a row.
+        The attention mask: a token attends to itself, to earlier tokens, and to the first `prefix`
+        [batch] tokens of its row. So None is causal, the row's length is bidirectional, and the
+        source's length is a prefix LM; no token is ever fully masked. With `parts` [batch, time],
+        attention also stays within a token's own part, so texts can be packed into one row.
 
-        The embeddings of the tokens `added` [batch, time, n] are added to each one's; -1 is none.
+        `added` [batch, time, n] holds ids whose embeddings are added to each token's; -1 is none.
 
         With `select` [batch, time], only the states where it is true come back, as [n, dim],
-        and the last block skips the others once it has attended.
+        and the last block skips the other positions after its attention.
 
-        `prefix`, `parts` and `select` are best left on the CPU, or a GPU must stop to be asked.
+        Keep `prefix`, `parts` and `select` on the CPU: reading them would synchronize a GPU.
         """
         x, context = self._begin(tokens, prefix, positions, segments, parts, added, select, cache)
         chosen = None
@@ -401,7 +399,7 @@ class Transformer(nn.Module):
     def states(
         self, tokens: Tensor, *, prefix: Tensor | None = None, segments: Tensor | None = None
     ) -> Iterator[Tensor]:
-        """The embeddings, then each block's output as it is asked for. The last is `forward`'s."""
+        """Lazily yield the embeddings, then each block's output. The last equals `forward`'s."""
         x, context = self._begin(tokens, prefix, None, segments, None, None, None, None)
         for layer, block in enumerate(self.blocks):
             yield x

@@ -1,4 +1,4 @@
-"""`Task`: what an objective defines, and the defaults for all that it may leave alone."""
+"""`Task`, the base class of training objectives, with defaults for its optional methods."""
 
 import dataclasses
 import itertools
@@ -31,8 +31,8 @@ from xlm.text.tokenizer import Tokenizer
 # Validation is batched and masked alike in every run, whatever the batch size and seed.
 _VALIDATION_TOKENS = 2048
 _LONGEST_EXAMPLE = 200  # characters
-_USUAL_POSITIONS = 512
-_MOST_CONTROLS = 4  # around and between the two sides of a pair
+_MIN_POSITIONS = 512
+_MOST_CONTROLS = 4  # special tokens around and between the two sides of a pair
 
 
 def transformer_config(
@@ -41,7 +41,7 @@ def transformer_config(
     languages: int,
     trained: TransformerConfig | None = None,
 ) -> TransformerConfig:
-    """The shape that the options describe, or that of a `trained` model."""
+    """Return the config that the options describe, or adapt that of a `trained` model."""
     config = trained or _new_config(options)
     # A frozen vocabulary cannot grow, so the tokens that a task adds are its adapter's.
     base_size = trained.vocab_size if trained and options.freezes_base else vocab_size
@@ -63,7 +63,7 @@ def _new_config(options: TrainOptions) -> TransformerConfig:
     return TransformerConfig(
         vocab_size=0,
         embed_dim=options.embed_dim,
-        # Three matrices of two thirds the width cost what two do; products like multiples of 8.
+        # SwiGLU's three matrices at 2/3 width cost what two do; matmuls favour multiples of 8.
         gated_dim=8 * max(1, round(inner / 12)) if switches.activation == "swiglu" else inner,
         layers=options.layers,
         heads=options.heads,
@@ -71,7 +71,7 @@ def _new_config(options: TrainOptions) -> TransformerConfig:
         tied_embed=options.tied_embed,
         norm_eps=1e-12 if switches.post_norm else 1e-5,
         architecture=options.architecture,
-        positions=max(_USUAL_POSITIONS, longest) if switches.positions == "learned" else 0,
+        positions=max(_MIN_POSITIONS, longest) if switches.positions == "learned" else 0,
     )
 
 
@@ -84,18 +84,18 @@ class Task(TextLayout, ReleasedTask, nn.Module):
 
     A subclass must define `batches`. It may add parameters, flags (`Options`) and `metrics`, and
     override `data` and `feeds` (what it reads), `losses` (what it minimizes), `scores` and
-    `evaluate` (how it is judged), and `job` with `respond` (what `generate` does with it).
+    `evaluate` (how it is scored), and `job` with `respond` (what `generate` does with it).
     """
 
     Options = TrainOptions  # subclass it for flags of the task's own
     data: ClassVar[type[DataFormat]] = DataFormat
-    metrics: ClassVar[Sequence[Metric]] = ()  # of `scores` and `evaluate`, beside its bases'
+    metrics: ClassVar[Sequence[Metric]] = ()  # of `scores` and `evaluate`; adds to base classes'
     defaults: ClassVar[Mapping[str, Any]] = {}  # for options that no flag or preset sets
-    overlap: ClassVar[int] = 0  # tokens of context that lead each window of a stream
+    overlap: ClassVar[int] = 0  # tokens that each window of a stream repeats from the one before
     kept_by_init: ClassVar[bool] = False  # whether --init of such a model implies this task
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
-    answers_with: ClassVar[str] = "text"  # what a jsonl row calls its output
-    exports_as: ClassVar[str | None] = None  # the kind of transformers class that does its job
+    answers_with: ClassVar[str] = "text"  # the output's key in a jsonl row
+    exports_as: ClassVar[str | None] = None  # kind of transformers model to export it as
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
         )
         self._check_length()
 
-    # What the class and its bases declare. A subclass may use these names for something else.
+    # Declarations of the class and its bases. A subclass may reuse the names, so types are checked.
 
     @classmethod
     def _declared(cls, name: str) -> list[Any]:
@@ -136,9 +136,8 @@ class Task(TextLayout, ReleasedTask, nn.Module):
 
     @classmethod
     def data_format(cls) -> type[DataFormat]:
-        found: list[type[DataFormat]] = [
-            x for x in cls._declared("data") if _extends(x, DataFormat)
-        ]
+        declared = cls._declared("data")
+        found: list[type[DataFormat]] = [x for x in declared if _extends(x, DataFormat)]
         return found[0]
 
     @classmethod
@@ -154,38 +153,38 @@ class Task(TextLayout, ReleasedTask, nn.Module):
 
     @classmethod
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
-        """Tokens to add to the vocabulary, given the corpus's language pairs."""
+        """Return the special tokens to add to the vocabulary, given the language pairs."""
         return []
 
     @classmethod
     def control_words(cls, options: TrainOptions) -> dict[str, str]:
-        """For those that a trained model lacks, the word that each starts as; "" is zeros."""
+        """Map new special tokens to the words that initialize their embeddings; "" is zeros."""
         return {}
 
     @classmethod
     def writes_controls(cls, options: TrainOptions) -> bool:
-        """Whether any is a target, so that an adapter needs logits for them."""
+        """Whether any added special token is a target, so that an adapter needs logits for it."""
         return False
 
     @classmethod
     def needs_far_heads(cls, options: TrainOptions) -> bool:
-        """Whether some heads of a new model should not start out at a token's neighbours."""
+        """Whether a new model needs long-range heads, initialized without a local bias."""
         return False
 
     @classmethod
     def options_from_data(
         cls, options: TrainOptions, train: Corpus, init: TrainOptions | None
     ) -> dict[str, Any]:
-        """Options that the data decides. `init` are those of the model that the run starts from."""
+        """Return the options derived from the data. `init` holds those of the --init model."""
         return {}
 
     def longest_input(self) -> tuple[int, str]:
-        """The most tokens that a row of a batch can have, and the flags that decide it."""
+        """Return the maximum length of a batch's rows, and the flags that set it."""
         return self.options.bptt_len + len(self.frame.opening + self.frame.closing), "--bptt-len"
 
     @property
     def context(self) -> int:
-        """The most tokens that the model has been trained to read at once."""
+        """The context length: the most tokens that the model was trained to read at once."""
         return max(self.longest_input()[0], self.transformer.config.context)
 
     def _check_length(self) -> None:
@@ -197,13 +196,13 @@ class Task(TextLayout, ReleasedTask, nn.Module):
             )
 
     def describe(self) -> str:
-        """What the run's header says about this task's settings."""
+        """Return this task's settings as a line for the run's header."""
         return ""
 
     # Training
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
-        """What this task reads of a corpus. By default all text: one feed for each language."""
+        """Return this task's batch sources. By default, one feed of text for each language."""
         length = self.options.bptt_len
         batching = self.batching()
         feeds = []
@@ -221,7 +220,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
         return feeds
 
     def batching(self) -> dict[str, Any]:
-        """BucketIterator's keywords: the run's in training mode, fixed ones in evaluation mode."""
+        """Return BucketIterator's keywords: the run's for training, fixed ones for evaluation."""
         options = self.options
         rows = options.batch_size if self.training else None
         tokens = options.tokens_per_update if self.training else _VALIDATION_TOKENS
@@ -236,11 +235,11 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
-        """Inputs and targets for a feed's padded ids. Use only `rng` for randomness."""
+        """Build inputs and targets from a feed's padded ids. Use only `rng` for randomness."""
         raise NotImplementedError(f"{type(self).__name__} must define batches()")
 
     def losses(self, batch: Batch) -> dict[str, Loss]:
-        """Summed losses by OBJECTIVE/LANG. By default, cross-entropy wherever there is a target."""
+        """Return summed losses by OBJECTIVE/LANG. By default, cross-entropy on the targets."""
         wanted = batch.targets != NO_TARGET
         targets = send(batch.targets[wanted], self.transformer.device)
         hidden = self.hidden(batch, wanted)
@@ -249,14 +248,14 @@ class Task(TextLayout, ReleasedTask, nn.Module):
         }
 
     def transformer_for(self, batch: Batch) -> Transformer:
-        """Only a task with several adapters has a choice."""
+        """Return the transformer for `batch`. A task with several adapters overrides this."""
         return self.transformer
 
     def scores(
         self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
     ) -> dict[str, float]:
-        """By metric, from an objective's mean `loss` on a feed and the sums of `Loss.counts`."""
-        if "correct" not in counts:  # which only the loss over the vocabulary counts
+        """Return scores by metric, from a feed's mean `loss` and the sums of `Loss.counts`."""
+        if "correct" not in counts:  # only the loss over the vocabulary counts these
             return {}
         scores = {"perplexity": perplexity(loss), "accuracy": int(counts["correct"]) / targets}
         if feed.bytes_per_token:
@@ -264,20 +263,20 @@ class Task(TextLayout, ReleasedTask, nn.Module):
         return scores
 
     def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
-        """The scores of its slow `metrics`, such as those that need decoding, by whole name."""
+        """Return the scores of the slow `metrics`, such as those that decode, by full name."""
         return {}
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
-        """A prompt from one padded row of a feed."""
+        """Build a sample prompt from one padded row of a feed."""
         return None
 
     def line_in(self, window: list[int]) -> str:
-        """The longest of the lines that start within a window of text."""
+        """Return the longest line that starts within a window of text."""
         first, *rest = self.tokenizer.decode(window).split("\n")
         return (max(rest, key=len, default="").strip() or first.strip())[:_LONGEST_EXAMPLE]
 
     def hidden(self, batch: Batch, select: Tensor | None = None) -> Tensor:
-        """The last layer's states: [rows, time, dim], or [n, dim] where `select` is true."""
+        """Return the final hidden states: [rows, time, dim], or [n, dim] where `select` is true."""
         tokens, positions, segments, added = (
             tensor if tensor is None else send(tensor, self.transformer.device)
             for tensor in (batch.tokens, batch.positions, batch.segments, batch.added)
@@ -289,17 +288,17 @@ class Task(TextLayout, ReleasedTask, nn.Module):
         return states
 
     def segments(self, tokens: Tensor, language: str) -> Tensor | None:
-        """`language`'s embedding index at every token, if the model has language embeddings."""
+        """Return `language`'s embedding index at every token, or None without --lang-embed."""
         return torch.full_like(tokens, self.segment(language)) if self.options.lang_embed else None
 
     # In a hand-written loop
 
     def prefix(self, tokens: Tensor) -> Tensor | None:
-        """How many tokens of each row attend both ways: by default, all but the padding."""
+        """Return each row's bidirectional prefix length: by default, all but the padding."""
         return (tokens != self.tokenizer.pad_id).sum(1)
 
     def forward(self, tokens: Tensor, **arguments: Any) -> Tensor:
-        """Logits [rows, time, vocabulary]; `arguments` are the transformer's."""
+        """Return logits [rows, time, vocabulary]. `arguments` go to `Transformer.forward`."""
         defaults = {
             "prefix": self.prefix(tokens),
             "segments": self.segments(tokens, self.languages.names[0]),
@@ -309,7 +308,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     def loss(
         self, *sides: Tensor, languages: Sequence[str] = (), rng: torch.Generator | None = None
     ) -> Tensor:
-        """The mean loss on a BPTTIterator's batch, or on the sides of a BucketIterator's."""
+        """Return the mean loss on a BPTTIterator's batch, or the sides of a BucketIterator's."""
         names = languages or self.languages.names[: len(sides)]
         batches = self.batches([side.cpu() for side in sides], names, rng)
         losses = [loss for batch in batches for loss in self.losses(batch).values()]
@@ -320,67 +319,67 @@ class Task(TextLayout, ReleasedTask, nn.Module):
 
     @classmethod
     def job(cls, prompt: str, options: GenerateOptions) -> str | None:
-        """What this task would do with `prompt`, as in "fill masks"; None if it is not for it."""
+        """Name what this task would do with `prompt`, such as "fill masks", or return None."""
         return None
 
     @classmethod
     def priority(cls, prompt: str) -> int:
-        """Of several tasks that have a job for `prompt`, the highest gets it."""
+        """Return a priority. Of the tasks that have a job for `prompt`, the highest gets it."""
         return 0
 
     def trained_for(self, job: str) -> bool:
         return True
 
     def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
-        """Raise for a prompt that `respond` would refuse, before a long file is started on."""
+        """Raise for a prompt that `respond` would refuse, so that a long file fails early."""
 
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
-        """`options.num_samples` outputs for each request."""
+        """Return `options.num_samples` outputs for each request."""
         raise NotImplementedError(f"{type(self).__name__} has a job, so it must define respond()")
 
     def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
-        """Batches whose summed loss is the text's score; None if this task cannot score it."""
+        """Return batches whose summed loss scores `text`, or None if this task cannot score it."""
         return None
 
     def generate_file(
         self, paths: Sequence[Path], flags: Mapping[str, Any], options: GenerateOptions
     ) -> tuple[Output, str] | None:
-        """For an --input that is not one prompt a line: the answer, and the text to write."""
+        """Handle an --input that is not one prompt a line. Return the output and text to write."""
         return None
 
     def embed_file(
         self, paths: Sequence[Path], flags: Mapping[str, Any], options: EmbedOptions, to: BinaryIO
     ) -> str | None:
-        """For an input of `xlm embed` that is not one text a line: write it, and say what."""
+        """Embed an input that is not one text a line into `to`, and return a description."""
         return None
 
     # With --init and --adapter
 
     def keeps_weights(self, earlier: Mapping[str, Any]) -> bool:
-        """Whether its own weights go on from those of a run with the `earlier` options."""
+        """Whether --init keeps this task's own weights from a run with the `earlier` options."""
         return True
 
     @classmethod
     def adapter_slots(cls, name: str, options: TrainOptions) -> dict[str, dict[str, Any]]:
-        """What each of several adapters can serve, with the options that leave only that."""
+        """Map each name that an adapter can serve to the options that select only that part."""
         return {name: {}}
 
     # In `xlm export`
 
     def export_obstacle(self) -> str | None:
-        """Why the class of `exports_as` would not compute what this task does."""
+        """Return why the `exports_as` class would not compute what this task does, if so."""
         return None
 
     def export_limits(self, kind: str) -> list[str]:
-        """For the model card: what a transformers class of that `kind` cannot do of this task."""
+        """List, for the model card, what a transformers class of `kind` cannot do of this task."""
         return []
 
     def export_opening(self) -> list[int]:
-        """What the exported tokenizer of a causal model puts before a prompt."""
+        """Return the ids that a causal model's exported tokenizer puts before a prompt."""
         return self.opening()
 
     def written_controls(self) -> list[int]:
-        """The ids of the control tokens that it generates, beside <eos>."""
+        """Return the ids of the special tokens that this task generates, besides <eos>."""
         return []

@@ -1,4 +1,4 @@
-"""What passes between a task and the trainer, and between a task and `generate`."""
+"""The data classes that a task exchanges with the trainer and with `generate`."""
 
 import dataclasses
 from collections import Counter
@@ -20,16 +20,16 @@ class Batch:
     name: str  # OBJECTIVE/LANG, as in masked/en
     tokens: Tensor  # [rows, time]
     targets: Tensor  # [rows, time]; -100 where there is nothing to predict
-    prefix: Tensor | None = None  # [rows]; this many tokens attend both ways. None is causal
+    prefix: Tensor | None = None  # [rows]; length of the bidirectional prefix. None is causal
     positions: Tensor | None = None
     segments: Tensor | None = None
     label_smoothing: float = 0.0
-    parts: Tensor | None = None  # [rows, time]; a token sees only its own part
-    divisible: bool = True  # false if the loss compares rows
+    parts: Tensor | None = None  # [rows, time]; packed texts: attention stays within each part
+    divisible: bool = True  # into micro-batches; false if the loss compares rows
     added: Tensor | None = None  # [rows, time, n]; tokens whose embeddings are added, or -1
 
     def split(self, rows: int | None) -> list[Self]:
-        """Micro-batches of at most `rows` rows."""
+        """Split into micro-batches of at most `rows` rows."""
         if rows is None or rows >= len(self.tokens) or not self.divisible:
             return [self]
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -42,20 +42,21 @@ class Batch:
 
 @dataclass(frozen=True)
 class Feed:
-    """One language's or one language pair's batches."""
+    """A source of batches, like a data loader, for one language or one language pair."""
 
     languages: tuple[str, ...]
     batches: Batches[Tensor] | Batches[tuple[Tensor, ...]]
     summary: str = ""  # for the run's header
     dropped: Counter[str] = field(default_factory=Counter)
     bytes_per_token: float | None = None
-    samples: Sequence["Example"] = ()  # where the ids of a row do not make a prompt
+    samples: Sequence["Example"] = ()  # sample prompts, if a row's ids do not make one
 
     @property
     def name(self) -> str:
         return "-".join(self.languages)
 
     def sides(self, index: int) -> tuple[Tensor, ...]:
+        """Return a batch's padded ids: one tensor for plain text, two for sentence pairs."""
         batch = self.batches.batch(index)
         return batch if isinstance(batch, tuple) else (batch,)
 
@@ -70,7 +71,7 @@ class Request:
 class Output:
     text: str
     details: dict[str, Any] = field(default_factory=dict)  # the rest of a jsonl row
-    kind: str = "text"  # what that row calls `text`
+    kind: str = "text"  # the key of `text` in that row
 
 
 @dataclass(frozen=True)

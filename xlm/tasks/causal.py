@@ -67,7 +67,7 @@ class CausalLM(Task):
         longest = options.max_new_tokens or max(DEFAULT_NEW_TOKENS, options.min_new_tokens)
         prompts = []
         for request in requests:
-            ids = self._fitted(self._encode(request.text) or [self.tokenizer.bos_id], longest)
+            ids = self._truncated(self._encode(request.text) or [self.tokenizer.bos_id], longest)
             segments = [self.segment(self.language_of(ids, options))] * len(ids)
             prompts.append(Prompt(ids, longest, segments=segments, seed=request.seed))
         search = dataclasses.replace(
@@ -89,8 +89,8 @@ class CausalLM(Task):
         closed = [i for line in text.split("\n") for i in [*encode(line.strip()), eos_id]]
         return self.opening() + closed[:-1]
 
-    def _fitted(self, ids: list[int], new_tokens: int) -> list[int]:
-        """Rotary positions slide along a long text. Learned ones end, so they must leave room."""
+    def _truncated(self, ids: list[int], new_tokens: int) -> list[int]:
+        """Truncate a prompt to the context. Learned positions must also fit the new tokens."""
         room, limit = self.context, self.transformer.config.positions
         if limit:
             room = min(room, max(limit // 2, limit + 1 - new_tokens))
@@ -109,7 +109,7 @@ class CausalLM(Task):
         return text + (added if self._given(text) == text else added.removeprefix(" "))
 
     def _given(self, text: str) -> str:
-        """A last space belongs to the next word's first piece, which is the model's to choose."""
+        """Drop a trailing space: it belongs to the next word's first token, which is generated."""
         keeps_space = self.verbatim and isinstance(self.tokenizer.splitter, Characters)
         return text if keeps_space else text.removesuffix(" ")
 

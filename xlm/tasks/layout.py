@@ -13,11 +13,11 @@ from xlm.tasks.batch import Batch
 from xlm.text.splitters import Frame
 from xlm.text.tokenizer import Tokenizer
 
-Piece = Tensor | Sequence[int]  # padded texts [rows, time], or control tokens for every row
+Piece = Tensor | Sequence[int]  # padded texts [rows, time], or special tokens for every row
 
 
 class TextLayout:
-    """The part of a `Task` that makes a user's text look like its training text."""
+    """The part of a `Task` that formats a user's text as its training text was formatted."""
 
     options: TrainOptions
     tokenizer: Tokenizer
@@ -30,34 +30,34 @@ class TextLayout:
 
     @property
     def verbatim(self) -> bool:
-        """Whether the model read its text with the spacing as it stood."""
+        """Whether the training text kept its whitespace (--lines document)."""
         return self.options.lines == "document"
 
     @property
     def continues_line(self) -> bool:
-        """Whether a prompt goes on from a newline, and so does not start with a word's space."""
+        """Whether a prompt follows a newline, and so is encoded without a leading space."""
         return self.verbatim and self.tokenizer.splitter.frame is None
 
     def opening(self) -> list[int]:
-        """What stood before a text in training, and so stands before a prompt."""
+        """Return the ids that preceded a text in training, and so precede a prompt."""
         if self.tokenizer.splitter.frame and (self.frame.opening or self.verbatim):
             return list(self.frame.opening)
         newline = self.tokenizer.encode("\n", continued=True) if self.verbatim else []
         return newline or [self.tokenizer.eos_id]
 
     def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
-        """What stands before and after a text that is read alone."""
+        """Return the special tokens before and after a single sentence."""
         if self.tokenizer.splitter.frame:
             return self.frame.opening, self.frame.closing
         return self.opening(), self.opening()
 
     @property
     def between(self) -> Sequence[int]:
-        """What parts two texts."""
+        """The separator tokens between two texts."""
         return self.frame.between or [self.tokenizer.eos_id]
 
     def input_language(self, ids: Sequence[int], options: GenerateOptions | EmbedOptions) -> str:
-        """For reading alone. Without language embeddings, any language will do, also a new one."""
+        """Return the language to encode `ids` in. Without language embeddings, any will do."""
         if not self.options.lang_embed:
             return self.languages.names[0]
         counts = self.languages.counts
@@ -81,9 +81,9 @@ def lay_out(
     *,
     apart: bool = False,
 ) -> Batch:
-    """One or two `sides` a row, read both ways. The name and the targets are left unset.
+    """Pack one or two `sides` into each row of a bidirectional batch, without name or targets.
 
-    Sides that are `apart` do not see each other: each is read as it would be alone.
+    With `apart`, the sides do not attend to each other, so each is encoded as if alone.
     """
     pad_id, config = task.tokenizer.pad_id, task.transformer.config
     rows = next(len(piece) for piece in sides[0] if isinstance(piece, Tensor))

@@ -35,31 +35,31 @@ class Masker:
         rng: torch.Generator | None,
         weights: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The inputs and the targets. Control tokens are never chosen, and never put in.
+        """Return the inputs and the targets. Special tokens are never masked or substituted in.
 
         With `weights` [vocabulary], tokens are drawn in proportion to them, without replacement.
         """
         eligible = self._is_ordinary[tokens]
-        lots, fates = torch.rand(2, *tokens.shape, generator=rng)
-        lots = lots.masked_fill(~eligible, 1)
+        draws, kinds = torch.rand(2, *tokens.shape, generator=rng)
+        draws = draws.masked_fill(~eligible, 1)
         if weights is not None:  # exponential waiting times, as ranks among the eligible
-            waits = -(-lots).log1p() / weights[tokens]
-            lots = waits.flatten().argsort().argsort().view_as(tokens) / eligible.sum()
-        # The lowest lot is always drawn, so that even a batch of one word has a target.
-        chosen = eligible & ((lots < rate) | (lots == lots.min()))
+            waits = -(-draws).log1p() / weights[tokens]
+            draws = waits.flatten().argsort().argsort().view_as(tokens) / eligible.sum()
+        # The lowest draw is always masked, so that even a batch of one word has a target.
+        chosen = eligible & ((draws < rate) | (draws == draws.min()))
         random = self._ordinary[torch.randint(len(self._ordinary), tokens.shape, generator=rng)]
-        replaced = torch.where(fates < 0.8, self._mask_id, torch.where(fates < 0.9, random, tokens))
+        replaced = torch.where(kinds < 0.8, self._mask_id, torch.where(kinds < 0.9, random, tokens))
         return torch.where(chosen, replaced, tokens), torch.where(chosen, tokens, NO_TARGET)
 
 
 def split_pair(prompt: str) -> tuple[str, str] | None:
-    # A tab is hard to type in a shell, so its name does as well.
+    # A tab is hard to type in a shell, so <TAB> is accepted too.
     first, tab, second = prompt.replace("<TAB>", "\t").partition("\t")
     return (first.strip(), second.strip()) if tab else None
 
 
 class MaskingTask(Task):
-    """What the tasks that hide tokens have in common."""
+    """The base class of the tasks that mask tokens: MLM and TLM."""
 
     exports_as = "masked"
 
@@ -88,13 +88,13 @@ class MaskingTask(Task):
         return self.languages.counts.sum(0).clamp(min=1) ** -self.options.mask_alpha
 
     def mask(self, tokens: Tensor, rng: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        """Inputs and targets: at --mask-rate in training mode, evenly at 15% in evaluation mode."""
+        """Return inputs and targets: at --mask-rate in training, uniformly at 15% otherwise."""
         if self.training:
             return self._masker(tokens, self.options.mask_rate, rng, self._mask_weights)
         return self._masker(tokens, VALIDATION_RATE, rng)
 
     def with_a_mask(self, text: str) -> str:
-        """For its longest word that is one token, or else for a character."""
+        """Replace the longest single-token word of `text` with <mask>, or else one character."""
         words = text.replace("\t", " ").split(" ")
         whole = [i for i, word in enumerate(words) if len(self.tokenizer.encode(word)) == 1]
         if not whole:
@@ -105,7 +105,7 @@ class MaskingTask(Task):
     def filled(
         self, texts: Sequence[str], prompts: Sequence[Sequence[Prompt]], options: GenerateOptions
     ) -> list[list[Output]]:
-        """Fill each text, whose masks its prompts hold in order."""
+        """Fill the masks of each text. Its `prompts` contain those masks, in order."""
         if options.num_samples > 1:
             raise OptionError(
                 "masks are filled with the likeliest tokens, not sampled. "
@@ -163,7 +163,7 @@ class MaskedLM(MaskingTask):
         return self.filled([request.text for request in requests], prompts, options)
 
     def _framed(self, ids: list[int]) -> list[int]:
-        """A window between an imported model's control tokens, which stand for its own <eos>."""
+        """Wrap a window in an imported model's special tokens, which replace <eos> at its ends."""
         frame, eos = self.frame, [self.tokenizer.eos_id]
         if frame.opening and ids[:1] == eos:
             ids = ids[1:]
@@ -172,7 +172,7 @@ class MaskedLM(MaskingTask):
         return [*frame.opening, *ids, *frame.closing]
 
     def _windows(self, ids: list[int]) -> list[list[int]]:
-        """A text as the model reads it: if it is longer than the context, in equal parts."""
+        """Add the special tokens, and split a text longer than the context into equal windows."""
         if self.tokenizer.splitter.frame is None:
             ids = self.opening() + ids + self.opening()
         parts = -(-len(ids) // (self.context - len(self._framed([]))))
@@ -180,7 +180,7 @@ class MaskedLM(MaskingTask):
         return list(map(self._framed, cut))
 
     def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
-        """Pseudo-likelihood: each token is masked in turn."""
+        """Return batches for the pseudo-log-likelihood: each token is masked in turn."""
         if split_pair(text):
             return None
         text = text if self.verbatim else text.strip()

@@ -1,4 +1,4 @@
-"""One transformer with the tasks that share it: all that a checkpoint's weights describe."""
+"""One transformer with the tasks that share it: the model that a checkpoint stores."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from xlm.text.tokenizer import Tokenizer
 
 
 def data_formats(options: TrainOptions) -> list[DataFormat]:
-    """Those of the tasks that the options name."""
+    """Return the distinct data formats of the tasks that the options name."""
     kinds = dict.fromkeys(task.data_format() for task in task_classes(options.task).values())
     return [kind(options) for kind in kinds]
 
@@ -26,7 +26,7 @@ def data_formats(options: TrainOptions) -> list[DataFormat]:
 def network_config(
     options: TrainOptions, vocab_size: int, languages: int, trained: TransformerConfig | None = None
 ) -> TransformerConfig:
-    """The transformer's, for all the tasks that the options name."""
+    """Return the transformer config for all the tasks that the options name."""
     writes = any(task.writes_controls(options) for task in task_classes(options.task).values())
     config = transformer_config(options, vocab_size, languages, trained)
     return dataclasses.replace(config, adapter_writes=writes)
@@ -70,12 +70,12 @@ class MultiTaskModel(nn.Module):
             return MultiTaskModel(*parts, skip_init=True, imported=self.imported)
 
     def weights(self) -> dict[str, Tensor]:
-        """`transformer.*` once, then each task's own `tasks.NAME.*`. They share our storage."""
+        """Return the state dict with `transformer.*` only once, then each `tasks.NAME.*`."""
         named = self.state_dict().items()
         return {n: w for n, w in named if n.split(".")[0:3:2] != ["tasks", "transformer"]}
 
     def load_weights(self, weights: dict[str, Tensor], shared: Mapping[str, Tensor] = {}) -> None:
-        """`weights` are copied, while the `shared` ones become ours too."""
+        """Copy `weights` into the model. The `shared` tensors are aliased instead of copied."""
         ours, given = self.weights(), {**weights, **shared}
         if {n: t.shape for n, t in ours.items()} != {n: t.shape for n, t in given.items()}:
             raise ValueError("its weights do not fit the model that it describes")

@@ -1,8 +1,8 @@
 """The translation language model: XLM's TLM, and translating as a prefix LM.
 
-TLM reads `first <eos> second <eos>` both ways, with tokens of both sides masked. Translating reads
-`source <2xx> target <eos>`: the source and the tag attend both ways, the target causally. An
-imported model also gets the control tokens that it knows before and between two texts.
+TLM reads `first <eos> second <eos>` bidirectionally, with tokens of both sides masked. Translation
+reads `source <2xx> target <eos>`: the source and the tag are bidirectional, the target is causal.
+An imported model also gets its own special tokens before and between the two texts.
 """
 
 import dataclasses
@@ -40,14 +40,14 @@ TRANSLATE, FILL_PAIR = "translate", "fill masks in a pair"
 LONGEST_SOURCE = 1024  # tokens, or --src-maxlen and --tgt-maxlen if those are more
 
 Direction = tuple[str, str]
-# The contrastive term draws a sentence's embedding to its translation's, and from its batch's.
+# The contrastive term pulls a sentence's embedding to its translation's, with in-batch negatives.
 CONTRASTED_SHARE = 0.2  # of updates, since the sentences must be read once more, each alone
 _TEMPERATURE = 0.05
-_MOST_ROWS = 64  # compared with each other; a micro-batch cannot split them
+_GROUP_ROWS = 64  # the most pairs contrasted together; micro-batching cannot split them
 
 
 def directions_of(options: TrainOptions, pairs: Sequence[Direction]) -> list[Direction]:
-    """The directions to train: none for pure TLM, else those of --directions, else all."""
+    """Return the directions to train: none for pure TLM, else --directions, else all."""
     possible = {f"{a}-{b}": (a, b) for pair in pairs for a, b in (pair, pair[::-1])}
     by_spelling = {name.replace("_", "-"): direction for name, direction in possible.items()}
     asked = [
@@ -126,13 +126,13 @@ class TranslationLM(MaskingTask):
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
-        """One objective by chance in training mode; all of them in evaluation mode."""
+        """Build one randomly chosen objective in training mode, and all in evaluation mode."""
         by_language = dict(zip(languages, sides, strict=True))
         directions, share = self._directions_in(languages), self.options.translate_share
         with_tlm = share < 1 or not directions
-        lot, pick = torch.rand(2, generator=rng).tolist()
+        draw, pick = torch.rand(2, generator=rng).tolist()
         if self.training and directions:
-            with_tlm = lot >= share
+            with_tlm = draw >= share
             directions = [] if with_tlm else [directions[int(pick * len(directions))]]
         batches = [self._translating(by_language[a], by_language[b], (a, b)) for a, b in directions]
         if with_tlm:
@@ -146,7 +146,7 @@ class TranslationLM(MaskingTask):
         return batches
 
     def _join(self, first: Tensor, second: Tensor, languages: Sequence[str], tagged: bool) -> Batch:
-        """`first <eos> second <eos>`, or with the second's tag between; the targets are unset."""
+        """Build `first <eos> second <eos>`, or with a language tag between; no targets yet."""
         opening, eos = self.frame.opening, [self.tokenizer.eos_id]
         if not tagged:
             return lay_out(self, [[opening, first, self.between], [second, eos]], languages)
@@ -312,7 +312,7 @@ class TranslationLM(MaskingTask):
     def _prompt(
         self, first: list[int], second: list[int], languages: Direction, tagged: bool
     ) -> Prompt:
-        """Laid out as in training; a tagged prompt stops at its tag."""
+        """Build a prompt with the training layout. A tagged prompt ends at its language tag."""
         joined = self._join(_row(first), _row(second), languages, tagged)
         length = len(self.frame.opening) + len(first) + 1 if tagged else joined.tokens.size(1)
         positions, segments = (
@@ -341,10 +341,10 @@ def _row(ids: list[int]) -> Tensor:
 def _contrastive_batches(
     task: Task, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
 ) -> list[Batch]:
-    """Mostly none. A pair shares a row, which then needs as little padding as for translating."""
+    """Return contrastive batches for some updates. A pair shares a row, to minimize padding."""
     if torch.rand((), generator=rng) >= CONTRASTED_SHARE or len(sides[0]) < 2:
         return []
-    (before, after), groups = task.around_sentence(), -(-len(sides[0]) // _MOST_ROWS)
+    (before, after), groups = task.around_sentence(), -(-len(sides[0]) // _GROUP_ROWS)
     batches = []
     for group in zip(*(side.tensor_split(groups) for side in sides), strict=True):
         batch = lay_out(task, [[before, side, after] for side in group], languages, apart=True)
@@ -355,12 +355,12 @@ def _contrastive_batches(
 
 
 def _contrastive_loss(task: Task, batch: Batch, weight: float) -> Loss:
-    """Each sentence is one target: to pick its translation by the cosine of mean states."""
+    """Return the InfoNCE loss: each sentence picks its translation by cosine of mean states."""
     assert batch.parts is not None
     states = task.hidden(batch).float()
     parts = send(batch.parts, states.device)
     first, second = (F.normalize(mean_where(states, parts == side), dim=1) for side in (0, 1))
-    # Not a matrix product, whose rounding on a GPU the temperature would magnify.
+    # Not a matmul: the temperature would magnify its reduced-precision rounding on a GPU.
     scores = (first[:, None] * second).sum(-1) / _TEMPERATURE
     own = torch.arange(len(scores), device=scores.device).repeat(2)
     total = F.cross_entropy(torch.cat([scores, scores.T]), own, reduction="sum")

@@ -1,1 +1,1 @@
-"""The trainer, and what surrounds it: start-up, optimisers, schedule, run folder and logs."""
+"""The trainer and its parts: setup, data loading, optimizers, run directory and logging."""

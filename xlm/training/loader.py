@@ -1,4 +1,4 @@
-"""A run's data: from the files that the user named to each update's batches."""
+"""Data loading: from the files that the user named to each update's batches."""
 
 import dataclasses
 import logging
@@ -35,18 +35,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Data:
-    options: TrainOptions  # with those that the data decides
+    options: TrainOptions  # including the options that are derived from the data
     tokenizer: Tokenizer
     languages: Languages
     train: Corpus
     valid: Corpus
-    digests: dict[str, list[str]]  # of what "train" and "valid" are made from
+    digests: dict[str, list[str]]  # hashes of the "train" and "valid" sources
     notes: list[str]  # what the reader dropped or assumed
     warnings: list[str]  # what looks wrong with the text
 
 
 def pin_paths(options: TrainOptions) -> TrainOptions:
-    """Name the data so that it can be found again: from any folder, and after a pipe has ended."""
+    """Make data paths absolute and cache piped input, so that a resumed run finds the data."""
     cache = Cache(options.cache_dir)
 
     def pinned(specs: Sequence[str]) -> tuple[str, ...]:
@@ -65,7 +65,7 @@ def pin_paths(options: TrainOptions) -> TrainOptions:
 
 
 def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
-    """The training and the validation sources."""
+    """Return the training and the validation sources."""
     reading = ReadOptions(options.lines, options.columns, options.encoding)
     formats = data_formats(options)
     specs = options.train or _sample(formats, Cache(options.cache_dir))
@@ -88,13 +88,13 @@ def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
 
 
 def with_options_from_files(options: TrainOptions) -> TrainOptions:
-    """For a new run."""
+    """Return a new run's options, with those that its data formats read from files."""
     decided = (f.options_from_files(lambda: find_data(options)[0]) for f in data_formats(options))
     return dataclasses.replace(options, **{k: v for each in decided for k, v in each.items()})
 
 
 def _sample(formats: Sequence[DataFormat], cache: Cache) -> list[str]:
-    """Write the built-in sample, and name it as --train would."""
+    """Write the built-in sample data to the cache, and return its --train arguments."""
     files = {spec: text for each in formats for spec, text in each.sample().items()}
 
     def build(folder: Path) -> None:
@@ -106,9 +106,9 @@ def _sample(formats: Sequence[DataFormat], cache: Cache) -> list[str]:
 
 
 def check_data(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> list[str]:
-    """Warnings about the text. It is all read once, so a bad file fails before any slow work."""
-    is_there = "quick_check" in registry.HOOKS
-    return registry.hook("quick_check")(train, valid, cache) if is_there else []
+    """Return warnings about the text. It reads every file, so a bad one fails early."""
+    has_hook = "quick_check" in registry.HOOKS
+    return registry.hook("quick_check")(train, valid, cache) if has_hook else []
 
 
 def held_out(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> frozenset[str]:
@@ -124,9 +124,9 @@ def prepare_data(
     known_languages: Iterable[str] = (),
     init: TrainOptions | None = None,
 ) -> Data:
-    """Without a `tokenizer`, one is learnt. `known_languages` keep their places.
+    """Tokenize the sources, and train a tokenizer first if none is given.
 
-    `init` are the options of the model that the run starts from.
+    `known_languages` keep their indices. `init` holds the options of the --init model.
     """
     cache = Cache(options.cache_dir)
     digests = [source.digest for source in train]
@@ -177,12 +177,14 @@ def prepare_data(
 
 
 def update_seeds(seed: int, update: int) -> tuple[int, int]:
-    """One for an update's masks and one for its dropout."""
+    """Return an update's two random seeds: for building its batches, and for dropout."""
     masks, dropout = np.random.SeedSequence([seed, update, 2]).generate_state(2)
     return int(masks), int(dropout)
 
 
 class Loader:
+    """Picks the task and feed of each update, and builds its batches."""
+
     def __init__(self, network: MultiTaskModel, data: Data) -> None:
         self._seed = network.options.seed
         self._names: list[str] = []
@@ -196,14 +198,14 @@ class Loader:
             sizes.append([len(feed.batches) for feed in feeds])
             self.train += [(task, feed) for feed in feeds]
             self._names += [f"{name}/{feed.name}" for feed in feeds]
-            checking = task.eval().feeds(data.valid)
-            if not checking and not network.options.valid:
+            valid_feeds = task.eval().feeds(data.valid)
+            if not valid_feeds and not network.options.valid:
                 message = "Too little text to hold any out: %s validates on what it trains on."
                 log.warning(message, name)
-                checking = task.feeds(data.train)
-            elif not checking:
+                valid_feeds = task.feeds(data.train)
+            elif not valid_feeds:
                 log.warning("--valid has nothing for the task %s, so it is not validated.", name)
-            self.valid += [(task, feed) for feed in checking]
+            self.valid += [(task, feed) for feed in valid_feeds]
         self._mixture = Mixture(sizes, network.options.lang_alpha, self._seed)
         self._ready: dict[int, tuple[Task, list[Batch]]] = {}  # by update
 
@@ -226,7 +228,7 @@ class Loader:
         return task, task.batches(feed.sides(index), feed.languages, rng)
 
     def passes(self, progress: Progress) -> dict[str, float]:
-        """How often each feed has been read through."""
+        """Return how many passes training has made over each feed."""
         served = self._mixture.served(progress.epoch, progress.step)
         return {
             name: count / len(feed.batches)

@@ -33,16 +33,16 @@ from xlm.training.strategy import Strategy
 
 log = logging.getLogger(__name__)
 
-# TFLOP/s of dense 16-bit products that add up in float32, by the words of a card's name.
-# The first that fits counts.
-_PEAKS = {
+# Peak TFLOP/s of dense 16-bit matrix multiplication with float32 accumulation, by GPU name.
+# The first entry whose words are all in the name is used.
+_PEAK_TFLOPS = {
     "B200": 2250, "H200 NVL": 835, "H200": 989, "GH200": 989, "H100 PCIe": 756, "H100 NVL": 835,
     "H100": 989, "A100": 312, "L40S": 362, "A40": 150, "A10": 125, "L4": 121, "V100 PCIe": 112,
     "V100": 125, "T4": 65,
 }  # fmt: skip
-_ROW_UPDATES = 100  # at most, between rows
+_ROW_UPDATES = 100  # the most updates between two rows of metrics.jsonl
 _LINE_SECONDS = 30  # between plain progress lines
-_GPU_FIGURES = {"train/peak_gigabytes": ", {:.1f} GB", "train/flop_utilisation": ", MFU {:.0%}"}
+_GPU_STATS = {"train/peak_gigabytes": ", {:.1f} GB", "train/flop_utilisation": ", MFU {:.0%}"}
 _SUFFIX = ".xlm"  # marks the event files that are ours to replace
 
 
@@ -118,12 +118,12 @@ def _data(setup: RunSetup, feeds: Sequence[TaskFeed]) -> list[str]:
 
 def peak_rate(card: str) -> float | None:
     words = set(re.findall(r"\w+", card.upper()))
-    fitting = (rate for name, rate in _PEAKS.items() if {*name.upper().split()} <= words)
+    fitting = (rate for name, rate in _PEAK_TFLOPS.items() if {*name.upper().split()} <= words)
     return None if "MIG" in words else next((1e12 * rate for rate in fitting), None)
 
 
 def operations(config: TransformerConfig, batch: Batch, pad_id: int) -> float:
-    """In a batch's products, forward and backward. Padding and what is skipped do not count."""
+    """Return a batch's matmul FLOPs, forward and backward, without padding and skipped work."""
     tokens, time = int((batch.tokens != pad_id).sum()), batch.tokens.size(-1)
     targets = int((batch.targets != NO_TARGET).sum())
     width, shared = config.embed_dim, config.head_dim * (config.shared_heads or config.heads)
@@ -139,28 +139,28 @@ class Throughput:
 
     def __init__(self, network: MultiTaskModel, precision: torch.dtype, processes: int) -> None:
         self._config, self._pad_id = network.transformer.config, network.tokenizer.pad_id
-        self._device, self._rate = network.transformer.device, 0.0
-        all_learn = all(parameter.requires_grad for parameter in network.parameters())
-        if self._device.type == "cuda" and precision != torch.float32 and all_learn:
-            self._rate = processes * (peak_rate(torch.cuda.get_device_name(self._device)) or 0)
+        self._device, self._flops = network.transformer.device, 0.0
+        all_trainable = all(parameter.requires_grad for parameter in network.parameters())
+        if self._device.type == "cuda" and precision != torch.float32 and all_trainable:
+            self._flops = processes * (peak_rate(torch.cuda.get_device_name(self._device)) or 0)
 
     def tokens(self, batches: Sequence[Batch]) -> int:
         return sum(int((batch.tokens != self._pad_id).sum()) for batch in batches)
 
     def least_seconds(self, batches: Sequence[Batch]) -> float:
-        """What an update would take at the peak rate; 0 where that is not known."""
-        if not self._rate:
+        """Return the time that an update would take at peak FLOP/s, or 0 if that is unknown."""
+        if not self._flops:
             return 0.0
-        return sum(operations(self._config, batch, self._pad_id) for batch in batches) / self._rate
+        return sum(operations(self._config, batch, self._pad_id) for batch in batches) / self._flops
 
     def peak_gigabytes(self) -> float:
-        """Of tensors on this process's GPU; 0 on other devices."""
+        """Return the peak memory allocated on this rank's GPU, or 0 on other devices."""
         is_gpu = self._device.type == "cuda"
         return torch.cuda.max_memory_allocated(self._device) / 1e9 if is_gpu else 0.0
 
 
 def _highlights(scores: Mapping[str, float], metrics: Metrics) -> dict[str, dict[str, str]]:
-    """The scores that a loss does not show, by title and language. Of layers, the best."""
+    """Format the scores other than losses, by title and language. Keep only the best layer's."""
     found: dict[str, dict[str, str]] = {}
     for name, score in sorted(scores.items(), key=lambda each: each[1] * ("@" in each[0])):
         subject, _, last = name.rpartition("/")
@@ -180,12 +180,12 @@ class TrainingLog:
         self, epoch_length: int, throughput: Throughput, metrics: Metrics, state: Mapping[str, Any]
     ) -> None:
         self._epoch_length, self._throughput, self._metrics = epoch_length, throughput, metrics
-        # What has happened since the last row.
+        # Totals since the last row.
         self._losses = LossMeter(dict(state.get("sums", {})))
         self._tokens: int = state.get("tokens", 0)
         self._seconds: float = state.get("seconds", 0.0)
         self._least_seconds: float = state.get("least_seconds", 0.0)
-        self._rate = 0.0
+        self._lr = 0.0
         self._bar: tqdm[Any] | None = None
         self._last_line = time.monotonic()
 
@@ -201,7 +201,7 @@ class TrainingLog:
         seconds: float,
         rate: float,
     ) -> None:
-        self._losses, self._rate = LossMeter.of([self._losses, losses]), rate
+        self._losses, self._lr = LossMeter.of([self._losses, losses]), rate
         self._tokens += self._throughput.tokens(batches)
         self._seconds += seconds
         self._least_seconds += self._throughput.least_seconds(batches)
@@ -227,14 +227,14 @@ class TrainingLog:
     def _status(self) -> str:
         loss = self._losses.mean()
         return (
-            f"loss {loss:.3f}, ppl {perplexity(loss):.1f}, lr {self._rate:.2g}, "
+            f"loss {loss:.3f}, ppl {perplexity(loss):.1f}, lr {self._lr:.2g}, "
             f"{self._tokens / self._seconds:,.0f} tokens/s"
-            + "".join(_GPU_FIGURES[name].format(n) for name, n in self._gpu_figures().items())
+            + "".join(_GPU_STATS[name].format(n) for name, n in self._gpu_stats().items())
         )
 
-    def _gpu_figures(self) -> dict[str, float]:
+    def _gpu_stats(self) -> dict[str, float]:
         figures = self._throughput.peak_gigabytes(), self._least_seconds / self._seconds
-        return {name: round(n, 3) for name, n in zip(_GPU_FIGURES, figures, strict=True) if n}
+        return {name: round(n, 3) for name, n in zip(_GPU_STATS, figures, strict=True) if n}
 
     def row_is_due(self, step: int) -> bool:
         """Rows divide an epoch evenly, so that the last one does not rest on a few updates."""
@@ -244,14 +244,14 @@ class TrainingLog:
     def row(
         self, progress: Progress, passes: Mapping[str, float], scores: Mapping[str, float]
     ) -> dict[str, float]:
-        """Close the stretch since the last row. With validation `scores`, also sum it up."""
+        """Return the next metrics row and reset the totals. With `scores`, also log a summary."""
         row = {
             "epoch": progress.epoch + 1,
             "update": progress.update,
             "seconds": round(progress.seconds, 3),
-            "train/lr": self._rate,
+            "train/lr": self._lr,
             "train/tokens_per_second": round(self._tokens / self._seconds),
-            **self._gpu_figures(),
+            **self._gpu_stats(),
             **({"train/loss": self._losses.mean()} if self._losses.sums else {}),
             **{f"train/{name}/loss": loss for name, loss in self._losses.means().items()},
             **{f"train/{name}/passes": round(count, 3) for name, count in passes.items()},
@@ -288,7 +288,7 @@ class TrainingLog:
 
 
 class TensorBoardLog:
-    """A copy of metrics.jsonl. It is made anew at each start, so the two never differ."""
+    """Mirrors metrics.jsonl. The event files are rewritten at each start, so the two agree."""
 
     def __init__(self, run: Path, wanted: bool) -> None:
         self._run, self._folder, self._wanted = run, run / "tensorboard", wanted
@@ -313,12 +313,12 @@ class TensorBoardLog:
             for name, score in row.items() if self._writer else ():
                 if "/" in name:
                     self._writer.add_scalar(name, score, row["update"])
-        except OSError as error:  # a copy is not worth a run
+        except OSError as error:  # a failed mirror must not stop training
             log.warning("Cannot write %s (%s); training goes on without it.", self._folder, error)
             self._writer = None
 
     def close(self) -> None:
         if self._writer:
-            with suppress(OSError):  # the run is saved, and the next setup writes this again
+            with suppress(OSError):  # the run is saved, and the next start writes this again
                 self._writer.close()
             self._writer = None

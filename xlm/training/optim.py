@@ -21,16 +21,16 @@ if TYPE_CHECKING:
     from xlm.training.strategy import Strategy
 
 _BETAS = (0.9, 0.98)
-_EMBEDDING_BETAS = (0.7, 0.99)  # beside Muon
-# Beside Muon, AdamW's rate for embeddings and norms is this times --lr times their first deviation.
-_EMBEDDING_RATE = 20
+_EMBEDDING_BETAS = (0.7, 0.99)  # for the AdamW that accompanies Muon
+# With Muon, AdamW's learning rate for embeddings and norms is this * --lr * the embeddings' std.
+_EMBEDDING_LR_SCALE = 20
 _DECAY_SHARE = 0.7  # of the budget, for the linear schedule
 _WARMUP_WITHOUT_BUDGET = 200  # updates
 # Newton–Schulz steps x -> ax + bx³ + cx⁵. The quick ones are minimax fits that take singular values
 # down to 2% of the largest into 0.9–1.12; on narrow models they learn as well as the usual five.
 _QUICK = [(7.642, -21.491, 15.482), (3.199, -2.354, 0.479), (2.224, -1.581, 0.4)]
 _USUAL = [(3.4445, -4.7750, 2.0315)] * 5
-_WIDEST_QUICK = 256
+_MAX_QUICK_WIDTH = 256
 
 
 class Optimizer:
@@ -46,63 +46,63 @@ class Optimizer:
         others = {"params": [p for p in self._parameters if p not in in_blocks], "weight_decay": 0}
         groups = [{"params": matrices, "weight_decay": options.weight_decay}, others]
         lr, optim = options.peak_lr, torch.optim
-        self._parts: list[optim.Optimizer]
+        self._inner: list[optim.Optimizer]
         match options.optimizer:
             case "muon":
-                rate = lr * _EMBEDDING_RATE * network.transformer.config.embed_std
-                self._parts = [
+                adamw_lr = lr * _EMBEDDING_LR_SCALE * network.transformer.config.embed_std
+                self._inner = [
                     Muon([{"params": matrices}], lr, options.weight_decay, layout=strategy),
-                    optim.AdamW([others], rate, _EMBEDDING_BETAS, fused=True),
+                    optim.AdamW([others], adamw_lr, _EMBEDDING_BETAS, fused=True),
                 ]
             case "adamw":
-                self._parts = [optim.AdamW(groups, lr, _BETAS, fused=True)]
+                self._inner = [optim.AdamW(groups, lr, _BETAS, fused=True)]
             case "adam":
-                self._parts = [optim.Adam([{"params": self._parameters}], lr, _BETAS, fused=True)]
+                self._inner = [optim.Adam([{"params": self._parameters}], lr, _BETAS, fused=True)]
             case "sgd":
-                self._parts = [optim.SGD(self._parameters, lr, momentum=0.9)]
+                self._inner = [optim.SGD(self._parameters, lr, momentum=0.9)]
             case _:
-                self._parts = [optim.Adagrad(self._parameters, lr)]
-        self._peaks = [group["lr"] for group in self._groups()]
+                self._inner = [optim.Adagrad(self._parameters, lr)]
+        self._peak_lrs = [group["lr"] for group in self._groups()]
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for part in self._parts for group in part.param_groups]
+        return [group for optimizer in self._inner for group in optimizer.param_groups]
 
     def __repr__(self) -> str:
-        return "\n".join(map(repr, self._parts))
+        return "\n".join(map(repr, self._inner))
 
     def step(self, factor: float) -> None:
-        """With each group's learning rate at this `factor` of its peak."""
-        for group, peak in zip(self._groups(), self._peaks, strict=True):
+        """Take an optimizer step, with each group's learning rate at `factor` times its peak."""
+        for group, peak in zip(self._groups(), self._peak_lrs, strict=True):
             group["lr"] = peak * factor
-        for part in self._parts:
-            part.step()
+        for optimizer in self._inner:
+            optimizer.step()
 
     def zero_grad(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
     def state(self) -> list[dict[int, Any]]:
-        """The moving averages alone: learning rates and the like always come from the options."""
+        """Return the per-parameter optimizer state. Hyperparameters come from the options."""
         return [
             {
                 index: {name: self._strategy.to_save(entry) for name, entry in entries.items()}
-                for index, entries in sorted(part.state_dict()["state"].items())
+                for index, entries in sorted(optimizer.state_dict()["state"].items())
             }
-            for part in self._parts
+            for optimizer in self._inner
         ]
 
     def load_state(self, states: list[dict[int, Any]]) -> None:
-        for part, saved in zip(self._parts, states, strict=True):
-            parameters = [p for group in part.param_groups for p in group["params"]]
+        for optimizer, saved in zip(self._inner, states, strict=True):
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
             state = {
                 index: {n: self._strategy.to_load(m, parameters[index]) for n, m in entries.items()}
                 for index, entries in saved.items()
             }
-            part.load_state_dict(part.state_dict() | {"state": state})
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
 def lr_factor(options: TrainOptions, progress: Progress, epoch_length: int) -> float:
-    """For the next update. With two budgets, the one nearer its end sets the pace."""
+    """Return the next update's learning rate over the peak. The budget ending first sets it."""
     done = progress.update - progress.leg_update
     updates = progress.last_update(options, epoch_length) - progress.leg_update
     seconds = 60 * (options.max_minutes or math.inf) - progress.leg_seconds
@@ -127,10 +127,10 @@ def lr_factor(options: TrainOptions, progress: Progress, epoch_length: int) -> f
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push the singular values of [n, rows, columns] to about 1."""
+    """Push the singular values of `matrices` [n, rows, columns] to about 1, by Newton–Schulz."""
     if matrices.size(1) > matrices.size(2):
         return orthogonalise(matrices.mT).mT
-    is_quick = matrices.size(1) <= _WIDEST_QUICK
+    is_quick = matrices.size(1) <= _MAX_QUICK_WIDTH
     x: Tensor = matrices.bfloat16() if not is_quick and has_bfloat16(matrices.device) else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     for step, (a, b, c) in enumerate(_QUICK if is_quick else _USUAL):
@@ -145,14 +145,14 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class ShardLayout:
-    """Where a weight's rows are kept. Here, all in this process."""
+    """How weights are sharded across ranks. This base class keeps them whole in one process."""
 
     def local(self, tensor: Tensor) -> Tensor:
-        """The rows that this process keeps."""
+        """Return this rank's shard of `tensor`."""
         return tensor
 
     def by_owner(self, work: Callable[[Tensor], Tensor], stack: Tensor, rows: int) -> Tensor:
-        """Apply `work` to whole matrices of `rows` rows, whose local rows are in `stack`."""
+        """Apply `work` to full matrices of `rows` rows; `stack` holds this rank's shards."""
         return work(stack)
 
 
@@ -180,9 +180,9 @@ class Muon(torch.optim.Optimizer):
                 steps = self._layout.by_owner(orthogonalise, directions, rows)
                 weights = [self._layout.local(matrix) for matrix in matrices]
                 steps = steps.to(weights[0].dtype).contiguous()
-                rate = group["lr"] * max(1, rows / columns) ** 0.5
+                lr = group["lr"] * max(1, rows / columns) ** 0.5
                 torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(weights, steps.unbind(), alpha=-rate)
+                torch._foreach_add_(weights, steps.unbind(), alpha=-lr)
 
     def _nesterov(self, matrices: list[Tensor], momentum: float) -> Tensor:
         for matrix in matrices:

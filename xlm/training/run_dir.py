@@ -1,4 +1,4 @@
-"""The run directory: who may write to it, what it keeps, and in what order it changes."""
+"""The run directory: locking, metrics.jsonl, saving checkpoints and archiving earlier runs."""
 
 import itertools
 import json
@@ -36,7 +36,7 @@ METRICS = "metrics.jsonl"
 _FIELD, _VOCAB, OPTIONS = "text.field", "vocab.txt", "options.toml"
 SAMPLES, STAGES = "samples.json", "stages.json"
 OUTPUTS = (_FIELD, _VOCAB, OPTIONS, METRICS, SAMPLES)
-_WAY_OUT = "choose another --savedir"
+_ADVICE = "choose another --savedir"
 _MOVING = ".moving.json"
 
 
@@ -51,12 +51,12 @@ class MetricsFile:
 
     @property
     def mark(self) -> list[int]:
-        """Stored in a checkpoint, it picks out the rows that were written before it."""
+        """The file's size and CRC. A checkpoint stores them to identify the rows before it."""
         return [self._size, self._checksum]
 
     @staticmethod
     def history(folder: Path, mark: list[int]) -> bytes:
-        """The rows up to `mark`, or none if the folder's file belongs to another run."""
+        """Return the rows up to `mark`, or none if the file belongs to another run."""
         try:
             rows = (folder / METRICS).read_bytes()[: mark[0]]
         except OSError:
@@ -80,7 +80,7 @@ class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = FileLock(path / ".lock", timeout=0, thread_local=False)
-        self._best_score = math.inf  # of the file on disk, which a kill can leave ahead of the run
+        self._best_score = math.inf  # on disk; after a kill, it may be newer than the resumed run
 
     def open(self) -> None:
         """Refuse a folder that is in use or cannot be written, and change nothing in it."""
@@ -88,24 +88,24 @@ class RunDirectory:
         if not nearest.is_dir():
             raise StorageError(f"--savedir {self.path}: {nearest} is a file. Name a folder.")
         if not os.access(nearest, os.W_OK | os.X_OK):
-            raise StorageError(f"{nearest} is read-only. Change that, or {_WAY_OUT}.")
+            raise StorageError(f"{nearest} is read-only. Change that, or {_ADVICE}.")
         if is_hub_folder(self.path) and (self.path / "tokenizer.json").exists():
-            raise StorageError(f"{self.path} holds a Hugging Face model: {_WAY_OUT}.")
+            raise StorageError(f"{self.path} holds a Hugging Face model: {_ADVICE}.")
         if (self.path / ".lock").exists() or (self.path / _MOVING).exists():
             self._claim()
 
     def _claim(self) -> None:
         if self._lock.is_locked:
             return
-        with writing_to(self.path, _WAY_OUT):
+        with writing_to(self.path, _ADVICE):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 self._lock.acquire()
             except Timeout:
                 raise StorageError(
-                    f"another run is writing to {self.path}. Wait for it, stop it, or {_WAY_OUT}."
+                    f"another run is writing to {self.path}. Wait for it, stop it, or {_ADVICE}."
                 ) from None
-        _finish_setting_aside(self.path)
+        _finish_archiving(self.path)
 
     def close(self) -> None:
         self._lock.release(force=True)
@@ -117,13 +117,13 @@ class RunDirectory:
         resumed: Checkpoint | None,
         origins: Sequence[Path],
     ) -> MetricsFile:
-        """Make room, and write the files that describe the run."""
+        """Archive an earlier run's files, and write the files that describe this one."""
         self._claim()
         history = b""
         if resumed:
             history = MetricsFile.history(resumed.path.parent, resumed.state["metrics"])
         self._make_room(run_id, resumed, origins, network.options.overwrite)
-        with writing_to(self.path, _WAY_OUT):
+        with writing_to(self.path, _ADVICE):
             for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
         if resumed and not (self.path / BEST).exists():
@@ -144,7 +144,7 @@ class RunDirectory:
     ) -> None:
         outputs = [self.path / name for name in OUTPUTS if (self.path / name).is_file()]
         displaced, staying = checkpoints_in(self.path), []
-        # Only a folder's own checkpoints are one line: those of another may be another branch.
+        # Only checkpoints of the same folder share a history; another folder's may have diverged.
         if resumed and resumed.path.parent.samefile(self.path):
             update = resumed.state["iteration"]
             last = summary_of(self.path / LAST)
@@ -154,7 +154,7 @@ class RunDirectory:
             staying = [path for path in displaced if path.name == resumed.path.name]
         if not displaced and (resumed or not outputs):
             return
-        # What a resumed run goes on from must stay, in case of a kill: the subfolder gets a copy.
+        # The resumed checkpoint must stay in place in case of a kill, so the archive gets a copy.
         copy = staying + outputs if resumed else []
         move = [path for path in displaced + outputs if path not in copy]
         drop = []
@@ -162,7 +162,7 @@ class RunDirectory:
             spared = [path.resolve() for path in origins]
             drop = [path for path in move if path.resolve() not in spared]
             move, copy = [path for path in move if path not in drop], staying
-        if target := _set_aside(self.path, move=move, copy=copy, drop=drop):
+        if target := _archive(self.path, move=move, copy=copy, drop=drop):
             log.warning("Moved earlier files of %s to %s.", self.path, target)
 
     def _inherit_best(self, run_id: str, resumed: Checkpoint) -> None:
@@ -172,7 +172,7 @@ class RunDirectory:
                 shutil.copyfileobj(original, duplicate)
 
     def save(self, state: dict[str, Any], periodic: bool, keep_last: int) -> bool:
-        """Return whether it is the best. `last` comes last, so a resume redoes what a kill cut."""
+        """Save, and return whether it is the best. LAST is written last: a resume redoes it all."""
         score = state["progress"]["score"]
         is_best = bool(score is not None and score < self._best_score)
         if is_best:
@@ -192,7 +192,7 @@ class RunDirectory:
 
 
 def summary_of(path: Path) -> dict[str, Any]:
-    """A checkpoint's run and progress; nothing if it is absent or unreadable."""
+    """Return a checkpoint's run id and progress, or {} if it is missing or unreadable."""
     try:
         state = Checkpoint(path).state
         return {"run": state["run"], **state["progress"]}
@@ -205,10 +205,10 @@ def _precedes(path: Path, run_id: str, update: int) -> bool:
     return summary.get("run") == run_id and summary["update"] <= update
 
 
-def _set_aside(
+def _archive(
     folder: Path, *, move: Sequence[Path], copy: Sequence[Path], drop: Sequence[Path]
 ) -> Path | None:
-    """Move an earlier run's files away, by a written plan, so that a kill leaves nothing half done.
+    """Archive an earlier run's files. The plan is journaled first, so a restart can finish it.
 
     Return the dated subfolder, if anything goes into one.
     """
@@ -218,12 +218,12 @@ def _set_aside(
     steps = {"move": move, "copy": copy, "drop": drop}
     plan = {"target": target} | {key: [path.name for path in steps[key]] for key in steps}
     write_text(folder / _MOVING, json.dumps(plan))
-    _finish_setting_aside(folder)
+    _finish_archiving(folder)
     return folder / target if move or copy else None
 
 
-def _finish_setting_aside(folder: Path) -> None:
-    """Carry out a written plan. Each step may have been done already."""
+def _finish_archiving(folder: Path) -> None:
+    """Carry out the journaled plan, if there is one. Each step is idempotent."""
     if not (folder / _MOVING).is_file():
         return
     plan = json.loads((folder / _MOVING).read_bytes())

@@ -1,4 +1,4 @@
-"""From the user's flags to a run that is ready for its next update. Nothing is written yet."""
+"""Setting up a new or resumed run: its options, data and model. The run directory is untouched."""
 
 import dataclasses
 import logging
@@ -24,8 +24,8 @@ from xlm.training.state import Progress
 
 log = logging.getLogger(__name__)
 
-_OF_A_MACHINE = {"device", "gpu", "threads", "verbose", "savedir", "cache_dir", "re_training"}
-_OF_A_MACHINE |= {"train", "valid", "preset", "init", "tokenizer", "embed_path", "teacher"}  # paths
+_PER_MACHINE = {"device", "gpu", "threads", "verbose", "savedir", "cache_dir", "re_training"}
+_PER_MACHINE |= {"train", "valid", "preset", "init", "tokenizer", "embed_path", "teacher"}  # paths
 
 
 @dataclass
@@ -36,19 +36,19 @@ class RunSetup:
     progress: Progress
     run_id: str
     resumed: Checkpoint | None
-    origins: list[Path]  # files that the run starts from, which must never be dropped
+    origins: list[Path]  # files that the run starts from, which --overwrite must not delete
     notes: list[str]
     inherited_rows: int  # how many of the first tokens had embeddings before this run
-    partly_frozen: list[str] = dataclasses.field(default_factory=list)  # weights: those rows stay
+    partly_frozen: list[str] = dataclasses.field(default_factory=list)  # frozen in those rows
 
     def essentials(self) -> dict[str, object]:
-        """What all processes of a run must have alike, by its name in a message."""
+        """Return what must be equal on all ranks, keyed by its name in the error message."""
         settings = self.options.to_dict().items()
         return {
             "their data": self.data.digests,
             "their vocabulary": self.data.tokenizer.fingerprint,
             "the checkpoint that they resume": self.resumed and (self.run_id, self.progress.update),
-            **{flag(name): value for name, value in settings if name not in _OF_A_MACHINE},
+            **{flag(name): value for name, value in settings if name not in _PER_MACHINE},
         }
 
 
@@ -105,7 +105,7 @@ def _begin(user: UserOptions) -> RunSetup:
 
 
 def _checked(options: TrainOptions, imported: bool) -> TrainOptions:
-    """Make the checks that need no data, so that they fail at once."""
+    """Run the checks that need no data, so that they fail early, and pin the data paths."""
     check_tasks(options)
     if options.threads:
         torch.set_num_threads(options.threads)

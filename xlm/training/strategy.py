@@ -1,4 +1,4 @@
-"""How a run is spread over devices. These classes are for one; `distributed` extends them."""
+"""The single-device process group and strategy, which `xlm.distributed` extends to many."""
 
 import logging
 import os
@@ -27,12 +27,12 @@ R = TypeVar("R")
 
 
 class PeerError(TrainingError):
-    """Another process has failed, and has the cause."""
+    """Another rank has failed, and reports the cause."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """What torchrun tells a process."""
+    """The environment variables that torchrun sets for a process."""
 
     rank: int
     world_size: int
@@ -51,7 +51,7 @@ class Launch:
 
 
 def refuse_blind_restart(resume: str | None, savedir: str | None) -> None:
-    """After a restart, a run must go on from the last checkpoint of its own folder."""
+    """Raise if torchrun has restarted a run that would not resume from its last checkpoint."""
     if not Launch.read().restarts or resume == "auto":
         return
     path = Path(resume or "").expanduser()
@@ -64,18 +64,18 @@ def refuse_blind_restart(resume: str | None, savedir: str | None) -> None:
 
 
 class ProcessGroup:
-    """The processes of a run. The main one writes the files."""
+    """The processes (ranks) of a run; here only one. The main process writes the files."""
 
     rank, world_size, is_main = 0, 1, True
 
     def __init__(self, device: torch.device) -> None:
-        is_open = device.type != "cpu" and device.index is None
-        index = torch.cuda.current_device() if is_open and device.type == "cuda" else 0
-        self.device = torch.device(device.type, index) if is_open else device
+        no_index = device.type != "cpu" and device.index is None
+        index = torch.cuda.current_device() if no_index and device.type == "cuda" else 0
+        self.device = torch.device(device.type, index) if no_index else device
 
     @staticmethod
     def start(values: Mapping[str, Any]) -> "ProcessGroup":
-        """For the user's options, and for what torchrun says."""
+        """Return the group for the user's options: distributed, if torchrun started several."""
         device = pick_device(values.get("device", "auto"), require_gpu=values.get("gpu", False))
         if (launch := Launch.read()).world_size > 1:
             group: ProcessGroup = registry.hook("torchrun")(device, launch)
@@ -88,19 +88,19 @@ class ProcessGroup:
         return Strategy(network, self.device)
 
     def all_max(self, *numbers: float) -> list[float]:
-        """Each number's maximum over the processes. It is also a barrier."""
+        """Return each number's maximum over all ranks. This is also a barrier."""
         return list(numbers)
 
     def map(self, work: Callable[[T], R], jobs: Sequence[T]) -> Iterable[R]:
-        """Each job is done by one process, and all get the results, in order."""
+        """Split the jobs among the ranks, and return all results, in order, on every rank."""
         return map(work, jobs)
 
     def main_first(self) -> AbstractContextManager[None]:
-        """So that the others find the cache filled, and so that a mistake is reported once."""
+        """Run the block on rank 0 first, so that it fills the cache and reports errors once."""
         return nullcontext()
 
     def require_same(self, facts: Mapping[str, object]) -> None:
-        """Raise if the processes differ in any of them."""
+        """Raise if any of the `facts` differs between ranks."""
 
     def closing_on_error(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -110,7 +110,7 @@ class ProcessGroup:
 
 
 class Strategy(ShardLayout):
-    """The Trainer's only seam to DDP and FSDP. On one device, each hook does next to nothing."""
+    """The Trainer's interface to DDP and FSDP. On one device, most hooks do nothing."""
 
     def __init__(self, network: MultiTaskModel, device: torch.device) -> None:
         self._network, self._options, self.device = network, network.options, device
@@ -134,49 +134,49 @@ class Strategy(ShardLayout):
     def autocast(self) -> AbstractContextManager[object]:
         if self.precision == torch.float32:
             return nullcontext()
-        # Each weight is used once in a pass, so keeping its cast would only take memory.
+        # Mixed precision. Each weight is used once a pass, so caching its cast would waste memory.
         return torch.autocast(self.device.type, self.precision, cache_enabled=False)
 
     def micro_batches(self, batches: Sequence[Batch]) -> list[tuple[Batch, bool]]:
-        """This process's share of an update, and whether each piece counts."""
+        """Return this rank's micro-batches, each with whether it counts or is only filler."""
         rows = self._options.micro_batch_size
-        return [(piece, True) for batch in batches for piece in batch.split(rows)]
+        return [(micro, True) for batch in batches for micro in batch.split(rows)]
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
-        """For dropout, which differs between processes."""
+        """Seed the random generators for dropout, differently on each rank."""
         return _seeded(seed, self.device)
 
     def gradient_sync(self, is_last: bool) -> AbstractContextManager[None]:
-        """Processes exchange gradients only in an update's last backward pass."""
+        """Synchronize gradients only in the last backward pass of gradient accumulation."""
         return nullcontext()
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
         return loss()
 
     def reduce(self, losses: LossMeter, norm: float) -> tuple[LossMeter, float]:
-        """Return the losses and the gradient norm over all processes."""
+        """Return the losses and the gradient norm over all ranks."""
         return losses, norm
 
     def first_rows(self, tensor: Tensor, count: int) -> Tensor:
-        """Those of its first `count` rows that this process keeps."""
+        """Return the part of `tensor[:count]` that is in this rank's shard."""
         return tensor[:count]
 
     def evaluating(self) -> AbstractContextManager[None]:
-        """Within this, the network has all its weights, and can be used as any other."""
+        """Gather any sharded weights, so that the block can use the network as a plain module."""
         return nullcontext()
 
     def to_save(self, tensor: Tensor) -> Tensor:
-        """A weight or optimizer state, whole and on the CPU."""
+        """Return a weight or an optimizer state tensor, unsharded and on the CPU."""
         return tensor.cpu()
 
     def to_load(self, tensor: Tensor, parameter: Tensor) -> Tensor:
-        """Saved optimizer state of `parameter`, as this process keeps it."""
+        """Return a saved optimizer state tensor, sharded like `parameter`."""
         return tensor
 
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Randomness depends on `seed` alone, and the caller's random state is left as it was."""
+    """Make randomness depend on `seed` alone, and restore the caller's random state afterwards."""
     with ExitStack() as stack:
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(seed)

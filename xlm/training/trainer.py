@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_MOST_TROUBLE = 10  # skipped updates, of which each ten good ones forgive one
+_MAX_SKIPPED = 10  # updates before the run counts as diverged; ten good ones cancel one
 _OVERFITTING = 3  # validations without a better score
 
 
@@ -46,12 +46,12 @@ def train(**flags: Any) -> "Model":
     """
     for trainer, _ in trainers(flags):
         open_best = trainer._train_for_later()
-        del trainer  # so that two stages are never held
+        del trainer  # so that two stages are never in memory at once
     return open_best()
 
 
 def trainers(flags: Mapping[str, Any]) -> Iterator[tuple["Trainer", Path | None]]:
-    """One, or for a recipe one for each stage that is left, with its folder. Run each in turn."""
+    """Yield the trainer, or one for each remaining stage with its folder. Run each in turn."""
     user = UserOptions.read(flags)
     resume, savedir = user.values.get("re_training"), user.values.get("savedir")
     refuse_blind_restart(resume, savedir)
@@ -119,13 +119,13 @@ class Trainer:
         return self._train_for_later()()
 
     def _train_for_later(self) -> Callable[[], "Model"]:
-        """What it returns opens the best model, and holds nothing of this one."""
+        """Train, and return a loader of the best model that keeps no reference to the trainer."""
         from xlm.model import load
 
         return partial(load, self._train(), device=str(self._group.device), task=self._options.task)
 
     def _train(self) -> Path:
-        """Return the run folder. The command stops here, and spares a second model's memory."""
+        """Train, and return the run directory. The CLI calls this, as it needs no model loaded."""
         setup, progress = self._setup, self._progress
         try:
             with self._working():
@@ -161,25 +161,25 @@ class Trainer:
         task, batches = self._loader.next_batches(progress)
         factor = lr_factor(options, progress, self._loader.epoch_length)
         losses, is_finite = self._gradient_step(task, batches, factor)
-        troubled = not is_finite
+        skipped = not is_finite
         if self._strategy.precision == torch.float16 and losses.is_finite:
-            troubled &= not progress.rescale(overflowed=troubled)
+            skipped &= not progress.rescale(overflowed=skipped)  # an overflow is no divergence
         seconds = self._synchronize(time.perf_counter() - began)
-        progress.record_update(seconds, troubled)
-        if troubled:
+        progress.record_update(seconds, skipped)
+        if skipped:
             log.warning("Skipped update %d: its loss or gradient is not finite.", progress.update)
-            if progress.trouble >= _MOST_TROUBLE:
+            if progress.trouble >= _MAX_SKIPPED:
                 self._raise_diverged("updates keep being skipped")
-        losses = LossMeter() if troubled else losses
+        losses = LossMeter() if skipped else losses
         self._log.record(progress, batches, losses, seconds, factor * options.peak_lr)
 
     def _gradient_step(
         self, task: Task, batches: Sequence[Batch], factor: float
     ) -> tuple[LossMeter, bool]:
-        """Backward, divide, clip and step. Return the losses, and whether all was finite."""
+        """Accumulate gradients, clip and step. Return the losses, and whether all was finite."""
         strategy, options, progress = self._strategy, self._options, self._progress
-        is_half = strategy.precision == torch.float16  # only float16 needs loss scaling
-        scale = progress.loss_scale / options.tokens_per_update if is_half else 1.0
+        is_float16 = strategy.precision == torch.float16  # only float16 needs loss scaling
+        scale = progress.loss_scale / options.tokens_per_update if is_float16 else 1.0
         logged: list[tuple[str, Tensor, int]] = []
 
         def summed_loss(batch: Batch, counts: bool) -> Tensor:
@@ -197,11 +197,11 @@ class Trainer:
                     total = strategy.forward(partial(summed_loss, batch, counts))
                     total.backward(torch.full_like(total, scale * counts))
         for weight in map(strategy.trained.get_parameter, self._setup.partly_frozen):
-            if weight.grad is not None:  # embeddings have no weight decay, so these rows stay
+            if weight.grad is not None:  # embeddings have no weight decay, so these stay frozen
                 strategy.first_rows(weight.grad, self._setup.inherited_rows).zero_()
         self._loader.prefetch(progress, 1)  # while the device is busy
 
-        # The norm and the losses come back together: an update waits for the device only once.
+        # Fetch the gradient norm and the losses together: one device synchronization per update.
         grads = [strategy.local(p.grad) for p in strategy.parameters if p.grad is not None]
         norms = torch._foreach_norm(grads or [torch.zeros(1, device=strategy.device)])
         norm, *totals = torch.stack(
@@ -212,7 +212,7 @@ class Trainer:
             losses.add(name, value, count)
         losses, norm = strategy.reduce(losses, norm)
 
-        # Divide once, by the targets of the whole update. Processes have averaged their gradients.
+        # Divide by the update's target count, and undo loss scaling and the average over ranks.
         to_mean = self._group.world_size / scale / max(1, losses.targets)
         norm *= to_mean
         is_finite = math.isfinite(norm) and losses.is_finite
@@ -224,10 +224,10 @@ class Trainer:
         return losses, is_finite
 
     def _synchronize(self, seconds: float = 0.0) -> float:
-        """Processes have their own clocks and signals, but must act as one."""
+        """Make all ranks agree on whether to save or stop. Return the slowest rank's `seconds`."""
         is_due = 0 < 60 * self._options.save_minutes < time.monotonic() - self._saved_time
-        seconds, *wishes = self._group.all_max(seconds, is_due, self._stop_requested)
-        self._save_is_due, self._stopping = map(bool, wishes)
+        seconds, *requests = self._group.all_max(seconds, is_due, self._stop_requested)
+        self._save_is_due, self._stopping = map(bool, requests)
         return seconds
 
     def _after_update(self) -> None:
@@ -302,7 +302,7 @@ class Trainer:
             raise
 
     def _ending(self) -> str | None:
-        """The flag that ends the run here."""
+        """Return the flag whose limit has been reached, if any."""
         if spent := self._progress.spent_budgets(self._options):
             return flag(spent[0])
         return "--patience" if 0 < self._options.patience <= self._progress.stalled else None

@@ -1,4 +1,4 @@
-"""What a run measures and shows of its model at each validation."""
+"""Validation during training: scores, sample generations and plots of sentence embeddings."""
 
 import itertools
 import json
@@ -29,11 +29,11 @@ from xlm.training.run_dir import SAMPLES
 
 log = logging.getLogger(__name__)
 
-_MOST_DECODED = 1000  # rows, for a slow --best-metric
-_TOKENS_AT_ONCE = 4096
+_MAX_DECODED = 1000  # rows, for a slow --best-metric
+_BATCH_TOKENS = 4096
 _SHOWN = 150  # characters at each end of a long prompt
 
-_Found = tuple[dict[str, float], list[dict[str, Any]]]  # scores, and maps
+_Found = tuple[dict[str, float], list[dict[str, Any]]]  # scores, and 2-D maps of sentences
 _NEW_TOKENS = 40
 _MAPPED_PAIRS = 30
 
@@ -46,7 +46,7 @@ class Validation:
         feeds: Sequence[TaskFeed],
         autocast: Callable[[], AbstractContextManager[Any]],
     ) -> None:
-        """Tries itself on a few rows, so that a mistake shows before the first update."""
+        """Run a trial validation on a few rows, so that errors show before the first update."""
         self._network, self._feeds, self._autocast = network, feeds, autocast
         self._options = options = network.options
         self._pools = pools_of(network, corpus, options.valid_pairs)
@@ -62,7 +62,7 @@ class Validation:
             )
 
     def scores(self, share: Map = map, probe: bool = False) -> dict[str, float]:
-        """`share` can deal the work to processes."""
+        """Return the validation scores. `share` maps jobs over ranks; `probe` uses a few rows."""
         self._network.eval()
         most, rows = 2 if probe else None, self._options.micro_batch_size
         with self._autocast():
@@ -72,7 +72,7 @@ class Validation:
         # Decoding is slow, so it is done only for the score that chooses the best checkpoint.
         for task in self._network.by_name.values():
             if self._best.slow and self._best in task.all_metrics():
-                jobs.append(partial(self._decoded, task, most or _MOST_DECODED))
+                jobs.append(partial(self._decoded, task, most or _MAX_DECODED))
         self._maps = []
         for more, maps in share(operator.call, jobs):
             scores |= more
@@ -81,7 +81,7 @@ class Validation:
 
     def _rows(self, pool: Pool) -> int:
         longest = sum(max(map(len, side)) for side in pool.sides)
-        return self._options.micro_batch_size or max(1, _TOKENS_AT_ONCE // longest)
+        return self._options.micro_batch_size or max(1, _BATCH_TOKENS // longest)
 
     def _gain(self, pool: Pool) -> _Found:
         with self._autocast():
@@ -104,7 +104,7 @@ class Validation:
         return {name: score for name, score in scores.items() if not isinstance(score, str)}, []
 
     def show_samples(self, folder: Path, update: int) -> None:
-        """Print them, and keep them for the report with the maps of the last `scores`."""
+        """Log sample generations, and save them for the report with the latest sentence maps."""
         if not self._options.show_samples:
             return
         self._network.eval()
@@ -120,7 +120,7 @@ class Validation:
 
 
 def _examples(task: Task, feed: Feed) -> Iterator[tuple[Task, Feed, Example]]:
-    """From the middle batch on, since pairs come longest first."""
+    """Yield a feed's example prompts, from its middle batch on, as pairs come longest first."""
     yield from ((task, feed, example) for example in feed.samples)
     for index in range(len(feed.batches) // 2, len(feed.batches)):
         for row in zip(*feed.sides(index), strict=True):
@@ -132,7 +132,7 @@ def _examples(task: Task, feed: Feed) -> Iterator[tuple[Task, Feed, Example]]:
 
 @torch.no_grad()
 def _samples(feeds: Sequence[TaskFeed], count: int) -> list[dict[str, str]]:
-    """The same prompts at every validation, from each feed in turn, decoded greedily."""
+    """Decode greedily the same prompts at every validation, taken from each feed in turn."""
     turns = itertools.zip_longest(*itertools.starmap(_examples, feeds))
     examples = filter(None, itertools.chain.from_iterable(turns))
     return [
@@ -157,7 +157,7 @@ def _answer(task: Task, example: Example, languages: Sequence[str]) -> str | Non
 
 
 def _sentence_map(pool: Pool, vectors: Sequence[Tensor], tokenizer: Tokenizer) -> dict[str, Any]:
-    """Some pairs, placed by the first two principal components of their last layer's vectors."""
+    """Project some sentence pairs to 2-D, by PCA of their last-layer embeddings."""
     chosen = range(0, len(pool), -(-len(pool) // _MAPPED_PAIRS))
     points = torch.cat([side[-1, chosen] for side in vectors])
     directions, sizes, _ = torch.linalg.svd(points - points.mean(0), full_matrices=False)
