@@ -106,9 +106,10 @@ def test_the_encoding_is_found_after_much_ascii_and_wherever_the_sample_ends(
     assert read_rows(path) == [(line,) for line in lines]
 
 
-def test_a_late_bad_byte_in_utf8_is_named_by_its_line():
-    with pytest.raises(xlm.DataError, match="line 301: byte 0xE9 is not UTF-8"):
-        read_rows(write("a.txt", TEXT.encode() * 100 + b"caf\xe9\n"))
+@pytest.mark.parametrize("before", [0, 1, 100])
+def test_a_bad_byte_in_utf8_is_named_by_its_line(before):
+    with pytest.raises(xlm.DataError, match=f"line {3 * before + 1}: byte 0x92 is not UTF-8"):
+        read_rows(write("a.txt", TEXT.encode() * before + b"It\x92s.\n" + TEXT.encode() * 100))
 
 
 def test_only_a_tar_archive_is_taken_for_one():

@@ -45,7 +45,7 @@ _NOT_TEXT = {
 }
 # With Windows-1250, -1254 or -1257 among them, charset-normalizer misreads a third of Western
 # texts; with other scripts' code pages, it takes Polish for Arabic.
-_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_ENCODINGS = ["cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _MAX_CHAOS = 0.5  # the largest `chaos` score: Western text is under 0.3, misread Polish over 0.8
 _SAMPLE_BYTES, _LEAD_BYTES = 2560, 256
 _CHUNK_BYTES = 1 << 20
@@ -129,20 +129,23 @@ def text_form(path: Path, encoding: str | None) -> TextForm:
 @functools.lru_cache(maxsize=4096)
 def _text_form(path: Path, named: str | None, version: tuple[int, ...]) -> TextForm:
     sample = _sample(path)
+    # UTF-8 is no guess: a stray byte in it is an error, not a sign of another encoding.
+    valid = sample.decode("utf-8", "ignore")
+    stray, accented = len(sample) - len(valid.encode()), len(re.sub("[\0-\x7f]", "", valid))
+    if stray <= accented and "\0" not in valid:
+        encoding = named if named and (stray or not accented) else "utf-8"
+        return TextForm(encoding, _newline(path, encoding))
     matches = charset_normalizer.from_bytes(
         sample, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
-    # `matches.best()` misjudges one short UTF-8 text in forty, so prefer UTF-8, then cp1252.
-    is_text = b"\0" not in sample
-    fitting = (m for m in matches if m.bom or m.chaos < _MAX_CHAOS or (is_text and m == "utf_8"))
-    match = min(fitting, key=lambda match: min(2, _ENCODINGS.index(match.encoding)), default=None)
-    is_sure = match and (match.bom or (match.encoding == "utf_8" and not sample.isascii()))
-    if named and not is_sure:
+    fitting = (match for match in matches if match.bom or match.chaos < _MAX_CHAOS)
+    match = min(fitting, key=lambda match: match.encoding != "cp1252", default=None)
+    if named and not (match and match.bom):
         return TextForm(named, _newline(path, named))
-    if not match and not is_text:
+    if not match and "\0" in valid:
         raise DataError(f"{path} is a binary file, not text. If it is text, name its --encoding.")
     encoding, note = codecs.lookup(match.encoding if match else "utf-8").name, ""
-    if match and not is_sure and encoding != "utf-8":
+    if match and not match.bom:
         words = str(match).split()
         shown = " ".join(([word for word in words if not word.isascii()] or words)[:6])[:80]
         note = f"read as {encoding}, as in {shown!r}; if that is wrong, use --encoding"
