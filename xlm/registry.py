@@ -1,6 +1,6 @@
 """The one place where the core names a feature. Each entry is imported on first use.
 
-To remove a feature, delete its folder and its lines here.
+To remove a feature, delete its folder and its lines here. `huggingface` needs `finetune`.
 """
 
 import importlib

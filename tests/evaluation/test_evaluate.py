@@ -184,3 +184,11 @@ def test_a_score_that_cannot_be_had_is_named(models, files, cli, task, flags, me
 def test_validation_can_leave_the_pairs_out(train, count):
     train(task="translation", max_update=1, valid_pairs=count)
     assert not [name for name in metrics_of("checkpoints")[-1] if "retrieval" in name]
+
+
+def test_long_sentences_at_the_top_do_not_hide_the_deciding_score(train, pairs):
+    rows = [("word " * 300, "Wort " * 300)] * 3 + pairs[:5]
+    valid = write("valid.tsv", "".join(f"{n} {en}\t{de}\n" for n, (en, de) in enumerate(rows)))
+    score = "translation/en-de/chrf"
+    train(task="translation", max_update=1, valid=f"en,de={valid}", best_metric=score)
+    assert f"valid/{score}" in metrics_of("checkpoints")[-1]

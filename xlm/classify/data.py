@@ -117,7 +117,7 @@ class _LabelColumns(ColumnChoice):
     ) -> tuple[list[int], bool]:
         """Return the indices of the text columns, then the label's, and whether that is a guess."""
         listing = ", ".join(filter(None, header)) if header else f"1 to {width}"
-        hint = "Name them, the label last: --columns TEXT LABEL, or FIRST SECOND LABEL."
+        hint = "Name them, the label last: --columns TEXT LABEL, or --columns FIRST SECOND LABEL."
         if self.asked:
             columns = [
                 asked_column(path, name, header or [], width, listing) for name in self.asked

@@ -1,5 +1,6 @@
 """The files of a Hugging Face model, in a folder or on the hub. No code is ever fetched or run."""
 
+import errno
 import json
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,9 @@ class Repository:
             is_absent = isinstance(error, hub.errors.EntryNotFoundError)
             if is_absent and (not is_offline or _is_known_absent(hub, self.name, name)):
                 return None
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+                advice = "Set HF_HOME to another folder."
+                raise CheckpointError(f"cannot store {name}: {error}. {advice}") from error
             fault = "cannot be reached for" if is_offline else "does not give"
             raise CheckpointError(
                 f"{missing} Hugging Face {fault} its {name} "

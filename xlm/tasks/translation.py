@@ -175,10 +175,10 @@ class TranslationLM(MaskingTask):
             name = f"translation/{origin}-{target}"
             if only not in (None, target) or request.subject not in (None, name):
                 continue
-            pairs = list(itertools.islice(corpus.pair_texts(origin, target), request.limit))
+            texts = corpus.pair_texts(origin, target)
             if request.limit:  # a sentence that `respond` would refuse must not end a run
-                pairs = [pair for pair in pairs if len(self.tokenizer.encode(pair[0])) <= longest]
-            elif pairs:
+                texts = (pair for pair in texts if len(self.tokenizer.encode(pair[0])) <= longest)
+            if (pairs := list(itertools.islice(texts, request.limit))) and not request.limit:
                 log.info("Translating %s lines from %s into %s", f"{len(pairs):,}", origin, target)
             if pairs:
                 requests = [Request(source, 0) for source, _ in pairs]
