@@ -28,12 +28,13 @@ from benchmarks.command import (
     spread,
     table,
 )
-from benchmarks.speed.bench import Bench
+from benchmarks.speed.bench import Bench, Run
 from benchmarks.speed.training import PAIR_FILES
 
 GPT2, XLM_R = "distilbert/distilgpt2", "FacebookAI/xlm-roberta-base"
 _PLAYS = "tinyshakespeare/input.txt"
 _WINDOW, _NEW = 128, 32
+_WARM_UP, _TIMED = 4, 4  # updates
 
 
 @torch.inference_mode()
@@ -66,30 +67,37 @@ def fine_tuning(bench: Bench) -> None:
 
 def trimming(bench: Bench) -> None:
     table(
-        "TLM on Multi30k: xlm-roberta-base trimmed in xlm, and whole in transformers",
-        "Parameters", "Tokens/s: ours; theirs", "Faster", "Peak MB: ours; theirs", "Share",
+        f"TLM on Multi30k with xlm-roberta-base: {_TIMED} updates, after {_WARM_UP} to warm up",
+        "Contender", "Parameters", "Tokens/s", "Against transformers", "Peak MB", "Share",
     )  # fmt: skip
     sides = [(bench.data / name).read_text("utf-8").split("\n")[:8] for name in PAIR_FILES]
     (valid := bench.scratch / "valid.tsv").write_text(
         "".join(f"{a}\t{b}\n" for a, b in zip(*sides, strict=True)), "utf-8"
     )
     flags = bench.flags(
-        "multi30k", init=XLM_R, task="translation", translate_share=0, max_update=4,
+        "multi30k", init=XLM_R, task="translation", translate_share=0, max_update=_WARM_UP + _TIMED,
         train="en,de=" + ",".join(str(bench.data / name) for name in PAIR_FILES),
         valid=f"en,de={valid}", batch_tokens=1024,
+        valid_updates=_WARM_UP,  # so that a row of the log ends with the warm-up
     )  # fmt: skip
     batches = bench.record_batches(flags, updates=flags["max_update"])
-    ours, theirs = [], []
+    runs: dict[str, list[Run]] = {"xlm, trimmed": [], "xlm, whole": [], "transformers, whole": []}
+    trimmed, whole, theirs = runs.values()
+    sizes = {}
     for _ in range(bench.rounds):
-        ours.append(bench.ours(flags | {"trim_vocab": True}))
-        theirs.append(bench.peer(XLM_R, batches, 5e-5, updates=flags["max_update"]))
-    (task,) = xlm.load(flags["savedir"]).tasks.values()
-    cells = [f"{sum(p.numel() for p in task.parameters()) / 1e6:.1f}M"]
-    for figure in map(operator.attrgetter, ("tokens_per_second", "peak_megabytes")):
-        both = [list(map(figure, runs)) for runs in (ours, theirs)]
-        cells.append("; ".join(f"{statistics.median(each):,.0f}" for each in both))
-        cells.append(spread(list(map(operator.truediv, *both)), ".2f"))
-    row(*cells)
+        for found, more in ((trimmed, {"trim_vocab": True}), (whole, {})):
+            found.append(bench.ours(flags | more, _WARM_UP))
+            weights = torch.load(Path(flags["savedir"]) / "checkpoint_last.pt", mmap=True)[
+                "weights"
+            ]
+            sizes[found is trimmed] = sum(weight.numel() for weight in weights.values())
+        theirs.append(bench.peer(XLM_R, batches, 5e-5, updates=_WARM_UP + _TIMED, warm_up=_WARM_UP))
+    for name, found in runs.items():
+        cells = [name, f"{sizes[found is trimmed] / 1e6:.1f}M"]
+        for figure in map(operator.attrgetter, ("tokens_per_second", "peak_megabytes")):
+            ratios = [figure(a) / figure(b) for a, b in zip(found, theirs, strict=True)]
+            cells += [f"{statistics.median(map(figure, found)):,.0f}", spread(ratios, ".2f")]
+        row(*cells)
 
 
 def decoding(bench: Bench) -> None:

@@ -1,3 +1,4 @@
+import math
 import re
 import runpy
 import shlex
@@ -18,19 +19,33 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
-def test_the_example_objective_trains_resumes_and_loads(train, monkeypatch):
+@pytest.fixture(autouse=True)
+def _example(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     write("spotting.py", blocks("docs/architecture.md", "python")[0])
-    task = "masked+spotting:SpotSwaps"
-    train(task=task, max_epoch=3, savedir="whole")
-    train(task=task, max_epoch=3, stop_after=30)
+
+
+def test_the_example_objective_resumes_and_loads(train):
+    flags = {"task": "masked+spotting:SpotSwaps", "swap_rate": 0.2, "max_update": 12}
+    train(**flags, savedir="whole")
+    train(**flags, stop_after=7)
     for attempt in (lambda: xlm.load("checkpoints"), lambda: xlm.train(re_training="checkpoints")):
         with pytest.raises(xlm.OptionError, match="never imported"):
             attempt()
-    model = xlm.train(re_training="checkpoints", task=task, device="cpu")
+    model = xlm.train(re_training="checkpoints", task=flags["task"], device="cpu")
     assert same_weights("whole", "checkpoints")
-    assert metrics_of("checkpoints")[-1]["valid/spotting/en/loss"] < 0.69  # a coin's loss
     assert "<mask>" not in model.generate("The <mask>.")
+
+
+def test_the_example_objective_learns_more_than_how_often_tokens_are_swapped(train):
+    """Every letter is equally common, so only a letter's neighbours tell whether it belongs."""
+    data = write("a.txt", "abcdefg\n" * 600)
+    flags = {"train": data, "valid": data, "tokenizer": "char", "embed_dim": 32, "heads": 4}
+    train(task="spotting:SpotSwaps", **flags, dropout=0, swap_rate=0.2, max_update=120)
+    swapped, last = 0.2 * 7 / 8, metrics_of("checkpoints")[-1]
+    prior = -sum(share * math.log(share) for share in (swapped, 1 - swapped))
+    assert last["valid/spotting/und/loss"] < prior / 2
+    assert last["valid/spotting/und/error_rate"] < swapped / 2
 
 
 def test_the_python_examples_run(capsys, train):
@@ -51,6 +66,7 @@ def test_commands_parse_and_links_lead_somewhere(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         line = re.sub(r"^python (train|generate)\.py", r"xlm \1", line)
         if line.startswith("xlm "):
-            assert build_parser().parse_args(shlex.split(line, comments=True)[1:]).command
+            words = shlex.split(line, comments=True)[1:]
+            assert build_parser(words).parse_args(words).command
     for target in re.findall(r"\]\((?!https)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists()
