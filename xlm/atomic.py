@@ -1,15 +1,19 @@
-"""Atomic file writes: a kill or a full disk leaves the earlier version intact."""
+"""Atomic writes and locks: a kill or a full disk leaves the earlier version intact."""
 
 import errno
 import os
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from xlm.errors import StorageError
+from xlm.paths import failure_advice
 
 PARTIAL_SUFFIX = ".partial"
+_WINDOWS_TRIES = 240  # two minutes
 
 
 @contextmanager
@@ -22,8 +26,7 @@ def writing_to(path: Path, way_out: str = "") -> Iterator[None]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        full = cause.errno in (errno.ENOSPC, errno.EDQUOT)
-        advice = "Free some space" if full else "Check the path and its permissions"
+        advice = failure_advice(cause).rstrip(".") or "Check the path and its permissions"
         raise StorageError(
             f"cannot write {path}: {cause.strerror or cause}. Earlier files are unchanged. "
             f"{advice}{way_out and ', or ' + way_out}."
@@ -41,10 +44,38 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _replace(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _replace(new: Path, path: Path) -> None:
+    """Windows cannot replace a file while another process reads it, so wait for that."""
+    for _ in range(_WINDOWS_TRIES * (sys.platform == "win32")):
+        with suppress(PermissionError):
+            new.replace(path)
+            return
+        time.sleep(0.5)
+    new.replace(path)
+
+
+@contextmanager
+def locking(path: Path, *, wait: bool) -> Iterator[bool]:
+    """Hold a lock that ends with the process. Yield false where the file system has no locks.
+
+    A marker file is no substitute: a job that is requeued on another node could never break it.
+    """
+    from filelock import FileLock
+
+    lock = FileLock(path, -1 if wait else 0, thread_local=False, fallback_to_soft=False)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock)
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        yield lock.is_locked
 
 
 def write_text(path: Path, text: str) -> None:

@@ -21,6 +21,7 @@ from xlm.config.resolve import options_class, options_for, refuse_unnamed_code
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError
 from xlm.nn.transformer import TransformerConfig
+from xlm.paths import user_path
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.field import parse_field
 from xlm.text.splitters import Subwords
@@ -125,7 +126,7 @@ class Checkpoint:
     @classmethod
     def find(cls, name: str | Path, *, latest: bool = False) -> "Checkpoint":
         """Open a file, or a run folder's best checkpoint (its `latest` one, for resuming)."""
-        path = Path(name).expanduser()
+        path = user_path(name)
         if not path.exists():
             raise CheckpointError(
                 f"{name}: no such checkpoint or run folder. Check the path, or train a model first "
@@ -141,7 +142,7 @@ class Checkpoint:
             raise CheckpointError(
                 f"{name} holds no checkpoint. Name a run's --savedir, or a file.{hint}"
             )
-        newest = max(checkpoints_in(path), key=lambda file: cls(file).state["iteration"])
+        newest = max(checkpoints_in(path), key=lambda file: peek(file)["iteration"])
         return cls(newest, whole=latest)
 
     def unpacking(self) -> AbstractContextManager[None]:
@@ -224,7 +225,14 @@ def unpacking(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{path} is damaged: {reason}. Use another.") from error
 
 
-def read_state(path: Path, kind: FileKind, mapped: bool = False) -> dict[str, Any]:
+def peek(path: Path) -> dict[str, Any]:
+    """Return a checkpoint's entries, without reading or verifying its tensors."""
+    return read_state(path, _CHECKPOINT, _can_map(path), tensors=False)
+
+
+def read_state(
+    path: Path, kind: FileKind, mapped: bool = False, tensors: bool = True
+) -> dict[str, Any]:
     foreign = CheckpointError(f"{path} is not an xlm {kind.name}. {kind.way_out}")
     cut_short = CheckpointError(
         f"{path} is cut short or damaged. Copy it again, or use another {kind.name} of that run."
@@ -237,7 +245,9 @@ def read_state(path: Path, kind: FileKind, mapped: bool = False) -> dict[str, An
         raise CheckpointError(f"cannot read {path}: {error.strerror}.") from None
     try:
         with zipfile.ZipFile(path) as archive:
-            damaged = archive.testzip()  # torch.load does not verify the checksums
+            # torch.load does not verify the checksums, and reading an entry does.
+            damaged = tensors and archive.testzip()
+            archive.read(archive.namelist()[0])
     except Exception as error:
         raise cut_short from error
     if damaged:
@@ -260,7 +270,7 @@ def read_state(path: Path, kind: FileKind, mapped: bool = False) -> dict[str, An
 
 def _is_on_hub(name: str) -> bool:
     """Whether `name` is a Hugging Face folder or model id. A likely mistyped path is neither."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.exists():
         return is_hub_folder(path)
     looks_like_one = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
@@ -276,7 +286,7 @@ def load_checkpoint(name: str) -> Checkpoint:
 
 def load_vocabulary(name: str) -> tuple[Tokenizer, list[int]]:
     """Return the tokenizer of a model, text.field or sentencepiece file, and any token counts."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if _is_on_hub(name) and (path.exists() or "/" in name):  # a bare word is likely a typo
         return registry.hook("import_tokenizer")(name), []
     try:

@@ -32,12 +32,18 @@ class TrainingError(XLMError):
 
 
 class XLMWarning(UserWarning):
-    """A prompt was answered, but perhaps not as meant."""
+    """A prompt was answered or a file was read, but perhaps not as meant."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def listed(items: Iterable[str], most: int = 24) -> str:
+    """Join items with commas, but count the rest of a long list."""
+    shown = list(items)
+    return ", ".join(shown[:most]) + f" and {len(shown) - most:,} more" * (len(shown) > most)
 
 
 def require(

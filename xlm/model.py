@@ -14,11 +14,12 @@ import torch
 from xlm.checkpoint import Checkpoint, load_checkpoint
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
 from xlm.config.train import check_encoding
-from xlm.errors import CheckpointError, DataError, OptionError, StorageError
+from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.inference.dispatch import Dispatcher
 from xlm.inference.embedding import Embedder, Vectors
 from xlm.inference.filling import Candidate, Filled
 from xlm.nn.device import pick_device
+from xlm.paths import refuse_replacing, user_path
 from xlm.registry import task_name
 from xlm.tasks.base import Task
 from xlm.tasks.multitask import MultiTaskModel
@@ -125,7 +126,13 @@ class Model:
             for each in texts:
                 if MASK not in checked(each):
                     raise DataError(f"{each!r} has no {MASK} to fill.")
-            found = ((output.text, output.details["candidates"]) for output, *_ in respond(texts))
+            outputs = [output for output, *_ in respond(texts)]
+            if not all("candidates" in output.details for output in outputs):
+                raise CheckpointError(
+                    f"this {'+'.join(self.tasks)} model was not trained to fill masks. Use its "
+                    "`generate`, or train it with --task masked."
+                )
+            found = ((output.text, output.details["candidates"]) for output in outputs)
             return [
                 Filled(t, tuple(tuple(Candidate(**c) for c in m) for m in ms)) for t, ms in found
             ]
@@ -234,12 +241,11 @@ class Model:
         """
         from xlm.huggingface.exporting import export
 
-        path = Path(folder).expanduser()
+        path = user_path(folder)
         if as_ == "adapter" or (adapter and not as_):
             self._adapters.export(adapter, path, overwrite)
             return path
-        if self.path.is_dir() and path.exists() and path.samefile(self.path):
-            raise StorageError(f"{path} is the folder that this model came from. Name another.")
+        refuse_replacing(path / "config.json", checkpoint=self.path)
         export(self._network(adapter), self._scores, path, as_, overwrite)
         return path
 

@@ -105,3 +105,20 @@ def test_train_prints_the_quick_checks_also_from_the_cache(train, caplog):
         )
         assert "once read in another encoding" in caplog.text
         assert f"also in the training data: {Path.cwd() / 'v.tsv'}, line 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "key"),
+    [
+        ("<p>Line {}.</p>", "markup"),
+        ("It&apos;s line {}.", "markup"),
+        ("Der Leh@@ rer {}.", "subwords"),
+        ("Word{} B-PER", "annotations"),
+        ("nan", "one_value"),
+    ],
+)
+def test_markup_and_a_value_that_fills_a_side_are_reported(check, line, key):
+    english, german = map(list, zip(*PAIRS[:100], strict=True))
+    assert f"check/de/{key}" not in check(*aligned(english, german))
+    german[::4] = [line.format(n) for n in range(25)]
+    assert check(*aligned(english, german))[f"check/de/{key}"] == 25

@@ -192,3 +192,62 @@ def test_mistaken_data_is_named_before_anything_is_written(flags, message):
     with pytest.raises(xlm.DataError, match=message):
         xlm.train(**SMALL | {"train": table("train.tsv", ROWS)} | flags())
     assert not Path("checkpoints").exists()
+
+
+def labelled_rows(path):
+    from xlm.classify.data import LabelFormat
+
+    (source,) = find_sources([path], ReadOptions(), [LabelFormat()])
+    blocks = read_source(source)
+    return [row for block in blocks for row in zip(*block.sides, block.payload, strict=True)]
+
+
+ENTAILED = [(f"A man has {n} dogs.", f"He has {n} pets.", "ab"[n % 2]) for n in range(20)]
+
+
+@pytest.mark.parametrize(
+    "header", [("premise", "hypo"), ("sentence1", "other"), ("question", "reply")]
+)
+def test_half_a_pairs_name_brings_the_other_half(header):
+    assert labelled_rows(table("a.tsv", ENTAILED, (*header, "label"))) == ENTAILED
+
+
+@pytest.mark.parametrize("wider", [3, 17])
+def test_rows_with_more_annotators_have_their_label_last(wider):
+    header = "index captionID pairID sentence1_binary_parse sentence2_binary_parse sentence1_parse"
+    header += " sentence2_parse sentence1 sentence2 label1 gold_label"
+    rows = [
+        (
+            str(n),
+            f"{n}.jpg#1",
+            f"{n}.jpg#1r",
+            *[f"( {a} )"] * 4,
+            a,
+            b,
+            *"baaba"[: 5 if n < wider else 1],
+            label,
+        )
+        for n, (a, b, label) in enumerate(ENTAILED)
+    ]
+    assert labelled_rows(table("a.tsv", rows, header.split())) == ENTAILED
+
+
+def test_a_header_of_whole_phrases_is_no_class():
+    rows = [(text, {"a": "yes", "b": "no"}[label]) for text, _, label in ENTAILED]
+    lines = [("Customer comment (free text)", "Is it positive?"), *rows]
+    assert labelled_rows(write("a.csv", "\n".join(map(",".join, lines)))) == rows
+
+
+def test_a_label_for_unlabelled_rows_is_named():
+    rows = [(text, str(n % 3 - 1)) for n, (text, _, _) in enumerate(ENTAILED)]
+    with pytest.warns(xlm.XLMWarning, match="the label '-1' is learnt as a class"):
+        xlm.Trainer(**SPECK, task="classify", train=table("a.tsv", rows))
+
+
+def test_labels_stay_text_in_the_model_card():
+    labels = {"a": "<img src=x.png>", "b": "[x](https://a.org) *y*"}
+    rows = [(text, labels[label]) for text, _, label in ENTAILED]
+    xlm.train(**SPECK, task="classify", train=table("a.tsv", rows), max_update=1).export("out")
+    card = Path("out/README.md").read_text()
+    assert r"&lt;img src=x.png&gt;" in card and r"\[x\](https\://a.org) \*y\*" in card
+    assert "<img" not in card

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import xlm
 from tests.support import ROOT, SPECK, as_flags, run_script, snapshot, state_of, write
 
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -207,3 +208,17 @@ def test_a_full_disk_under_standard_output():
     with Path("/dev/full").open("w") as full:
         result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.csv", "id,text\n1,The dog\n"), ("a", '{"text": "The dog"}\n')]
+)
+def test_a_table_as_input_draws_a_warning(cli, models, name, text):
+    flags = models["causal"].path, "--input", write(name, text)
+    assert "each whole line" in cli("generate", "--checkpoint", *flags, "--max-new-tokens", 1)[2]
+    assert "each whole line" in cli("embed", *flags, "--output", "a.npy")[2]
+
+
+def test_init_without_a_task_says_that_the_task_changes(models, corpus):
+    with pytest.warns(xlm.XLMWarning, match="--task masked"):
+        xlm.Trainer(init=models["masked"].path, train=corpus, device="cpu")

@@ -1,4 +1,6 @@
+import errno
 import logging
+import shutil
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +10,12 @@ import numpy as np
 import pytest
 
 import xlm
-from tests.support import write
+from tests.support import needs, write
 from xlm.config import TrainOptions
 from xlm.data.cache import Cache
 from xlm.data.dataset import encode_source
 from xlm.data.formats import ReadOptions
+from xlm.data.holdout import HeldOut
 from xlm.data.sources import find_sources
 from xlm.data.vocabulary import balanced_sample
 from xlm.text.splitters import SPECIALS, Words
@@ -21,7 +24,7 @@ from xlm.training.loader import find_data, prepare_data
 
 def encoded(path, tokenizer, **options):
     (source,) = find_sources([path], ReadOptions(**options), pairs=False)
-    return encode_source(source, tokenizer, frozenset(), Cache("cache")).train.sides[0].tokens
+    return encode_source(source, tokenizer, HeldOut(), Cache("cache")).train.sides[0].tokens
 
 
 def prepared(**flags):
@@ -102,7 +105,7 @@ def test_the_vocabularys_sample_is_bounded_and_balanced():
     big = write("a.en", "".join(f"english {n:05}\n" for n in range(16_000)))
     small = write("b.ne", "".join(f"nepalii {n:05}\n" for n in range(160)))
     sources = find_sources([big, small], ReadOptions(), pairs=False)
-    sample = balanced_sample(sources, frozenset(), alpha=0.5, limit=20_000)
+    sample = balanced_sample(sources, HeldOut(), alpha=0.5, limit=20_000)
     shares = Counter(line[:7] for line in sample)
     assert sum(map(len, sample)) <= 20_020
     assert shares["english"] / shares["nepalii"] == pytest.approx(10, rel=0.05)
@@ -159,3 +162,34 @@ def test_a_file_in_two_pairs_is_one_text():
         write(f"t.{language}", f"{language} one\n{language} two\n")
     data = prepared(train=["en,de=t.en,t.de", "en,fr=t.en,t.fr"], valid="t.en")
     assert data.train.rows("en") == 2
+
+
+def test_the_same_bytes_as_tsv_and_as_csv_are_two_entries(tokenizer):
+    text = "Go away,Geh weg\n" * 3 + "Yes\n" * 2
+    assert len(encoded("en=" + write("a.tsv", text), tokenizer))
+    with pytest.raises(xlm.DataError, match="--columns"):
+        encoded("en=" + write("a.csv", text), tokenizer)
+
+
+@pytest.mark.parametrize("task", ["translation", pytest.param("classify", marks=needs("classify"))])
+def test_text_that_the_task_does_not_read_draws_a_warning(train, corpus, labelled, caplog, task):
+    data = [corpus if task == "translation" else labelled, "en=" + write("plain.txt", "A dog.\n")]
+    train(task=task, train=data, max_update=1)
+    assert f"--task {task} does not read" in caplog.text and "plain.txt" in caplog.text
+    caplog.clear()
+    train(task=f"{task}+masked", train=data, max_update=1)
+    assert "does not read" not in caplog.text
+
+
+def test_without_flock_no_marker_blocks_a_requeued_job(train, monkeypatch, caplog):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    train(cache_dir="cache", max_update=2, stop_after=1)
+    for entry in Path("cache").glob("*-*/"):
+        shutil.rmtree(entry)
+        write(entry.with_suffix(".lock"), "1\nanother-node\n")
+    write("checkpoints/.lock", "1\nanother-node\n")
+    xlm.train(re_training="checkpoints", device="cpu")
+    assert "cannot be locked" in caplog.text and not list(Path("cache").glob("*.partial"))

@@ -88,3 +88,52 @@ def test_a_glob_means_the_same_from_another_folder():
 def test_a_bad_name_is_explained(spec, message):
     with pytest.raises(xlm.DataError, match=message):
         found(spec)
+
+
+def languages_of(*specs, **files):
+    for name, text in files.items():
+        write(name, text)
+    return [languages for languages, _, _ in found(*specs)]
+
+
+@pytest.mark.parametrize("stem", ["Corpus.de-en", "corpus"])
+def test_files_that_accompany_a_corpus_are_left_out(stem):
+    files = {
+        "de": "Geh.\n",
+        "en": "Go.\n",
+        "ids": "de/1.xml.gz\ten/1.xml.gz\t1\t1\n",
+        "scores": "1.5",
+    }
+    files |= {"id": "7\n", "xml": '<?xml version="1.0"?>\n<cesAlign></cesAlign>\n'}
+    with pytest.warns(xlm.XLMWarning, match=f"not read.*{stem}.ids"):
+        files = {f"{stem}.{suffix}": text for suffix, text in files.items()}
+        assert languages_of(f"{stem}.*", **files) == [("de", "en")]
+
+
+@pytest.mark.parametrize("suffixes", ["aa ab", "aa ab ac ad ae af", "aaa aab aac"])
+def test_the_shards_of_split_are_one_language(suffixes):
+    names = [f"wiki.{suffix}" for suffix in suffixes.split()]
+    assert languages_of(*names, **dict.fromkeys(names, "Text.\n")) == [("und",)]
+    assert languages_of(names[-1]) == [("und",)]
+
+
+def test_programs_are_one_language_but_czech_and_polish_are_two():
+    code = {"cs": "using System;\nclass A {\n}\n", "ts": "let a = 1\n", "pl": 'print("a");\n'}
+    assert languages_of("src", **{f"src/a.{k}": text for k, text in code.items()}) == [("und",)]
+    prose = {"news/a.cs": "Prší (a fouká);\n", "news/b.pl": "Pada deszcz.\n"}
+    assert languages_of("news", **prose) == [("cs",), ("pl",)]
+
+
+@pytest.mark.parametrize("suffix", ["tar", "zh_cn", "vec_Latn", "vec", "es_419", "bak"])
+def test_a_code_that_looks_like_a_file_type_pairs_up(suffix):
+    files = {"dev.es": "Ven.\n", f"dev.{suffix}": "Simí.\n"}
+    assert languages_of(*files, **files) == [("es", suffix)]
+
+
+def test_a_backup_beside_a_pair_is_no_third_language():
+    assert languages_of("train.*", **{"train.bak": "Some text.\n"}) == [("und",), ("de", "en")]
+
+
+def test_a_file_that_is_named_twice_draws_a_warning():
+    with pytest.warns(xlm.XLMWarning, match="named more than once, but read once: wiki/1.txt"):
+        assert len(found("wiki", "wiki/1.txt")[0][2]) == 2

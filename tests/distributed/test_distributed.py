@@ -20,7 +20,7 @@ from tests.support import (
     state_of,
     write,
 )
-from xlm.distributed.group import _own_device
+from xlm.distributed.group import TorchrunGroup, _own_device
 from xlm.training.strategy import Launch
 
 EXACT = SPECK | {"dropout": 0, "layers": 2, "max_update": 8}
@@ -247,3 +247,12 @@ def test_each_process_takes_a_card_of_its_own(monkeypatch):
         _own_device(torch.device("cuda"), Launch(3, 4, 3, 4, 0, 0))
     with pytest.raises(xlm.OptionError, match="each process needs its own"):
         _own_device(torch.device("cuda:0"), Launch(1, 2, 1, 2, 0, 0))
+
+
+def test_a_failure_to_connect_names_gloos_interface(monkeypatch):
+    def connect(*_):
+        raise RuntimeError("Gloo connectFullMesh failed with connection refused")
+
+    monkeypatch.setattr("xlm.distributed.group._connect", connect)
+    with pytest.raises(xlm.XLMError, match="GLOO_SOCKET_IFNAME"):
+        TorchrunGroup(torch.device("cpu"), Launch.read())

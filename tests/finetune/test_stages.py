@@ -121,3 +121,12 @@ def test_many_samples_at_several_temperatures_go_to_a_file(models, cli):
 def test_a_second_preset_is_refused(recipe, cli):
     status, _, errors = cli("train", "--preset", recipe, "--preset", "tiny")
     assert status == 2 and "--preset is given twice" in errors
+
+
+def test_a_flag_given_on_resuming_holds_after_another_pause(recipe):
+    xlm.train(preset=recipe, savedir="run", stop_after=1, device="cpu")
+    xlm.train(re_training="run", lr=0.005, stop_after=2, device="cpu")
+    xlm.train(re_training="run", device="cpu")
+    assert {state_of(folder)["args"]["lr"] for folder in ("run/stage-1", "run/stage-2", "run")} == {
+        0.005
+    }

@@ -11,6 +11,7 @@ from sentence_transformers import SentenceTransformer
 import xlm
 from tests.huggingface.published import TEXT, assert_same_logits, open_folder
 from tests.support import TASKS, snapshot, write
+from xlm.checkpoint import load_vocabulary
 
 ODD = ["x² ½ tʰa น้ำ नेपाली 🙂", "Ko\u0308ln  und\tΟΔΟΣ ΣΑΣ", "a\x1fb\xa0c <0x41>", "aaaaa eee....."]
 TEXTS = [*TEXT[:20], *ODD]
@@ -179,3 +180,15 @@ def test_an_export_replaces_nothing_unasked_or_when_it_fails(models, monkeypatch
     models["masked"].export("out", overwrite=True)
     assert Path("out/notes.txt").exists() and not Path("out/generation_config.json").exists()
     assert list(xlm.load("out").tasks) == ["masked"]
+
+
+def test_turkish_capitals_get_the_same_ids_from_every_file(train):
+    import dill
+
+    model = train(train=write("a.txt", "iyi bir ışık\nırmak\n"), tokenizer="word", max_update=1)
+    ids = model.tokenizer.encode(text := "İyi bir Işık IRMAK")
+    assert model.tokenizer.unk_id not in ids
+    assert open_folder(model.export("out"))[1](text, add_special_tokens=False).input_ids == ids
+    field = dill.loads(Path("checkpoints/text.field").read_bytes())
+    assert [field.vocab.stoi[word] for word in field.preprocess(text)] == ids
+    assert load_vocabulary("checkpoints/text.field")[0].fingerprint == model.tokenizer.fingerprint

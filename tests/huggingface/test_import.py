@@ -185,6 +185,7 @@ def _without(name):
         (lambda: edit_json("model/config.json", model_type="t5"), "its model_type is t5.*gpt2, "),
         (lambda: edit_json("model/config.json", hidden_act="relu"), 'hidden_act = "relu"'),
         (lambda: edit_json("model/config.json", rope_parameters={"rope_theta": 0}), "theta is 0"),
+        (lambda: edit_json("model/config.json", is_causal=False), "is_causal = false"),
         (lambda: edit_json("model/config.json", head_dim=8), "heads together"),
         (lambda: edit_json("model/config.json", rope_parameters={"rope_type": "yarn"}), "by yarn"),
         (lambda: edit_json("model/config.json", quantization_config={"bits": 4}), "quantised"),
@@ -274,3 +275,27 @@ def test_a_head_of_its_own_counts_though_the_config_says_tied(published):
     shutil.copytree(published("llama"), "model")
     edit_json("model/config.json", tie_word_embeddings=True)
     assert_same_logits(only_task(xlm.load("model")), open_folder("model")[0], [[1, 300, 310]])
+
+
+def test_a_window_longer_than_mistrals_is_refused(published, corpus):
+    shutil.copytree(published("llama"), "model")
+    edit_json("model/config.json", model_type="mistral", sliding_window=24)
+    with pytest.raises(xlm.OptionError, match=r"window of 24 tokens.*Lower --bptt-len by 8"):
+        xlm.train(init="model", train=corpus, **BRIEF)
+
+
+def test_a_server_error_does_not_make_a_file_absent(published, monkeypatch):
+    folder, errors = Path(published("bert")), huggingface_hub.errors
+
+    def download(model, file):
+        if file == "tokenizer_config.json":
+            failure = OSError("503 Service Unavailable")
+            failure.response = object()
+            raise errors.LocalEntryNotFoundError(file) from failure
+        if not (folder / file).exists():
+            raise errors.EntryNotFoundError(file)
+        return folder / file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(xlm.CheckpointError, match=r"tokenizer_config\.json \(503"):
+        xlm.load("owner/model")

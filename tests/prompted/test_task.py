@@ -276,3 +276,8 @@ def test_token_f1_has_its_floor_beside_it(teacher):
 def test_mistakes_are_explained(train, flags, message):
     with pytest.raises(xlm.XLMError, match=message):
         train(**flags)
+
+
+def test_filling_masks_is_refused_by_name(teacher):
+    with pytest.raises(xlm.CheckpointError, match="not trained to fill masks"):
+        teacher.fill("A <mask>.")

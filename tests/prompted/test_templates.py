@@ -236,3 +236,19 @@ def test_a_stored_template_needs_no_file():
     assert templates_of(stored) == {"t": template}
     with pytest.raises(xlm.OptionError, match="for xlm to set"):
         templates_of(PromptedOptions(template=("t.toml",), template_text=(json.dumps([1]),)))
+
+
+def test_a_source_that_names_the_publisher_is_not_the_document():
+    records = [
+        {"source": "cnn", "content": f"It rained {n} days.", "summary": "Rain."} for n in range(4)
+    ]
+    assert examples("summary", jsonl("a.jsonl", records))[0][0] == "It rained 0 days."
+    renamed = [{key.replace("content", "story"): r[key] for key in r} for r in records]
+    with pytest.raises(xlm.DataError, match=r"(?s)no sentences in 'source'.*--columns.*It rained"):
+        examples("summary", jsonl("b.jsonl", renamed))
+    assert examples("summary", "b.jsonl", columns=("story", "summary"))[0][0] == "It rained 0 days."
+
+
+def test_a_missing_target_is_not_learnt():
+    records = [{"source": f"Go {n}.", "target": t} for n, t in enumerate([*"abcd", float("nan")])]
+    assert len(examples("translation", jsonl("a.jsonl", records))) == 4

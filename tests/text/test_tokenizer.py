@@ -115,3 +115,11 @@ def test_remembered_words_give_sentencepieces_own_ids(pairs, kind, verbatim, mon
         (ids, lengths), expected = splitter.encode_lines(texts), plain.encode(texts)
         assert ids.tolist() == [i for row in expected for i in row]
         assert lengths.tolist() == list(map(len, expected))
+
+
+def test_turkish_capitals_find_their_words_and_english_keeps_its_own():
+    turkish = xlm.Tokenizer.learn(["iyi bir ışık", "Irmak"], kind="word")
+    for tokenizer in (turkish, xlm.Tokenizer.from_state(turkish.to_state())):
+        assert tokenizer.decode(tokenizer.encode("İyi bir Işık ırmak")) == "iyi bir ışık ırmak"
+    english = xlm.Tokenizer.learn(["It is in Diyarbakır or İzmir", "I like it"], kind="word")
+    assert english.decode(english.encode("IT izmir")) == "it izmir"

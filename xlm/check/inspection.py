@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from xlm.data.cache import Cache
 from xlm.data.reader import Block, Findings, read_source
-from xlm.data.sources import Source
+from xlm.data.sources import Source, few_pairs
 
 Place = tuple[int, int]  # a file's index and a line number
 Rows = Block  # has one side or two, and its `file` is an index over all sources' files
@@ -42,6 +43,18 @@ _DAMAGE = {
 _IS_SUSPECT = np.zeros(sys.maxunicode + 1, bool)
 _IS_SUSPECT[[*range(0x09), *range(0x0E, 0x20), *range(0x7F, 0xC0)]] = True
 _IS_SUSPECT[list(map(ord, "\ufffd€‚ƒ„…†‡ˆ‰Š‹ŒŽ‘’“”•–—˜™š›œžŸ"))] = True
+_MARKUP = {
+    "markup": (
+        "line(s) with tags or entities, which are read as text",
+        r"</\w+>|<\w+ ?/>|<\w+ [\w:-]+=|<br>|&(amp|quot|apos|[lg]t|nbsp|#\d+);|\{\{|\[\[",
+    ),
+    "subwords": ("line(s) that are already split into subwords", "@@ |^▁"),
+    "annotations": (
+        "line(s) of a word and its tag, or of subtitles' times, which are read as text",
+        r"^\S+( \S+){0,2}[ \t](O|[BI]-[A-Z]+)$|\d --> \d",
+    ),
+}
+_MARKUP_LINES, _MARKUP_SHARE, _ONE_VALUE_SHARE = 100_000, 0.02, 0.1
 MOST_REMEMBERED = 250_000  # distinct lines, for each check
 
 
@@ -164,6 +177,44 @@ class Damage(Check):
         return [problem for _, problem in self._kinds]
 
 
+class Markup(Check):
+    """Finds text that is still in some format. A few such lines are normal on the web."""
+
+    def __init__(self) -> None:
+        self._lines = 0
+        self._problems = [Problem(key, about) for key, (about, _) in _MARKUP.items()]
+
+    def add(self, rows: Rows) -> None:
+        texts = rows.sides[0][: max(0, _MARKUP_LINES - self._lines)]
+        self._lines += len(texts)
+        for problem, (_, pattern) in zip(self._problems, _MARKUP.values(), strict=True):
+            matches = map(re.compile(pattern).search, texts)
+            problem.add(rows, (index for index, match in enumerate(matches) if match))
+
+    def problems(self) -> list[Problem]:
+        return [each for each in self._problems if each.count > _MARKUP_SHARE * self._lines]
+
+
+class OneValue(Check):
+    """Finds a text that fills a side, as a mark for a missing translation does."""
+
+    def __init__(self) -> None:
+        self._lines, self._found = 0, dict[str, Problem]()
+
+    def add(self, rows: Rows) -> None:
+        (texts,) = rows.sides
+        self._lines += len(texts)
+        for text, count in Counter(filter(None, texts)).most_common(1):
+            if count > _ONE_VALUE_SHARE * len(texts):
+                problem = Problem("one_value", f"line(s) that are just {text[:40]!r}")
+                indices = (index for index, each in enumerate(texts) if each == text)
+                self._found.setdefault(text, problem).add(rows, indices)
+
+    def problems(self) -> list[Problem]:
+        least = max(_PLACES, _ONE_VALUE_SHARE * self._lines)
+        return [problem for problem in self._found.values() if problem.count > least][:1]
+
+
 class Overlap(Check):
     """Finds validation lines in the training data. Call `add` first, then `add_training`."""
 
@@ -207,7 +258,7 @@ class Inspection:
         sides = range(len(source.languages))
         new = [side for side in sides if (part, source.text_key(side)) not in self._texts_read]
         self._texts_read.update((part, source.text_key(side)) for side in sides)
-        groups: list[tuple[int, ...]] = [*zip(new), *source.parallel_sides]
+        groups: list[tuple[int, ...]] = [*zip(new), *few_pairs(source.parallel_sides)]
         consumers = {group: self._consumers(source, part, group) for group in groups}
         try:
             for block in read_source(source, findings):
@@ -224,7 +275,9 @@ class Inspection:
         language = "-".join(source.languages[side] for side in group)
         name = f"{part}check/{language}"
         if name not in self._checks:
-            quick: list[Check] = [Alignment() if len(group) > 1 else Damage()]
+            quick: list[Check] = (
+                [Alignment()] if len(group) > 1 else [Damage(), Markup(), OneValue()]
+            )
             if part and len(group) == 1:
                 quick.append(self._overlaps.setdefault(language, Overlap()))
             self._checks[name] = self._slow(len(group)) + quick
@@ -266,7 +319,7 @@ def quick_check(train: Sequence[Source], valid: Sequence[Source], cache: Cache) 
             if problem.count and problem.key != "blank_sides"  # the run's data summary has those
         ]
 
-    digests = [[source.digest for source in sources] for sources in (train, valid)]
+    digests = [[source.cache_key for source in sources] for sources in (train, valid)]
     files = [str(path) for source in (*valid, *train) for path in source.paths]
     return [
         f"{language}: {Problem(**problem).describe(files)}"

@@ -9,20 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from xlm.data.columns import TEXT_WORDS, ColumnChoice, Kind, Sample, words_in
 from xlm.data.dataset import Side, array_writer, mapped, spans_of
 from xlm.data.formats import Claim, DataFormat, ReadOptions
 from xlm.data.iterators import Ids, Spans
 from xlm.data.reader import Block, Findings, TextRow, blocks_of, table_rows
 from xlm.data.sources import Source
-from xlm.data.tabular import (
-    TEXT_WORDS,
-    ColumnChoice,
-    asked_column,
-    holds_text,
-    is_table,
-    open_table,
-    words_in,
-)
+from xlm.data.tabular import is_table, open_table
 from xlm.errors import DataError
 from xlm.text.tokenizer import Tokenizer
 
@@ -31,7 +24,8 @@ _LABEL_NAMES = (
     "gold label", "label", "labels", "class", "sentiment", "polarity", "intent", "emotion",
     "category", "topic", "target",
 )  # fmt: skip
-_TEXT_WORDS = TEXT_WORDS | {"premise", "hypothesis", "question", "answer", "passage", "review"}
+_HALVES = {"premise", "hypothesis", "question", "answer", "passage"}  # of a pair of texts
+_TEXT_WORDS = TEXT_WORDS | _HALVES | {"review"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +46,7 @@ class LabelFormat(DataFormat):
         return Claim.BY_SHAPE if is_table(path, options) else Claim.NONE
 
     def source(self, path: Path, language: str, options: ReadOptions) -> Source:
-        table = open_table(path, options.encoding, _LabelColumns(asked=options.column_names))
+        table = open_table(path, options.encoding, _choice(options), head_only=True)
         return Source(
             (language,) * (len(table.columns) - 1), self.layout, ((path,),), options, self
         )
@@ -65,8 +59,7 @@ class LabelFormat(DataFormat):
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
         def whole_rows() -> Iterator[TextRow]:
-            choice = _LabelColumns(asked=source.options.column_names)
-            for row in table_rows(source, file, findings, choice):
+            for row in table_rows(source, file, findings, _choice(source.options)):
                 if all(cells := row[1]) and cells[-1] != "-":  # SNLI's mark for no label
                     yield row
                 else:
@@ -99,47 +92,52 @@ class LabelFormat(DataFormat):
 
 
 class _LabelColumns(ColumnChoice):
-    takes_numbers = True
+    labelled = True
 
-    def is_header(self, cells: list[str], below: Sequence[list[str]]) -> bool:
-        """Also accept a row whose cell looks like a column name and stands over labels."""
-        below = [row for row in below if row != cells]
+    def is_header(self, cells: list[str], below: Sample) -> bool:
+        """Also accept a row with a cell that stands over labels, and is not like them."""
         are_names = all(re.fullmatch(r"[\w.-]*( [\w-]+)?", cell) for cell in cells)
-        over_labels = any(
-            all(row[column : column + 1] != [cell] for row in below)
-            and (_name(cell) in _LABEL_NAMES or (are_names and cell and _repeats(below, column)))
-            for column, cell in enumerate(cells)
-        )
-        return over_labels or super().is_header(cells, below)
+        others = dataclasses.replace(below, rows=[row for row in below.rows if row != cells])
 
-    def choose(
-        self, path: Path, header: list[str] | None, rows: Sequence[list[str]], width: int
-    ) -> tuple[list[int], bool]:
-        """Return the indices of the text columns, then the label's, and whether that is a guess."""
-        listing = ", ".join(filter(None, header)) if header else f"1 to {width}"
+        def names_labels(column: int, cell: str) -> bool:
+            labels = others.cells(column)
+            is_longer = all(len(cell.split()) > len(label.split()) + 1 for label in labels)
+            is_name = (are_names or is_longer or cell.endswith("?")) and _repeats(labels)
+            return bool(cell) and cell not in labels and (_name(cell) in _LABEL_NAMES or is_name)
+
+        return any(map(names_labels, range(len(cells)), cells)) or super().is_header(cells, below)
+
+    def choose(self, table: Sample) -> list[int]:
+        """Return the indices of the text columns, then the label's."""
         hint = "Name them, the label last: --columns TEXT LABEL, or --columns FIRST SECOND LABEL."
         if self.asked:
-            columns = [
-                asked_column(path, name, header or [], width, listing) for name in self.asked
-            ]
+            columns = list(map(table.asked, self.asked))
             if len(columns) not in (2, 3) or len(set(columns)) < len(columns):
                 raise DataError(f"classifying needs one or two texts and a label. {hint}")
-            return columns, False
-        names = list(map(_name, header or []))
-        repeating = [column for column in range(width) if _repeats(rows, column)]
-        label = next((names.index(name) for name in _LABEL_NAMES if names.count(name) == 1), None)
-        guessed = label is None
-        if guessed and len(repeating) == 1:
-            label = repeating[0]
-        texts = [column for column in range(width) if column != label and holds_text(rows, column)]
-        named = [c for c in texts if c < len(names) and _is_text_name(names[c])]
-        named.sort(key=lambda column: names[column] == "hypothesis")
-        # Any other column with repeated values is metadata: a label name, a split or a source.
-        varied = [column for column in texts if column not in repeating] or texts
-        chosen = named or varied
-        if label is None or len(chosen) not in (1, 2):
-            raise DataError(f"cannot tell the text and the label in {path} ({listing}). {hint}")
-        return [*chosen, label], guessed or len(varied) > max(1, len(named))
+            return columns
+        names = list(map(_name, table.names))
+        labels = [names.index(name) for name in _LABEL_NAMES if names.count(name) == 1][:1]
+        if not labels:
+            labels = [c for c in range(table.width) if _repeats(table.cells(c))]
+            labels = [c for c in labels if table.kinds[c] < Kind.SENTENCES] or labels
+        texts = [column for column in table.at_least(Kind.CATEGORIES) if column not in labels]
+        chosen = [column for column in texts if _is_text_name(names[column])]
+        # Without names, or with that of half a pair, the content decides.
+        if not chosen or (
+            len(chosen) == 1 and _is_half(table.names[chosen[0]]) and not self.settled
+        ):
+            sentences = [column for column in texts if table.kinds[column] == Kind.SENTENCES]
+            chosen = sorted({*chosen, *sentences}) if chosen else table.best(texts, 1, True)
+        chosen.sort(
+            key=lambda c: (names[c] != "premise", names[c] == "hypothesis", _number(table.names[c]))
+        )
+        if len(labels) != 1 or len(chosen) not in (1, 2):
+            raise table.question("does not show which columns are the text and the label", hint)
+        return chosen + labels
+
+
+def _choice(options: ReadOptions) -> ColumnChoice:
+    return _LabelColumns((), options.column_names, bool(options.settled))
 
 
 def _name(cell: str) -> str:
@@ -152,7 +150,15 @@ def _is_text_name(name: str) -> bool:
     return first in _TEXT_WORDS and all(len(word) == 1 for word in rest)
 
 
-def _repeats(rows: Sequence[list[str]], column: int) -> bool:
-    cells = [row[column] for row in rows if column < len(row) and row[column]]
+def _is_half(name: str) -> bool:
+    return _name(name) in _HALVES or bool(_number(name))
+
+
+def _number(name: str) -> str:
+    """Return the 1 of `sentence1`, or the a of `text_a`."""
+    return "".join(re.findall(r"\d$|(?<=[_ ])[ab]$", name.casefold()))
+
+
+def _repeats(cells: Sequence[str]) -> bool:
     is_short = sum(map(len, cells)) <= 30 * len(cells)
     return bool(cells) and is_short and 2 * len(set(cells)) <= len(cells)

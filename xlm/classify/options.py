@@ -9,7 +9,7 @@ class ClassifyOptions(TrainOptions):
     # fmt: off
     labels: tuple[str, ...] = option(
         (), "the labels, in order (default: those of --train, sorted)", "LABEL",
-        group="Classify task", fixed=True)
+        group="Classify task", fixed=True, numbered=True)
     paired: bool | None = option(
         None, "whether the classifier reads two texts (default: as in --train)", fixed=True)
     # fmt: on

@@ -32,6 +32,7 @@ from xlm.text.tokenizer import MASK
 
 LABEL = "label text"
 _ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh}  # XLM's head is one layer
+_UNLABELLED = {"-1", "-1.0", "-100", "?", "na", "n/a", "nan", "null", "unlabeled", "unlabelled"}
 _MAX_SHOWN = 12  # the most labels that a message lists
 
 
@@ -100,6 +101,9 @@ class Classifier(Task):
                 f"{_listed(labels)}. Is that the right column? Name it last in --columns."
             )
         _refuse_look_alikes(() if options.labels else labels)
+        for label in () if options.labels or found == {"-1", "1"} else labels:
+            if label.casefold() in _UNLABELLED:
+                warn(f"the label {label!r} is learnt as a class. If it means none, remove its rows")
         paired = len(tables[0].texts) > 1 if options.paired is None else options.paired
         return {"labels": options.labels or tuple(labels), "paired": paired}
 

@@ -1,14 +1,13 @@
-"""What several commands share: flags for a model and for data, and input and output files."""
+"""What several commands share: flags for a model and for data, and input files."""
 
 import argparse
 import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from xlm.atomic import replacing, writing_to
 from xlm.cli.parser import Parser
 from xlm.config import TrainOptions
 from xlm.config.fields import Options
@@ -72,29 +71,11 @@ def open_model(flags: dict[str, Any]) -> "Model":
     return load(flags["checkpoint"], device=device, task=flags["task"])
 
 
-def refuse_replacing_inputs(flags: dict[str, Any]) -> None:
-    output = Path(flags["output"] or "-").expanduser()
-    for name in ("input", "checkpoint", "adapter"):
-        given = Path(flags.get(name) or "-").expanduser()
-        if given.is_file() and output.is_file() and given.samefile(output):
-            raise OptionError(f"--output would replace the {name}, {given}. Name another file.")
-
-
-@contextmanager
-def output_file(name: str) -> Iterator[BinaryIO]:
-    """Open an output file for an atomic write. A device or a pipe is written in place."""
-    path = Path(name).expanduser()
-    with writing_to(path), ExitStack() as stack:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        in_place = path.exists() and not path.is_file()
-        yield stack.enter_context(path.open("wb") if in_place else replacing(path.resolve()))
-
-
 @contextmanager
 def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
     """Yield the input's paths. A pipe is copied to a temporary file, to be read twice."""
     from xlm.data.cache import copy_pipe, is_pipe
-    from xlm.data.files import find_files, text_form
+    from xlm.data.files import encoding_note, find_files
 
     with tempfile.TemporaryDirectory() as scratch:
         if is_pipe(name):
@@ -103,9 +84,26 @@ def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
         else:
             paths = find_files(name)
         for path in paths:
-            if note := text_form(path, encoding).note:
+            if note := encoding_note(path, encoding):
                 log.warning("%s: %s", path, note)
         yield paths
+
+
+def warn_of_tables(paths: Iterable[Path], encoding: str | None, fields: bool = False) -> None:
+    """Warn of a file with columns or keys, unless the model takes inputs with `fields`."""
+    from xlm.data.files import unpacked_name
+    from xlm.data.formats import ReadOptions
+    from xlm.data.tabular import is_json, is_table
+
+    for path in paths:
+        is_tabbed = unpacked_name(path).suffix.lower() != ".csv" and not is_json(path, encoding)
+        if is_table(path, ReadOptions(encoding=encoding)) and not (fields and is_tabbed):
+            log.warning(
+                "%s looks like a table or JSON, but each whole line of it is taken as one text, a "
+                "header too. Give only the text, one a line.",
+                path,
+            )
+            return
 
 
 def lines_of(paths: Iterable[Path], encoding: str | None, *longest: int) -> Iterator[str]:

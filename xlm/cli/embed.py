@@ -15,14 +15,15 @@ from xlm.cli.common import (
     lines_of,
     open_model,
     options_in,
-    output_file,
-    refuse_replacing_inputs,
     refuse_table_flags,
+    warn_of_tables,
 )
+from xlm.cli.output import guard_output, output_file
 from xlm.cli.parser import Parser
 from xlm.config import EmbedOptions
 from xlm.config.train import ENCODING_HELP, check_encoding
 from xlm.errors import OptionError
+from xlm.paths import user_path
 
 if TYPE_CHECKING:
     from xlm.inference.embedding import Embedder
@@ -50,7 +51,7 @@ def add_arguments(parser: Parser) -> None:
 def run(flags: dict[str, Any]) -> int:
     options = options_in(flags, EmbedOptions)
     check_encoding(flags["encoding"])
-    refuse_replacing_inputs(flags)
+    guard_output(flags)
     if not flags["output"].endswith((".npy", ".npz")):
         raise OptionError(f"--output {flags['output']} must end in .npy, or for tables in .npz.")
     network = open_model(flags)._network(options.adapter)
@@ -66,7 +67,8 @@ def run(flags: dict[str, Any]) -> int:
                 raise OptionError(
                     f"--output {output} must end in .npy. A .npz is for a table model."
                 )
-            embedder, scratch = Embedder(network, options), Path(output).expanduser().parent
+            warn_of_tables(paths, encoding)
+            embedder, scratch = Embedder(network, options), user_path(output).parent
             count = sum(1 for _ in lines_of(paths, encoding))  # so that a bad line fails early
             _write(embedder, lines_of(paths, encoding), count, file, scratch)
             written = f"{count:,} vectors of {embedder.width} numbers"

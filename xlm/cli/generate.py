@@ -16,10 +16,10 @@ from xlm.cli.common import (
     input_files,
     lines_of,
     open_model,
-    output_file,
-    refuse_replacing_inputs,
     refuse_table_flags,
+    warn_of_tables,
 )
+from xlm.cli.output import guard_output, output_file
 from xlm.cli.parser import Parser
 from xlm.config import GenerateOptions
 from xlm.config.train import ENCODING_HELP, check_encoding
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _BATCHES_AT_ONCE = 16  # read together, so that lines of similar length can share a batch
+_OUTPUTS_AT_ONCE = 1 << 15
 
 
 def add_arguments(parser: Parser) -> None:
@@ -61,7 +62,7 @@ def run(flags: dict[str, Any]) -> int:
         raise OptionError("give --prompt or --input, not both.")
     if flags["prompt"] is not None:
         refuse_table_flags(flags)
-    refuse_replacing_inputs(flags)
+    guard_output(flags)
     respond, as_json = open_model(flags)._dispatcher(decoding), flags["format"] == "jsonl"
     with _destination(flags["output"]) as write:
         if flags["prompt"] is not None:
@@ -81,6 +82,10 @@ def run(flags: dict[str, Any]) -> int:
                     refuse_table_flags(flags)
                     longest = max(task.data_format().longest_line for task in respond.tasks)
                     read = partial(lines_of, paths, flags["encoding"], longest)
+                    first = next(filter(str.strip, read()), "")
+                    if not any(task.priority(first) > 0 for task in respond.tasks):
+                        fields = any(task.data_format().has_fields for task in respond.tasks)
+                        warn_of_tables(paths, flags["encoding"], fields or "<mask>" in first)
                     _answer_lines(respond, read, options.batch_size, as_json, write)
     return 0
 
@@ -90,7 +95,7 @@ def _destination(name: str | None) -> Iterator[Callable[[str], object]]:
     if name is None or name == "-":
         yield lambda text: print(text, end="", flush=True)
         return
-    with output_file(name) as file:
+    with output_file(name, by_lines=True) as file:
         yield lambda text: file.write(text.encode())
     log.info("Wrote %s.", name)
 
@@ -113,7 +118,8 @@ def _answer_lines(
             raise DataError(f"input line {count}: {error}") from None
     lines = map(str.strip, read())
     with tqdm(total=count, unit="line", disable=None, delay=2, leave=False) as bar:
-        while chunk := list(itertools.islice(lines, _BATCHES_AT_ONCE * batch_size)):
+        size = max(1, min(_BATCHES_AT_ONCE * batch_size, _OUTPUTS_AT_ONCE // respond.outputs))
+        while chunk := list(itertools.islice(lines, size)):
             answers = iter(respond([line for line in chunk if line]))
             bar.clear()
             for line in chunk:

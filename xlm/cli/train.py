@@ -4,7 +4,6 @@ import ctypes
 import logging
 import os
 import platform
-import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from typing import Any
 
 from xlm.cli.parser import Parser
 from xlm.config.resolve import UserOptions, options_for
+from xlm.paths import shell_line
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +58,11 @@ def run(flags: dict[str, Any]) -> int:
         raise
     if finished:
         return 0
-    command = [*_launcher(launch.local_size), "--re-training", str(folder)]
+    is_plain = str(folder) != "auto" and str(folder)[0] not in "-~"
+    command = [*_launcher(launch.local_size), "--re-training", "./" * (not is_plain) + str(folder)]
     if ":" in flags.get("task", ""):
         command += ["--task", flags["task"]]
-    log.info("Resume with: %s", shlex.join(command))
+    log.info("Resume with: %s", shell_line(command))
     # On a non-zero exit status, torchrun restarts the run or leaves other machines waiting.
     must_succeed = launch.restarts < launch.most_restarts or launch.world_size > launch.local_size
     return 128 + received[0] if received and not must_succeed else 0

@@ -8,7 +8,7 @@ import numbers
 import operator
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, dataclass_transform
 
@@ -32,6 +32,7 @@ class Option:
     inherited: bool = False  # --init takes it from its checkpoint, unless it is given
     derived: bool = False  # computed by the run, which keeps its saved value when it resumes
     several: bool = False  # the flag takes several values, and each makes its own `Options`
+    numbered: bool = False  # its text may be a number, which a preset need not quote
     # Filled in from the dataclass field:
     name: str = ""
     default: Any = None
@@ -50,6 +51,8 @@ class Option:
     def _convert_one(self, value: Any) -> Any:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
+        if self.numbered and type(value) is int:
+            value = str(value)
         accepted, wanted = _TYPES[self.kind]
         if not isinstance(value, accepted) or isinstance(value, bool) != (self.kind is bool):
             raise self._error(wanted, value)
@@ -60,15 +63,20 @@ class Option:
             raise self._error("more than an empty string", value)
         if self.kind is float and not math.isfinite(value):
             raise self._error("a finite number", value)
-        for words, bound, holds in (
+        for words, bound, holds in self.bounds:
+            if not holds(value, bound):
+                raise self._error(f"{words} {bound:,}", value)
+        return value
+
+    @property
+    def bounds(self) -> list[tuple[str, float, Callable[[Any, Any], bool]]]:
+        every = (
             ("at least", self.least, operator.ge),
             ("above", self.above, operator.gt),
             ("at most", self.most, operator.le),
             ("below", self.below, operator.lt),
-        ):
-            if bound is not None and not holds(value, bound):
-                raise self._error(f"{words} {bound}", value)
-        return value
+        )
+        return [(words, bound, holds) for words, bound, holds in every if bound is not None]
 
     def _error(self, wanted: str, value: Any) -> OptionError:
         return OptionError(f"{flag(self.name)} must be {wanted}, not {value!r}.")

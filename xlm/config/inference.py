@@ -8,7 +8,7 @@ from xlm.config.train import COLUMNS_HELP, ENCODING_HELP, check_encoding
 from xlm.errors import OptionError
 
 DEFAULT_TEMPERATURE = 0.8
-DEFAULT_BEAM = 5
+DEFAULT_BEAM, MOST_BEAM = 5, 1000
 DEFAULT_NEW_TOKENS = 100
 
 _ADAPTER_HELP = (
@@ -44,12 +44,14 @@ class GenerateOptions(Options):
     top_k: int | None = option(None, "sample among the K likeliest tokens; 0 is all", "K", least=0)
     top_p: float | None = option(
         None, "nucleus sampling: among the likeliest tokens that add up to P", "P", above=0, most=1)
-    repetition_penalty: float = option(1.0, "above 1 discourages repeating tokens", above=0)
+    repetition_penalty: float = option(
+        1.0, "above 1 discourages repeating tokens", least=1e-9, most=1e9)
     beam: int | None = option(
         None, f"beam size; 1 is greedy (default: {DEFAULT_BEAM} for translating; for a record, its "
-        "template's)", least=1, most=1000)
-    length_penalty: float = option(1.0, _LENGTH_PENALTY_HELP, least=0)
-    num_samples: int = option(1, "outputs per input: samples, or a beam's best", least=1)
+        "template's)", least=1, most=MOST_BEAM)
+    length_penalty: float = option(1.0, _LENGTH_PENALTY_HELP, least=0, most=50)
+    num_samples: int = option(
+        1, "outputs per input: samples, or a beam's best", least=1, most=100_000)
     seed: int | None = option(None, "random seed, for repeatable sampling", least=0)
     batch_size: int = option(
         32, "inputs decoded together; the output does not depend on it", least=1)
@@ -106,13 +108,13 @@ class EvaluateOptions(Options):
     to: str | None = option(None, "for bleu and chrf, translate only into this language", "LANG")
     beam: int | None = option(
         None, f"beam size; 1 is greedy (default: {DEFAULT_BEAM}, or a template's own)", least=1,
-        most=1000)
-    length_penalty: float = option(1.0, _LENGTH_PENALTY_HELP, least=0)
+        most=MOST_BEAM)
+    length_penalty: float = option(1.0, _LENGTH_PENALTY_HELP, least=0, most=50)
     batch_size: int = option(
         32, "sequences read together; the scores do not depend on it", least=1)
     adapter: str | None = option(None, _ADAPTER_HELP, "NAME|FILE")
 
-    columns: tuple[str, ...] = option((), COLUMNS_HELP, "COLUMN", group="Data")
+    columns: tuple[str, ...] = option((), COLUMNS_HELP, "COLUMN", group="Data", numbered=True)
     encoding: str | None = option(None, ENCODING_HELP, "NAME")
     # fmt: on
 

@@ -19,7 +19,8 @@ from xlm.config.train import (
     TOKENIZER_KINDS,
     TrainOptions,
 )
-from xlm.errors import DataError, OptionError, did_you_mean
+from xlm.errors import DataError, OptionError, did_you_mean, warn
+from xlm.paths import user_path
 
 if TYPE_CHECKING:
     from xlm.tasks.base import Task
@@ -89,7 +90,7 @@ def shipped_names(folder: str = "") -> list[str]:
 def read_toml(name: str, kind: str = "preset", folder: str = "") -> dict[str, Any]:
     """Read a TOML file by its path, or by its name in `folder` of the shipped presets."""
     shipped = shipped_names(folder)
-    path = _FOLDER / folder / f"{name}.toml" if name in shipped else Path(name).expanduser()
+    path = _FOLDER / folder / f"{name}.toml" if name in shipped else user_path(name)
     if not path.is_file():
         raise OptionError(
             f"--{kind} {name} is not one of {', '.join(shipped)}, and there is no such file."
@@ -192,7 +193,13 @@ def _default_task(init: TrainOptions | None, imported: bool) -> str:
     if init is None or ":" in init.task:
         return TrainOptions.task
     is_kept = any(task.kept_by_init for task in registry.task_classes(init.task).values())
-    return init.task if imported or init.adapter or is_kept else TrainOptions.task
+    if imported or init.adapter or is_kept:
+        return init.task
+    if init.task != TrainOptions.task:
+        warn(
+            f"--init's model is {init.task}, but this run is causal. To keep it: --task {init.task}"
+        )
+    return TrainOptions.task
 
 
 def for_resume(user: UserOptions, before: TrainOptions, spent: list[str]) -> TrainOptions:

@@ -61,7 +61,7 @@ class TrainOptions(Options):
         "sentences", "sentences: trimmed lines in one stream; document: keep newlines and "
         "spacing; records: train on each line alone", group="Data",
         choices=("sentences", "document", "records"), fixed=True, inherited=True)
-    columns: tuple[str, ...] = option((), COLUMNS_HELP, "COLUMN")
+    columns: tuple[str, ...] = option((), COLUMNS_HELP, "COLUMN", numbered=True)
     encoding: str | None = option(None, ENCODING_HELP, "NAME")
     cache_dir: str | None = option(
         None, "where tokenized corpora are kept (default: $XLM_CACHE, else ~/.cache/xlm)", "DIR")
@@ -174,7 +174,7 @@ class TrainOptions(Options):
         False, "with --init, drop the tokens that --train does not use", fixed=True)
     freeze: tuple[str, ...] = option(
         (), "freeze the embeddings, the lowest N layers, or both, as in --freeze embeddings 6",
-        "embeddings|N", fixed=True)
+        "embeddings|N", fixed=True, numbered=True)
     adapter: tuple[str, ...] = option(
         (), "freeze the model, and train a bottleneck adapter after each block, of width "
         f"{DEFAULT_ADAPTER_WIDTH} unless given, with adamw at {ADAPTER_RATES['adamw']:g}. Of "

@@ -6,17 +6,19 @@ import json
 import os
 import shutil
 import sys
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-from xlm.atomic import PARTIAL_SUFFIX, writing_to
+from xlm.atomic import PARTIAL_SUFFIX, locking, writing_to
 from xlm.data.files import content_digest
+from xlm.paths import user_path
 
-_VERSION = 4  # raise it when the same files would give other entries
+_VERSION = 5  # raise it when the same files would give other entries
 _MANIFEST = "manifest.json"
 
 
@@ -35,7 +37,7 @@ def copy_pipe(path: str, target: Path) -> None:
 class Cache:
     def __init__(self, folder: str | None = None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "xlm"
-        self.folder = Path(folder or os.environ.get("XLM_CACHE") or default).expanduser().absolute()
+        self.folder = user_path(folder or os.environ.get("XLM_CACHE") or default).absolute()
 
     def entry(self, kind: str, inputs: Any, build: Callable[[Path], object]) -> Path:
         """Return the entry's folder, calling `build` under a file lock if it is missing."""
@@ -43,16 +45,17 @@ class Cache:
         entry = self.folder / f"{kind}-{key}"
         if _is_complete(entry):
             return entry
-        partial = entry.with_suffix(PARTIAL_SUFFIX)
-        with self._writing(), FileLock(entry.with_suffix(".lock")):
+        with self._writing(), locking(entry.with_suffix(".lock"), wait=True) as is_locked:
+            partial = _partial(entry, is_locked)
             if not _is_complete(entry):
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
                 try:
                     build(partial)
                     _write_manifest(partial)
-                    shutil.rmtree(entry, ignore_errors=True)
-                    partial.rename(entry)
+                    if not _is_complete(entry):  # without a lock, another run may have built it
+                        shutil.rmtree(entry, ignore_errors=True)
+                        partial.rename(entry)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
         return entry
@@ -83,17 +86,19 @@ class Cache:
     def _scratch_file(self) -> Iterator[Path]:
         """Yield a locked temporary file. Names are reused, so that leftovers do not pile up."""
         for slot in itertools.count():
-            path = self.folder / f"pipe-{slot}{PARTIAL_SUFFIX}"
-            try:
-                lock = FileLock(path.with_suffix(".lock")).acquire(timeout=0)
-            except Timeout:
-                continue
-            with lock:
+            with ExitStack() as stack:
                 try:
-                    yield path
-                finally:
-                    path.unlink(missing_ok=True)
-            return
+                    lock = locking(self.folder / f"pipe-{slot}.lock", wait=False)
+                    path = _partial(self.folder / f"pipe-{slot}", stack.enter_context(lock))
+                except Timeout:
+                    continue
+                stack.callback(path.unlink, missing_ok=True)
+                yield path
+                return
+
+
+def _partial(path: Path, is_locked: bool) -> Path:
+    return path.with_suffix(PARTIAL_SUFFIX if is_locked else f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
 
 
 def _write_manifest(folder: Path) -> None:

@@ -1,23 +1,23 @@
 """Tokenized data: memory-mapped token ids in the cache, and the `Corpus` that tasks read."""
 
 import dataclasses
-import hashlib
 import json
 import logging
+import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence, Set
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from xlm.compat import ReleasedCorpus
 from xlm.data.cache import Cache
-from xlm.data.holdout import split_block
+from xlm.data.holdout import HeldOut, split_block
 from xlm.data.iterators import Ids, Spans, Stream
 from xlm.data.reader import Block, Findings, read_source
 from xlm.data.sources import Source
@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 SPLITS = ("train", "held")
 INT32 = np.dtype("<i4")
+_BUFFER_BYTES = 1 << 17
+_LARGEST_PRIVATE_MAP = 1 << 28  # the system counts torch's map as memory that may be written
 
 
 class Rewriter(Protocol):
@@ -76,26 +78,39 @@ def id_type(vocab_size: int) -> np.dtype[Any]:
 @contextmanager
 def array_writer(folder: Path) -> Iterator[Callable[..., None]]:
     """Yield a function that appends numbers to a named file, for `mapped` to memory-map."""
-    files: dict[str, BinaryIO] = {}
-    with ExitStack() as stack:
+    pending: dict[str, bytearray] = {}  # a corpus may have more sides than files can be open
 
-        def append(name: str, numbers: ArrayLike, dtype: np.dtype[Any] = INT32) -> None:
-            if name not in files:
-                files[name] = stack.enter_context((folder / name).open("wb"))
-            files[name].write(np.asarray(numbers, dtype).tobytes())
+    def flush(name: str) -> None:
+        with (folder / name).open("ab") as file:
+            file.write(pending.pop(name))
 
-        yield append
+    def append(name: str, numbers: ArrayLike, dtype: np.dtype[Any] = INT32) -> None:
+        pending.setdefault(name, bytearray()).extend(np.asarray(numbers, dtype).tobytes())
+        if len(pending[name]) > _BUFFER_BYTES:
+            flush(name)
+
+    yield append
+    for name in list(pending):
+        flush(name)
 
 
 def mapped(path: Path, dtype: np.dtype[Any] = INT32) -> Ids:
-    is_filled = path.exists() and path.stat().st_size
-    return np.memmap(path, dtype, "r") if is_filled else np.zeros(0, dtype)
+    """Memory-map a file. NumPy's map keeps the file open, and a process may open only a few."""
+    size = path.stat().st_size if path.exists() else 0
+    if size < _BUFFER_BYTES:
+        return np.fromfile(path, dtype) if size else np.zeros(0, dtype)
+    if size > _LARGEST_PRIVATE_MAP or not str(path).isascii() or os.name != "posix":
+        return np.memmap(path, dtype, "r")
+    import torch
+
+    ids: Ids = torch.from_file(str(path), False, size, dtype=torch.uint8).numpy().view(dtype)
+    return ids
 
 
 def encode_source(
     source: Source,
     tokenizer: Tokenizer,
-    held: Set[str],
+    held: HeldOut,
     cache: Cache,
     teacher: Rewriter | None = None,
     payloads: bool = True,
@@ -103,8 +118,7 @@ def encode_source(
     """Tokenize a source, or load it from the cache. Rows in `held` form the validation split."""
     # Added special tokens never occur in text, so runs that differ only in them share an entry.
     vocab_size = max(len(tokenizer.splitter.tokens), tokenizer.eos_id + 1)
-    held_digest = hashlib.sha256(json.dumps(sorted(held)).encode()).hexdigest()
-    key = [source.digest, tokenizer.fingerprint, held_digest, teacher and teacher.digest]
+    key = [source.cache_key, tokenizer.fingerprint, held.digest, teacher and teacher.digest]
     folder = cache.entry(
         "tokens", key, lambda to: _write_tokens(to, source, tokenizer, held, vocab_size, teacher)
     )
@@ -148,7 +162,7 @@ def encode_rows(tokenizer: Tokenizer, texts: Sequence[str], block: Block) -> Pac
 
 
 def _split_blocks(
-    source: Source, held: Set[str], findings: Findings, teacher: Rewriter | None
+    source: Source, held: HeldOut, findings: Findings, teacher: Rewriter | None
 ) -> Iterator[tuple[str, Block]]:
     """Yield each block's training rows and validation rows, each with its split's name."""
     seen: set[tuple[str, ...]] = set()
@@ -164,7 +178,7 @@ def _write_tokens(
     folder: Path,
     source: Source,
     tokenizer: Tokenizer,
-    held: Set[str],
+    held: HeldOut,
     vocab_size: int,
     teacher: Rewriter | None,
 ) -> None:
@@ -206,9 +220,14 @@ class Pairs:
 class Corpus(ReleasedCorpus):
     """Tokenized data by language, as token streams, sentence pairs or a task's own format."""
 
-    def __init__(self, splits: Sequence[Split], held: Set[str] | None = None) -> None:
-        """Pass `held` for a held-out validation split, so that `blocks` keeps only its rows."""
-        self._splits, self._held = splits, held
+    def __init__(
+        self,
+        splits: Sequence[Split],
+        held: HeldOut | None = None,
+        pairs: Sequence[tuple[str, str]] | None = None,
+    ) -> None:
+        """`held` makes `blocks` keep only held-out rows, and `pairs` narrows `language_pairs`."""
+        self._splits, self._held, self._pairs = splits, held, pairs
         self._blocks: dict[int, list[Block]] = {}
         texts: dict[str, dict[object, tuple[Side, Split]]] = {}
         for split in splits:
@@ -226,7 +245,9 @@ class Corpus(ReleasedCorpus):
     @property
     def language_pairs(self) -> list[tuple[str, str]]:
         """The language pairs that have parallel data, each in the order first given."""
-        return pairs_of([split.source for split in self._splits if len(split.sides[0].lengths)])
+        found = pairs_of([split.source for split in self._splits if len(split.sides[0].lengths)])
+        wanted = {*map(frozenset, found if self._pairs is None else self._pairs)}
+        return [pair for pair in found if frozenset(pair) in wanted]
 
     def counts(self, language: str) -> np.ndarray:
         total: np.ndarray = np.sum([side.counts for side in self._texts[language]], axis=0)

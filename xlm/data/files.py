@@ -15,23 +15,36 @@ import lzma
 import math
 import os
 import re
+import sys
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import charset_normalizer
 
 from xlm.errors import DataError
+from xlm.paths import failure_advice, is_run_file, is_run_folder, user_path
 from xlm.text.tokenizer import normalise
 
-_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+if TYPE_CHECKING:
+    from xlm.data.converters import Converter
+
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+# Large corpora are packed with `zstd --long`. pzstd opens its files with a skippable frame.
+_open_zstd = functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
 _OPENERS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
+    **dict.fromkeys((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"), _open_zstd),
     **{b"BZh%d%s" % (n, block): bz2.open for n in range(1, 10) for block in (b"1AY&", b"\x17rE8")},
 }
 _TAR = (b"ustar\x0000", b"ustar  \0")
@@ -39,8 +52,6 @@ _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an old Office file. Save it as text or CSV",
     b"%PDF-": "a PDF. Extract its text first",
-    b"PAR1": "a Parquet file. Convert it to JSON Lines",
-    b"\x28\xb5\x2f\xfd": "packed with zstd. Unpack it, or pipe it in from zstdcat",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the file",
 }
 # With Windows-1250, -1254 or -1257 among them, charset-normalizer misreads a third of Western
@@ -51,30 +62,34 @@ _SAMPLE_BYTES, _LEAD_BYTES = 2560, 256
 _CHUNK_BYTES = 1 << 20
 LONGEST_LINE = 1_000_000  # characters, for readers that hold a whole line in memory
 _CHUNK = 1 << 18
+_MAY_NEED_CONVERTING = re.compile(r"\APAR1|\A\s*<|^1(\t[^\t\n]*){9}", re.MULTILINE)
+_CACHE_ENTRY = re.compile(r"\w+-[0-9a-f]{24}|[\w.-]+\.(lock|partial)")
 
 
 def find_files(pattern: str) -> list[Path]:
     """Return the files that a path, a folder or a glob matches, in a fixed order."""
-    expanded = os.path.expanduser(pattern)  # noqa: PTH111 (Path's own raises on an unknown user)
-    matches = [expanded] if os.path.lexists(expanded) else glob.glob(expanded, recursive=True)  # noqa: PTH207
-    if not matches:
+    if os.path.lexists(named := user_path(pattern)):
+        files = list(_files_in(named)) if named.is_dir() else [named]
+    elif matches := sorted(map(Path, glob.glob(str(named), recursive=True))):  # noqa: PTH207
+        files = list(_data_among(matches))
+    else:
         raise DataError(f"{pattern}: no such file or folder. Check the path.")
-    files: list[Path] = []
-    for match in sorted(map(Path, matches)):
-        files += _visible_files(match) if match.is_dir() else [match]
     if not files:
-        raise DataError(f"{pattern} holds no files.")
+        raise DataError(f"{pattern} holds no files of data.")
     return list(dict.fromkeys(files))
 
 
-def _visible_files(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and path.name not in ("Thumbs.db", "desktop.ini")
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+def _files_in(folder: Path) -> Iterator[Path]:
+    visible = (p for p in folder.glob("[!.]*") if p.name not in ("Thumbs.db", "desktop.ini"))
+    return _data_among(sorted(p for p in visible if p.is_file() or not p.is_symlink()))
+
+
+def _data_among(paths: Iterable[Path]) -> Iterator[Path]:
+    """Yield the files, and those in the folders, but not what xlm itself has written there."""
+    for path in paths:
+        if _CACHE_ENTRY.fullmatch(path.name) or is_run_file(path) or is_run_folder(path):
+            continue
+        yield from _files_in(path) if path.is_dir() else [path] * path.is_file()
 
 
 def unpacked_name(path: Path) -> Path:
@@ -86,9 +101,9 @@ def unpacked_name(path: Path) -> Path:
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
         reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
-        raise DataError(f"cannot read {path}: {reason}.") from error
+        raise DataError(f"cannot read {path}: {reason}. {failure_advice(error)}".strip()) from error
 
 
 @contextmanager
@@ -121,27 +136,36 @@ class TextForm:
 
 def text_form(path: Path, encoding: str | None) -> TextForm:
     """Detect the encoding and line endings. A BOM or valid UTF-8 overrides `encoding`."""
+    return _text_form(path, encoding, _version(path))
+
+
+def _version(path: Path) -> tuple[int, ...]:
     with reading(path):
         status = path.stat()
-    return _text_form(path, encoding, (status.st_ino, status.st_size, status.st_ctime_ns))
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1 << 16)
 def _text_form(path: Path, named: str | None, version: tuple[int, ...]) -> TextForm:
-    sample = _sample(path)
+    with open_bytes(path) as file:
+        encoding, note = _encoding(path, _sample(file), named)
+    return TextForm(encoding, _newline(path, encoding), note)
+
+
+def _encoding(path: Path, sample: bytes, named: str | None) -> tuple[str, str]:
+    """Return the encoding, and a note if it is a guess."""
     # UTF-8 is no guess: a stray byte in it is an error, not a sign of another encoding.
     valid = sample.decode("utf-8", "ignore")
     stray, accented = len(sample) - len(valid.encode()), len(re.sub("[\0-\x7f]", "", valid))
     if stray <= accented and "\0" not in valid:
-        encoding = named if named and (stray or not accented) else "utf-8"
-        return TextForm(encoding, _newline(path, encoding))
+        return named if named and (stray or not accented) else "utf-8", ""
     matches = charset_normalizer.from_bytes(
         sample, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
     fitting = (match for match in matches if match.bom or match.chaos < _MAX_CHAOS)
     match = min(fitting, key=lambda match: match.encoding != "cp1252", default=None)
     if named and not (match and match.bom):
-        return TextForm(named, _newline(path, named))
+        return named, ""
     if not match and "\0" in valid:
         raise DataError(f"{path} is a binary file, not text. If it is text, name its --encoding.")
     encoding, note = codecs.lookup(match.encoding if match else "utf-8").name, ""
@@ -149,17 +173,16 @@ def _text_form(path: Path, named: str | None, version: tuple[int, ...]) -> TextF
         words = str(match).split()
         shown = " ".join(([word for word in words if not word.isascii()] or words)[:6])[:80]
         note = f"read as {encoding}, as in {shown!r}; if that is wrong, use --encoding"
-    return TextForm(encoding, _newline(path, encoding), note)
+    return encoding, note
 
 
-def _sample(path: Path) -> bytes:
+def _sample(file: BinaryIO) -> bytes:
     """Return the bytes around the first non-ASCII one: ASCII says nothing about the encoding."""
-    with open_bytes(path) as file:
-        while (chunk := file.read(_CHUNK_BYTES)).isascii() and chunk and b"\0" not in chunk:
-            pass
-        first = re.search(rb"[^\x01-\x7f]", chunk)
-        start = max(0, first.start() - _LEAD_BYTES) // 4 * 4 if first else 0
-        rest = chunk[start:] + file.read(_SAMPLE_BYTES + 1)
+    while (chunk := file.read(_CHUNK_BYTES)).isascii() and chunk and b"\0" not in chunk:
+        pass
+    first = re.search(rb"[^\x01-\x7f]", chunk)
+    start = max(0, first.start() - _LEAD_BYTES) // 4 * 4 if first else 0
+    rest = chunk[start:] + file.read(_SAMPLE_BYTES + 1)
     if len(rest) <= _SAMPLE_BYTES:
         return rest
     # Avoid splitting a character in any candidate encoding: cut after a space or punctuation,
@@ -187,7 +210,47 @@ def _newline(path: Path, encoding: str) -> str:
             ) from None
         except UnicodeError as error:  # "utf-16" was named, but the file has no BOM
             raise DataError(f"{path}: {error}. Try --encoding {encoding}-le.") from None
+    return _commoner(returns, line_feeds)
+
+
+def _commoner(returns: int, line_feeds: int) -> str:
     return "\r" if returns > (10 * line_feeds if line_feeds > 1 else line_feeds) else "\n"
+
+
+def head_lines(path: Path, encoding: str | None) -> list[str]:
+    """Return the first lines, to tell what a file holds. Unlike `read_lines`, it reads no more."""
+    return _head(path, encoding, _version(path))[1]
+
+
+def converter_of(path: Path, encoding: str | None) -> "Converter | None":
+    """Return what turns a format such as Parquet or TMX into lines, if the file is in one."""
+    return _head(path, encoding, _version(path))[0]
+
+
+@functools.lru_cache(maxsize=8)
+def _head(path: Path, named: str | None, version: object) -> tuple["Converter | None", list[str]]:
+    with open_bytes(path) as file:
+        data, is_cut = file.read(_CHUNK) + file.readline(LONGEST_LINE), bool(file.read(1))
+    text = "PAR1"
+    if not re.match(rb"PAR1[\0-\x1f]", data):
+        text = normalise(
+            data.decode(_encoding(path, _sample(io.BytesIO(data)), named)[0], "ignore")
+        )
+    text = text.replace("\r\n", "\n").removesuffix("\x1a")
+    text = text.replace(_commoner(text.count("\r"), text.count("\n")), "\n")
+    if _MAY_NEED_CONVERTING.search(text):
+        from xlm.data.converters import find_converter
+
+        if converter := find_converter(path, text, named):
+            return converter, converter.head()
+    lines = text.split("\n")
+    return None, lines[:-1] if len(lines) > 1 and (is_cut or not lines[-1]) else lines
+
+
+def encoding_note(path: Path, encoding: str | None) -> str:
+    """Return what to tell the user if the file's encoding is a guess."""
+    converter = converter_of(path, encoding)
+    return converter.note() if converter else text_form(path, encoding).note
 
 
 def read_text(path: Path, longest: int) -> str:
@@ -199,6 +262,11 @@ def read_text(path: Path, longest: int) -> str:
 
 def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Yield normalised text in chunks that end at a newline, or within a very long line."""
+    converter = converter_of(path, encoding)
+    return converter.chunks(_CHUNK) if converter else raw_chunks(path, encoding)
+
+
+def raw_chunks(path: Path, encoding: str | None) -> Iterator[str]:
     form = text_form(path, encoding)
 
     def clean(text: str) -> str:

@@ -24,6 +24,8 @@ class ReadOptions:
     lines: str = "sentences"
     columns: tuple[str, ...] = ()
     encoding: str | None = None
+    # The languages of a resumed run of the first release, whose files keep their old meaning.
+    settled: tuple[str, ...] = ()
 
     @property
     def column_names(self) -> list[str]:
@@ -69,6 +71,12 @@ class DataFormat:
     def options_from_files(self, find: Callable[[], list[Source]]) -> dict[str, Any]:
         """Return options derived from the training files, before the tokenizer is learnt."""
         return {}
+
+    def reads(self, source: Source) -> bool:
+        """Return whether a task with this format trains on `source`."""
+        if self.parallel and self.layout != source.layout:
+            return bool(source.parallel_sides)
+        return self.layout in ("", source.layout)
 
     def sample(self) -> dict[str, str]:
         """Return the sample data for a run without --train: file contents, by LANG=NAME."""

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xlm.data.files import find_cut, read_chunks, read_lines, text_form
+from xlm.data.columns import ColumnChoice
+from xlm.data.files import encoding_note, find_cut, read_chunks, read_lines
 from xlm.data.sources import Source
-from xlm.data.tabular import ColumnChoice, open_table
-from xlm.errors import DataError
+from xlm.data.tabular import MISSING, open_table
+from xlm.errors import DataError, listed
 
 LONGEST_PIECE = 4000  # characters; a longer line of plain text comes as several rows
 BLOCK_CHARACTERS = 1 << 18
 _MAX_BAD_ROWS, _MAX_BAD_SHARE = 10, 0.01
-_EXAMPLES = 3
+_EXAMPLES, _MOST_NOTES = 3, 10
 _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 200, 2000
 
 # The line number, the sides, and whether the row starts and ends a sentence.
@@ -60,6 +61,7 @@ class Findings:
     dropped: dict[str, int] = field(default_factory=dict)  # reason: rows
     examples: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)
     notes: list[tuple[int, str]] = field(default_factory=list)
+    first_row: str = ""  # as it was read, so that a wrong column or language shows
 
     def drop(self, reason: str, rows: int = 1) -> None:
         if rows:
@@ -69,15 +71,27 @@ class Findings:
         self.drop(reason)
         shown = self.examples.setdefault(reason, [])
         if len(shown) < _EXAMPLES:
-            shown.append((file, line, text if len(text) <= 80 else text[:79] + "…"))
+            shown.append((file, line, _shortened(text)))
 
     def describe(self, name: str, paths: Sequence[Path]) -> list[str]:
-        lines = [f"{paths[file]}: {note}" for file, note in self.notes]
+        files_of: dict[str, list[int]] = {}
+        for file, note in self.notes:
+            files_of.setdefault(note, []).append(file)
+        lines = [
+            f"{listed((str(paths[f]) for f in files), 1)}: {n}" for n, files in files_of.items()
+        ]
+        if len(lines) > _MOST_NOTES:
+            lines[_MOST_NOTES:] = [f"{name}: {len(lines) - _MOST_NOTES:,} more notes like these"]
+        lines += [f"{name}: first row: {self.first_row}"] * bool(self.first_row)
         for reason, rows in self.dropped.items():
             lines.append(f"{name}: dropped {rows:,} ({reason})")
             for file, line, text in self.examples.get(reason, []):
                 lines.append(f"  {paths[file]}, line {line}: {text!r}")
         return lines
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 80 else text[:79] + "…"
 
 
 class BadRows:
@@ -108,12 +122,12 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
     encoding, file, has_text = source.options.encoding, 0, False
     for part in source.parts:
         for index, path in enumerate(part, start=file):
-            if note := text_form(path, encoding).note:
+            if note := encoding_note(path, encoding):
                 findings.notes.append((index, note))
         if source.layout == source.format.layout:
             blocks = source.format.read(source, file, findings)
         elif source.layout == "aligned":
-            blocks = blocks_of(aligned_rows(part, encoding), file)
+            blocks = blocks_of(aligned_rows(part, encoding, file, findings), file)
         elif source.layout == "table":
             blocks = blocks_of(table_rows(source, file, findings), file)
         elif source.options.lines == "document":
@@ -121,11 +135,22 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
         else:
             blocks = _sentences(part[0], encoding, file, findings)
         for block in blocks:
-            has_text = has_text or any(text.strip() for side in block.sides for text in side)
+            if not has_text:
+                findings.first_row = _first_row(source, block)
+                has_text = bool(findings.first_row)
             yield block
         file += len(part)
     if not has_text:
         raise DataError(f"{source.name} holds no text: it is empty, or all its lines are blank.")
+
+
+def _first_row(source: Source, block: Block) -> str:
+    for row, texts in enumerate(zip(*block.sides, strict=True)):
+        if any(map(str.strip, texts)):
+            sides = list(zip(source.languages, texts, strict=True))
+            sides += [("label", each) for each in block.payload[row : row + 1] if type(each) is str]
+            return listed((f"{name} {_shortened(text)!r}" for name, text in sides), 4)
+    return ""
 
 
 def blocks_of(rows: Iterable[TextRow], file: int) -> Iterator[Block]:
@@ -202,7 +227,19 @@ def _passages(path: Path, encoding: str | None) -> Iterator[TextRow]:
         yield first, (passage,), False, True
 
 
-def aligned_rows(paths: Sequence[Path], encoding: str | None) -> Iterator[TextRow]:
+def _without_missing(sides: list[str], file: int, line: int, findings: Findings) -> list[str]:
+    """Blank the sides that are marked as missing, or all of them if no pair is left."""
+    kept = ["" if side in MISSING else side for side in sides]
+    if sum(map(bool, kept)) > 1:
+        findings.drop("missing values such as NULL", sum(map(str.__ne__, kept, sides)))
+        return kept
+    findings.drop_row("with a missing value", file, line, " | ".join(sides))
+    return []
+
+
+def aligned_rows(
+    paths: Sequence[Path], encoding: str | None, file: int, findings: Findings
+) -> Iterator[TextRow]:
     readers = [read_lines(path, encoding) for path in paths]
     for number, lines in enumerate(itertools.zip_longest(*readers), start=1):
         sides = [(line or "").strip() for line in lines]
@@ -212,6 +249,8 @@ def aligned_rows(paths: Sequence[Path], encoding: str | None) -> Iterator[TextRo
                 f"aligned files must have the same number of lines, but {' and '.join(counts)}. "
                 "A line is missing or split on one side; `xlm check` looks for the place."
             )
+        if not MISSING.isdisjoint(sides):
+            sides = _without_missing(sides, file, number, findings)
         if any(sides):
             yield number, sides, True, True
 
@@ -224,7 +263,7 @@ def table_rows(
     source: Source, file: int, findings: Findings, choice: ColumnChoice | None = None
 ) -> Iterator[TextRow]:
     path, options = source.paths[file], source.options
-    choice = choice or ColumnChoice(source.languages, options.column_names)
+    choice = choice or ColumnChoice(source.languages, options.column_names, bool(options.settled))
     table = open_table(path, options.encoding, choice)
     findings.notes += [(file, note) for note in table.notes]
     rows = BadRows(
@@ -241,6 +280,8 @@ def table_rows(
                 note = f"line breaks in cells, as on line {number}, become spaces"
                 findings.notes.append((file, note))
             cells = [_one_line(cell) for cell in cells]
+        if not MISSING.isdisjoint(cells):
+            cells = _without_missing(cells, file, number, findings)
         if any(map(str.strip, cells)):
             yield number, cells, True, True
     rows.check()

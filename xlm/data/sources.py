@@ -7,20 +7,26 @@ import itertools
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 from xlm import registry
-from xlm.data.files import content_digest, find_files, read_lines, unpacked_name
+from xlm.data.columns import ColumnChoice
+from xlm.data.file_names import languages_by_suffix, split_name, table_language
+from xlm.data.files import content_digest, converter_of, find_files, read_lines, unpacked_name
 from xlm.data.formats import Claim, DataFormat, ReadOptions
-from xlm.data.languages import UNDETERMINED, language_name, suffix_language
-from xlm.data.tabular import ColumnChoice, is_json, is_table, open_table
-from xlm.errors import DataError
+from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR, language_name
+from xlm.data.tabular import TABLE_SUFFIXES, is_json, is_table, open_table
+from xlm.errors import DataError, listed, warn
+from xlm.paths import user_path
 
-UNNAMED_PAIR = ("src", "tgt")
+T = TypeVar("T")
+
+_FEW_LANGUAGES = 6  # up to here, all their pairs are validated and checked
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Source:
     @property
     def name(self) -> str:
         more = f" and {len(self.parts) - 1} more" if len(self.parts) > 1 else ""
-        return ",".join(map(str, self.parts[0])) + more
+        return ",".join(map(str, self.parts[0][:3])) + ",…" * (len(self.parts[0]) > 3) + more
 
     @property
     def parallel_sides(self) -> list[tuple[int, int]]:
@@ -57,10 +63,28 @@ class Source:
     def digest(self) -> str:
         """A hash of the contents and read options, but not the paths. Checkpoints store it."""
         contents = [content_digest(path) for path in self.paths]
-        described = [self.languages, self.layout, contents, dataclasses.astuple(self.options)]
+        options = self.options.lines, self.options.columns, self.options.encoding
+        described = [self.languages, self.layout, contents, options]
         return hashlib.sha256(
             json.dumps([*described, *self.format.digest(self)]).encode()
         ).hexdigest()
+
+    @property
+    def cache_key(self) -> list[object]:
+        """The digest, and what else decides how the files are parsed."""
+        suffixes = [unpacked_name(path).suffix.lower() for path in self.paths]
+        return [self.digest, [s * (s in TABLE_SUFFIXES) for s in suffixes], self.options.settled]
+
+
+def few_pairs(pairs: Sequence[tuple[T, T]]) -> list[tuple[T, T]]:
+    """Return all pairs of a few languages; of many, each language's first and last pair.
+
+    A multi-way corpus has a pair for every two languages, too many to validate or check.
+    """
+    first = {side: pair for pair in reversed(pairs) for side in pair}
+    kept = {*first.values(), *{side: pair for pair in pairs for side in pair}.values()}
+    is_few = len(first) <= _FEW_LANGUAGES or len(pairs) <= 2 * len(first)
+    return [pair for pair in pairs if is_few or pair in kept]
 
 
 def split_spec(spec: str) -> tuple[tuple[str, ...], list[str]]:
@@ -101,7 +125,7 @@ def map_paths(spec: str, change: Callable[[str], str]) -> str:
 
 def absolute(pattern: str) -> str:
     """Return a path or glob pattern as an absolute one."""
-    expanded = os.path.expanduser(pattern)  # noqa: PTH111
+    expanded = user_path(pattern)
     here = Path.cwd() if os.path.lexists(expanded) else Path(glob.escape(str(Path.cwd())))
     return os.path.normpath(here / expanded)
 
@@ -119,30 +143,31 @@ def find_sources(
     With `pairs`, files that share a stem are aligned, and plain files may turn out to be tables.
     With `scoring`, such files are aligned only if their lines match up.
     """
-    pairs = pairs or any(each.aligned for each in formats)
+    needs_pairs = any(each.aligned for each in formats)
+    pairs = pairs or needs_pairs
+    named = [(spec, *split_spec(spec)) for spec in specs]
+    found = [(spec, names, list(map(find_files, patterns))) for spec, names, patterns in named]
+    unnamed = [path for _, languages, groups in found if not languages for path in groups[0]]
+    by_suffix = languages_by_suffix(unnamed, options, scoring)
     sources: list[Source] = []
     stems: dict[Path, dict[str, Path]] = {}
-    for spec in specs:
-        languages, patterns = split_spec(spec)
-        groups = [find_files(pattern) for pattern in patterns]
+    _warn_of_repeats([(n, part) for _, n, groups in found for part in zip(*groups, strict=False)])
+    for spec, languages, groups in found:
         if len(groups) > 1:
             if len(set(map(len, groups))) > 1:
                 counts = " and ".join(str(len(group)) for group in groups)
                 raise DataError(f"{spec}: the sides match {counts} files, so they cannot align.")
             sources.append(Source(languages, "aligned", tuple(zip(*groups, strict=True)), options))
             continue
-        for path in groups[0]:
-            stem, by_suffix = _stem_and_language(path)
-            language = languages[0] if languages else _table_language(path) or UNDETERMINED
+        for path in (path for path in groups[0] if languages or path in by_suffix):
+            own = None if languages else by_suffix[path]
+            language = languages[0] if languages else own or table_language(path, options)
             if len(languages) < 2 and (owner := _claiming_format(path, language, options, formats)):
                 sources.append(owner.source(path, language, options))
-            elif by_suffix and not languages:
-                if stems.setdefault(stem, {}).setdefault(by_suffix, path) != path:
-                    raise DataError(
-                        f"{path} and {stems[stem][by_suffix]} look like one file twice."
-                    )
-            else:
-                sources.append(_single_file(path, languages, options, pairs))
+            elif not own:
+                sources.append(_single_file(path, languages, options, pairs, needs_pairs))
+            elif (twin := stems.setdefault(split_name(path)[0], {}).setdefault(own, path)) != path:
+                raise DataError(f"{path} and {twin} look like one file twice.")
     for files in stems.values():
         if len(files) > 1 and (pairs or (scoring and _could_align(files.values(), options))):
             sources.append(Source(tuple(files), "aligned", (tuple(files.values()),), options))
@@ -154,6 +179,11 @@ def find_sources(
     for each in formats:
         sources = each.arrange(sources)
     return sources
+
+
+def _warn_of_repeats(parts: list[tuple[tuple[str, ...], tuple[Path, ...]]]) -> None:
+    if twice := [str(files[0]) for (_, files), count in Counter(parts).items() if count > 1]:
+        warn(f"named more than once, but read once: {listed(twice, 3)}")
 
 
 def _claiming_format(
@@ -194,27 +224,16 @@ def named_alike(valid: Source, known: Iterable[tuple[str, ...]]) -> Source:
     return valid
 
 
-def _stem_and_language(path: Path) -> tuple[Path, str | None]:
-    name = unpacked_name(path)
-    name = name.with_suffix("") if name.suffix.lower() == ".txt" else name
-    return name.with_suffix(""), suffix_language(name.suffix)
-
-
-def _table_language(path: Path) -> str | None:
-    """Return the language in a file name such as train.de.tsv."""
-    name = unpacked_name(path)
-    return suffix_language(name.suffix) or suffix_language(name.with_suffix("").suffix)
-
-
 def _single_file(
-    path: Path, languages: tuple[str, ...], options: ReadOptions, pairs: bool
+    path: Path, languages: tuple[str, ...], options: ReadOptions, pairs: bool, needs_pairs: bool
 ) -> Source:
     tabular = len(languages) > 1 or is_table(path, options)
+    if not languages and not options.columns and (kind := converter_of(path, options.encoding)):
+        languages = tuple(map(language_name, kind.languages()))
     if not languages and (tabular or pairs):
+        choice = ColumnChoice((), options.column_names, bool(options.settled), needs_pairs)
         try:
-            sides = len(
-                open_table(path, options.encoding, ColumnChoice((), options.column_names)).columns
-            )
+            sides = len(open_table(path, options.encoding, choice, head_only=True).columns)
         except DataError:
             if tabular:
                 raise

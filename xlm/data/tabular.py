@@ -1,4 +1,4 @@
-"""Tables of text: TSV, CSV, `|||` and JSON Lines. Finds the dialect, the header and the columns.
+"""Tables of text: TSV, CSV, `|||` and JSON Lines. Finds the dialect and the header.
 
 Prose contains quotes too, so they are parsed only in a file that uses CSV quoting. A row that
 fails to parse is taken literally: an unclosed quote never swallows the rows below.
@@ -9,37 +9,35 @@ import itertools
 import json
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from xlm.data.files import read_chunks, read_lines, unpacked_name
+from xlm.data.columns import TEXT_WORDS, ColumnChoice, Kind, Sample
+from xlm.data.files import LONGEST_LINE, converter_of, head_lines, read_lines, unpacked_name
 from xlm.data.formats import ReadOptions
-from xlm.data.languages import language_code
-from xlm.errors import DataError
-from xlm.text.tokenizer import normalise
+from xlm.errors import DataError, listed
+from xlm.text.tokenizer import is_unicode, normalise
 
 Row = tuple[int, list[str]]  # line number, cells
 
 _SAMPLE = 200
 _MOST_LINES_IN_A_ROW = 1000
 QUOTED_CELL = r'"(?:[^"]|"")*+"'
-_SOURCE_WORDS = {"src", "source", "input", "original", "quelle"}
-_TARGET_WORDS = {"tgt", "trg", "target", "output", "translation", "reference", "übersetzung"}
-TEXT_WORDS = {"text", "sentence", "sentences", "content", "phrase", "segment", "body"}
-_OTHER_WORDS = {
-    "id", "index", "lang", "language", "label", "score", "credit", "col", "column", "title", "url",
-    "word", "words",
-}  # fmt: skip
-_IDENTIFIER = re.compile(r"https?://\S+|(?=\D*\d)[\w:/#.-]*\w", re.ASCII)
-_HEADER_WORDS = _SOURCE_WORDS | _TARGET_WORDS | TEXT_WORDS | _OTHER_WORDS
+_LONGEST_RECORD = 20_000_000  # characters in a line of JSON, which may be a whole book
+# How programs write a missing value. `None`, `nan` and `Null` are words in some language.
+MISSING = frozenset(("__NULL__", "NULL", "NaN", "\\N", "#N/A", "<NA>"))
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".tsv", ".tab", ".csv", *JSON_SUFFIXES)
 MOST_TITLE_ROWS = 10
 
 # A line number and the chosen cells or, for a bad row, the reason and the row's text.
 TableRow = tuple[int, list[str] | tuple[str, str]]
+Lines = Callable[[], Iterable[str]]  # reopens a file
+
+csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE * _MOST_LINES_IN_A_ROW))
 
 
 @dataclass(frozen=True)
@@ -90,8 +88,8 @@ class Dialect:
         return (None, 0) if all_are_rows or (self.wary and ends_are_rows) else (cells, used)
 
 
-def detect_dialect(read: Callable[[], Iterable[str]], named_csv: bool) -> Dialect:
-    """Detect the delimiter and quoting. `read` reopens the file. No delimiter means one column."""
+def detect_dialect(read: Lines, named_csv: bool, delimiter: str | None = None) -> Dialect:
+    """Detect the delimiter and quoting. No delimiter means one column."""
     lines = filter(str.strip, read())
     sample = list(itertools.islice(lines, _SAMPLE))
     quotes = sum(line.count('"') for line in sample)
@@ -100,7 +98,7 @@ def detect_dialect(read: Callable[[], Iterable[str]], named_csv: bool) -> Dialec
             break
         sample.append(line)
         quotes += line.count('"')
-    delimiter = find_delimiter(sample, named_csv) or "\t"
+    delimiter = delimiter or find_delimiter(sample, named_csv) or "\t"
     if delimiter in (",", "|||"):
         return Dialect(delimiter, quoted=delimiter == ",")
     return Dialect(delimiter, _uses_quoting(read(), delimiter, sample, named_csv))
@@ -135,146 +133,24 @@ def _uses_quoting(lines: Iterable[str], delimiter: str, sample: list[str], named
     return votes > 0
 
 
-def words_in(cell: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", cell)
-
-
-def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+#]?\d[\d.,:/ -]*", cell))
-
-
-def holds_text(rows: Sequence[list[str]], column: int) -> bool:
-    """Return whether a column holds text, not ids, links, dates, scores or language codes."""
-    cells = [row[column] for row in rows if column < len(row) and row[column]]
-    if 2 * len(set(cells)) <= len(cells) and all(
-        language_code(re.split("[-_]", c)[0]) for c in cells
-    ):
-        return False
-    return sum(not _is_number(c) and not _IDENTIFIER.fullmatch(c) for c in cells) > len(cells) / 10
-
-
-def asked_column(path: Path, name: str, header: list[str], width: int, listing: str) -> int:
-    folded = [cell.casefold() for cell in header]
-    if name.isdecimal() and 1 <= int(name) <= width:
-        return int(name) - 1
-    if folded.count(name.casefold()) == 1:
-        return folded.index(name.casefold())
-    raise DataError(
-        f"--columns {name}: {path} has no single column of that name or number. "
-        f"Its columns are {listing}."
-    )
-
-
-def _language_column(named: dict[int, str], language: str) -> int | None:
-    code = language_code(language.split("_")[0])
-    exact = [c for c, name in named.items() if name.lower().replace("-", "_") == language.lower()]
-    alike = [c for c, name in named.items() if code and code in map(language_code, words_in(name))]
-    # Only a code without a region may match by language: pt_BR and pt_PT are both Portuguese.
-    found = exact or ([] if "_" in language else alike)
-    return found[0] if len(found) == 1 else None
-
-
-def _named_columns(named: dict[int, str], languages: Sequence[str]) -> list[int] | None:
-    plain_texts = [c for c, name in named.items() if TEXT_WORDS & set(words_in(name.casefold()))]
-
-    def first(words: set[str]) -> int | None:
-        found = [c for c, name in named.items() if words & set(words_in(name.casefold()))]
-        return min(found, key=lambda column: column not in plain_texts, default=None)
-
-    attempts = [[_language_column(named, language) for language in languages]]
-    if len(languages) in (0, 2):
-        attempts.append([first(_SOURCE_WORDS), first(_TARGET_WORDS)])
-    if len(plain_texts) == 1 and len(languages) < 2 and (languages or not first(_TARGET_WORDS)):
-        attempts.append([plain_texts[0]])
-    elif len(plain_texts) == 2 and not languages:
-        attempts.append([*plain_texts])
-    for attempt in attempts:
-        columns = [column for column in attempt if column is not None]
-        if columns and len(set(columns)) == len(attempt):
-            return columns
-    return None
-
-
-@dataclass(frozen=True)
-class ColumnChoice:
-    """Picks the columns to read: one for each language. A data format may pick others."""
-
-    languages: Sequence[str] = ()
-    asked: Sequence[str] = ()  # by --columns
-    takes_numbers: ClassVar[bool] = False  # whether JSON's numbers and booleans are cells too
-
-    def is_header(self, cells: list[str], below: Sequence[list[str]]) -> bool:
-        wanted = {name.casefold() for name in self.asked if not name.isdecimal()}
-        if wanted and wanted <= {cell.casefold() for cell in cells}:
-            return True
-        names = {language.casefold() for language in self.languages}
-
-        def is_column_name(cell: str) -> bool:
-            words = words_in(cell)
-            known = all(word.casefold() in _HEADER_WORDS or language_code(word) for word in words)
-            plain = 0 < len(words) <= 3 and not cell.endswith((".", "!", "?"))
-            return cell.casefold().replace("-", "_") in names or (plain and known)
-
-        filled = [cell for cell in cells if cell]
-        over_numbers = len(below) > 2 and any(
-            not _is_number(cell) and all(i < len(row) and _is_number(row[i]) for row in below)
-            for i, cell in enumerate(cells)
-        )
-        return over_numbers or sum(map(is_column_name, filled)) >= min(2, len(filled))
-
-    def choose(
-        self, path: Path, header: list[str] | None, rows: Sequence[list[str]], width: int
-    ) -> tuple[list[int], bool]:
-        """Return a column for each language (one or two if unnamed), and whether it guessed."""
-        languages, asked = self.languages, self.asked
-        listing = ", ".join(filter(None, header)) if header else f"1 to {width}"
-        if asked:
-            if languages and len(asked) != len(languages):
-                raise DataError(
-                    f"--columns names {len(asked)} of {path}, but it is given {len(languages)} "
-                    f"language(s): {','.join(languages)}. Name one column for each."
-                )
-            return [asked_column(path, name, header or [], width, listing) for name in asked], False
-        texts = [column for column in range(width) if holds_text(rows, column)]
-        named = {column: header[column] for column in texts if header and column < len(header)}
-        if by_name := _named_columns(named, languages):
-            return by_name, False
-        wanted = len(languages) or max(1, min(2, len(texts)))
-        if len(texts) < wanted:
-            raise DataError(
-                f"{path} has {len(texts)} column(s) of text, but {wanted} are needed. Separate the "
-                "sides of a pair with a tab, or name two aligned files: en,de=train.en,train.de."
-            )
-        if wanted == 1 and len(texts) > 1:
-            raise DataError(
-                f"{path} has several columns ({listing}) but one language. Pick one with "
-                f"--columns, or name a language for each, as in en,de={path}."
-            )
-        # A column that is named after a language goes to that language; the rest go in order.
-        matched = [_language_column(named, language) for language in languages] or [None] * wanted
-        others = (column for column in texts if column not in matched)
-        chosen = [next(others) if column is None else column for column in matched]
-        for language, column in zip(languages, chosen, strict=False):
-            codes = language_code(language.split("_")[0]), language_code(named.get(column, ""))
-            if all(codes) and codes[0] != codes[1]:
-                raise DataError(
-                    f"{path} has the columns {listing}, but none for {language}. "
-                    "Name the languages as it does, or pick with --columns."
-                )
-        return chosen, len(texts) > wanted
-
-
 def open_table(
-    path: Path, encoding: str | None, wanted: ColumnChoice
+    path: Path, encoding: str | None, wanted: ColumnChoice, *, head_only: bool = False
 ) -> "DelimitedTable | JsonTable":
-    if not any(map(str.strip, read_lines(path, encoding))):
+    """Open a table and choose its columns. `head_only` is enough to count them, and quick."""
+    as_json = is_json(path, encoding)
+    read: Lines = partial(read_lines, path, encoding, _LONGEST_RECORD if as_json else LONGEST_LINE)
+    if head_only and len(head := head_lines(path, encoding)) > 1:
+        read = head.copy
+    if not any(map(str.strip, read())):
         raise DataError(f"{path} is empty.")
-    return (JsonTable if is_json(path, encoding) else DelimitedTable)(path, encoding, wanted)
+    if as_json:
+        return JsonTable(path, read, wanted, is_sparse=bool(converter_of(path, encoding)))
+    return DelimitedTable(path, read, wanted)
 
 
 def start_of(path: Path, encoding: str | None) -> str:
-    """Return the first chunk of a file that is not blank, without its leading whitespace."""
-    return next(filter(None, map(str.lstrip, read_chunks(path, encoding))), "")
+    """Return the start of a file, without its leading whitespace."""
+    return "\n".join(head_lines(path, encoding)).lstrip()
 
 
 def is_json(path: Path, encoding: str | None) -> bool:
@@ -298,6 +174,8 @@ def parse_record(line: str) -> dict[str, Any] | None:
 
 
 def is_table(path: Path, options: ReadOptions) -> bool:
+    if converter := converter_of(path, options.encoding):
+        return converter.is_table
     if unpacked_name(path).suffix.lower() in TABLE_SUFFIXES:
         return True
     may_be_one = options.columns or options.lines != "document"
@@ -306,8 +184,7 @@ def is_table(path: Path, options: ReadOptions) -> bool:
 
 def _looks_like_table(path: Path, encoding: str | None, any_delimiter: bool) -> bool:
     """Detect a table by its content. Prose has commas, so they count only with `any_delimiter`."""
-    lines = next(read_chunks(path, encoding), "").split("\n")[:-1]
-    sample = list(filter(None, map(str.strip, lines)))[:_SAMPLE]
+    sample = list(filter(None, map(str.strip, head_lines(path, encoding))))[:_SAMPLE]
     fitting = sum(
         "\t" in line or " ||| " in line or (line[0] in "{[" and _json_fields(line) is not None)
         for line in sample
@@ -327,12 +204,29 @@ def _usual_width(widths: Iterator[int]) -> int:
     return max(counts, key=lambda width: (counts[width] * (1 if width > 1 else 0.3), -width))
 
 
+def _cleaned(cells: Iterable[Any]) -> list[str]:
+    stripped = (cell.strip() if isinstance(cell, str) else "" for cell in cells)
+    return ["" if cell in MISSING else cell for cell in stripped]
+
+
+def _choice_notes(table: Sample, columns: list[int], wanted: ColumnChoice) -> list[str]:
+    """Say which columns are read, if others hold words too."""
+    if wanted.asked or not (
+        unread := [c for c in table.at_least(Kind.CATEGORIES) if c not in columns]
+    ):
+        return []
+    read, others = (listed(map(table.label, some), 6) for some in (columns, unread))
+    return [f"reading the column(s) {read}, and not {others}; --columns picks others"]
+
+
 class DelimitedTable:
-    def __init__(self, path: Path, encoding: str | None, wanted: ColumnChoice) -> None:
-        self._path, self._encoding = path, encoding
+    def __init__(self, path: Path, read: Lines, wanted: ColumnChoice) -> None:
+        self._path, self._read = path, read
         named_csv = unpacked_name(path).suffix.lower() == ".csv"
-        self._dialect = detect_dialect(lambda: read_lines(path, encoding), named_csv)
-        sample = list(itertools.islice(self._dialect.rows(read_lines(path, encoding)), _SAMPLE))
+        self._dialect = detect_dialect(read, named_csv)
+        if not wanted.needs_several and self._splits_prose(wanted):
+            self._dialect = detect_dialect(read, named_csv, "\t")
+        sample = list(itertools.islice(self._dialect.rows(read()), _SAMPLE))
         if not sample:
             raise DataError(f"{path} holds only empty cells.")
         rows = [[cell.strip() for cell in cells] for _, cells in sample]
@@ -343,13 +237,15 @@ class DelimitedTable:
             raise DataError(f"{path} has a header but no rows.")
         self._first_line = sample[start][0]
         self._header = names = header
-        if (
-            header
-            and len(header) == self._width - 1
-            and all(r[0].isdecimal() for r in rows[start:])
-        ):
+        body = rows[start:]
+        self._labels = {row[-1] for row in body if wanted.labelled and row[-1]}
+        if self._labels and any(len(self._fitted(row, len(rows[0]))) < len(row) for row in body):
+            self._width = self._filled = len(rows[0])
+            body = [self._fitted(row, self._width) for row in body]
+        if header and len(header) == self._width - 1 and all(row[0].isdecimal() for row in body):
             names = ["", *header]  # R leaves its row numbers unnamed
-        self.columns, guessed = wanted.choose(path, names, rows[start:], self._width)
+        table = Sample(path, names, list(map(_cleaned, body)), self._width)
+        self.columns = wanted.choose(table)
         # Text in a column that is only padding has spilt over from a cell with a delimiter in it.
         self._used = max(self._filled, filled_width(names or []), max(self.columns) + 1)
         if sum(filled_width(cells) > self._used for cells in rows) > 1 + len(rows) // 50:
@@ -358,10 +254,27 @@ class DelimitedTable:
             f"line {number} is taken as a {'header' if cells is header else 'title'}: "
             + repr(" | ".join(filter(None, cells))[:80])
             for (number, _), cells in zip(sample[:start], rows, strict=False)
-        ]
-        if guessed:
-            chosen = " and ".join(str(column + 1) for column in self.columns)
-            self.notes.append(f"reading columns {chosen} of {self._width}; --columns picks others")
+        ] + _choice_notes(table, self.columns, wanted)
+
+    def _splits_prose(self, wanted: ColumnChoice) -> bool:
+        """Whether the delimiter is just punctuation: a program writes no space after it."""
+        mark = self._dialect.delimiter
+        first, *lines = itertools.islice(filter(str.strip, self._read()), _SAMPLE)
+        rows = [cells for _, cells in self._dialect.rows(lines)]
+        names = [name.strip(' "') for name in first.split(mark)]
+        if mark not in ",;" or (wanted.settled and len(names) > 1):
+            return False
+        if wanted.is_header(names, Sample(self._path, None, rows, len(names))):
+            return len(names) == 1 and names[0].casefold() in TEXT_WORDS
+        return not any(
+            re.search(rf"{mark}[^\s\d]|(?<!\d){mark}\d", line) for line in lines or [first]
+        )
+
+    def _fitted(self, cells: list[str], width: int) -> list[str]:
+        """Shorten a row that has the labels of more annotators than others, before its own."""
+        extra = cells[width - 2 :] if 2 < width < len(cells) else []
+        is_labels = extra and all(cell in self._labels or not cell for cell in extra)
+        return [*cells[: width - 1], cells[-1]] if is_labels else cells
 
     def _find_start(
         self, rows: list[list[str]], wanted: ColumnChoice
@@ -374,17 +287,20 @@ class DelimitedTable:
         # A title can have a delimiter in it, so a header may stand a little lower still.
         for index in range(titles, min(titles + 3, len(rows))):
             cells, whole = rows[index], sum(map(bool, rows[index])) >= min(2, self._filled)
-            if whole and wanted.is_header(cells, rows[index + 1 :]):
+            below = Sample(self._path, None, rows[index + 1 :], self._width)
+            if whole and wanted.is_header(cells, below):
                 return index + 1, cells
-            if self._filled == 1 or any(cell[-1:] in tuple(".!?") for cell in cells):
+            is_data = self._dialect.delimiter == "\t" and filled_width(cells) == self._filled
+            if self._filled == 1 or is_data or any(cell[-1:] in tuple(".!?") for cell in cells):
                 break
         return titles, None
 
     def rows(self) -> Iterator[TableRow]:
         needed = max(self.columns) + 1
-        for number, cells in self._dialect.rows(read_lines(self._path, self._encoding)):
+        for number, cells in self._dialect.rows(self._read()):
             if number < self._first_line or (self._header and cells == self._header):
                 continue  # concatenated files repeat their header
+            cells = self._fitted(cells, self._width) if self._labels else cells
             fits = len(cells) == self._width or filled_width(cells) == self._filled
             if fits and len(cells) >= needed and filled_width(cells) <= self._used:
                 yield number, [cells[column] for column in self.columns]
@@ -413,26 +329,29 @@ def _json_fields(line: str) -> dict[str, Any] | None:
 
 
 class JsonTable:
-    def __init__(self, path: Path, encoding: str | None, wanted: ColumnChoice) -> None:
-        self._path, self._encoding, self._takes_numbers = path, encoding, wanted.takes_numbers
-        lines = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), _SAMPLE))
+    def __init__(self, path: Path, read: Lines, wanted: ColumnChoice, is_sparse: bool) -> None:
+        """In a sparse table, such as TMX, a row may lack a field."""
+        self._read, self._takes_numbers, self._absent = (
+            read,
+            wanted.labelled,
+            None if is_sparse else 0,
+        )
+        lines = list(itertools.islice(filter(str.strip, read()), _SAMPLE))
         parsed = filter(None, map(self._fields, lines))
         records = [each for each in parsed if any(isinstance(v, str) for v in each.values())]
         names = list(dict.fromkeys(name for fields in records for name in fields))
         is_one_document = len(lines) == 1 and sum(name[-1:].isdecimal() for name in names) > 3
-        if 2 * len(records) < len(lines) or is_one_document:
+        if not records or (not is_sparse and (2 * len(records) < len(lines) or is_one_document)):
             raise DataError(
                 f"{path} is not JSON Lines with text in it. Write one object a line, as in "
                 '{"en": "Hello.", "de": "Hallo."}, without an enclosing list.'
             )
-        rows = [
-            [value if isinstance(value := fields.get(name), str) else "" for name in names]
-            for fields in records
-        ]
-        self.columns, guessed = wanted.choose(path, names, rows, len(names))
+        table = Sample(
+            path, names, [_cleaned(map(each.get, names)) for each in records], len(names)
+        )
+        self.columns = wanted.choose(table)
         self._names = [names[column] for column in self.columns]
-        chosen = " and ".join(self._names)
-        self.notes = [f"reading the fields {chosen}; --columns picks others"] if guessed else []
+        self.notes = _choice_notes(table, self.columns, wanted)
 
     def _fields(self, line: str) -> dict[str, Any] | None:
         fields = _json_fields(line)
@@ -441,18 +360,21 @@ class JsonTable:
         return fields
 
     def rows(self) -> Iterator[TableRow]:
-        for number, line in enumerate(read_lines(self._path, self._encoding), start=1):
+        for number, line in enumerate(self._read(), start=1):
             if not line.strip():
                 continue
-            fields = self._fields(line)
-            if fields is None:
+            if (fields := self._fields(line)) is None:
                 yield number, ("not a JSON object", line)
-            elif bad := [name for name in self._names if not _is_text(fields.get(name))]:
-                yield number, (f"no text in the field {bad[0]!r}", line)
+                continue
+            cells = [_as_cell(fields.get(name, self._absent)) for name in self._names]
+            if None in cells:
+                yield number, (f"no text in the field {self._names[cells.index(None)]!r}", line)
             else:
-                yield number, [normalise(fields[name]) for name in self._names]
+                yield number, [normalise(cell or "") for cell in cells]
 
 
-def _is_text(value: Any) -> bool:
-    """Return whether this is a valid string: JSON can also encode a lone surrogate."""
-    return isinstance(value, str) and value.encode("utf-8", "ignore").decode() == value
+def _as_cell(value: Any) -> str | None:
+    """Return the text of a JSON value, if it is valid: JSON can also encode a lone surrogate."""
+    if value is None or value != value:
+        return "NULL"
+    return value if isinstance(value, str) and is_unicode(value) else None

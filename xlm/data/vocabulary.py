@@ -1,9 +1,9 @@
 """Training a tokenizer on a corpus, in bounded memory, with small languages upsampled."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from xlm.data.holdout import split_block
+from xlm.data.holdout import HeldOut, split_block
 from xlm.data.reader import read_source
 from xlm.data.sources import Source
 from xlm.text.learn import LISTED_KINDS, check_size, learn_listed, learn_subwords
@@ -22,7 +22,7 @@ class VocabularyOptions:
 
 
 def learn_vocabulary(
-    sources: Sequence[Source], held: Set[str], options: VocabularyOptions
+    sources: Sequence[Source], held: HeldOut, options: VocabularyOptions
 ) -> Tokenizer:
     check_size(options.kind, options.size, options.reserved)
     size = options.size and options.size - options.reserved
@@ -35,9 +35,7 @@ def learn_vocabulary(
     return Tokenizer(learn_subwords(sample, options.kind, size, verbatim))
 
 
-def _training_text(
-    sources: Sequence[Source], held: Set[str]
-) -> Iterator[tuple[str, Sequence[str]]]:
+def _training_text(sources: Sequence[Source], held: HeldOut) -> Iterator[tuple[str, Sequence[str]]]:
     for source in sources:
         for block in read_source(source):
             yield from zip(source.languages, split_block(block, held)[0].sides, strict=True)
@@ -63,7 +61,7 @@ class _StridedSample:
 
 
 def balanced_sample(
-    sources: Sequence[Source], held: Set[str], alpha: float, limit: int = SAMPLE_CHARACTERS
+    sources: Sequence[Source], held: HeldOut, alpha: float, limit: int = SAMPLE_CHARACTERS
 ) -> list[str]:
     """Sample up to about `limit` characters, with languages in proportion to size^alpha."""
     languages = {language for source in sources for language in source.languages}

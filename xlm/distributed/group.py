@@ -23,6 +23,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _TIMEOUT = timedelta(days=7)  # rank 0 may take long to prepare a corpus or to save
+_CONNECTING = (
+    "\nOn several machines, set GLOO_SOCKET_IFNAME to the network's interface, such as eth0: gloo "
+    "listens where the host's name points, which is often 127.0.1.1."
+)
 
 
 class TorchrunGroup(ProcessGroup):
@@ -81,12 +85,13 @@ class TorchrunGroup(ProcessGroup):
         except BaseException as error:
             # NCCL would wait for work that the others will never do; it ends with the process.
             self._owns_default &= self.device.type != "cuda"
+            advice = _CONNECTING * (self._gloo is None)
             self.close()
-            is_lost = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+            is_lost = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
             if is_lost or isinstance(error, dist.DistError):
                 raise PeerError(
                     "another process of this run has failed or cannot be reached, so this one "
-                    f"stops. If none gives a cause: {str(error).splitlines()[0][:200]}"
+                    f"stops. If none gives a cause: {str(error).splitlines()[0][:200]}" + advice
                 ) from None
             raise
 

@@ -13,6 +13,7 @@ from xlm.config.inference import Evaluation
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, encode_source
 from xlm.data.formats import ReadOptions
+from xlm.data.holdout import HeldOut
 from xlm.data.languages import UNDETERMINED
 from xlm.data.reader import read_source
 from xlm.data.sources import Source, find_sources, map_paths, named_alike
@@ -35,7 +36,7 @@ def evaluate(
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         cache = Cache(scratch)
         sources = _sources(network, [map_paths(spec, cache.keep_pipe) for spec in data], options)
-        encoded = [encode_source(each, network.tokenizer, frozenset(), cache) for each in sources]
+        encoded = [encode_source(each, network.tokenizer, HeldOut(), cache) for each in sources]
         for note in (note for each in encoded for note in each.notes):
             log.info("%s", note)
         corpus = Corpus([each.train for each in encoded])

@@ -16,6 +16,7 @@ from xlm.config.resolve import options_for, refuse_unnamed_code
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError, StorageError
 from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
+from xlm.paths import refuse_replacing, user_path
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import Tokenizer
 
@@ -89,7 +90,7 @@ class Adapters:
 
     def network(self, adapter: str) -> MultiTaskModel:
         """Return the network for an adapter, given by its name or by its file's path."""
-        name, path = adapter.replace("-", "_"), Path(adapter).expanduser()
+        name, path = adapter.replace("-", "_"), user_path(adapter)
         if name not in self.names and not path.is_file():
             own = f"one of this model's ({', '.join(self.names)}), nor " * bool(self.names)
             raise OptionError(
@@ -152,10 +153,9 @@ class Adapters:
         with writing_to(path):
             if path.is_dir():
                 raise StorageError(f"{path} is a folder. Name a file, such as {name}.adapter.")
-            if path.exists() and (not overwrite or path.samefile(self._path)):
-                raise StorageError(
-                    f"{path} exists. Name another file{', or add --overwrite' * (not overwrite)}."
-                )
+            refuse_replacing(path, checkpoint=self._path)
+            if path.exists() and not overwrite:
+                raise StorageError(f"{path} exists. Name another file, or add --overwrite.")
             path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             torch.save(self._state(name), file)

@@ -119,10 +119,10 @@ class _ListEditor(Editor):
 
     def __init__(self, splitter: Splitter) -> None:
         self._tokens = list(splitter.tokens)
-        self._lower = splitter.lower if isinstance(splitter, Words) else None
+        self._words = splitter if isinstance(splitter, Words) else None
 
     def symbols(self, word: str) -> list[str]:
-        return list(word) if self._lower is None else [word.lower() if self._lower else word]
+        return [self._words.folded(word)] if self._words else list(word)
 
     def add(self, token: str, parts: Pair | None = None) -> None:
         self._tokens.append(token)
@@ -133,7 +133,10 @@ class _ListEditor(Editor):
         self._tokens = [token for token in self._tokens if token in used]
 
     def result(self) -> Splitter:
-        return Characters(self._tokens) if self._lower is None else Words(self._tokens, self._lower)
+        words = self._words
+        return (
+            Words(self._tokens, words.lower, words.capitals) if words else Characters(self._tokens)
+        )
 
 
 class _SentencePieceEditor(Editor):

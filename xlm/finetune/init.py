@@ -44,6 +44,7 @@ def init_from(
     network = MultiTaskModel(
         options, config, data.tokenizer, data.languages, skip_init=True, imported=init.imported
     )
+    _check_window(init, network)
     if options.freezes_base and config.segments != init.config.segments:
         raise OptionError(
             "a new language needs an embedding, which --adapter freezes. Add --train-base, or name "
@@ -61,6 +62,18 @@ def init_from(
     if init.config.adapter_rows:  # those tokens belong to an adapter, not to the base
         rows = min(rows, init.config.vocab_size)
     return data, network, rows, notes
+
+
+def _check_window(init: Checkpoint, network: MultiTaskModel) -> None:
+    """Past its sliding window, a Mistral would attend otherwise here than in transformers."""
+    given = init.imported["config"] if init.imported else {}
+    window = given.get("model_type") == "mistral" and given.get("sliding_window")
+    longest, flags = max(task.longest_input() for task in network.by_name.values())
+    if window and longest > window:
+        raise OptionError(
+            f"this model attends within a window of {window} tokens, and an input could have "
+            f"{longest}. Lower {flags} by {longest - window}."
+        )
 
 
 def _refuse_new_vocabulary(flags: Mapping[str, Any], init: Checkpoint) -> None:

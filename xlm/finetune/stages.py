@@ -17,6 +17,7 @@ from xlm.config.resolve import UserOptions, for_new_run, laid_over, refuse_unnam
 from xlm.config.train import BUDGETS
 from xlm.data.cache import Cache
 from xlm.errors import CheckpointError, OptionError, XLMError
+from xlm.paths import user_path
 from xlm.training.loader import check_data, find_data, pin_paths, with_options_from_files
 from xlm.training.run_dir import STAGES, summary_of
 from xlm.training.setup import check_tasks
@@ -30,6 +31,7 @@ _FIRST_ONLY = {"init", "tokenizer", "vocab_size", "min_freq", "embed_path"}
 _FIRST_ONLY |= {"extend_vocab", "trim_vocab"}
 # A stage that names no data takes these options from the previous stage.
 _DATA_OPTIONS = ("train", "valid", "columns", "task", "template", "template_text", "directions")
+_PATHS = ("train", "valid", "teacher", "template_text")  # a run pins them, so a plan does too
 
 Flags = dict[str, Any]
 
@@ -79,16 +81,17 @@ def stage_trainers(user: UserOptions, folder: Path) -> Iterator[tuple[Trainer, P
     if plan and not user.stages and plan.has_begun(len(plan.stages) - 1):
         yield Trainer(**flags), None  # the folder is now a run like any other
         return
-    if plan and Path(flags.get("savedir", folder)).expanduser() != folder:
+    if plan and user_path(flags.get("savedir", folder)) != folder:
         raise OptionError("a recipe resumes in its own folder. Leave out --savedir.")
     if not plan and resume not in (None, "auto"):
         raise OptionError(f"{resume} holds no recipe. Name its --savedir, or leave out --preset.")
-    yield from _remaining(plan or _new_plan(folder, user), flags)
+    yield from _remaining(plan or _new_plan(folder, user), user)
 
 
-def _remaining(plan: _Plan, flags: Flags) -> Iterator[tuple[Trainer, Path]]:
+def _remaining(plan: _Plan, user: UserOptions) -> Iterator[tuple[Trainer, Path]]:
+    flags, declared = user.flags, user.kind.declared()
     shared = {k: v for k, v in flags.items() if k not in {"preset", "re_training", *_FIRST_ONLY}}
-    origin = Path(plan.stages[0].get("init", "/")).expanduser().resolve()
+    origin = user_path(plan.stages[0].get("init", "/")).resolve()
     if origin.is_relative_to(plan.folder.resolve()):
         shared["overwrite"] = False  # a later stage would delete the first stage's --init
     for number in range(min(plan.done, len(plan.stages) - 1), len(plan.stages)):
@@ -100,6 +103,10 @@ def _remaining(plan: _Plan, flags: Flags) -> Iterator[tuple[Trainer, Path]]:
             stage |= {"init": str(plan.folder_of(number - 1))} if number else {}
         log.info("Stage %d of %d", number + 1, len(plan.stages))
         trainer = Trainer(**stage | {"savedir": own})
+        # A flag holds for the stages to come too, also if they begin after another pause.
+        lasting = {k: v for k, v in shared.items() if not declared[k].once}
+        lasting |= {k: getattr(trainer._options, k) for k in lasting.keys() & _PATHS}
+        plan.stages[number:] = [laid_over(later, lasting) for later in plan.stages[number:]]
         plan.write()
         yield trainer, plan.folder
         if not trainer.finished:
@@ -128,7 +135,7 @@ def _new_plan(folder: Path, user: UserOptions) -> _Plan:
             before = _checked(UserOptions(user.kind, values | where, {}, []), before, imported)
         except XLMError as error:
             raise type(error)(f"stage {number + 1} of {preset}: {error}") from None
-        pinned = {n: vars(before).get(n) for n in ("train", "valid", "teacher", "template_text")}
+        pinned = {n: vars(before).get(n) for n in _PATHS}
         plan.stages.append(values | {name: value for name, value in pinned.items() if value})
     plan.earlier = [plan.run_in(number) for number in range(len(user.stages))]
     return plan

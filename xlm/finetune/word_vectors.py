@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from xlm.data.files import find_files, read_lines
 from xlm.errors import DataError
 from xlm.tasks.multitask import MultiTaskModel
+from xlm.text.splitters import lower_case
 from xlm.text.tokenizer import Tokenizer
 
 
@@ -55,11 +56,11 @@ class VectorFile:
         ids = {token: i for i, token in enumerate(tokenizer.tokens) if i not in controls}
         exact: dict[int, NDArray[np.float32]] = {}
         cased: dict[int, NDArray[np.float32]] = {}
-        rows = 0
+        rows, capitals = 0, getattr(tokenizer.splitter, "capitals", "")
         for number, fields in itertools.islice(self._rows(), self._promised is not None, None):
             rows += 1
             word = fields[0]
-            found, token = (exact, word) if word in ids else (cased, word.lower())
+            found, token = (exact, word) if word in ids else (cased, lower_case(word, capitals))
             if len(fields) != self.width + 1:
                 self._parse(number, fields)  # a phrase, which is skipped, or a corrupt line
             elif token in ids and ids[token] not in found:

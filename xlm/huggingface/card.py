@@ -1,12 +1,14 @@
 """The model card, and what an exported class cannot do."""
 
+import html
 import json
+import re
 from collections.abc import Mapping
 
-from xlm.data.languages import UNDETERMINED
-from xlm.data.sources import UNNAMED_PAIR
+from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.splitters import Subwords
+from xlm.text.tokenizer import on_one_line
 
 _PIPELINES = {
     "causal": "text-generation",
@@ -61,6 +63,13 @@ def limits_of(network: MultiTaskModel, model_type: str, task_kind: str) -> list[
     return limits
 
 
+def _as_text(text: str, keep: str = "") -> str:
+    """Escape what Markdown or HTML would act on, since labels and markers are the user's."""
+    marks = "".join({*"\\`*[]~|$"} - {*keep})
+    escaped = re.sub(rf"[{re.escape(marks)}]|\b_|_\b", r"\\\g<0>", on_one_line(text))
+    return html.escape(escaped, quote=False).replace("://", "\\://")
+
+
 def model_card(
     network: MultiTaskModel,
     scores: Mapping[str, float],
@@ -82,14 +91,14 @@ def model_card(
     objectives = (": ".join(filter(None, [n, t.describe()])) for n, t in network.by_name.items())
     facts = {
         "Languages": ", ".join(languages) or "not named",
-        "Objective": "; ".join(objectives) if was_trained else task_kind,
+        "Objective": _as_text("; ".join(objectives)) if was_trained else task_kind,
         "Starts from": base and f"{base}, whose licence applies",
         "Class": f"`{model_class}`",
         "Size": f"{sum(p.numel() for p in network.transformer.parameters()) / 1e6:,.1f}M "
         f"parameters: {config.layers} layers of width {config.embed_dim}, {config.heads} heads",
         "Vocabulary": f"{tokenizer.splitter.kind}, {len(tokenizer.splitter.tokens):,} types",
     }
-    example = _EXAMPLES[task_kind].format(mask=tokenizer.tokens[tokenizer.mask_id])
+    example = _EXAMPLES[task_kind].format(mask=on_one_line(tokenizer.tokens[tokenizer.mask_id]))
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value)]
     lines += ["---", "", f"# A {task_kind}{' language model' * (task_kind != 'classifier')}", ""]
     lines += [f"- **{title}:** {fact}" for title, fact in facts.items() if fact]
@@ -99,5 +108,5 @@ def model_card(
         lines += ["| Score | Value |", "|---|---|"]
         lines += [f"| `{name}` | {value:.3f} |" for name, value in scores.items()]
     if limits:
-        lines += ["", "## Limits", "", *(f"- {limit}" for limit in limits)]
+        lines += ["", "## Limits", "", *(f"- {_as_text(limit, keep='`')}" for limit in limits)]
     return "\n".join(lines) + "\n"

@@ -31,6 +31,8 @@ def read_config(given: Mapping[str, Any]) -> TransformerConfig:
     for key, accepted in family.required.items():
         if given.get(key) not in (None, *accepted):
             raise Unsupported(f"it has {key} = {json.dumps(given[key])}")
+    if given.get("is_causal") is False and next(iter(family.classes)) == "causal":
+        raise Unsupported("it has is_causal = false")
     hf = family.defaults | {key: value for key, value in given.items() if value is not None}
     width = hf[family.settings["embed_dim"]]
     hf.setdefault("n_inner", 4 * width)

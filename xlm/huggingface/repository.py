@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from xlm.errors import CheckpointError, require
+from xlm.paths import user_path
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 class Repository:
     def __init__(self, name: str) -> None:
-        self.name, self.path = name, Path(name).expanduser()
+        self.name, self.path = name, user_path(name)
         self.is_local = self.path.is_dir()
         self.config = self.json("config.json")
         if not self.config:
@@ -36,7 +37,7 @@ class Repository:
         except Exception as error:  # a transfer can fail in many ways, as can the disk
             is_offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
             is_absent = isinstance(error, hub.errors.EntryNotFoundError)
-            if is_absent and (not is_offline or _is_known_absent(hub, self.name, name)):
+            if is_absent and (not is_offline or _is_known_absent(hub, self.name, name, error)):
                 return None
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EACCES, errno.EROFS):
                 advice = "Set HF_HOME to another folder."
@@ -91,12 +92,13 @@ class Repository:
         return CheckpointError(f"cannot use {file} of {self.name}: {reason}. Get the file again.")
 
 
-def _is_known_absent(hub: Any, model: str, name: str) -> bool:
+def _is_known_absent(hub: Any, model: str, name: str, error: Exception) -> bool:
     """Whether the model lacks this file. Offline, that looks like one not yet downloaded."""
-    if name == "config.json":
-        return False
-    is_essential = name in ("tokenizer.json", *_WEIGHT_FILES)
-    return not is_essential or hub.try_to_load_from_cache(model, name) is not None
+    if hub.try_to_load_from_cache(model, name) is not None:  # the cache remembers a 404
+        return name != "config.json"
+    # A server that answers with an error is not offline, and settings can change the ids.
+    has_failed = getattr(error.__cause__, "response", None) is not None
+    return not has_failed and name not in ("config.json", "tokenizer.json", *_WEIGHT_FILES)
 
 
 def _first_line(error: BaseException) -> str:

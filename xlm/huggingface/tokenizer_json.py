@@ -9,7 +9,7 @@ from xlm.errors import require
 from xlm.finetune.editors import UNLIKELY
 from xlm.huggingface.convert import Unsupported
 from xlm.huggingface.splitter import Imported, ImportedEditor, special_token
-from xlm.text.splitters import SPACE_MARK, Characters, Subwords, Words
+from xlm.text.splitters import SPACE_MARK, TURKIC, Characters, Subwords, Words
 from xlm.text.tokenizer import Tokenizer
 
 Spec = dict[str, Any]
@@ -62,7 +62,8 @@ def _listed(tokenizer: Tokenizer) -> Spec:
         return {"normalizer": [], "model": model, "decoder": {"type": "Fuse"}}
     # Python, unlike tokenizers, knows a final sigma, and splits at four control characters.
     final_sigma = _replace(r"(?<=\p{Cased})Σ(?!\p{Case_Ignorable}*\p{Cased})", "ς")
-    lower = [final_sigma, {"type": "Lowercase"}] if tokenizer.splitter.lower else []
+    turkic = [_replace(capital, TURKIC[capital]) for capital in tokenizer.splitter.capitals]
+    lower = [*turkic, final_sigma, {"type": "Lowercase"}] if tokenizer.splitter.lower else []
     return {
         "normalizer": [_replace(r"[\x1c-\x1f]", " "), *lower],
         "pre_tokenizer": {"type": "WhitespaceSplit"},

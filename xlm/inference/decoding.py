@@ -3,24 +3,30 @@
 Each prompt has its own random seed and stops on its own, so batching changes no output.
 """
 
+import bisect
 import dataclasses
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from xlm.config import GenerateOptions
-from xlm.config.inference import DEFAULT_TEMPERATURE
+from xlm.config.inference import DEFAULT_TEMPERATURE, MOST_BEAM
+from xlm.errors import OptionError
 from xlm.inference.prompts import Prompt, in_batches, prompt_tensors
 from xlm.nn.decode_step import KVCache, decode_step
 from xlm.nn.transformer import Transformer
 from xlm.text.tokenizer import Tokenizer
 
 _BLOCK = 64
+# Hypotheses that share a row attend over each other's slots, at a cost of the beam's square.
+_WIDEST_SHARED_BEAM = 24
+_WIDE_BEAM_ROWS = 512  # hypotheses decoded together above that
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class Decoder:
     """Incremental decoding state: the KV cache, and each hypothesis's next-token logits.
 
     Each prompt is a row, with one hypothesis at first and the beam size of them after that.
+    In a wide beam, each hypothesis has a row of the cache to itself.
     """
 
     def __init__(self, transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> None:
@@ -79,8 +86,11 @@ class Decoder:
         last = torch.arange(tokens.size(1), device=device) == lengths[:, None] - 1
         prefix = torch.tensor([prompt.prefix for prompt in prompts])
         longest = max(prompt.max_new for prompt in prompts)
-        self._cache = KVCache(lengths, longest, search.beam or 1, search.window)
+        self._is_wide = search.beam > _WIDEST_SHARED_BEAM
+        width = 1 if self._is_wide else search.beam or 1
+        self._cache = KVCache(lengths, longest, width, search.window)
         self._positions, self._segments = positions[last][:, None], segments[last][:, None]
+        self._rows = torch.arange(len(prompts), device=device)[:, None]  # of a wide beam's cache
         added = None
         if prompts[0].added is not None:
             added = pad_sequence([torch.tensor(p.added) for p in prompts], True).to(device)
@@ -130,16 +140,25 @@ class Decoder:
 
     def keep(self, rows: Sequence[int]) -> None:
         """Keep only these rows in the batch and the KV cache."""
-        if len(rows) < len(self._positions):
-            kept = torch.tensor(rows, device=self._positions.device)
-            self._cache.select(kept)
-            self._positions, self._segments = self._positions[kept], self._segments[kept]
+        if len(rows) < len(self._logits):
+            kept = torch.tensor(rows, device=self._logits.device)
             self._seen = None if self._seen is None else self._seen[kept]
-            self._added = None if self._added is None else self._added[kept]
+            if self._is_wide:
+                self._rows = self._rows[kept]
+            else:
+                self._select(kept)
+
+    def _select(self, rows: Tensor) -> None:
+        self._cache.select(rows)
+        self._positions, self._segments = self._positions[rows], self._segments[rows]
+        self._added = None if self._added is None else self._added[rows]
 
     def advance(self, tokens: Tensor, parents: Tensor | None = None) -> None:
         """Append `tokens` [rows, hypotheses] to the hypotheses `parents`, and run one step."""
-        if parents is not None:
+        if parents is not None and self._is_wide:
+            self._select(self._rows.gather(1, parents).flatten())
+            self._rows = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
+        elif parents is not None:
             self._cache.follow(parents)
         if self._seen is not None:
             if parents is not None:
@@ -147,7 +166,8 @@ class Decoder:
             self._seen.scatter_(2, tokens[:, :, None], True)
         self.steps += 1
         self._positions = self._positions + 1
-        self._logits = self._step(tokens, self._positions, self._segments, self._added)
+        inputs = tokens.reshape(len(self._positions), -1), self._positions, self._segments
+        self._logits = self._step(*inputs, self._added).view(*tokens.shape, -1)
 
 
 def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
@@ -202,22 +222,13 @@ class _Beam:
         self.open = [Hypothesis([], 0.0)]
         self._finished: list[tuple[float, Hypothesis]] = []
 
-    def extend(
-        self, log_probs: list[list[float]], tokens: list[list[int]], *, may_end: bool
-    ) -> list[int]:
-        """Take each hypothesis's best next tokens; return the new hypotheses' parents."""
+    def extend(self, candidates: Iterable[tuple[float, int, int]], *, may_end: bool) -> list[int]:
+        """Take the best (log-probability, parent, token), in order; return the new parents."""
         width, length = self._search.beam, len(self.open[0].ids) + 1
-        candidates = [
-            (hypothesis.log_probability + log_prob, parent, token)
-            for parent, hypothesis in enumerate(self.open)
-            for log_prob, token in zip(log_probs[parent], tokens[parent], strict=True)
-            if log_prob > -math.inf
-        ]
-        candidates.sort(key=lambda candidate: -candidate[0])
         extended: list[Hypothesis] = []
         parents = []
         for rank, (total, parent, token) in enumerate(candidates):
-            if len(extended) == width:
+            if len(extended) == width or total == -math.inf:
                 break
             ids = self.open[parent].ids
             if token == self._search.eos_id and may_end:
@@ -239,8 +250,8 @@ class _Beam:
         return float(hypothesis.log_probability / length**self._search.length_penalty)
 
     def _finish(self, hypothesis: Hypothesis, length: int) -> None:
-        self._finished.append((self._rank(hypothesis, length), hypothesis))
-        self._finished.sort(key=lambda entry: -entry[0])
+        entry = self._rank(hypothesis, length), hypothesis
+        bisect.insort(self._finished, entry, key=lambda entry: -entry[0])
 
     def _is_done(self, extended: list[Hypothesis], length: int) -> bool:
         """Stop once `beam` hypotheses have finished and no open one outranks those to return."""
@@ -254,19 +265,33 @@ class _Beam:
         return (found + found[-1:] * self._search.samples)[: self._search.samples]
 
 
+def _ranked(log_probs: Tensor, beams: Sequence[_Beam], width: int) -> Iterable[tuple[Any, ...]]:
+    """Return each row's best extensions, best first: their totals, parents and tokens."""
+    # One more than the beam size, since one of each hypothesis's may be <eos>.
+    values, ids = (each.cpu() for each in best_tokens(log_probs, width + 1))
+    sums = [[h.log_probability for h in beam.open] + [-math.inf] * width for beam in beams]
+    so_far = torch.tensor([row[: values.size(1)] for row in sums], dtype=torch.float64)
+    totals = (so_far[:, :, None] + values).flatten(1)
+    if width > _WIDEST_SHARED_BEAM:
+        totals, places = totals.topk(min(2 * width, totals.size(1)))
+    else:
+        totals, places = (
+            each[:, : 2 * width] for each in totals.sort(stable=True, descending=True)
+        )
+    found = totals, places // values.size(2), ids.flatten(1).gather(1, places)
+    return zip(*(each.tolist() for each in found), strict=True)
+
+
 def beam_search(
     transformer: Transformer, prompts: Sequence[Prompt], search: Search
 ) -> list[list[Hypothesis]]:
     decoder = Decoder(transformer, prompts, search)
     active = beams = [_Beam(prompt, search) for prompt in prompts]
     while True:
-        # One more than the beam size, since one of them may be <eos>.
-        values, ids = best_tokens(decoder.log_probs(), search.beam + 1)
         rows, tokens, parents = [], [], []
-        for row, (beam, *best) in enumerate(
-            zip(active, values.tolist(), ids.tolist(), strict=True)
-        ):
-            if chosen := beam.extend(*best, may_end=decoder.may_end):
+        ranked = _ranked(decoder.log_probs(), active, search.beam)
+        for row, (beam, candidates) in enumerate(zip(active, ranked, strict=True)):
+            if chosen := beam.extend(zip(*candidates, strict=True), may_end=decoder.may_end):
                 padding = [0] * (search.beam - len(chosen))  # a tiny vocabulary may not fill a beam
                 rows.append(row)
                 tokens.append([hypothesis.ids[-1] for hypothesis in beam.open] + padding)
@@ -282,6 +307,8 @@ def plan_search(options: GenerateOptions, tokenizer: Tokenizer, default_beam: in
     """Return the decoding settings. `default_beam` applies unless sampling or greedy is asked."""
     undecided = options.temperature is None and not options.asks_for_sampling
     fallback = max(default_beam, options.num_samples) if default_beam and undecided else 0
+    if not options.beam and fallback > MOST_BEAM:
+        raise OptionError(f"a beam holds at most {MOST_BEAM:,} outputs. Sample with --temperature.")
     return Search(
         eos_id=tokenizer.eos_id,
         banned=[i for i in tokenizer.controls.values() if i != tokenizer.eos_id],
@@ -304,6 +331,8 @@ def write(
         prompts = [
             dataclasses.replace(p, max_new=min(p.max_new, limit + 1 - len(p.ids))) for p in prompts
         ]
+    if search.beam > _WIDEST_SHARED_BEAM:
+        batch_size = min(batch_size, max(1, _WIDE_BEAM_ROWS // search.beam))
     if search.beam:
         return in_batches(prompts, batch_size, lambda rows: beam_search(transformer, rows, search))
     count = search.samples

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import itertools
 import secrets
-import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 from xlm import registry
 from xlm.config import GenerateOptions
 from xlm.errors import CheckpointError
+from xlm.paths import shell_line
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Output, Request
 from xlm.text.tokenizer import checked
@@ -65,7 +65,7 @@ class Dispatcher:
             f"this {'+'.join(tasks)} model was not trained to {job}. "
             + (f"It can {usages}. " if usages else "")
             + f"To train one that can {job}: xlm train --task {name} --train DATA "
-            + f"--init {shlex.quote(str(self._path))} --savedir NEW_FOLDER"
+            + f"--init {shell_line([str(self._path)])} --savedir NEW_FOLDER"
         )
 
     @torch.inference_mode()

@@ -6,7 +6,7 @@ is such a span and the tokens after it are causal, so a prefix LM takes two call
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -84,6 +84,11 @@ def attend(
         within = _within_spans(packed, mask.spans, time).view(batch, time, heads, width)
         if mask.in_span is None:
             return within
+    groups = queries.size(1) // keys.size(1)
+    if groups > 1 and not _has_grouped_kernel(queries, mask):
+        keys, values = (part.repeat_interleave(groups, 1) for part in (keys, values))
+    if queries.is_mps:  # its kernel misreads transposed inputs (pytorch#181133)
+        queries, keys, values = queries.contiguous(), keys.contiguous(), values.contiguous()
     is_gqa = keys.size(1) != queries.size(1)
     out = F.scaled_dot_product_attention(
         queries, keys, values, mask.bias, dropout, mask.causal, enable_gqa=bool(is_gqa)
@@ -91,12 +96,22 @@ def attend(
     return out if within is None or mask.in_span is None else within.where(mask.in_span, out)
 
 
+def _has_grouped_kernel(queries: Tensor, mask: AttentionMask) -> bool:
+    """On a GPU only flash attention shares keys between heads; else memory would be quadratic."""
+    if not queries.is_cuda:
+        return True
+    is_low = queries.element_size() == 2 or torch.is_autocast_enabled("cuda")
+    return is_low and mask.bias is None and torch.cuda.get_device_capability(queries.device)[0] > 7
+
+
 def _within_spans(packed: list[Tensor], bounds: Tensor, longest: int) -> Tensor:
     """Run variable-length attention on packed queries, keys, values [tokens, heads, head_dim]."""
     from torch.nn.attention.varlen import varlen_attn
 
     queries, keys, values = packed
-    out = varlen_attn(queries, keys, values, bounds, bounds, longest, longest)
+    # Naming the splits keeps to flash attention. cuDNN would build a plan for each shape.
+    flash: Any = {"num_splits": 1} if "num_splits" in (varlen_attn.__kwdefaults__ or ()) else {}
+    out = varlen_attn(queries, keys, values, bounds, bounds, longest, longest, **flash)
     assert isinstance(out, Tensor)
     return out
 
@@ -112,10 +127,12 @@ def can_attend_by_spans(config: "TransformerConfig", device: torch.device, train
 @functools.cache
 def _kernel_works(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     """Test the variable-length kernel: support depends on the GPU, torch build and head size."""
-    inputs = torch.arange(3 * 2 * 2 * 5 * head_dim, device=device).sin().view(3, 2, 2, 5, -1)
+    time = 130  # torch may choose another kernel above 128 tokens
+    inputs = torch.arange(12 * time * head_dim, device=device).sin().view(3, 2, 2, time, -1)
     queries, keys, values = inputs.to(dtype)
     masks = (
-        attention_mask(torch.tensor([3, 5]), None, None, 5, keys, way) for way in (True, False)
+        attention_mask(torch.tensor([3, time]), None, None, time, keys, way)
+        for way in (True, False)
     )
     try:
         spanned, masked = (attend(queries, keys, values, mask, 0) for mask in masks)

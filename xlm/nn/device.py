@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
-from xlm.errors import OptionError
+from xlm.errors import OptionError, warn
 
 
 def pick_device(name: str = "auto", *, require_gpu: bool = False) -> torch.device:
@@ -24,7 +24,24 @@ def pick_device(name: str = "auto", *, require_gpu: bool = False) -> torch.devic
             f"{torch.__version__} finds {found or 'none'} here. "
             "Leave the flag out to use what there is."
         )
+    if device.type == "cuda" and not _has_kernels(device):
+        fault = f"torch {torch.__version__} has no kernels for the {describe_device(device)}"
+        advice = "Install a torch that is built for an older CUDA"
+        if name != "auto" or require_gpu:
+            raise OptionError(f"{fault}. {advice}, or use --device cpu.")
+        warn(f"{fault}, so this runs on the CPU. {advice}")
+        return torch.device("cpu")
     return device
+
+
+def _has_kernels(device: torch.device) -> bool:
+    """Machine code runs on later cards of its generation, and PTX on any later card."""
+    major, minor = torch.cuda.get_device_capability(device)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return not built or any(  # ROCm's names are of another form
+        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major)
+        for kind, a, b in built
+    )
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -55,8 +72,10 @@ def training_on(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high")
+            with suppress(RuntimeError):  # raised if the user has set `fp32_precision`, which wins
+                before = torch.get_float32_matmul_precision()
+                stack.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("high")
             # cuDNN's attention would build a plan for each shape; flash attention needs none.
             cuda = torch.backends.cuda
             stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())

@@ -104,6 +104,12 @@ def _autocast(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
     return [hidden, weight, None if bias is None else bias.to(low)]
 
 
+def _headroom(hidden: Tensor) -> Tensor:
+    """Return a power of two to divide `hidden` by, so that no sum over its rows overflows."""
+    bound = hidden.abs().sum(0, dtype=torch.float32).amax()  # a gradient is at most 1
+    return (2 * bound / torch.finfo(hidden.dtype).max).clamp(min=1).log2().ceil().exp2()
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -124,7 +130,8 @@ class _ChunkedLoss(torch.autograd.Function):
             if weight_grad is not None and weight_grad.dtype == grad.dtype:
                 weight_grad.addmm_(grad[:, :size].T, hidden[rows])
             elif weight_grad is not None:
-                weight_grad += (grad.T @ hidden[rows])[:size]
+                shrink = _headroom(hidden[rows])
+                weight_grad.addcmul_((grad.T @ (hidden[rows] / shrink))[:size], shrink)
             if bias_grad is not None:
                 bias_grad += grad[:, :size].sum(0, dtype=bias_grad.dtype)
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)

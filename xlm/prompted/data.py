@@ -6,18 +6,20 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xlm.config import GenerateOptions, TrainOptions
+from xlm.data.columns import Kind, Sample
 from xlm.data.dataset import SPLITS, Corpus, Side, array_writer, mapped
-from xlm.data.files import read_lines, unpacked_name
+from xlm.data.files import head_lines, read_lines, unpacked_name
 from xlm.data.formats import Claim, DataFormat, ReadOptions
 from xlm.data.iterators import Spans
-from xlm.data.languages import UNDETERMINED
+from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR
 from xlm.data.reader import BadRows, Block, Findings, aligned_rows, read_source, table_rows
-from xlm.data.sources import UNNAMED_PAIR, Source
-from xlm.data.tabular import MOST_TITLE_ROWS, Dialect, detect_dialect, is_json, parse_record
+from xlm.data.sources import Source
+from xlm.data.tabular import MOST_TITLE_ROWS, Dialect, Lines, detect_dialect, is_json, parse_record
 from xlm.errors import CheckpointError, DataError
 from xlm.prompted.prompting import Prompting
 from xlm.prompted.records import WRITE, Case, RecordError, Reference, cases_of
@@ -26,7 +28,7 @@ from xlm.text.tokenizer import Tokenizer
 
 _MOST_TAG_VALUES = 200
 _BLOCK_EXAMPLES = 2048
-_SAMPLES = 20
+_SAMPLES, _CHECKED_RECORDS = 20, 200
 # A line number, its text, and the parsed record or an error message.
 RecordRow = tuple[int, str, dict[str, Any] | str]
 
@@ -190,12 +192,40 @@ def _records(source: RecordSource, file: int, findings: Findings) -> Iterator[Re
     options, pairs, width = source.options, source.pairs, len(source.parts[0])
     if pairs is None:
         path = source.paths[file]
+        if not options.columns:
+            _check_aliases(source, file, findings)
         yield from read_records(path, options.encoding, source.template, options.column_names)
         return
     part = source.parts[file // width]
-    rows = aligned_rows(part, options.encoding) if width > 1 else table_rows(pairs, file, findings)
+    where = file, findings
+    rows = aligned_rows(part, options.encoding, *where) if width > 1 else table_rows(pairs, *where)
     for number, sides, _, _ in rows:
         yield number, " | ".join(sides), dict(zip(source.template.needed, sides, strict=True))
+
+
+def _check_aliases(source: RecordSource, file: int, findings: Findings) -> None:
+    """Ask if an input's second name, such as `source`, holds no text while another field does."""
+    path, template = source.paths[file], source.template
+    rows = itertools.islice(_rows(path, source.options.encoding, template, ()), _CHECKED_RECORDS)
+    records = [record for _, _, record in rows if isinstance(record, dict)]
+    names = list(dict.fromkeys(n for each in records for n in each if isinstance(each[n], str)))
+    cells = [[v if isinstance(v := each.get(n), str) else "" for n in names] for each in records]
+    table, fields = Sample(path, names, cells, len(names)), (*template.inputs, *template.targets)
+    unread = {names[c] for c in table.at_least(Kind.SENTENCES)} - {
+        n for f in fields for n in f.name
+    }
+    for field in template.required if unread else ():
+        name = next((name for name in field.name if any(name in each for each in records)), "")
+        if (
+            name in names
+            and name != field.name[0]
+            and table.kinds[names.index(name)] < Kind.SENTENCES
+        ):
+            doubt = f"has no sentences in {name!r}, which would be the {field.name[0]}"
+            if not source.options.settled:
+                needed = ", ".join(template.needed)
+                raise table.question(doubt, f"Name the columns for {needed} with --columns.")
+            findings.notes.append((file, doubt))
 
 
 def cases_in(corpus: Corpus, name: str) -> list[Case]:
@@ -231,7 +261,7 @@ def with_tag_values(template: Template, sources: Sequence[Source]) -> Template:
 def holds_records(
     path: Path, encoding: str | None, template: Template, columns: Sequence[str]
 ) -> bool:
-    return is_json(path, encoding) or bool(_header(path, encoding, template, columns))
+    return is_json(path, encoding) or bool(_header(path, encoding, template, columns, True))
 
 
 def read_records(
@@ -269,17 +299,19 @@ def _rows(
 
 
 def _header(
-    path: Path, encoding: str | None, template: Template, columns: Sequence[str]
+    path: Path,
+    encoding: str | None,
+    template: Template,
+    columns: Sequence[str],
+    head_only: bool = False,
 ) -> tuple[Dialect, int, list[str], list[str]] | None:
     """Return the dialect and the header's line number, cells and field names, if it has one."""
-    dialect = detect_dialect(
-        lambda: read_lines(path, encoding), unpacked_name(path).suffix.lower() == ".csv"
-    )
+    read: Lines = partial(head_lines if head_only else read_lines, path, encoding)
+    dialect = detect_dialect(read, unpacked_name(path).suffix.lower() == ".csv")
     fields = (*template.inputs, *template.targets)
     known = columns or [name for field in fields for name in field.name]
     spellings = {name.casefold(): name for name in known}
-    rows = dialect.rows(read_lines(path, encoding))
-    for number, cells in itertools.islice(rows, MOST_TITLE_ROWS):
+    for number, cells in itertools.islice(dialect.rows(read()), MOST_TITLE_ROWS):
         names = [spellings.get(cell.strip().casefold(), cell.strip()) for cell in cells]
         while not names[-1]:
             names.pop()

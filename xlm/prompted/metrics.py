@@ -1,13 +1,14 @@
 """Metrics for text generated from records, against all references. All are out of 100."""
 
-import re
 import statistics
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+import regex
+
 from xlm.errors import require
-from xlm.evaluation.bleu import bleu_and_chrf
+from xlm.evaluation.bleu import bleu_and_chrf, spaced, without_subwords
 from xlm.evaluation.metrics import BLEU, CHRF, Metric
 from xlm.prompted import sparql
 
@@ -27,10 +28,9 @@ _LIBRARIES = {
     "answer_f1": "torchmetrics.functional.text",
     "parses": "rdflib",
 }
-# Chinese and Japanese put no spaces between words, so each character counts as a word.
-_WORD = re.compile(
-    r"[\u3040-\u30ff\u3400-\u9fff]|[^\s_!-/:-@\[-`{-~\u2000-\u206f\u3000-\u30ff\u3400-\u9fff\uff00-\uff0f\uff1a-\uff20]+"
-)
+_PUNCTUATION = regex.compile(r"[\p{P}\u2000-\u206f$+<=>^`|~]")
+# SQuAD's script removes only ASCII's. That of other scripts goes too, as in MLQA's.
+_OTHER_PUNCTUATION = regex.compile(r"(?![\x00-\xff\u2000-\u206f])\p{P}")
 
 
 def require_libraries(metrics: Collection[str]) -> None:
@@ -39,10 +39,11 @@ def require_libraries(metrics: Collection[str]) -> None:
 
 
 def record_scores(
-    written: list[str], cases: Sequence["Case"], language: str, metrics: Collection[str]
+    written: list[str], cases: Sequence["Case"], metrics: Collection[str]
 ) -> dict[str, float | str]:
-    references = [[reference[0] for reference in case.references] for case in cases]
-    scores = bleu_and_chrf(written, references, language, metrics)
+    given = [[reference[0] for reference in case.references] for case in cases]
+    written, references = without_subwords(written, given)
+    scores = bleu_and_chrf(written, references, metrics)
     scores |= {name: 100 * share for name, share in _shares(written, references, metrics).items()}
     entities = [case.question.record.get("entities") for case in cases]
     if "token_f1" in metrics and all(isinstance(some, list) for some in entities):
@@ -52,7 +53,7 @@ def record_scores(
 
 
 def _shares(
-    written: list[str], references: list[list[str]], metrics: Collection[str]
+    written: list[str], references: Sequence[Sequence[str]], metrics: Collection[str]
 ) -> dict[str, float]:
     pairs, shares = list(zip(written, references, strict=True)), dict[str, float]()
     if "rouge" in metrics:
@@ -61,8 +62,11 @@ def _shares(
         shares |= {n: statistics.fmean(each[n].fmeasure for each in best) for n in _ROUGES}
     if "answer_f1" in metrics:
         found = require(_LIBRARIES["answer_f1"], "").squad(
-            [{"id": str(n), "prediction_text": text} for n, text in enumerate(written)],
-            [{"id": str(n), "answers": {"text": golds}} for n, golds in enumerate(references)],
+            [{"id": str(n), "prediction_text": _answer(text)} for n, text in enumerate(written)],
+            [
+                {"id": str(n), "answers": {"text": [*map(_answer, golds)]}}
+                for n, golds in enumerate(references)
+            ],
         )
         shares["answer_f1"] = float(found["f1"]) / 100
     if "exact_match" in metrics:
@@ -75,8 +79,12 @@ def _shares(
     return shares
 
 
+def _answer(text: str) -> str:
+    return spaced(_OTHER_PUNCTUATION.sub(" ", text))
+
+
 class _Words:
     """A ROUGE tokenizer for any script. It matches rouge-score's on a to z, all that one keeps."""
 
     def tokenize(self, text: str) -> list[str]:
-        return _WORD.findall(text.lower())
+        return spaced(_PUNCTUATION.sub(" ", text.lower())).split()

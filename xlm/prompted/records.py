@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from xlm.data.tabular import MISSING
 from xlm.errors import DataError
 from xlm.prompted.templates import Field, Template
-from xlm.text.tokenizer import normalise
+from xlm.text.tokenizer import is_unicode, normalise
 
 _STEM = "ENT"
 _PLACEHOLDER = re.compile(rf"(?<!\w){_STEM}\d+(?!\w)")
@@ -216,7 +217,11 @@ def _turns(template: Template, record: Record) -> tuple[str, list[str], int] | N
 
 
 def _name_in(record: Record, field: Field) -> str | None:
-    return next((name for name in field.name if record.get(name) is not None), None)
+    return next((name for name in field.name if not _is_missing(record.get(name))), None)
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str) and value in MISSING)
 
 
 def _texts(field: Field, record: Record) -> list[str]:
@@ -251,7 +256,7 @@ def _flat(value: Any, name: str) -> list[str]:
             yield value if isinstance(value, str) else "" if value is None else json.dumps(value)
 
     texts = [normalise(text).strip() for text in leaves(value)]
-    if any(text.encode("utf-8", "ignore").decode() != text for text in texts):
+    if any(not is_unicode(text) for text in texts):
         raise RecordError(f"has half a surrogate pair in the field {name!r}")
     return texts
 

@@ -206,7 +206,7 @@ class PromptedLM(Task):
             with warnings.catch_warnings(action="ignore", category=XLMWarning):
                 outputs = self.answer(name, questions, request.decoding())
             written = [next(iter(output.details["fields"].values())) for (output,) in outputs]
-            found = record_scores(written, cases, name.rpartition("_")[2], metrics)
+            found = record_scores(written, cases, metrics)
             scores |= {f"prompted/{name}/{metric}": score for metric, score in found.items()}
         return scores
 

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from xlm.cli.common import output_file
+from xlm.cli.output import output_file
 from xlm.cli.parser import Parser
 from xlm.errors import OptionError, require
 

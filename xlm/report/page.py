@@ -1,13 +1,15 @@
 """The report's HTML. Whatever comes from a run is escaped, and the page loads and runs nothing."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
 from xlm import registry
+from xlm.data.sources import few_pairs
 from xlm.evaluation.metrics import LOSSES, RETRIEVAL, Metrics
 from xlm.report.figures import Line, colour, lines, sentence_map
-from xlm.report.runs import Run
+from xlm.report.runs import Map, Run
 from xlm.text.tokenizer import on_one_line
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
@@ -27,7 +29,7 @@ figure { margin: 0 } figcaption { font-weight: 600 } svg { width: 100%; height: 
 th, td { text-align: start; vertical-align: top; padding: .2em 1.4em .2em 0; white-space: pre-wrap;
   border-bottom: 1px solid #e8e8e8; overflow-wrap: break-word; max-width: 32em }
 </style>"""
-_COMMONEST = 12
+_COMMONEST, _MOST_FIGURES = 12, 18
 
 
 def page(runs: Sequence[Run]) -> str:
@@ -82,8 +84,11 @@ def _side_by_side(runs: Sequence[Run], facts_of: Callable[[Run], dict[str, str]]
 
 
 def _grid(figures: Iterable[str]) -> str:
-    body = "".join(figures)
-    return body and f'<div class="figures">{body}</div>'
+    """Lay out the first figures. They are drawn only on demand, since each takes a while."""
+    shown = list(itertools.islice(filter(None, figures), _MOST_FIGURES + 1))
+    more = f"<p>Only the first {_MOST_FIGURES} are drawn. metrics.jsonl has all scores.</p>"
+    body = "".join(shown[:_MOST_FIGURES])
+    return body and f'<div class="figures">{body}</div>' + more * (len(shown) > _MOST_FIGURES)
 
 
 def _names(runs: Sequence[Run]) -> list[str]:
@@ -112,7 +117,8 @@ def _summary(run: Run) -> dict[str, str]:
 
 def _losses(runs: Sequence[Run]) -> str:
     scores = [name.partition("/")[2] for name in _names(runs) if name.endswith("/loss")]
-    parts = sorted({*scores} - {"loss"})
+    validated = {name.partition("/")[2] for name in _names(runs) if name.startswith("valid/")}
+    parts = sorted({*scores} - {"loss"}, key=lambda score: (score not in validated, score))
     return _grid(
         lines(
             score.removesuffix("loss").rstrip("/") or "all",
@@ -154,16 +160,13 @@ def _retrieval(runs: Sequence[Run]) -> str:
 
 
 def _maps(runs: Sequence[Run]) -> str:
-    figures = []
-    for run in runs:
-        for placed in run.maps:
-            rows = ([n, *texts] for n, texts in enumerate(zip(*placed.texts, strict=True), 1))
-            figure = sentence_map(f"{run.name}: {'-'.join(placed.languages)}", placed)
-            listing = _table(["", *placed.languages], rows)
-            figures.append(
-                f"<div>{figure}<details><summary>Sentences</summary>{listing}</details></div>"
-            )
-    return _grid(figures)
+    def figure(run: Run, placed: Map) -> str:
+        rows = ([n, *texts] for n, texts in enumerate(zip(*placed.texts, strict=True), 1))
+        drawn = sentence_map(f"{run.name}: {'-'.join(placed.languages)}", placed)
+        listing = _table(["", *placed.languages], rows)
+        return f"<div>{drawn}<details><summary>Sentences</summary>{listing}</details></div>"
+
+    return _grid(figure(run, placed) for run in runs for placed in run.maps)
 
 
 def _samples(runs: Sequence[Run]) -> str:
@@ -187,7 +190,7 @@ def _vocabulary(run: Run) -> dict[str, str]:
                 "unknown or bytes\n" + " ".join(on_one_line(tokenizer.tokens[i]) for i in commonest)
             )
     used = all_counts > 0
-    for a, b in languages.pairs:
+    for a, b in few_pairs(languages.pairs):
         first, second = (used[languages.names.index(name)] for name in (a, b))
         share = int((first & second).sum()) / max(1, int((first | second).sum()))
         facts[f"{a}-{b}"] = f"{share:.1%} of the types that either uses are shared"

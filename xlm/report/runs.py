@@ -11,6 +11,7 @@ from typing import Any
 
 from xlm.checkpoint import BEST, Checkpoint, checkpoints_in
 from xlm.errors import CheckpointError
+from xlm.paths import user_path
 from xlm.training.run_dir import METRICS, SAMPLES
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Run:
 
 def read_runs(names: Sequence[str]) -> list[Run]:
     """Read run folders, and name each by its path below their common parent."""
-    paths = (Path(name).expanduser().absolute() for name in names)
+    paths = (user_path(name).absolute() for name in names)
     folders = list(dict.fromkeys(path.parent if path.is_file() else path for path in paths))
     shared = os.path.commonpath([folder.parent for folder in folders])
     return [_read(str(folder.relative_to(shared)), folder) for folder in folders]

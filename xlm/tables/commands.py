@@ -17,6 +17,7 @@ from xlm.data.files import read_lines
 from xlm.data.tabular import is_json
 from xlm.errors import DataError, OptionError
 from xlm.inference.embedding import RowsOnDisk, Vectors, save_array
+from xlm.paths import user_path
 from xlm.tables.csv_table import CsvTable
 from xlm.tables.data import LONGEST_TABLE, given_table, table_in_file
 from xlm.tables.inference import EncodedTable, encode_tables, name_columns
@@ -94,7 +95,7 @@ def write_vectors(
     unread = iter(tqdm(tables, total=count, unit="table", disable=None, delay=2, leave=False))
     labels: dict[str, list[Any]] = {"pieces": [], "names": []}
     sizes: dict[str, list[int]] = {"tokens": [], "columns": []}
-    scratch, width = Path(flags["output"]).expanduser().parent, task.transformer.config.embed_dim
+    scratch, width = user_path(flags["output"]).parent, task.transformer.config.embed_dim
     with (
         closing(RowsOnDisk(scratch, width)) as tokens,
         closing(RowsOnDisk(scratch, width)) as columns,
@@ -141,7 +142,7 @@ def encode_given(
 
     def read(table: object) -> Table:
         if isinstance(table, str | os.PathLike):
-            return table_in_file(Path(table).expanduser(), encoding, header_line)
+            return table_in_file(user_path(table), encoding, header_line)
         return given_table(table)
 
     pairs = zip(texts, itertools.cycle(map(read, given)))

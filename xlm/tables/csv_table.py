@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from xlm.data.file_names import suffix_language
 from xlm.data.files import open_bytes, read_lines, text_form, unpacked_name
-from xlm.data.languages import suffix_language
 from xlm.data.tabular import QUOTED_CELL, Dialect, Row, detect_dialect, filled_width
 from xlm.errors import DataError
 from xlm.tables.table import has_value, holds_numbers, is_number
@@ -25,7 +25,7 @@ _LONGEST_NAME = 4  # words; a longer lone cell is a title
 def file_context(path: Path) -> str:
     """Derive a context from a file name: world_cities.en.csv.gz gives "world cities"."""
     name = Path(unpacked_name(path).stem)
-    stem = name.stem if suffix_language(name.suffix) else name.name
+    stem = name.stem if suffix_language(name.suffix[1:]) else name.name
     return stem.encode(errors="ignore").decode().replace("_", " ")
 
 

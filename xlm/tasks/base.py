@@ -17,8 +17,7 @@ from xlm.config.resolve import options_class
 from xlm.data.dataset import Corpus
 from xlm.data.formats import DataFormat
 from xlm.data.iterators import BPTTIterator, BucketIterator
-from xlm.data.languages import UNDETERMINED, Languages
-from xlm.data.sources import UNNAMED_PAIR
+from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR, Languages
 from xlm.errors import OptionError
 from xlm.evaluation.metrics import Metric
 from xlm.nn.loss import Loss, perplexity

@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -19,8 +20,8 @@ from xlm.config.inference import DEFAULT_BEAM, Evaluation
 from xlm.data.dataset import Corpus
 from xlm.data.formats import ParallelText
 from xlm.data.iterators import BucketIterator
-from xlm.errors import DataError, OptionError, warn
-from xlm.evaluation.bleu import bleu_and_chrf
+from xlm.errors import DataError, OptionError, listed, warn
+from xlm.evaluation.bleu import bleu_and_chrf, without_subwords
 from xlm.evaluation.metrics import BLEU, CHRF
 from xlm.inference.decoding import plan_search, write
 from xlm.inference.filling import encode_masked
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 
 TRANSLATE, FILL_PAIR = "translate", "fill masks in a pair"
 LONGEST_SOURCE = 1024  # tokens, or --src-maxlen and --tgt-maxlen if those are more
+MOST_PAIRS = 10_000  # of languages; each has its own batches, and a multi-way corpus has n² / 2
 
 Direction = tuple[str, str]
 # The contrastive term pulls a sentence's embedding to its translation's, with in-batch negatives.
@@ -55,7 +57,7 @@ def directions_of(options: TrainOptions, pairs: Sequence[Direction]) -> list[Dir
     ]
     for name in asked:
         if name not in by_spelling:
-            raise OptionError(f"--directions {name}: the data offers {', '.join(possible)}.")
+            raise OptionError(f"--directions {name}: the data offers {listed(possible)}.")
     chosen = [by_spelling[name] for name in asked] or possible.values()
     return list(dict.fromkeys(chosen)) if options.translate_share else []
 
@@ -76,7 +78,7 @@ class TranslationLM(MaskingTask):
     def needs_far_heads(cls, options: TrainOptions) -> bool:
         return options.translate_share < 1
 
-    @property
+    @cached_property
     def directions(self) -> list[Direction]:
         return directions_of(self.options, self.languages.pairs)
 
@@ -86,7 +88,7 @@ class TranslationLM(MaskingTask):
 
     def describe(self) -> str:
         share, arrows = self.options.translate_share, map("-".join, self.directions)
-        translating = f"{share:.0%} of batches translate ({', '.join(arrows)})"
+        translating = f"{share:.0%} of batches translate ({listed(arrows)})"
         masking = f"{1 - share:.0%} are TLM, predicting {self.options.mask_rate:.0%} of tokens"
         parts = [translating, masking] if 0 < share < 1 else [translating if share else "pure TLM"]
         if self.options.contrastive_weight:
@@ -104,11 +106,17 @@ class TranslationLM(MaskingTask):
             (options.tgt_minlen, options.tgt_maxlen),
         ]
         present = {frozenset(pair) for pair in corpus.language_pairs}
+        given = [pair for pair in self.languages.pairs if frozenset(pair) in present]
+        used = [pair for pair in given if options.translate_share < 1 or self._directions_in(pair)]
+        if len(used) > MOST_PAIRS:
+            raise DataError(
+                f"the data has {len(used):,} language pairs, and a run takes {MOST_PAIRS:,}. Name "
+                "pairs of files, as in en,de=a.en,a.de en,fr=a.en,a.fr."
+            )
+        if self.training and (idle := {*itertools.chain(*given)} - {*itertools.chain(*used)}):
+            warn(f"--directions leaves the text in {listed(sorted(idle))} out of translating")
         feeds = []
-        for pair in self.languages.pairs:
-            is_used = options.translate_share < 1 or self._directions_in(pair)
-            if frozenset(pair) not in present or not is_used:
-                continue
+        for pair in used:
             pairs = corpus.pairs(*pair, limits)
             if len(pairs.first):
                 buckets = BucketIterator(
@@ -121,7 +129,12 @@ class TranslationLM(MaskingTask):
         return feeds
 
     def _directions_in(self, pair: Sequence[str]) -> list[Direction]:
-        return [direction for direction in self.directions if set(direction) == set(pair)]
+        both = (pair[0], pair[1]), (pair[1], pair[0])
+        return sorted(self._places.keys() & both, key=self._places.__getitem__)
+
+    @cached_property
+    def _places(self) -> dict[Direction, int]:
+        return {direction: place for place, direction in enumerate(self.directions)}
 
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
@@ -186,7 +199,7 @@ class TranslationLM(MaskingTask):
                     TRANSLATE, requests, request.decoding(lang=origin, to=target)
                 )
                 written, references = [o.text for (o,) in outputs], [[text] for _, text in pairs]
-                found = bleu_and_chrf(written, references, target)
+                found = bleu_and_chrf(*without_subwords(written, references))
                 scores |= {f"{name}/{metric}": score for metric, score in found.items()}
         return scores
 
@@ -288,7 +301,7 @@ class TranslationLM(MaskingTask):
         ]
         if not fitting:
             raise OptionError(
-                f"this model translates only {', '.join(map('-'.join, self.directions))}. To teach "
+                f"this model translates only {listed(map('-'.join, self.directions))}. To teach "
                 f"it more: xlm train --task translation --init CKPT --train DATA "
                 f"--directions {origin or 'FROM'}-{target or 'TO'}"
             )

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import dill
 import sentencepiece
 
-from xlm.text.splitters import UNK, Characters, Splitter, Subwords, Words, is_tag
+from xlm.text.splitters import TURKIC, UNK, Characters, Splitter, Subwords, Words, is_tag
 from xlm.text.tokenizer import Tokenizer
 
 
@@ -49,6 +49,13 @@ def dump_field(tokenizer: Tokenizer, counts: Sequence[int]) -> bytes:
         field.tokenize = None  # splitting at spaces instead would silently give wrong ids
     field.vocab = Vocab(Counter(), specials=tokenizer.tokens)
     field.vocab.freqs = Counter({t: n for t, n in zip(tokenizer.tokens, counts, strict=True) if n})
+    if isinstance(splitter, Words) and splitter.capitals:
+        field.turkic_capitals = splitter.capitals
+        # A Field lower-cases as Python does, so it also needs the spellings which that gives.
+        upper = str.maketrans({TURKIC[capital]: capital for capital in splitter.capitals})
+        for index, token in enumerate(splitter.tokens):
+            for cased in (token[:1].translate(upper) + token[1:], token.translate(upper)):
+                field.vocab.stoi.setdefault(cased.lower(), index)
     return bytes(dill.dumps(field, protocol=4))
 
 
@@ -89,7 +96,8 @@ def parse_field(data: bytes) -> tuple[Tokenizer, list[int]]:
         raise ValueError("it only lists an imported model's tokens; name the checkpoint instead")
     if not all(isinstance(token, str) for token in tokens) or UNK not in tokens:
         raise ValueError(f"its vocabulary is not a list of tokens that includes {UNK}")
-    splitter = _splitter(tokenize, tokens, lower)
+    capitals = "".join(each for each in TURKIC if each in str(field.get("turkic_capitals")))
+    splitter = _splitter(tokenize, tokens, lower, capitals)
     if splitter is None or field.get("preprocessing") or field.get("stop_words"):
         raise ValueError("it splits text with code of its own, which is never run")
     if splitter.tokens != tokens[: len(splitter.tokens)]:
@@ -98,14 +106,14 @@ def parse_field(data: bytes) -> tuple[Tokenizer, list[int]]:
     return tokenizer, [freqs.get(token, 0) for token in tokenizer.tokens]
 
 
-def _splitter(tokenize: Any, tokens: list[str], lower: bool) -> Splitter | None:
+def _splitter(tokenize: Any, tokens: list[str], lower: bool, capitals: str) -> Splitter | None:
     # Language tags such as <2de> end the list; they are special tokens, not words.
     listed = list(tokens)
     while is_tag(listed[-1]):
         listed.pop()
     match getattr(tokenize, "name", None), getattr(tokenize, "arguments", ()):
         case ("_split_tokenizer", ()) | ("getattr" | "_getattr", (_, "split", *_)):
-            return Words(listed, lower)
+            return Words(listed, lower, capitals)
         case ("list", ()) | ("_load_type", ("list",)) if not lower:
             return Characters(listed)
         case ("getattr", (_Inert(arguments=(None, bytes() as model)), "encode_as_pieces")):

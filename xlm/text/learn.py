@@ -8,9 +8,19 @@ from collections.abc import Iterable, Sequence
 import sentencepiece
 
 from xlm.errors import OptionError
-from xlm.text.splitters import SPACE_MARK, SPECIALS, Characters, Splitter, Subwords, Words, is_tag
+from xlm.text.splitters import (
+    SPACE_MARK,
+    SPECIALS,
+    Characters,
+    Splitter,
+    Subwords,
+    Words,
+    is_tag,
+    lower_case,
+)
 
 LISTED_KINDS = ("word", "char")
+_DOTLESS_SHARE = 0.02  # of words; in Turkish, a quarter have an ı
 _NO_LIMIT = 1_000_000
 _LONGEST_SENTENCE = 1000  # characters; the trainer ignores very long sentences
 _ALPHABET_SHARE = 0.75  # of the free slots; the rest is left for longer pieces
@@ -79,7 +89,11 @@ def learn_listed(texts: Iterable[str], kind: str, size: int, min_freq: int = 1) 
     """Build a vocabulary of the most frequent words or characters."""
     counts: Counter[str] = Counter()
     for text in texts:
-        counts.update(text.lower().split() if kind == "word" else text)
+        counts.update(text.split() if kind == "word" else text)
+    if kind == "word":
+        capitals, cased, counts = _turkic_capitals(counts), counts, Counter()
+        for word, count in cased.items():
+            counts[lower_case(word, capitals)] += count
     for token in [token for token in counts if token in SPECIALS or is_tag(token)]:
         del counts[token]
     tokens = _most_frequent(counts, size - len(SPECIALS) if size else None, min_count=min_freq)
@@ -88,7 +102,20 @@ def learn_listed(texts: Iterable[str], kind: str, size: int, min_freq: int = 1) 
             f"no {kind} occurs {min_freq} times or more, so the vocabulary would be empty. "
             "Lower --min-freq, or add text."
         )
-    return (Words if kind == "word" else Characters)([*SPECIALS, *tokens])
+    tokens = [*SPECIALS, *tokens]
+    return Words(tokens, capitals=capitals) if kind == "word" else Characters(tokens)
+
+
+def _turkic_capitals(counts: Counter[str]) -> str:
+    """Return the capitals to lower-case as Turkish does. I is ı if more words then occur so."""
+    if not any("ı" in word or "İ" in word for word in counts):
+        return ""
+    words = [word for word in counts if "I" in word]
+    dotless, dotted = (sum(lower_case(w, way) in counts for w in words) for way in ("İI", "İ"))
+    is_turkic = (
+        sum(n for word, n in counts.items() if "ı" in word) > _DOTLESS_SHARE * counts.total()
+    )
+    return "İI" if dotless > dotted or (dotless == dotted and is_turkic) else "İ"
 
 
 def _most_frequent(counts: Counter[str], limit: int | None, min_count: int) -> list[str]:

@@ -19,6 +19,7 @@ _LINE_END = -1
 UNK = "<unk>"
 SPECIALS = (UNK, "<pad>", "<bos>", "<eos>", "<sep>", "<mask>")
 SPACE_MARK = "▁"
+TURKIC = {"İ": "i", "I": "ı"}
 
 
 def packed(rows: Sequence[Sequence[int]]) -> Packed:
@@ -195,14 +196,27 @@ class _TokenList(Splitter):
         return [find(token, unknown) for token in tokens]
 
 
+def lower_case(text: str, capitals: str) -> str:
+    for capital in capitals:
+        text = text.replace(capital, TURKIC[capital])
+    return text.lower()
+
+
 class Words(_TokenList):
-    def __init__(self, tokens: Sequence[str], lower: bool = True) -> None:
+    def __init__(self, tokens: Sequence[str], lower: bool = True, capitals: str = "") -> None:
+        """`capitals` are those of İ and I that are lower-cased as in Turkish."""
         super().__init__(tokens)
-        self.lower = lower
+        self.lower, self.capitals = lower, capitals
         self.kind = "word" if lower else "cased-word"
 
     def encode(self, texts: list[str], continued: bool) -> list[list[int]]:
-        return [self._look_up((text.lower() if self.lower else text).split()) for text in texts]
+        return [self._look_up(self.folded(text).split()) for text in texts]
+
+    def folded(self, text: str) -> str:
+        return lower_case(text, self.capitals) if self.lower else text
+
+    def to_bytes(self) -> bytes:
+        return self.capitals.encode()
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self.tokens[i] for i in ids)

@@ -22,11 +22,16 @@ def normalise(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\ufeff", ""))
 
 
+def is_unicode(text: str) -> bool:
+    """Return false for a lone surrogate, which JSON and a terminal can both hand over."""
+    return text.isascii() or text.encode("utf-8", "ignore").decode() == text
+
+
 def checked(text: object) -> str:
     """Validate and normalise text that comes from a caller rather than from a file."""
     if not isinstance(text, str):
         raise DataError(f"expected a string or a list of strings, but found {text!r}.")
-    if text.encode("utf-8", "ignore").decode() != text:
+    if not is_unicode(text):
         raise DataError(f"{text!a} is not valid Unicode. Is the terminal set to UTF-8?")
     return normalise(text)
 
@@ -120,4 +125,4 @@ def _restore_splitter(kind: str, tokens: Sequence[str], model: bytes) -> Splitte
         return imported
     if kind == Characters.kind:
         return Characters(tokens)
-    return Words(tokens, lower={"word": True, "cased-word": False}[kind])
+    return Words(tokens, {"word": True, "cased-word": False}[kind], model.decode())

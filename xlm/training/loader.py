@@ -15,13 +15,14 @@ from xlm.config import TrainOptions
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, encode_source, pairs_of
 from xlm.data.formats import DataFormat, ReadOptions
-from xlm.data.holdout import choose_held_out
+from xlm.data.holdout import HeldOut, choose_held_out
 from xlm.data.iterators import Mixture
 from xlm.data.languages import Languages
-from xlm.data.sources import Source, absolute, find_sources, map_paths, named_alike
+from xlm.data.sources import Source, absolute, few_pairs, find_sources, map_paths, named_alike
 from xlm.data.vocabulary import VocabularyOptions, learn_vocabulary
-from xlm.errors import DataError, OptionError
+from xlm.errors import DataError, OptionError, listed
 from xlm.evaluation.losses import TaskFeed
+from xlm.paths import user_path
 from xlm.registry import task_classes
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch
@@ -43,6 +44,7 @@ class Data:
     digests: dict[str, list[str]]  # hashes of the "train" and "valid" sources
     notes: list[str]  # what the reader dropped or assumed
     warnings: list[str]  # what looks wrong with the text
+    reader: int  # 1 if its files are read as the first release read them, else 2
 
 
 def pin_paths(options: TrainOptions) -> TrainOptions:
@@ -53,7 +55,7 @@ def pin_paths(options: TrainOptions) -> TrainOptions:
         return tuple(map_paths(spec, lambda p: absolute(cache.keep_pipe(p))) for spec in specs)
 
     teacher = Checkpoint.find(options.teacher).path.absolute() if options.teacher else None
-    if teacher and teacher.resolve().parent == Path(options.savedir).expanduser().resolve():
+    if teacher and teacher.resolve().parent == user_path(options.savedir).resolve():
         raise OptionError("the run would replace its --teacher. Choose another --savedir.")
     return dataclasses.replace(
         options,
@@ -64,9 +66,11 @@ def pin_paths(options: TrainOptions) -> TrainOptions:
     )
 
 
-def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
-    """Return the training and the validation sources."""
-    reading = ReadOptions(options.lines, options.columns, options.encoding)
+def find_data(
+    options: TrainOptions, settled: tuple[str, ...] = ()
+) -> tuple[list[Source], list[Source]]:
+    """Return the training and the validation sources. `settled` is as in `ReadOptions`."""
+    reading = ReadOptions(options.lines, options.columns, options.encoding, settled)
     formats = data_formats(options)
     specs = options.train or _sample(formats, Cache(options.cache_dir))
     train = find_sources(specs, reading, formats)
@@ -82,7 +86,7 @@ def find_data(options: TrainOptions) -> tuple[list[Source], list[Source]]:
         raise DataError(
             f"--task {options.task} needs sentence pairs, but --train names only plain text. "
             "Give a table (en,de=pairs.tsv) or two aligned files (en,de=train.en,train.de); "
-            "unnamed files pair up only if they share a stem."
+            "unnamed files pair up only if they share a stem and end in two language codes."
         )
     return train, valid
 
@@ -111,9 +115,32 @@ def check_data(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -
     return registry.hook("quick_check")(train, valid, cache) if has_hook else []
 
 
-def held_out(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> frozenset[str]:
-    digests = [source.digest for source in train]
-    return frozenset(() if valid else cache.json("held", digests, lambda: choose_held_out(train)))
+def held_out(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> HeldOut:
+    if valid:
+        return HeldOut()
+    keys = [source.cache_key for source in train]
+    texts, by_any_side = cache.json("held", keys, lambda: choose_held_out(train))
+    return HeldOut(frozenset(texts), by_any_side)
+
+
+def _unused(options: TrainOptions, train: Sequence[Source], valid: Sequence[Source]) -> list[str]:
+    """Return warnings about named data that no task reads."""
+    formats, found = data_formats(options), []
+    for sources, use in ((train, "serves only the vocabulary"), (valid, "gives no score")):
+        if idle := [s.name for s in sources if not any(each.reads(s) for each in formats)]:
+            found.append(
+                f"--task {options.task} does not read {listed(idle, 3)}, which {use}. To train on "
+                f"plain text too, use --task {options.task}+masked."
+            )
+    if options.columns and all(source.layout in ("text", "aligned") for source in (*train, *valid)):
+        found.append("--columns has no effect, since no file is read as a table.")
+    return found
+
+
+def _validated_pairs(options: TrainOptions, sources: Sequence[Source]) -> list[tuple[str, str]]:
+    pairs, named = pairs_of(sources), " ".join([options.best_metric, *options.directions])
+    asked = [(a, b) for a, b in pairs if f"{a}-{b}" in named or f"{b}-{a}" in named]
+    return pairs if sources[0].options.settled else few_pairs(pairs) + few_pairs(asked)
 
 
 def prepare_data(
@@ -130,7 +157,7 @@ def prepare_data(
     """
     cache = Cache(options.cache_dir)
     digests = [source.digest for source in train]
-    warnings = check_data(train, valid, cache)
+    warnings = check_data(train, valid, cache) + _unused(options, train, valid)
     held = held_out(train, valid, cache)
     pairs = pairs_of(train)
     tasks = task_classes(options.task).values()
@@ -143,16 +170,16 @@ def prepare_data(
             log.info("Learning a %s vocabulary", kind)
             return learn_vocabulary(train, held, wanted).to_state()
 
-        inputs = [digests, bool(valid), dataclasses.astuple(wanted)]
+        inputs = [[source.cache_key for source in train], bool(valid), dataclasses.astuple(wanted)]
         tokenizer = Tokenizer.from_state(cache.json("vocabulary", inputs, learn))
     tokenizer = tokenizer.with_controls(controls)
 
     teacher = registry.hook("teacher")(options, pairs) if options.teacher else None
     encoded = [encode_source(source, tokenizer, held, cache, teacher) for source in train]
-    given = [encode_source(source, tokenizer, frozenset(), cache) for source in valid]
+    given = [encode_source(source, tokenizer, HeldOut(), cache) for source in valid]
     corpus = Corpus([each.train for each in encoded])
     splits = [each.train for each in given] or [each.held_out for each in encoded]
-    validation = Corpus(splits, None if given else held)
+    validation = Corpus(splits, None if given else held, _validated_pairs(options, valid or train))
     if not corpus.languages:
         raise DataError("no text is left to train on beside the held-out slice. Give --valid.")
 
@@ -173,7 +200,8 @@ def prepare_data(
         "valid": [source.digest for source in valid] or digests,
     }
     notes = [note for each in encoded + given for note in each.notes]
-    return Data(options, tokenizer, languages, corpus, validation, made_from, notes, warnings)
+    parts = options, tokenizer, languages, corpus, validation, made_from, notes, warnings
+    return Data(*parts, reader=1 if train[0].options.settled else 2)
 
 
 def update_seeds(seed: int, update: int) -> tuple[int, int]:

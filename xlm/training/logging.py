@@ -18,7 +18,7 @@ from xlm.atomic import writing_to
 from xlm.config import flag
 from xlm.config.train import BUDGETS, DEFAULT_EPOCHS
 from xlm.data.dataset import Corpus
-from xlm.errors import require
+from xlm.errors import listed, require
 from xlm.evaluation.losses import TaskFeed
 from xlm.evaluation.metrics import ACCURACY, LOSSES, Metrics
 from xlm.nn.device import describe_device
@@ -41,6 +41,7 @@ _PEAK_TFLOPS = {
     "V100": 125, "T4": 65,
 }  # fmt: skip
 _ROW_UPDATES = 100  # the most updates between two rows of metrics.jsonl
+_MOST_FEEDS = 50  # in the header
 _LINE_SECONDS = 30  # between plain progress lines
 _GPU_STATS = {"train/peak_gigabytes": ", {:.1f} GB", "train/flop_utilisation": ", MFU {:.0%}"}
 _SUFFIX = ".xlm"  # marks the event files that are ours to replace
@@ -106,13 +107,16 @@ def _data(setup: RunSetup, feeds: Sequence[TaskFeed]) -> list[str]:
             f"{language}: {amount(data.train, language)}, {tokens:,} tokens, "
             f"{(counts > 0).sum():,} types, {coverage:.2%} coverage"
         )
-    for _, feed in feeds:
+    for _, feed in feeds[:_MOST_FEEDS]:
         dropped = [f"dropped {count:,} {reason}" for reason, count in feed.dropped.items()]
         if feed.summary or dropped:
             lines.append(f"{feed.name}: {'; '.join(filter(None, [feed.summary, *dropped]))}")
+    if rest := [feed for _, feed in feeds[_MOST_FEEDS:] if feed.summary or feed.dropped]:
+        left = sum(sum(feed.dropped.values()) for feed in rest)
+        lines.append(f"and {len(rest):,} more, of which {left:,} rows are dropped")
     if sizes := [f"{name} {amount(data.valid, name)}" for name in data.valid.languages]:
         origin = "validation" if options.valid else "no --valid: held out for validation"
-        lines.append(f"{origin}: {', '.join(sizes)}")
+        lines.append(f"{origin}: {listed(sizes)}")
     return lines + data.notes
 
 
@@ -274,11 +278,11 @@ class TrainingLog:
         )
         parts = [name for name in scores if name.endswith("/loss") and name != "valid/loss"]
         if len(parts) > 1:
-            log.info("  valid: %s", ", ".join(f"{name[6:-5]} {scores[name]:.3f}" for name in parts))
+            log.info("  valid: %s", listed(f"{name[6:-5]} {scores[name]:.3f}" for name in parts))
         for title, entries in _highlights(scores, self._metrics).items():
-            log.info("  %s: %s", title, ", ".join(entries.values()))
+            log.info("  %s: %s", title, listed(entries.values()))
         if len(passes) > 1:
-            log.info("  passes: %s", ", ".join(f"{name} {n:.1f}" for name, n in passes.items()))
+            log.info("  passes: %s", listed(f"{name} {n:.1f}" for name, n in passes.items()))
         self._last_line = time.monotonic()
 
     def close(self) -> None:

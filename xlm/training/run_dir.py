@@ -9,19 +9,21 @@ import shutil
 import time
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-from xlm.atomic import PARTIAL_SUFFIX, replacing, write_text, writing_to
+from xlm.atomic import PARTIAL_SUFFIX, locking, replacing, write_text, writing_to
 from xlm.checkpoint import (
     BEST,
     LAST,
     Checkpoint,
     checkpoints_in,
     is_hub_folder,
+    peek,
     periodic_checkpoints,
 )
 from xlm.config.resolve import to_toml
@@ -79,7 +81,7 @@ class MetricsFile:
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = FileLock(path / ".lock", timeout=0, thread_local=False)
+        self._lock: ExitStack | None = None
         self._best_score = math.inf  # on disk; after a kill, it may be newer than the resumed run
 
     def open(self) -> None:
@@ -95,20 +97,33 @@ class RunDirectory:
             self._claim()
 
     def _claim(self) -> None:
-        if self._lock.is_locked:
+        if self._lock:
             return
         with writing_to(self.path, _ADVICE):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                self._lock.acquire()
+                stack = ExitStack()
+                is_locked = stack.enter_context(locking(self.path / ".lock", wait=False))
             except Timeout:
                 raise StorageError(
                     f"another run is writing to {self.path}. Wait for it, stop it, or {_ADVICE}."
                 ) from None
+        self._lock = stack
+        if not is_locked:
+            log.warning("%s cannot be locked, so keep other runs out of it yourself.", self.path)
         _finish_archiving(self.path)
 
     def close(self) -> None:
-        self._lock.release(force=True)
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+
+    def reopen(self, run_id: str, update: int) -> None:
+        """Take the folder back after a pause, unless another run has written to it since."""
+        self._claim()
+        last = summary_of(self.path / LAST)
+        if (last.get("run"), last.get("update")) != (run_id, update):
+            raise StorageError(f"{self.path} has changed since the pause. Make a new Trainer.")
 
     def begin(
         self,
@@ -194,7 +209,7 @@ class RunDirectory:
 def summary_of(path: Path) -> dict[str, Any]:
     """Return a checkpoint's run id and progress, or {} if it is missing or unreadable."""
     try:
-        state = Checkpoint(path).state
+        state = peek(path)
         return {"run": state["run"], **state["progress"]}
     except (CheckpointError, KeyError):
         return {}

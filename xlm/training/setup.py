@@ -15,6 +15,7 @@ from xlm.config import TrainOptions, flag
 from xlm.config.resolve import UserOptions, for_new_run, for_resume, refuse_unnamed_code
 from xlm.config.train import ADAPTER_RATES, FINE_TUNING_RATES, TOKENIZER_KINDS
 from xlm.errors import CheckpointError, DataError, OptionError
+from xlm.paths import user_path
 from xlm.registry import task_classes
 from xlm.tasks.multitask import MultiTaskModel, network_config
 from xlm.text.tokenizer import Tokenizer
@@ -56,8 +57,8 @@ def run_directory(user: UserOptions) -> RunDirectory:
     values = user.values
     resume = values.get("re_training", "auto")
     if "savedir" in values or resume == "auto":
-        return RunDirectory(Path(values.get("savedir", TrainOptions.savedir)).expanduser())
-    path = Path(resume).expanduser()
+        return RunDirectory(user_path(values.get("savedir", TrainOptions.savedir)))
+    path = user_path(resume)
     return RunDirectory(path if path.is_dir() else path.parent)
 
 
@@ -83,7 +84,9 @@ def _begin(user: UserOptions) -> RunSetup:
         options.embed_path, options.encoding
     )
     tokenizer = _named_tokenizer(options.tokenizer)
-    origins = [Path(name).expanduser() for name in (options.tokenizer, options.preset) if name]
+    origins = [
+        user_path(name) for name in (options.tokenizer, options.preset, options.embed_path) if name
+    ]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(options.seed % 2**63)
         if init:
@@ -154,15 +157,18 @@ def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
     repeated = "tokenizer" in flags and Path(flags["tokenizer"]).is_file()
     if options.tokenizer != saved.tokenizer or repeated:
         _check_vocabulary(_named_tokenizer(options.tokenizer), checkpoint)
+    # A run of the first release may depend on guesses that the reader no longer makes.
+    is_old = checkpoint.state.get("reader", 1) == 1
+    old = registry.load("training.first_release") if is_old else None
     try:
-        sources = find_data(options)
+        train, valid = (old and old.settled_sources(options, checkpoint)) or find_data(options)
     except DataError as error:
         raise DataError(
             f"resuming the {saved.task} run of {checkpoint.path}: {error} If its data has moved, "
             "name it again with --train and --valid. For a new run, choose another --savedir."
         ) from None
     languages = checkpoint.languages
-    data = prepare_data(options, *sources, checkpoint.tokenizer, languages.names)
+    data = prepare_data(options, train, valid, checkpoint.tokenizer, languages.names)
     if (data.languages.names, {*data.languages.pairs}) != (languages.names, {*languages.pairs}):
         raise DataError(
             f"the data's languages differ from those of {checkpoint.path} "
@@ -172,6 +178,8 @@ def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
     notes = [
         f"resuming {checkpoint.path} at update {progress.update}, in epoch {progress.epoch + 1}"
     ]
+    if old:
+        digests = old.digests_if_read_alike(checkpoint, data, valid)
     if progress.spent_budgets(options) and data.digests != digests:
         log.warning("The data has changed since the checkpoint.")
         data = dataclasses.replace(data, digests=digests)  # nothing will be trained on it yet

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +15,7 @@ from xlm.checkpoint import LAST
 from xlm.errors import OptionError, TrainingError
 from xlm.nn.device import pick_device, pick_precision
 from xlm.nn.loss import LossMeter
+from xlm.paths import user_path
 from xlm.tasks.batch import Batch
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.training.optim import ShardLayout
@@ -54,9 +54,9 @@ def refuse_blind_restart(resume: str | None, savedir: str | None) -> None:
     """Raise if torchrun has restarted a run that would not resume from its last checkpoint."""
     if not Launch.read().restarts or resume == "auto":
         return
-    path = Path(resume or "").expanduser()
+    path = user_path(resume or "")
     folder = path.parent if path.name == LAST else path
-    if not resume or not folder.is_dir() or Path(savedir or folder).expanduser() != folder:
+    if not resume or not folder.is_dir() or user_path(savedir or folder) != folder:
         raise OptionError(
             "torchrun has restarted this run, which would now begin anew. "
             "Use --re-training auto, and it goes on from its last checkpoint."

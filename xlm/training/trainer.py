@@ -20,6 +20,7 @@ from xlm.config.resolve import UserOptions
 from xlm.errors import OptionError, TrainingError
 from xlm.nn.device import pick_precision, training_on
 from xlm.nn.loss import LossMeter
+from xlm.paths import user_path
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch
 from xlm.training.loader import Loader, update_seeds
@@ -56,8 +57,8 @@ def trainers(flags: Mapping[str, Any]) -> Iterator[tuple["Trainer", Path | None]
     resume, savedir = user.values.get("re_training"), user.values.get("savedir")
     refuse_blind_restart(resume, savedir)
     folder = Path(savedir or TrainOptions.savedir if resume in (None, "auto") else resume)
-    if user.stages or (resume and (folder.expanduser() / STAGES).is_file()):
-        yield from registry.hook("stages")(user, folder.expanduser())
+    if user.stages or (resume and (user_path(folder) / STAGES).is_file()):
+        yield from registry.hook("stages")(user, user_path(folder))
     else:
         yield Trainer(**flags), None
 
@@ -73,6 +74,7 @@ class Trainer:
             )
         self._run_dir, self._group = run_directory(user), ProcessGroup.start(user.values)
         self._stop_requested = self._stopping = self._save_is_due = False
+        self._saved_update: int | None = None
         with self._working():
             self._prepare(user)
 
@@ -115,7 +117,7 @@ class Trainer:
         self._stop_requested = True
 
     def run(self) -> "Model":
-        """Train until the run is finished or paused, and return its best model."""
+        """Train until the run is finished or paused, and return its best model. It can go on."""
         return self._train_for_later()()
 
     def _train_for_later(self) -> Callable[[], "Model"]:
@@ -130,9 +132,13 @@ class Trainer:
         try:
             with self._working():
                 if self._group.is_main:
-                    origins = setup.run_id, setup.resumed, setup.origins
-                    self._metrics_file = self._run_dir.begin(setup.network, *origins)
+                    if self._saved_update is None:
+                        origins = setup.run_id, setup.resumed, setup.origins
+                        self._metrics_file = self._run_dir.begin(setup.network, *origins)
+                    else:
+                        self._run_dir.reopen(setup.run_id, self._saved_update)
                     self._tensorboard.begin()
+                self._optimizer.zero_grad()  # an earlier call may have been interrupted
                 setup.resumed = None  # frees its copy of the weights
                 self._save()
                 if self.finished:
@@ -144,6 +150,7 @@ class Trainer:
                 if self._saved_update != progress.update:
                     self._save()
         finally:
+            self._stop_requested = False
             for part in (self._log, self._tensorboard, self._run_dir, self._group):
                 part.close()
         if self.finished and progress.stalled >= _OVERFITTING:
@@ -281,6 +288,7 @@ class Trainer:
                 "monitor": self._log.state(),
                 "metrics": self._metrics_file.mark,
                 "data": setup.data.digests,
+                "reader": setup.data.reader,
                 "run": setup.run_id,
                 "inherited_rows": setup.inherited_rows,
             }

@@ -1,0 +1,206 @@
+"""The rule that chooses a table's columns."""
+
+import csv
+import json
+import random
+
+import pytest
+
+import xlm
+from tests.support import jsonl, read_rows, write
+from xlm.data.reader import Findings
+
+ENGLISH = [
+    "The child reads {} books.",
+    "We saw {} goats by the river.",
+    "Bring me {} yams, please.",
+]
+YORUBA = ["Ọmọ náà ka ìwé {}.", "A rí ewúrẹ́ {} létí odò.", "Jọ̀wọ́ mú iṣu {} wá fún mi."]
+PAIRS = [(ENGLISH[n % 3].format(n), YORUBA[n % 3].format(n)) for n in range(30)]
+TEXTS = [(en,) for en, _ in PAIRS]
+
+
+def table(name, header, rows):
+    if name.endswith(".jsonl"):
+        return jsonl(name, [dict(zip(header, row, strict=True)) for row in rows])
+    with open(name, "w", encoding="utf-8", newline="") as file:  # noqa: PTH123
+        csv.writer(file, delimiter="," if name.endswith(".csv") else "\t").writerows(
+            [header, *rows] if header else rows
+        )
+    return name
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl"])
+@pytest.mark.parametrize("languages", ["", "en,yo="])
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("source_file source target", lambda n, en, yo: (f"news/part-{'abc'[n % 3]}.txt", en, yo)),
+        ("text translation source", lambda n, en, yo: (en, yo, "Europarl")),
+        ("src_lang tgt_lang src tgt", lambda n, en, yo: ("eng_Latn", "yor_Latn", en, yo)),
+        ("target_line url source_line", lambda n, en, yo: (yo, f"https://a.org/{n}", en)),
+        ("sentence2 note sentence1", lambda n, en, yo: (yo, f"Checked by reader {n}.", en)),
+    ],
+)
+def test_metadata_is_never_the_text(name, languages, header, row):
+    path = table(name, header.split(), [row(n, *pair) for n, pair in enumerate(PAIRS)])
+    assert read_rows(languages + path) == PAIRS
+
+
+@pytest.mark.parametrize("languages", ["", "en="])
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda n, text: {"content_type": "news", "article": text},
+        lambda n, text: {"source": "cnn", "story": text, "email": f"{'abc'[n % 3] * n}x@a.org"},
+        lambda n, text: {
+            "content": text,
+            "warc_headers": {"content-type": "text/plain", "warc-record-id": f"<urn:uuid:{n}>"},
+            "metadata": {"identification": {"label": "en", "prob": 0.9}, "annotation": None},
+        },
+    ],
+)
+def test_the_one_text_among_metadata(languages, record):
+    path = jsonl("a.jsonl", [record(n, text) for n, (text,) in enumerate(TEXTS)])
+    assert read_rows(languages + path) == TEXTS
+
+
+@pytest.mark.parametrize("languages", ["yo,en", "yor,eng", "yor_Latn,eng_Latn", "Yoruba,English"])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "en|yor", "eng_Latn|yor_Latn", "Eng|Yor", "English|Yorùbá", "en-GB|yo-NG", "Anglais|Yoruba",
+        "sentence_eng_Latn|sentence_yor_Latn", "English|Èdè wa", "en_caption|yo_caption",
+    ],
+)  # fmt: skip
+@pytest.mark.parametrize("name", ["a.tsv", "a.jsonl"])
+def test_any_spelling_of_a_language_finds_its_column(languages, header, name):
+    path = table(name, header.split("|"), PAIRS)
+    assert read_rows(f"{languages}={path}") == [pair[::-1] for pair in PAIRS]
+
+
+@pytest.mark.parametrize(
+    ("languages", "header"),
+    [("es,bzd", "Bribri|Spanish"), ("en,sw", "swh_Latn|eng"), ("pt_PT,pt_BR", "pt-BR|pt-PT"),
+     ("zh_Hant,zh_Hans", "zho_Hans|zho_Hant"), ("aym,qu", "quy|ayr"), ("hch,tar", "tar|hch")],
+)  # fmt: skip
+def test_small_languages_scripts_and_regions(languages, header):
+    path = table("a.tsv", header.split("|"), PAIRS)
+    assert read_rows(f"{languages}={path}") == [pair[::-1] for pair in PAIRS]
+
+
+def test_columns_of_codes_are_no_text_and_tell_the_direction():
+    path = table("a.tsv", None, [("eng", "yor", *pair) for pair in PAIRS])
+    assert read_rows(f"eng,yor={path}") == PAIRS
+    assert read_rows(f"yo,en={path}") == [pair[::-1] for pair in PAIRS]
+    write(path, "eng\tyor\tGo away now.\tLọ kúrò.\nyor\teng\tWá síbí.\tCome here now.\n" * 3)
+    with pytest.raises(xlm.DataError, match="several directions"):
+        read_rows(f"en,yo={path}")
+
+
+@pytest.mark.parametrize("header", [None, ("first", "second", "third")])
+def test_a_real_choice_is_a_question_with_a_sample_row(header):
+    rows = [(en, f"Reader {n} has checked this.", yo) for n, (en, yo) in enumerate(PAIRS)]
+    path = table("a.jsonl" if header else "a.tsv", header, rows)
+    with pytest.raises(xlm.DataError, match=r"(?s)--columns.*1.*0 books.*2.*Reader 0.*3.*ìwé 0"):
+        read_rows(f"en,yo={path}")
+    assert read_rows(f"en,yo={path}", columns=("1", "3")) == PAIRS
+
+
+def test_a_header_of_other_languages_is_a_question():
+    with pytest.raises(xlm.DataError, match="no column for aym"):
+        read_rows("es,aym=" + table("a.tsv", ("bzd", "es"), PAIRS))
+
+
+METADATA = {
+    "id": lambda rng, n: n,
+    "uuid": lambda rng, n: f"{rng.getrandbits(64):x}-{n}",
+    "source_file": lambda rng, n: f"raw/{''.join(rng.choices('abcdef', k=5))}.txt",
+    "target_url": lambda rng, n: f"https://example.org/{n}",
+    "domain": lambda rng, n: rng.choice(["news", "Bible", "talks"]),
+    "corpus": lambda rng, n: "Global Voices news stories",
+    "score": lambda rng, n: f"{rng.random():.3f}",
+    "date": lambda rng, n: f"2021-03-{n + 1:02}T10:00:00Z",
+    "translator": lambda rng, n: "".join(rng.choices("abdeio", k=6)).title(),
+    "text_type": lambda rng, n: rng.choice(["spoken", "written"]),
+    "en_notes": lambda rng, n: f"The word {n} may be wrong.",
+    "comment": lambda rng, n: f"Reader {n} has checked this.",
+    "empty": lambda rng, n: "",
+}
+NAMES = {
+    "exact": [
+        ("en", "yo"),
+        ("eng_Latn", "yor_Latn"),
+        ("source", "target"),
+        ("text", "translation"),
+    ],
+    "loose": [("en_line", "yo_line"), ("source_line", "target_line")],
+}
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_any_order_with_any_metadata_gives_the_same_pairs_or_a_question(seed):
+    rng = random.Random(seed)
+    naming = rng.choice([*NAMES, "none"])
+    extra = rng.sample(sorted(METADATA), rng.randrange(5))
+    header = [*rng.choice(NAMES.get(naming, [("a", "b")])), *extra]
+    rows = [[*p, *(METADATA[name](rng, n) for name in extra)] for n, p in enumerate(PAIRS)]
+    order = rng.sample(range(len(header)), len(header))
+    if naming == "none" and order.index(0) > order.index(1):  # nothing else tells the direction
+        order.reverse()
+    header, *rows = ([row[column] for column in order] for row in (header, *rows))
+    name = rng.choice(["a.csv", "a.tsv", "a.jsonl"][: 2 + (naming != "none")])
+    path = table(name, None if naming == "none" else header, rows)
+    try:
+        assert read_rows(f"en,yo={path}") == PAIRS
+    except xlm.DataError as error:
+        assert "--columns" in str(error)
+        assert naming != "exact" and {"en_notes", "comment"} & {*extra}, "it need not have asked"
+
+
+@pytest.mark.parametrize("header", [[], ["text"]])
+@pytest.mark.parametrize("mark", ";,")
+def test_punctuation_in_every_row_makes_no_columns(header, mark):
+    lines = [f"It rained on day {n}{mark} we stayed in." for n in range(9)]
+    path = write("a.csv", "\n".join(header + lines))
+    assert read_rows(path) == read_rows(f"en={path}") == [(line,) for line in lines]
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
+@pytest.mark.parametrize("pair", [("Text", "Text"), ("English", "Englisch")])
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_pair_of_words_that_could_be_names_is_no_header(name, pair, place):
+    rows = [("Open", "Öffnen"), ("Save", "Speichern"), ("Close", "Schließen"), ("Help", "Hilfe")]
+    rows.insert(place, pair)
+    assert read_rows("en,de=" + table(name, None, rows)) == rows
+
+
+def test_a_very_long_cell():
+    rows = [*PAIRS, ("word, " * 25_000 + "end.", "Ó tán.")]
+    assert read_rows("en,yo=" + table("a.csv", None, rows)) == rows
+
+
+@pytest.mark.parametrize("missing", ["__NULL__", "\\N", None, float("nan")])
+def test_a_missing_translation_is_dropped_and_counted(missing):
+    rows, findings = [*PAIRS, *((en, missing) for en, _ in PAIRS)], Findings()
+    path = table("a.tsv" if isinstance(missing, str) else "a.jsonl", ("en", "yo"), rows)
+    assert read_rows(f"en,yo={path}", findings=findings) == PAIRS
+    assert findings.dropped == {"with a missing value": 30}
+
+
+def test_a_missing_side_of_many_leaves_the_others():
+    path = table("a.tsv", ("en", "yo", "ha"), [(*pair, "__NULL__") for pair in PAIRS])
+    assert read_rows(f"en,yo,ha={path}") == [(*pair, "") for pair in PAIRS]
+    assert read_rows("en,yo=" + write("a", "Go.\nCome.") + "," + write("b", "__NULL__\nWá.")) == [
+        ("Come.", "Wá.")
+    ]
+
+
+def test_the_first_row_is_shown_as_it_was_read(train, cli, caplog):
+    path = table("a.tsv", ("yor", "eng"), [pair[::-1] for pair in PAIRS])
+    shown = f"first row: en {PAIRS[0][0]!r}, yo {PAIRS[0][1]!r}"
+    assert shown in cli("check", f"en,yo={path}")[1]
+    assert shown in "".join(json.loads(cli("check", f"en,yo={path}", "--json")[1])["notes"])
+    with caplog.at_level("INFO"):
+        train(train=f"en,yo={path}", max_update=1)
+    assert shown in caplog.text

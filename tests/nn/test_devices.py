@@ -1,0 +1,105 @@
+"""What only a GPU would show, by CPU autocast, fake tensors and mocks."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import xlm
+from xlm.nn import attention
+from xlm.nn.device import pick_device, training_on
+from xlm.nn.loss import output_loss
+
+
+def test_the_output_layers_gradient_does_not_overflow_in_float16():
+    hidden, targets = torch.full((1024, 8), 120.0), torch.zeros(1024, dtype=torch.long)
+    grads = []
+    for precision in (torch.autocast("cpu", torch.float16), nullcontext()):
+        weight = torch.zeros(16, 8, requires_grad=True)
+        with precision:
+            output_loss(hidden, weight, targets).total.backward()
+        grads.append(weight.grad)
+    assert grads[1].abs().max() > torch.finfo(torch.float16).max
+    torch.testing.assert_close(*grads, rtol=5e-3, atol=0)
+
+
+def test_attention_within_spans_keeps_to_flash_and_is_probed_on_long_rows(monkeypatch):
+    calls = []
+
+    def kernel(queries, keys, values, bounds, same, longest, also, *, num_splits=None):
+        calls.append((longest, num_splits))
+        return values
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    assert not attention._kernel_works.__wrapped__(torch.device("cpu"), torch.float32, 8)
+    assert [(longest > 128, splits) for longest, splits in calls] == [(True, 1)]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "masked", "generation", "shared"),
+    [
+        (torch.bfloat16, False, 8, True),
+        (torch.bfloat16, True, 8, False),
+        (torch.float32, False, 8, False),
+        (torch.float16, False, 7, False),
+    ],
+)
+def test_keys_are_repeated_where_no_kernel_shares_them(
+    monkeypatch, dtype, masked, generation, shared
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 5))
+    with FakeTensorMode():
+        queries = torch.empty(1, 4, 5, 8, dtype=dtype, device="cuda")
+    mask = attention.AttentionMask(torch.zeros(1) if masked else None)
+    assert attention._has_grouped_kernel(queries, mask) == shared
+
+
+def test_repeated_keys_and_the_layout_for_mps_give_the_same_attention(monkeypatch):
+    inputs = [torch.randn(2, 5, heads, 8).transpose(1, 2) for heads in (4, 2, 2)]
+    expected = attention.attend(*inputs, mask := attention.AttentionMask(causal=True), 0)
+
+    def kernel(*parts, enable_gqa, real=F.scaled_dot_product_attention):
+        assert not enable_gqa and all(part.is_contiguous() for part in parts[:3])
+        return real(*parts)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", kernel)
+    monkeypatch.setattr(attention, "_has_grouped_kernel", lambda *_: False)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
+    torch.testing.assert_close(attention.attend(*inputs, mask, 0), expected)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def install(capability, built=("sm_75", "sm_80", "sm_86", "sm_90a", "compute_100")):
+        for name, value in {
+            "is_available": True, "device_count": 1, "get_device_name": "card",
+            "device": nullcontext(), "get_device_capability": capability, "get_arch_list": built,
+        }.items():  # fmt: skip
+            monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+
+    return install
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 9), (9, 0), (12, 0)])
+def test_a_card_with_kernels_is_used(card, capability):
+    card(capability)
+    assert pick_device().type == "cuda"
+
+
+@pytest.mark.parametrize("capability", [(6, 0), (7, 0)], ids=["P100", "V100"])
+def test_a_card_without_kernels_is_passed_over_or_refused(card, capability):
+    card(capability)
+    with pytest.warns(xlm.XLMWarning, match="no kernels"):
+        assert pick_device().type == "cpu"
+    with pytest.raises(xlm.OptionError, match="no kernels"):
+        pick_device("cuda")
+
+
+def test_the_users_own_float32_precision_stays(card, monkeypatch):
+    card((8, 0))
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    with training_on(torch.device("cuda")):
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -1,0 +1,86 @@
+"""Output files of the commands: written whole or not at all, and never over an input."""
+
+import itertools
+import logging
+import os
+import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from xlm.atomic import replacing, writing_to
+from xlm.paths import refuse_replacing, user_path
+
+log = logging.getLogger(__name__)
+
+_DESCRIPTOR = re.compile(r"/dev/std(?:(out)|err)|/(?:dev|proc/self)/fd/(\d+)")
+
+
+class Terminated(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.number = number  # the signal's
+
+
+def guard_output(flags: dict[str, Any]) -> None:
+    """Check a command's --output against its --input, its model and its adapter."""
+    if flags["output"] in (None, "-"):
+        return
+    model = user_path(flags["checkpoint"])
+    is_run = model.is_dir() and not (model / "config.json").exists()  # it may hold earlier outputs
+    refuse_replacing(
+        user_path(flags["output"]),
+        input=flags["input"] or ("-" if flags.get("prompt") is None else None),
+        checkpoint=None if is_run else model,
+        adapter=flags["adapter"],
+    )
+
+
+@contextmanager
+def output_file(name: str, *, by_lines: bool = False) -> Iterator[BinaryIO]:
+    """Open an output file for an atomic write. A device or a pipe is written in place.
+
+    If it is written `by_lines` and the command is stopped, those so far are kept beside it.
+    """
+    path = user_path(name)
+    with writing_to(path), ExitStack() as stack:
+        if match := _DESCRIPTOR.fullmatch(name):  # reopening it would undo the shell's `>>`
+            number = int(match[2] or (1 if match[1] else 2))
+            yield stack.enter_context(os.fdopen(os.dup(number), "wb"))
+        elif path.exists() and not path.is_file():
+            yield stack.enter_context(path.open("wb"))
+        else:
+            refuse_replacing(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_signals_as_exceptions())
+            file = stack.enter_context(replacing(path.resolve()))
+            try:
+                yield file
+            except BaseException:
+                if by_lines and file.tell():
+                    _keep_unfinished(file, path)
+                raise
+
+
+def _keep_unfinished(file: BinaryIO, path: Path) -> None:
+    names = (f"{path.stem}.unfinished{f'-{n}' * (n > 1)}{path.suffix}" for n in itertools.count(1))
+    kept = next(new for name in names if not os.path.lexists(new := path.with_name(name)))
+    with suppress(OSError):
+        file.close()
+        Path(file.name).rename(kept)
+        log.warning("%s is not written. The lines finished so far are in %s.", path, kept)
+
+
+@contextmanager
+def _signals_as_exceptions() -> Iterator[None]:
+    def stop(number: int, _: object) -> None:
+        raise Terminated(number)
+
+    numbers = filter(None, (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP")))
+    with ExitStack() as stack:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) == signal.SIG_DFL:  # under nohup, a hang-up is ignored
+                stack.callback(signal.signal, number, signal.signal(number, stop))
+        yield

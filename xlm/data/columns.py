@@ -1,0 +1,276 @@
+"""Which columns of a table hold the text: one rule for every reader.
+
+It takes what --columns names, then exact names, then the columns whose content is sentences.
+Where a real choice remains, it asks.
+"""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+import regex
+
+from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR, UNSPACED, identify, is_major, likeness
+from xlm.errors import DataError, listed
+
+_SOURCE_WORDS = {"src", "source", "input", "original", "quelle"}
+_TARGET_WORDS = {"tgt", "trg", "target", "output", "translation", "reference", "übersetzung"}
+TEXT_WORDS = {"text", "sentence", "sentences", "content", "phrase", "segment", "body"}
+_FILLERS = _SOURCE_WORDS | _TARGET_WORDS | TEXT_WORDS | {"word", "words"}
+_HEADER_WORDS = _FILLERS | {
+    "id", "index", "lang", "language", "label", "score", "credit", "col", "column", "title", "url",
+    "question", "answer", "premise", "hypothesis", "speaker",
+}  # fmt: skip
+_NUMBER = r"[-+#]?\d[\d.,:/ -]*"
+# Numbers and dates; ids, addresses and file names; and Tatoeba's credits.
+_IDENTIFIER = re.compile(
+    rf"{_NUMBER}|https?://\S+|(?=.*([\d_/@\\]|\w\.[a-z]{{2}}))[!-~]*[\w/>=]|CC(-BY| BY|0 ).*",
+    re.ASCII,
+)
+_CLOSED = regex.compile(r"\p{Sentence_Terminal}\W*$")
+_THREE_WORDS = regex.compile(rf"\S\s+\S+\s+\S|{UNSPACED}{{6}}")
+_MOST_CATEGORIES = 50
+
+
+class Kind(IntEnum):
+    """What a column holds, from the least like text to the most."""
+
+    IDENTIFIERS, CATEGORIES, PHRASES, SENTENCES = range(4)
+
+
+def kind_of(cells: Sequence[str]) -> Kind:
+    texts = [cell for cell in cells if not _IDENTIFIER.fullmatch(cell[:300])]
+    if len(texts) <= len(cells) / 10:
+        return Kind.IDENTIFIERS
+    closed = sum(bool(_CLOSED.search(text[-9:])) for text in texts)
+    prose = sum(bool(_CLOSED.search(text[-9:]) or _THREE_WORDS.search(text)) for text in texts)
+    if (distinct := len({*texts})) > min(len(texts) / 2, _MOST_CATEGORIES):
+        return Kind.SENTENCES if 2 * prose >= len(texts) else Kind.PHRASES
+    if 2 * prose < len(texts):
+        return Kind.IDENTIFIERS if all(map(_names_language, {*texts})) else Kind.CATEGORIES
+    return Kind.SENTENCES if 2 * closed >= len(texts) and distinct > 1 else Kind.PHRASES
+
+
+def words_in(cell: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", cell)
+
+
+def _names_language(name: str) -> bool:
+    """Whether this surely is a language, as `de` and `bzd_Latn` are, and `No` and `bar` are not."""
+    if not (found := identify(name)) or (len(name) <= 3 and name.istitle()):
+        return False
+    return is_major(found) or (len(name) > 3 and name.casefold() not in _HEADER_WORDS)
+
+
+def _is_known(word: str) -> bool:
+    return word.casefold() in _HEADER_WORDS or _names_language(word)
+
+
+def _language_part(name: str) -> str:
+    """Strip a column's name to what may be its language: `sentence_pt_BR` gives `pt_BR`."""
+    return "_".join(word for word in words_in(name) if word.casefold() not in _FILLERS)
+
+
+def _fit(name: str, language: str) -> int:
+    return max(likeness(name, language), likeness(_language_part(name), language))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A table's first rows."""
+
+    path: Path
+    header: Sequence[str] | None
+    rows: Sequence[Sequence[str]]
+    width: int
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [*(self.header or ()), *[""] * self.width][: self.width]
+
+    def cells(self, column: int) -> list[str]:
+        return [row[column] for row in self.rows if column < len(row) and row[column]]
+
+    @cached_property
+    def kinds(self) -> list[Kind]:
+        return [kind_of(self.cells(column)) for column in range(self.width)]
+
+    def at_least(self, kind: Kind) -> list[int]:
+        return [column for column in range(self.width) if self.kinds[column] >= kind]
+
+    def called(self, words: Collection[str], among: Sequence[int]) -> list[int]:
+        """Return the columns whose name is one of `words`, perhaps with `text` or a language."""
+
+        def fits(name: str) -> bool:
+            own, rest = {*words_in(name.casefold())}, _language_part(name)
+            return bool(own & {*words}) and (not rest or _names_language(rest))
+
+        return [column for column in among if fits(self.names[column])]
+
+    def best(self, among: Sequence[int], count: int, phrases_too: bool = False) -> list[int]:
+        """Return the `count` columns most like sentences, and any that tie with them."""
+        kinds = sorted((self.kinds[column] for column in among), reverse=True)[:count]
+        least = min([*kinds, Kind.PHRASES if phrases_too else Kind.SENTENCES])
+        return [column for column in among if self.kinds[column] >= least]
+
+    def label(self, column: int) -> str:
+        return self.names[column] or str(column + 1)
+
+    def asked(self, name: str) -> int:
+        folded = [each.casefold() for each in self.names]
+        if name.isdecimal() and 1 <= int(name) <= self.width:
+            return int(name) - 1
+        if folded.count(name.casefold()) == 1:
+            return folded.index(name.casefold())
+        raise self.question(f"has no single column for --columns {name}", "Name one of these.")
+
+    def question(self, doubt: str, advice: str) -> DataError:
+        """Return an error that shows the columns, each with its first cell."""
+        shown = (
+            f"\n  {n + 1} {self.names[n][:40]}".rstrip() + f": {''.join(self.cells(n)[:1])[:60]!r}"
+            for n in range(self.width)
+        )
+        columns = listed(shown).replace(", \n", "\n")
+        return DataError(f"{self.path} {doubt}. {advice} Its columns are:{columns}")
+
+
+@dataclass(frozen=True)
+class ColumnChoice:
+    """Picks the columns to read: one for each language. A data format may pick others."""
+
+    languages: Sequence[str] = ()
+    asked: Sequence[str] = ()  # by --columns
+    settled: bool = False  # for a run of the first release: of equal columns, take the first
+    needs_pairs: bool = False
+    labelled: ClassVar[bool] = False  # whether a label is wanted, which may be a number in JSON
+
+    @property
+    def needs_several(self) -> bool:
+        return self.labelled or max(len(self.languages), len(self.asked)) > 1
+
+    def is_header(self, cells: list[str], below: Sample) -> bool:
+        wanted = {name.casefold() for name in self.asked if not name.isdecimal()}
+        if wanted and wanted <= {cell.casefold() for cell in cells}:
+            return True
+        filled = {n: cell for n, cell in enumerate(cells) if cell}
+        # What recurs below it is a value, such as a language's code.
+        names = [c for n, c in filled.items() if 2 * below.cells(n).count(c) <= len(below.rows)]
+        names = [name for name in names if 0 < len(words_in(name)) <= 3 and name[-1] not in ".!?"]
+        ours = [name for name in names if any(_fit(name, each) for each in self.languages)]
+        known = [name for name in names if name in ours or all(map(_is_known, words_in(name)))]
+        # `Text<TAB>Text` and `English<TAB>Englisch` are pairs.
+        if len({str(identify(name) or name) for name in known}) >= min(2, len(filled)):
+            return True
+        # Above whole sentences, one known language will do, as in `Spanish<TAB>Rarámuri`.
+        is_named = len(names) == len(filled) and any(map(_names_language, names))
+        return (
+            (is_named or ours == names != []) and len(below.at_least(Kind.SENTENCES)) > 1
+        ) or any(
+            not re.fullmatch(_NUMBER, cell)
+            and all(n < len(row) and re.fullmatch(_NUMBER, row[n]) for row in below.rows)
+            for n, cell in enumerate(cells * (len(below.rows) > 2))
+        )
+
+    def choose(self, table: Sample) -> list[int]:
+        """Return a column for each language; without languages, one column or a pair."""
+        languages = self.languages
+        if self.asked:
+            if languages and len(self.asked) != len(languages):
+                raise DataError(
+                    f"--columns names {len(self.asked)} of {table.path}, but it is given "
+                    f"{len(languages)} language(s): {','.join(languages)}. Name a column for each."
+                )
+            return list(map(table.asked, self.asked))
+        texts = table.at_least(Kind.PHRASES)
+        named = [c for c in texts if _names_language(_language_part(table.names[c]))]
+        if tuple(languages) in ((), (UNDETERMINED,), UNNAMED_PAIR):
+            count = len(languages) or (2 if len(named) > 1 else self._count(table))
+            return named if len(named) == count else self._sides(table, [UNDETERMINED] * count)
+        chosen = self._sides(table, languages)
+        for language, column in zip(languages, chosen * (not self.settled), strict=False):
+            is_labelled = named and identify(_language_part(table.names[column]))
+            if is_labelled and identify(language) and not _fit(table.names[column], language):
+                advice = "Name the languages as it does, or pick with --columns."
+                raise table.question(f"has no column for {language}", advice)
+        return _by_language_codes(table, languages, chosen)
+
+    def _count(self, table: Sample) -> int:
+        """Return whether a table without named languages holds a text or a pair."""
+        texts, others = table.at_least(Kind.PHRASES), table.at_least(Kind.CATEGORIES)
+        # Answers such as yes and no can be the targets of a task that needs pairs.
+        answers = [c for c in others[1:] if table.names[c].casefold() in ("", "answer")]
+        if table.called(_TARGET_WORDS, others if self.needs_pairs else texts):
+            texts = others
+        elif len(table.called(TEXT_WORDS, texts)) == 1:
+            return 1
+        elif self.settled or (self.needs_pairs and answers):
+            texts = others
+        return 2 if len(texts) > 1 else 1
+
+    def _sides(self, table: Sample, languages: Sequence[str]) -> list[int]:
+        chosen: dict[int, int] = {}
+        empty = [column for column in range(table.width) if not table.cells(column)]
+        free, names = table.at_least(Kind.CATEGORIES), table.names
+
+        def assign(among: list[int], fits: Callable[[int, int], object]) -> None:
+            """Give each open side the column that fits it, if there is just one."""
+            for side in (side for side in range(len(languages)) if side not in chosen):
+                found = [c for c in among if c not in chosen.values() and fits(c, side)]
+                if len(found := table.best(found, 1)) == 1:
+                    chosen[side] = found[0]
+
+        for least in (3, 2, 1):
+            assign(free + empty, lambda c, side: _fit(names[c], languages[side]) >= least)  # noqa: B023
+        texts, targets = table.at_least(Kind.PHRASES), table.called(_TARGET_WORDS, free)
+        plain = [c for c in table.called(TEXT_WORDS, texts) if c not in targets]
+        sources = table.called(_SOURCE_WORDS, texts) + plain * bool(targets)
+        if roles := {1: [plain], 2: [sources, targets]}.get(len(languages)):
+            assign(free, lambda c, side: c in roles[side])
+
+        free, lacking = [c for c in free if c not in chosen.values()], len(languages) - len(chosen)
+        named = [column for column in plain if column in free]
+        free = named if len(named) == lacking else table.best(free, lacking, self.settled)
+        # A name such as `de_caption` or `target_line` still tells which sentences are whose.
+        assign(free, lambda c, side: any(likeness(w, languages[side]) for w in words_in(names[c])))
+        rest = [column for column in free if column not in chosen.values()]
+        lacking = len(languages) - len(chosen)
+        if len(rest) < lacking or (len(rest) > lacking > 0 and not self.settled):
+            raise _question(table, len(chosen) + len(rest), len(languages))
+        rest = sorted(rest[:lacking], key=lambda column: _place(names[column]))
+        return [chosen[side] if side in chosen else rest.pop(0) for side in range(len(languages))]
+
+
+def _question(table: Sample, found: int, wanted: int) -> DataError:
+    advice = f"name a language for each, as in en,de={table.path}"
+    if found < wanted:
+        advice = "separate the sides by a tab, or name two aligned files: en,de=train.en,train.de"
+    doubt = f"has {found} column(s) of text, but {wanted} {'is' if wanted == 1 else 'are'} wanted"
+    return table.question(doubt, f"Pick with --columns, or {advice}.")
+
+
+def _place(name: str) -> tuple[int, list[str]]:
+    """Return a key that sorts a source before a target, and `sentence1` before `sentence2`."""
+    words = {*words_in(name.casefold())}
+    return bool(words & _TARGET_WORDS) - bool(words & _SOURCE_WORDS), re.findall(r"\d$", name)
+
+
+def _by_language_codes(table: Sample, languages: Sequence[str], columns: list[int]) -> list[int]:
+    """Turn a pair around if two columns of codes, such as `src_lang`, say that it is backwards."""
+    others = (c for c in range(table.width) if table.kinds[c] < Kind.SENTENCES and table.cells(c))
+    codes = [c for c in others if c not in columns and all(map(identify, {*table.cells(c)}))]
+    is_named = any(map(_fit, [table.names[column] for column in columns], languages))
+    if is_named or not len(codes) == len(columns) == 2:
+        return columns
+    codes.sort(key=lambda column: _place(table.names[column]))
+    ways = {
+        sum(map(likeness, row, languages)) < sum(map(likeness, row[::-1], languages))
+        for row in {*zip(*map(table.cells, codes), strict=False)}
+    }
+    if len(ways) > 1:
+        advice = "Give each direction a file of its own, or keep the order with --columns."
+        raise table.question("has pairs in several directions", advice)
+    return columns[::-1] if True in ways else columns
