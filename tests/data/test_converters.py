@@ -155,8 +155,8 @@ def test_an_entity_never_reads_another_file():
 
 
 def test_xml_is_streamed(monkeypatch, tmp_path):
-    monkeypatch.setattr("xlm.data.files._CHUNK", 1 << 12)
-    monkeypatch.setattr("xlm.data.files._CHUNK_BYTES", 1 << 12)
+    for size in ("_CHUNK_BYTES", "_CHUNK", "_HEAD_BYTES"):
+        monkeypatch.setattr(f"xlm.data.files.{size}", 1 << 12)
     write("a.tmx", content := tmx(PAIRS * 2000))
     lines = read_lines(tmp_path / "a.tmx")
     next(lines)

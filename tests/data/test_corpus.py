@@ -13,7 +13,7 @@ import xlm
 from tests.support import needs, write
 from xlm.config import TrainOptions
 from xlm.data.cache import Cache
-from xlm.data.dataset import encode_source
+from xlm.data.dataset import encode_source, mapped
 from xlm.data.formats import ReadOptions
 from xlm.data.holdout import HeldOut
 from xlm.data.sources import find_sources
@@ -37,9 +37,15 @@ def text_of(data, corpus, language):
     return data.tokenizer.decode(stream.read(np.array([0]), np.array([len(stream)]), 1)[0])
 
 
-def test_tokens_are_memory_mapped_and_each_line_ends_in_eos(tokenizer):
+def test_large_arrays_are_memory_mapped():
+    ids = mapped(path := Path(write("a.tokens", bytes(1 << 20))))
+    with path.open("r+b") as file:
+        file.write(b"\7")
+    assert (ids[0], len(ids)) == (7, 1 << 18)
+
+
+def test_each_line_ends_in_eos(tokenizer):
     tokens = encoded(write("a.txt", " The dog. \n\nA cat.\n"), tokenizer)
-    assert isinstance(tokens, np.memmap)
     assert tokens.tolist() == [*tokenizer.encode("The dog."), 3, *tokenizer.encode("A cat."), 3]
 
 
@@ -50,8 +56,9 @@ def test_the_highest_id_survives(size):
 
 
 def test_the_cache_is_keyed_by_content_and_tokenizer(tokenizer):
-    first = encoded(write("a.txt", "The dog.\n"), tokenizer)
-    assert encoded(write("moved.txt", "The dog.\n"), tokenizer).filename == first.filename
+    for name in ("a.txt", "moved.txt"):
+        encoded(write(name, "The dog.\n"), tokenizer)
+    assert len(list(Path("cache").glob("tokens-*/"))) == 1
     assert tokenizer.decode(encoded(write("a.txt", "The fog.\n"), tokenizer)) == "The fog.\n"
     other = xlm.Tokenizer.learn(["The fog."], kind="char")
     assert other.decode(encoded("a.txt", other)) == "The fog.\n"
@@ -60,7 +67,8 @@ def test_the_cache_is_keyed_by_content_and_tokenizer(tokenizer):
 @pytest.mark.parametrize("victim", ["train0.tokens", "manifest.json"])
 def test_a_half_written_entry_is_rebuilt(tokenizer, victim):
     path = write("a.txt", "The dog sleeps.\n")
-    entry = Path(encoded(path, tokenizer).filename).parent
+    encoded(path, tokenizer)
+    (entry,) = Path("cache").glob("tokens-*/")
     write(entry / victim, (entry / victim).read_bytes()[:4])
     write(entry.with_suffix(".partial") / "train0.tokens", "left by a kill")
     assert tokenizer.decode(encoded(path, tokenizer)) == "The dog sleeps.\n"
@@ -86,8 +94,8 @@ def test_a_very_long_line_gives_the_tokens_of_the_whole(pairs, kind):
 
 @pytest.mark.parametrize("separator", ["\n", " "])
 def test_memory_is_flat_from_one_to_ten_times_the_corpus(separator, monkeypatch):
-    monkeypatch.setattr("xlm.data.files._CHUNK_BYTES", 1 << 14)
-    monkeypatch.setattr("xlm.data.files._CHUNK", 1 << 14)
+    for size in ("_CHUNK_BYTES", "_CHUNK", "_HEAD_BYTES", "LONGEST_LINE"):
+        monkeypatch.setattr(f"xlm.data.files.{size}", 1 << 14)
     monkeypatch.setattr("xlm.data.reader.BLOCK_CHARACTERS", 1 << 14)
     monkeypatch.setattr("xlm.data.holdout.MOST_ROWS", 10)
     peaks = []

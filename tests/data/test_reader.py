@@ -75,7 +75,7 @@ def test_other_encodings_must_be_named(text, encoding):
 def test_a_wrong_guess_shows_in_its_sample_and_is_overridden(text, encoding, shown):
     path, findings = write("a.txt", f"{text}\n".encode(encoding)), Findings()
     read_rows(path, findings=findings)
-    (note,) = findings.describe("a", [path])
+    note, _ = findings.describe("a", [path])
     assert shown in note and "use --encoding" in note
     assert read_rows(path, encoding=encoding) == [(text,)]
 

@@ -139,7 +139,7 @@ def test_one_column_of_text():
     texts = [(en,) for en, _ in PAIRS]
     assert read_rows(write("a.jsonl", json_lines(lambda en, de: {"url": de, "text": en}))) == texts
     assert read_rows(write("a.csv", spreadsheet([("text",), *texts]))) == texts
-    with pytest.raises(xlm.DataError, match="Pick one with --columns"):
+    with pytest.raises(xlm.DataError, match="Pick with --columns"):
         read_rows("en=" + write("a.tsv", raw(PAIRS)))
 
 
@@ -183,7 +183,7 @@ def test_many_bad_rows_stop_the_run():
             "not JS",
         ),
         ("a.jsonl", '{"id": "a0", "messages": []}\n', "0 column"),
-        ("a.tsv", raw([("en", "fr"), *PAIRS]), "columns en, fr, but none for de"),
+        ("a.tsv", raw([("en", "fr"), *PAIRS]), "(?s)no column for de.*1 en.*2 fr"),
     ],
 )
 def test_what_holds_no_pairs_is_named(name, content, message):

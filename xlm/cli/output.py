@@ -34,7 +34,7 @@ def guard_output(flags: dict[str, Any]) -> None:
         user_path(flags["output"]),
         input=flags["input"] or ("-" if flags.get("prompt") is None else None),
         checkpoint=None if is_run else model,
-        adapter=flags["adapter"],
+        adapter=flags.get("adapter"),
     )
 
 

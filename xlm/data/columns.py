@@ -66,8 +66,10 @@ def _names_language(name: str) -> bool:
     return is_major(found) or (len(name) > 3 and name.casefold() not in _HEADER_WORDS)
 
 
-def _is_known(word: str) -> bool:
-    return word.casefold() in _HEADER_WORDS or _names_language(word)
+def _is_known(name: str) -> bool:
+    """Whether this is surely a column's name. In `snake_case`, one known word is enough."""
+    known = [word.casefold() in _HEADER_WORDS or _names_language(word) for word in words_in(name)]
+    return any(known) if "_" in name and name.isidentifier() else all(known)
 
 
 def _language_part(name: str) -> str:
@@ -97,7 +99,13 @@ class Sample:
 
     @cached_property
     def kinds(self) -> list[Kind]:
-        return [kind_of(self.cells(column)) for column in range(self.width)]
+        """A column that is nearly empty holds remarks or spilt text, and is read only by name."""
+        return [
+            kind_of(cells)
+            if 10 * len(cells) > len(self.rows)
+            else min(kind_of(cells), Kind.CATEGORIES)
+            for cells in map(self.cells, range(self.width))
+        ]
 
     def at_least(self, kind: Kind) -> list[int]:
         return [column for column in range(self.width) if self.kinds[column] >= kind]
@@ -161,7 +169,7 @@ class ColumnChoice:
         names = [c for n, c in filled.items() if 2 * below.cells(n).count(c) <= len(below.rows)]
         names = [name for name in names if 0 < len(words_in(name)) <= 3 and name[-1] not in ".!?"]
         ours = [name for name in names if any(_fit(name, each) for each in self.languages)]
-        known = [name for name in names if name in ours or all(map(_is_known, words_in(name)))]
+        known = [name for name in names if name in ours or _is_known(name)]
         # `Text<TAB>Text` and `English<TAB>Englisch` are pairs.
         if len({str(identify(name) or name) for name in known}) >= min(2, len(filled)):
             return True

@@ -17,6 +17,7 @@ from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 from xml.sax.saxutils import unescape
 
 import conllu
+from conllu.parser import parse_sentences, parse_token_and_metadata
 
 from xlm.data.files import open_bytes, raw_chunks, text_form
 from xlm.data.languages import by_code
@@ -63,7 +64,8 @@ def find_converter(path: Path, head: str, encoding: str | None) -> Converter | N
     """Tell the format by the start of its text, since a pipe has no suffix."""
     if head == "PAR1":
         return Parquet(path, encoding)
-    if tag := re.match(r"\s*(?:<(?:\?.*?\?|!--.*?--|![^>]*)>\s*)*+<(\w+)", head, re.DOTALL):
+    prolog = r"\s*(?:<(?:\?.*?\?|!--.*?--|![^>\[]*(?:\[.*?\]\s*)?)>\s*)*+"
+    if tag := re.match(prolog + r"<(\w+)", head, re.DOTALL):
         if declared := re.match(r"\s*<\?xml[^>]*encoding=.((?!utf)[\w-]+)", head, re.IGNORECASE):
             with suppress(LookupError):
                 encoding = encoding or codecs.lookup(declared[1]).name
@@ -217,10 +219,10 @@ class Sgml(Converter):
 class Conllu(Converter):
     def lines(self) -> Iterator[str]:
         chunks = raw_chunks(self._path, self._encoding)
-        lines: Any = (line for chunk in chunks for line in chunk.removesuffix("\n").split("\n"))
+        lines: Any = (line for chunk in chunks for line in io.StringIO(chunk))
         number = 1
         try:
-            for sentence in conllu.parse_incr(lines):
+            for sentence in map(parse_token_and_metadata, parse_sentences(lines)):
                 yield _one_line(sentence.metadata.get("text") or _spelt(sentence))
                 number += 1
         except (conllu.exceptions.ParseException, KeyError) as error:

@@ -20,13 +20,17 @@ _FILE_TYPES = frozenset(
         tsv txt utf val vec vtt xls xml yml zip zst""",
     )
 )
-_CODE = re.compile(r"[{}]$|^(using|use|import) .*;$|[(=$].*;$|\w\(.*\)$|\w = [\w\"'(\[]")
+_CODE = re.compile(r"[{}]$|^(using|use|import) .*;$|(\w\(|[=$]).*;$|\w\(.*\)$|\w = [\w\"'(\[]")
 
 
 def split_name(path: Path) -> tuple[Path, str]:
     """Return the stem that aligned files share, and the suffix that may name a language."""
     name = unpacked_name(path)
-    if (kind := name.suffix.lower()) in (".txt", ".sgm", ".sgml", ".conllu") or kind == ".xml":
+    # IWSLT's dev.de-en.de.xml is text, but OPUS's Corpus.de-en.xml holds alignments.
+    is_text = (kind := name.suffix.lower()) == ".xml" and suffix_language(
+        Path(name.stem).suffix[1:]
+    )
+    if is_text or kind in (".txt", ".sgm", ".sgml", ".conllu"):
         name = name.with_suffix("")
     stem = name.stem if kind == ".txt" else re.sub(r"(?<=.)[-.](src|ref)$", "", name.stem)
     return name.parent / stem, name.suffix[1:]

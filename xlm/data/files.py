@@ -61,7 +61,7 @@ _MAX_CHAOS = 0.5  # the largest `chaos` score: Western text is under 0.3, misrea
 _SAMPLE_BYTES, _LEAD_BYTES = 2560, 256
 _CHUNK_BYTES = 1 << 20
 LONGEST_LINE = 1_000_000  # characters, for readers that hold a whole line in memory
-_CHUNK = 1 << 18
+_CHUNK = _HEAD_BYTES = 1 << 18
 _MAY_NEED_CONVERTING = re.compile(r"\APAR1|\A\s*<|^1(\t[^\t\n]*){9}", re.MULTILINE)
 _CACHE_ENTRY = re.compile(r"\w+-[0-9a-f]{24}|[\w.-]+\.(lock|partial)")
 
@@ -230,7 +230,7 @@ def converter_of(path: Path, encoding: str | None) -> "Converter | None":
 @functools.lru_cache(maxsize=8)
 def _head(path: Path, named: str | None, version: object) -> tuple["Converter | None", list[str]]:
     with open_bytes(path) as file:
-        data, is_cut = file.read(_CHUNK) + file.readline(LONGEST_LINE), bool(file.read(1))
+        data, is_cut = file.read(_HEAD_BYTES) + file.readline(LONGEST_LINE), bool(file.read(1))
     text = "PAR1"
     if not re.match(rb"PAR1[\0-\x1f]", data):
         text = normalise(

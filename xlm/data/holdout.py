@@ -22,6 +22,7 @@ from xlm.data.sources import Source
 SHARE, MOST_ROWS = 0.02, 1000  # the validation split of each source: 2%, up to 1,000 rows
 MOST_SHARE, SPARE_ROWS = 0.03, 5  # what it may remove, with the repeats of its sentences
 _SETTLED_SHARE = 0.25  # a run of the first release keeps its split unless that removed more
+_MOST_LINKS = 3  # sources to follow a sentence through; each takes two passes
 
 Row = tuple[str, ...]
 Group = tuple[int, frozenset[str]]  # a source's rows that hold just these of the candidate texts
@@ -89,8 +90,7 @@ def _count_groups(
     for number, source in enumerate(sources):
         for block in read_source(source):
             sizes[number] += len(block)
-            hit = block.select(np.flatnonzero(_is_held(block, texts).any(0)).tolist())
-            rows = zip(*_keys(hit), strict=True)
+            rows = _holding(block, texts)
             groups.update((number, frozenset(texts.intersection(row))) for row in rows)
     return groups, sizes
 
@@ -102,43 +102,65 @@ def _by_source(groups: Counter[Group], some: Iterable[Group]) -> Counter[int]:
     return rows
 
 
+class _Budget:
+    """Holds out candidate texts for as long as the rows that they remove stay within bounds."""
+
+    def __init__(self, sources: Sequence[Source], candidates: set[str], held: set[str]) -> None:
+        self._groups, self.sizes = _count_groups(sources, candidates | held)
+        self._groups_of: dict[str, set[Group]] = {text: set() for text in candidates | held}
+        for group in self._groups:
+            for text in group[1]:
+                self._groups_of[text].add(group)
+        self._costs = {t: _by_source(self._groups, some) for t, some in self._groups_of.items()}
+        self._held, self._taken = held, {group for group in self._groups if group[1] & held}
+        self.removed = _by_source(self._groups, self._taken)
+
+    def rarest_first(self, texts: Iterable[str]) -> list[str]:
+        return sorted(filter(str.strip, {*texts}), key=lambda t: (self._costs[t].total(), t))
+
+    def hold(self, text: str, most: Callable[[int], float] = _most) -> None:
+        if any(rows > most(self.sizes[n]) for n, rows in self._costs[text].items()):
+            return
+        more = _by_source(self._groups, self._groups_of[text] - self._taken)
+        if all(self.removed[n] + rows <= most(self.sizes[n]) for n, rows in more.items()):
+            self._held.add(text)
+            self._taken.update(self._groups_of[text])
+            self.removed.update(more)
+
+
 def _choose_bounded(sources: Sequence[Source]) -> set[str]:
     """Hold out row after row while each source's bound allows, less any too common side."""
     whole_rows = [
         _lowest(source, lambda keys: map("\t".join, zip(*keys, strict=True)), any)[0]
         for source in sources
     ]
-    candidates = {text for rows in whole_rows for row in rows for text in row if text.strip()}
-    groups, sizes = _count_groups(sources, candidates)
-    groups_of: dict[str, set[Group]] = {text: set() for text in candidates}
-    for group in groups:
-        for text in group[1]:
-            groups_of[text].add(group)
-    costs = {text: _by_source(groups, some) for text, some in groups_of.items()}
-    held, taken, removed = set[str](), set[Group](), Counter[int]()
-
-    def hold(text: str, most: Callable[[int], float]) -> bool:
-        if any(rows > most(sizes[n]) for n, rows in costs[text].items()):
-            return False
-        more = _by_source(groups, groups_of[text] - taken)
-        if fits := all(removed[n] + rows <= most(sizes[n]) for n, rows in more.items()):
-            held.add(text)
-            taken.update(groups_of[text])
-            removed.update(more)
-        return fits
-
-    def rarest_first(texts: Iterable[str]) -> list[str]:
-        return sorted(candidates.intersection(texts), key=lambda text: (costs[text].total(), text))
-
+    held, seen = set[str](), {text for rows in whole_rows for row in rows for text in row}
+    budget = _Budget(sources, {*filter(str.strip, seen)}, held)
     for number, rows in enumerate(whole_rows):
         for row in rows:
-            if removed[number] < min(SHARE * sizes[number], MOST_ROWS):
-                for text in rarest_first(row):
-                    hold(text, _most)
-        if not removed[number]:  # its rows come in a few large groups, so take the smallest
-            for text in rarest_first(text for row in rows for text in row)[:1]:
-                hold(text, lambda size: size / 3)
+            if budget.removed[number] < min(SHARE * budget.sizes[number], MOST_ROWS):
+                for text in budget.rarest_first(row):
+                    budget.hold(text)
+        if not budget.removed[number]:  # its rows come in a few large groups, so take the smallest
+            for text in budget.rarest_first(text for row in rows for text in row)[:1]:
+                budget.hold(text, lambda size: size / 3)
+    # A held text makes validation rows in other sources too, whose other sides must not leak.
+    tried = set[str]()
+    for _ in range(_MOST_LINKS):
+        hits = (_holding(block, held) for source in sources for block in read_source(source))
+        others = {text for rows in hits for row in rows for text in row if text.strip()}
+        if not (others := others - held - tried):
+            break
+        budget, tried = _Budget(sources, others, held), tried | others
+        for text in budget.rarest_first(others):
+            budget.hold(text)
     return held
+
+
+def _holding(block: Block, texts: set[str]) -> Iterable[Row]:
+    """Return the rows that hold any of `texts`."""
+    hit = block.select(np.flatnonzero(_is_held(block, texts).any(0)).tolist())
+    return zip(*_keys(hit), strict=True)
 
 
 def _is_held(block: Block, texts: set[str] | frozenset[str]) -> np.ndarray:
@@ -151,6 +173,5 @@ def split_block(block: Block, held: HeldOut) -> tuple[Block, Block]:
     is_held = _is_held(block, held.texts)
     training = np.flatnonzero(~is_held.any(0)).tolist()
     validation = np.flatnonzero(is_held.any(0) if held.by_any_side else is_held.all(0)).tolist()
-    return block if len(training) == len(block) else block.select(training), block.select(
-        validation
-    )
+    is_whole = len(training) == len(block)
+    return block if is_whole else block.select(training), block.select(validation)
