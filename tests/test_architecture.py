@@ -76,7 +76,8 @@ def run_python(*arguments, root=ROOT):
 
 
 def test_a_masked_run_loads_little_and_an_update_runs_through_few_files():
-    flags = as_flags(**SPECK, task="masked", max_update=2, valid_pairs=10)
+    Path("a.en").write_text("".join(f"The {n} dogs sleep here.\n" for n in range(50)))
+    flags = as_flags(**SPECK, task="masked", train="a.en", max_update=2)
     loaded, called = json.loads(run_python("-c", WATCHER, "train", *flags))
     lines = sum(Path(path).read_bytes().count(b"\n") for path in loaded)
     assert 5_000 < lines <= 10_000

@@ -183,7 +183,7 @@ def test_labels_may_be_numbers_and_blank_ones_are_dropped(caplog):
         (lambda: {"columns": ["label", "text"]}, "Is that the right column"),
         (lambda: {"train": table("t.tsv", [*ROWS, ("Go.", "Past.")])}, "'Past.' and 'past'"),
         (lambda: {"columns": ["text"]}, "one or two texts and a label"),
-        (lambda: {"train": table("t.tsv", zip(TEXTS, TEXTS, strict=True), ())}, "cannot tell the"),
+        (lambda: {"train": table("t.tsv", zip(TEXTS, TEXTS, strict=True), ())}, "does not show"),
         (lambda: {"valid": table("v.tsv", [("A dog.", "Past")])}, "has the label.s. Past, but"),
         (lambda: {"labels": ["past", "present"]}, "has the label.s. future, but"),
     ],

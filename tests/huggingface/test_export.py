@@ -185,7 +185,7 @@ def test_an_export_replaces_nothing_unasked_or_when_it_fails(models, monkeypatch
 def test_turkish_capitals_get_the_same_ids_from_every_file(train):
     import dill
 
-    model = train(train=write("a.txt", "iyi bir ışık\nırmak\n"), tokenizer="word", max_update=1)
+    model = train(train=write("a.txt", "iyi bir ışık ırmak\n"), tokenizer="word", max_update=1)
     ids = model.tokenizer.encode(text := "İyi bir Işık IRMAK")
     assert model.tokenizer.unk_id not in ids
     assert open_folder(model.export("out"))[1](text, add_special_tokens=False).input_ids == ids

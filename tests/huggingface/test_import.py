@@ -249,7 +249,7 @@ def test_an_imported_model_keeps_its_task_and_its_folder(published, corpus):
     assert list(xlm.train(init="bert", train=corpus, **BRIEF).tasks) == ["masked"]
     with pytest.raises(xlm.StorageError, match="holds a Hugging Face model"):
         xlm.train(init="bert", train=corpus, savedir="bert", overwrite=True, **BRIEF)
-    with pytest.raises(xlm.StorageError, match="came from"):
+    with pytest.raises(xlm.StorageError, match="would replace the checkpoint"):
         xlm.load("bert").export("bert", overwrite=True)
     assert snapshot("bert") == before
 
@@ -280,7 +280,7 @@ def test_a_head_of_its_own_counts_though_the_config_says_tied(published):
 def test_a_window_longer_than_mistrals_is_refused(published, corpus):
     shutil.copytree(published("llama"), "model")
     edit_json("model/config.json", model_type="mistral", sliding_window=24)
-    with pytest.raises(xlm.OptionError, match=r"window of 24 tokens.*Lower --bptt-len by 8"):
+    with pytest.raises(xlm.OptionError, match=r"window of 24 tokens.*Lower --bptt-len by 9"):
         xlm.train(init="model", train=corpus, **BRIEF)
 
 

@@ -97,9 +97,13 @@ def test_a_card_without_kernels_is_passed_over_or_refused(card, capability):
         pick_device("cuda")
 
 
-def test_the_users_own_float32_precision_stays(card, monkeypatch):
+def test_the_users_own_float32_precision_stays(card):
     card((8, 0))
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    with training_on(torch.device("cuda")):
-        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        with training_on(torch.device("cuda")):
+            assert matmul.fp32_precision == "tf32"
+        assert matmul.fp32_precision == "tf32"
+    finally:
+        matmul.fp32_precision = before

@@ -31,5 +31,5 @@ def test_it_ends_as_under_the_release(name, caplog):
 @pytest.mark.parametrize("name", ["swapped", "held too much"])
 def test_a_misread_file_counts_as_changed_data(name, caplog):
     resume(name)
-    assert caplog.text.count("misread") == caplog.text.count("its epoch starts again") == 1
+    assert caplog.text.count("misread its") == caplog.text.count("its epoch starts again") == 1
     assert state_of("run")["progress"]["epoch_start"] == 3

@@ -96,7 +96,7 @@ def test_a_second_ctrl_c_stops_at_once_even_within_a_save(train, cli, monkeypatc
 
 def test_last_is_also_written_within_an_epoch(train, monkeypatch):
     calls = itertools.count(1)
-    monkeypatch.setattr(Optimizer, "zero_grad", lambda _: 1 / (5 - next(calls)))
+    monkeypatch.setattr(Optimizer, "step", lambda *_: 1 / (5 - next(calls)))
     with pytest.raises(ZeroDivisionError):
         train(save_minutes=1e-9)
     assert (state_of("checkpoints")["epoch"], state_of("checkpoints")["iteration"]) == (0, 4)

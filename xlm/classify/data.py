@@ -11,11 +11,11 @@ import numpy as np
 
 from xlm.data.columns import TEXT_WORDS, ColumnChoice, Kind, Sample, words_in
 from xlm.data.dataset import Side, array_writer, mapped, spans_of
-from xlm.data.formats import Claim, DataFormat, ReadOptions
+from xlm.data.formats import Claim, DataFormat, ReadOptions, is_table
 from xlm.data.iterators import Ids, Spans
 from xlm.data.reader import Block, Findings, TextRow, blocks_of, table_rows
 from xlm.data.sources import Source
-from xlm.data.tabular import is_table, open_table
+from xlm.data.tabular import open_table
 from xlm.errors import DataError
 from xlm.text.tokenizer import Tokenizer
 
@@ -126,11 +126,14 @@ class _LabelColumns(ColumnChoice):
         if not chosen or (
             len(chosen) == 1 and _is_half(table.names[chosen[0]]) and not self.settled
         ):
-            sentences = [column for column in texts if table.kinds[column] == Kind.SENTENCES]
-            chosen = sorted({*chosen, *sentences}) if chosen else table.best(texts, 1, True)
-        chosen.sort(
-            key=lambda c: (names[c] != "premise", names[c] == "hypothesis", _number(table.names[c]))
-        )
+            # sentence1_parse is another form of sentence1.
+            prefixes = tuple(table.names[column] for column in chosen)
+            others = [c for c in texts if not table.names[c].startswith(prefixes)]
+            sentences = [column for column in others if table.kinds[column] == Kind.SENTENCES]
+            chosen = sorted(chosen + sentences) if chosen else table.best(texts, 1, True)
+        if all(_number(table.names[column]) for column in chosen):
+            chosen.sort(key=lambda column: _number(table.names[column]))
+        chosen.sort(key=lambda column: (names[column] != "premise", names[column] == "hypothesis"))
         if len(labels) != 1 or len(chosen) not in (1, 2):
             raise table.question("does not show which columns are the text and the label", hint)
         return chosen + labels

@@ -92,8 +92,7 @@ def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
 def warn_of_tables(paths: Iterable[Path], encoding: str | None, fields: bool = False) -> None:
     """Warn of a file with columns or keys, unless the model takes inputs with `fields`."""
     from xlm.data.files import unpacked_name
-    from xlm.data.formats import ReadOptions
-    from xlm.data.tabular import is_json, is_table
+    from xlm.data.formats import ReadOptions, is_json, is_table
 
     for path in paths:
         is_tabbed = unpacked_name(path).suffix.lower() != ".csv" and not is_json(path, encoding)

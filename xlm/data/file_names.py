@@ -4,11 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from xlm.data.columns import Kind, kind_of
 from xlm.data.files import head_lines, unpacked_name
-from xlm.data.formats import ReadOptions
+from xlm.data.formats import TABLE_SUFFIXES, ReadOptions
 from xlm.data.languages import UNDETERMINED, by_code, language_name
-from xlm.data.tabular import TABLE_SUFFIXES
 from xlm.errors import listed, warn
 
 # Many of these are ISO codes too. They count as such only beside one other language.
@@ -104,6 +102,8 @@ def _of_one_corpus(
 
 
 def _holds_text(path: Path, options: ReadOptions) -> bool:
+    from xlm.data.columns import Kind, kind_of
+
     cells = [cell for line in head_lines(path, options.encoding)[:200] for cell in line.split()]
     is_markup = "".join(cells[:1]).startswith("<?xml")
     return not is_markup and (not cells or kind_of(cells) > Kind.IDENTIFIERS)

@@ -1,7 +1,9 @@
-"""Data formats: what a task reads, and how that gets from files into a `Corpus`."""
+"""Data formats: which one a file is in, and how a task's own gets from files into a `Corpus`."""
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from xlm import registry
-from xlm.data.files import LONGEST_LINE
+from xlm.data.files import LONGEST_LINE, converter_of, head_lines, unpacked_name
 
 if TYPE_CHECKING:
     from xlm.config import TrainOptions
@@ -17,6 +19,11 @@ if TYPE_CHECKING:
     from xlm.data.reader import Block, Findings
     from xlm.data.sources import Source
     from xlm.text.tokenizer import Tokenizer
+
+# How programs write a missing value. `None`, `nan` and `Null` are words in some language.
+MISSING = frozenset(("__NULL__", "NULL", "NaN", "\\N", "#N/A", "<NA>"))
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".tsv", ".tab", ".csv", *JSON_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -123,3 +130,52 @@ class ParallelText(DataFormat):
     """Sentence pairs, in tables or in line-aligned files."""
 
     aligned = parallel = True
+
+
+def start_of(path: Path, encoding: str | None) -> str:
+    """Return the start of a file, without its leading whitespace."""
+    return "\n".join(head_lines(path, encoding)).lstrip()
+
+
+def is_json(path: Path, encoding: str | None) -> bool:
+    """Detect JSON by the file's suffix or its first line, which may be broken or cut short."""
+    if unpacked_name(path).suffix.lower() in JSON_SUFFIXES:
+        return True
+    first = (start := start_of(path, encoding)).partition("\n")[0]
+    return _is_json_row(first) or (bool(re.match(r'\{\s*"', start)) and "\t" not in first)
+
+
+def _is_json_row(line: str) -> bool:
+    return line.startswith(("{", "[")) and bool(parse_json(line))
+
+
+def parse_json(line: str) -> Any:
+    """Return the parsed value, or None if the line is not JSON."""
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def parse_record(line: str) -> dict[str, Any] | None:
+    return record if isinstance(record := parse_json(line), dict) else None
+
+
+def is_table(path: Path, options: ReadOptions) -> bool:
+    if converter := converter_of(path, options.encoding):
+        return converter.is_table
+    if unpacked_name(path).suffix.lower() in TABLE_SUFFIXES:
+        return True
+    may_be_one = options.columns or options.lines != "document"
+    return bool(may_be_one) and _looks_like_table(path, options.encoding, bool(options.columns))
+
+
+def _looks_like_table(path: Path, encoding: str | None, any_delimiter: bool) -> bool:
+    """Detect a table by its content. Prose has commas, so they count only with `any_delimiter`."""
+    sample = list(filter(None, map(str.strip, head_lines(path, encoding))))[:200]
+    fitting = sum("\t" in line or " ||| " in line or _is_json_row(line) for line in sample)
+    if fitting >= 0.9 * len(sample) or not any_delimiter:
+        return fitting >= 0.9 * len(sample) > 0
+    from xlm.data.tabular import find_delimiter
+
+    return bool(find_delimiter(sample, False))

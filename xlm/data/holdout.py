@@ -60,7 +60,7 @@ def choose_held_out(sources: Sequence[Source]) -> tuple[list[str], bool]:
 
 
 def _most(rows: int, share: float = MOST_SHARE) -> float:
-    return min(share * rows + SPARE_ROWS, max(1, rows / 2))
+    return min(share * rows + SPARE_ROWS, rows / 2)
 
 
 def _lowest(

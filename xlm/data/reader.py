@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from xlm.data.columns import ColumnChoice
 from xlm.data.files import encoding_note, find_cut, read_chunks, read_lines
+from xlm.data.formats import MISSING
 from xlm.data.sources import Source
-from xlm.data.tabular import MISSING, open_table
 from xlm.errors import DataError, listed
+
+if TYPE_CHECKING:
+    from xlm.data.columns import ColumnChoice
 
 LONGEST_PIECE = 4000  # characters; a longer line of plain text comes as several rows
 BLOCK_CHARACTERS = 1 << 18
@@ -260,8 +262,11 @@ def _one_line(cell: str) -> str:
 
 
 def table_rows(
-    source: Source, file: int, findings: Findings, choice: ColumnChoice | None = None
+    source: Source, file: int, findings: Findings, choice: "ColumnChoice | None" = None
 ) -> Iterator[TextRow]:
+    from xlm.data.columns import ColumnChoice  # a run on plain text never loads these
+    from xlm.data.tabular import open_table
+
     path, options = source.paths[file], source.options
     choice = choice or ColumnChoice(source.languages, options.column_names, bool(options.settled))
     table = open_table(path, options.encoding, choice)

@@ -15,12 +15,10 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from xlm import registry
-from xlm.data.columns import ColumnChoice
 from xlm.data.file_names import languages_by_suffix, split_name, table_language
 from xlm.data.files import content_digest, converter_of, find_files, read_lines, unpacked_name
-from xlm.data.formats import Claim, DataFormat, ReadOptions
+from xlm.data.formats import TABLE_SUFFIXES, Claim, DataFormat, ReadOptions, is_json, is_table
 from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR, language_name
-from xlm.data.tabular import TABLE_SUFFIXES, is_json, is_table, open_table
 from xlm.errors import DataError, listed, warn
 from xlm.paths import user_path
 
@@ -231,6 +229,9 @@ def _single_file(
     if not languages and not options.columns and (kind := converter_of(path, options.encoding)):
         languages = tuple(map(language_name, kind.languages()))
     if not languages and (tabular or pairs):
+        from xlm.data.columns import ColumnChoice
+        from xlm.data.tabular import open_table
+
         choice = ColumnChoice((), options.column_names, bool(options.settled), needs_pairs)
         try:
             sides = len(open_table(path, options.encoding, choice, head_only=True).columns)

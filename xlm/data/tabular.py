@@ -17,7 +17,7 @@ from typing import Any
 
 from xlm.data.columns import TEXT_WORDS, ColumnChoice, Kind, Sample
 from xlm.data.files import LONGEST_LINE, converter_of, head_lines, read_lines, unpacked_name
-from xlm.data.formats import ReadOptions
+from xlm.data.formats import MISSING, is_json, parse_json
 from xlm.errors import DataError, listed
 from xlm.text.tokenizer import is_unicode, normalise
 
@@ -27,10 +27,6 @@ _SAMPLE = 200
 _MOST_LINES_IN_A_ROW = 1000
 QUOTED_CELL = r'"(?:[^"]|"")*+"'
 _LONGEST_RECORD = 20_000_000  # characters in a line of JSON, which may be a whole book
-# How programs write a missing value. `None`, `nan` and `Null` are words in some language.
-MISSING = frozenset(("__NULL__", "NULL", "NaN", "\\N", "#N/A", "<NA>"))
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".tsv", ".tab", ".csv", *JSON_SUFFIXES)
 MOST_TITLE_ROWS = 10
 
 # A line number and the chosen cells or, for a bad row, the reason and the row's text.
@@ -146,52 +142,6 @@ def open_table(
     if as_json:
         return JsonTable(path, read, wanted, is_sparse=bool(converter_of(path, encoding)))
     return DelimitedTable(path, read, wanted)
-
-
-def start_of(path: Path, encoding: str | None) -> str:
-    """Return the start of a file, without its leading whitespace."""
-    return "\n".join(head_lines(path, encoding)).lstrip()
-
-
-def is_json(path: Path, encoding: str | None) -> bool:
-    """Detect JSON by the file's suffix or its first line, which may be broken or cut short."""
-    if unpacked_name(path).suffix.lower() in JSON_SUFFIXES:
-        return True
-    first = (start := start_of(path, encoding)).partition("\n")[0]
-    return bool(_json_fields(first) or (re.match(r'\{\s*"', start) and "\t" not in first))
-
-
-def parse_json(line: str) -> Any:
-    """Return the parsed value, or None if the line is not JSON."""
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-
-
-def parse_record(line: str) -> dict[str, Any] | None:
-    return record if isinstance(record := parse_json(line), dict) else None
-
-
-def is_table(path: Path, options: ReadOptions) -> bool:
-    if converter := converter_of(path, options.encoding):
-        return converter.is_table
-    if unpacked_name(path).suffix.lower() in TABLE_SUFFIXES:
-        return True
-    may_be_one = options.columns or options.lines != "document"
-    return bool(may_be_one) and _looks_like_table(path, options.encoding, bool(options.columns))
-
-
-def _looks_like_table(path: Path, encoding: str | None, any_delimiter: bool) -> bool:
-    """Detect a table by its content. Prose has commas, so they count only with `any_delimiter`."""
-    sample = list(filter(None, map(str.strip, head_lines(path, encoding))))[:_SAMPLE]
-    fitting = sum(
-        "\t" in line or " ||| " in line or (line[0] in "{[" and _json_fields(line) is not None)
-        for line in sample
-    )
-    return bool(sample) and (
-        fitting >= 0.9 * len(sample) or (any_delimiter and bool(find_delimiter(sample, False)))
-    )
 
 
 def filled_width(cells: list[str]) -> int:

@@ -14,12 +14,12 @@ from xlm.config import GenerateOptions, TrainOptions
 from xlm.data.columns import Kind, Sample
 from xlm.data.dataset import SPLITS, Corpus, Side, array_writer, mapped
 from xlm.data.files import head_lines, read_lines, unpacked_name
-from xlm.data.formats import Claim, DataFormat, ReadOptions
+from xlm.data.formats import Claim, DataFormat, ReadOptions, is_json, parse_record
 from xlm.data.iterators import Spans
 from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR
 from xlm.data.reader import BadRows, Block, Findings, aligned_rows, read_source, table_rows
 from xlm.data.sources import Source
-from xlm.data.tabular import MOST_TITLE_ROWS, Dialect, Lines, detect_dialect, is_json, parse_record
+from xlm.data.tabular import MOST_TITLE_ROWS, Dialect, Lines, detect_dialect
 from xlm.errors import CheckpointError, DataError
 from xlm.prompted.prompting import Prompting
 from xlm.prompted.records import WRITE, Case, RecordError, Reference, cases_of

@@ -13,9 +13,8 @@ from xlm.config import GenerateOptions, TrainOptions
 from xlm.config.inference import Evaluation
 from xlm.config.resolve import shipped_names
 from xlm.data.dataset import Corpus
-from xlm.data.formats import ReadOptions
+from xlm.data.formats import ReadOptions, parse_record
 from xlm.data.iterators import BucketIterator
-from xlm.data.tabular import parse_record
 from xlm.errors import DataError, OptionError, XLMWarning, warn
 from xlm.inference.decoding import plan_search, write
 from xlm.inference.prompts import Prompt

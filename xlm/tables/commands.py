@@ -14,7 +14,7 @@ from tqdm import tqdm
 from xlm.config import EmbedOptions, GenerateOptions
 from xlm.data.cache import is_pipe
 from xlm.data.files import read_lines
-from xlm.data.tabular import is_json
+from xlm.data.formats import is_json
 from xlm.errors import DataError, OptionError
 from xlm.inference.embedding import RowsOnDisk, Vectors, save_array
 from xlm.paths import user_path

@@ -14,11 +14,18 @@ from numpy.typing import NDArray
 
 from xlm.data.dataset import SPLITS, Side, array_writer, mapped
 from xlm.data.files import read_lines, unpacked_name
-from xlm.data.formats import Claim, DataFormat, ReadOptions
+from xlm.data.formats import (
+    TABLE_SUFFIXES,
+    Claim,
+    DataFormat,
+    ReadOptions,
+    is_json,
+    parse_record,
+    start_of,
+)
 from xlm.data.iterators import Ids
 from xlm.data.reader import BLOCK_CHARACTERS, LONGEST_PIECE, BadRows, Block, Findings, pieces_of
 from xlm.data.sources import Source
-from xlm.data.tabular import TABLE_SUFFIXES, is_json, parse_record, start_of
 from xlm.errors import DataError, warn
 from xlm.tables.csv_table import CsvTable, file_context
 from xlm.tables.table import SPILLING, Table, chosen_columns, spills, table_of
@@ -174,10 +181,10 @@ class TableFormat(DataFormat):
 
 
 def has_json_tables(path: Path, encoding: str | None) -> bool:
-    first, is_whole, _ = start_of(path, encoding).partition("\n")
-    if is_whole:
-        return {"header", "rows"} <= {*(parse_record(first) or ())}
-    return bool(re.search(r'"rows"\s*:\s*\[\s*\[', first))
+    first, has_more, _ = start_of(path, encoding).partition("\n")
+    if (record := parse_record(first)) or has_more:
+        return {"header", "rows"} <= {*(record or ())}
+    return bool(re.search(r'"rows"\s*:\s*\[\s*\[', first))  # the line is longer than the head
 
 
 def holds_tables(path: Path, encoding: str | None) -> bool:
