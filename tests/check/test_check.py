@@ -65,6 +65,19 @@ def test_a_corpus_sorted_by_length_has_not_slipped(check):
     assert check(*aligned(*zip(*rows, strict=True)))["check/en-de/slipped_alignment"] == 0
 
 
+def test_dictionary_entries_vary_in_length_and_have_not_slipped(check):
+    rng = random.Random(0)
+    lengths = [rng.choice((1, 2, 4, 8, 20)) for _ in range(3000)]
+    first = ["word " * length for length in lengths]
+    second = ["Wort " * (rng.choice((1, 20)) if rng.random() < 0.15 else n) for n in lengths]
+    report = check(*aligned(first, second))
+    assert report["check/en-de/unequal_sides"] > 150
+    assert report["check/en-de/slipped_alignment"] == 0
+    slipped = aligned(first[:-40], second[:1000] + second[1040:])
+    (place,) = check(*slipped)["check/en-de/slipped_alignment_at"]
+    assert int(place.removeprefix("t.en:")) == pytest.approx(1000, abs=60)
+
+
 def test_unequal_files_are_still_reported_on(cli):
     english, german = map(list, zip(*PAIRS, strict=True))
     status, out, err = cli("check", *aligned(english, german[:900] + german[901:]))

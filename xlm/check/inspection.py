@@ -23,7 +23,7 @@ _UNEQUAL = np.log(2)  # a length ratio this far from the corpus's median is repo
 _MAX_SHIFT = 5
 _SHIFTS = [shift for shift in range(-_MAX_SHIFT, _MAX_SHIFT + 1) if shift]
 # The CUSUM drift that each row subtracts, and the detection threshold.
-_SHIFT_DRIFT, _UNEQUAL_DRIFT, _THRESHOLD = 0.06, 0.03, 10
+_SHIFT_DRIFT, _UNEQUAL_DRIFT, _OF_CHANCE, _THRESHOLD = 0.06, 0.03, 0.8, 10
 # UTF-8's trailing bytes, as Windows-1252 or Latin-1 shows them.
 _TRAIL = "[\x80-\xbf" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore") + "]"
 _DAMAGE = {
@@ -132,7 +132,10 @@ class Alignment(Check):
         if not self._slip.count:
             shifted = np.abs(sizes - np.stack([np.roll(other_sizes, -shift) for shift in _SHIFTS]))
             gains = np.minimum(misfit, 1) - np.minimum(shifted, 1) - _SHIFT_DRIFT
-            self._update_cusum(rows, np.vstack([gains, unequal - _UNEQUAL_DRIFT]) * whole)
+            # Loose translations are often unequal, but far less often than unrelated lines.
+            chance = np.convolve((shifted > _UNEQUAL).mean(0), np.full(41, 1 / 41))[20:-20]
+            drift = np.maximum(_UNEQUAL_DRIFT, _OF_CHANCE * (chance - 2 * _UNEQUAL_DRIFT))
+            self._update_cusum(rows, np.vstack([gains, unequal - drift]) * whole)
 
     def _update_cusum(self, rows: Rows, gains: np.ndarray) -> None:
         """Update the CUSUM with `gains` [kinds of evidence, rows], and record a detection."""
@@ -205,7 +208,7 @@ class OneValue(Check):
         (texts,) = rows.sides
         self._lines += len(texts)
         for text, count in Counter(filter(None, texts)).most_common(1):
-            if count > _ONE_VALUE_SHARE * len(texts):
+            if count > max(1, _ONE_VALUE_SHARE * len(texts)):
                 problem = Problem("one_value", f"line(s) that are just {text[:40]!r}")
                 indices = (index for index, each in enumerate(texts) if each == text)
                 self._found.setdefault(text, problem).add(rows, indices)
