@@ -84,6 +84,26 @@ def test_a_bad_preset_is_named(text, message):
     assert "bad.toml" in str(caught.value)
 
 
+def test_a_preset_may_number_its_columns():
+    assert new_options({"preset": write("a.toml", "columns = [1, 2]")}).columns == ("1", "2")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train --lr 1e39",
+        "train --vocab-size 2147483648",
+        "train --threads 2147483648",
+        f"train --micro-batch-size {10**30}",
+        "generate --checkpoint none --prompt a --length-penalty 1000",
+        "generate --checkpoint none --prompt a --num-samples 1000000000",
+    ],
+)
+def test_a_number_past_its_bound_is_refused(cli, words):
+    status, _, error = cli(*words.split())
+    assert status == 2 and f"{words.split()[-2]} must be at most" in error
+
+
 def test_every_boolean_flag_has_a_negative():
     parser = build_parser()
     for name, option in TrainOptions.declared().items():

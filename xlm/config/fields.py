@@ -65,7 +65,7 @@ class Option:
             raise self._error("a finite number", value)
         for words, bound, holds in self.bounds:
             if not holds(value, bound):
-                raise self._error(f"{words} {bound:,}", value)
+                raise self._error(words, value)
         return value
 
     @property
@@ -76,7 +76,7 @@ class Option:
             ("at most", self.most, operator.le),
             ("below", self.below, operator.lt),
         )
-        return [(words, bound, holds) for words, bound, holds in every if bound is not None]
+        return [(f"{words} {n:g}", n, holds) for words, n, holds in every if n is not None]
 
     def _error(self, wanted: str, value: Any) -> OptionError:
         return OptionError(f"{flag(self.name)} must be {wanted}, not {value!r}.")

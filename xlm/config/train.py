@@ -52,7 +52,7 @@ class TrainOptions(Options):
         fixed=True)
     vocab_size: int = option(
         8000, "largest size of a new vocabulary; 0 is no limit, the default for words", least=0,
-        fixed=True)
+        most=1e9, fixed=True)
     device: str = option(
         "auto", "auto (a CUDA GPU if there is one), cpu, cuda, cuda:N or mps", "DEVICE", once=True)
     seed: int = option(1, "random seed", least=0, fixed=True)
@@ -69,7 +69,8 @@ class TrainOptions(Options):
         0.7, "sample languages by share^alpha: 1 is by their size, 0 is uniformly", least=0, most=1,
         fixed=True)
     bptt_len: int = option(
-        128, "sequence length (context window), in tokens", least=2, fixed=True, inherited=True)
+        128, "sequence length (context window), in tokens", least=2, most=1e18, fixed=True,
+        inherited=True)
     src_minlen: int = option(1, "drop pairs with fewer source tokens", least=1, fixed=True)
     src_maxlen: int = option(128, "drop pairs with more source tokens", least=1, fixed=True)
     tgt_minlen: int = option(1, "drop pairs with fewer target tokens", least=1, fixed=True)
@@ -89,11 +90,11 @@ class TrainOptions(Options):
     architecture: str = option(
         "llama", "transformer block; only llama has the fast kernels and the tuned initialization",
         group="Model", choices=("llama", "gpt2", "bert", "xlm"), fixed=True)
-    embed_dim: int = option(256, "model width (embedding size)", least=2, fixed=True)
+    embed_dim: int = option(256, "model width (embedding size)", least=2, most=1e9, fixed=True)
     hidden_dim: int = option(
         1024, "feed-forward size; SwiGLU is two thirds as wide, at the same cost", least=2,
-        fixed=True)
-    layers: int = option(4, "number of transformer blocks", least=1, fixed=True)
+        most=1e9, fixed=True)
+    layers: int = option(4, "number of transformer blocks", least=1, most=1e4, fixed=True)
     heads: int = option(8, "number of attention heads", least=1, fixed=True)
     tied_embed: bool = option(True, "tie the input and output embeddings", fixed=True)
     lang_embed: bool = option(
@@ -131,14 +132,15 @@ class TrainOptions(Options):
         None, f"tokens per update, padding included (default: {DEFAULT_BATCH_TOKENS})", least=1,
         fixed=True)
     micro_batch_size: int | None = option(
-        None, "sequences per forward pass: gradient accumulation, to save memory", least=1)
+        None, "sequences per forward pass: gradient accumulation, to save memory", least=1,
+        most=1e18)
     optimizer: str = option(
         "muon", "optimizer; muon is Muon for the blocks' matrices and AdamW for the rest",
         choices=tuple(DEFAULT_RATES), fixed=True)
     lr: float | None = option(
         None, "peak learning rate (default: "
         + ", ".join(f"{name} {rate}" for name, rate in DEFAULT_RATES.items())
-        + "; those of adam and adamw shrink for models wider than 256)", above=0)
+        + "; those of adam and adamw shrink for models wider than 256)", above=0, most=1e30)
     min_lr: float = option(0.0, "lowest learning rate of the decay", least=0)
     schedule: str = option(
         "linear", "learning-rate schedule; linear is constant, then decays over the last 70% of "
@@ -195,7 +197,7 @@ class TrainOptions(Options):
         once=True)
     show_samples: int = option(
         3, "sample outputs to print at each validation; with 0, the run folder holds no text for "
-        "xlm report", least=0)
+        "xlm report", least=0, most=1e18)
     show_updates: int = option(0, "also print samples every N updates; 0 is never", least=0)
     tensorboard: bool = option(False, "also log the scores to SAVEDIR/tensorboard")
     verbose: bool = option(False, "also print the model and the optimizer", once=True)
@@ -209,7 +211,7 @@ class TrainOptions(Options):
     shard: bool = option(
         False, "under torchrun, shard the weights, gradients and optimizer state (FSDP), for a "
         "model that one device cannot train")
-    threads: int | None = option(None, "CPU threads (default: torch's choice)", least=1)
+    threads: int | None = option(None, "CPU threads (default: torch's choice)", least=1, most=1e4)
     checkpoint_activations: bool = option(
         False, "activation checkpointing: the same result in less memory and more time")
     # fmt: on

@@ -177,7 +177,7 @@ def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
     ids = None
     if search.top_k or search.top_p < 1:
         log_probs, ids = best_tokens(log_probs, search.top_k or log_probs.size(-1))
-    probs = (log_probs.double() / search.temperature).softmax(-1)
+    probs = (log_probs.double() / max(search.temperature, 1e-200)).softmax(-1)
     if search.top_p < 1:
         probs = probs * (probs.cumsum(-1) - probs < search.top_p)
     cumulative = probs.cumsum(-1)

@@ -14,7 +14,7 @@ class TableOptions(TrainOptions):
     # fmt: off
     table_rows: int = option(
         1, "rows of a table to read: 1 is a synthetic row, and more attend to each other", "K",
-        group="Table task", least=1, fixed=True, inherited=True)
+        group="Table task", least=1, most=1e9, fixed=True, inherited=True)
     table_layers: int = option(
         3, "blocks that attend across rows, with --table-rows above 1", least=1, fixed=True,
         inherited=True)

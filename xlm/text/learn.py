@@ -41,7 +41,7 @@ def check_size(kind: str, size: int, reserved: int = 0) -> None:
 
 def learn_subwords(sample: Sequence[str], kind: str, size: int, verbatim: bool = False) -> Splitter:
     """Train a lossless sentencepiece model of up to `size` pieces. `verbatim` keeps spacing."""
-    size = size or _NO_LIMIT
+    size = min(size or _NO_LIMIT, 10 * _NO_LIMIT)  # sentencepiece's time grows with it
     alphabet = _alphabet(sample, size - len(SPECIALS) - 256 - 1)
     # sentencepiece insists on covering 98% of characters, which a small size cannot always do.
     # It is shown only those that fit; the others fall back to bytes.
