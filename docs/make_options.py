@@ -39,9 +39,8 @@ def row(action: argparse.Action, bounds: str) -> str:
     value = "" if action.nargs == 0 else action.metavar or choices or action.dest.upper()
     usage = " ".join([*action.option_strings[:1], value + "…" * (action.nargs == "+")]).strip()
     meaning = re.sub(r"--[a-z-]+|<\w+>", r"`\g<0>`", action.help % vars(action))
-    return "| `{}` | {} |".format(
-        usage.replace("|", r"\|"), meaning + f" [{bounds}]" * bool(bounds)
-    )
+    meaning += f" [{bounds}]" if bounds else ""
+    return "| `{}` | {} |".format(usage.replace("|", r"\|"), meaning)
 
 
 def current_page() -> str:

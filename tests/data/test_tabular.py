@@ -189,3 +189,9 @@ def test_many_bad_rows_stop_the_run():
 def test_what_holds_no_pairs_is_named(name, content, message):
     with pytest.raises(xlm.DataError, match=message):
         read_rows("en,de=" + write(name, content))
+
+
+def test_records_of_lists_are_pointed_to_templates():
+    path = write("a.jsonl", '{"persona": ["I sing."], "turns": ["Hi.", "Hello."]}\n' * 2)
+    with pytest.raises(DataError, match=r"among persona, turns.*--template"):
+        read_rows(path)

@@ -17,7 +17,7 @@ from typing import Any
 
 from xlm.data.columns import TEXT_WORDS, ColumnChoice, Kind, Sample
 from xlm.data.files import LONGEST_LINE, converter_of, head_lines, read_lines, unpacked_name
-from xlm.data.formats import MISSING, is_json, parse_json
+from xlm.data.formats import MISSING, is_json, parse_json, parse_record
 from xlm.errors import DataError, listed
 from xlm.text.tokenizer import is_unicode, normalise
 
@@ -291,6 +291,11 @@ class JsonTable:
         records = [each for each in parsed if any(isinstance(v, str) for v in each.values())]
         names = list(dict.fromkeys(name for fields in records for name in fields))
         is_one_document = len(lines) == 1 and sum(name[-1:].isdecimal() for name in names) > 3
+        if not records and len(lines) > 1 and (first := parse_record(lines[0])):
+            raise DataError(
+                f"{path} has no field that is one text, among {listed(first)}. For records "
+                "with lists, such as dialogues, use --template."
+            )
         if not records or (not is_sparse and (2 * len(records) < len(lines) or is_one_document)):
             raise DataError(
                 f"{path} is not JSON Lines with text in it. Write one object a line, as in "
