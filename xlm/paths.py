@@ -16,6 +16,10 @@ _RUN_FILE = re.compile(
     r"checkpoint_\w+\.pt|text\.field|vocab\.txt|options\.toml|metrics\.jsonl|(samples|stages)\.json"
     r"|report\.html|tensorboard|earlier-[\d-]+|\.lock"
 )
+_MODEL_FILE = re.compile(
+    r"\w*config\.json|tokenizer\.\w+|vocab\.(json|txt)|merges\.txt|\w+_tokens(_map)?\.json"
+    r"|.*\.(safetensors(\.index\.json)?|bin|model)|README\.md"
+)
 
 
 def user_path(written: str | os.PathLike[str]) -> Path:
@@ -33,7 +37,15 @@ def is_run_folder(path: Path) -> bool:
 
 
 def is_run_file(path: Path) -> bool:
-    return bool(_RUN_FILE.fullmatch(path.name)) and is_run_folder(path.parent)
+    named = (each for each in (path, *path.parents[:2]) if _RUN_FILE.fullmatch(each.name))
+    return any(is_run_folder(each.parent) for each in named)
+
+
+def is_model_file(path: Path) -> bool:
+    """Whether this is part of a model in Hugging Face's format."""
+    if not _MODEL_FILE.fullmatch(path.name) or not (path.parent / "config.json").exists():
+        return False
+    return any(each.suffix in (".safetensors", ".bin") for each in path.parent.iterdir())
 
 
 def refuse_replacing(output: Path, **inputs: str | os.PathLike[str] | None) -> None:
@@ -46,6 +58,7 @@ def refuse_replacing(output: Path, **inputs: str | os.PathLike[str] | None) -> N
     for role, name in inputs.items() if target.is_file() else ():
         with suppress(DataError, OSError):  # reading it will report that
             found: list[Any] = [0] if name == "-" else find_files(os.fspath(name)) if name else []
+            found += filter(is_model_file, Path(name).glob("*")) if name else []
             if any(os.path.samefile(each, target) for each in found):  # noqa: PTH121
                 raise StorageError(f"the output would replace the {role}, {output}. Name another.")
 

@@ -206,10 +206,31 @@ ENTAILED = [(f"A man has {n} dogs.", f"He has {n} pets.", "ab"[n % 2]) for n in 
 
 
 @pytest.mark.parametrize(
-    "header", [("premise", "hypo"), ("sentence1", "other"), ("question", "reply")]
-)
+    "header",
+    [("premise", "hypo"), ("sentence1", "b"), ("question", "reply"), ("query", "passage"),
+     ("text", "text_pair")],
+)  # fmt: skip
 def test_half_a_pairs_name_brings_the_other_half(header):
     assert labelled_rows(table("a.tsv", ENTAILED, (*header, "label"))) == ENTAILED
+
+
+@pytest.mark.parametrize(
+    "header", ["question explanation label", "tweet remark label", "tweet target stance"]
+)
+def test_a_named_text_stays_alone(header):
+    assert labelled_rows(table("a.tsv", ENTAILED, header.split())) == [r[::2] for r in ENTAILED]
+
+
+def test_a_short_hypothesis_and_a_text_that_looks_like_an_id():
+    rows = [(a, f"{n} pets", label) for n, (a, _, label) in enumerate(ENTAILED)]
+    assert labelled_rows(table("a.tsv", rows, ("premise", "hypo", "label"))) == rows
+    rows = [(f"C{'CO'[n % 2] * n}(=O)C1", "ab"[n % 2]) for n in range(20)]
+    assert labelled_rows(table("b.tsv", rows)) == rows
+
+
+def test_a_first_row_with_a_rare_label_is_no_header():
+    rows = [("It was so so.", "neither good nor bad"), *(row[::2] for row in ENTAILED)]
+    assert labelled_rows(table("a.tsv", rows, None)) == rows
 
 
 @pytest.mark.parametrize("wider", [3, 17])

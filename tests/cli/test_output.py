@@ -48,7 +48,9 @@ def test_no_command_writes_over_what_it_reads_or_over_a_run(run, cli, command):
 def test_a_hugging_face_folder_and_standard_input_are_inputs_too(run, cli):
     cli("export", "run", "hub")
     flags = "--prompt", "a", "--output", "hub/tokenizer.json"
-    assert "would replace the checkpoint" in cli("generate", "--checkpoint", "hub", *flags)[2]
+    assert "would replace a model's file" in cli("generate", "--checkpoint", "hub", *flags)[2]
+    for _ in range(2):
+        assert cli("generate", "--checkpoint", "hub", *flags[:3], "hub/out.txt")[0] == 0
     kept = os.dup(0)
     with Path("in/a.txt").open() as file:
         os.dup2(file.fileno(), 0)

@@ -51,6 +51,7 @@ def test_metadata_is_never_the_text(name, languages, header, row):
 @pytest.mark.parametrize(
     "record",
     [
+        lambda n, text: {"title": f"The story of day {n}", "raw_content": text},
         lambda n, text: {"content_type": "news", "article": text},
         lambda n, text: {"source": "cnn", "story": text, "email": f"{'abc'[n % 3] * n}x@a.org"},
         lambda n, text: {
@@ -110,6 +111,86 @@ def test_a_real_choice_is_a_question_with_a_sample_row(header):
 def test_a_header_of_other_languages_is_a_question():
     with pytest.raises(xlm.DataError, match="no column for aym"):
         read_rows("es,aym=" + table("a.tsv", ("bzd", "es"), PAIRS))
+
+
+def rows_of(row):
+    return [row(n, *pair) for n, pair in enumerate(PAIRS)]
+
+
+@pytest.mark.parametrize(
+    ("languages", "header", "row"),
+    [
+        ("", "source target text", lambda n, en, yo: (en, yo, f"Translate: {en} {yo}")),
+        ("", "text input output", lambda n, en, yo: (f"Translate: {en} {yo}", en, yo)),
+        ("", "reference source target", lambda n, en, yo: (f"See page {n} here.", en, yo)),
+        ("", "Source Transcription Translation", lambda n, en, yo: (f"Tape {n}", en, yo)),
+        ("", "Source English Translation", lambda n, en, yo: (f"Tape {n}", en, yo)),
+        ("en,yo=", "Source Yoruba Translation", lambda n, en, yo: (f"Tape {n}", yo, en)),
+        ("en,yo=", "", lambda n, en, yo: (f"Song of Songs 1:{n}", en, yo)),
+        ("en,id=", "id english indonesian", lambda n, en, yo: (f"talk {n}", en, yo)),
+        ("en,yo=", "0 1", lambda n, en, yo: (en, yo)),
+        ("en,zh=", "中文 英语", lambda n, en, yo: (yo, en)),
+        ("es,tar=", "Tarahumara Other", lambda n, en, yo: (yo, en)),
+        ("en,grc=", "Greek English", lambda n, en, yo: (yo, en)),
+        ("en,gaa=", "Ga English", lambda n, en, yo: (yo, en)),
+        ("en,fil=", "Tagalog English", lambda n, en, yo: (yo, en)),
+        ("en,yo=", "", lambda n, en, yo: (*("en", "yo")[:: 1 if n else -1], en, yo)),
+    ],
+)
+def test_tables_as_publishers_and_fieldworkers_lay_them_out(languages, header, row):
+    assert read_rows(languages + table("a.tsv", header.split(), rows_of(row))) == PAIRS
+
+
+def test_sentences_with_their_authors_are_no_pairs():
+    rows = rows_of(lambda n, en, _: (n, "eng", en, "abcdefghij"[n % 10] * (3 + n // 10), "2020-01"))
+    assert read_rows(table("a.tsv", None, rows)) == TEXTS
+
+
+WORDS = [(f"{a}{b}t", f"/{a}{b}t/") for a in "bcdfg" for b in "aeiou"]
+
+
+@pytest.mark.parametrize(
+    ("languages", "header", "rows"),
+    [
+        ("", None, WORDS),
+        ("", ("source", "target", "id"), [(b, b + "1", n) for n, (_, b) in enumerate(WORDS)]),
+        ("es,bzd=", ("es", "bzd", "notes"), [(a, f"{a}1", f"Said by {a} too.") for a, _ in WORDS]),
+    ],
+)
+def test_words_may_look_like_ids(languages, header, rows):
+    assert read_rows(languages + table("a.tsv", header, rows)) == [row[:2] for row in rows]
+
+
+def test_a_word_list_with_running_ids_is_one_text():
+    rows = [(f"w{n}", word) for n, (word, _) in enumerate(WORDS)]
+    assert read_rows(table("a.tsv", None, rows)) == [row[1:] for row in rows]
+
+
+def test_a_first_pair_of_short_words_is_no_header():
+    assert read_rows("en,de=" + table("a.tsv", None, [("no", "nein"), *PAIRS]))[0] == ("no", "nein")
+
+
+def test_quoted_cells_with_spaces_between_them():
+    path = write("a.csv", "".join(f'"{en}", "{yo}"\n' for en, yo in PAIRS))
+    assert read_rows(path) == PAIRS
+
+
+@pytest.mark.parametrize(("name", "mark"), [("talks.yor-eng.tsv", "1"), ("a.tsv", "yo-en")])
+@pytest.mark.parametrize("languages", ["en,yo", "yo,en"])
+def test_a_pair_that_is_marked_the_other_way_draws_a_note(name, mark, languages):
+    findings, path = Findings(), table(name, None, [(mark, *pair) for pair in PAIRS])
+    read_rows(f"{languages}={path}", findings=findings)
+    assert any("Swap" in note for _, note in findings.notes) == (languages == "en,yo")
+
+
+def test_text_in_lists_is_not_passed_over_in_silence():
+    turns = [{"role": "user", "content": en} for en, _ in PAIRS]
+    path = jsonl("a.jsonl", [{"topic": word, "messages": turns} for word, _ in WORDS])
+    with pytest.raises(xlm.DataError, match="list messages, which only --template"):
+        read_rows(path)
+    findings = Findings()
+    path = jsonl("b.jsonl", [{"text": text, "messages": turns} for (text,) in TEXTS])
+    assert read_rows(path, findings=findings) == TEXTS and "--template" in findings.notes[-1][1]
 
 
 METADATA = {

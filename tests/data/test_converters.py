@@ -77,6 +77,11 @@ def test_tmx(encoding, pack):
         read_rows(f"en,fr={path}")
 
 
+def test_tmx_that_spells_a_language_in_two_ways():
+    merged = tmx(PAIRS).replace(b'"en"', b'"en-US"', 1)
+    assert read_rows("en,de=" + write("a.tmx", merged)) == PAIRS
+
+
 def test_wmt_xml_gives_the_source_and_the_first_reference():
     assert read_rows(write("wmttest.en-de.xml", WMT)) == PAIRS
     assert read_rows("de,en=wmttest.en-de.xml") == [pair[::-1] for pair in PAIRS]

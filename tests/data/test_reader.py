@@ -112,6 +112,11 @@ def test_a_bad_byte_in_utf8_is_named_by_its_line(before):
         read_rows(write("a.txt", TEXT.encode() * before + b"It\x92s.\n" + TEXT.encode() * 100))
 
 
+def test_a_stray_nul_leaves_utf8_as_it_is():
+    line = "Die Männer\0 gehen über die Brücke."
+    assert read_rows(write("a.txt", line)) == [(line,)]
+
+
 def test_only_a_tar_archive_is_taken_for_one():
     assert read_rows(write("a.txt", "x" * 255 + " mustard\n")) == [("x" * 255 + " mustard",)]
     with tarfile.open("b.txt", "w:gz") as archive:

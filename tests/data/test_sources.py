@@ -5,6 +5,7 @@ import pytest
 
 import xlm
 from tests.support import read_rows, write
+from xlm.data.files import find_files
 from xlm.data.formats import ReadOptions
 from xlm.data.sources import absolute, find_sources
 
@@ -132,6 +133,27 @@ def test_a_code_that_looks_like_a_file_type_pairs_up(suffix):
 
 def test_a_backup_beside_a_pair_is_no_third_language():
     assert languages_of("train.*", **{"train.bak": "Some text.\n"}) == [("und",), ("de", "en")]
+
+
+def test_a_backup_is_no_translation():
+    files = {"t.en": "Go.\nCome.\nStay.\n", "t.bak": "Go.\nCome.\n"}
+    assert languages_of(*files, **files) == [("und",), ("en",)]
+
+
+def test_the_strings_of_a_program_are_prose():
+    files = {"ui.en": "Open file(s)\nHello {name}\n", "ui.de": "Datei(en)\nHallo {name}\n"}
+    assert languages_of(*files, **files) == [("en", "de")]
+
+
+@pytest.mark.parametrize("spec", ["corpus", "corpus/**/*"])
+def test_runs_and_exported_models_are_no_data(spec, recwarn):
+    own = "run/checkpoint_last.pt run/tensorboard/events run/earlier-1/vocab.txt hub/config.json"
+    for name in f"{own} hub/model.safetensors hub/README.md a.txt".split():
+        write(f"corpus/{name}", "Text.\n")
+    assert find_files(spec) == [Path("corpus/a.txt")] and not recwarn
+    write("corpus/run/b.txt", "Text.\n")
+    with pytest.warns(xlm.XLMWarning, match="lie in a run's folder: corpus/run/b.txt"):
+        find_files(spec)
 
 
 def test_a_file_that_is_named_twice_draws_a_warning():

@@ -193,5 +193,5 @@ def test_what_holds_no_pairs_is_named(name, content, message):
 
 def test_records_of_lists_are_pointed_to_templates():
     path = write("a.jsonl", '{"persona": ["I sing."], "turns": ["Hi.", "Hello."]}\n' * 2)
-    with pytest.raises(DataError, match=r"among persona, turns.*--template"):
+    with pytest.raises(xlm.DataError, match=r"among persona, turns.*--template"):
         read_rows(path)

@@ -22,10 +22,12 @@ from xlm.text.tokenizer import Tokenizer
 # In order of preference: a table of pairs may have a topic column beside its label.
 _LABEL_NAMES = (
     "gold label", "label", "labels", "class", "sentiment", "polarity", "intent", "emotion",
-    "category", "topic", "target",
+    "stance", "category", "topic", "target",
 )  # fmt: skip
-_HALVES = {"premise", "hypothesis", "question", "answer", "passage"}  # of a pair of texts
-_TEXT_WORDS = TEXT_WORDS | _HALVES | {"review"}
+_HALVES = {"premise", "hypothesis"}  # never stand alone
+_TEXT_WORDS = TEXT_WORDS | _HALVES | {"review", "question", "answer", "passage"}
+_PARTNER_NAMES = {"query", "reply", "response", "text pair"}  # beside one named text
+_LESSER_TEXT_WORDS = {"tweet", "comment", "message", "headline", "post"}  # may also be remarks
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,9 @@ class _LabelColumns(ColumnChoice):
             is_name = (are_names or is_longer or cell.endswith("?")) and _repeats(labels)
             return bool(cell) and cell not in labels and (_name(cell) in _LABEL_NAMES or is_name)
 
-        return any(map(names_labels, range(len(cells)), cells)) or super().is_header(cells, below)
+        is_prose = any(cell.endswith((".", "!")) and " " in cell for cell in cells)
+        is_header = not is_prose and any(map(names_labels, range(len(cells)), cells))
+        return is_header or super().is_header(cells, below)
 
     def choose(self, table: Sample) -> list[int]:
         """Return the indices of the text columns, then the label's."""
@@ -116,12 +120,18 @@ class _LabelColumns(ColumnChoice):
                 raise DataError(f"classifying needs one or two texts and a label. {hint}")
             return columns
         names = list(map(_name, table.names))
-        labels = [names.index(name) for name in _LABEL_NAMES if names.count(name) == 1][:1]
+        known = (name for name in _LABEL_NAMES if not (self.settled and name == "stance"))
+        labels = [names.index(name) for name in known if names.count(name) == 1][:1]
         if not labels:
             labels = [c for c in range(table.width) if _repeats(table.cells(c))]
             labels = [c for c in labels if table.kinds[c] < Kind.SENTENCES] or labels
         texts = [column for column in table.at_least(Kind.CATEGORIES) if column not in labels]
-        chosen = [column for column in texts if _is_text_name(names[column])]
+        # COPA's `question` is only ever "cause" or "effect".
+        prose = [column for column in texts if table.kinds[column] >= Kind.PHRASES]
+        chosen = [column for column in prose or texts if _is_text_name(names[column])]
+        if len(chosen) < 2 and not self.settled:
+            more = _PARTNER_NAMES if chosen else _LESSER_TEXT_WORDS
+            chosen = sorted(chosen + [column for column in prose if names[column] in more])
         # Without names, or with that of half a pair, the content decides.
         if not chosen or (
             len(chosen) == 1 and _is_half(table.names[chosen[0]]) and not self.settled
@@ -129,8 +139,8 @@ class _LabelColumns(ColumnChoice):
             # sentence1_parse is another form of sentence1.
             prefixes = tuple(table.names[column] for column in chosen)
             others = [c for c in texts if not table.names[c].startswith(prefixes)]
-            sentences = [column for column in others if table.kinds[column] == Kind.SENTENCES]
-            chosen = sorted(chosen + sentences) if chosen else table.best(texts, 1, True)
+            halves = table.best([column for column in others if column in prose], 1)
+            chosen = sorted(chosen + halves) if chosen else table.best(texts, 1, True)
         if all(_number(table.names[column]) for column in chosen):
             chosen.sort(key=lambda column: _number(table.names[column]))
         chosen.sort(key=lambda column: (names[column] != "premise", names[column] == "hypothesis"))

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from xlm.atomic import replacing, writing_to
-from xlm.paths import refuse_replacing, user_path
+from xlm.errors import StorageError
+from xlm.paths import is_model_file, refuse_replacing, user_path
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +30,14 @@ def guard_output(flags: dict[str, Any]) -> None:
     if flags["output"] in (None, "-"):
         return
     model = user_path(flags["checkpoint"])
-    is_run = model.is_dir() and not (model / "config.json").exists()  # it may hold earlier outputs
     refuse_replacing(
-        user_path(flags["output"]),
+        output := user_path(flags["output"]),
         input=flags["input"] or ("-" if flags.get("prompt") is None else None),
-        checkpoint=None if is_run else model,
+        checkpoint=None if model.is_dir() else model,  # a folder may hold earlier outputs
         adapter=flags.get("adapter"),
     )
+    if output.exists() and is_model_file(output.resolve()):
+        raise StorageError(f"the output would replace a model's file, {output}. Name another.")
 
 
 @contextmanager

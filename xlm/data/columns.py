@@ -19,16 +19,24 @@ from xlm.errors import DataError, listed
 
 _SOURCE_WORDS = {"src", "source", "input", "original", "quelle"}
 _TARGET_WORDS = {"tgt", "trg", "target", "output", "translation", "reference", "übersetzung"}
+_PARTNERS = (
+    ({"source", "src"}, {"target", "tgt", "trg"}),
+    ({"input"}, {"output"}),
+    ({"original"}, {"translation"}),
+)
 TEXT_WORDS = {"text", "sentence", "sentences", "content", "phrase", "segment", "body"}
-_FILLERS = _SOURCE_WORDS | _TARGET_WORDS | TEXT_WORDS | {"word", "words"}
+_SPOKEN_WORDS = {"transcript", "transcription", "utterance"}
+_FILLERS = _SOURCE_WORDS | _TARGET_WORDS | TEXT_WORDS | _SPOKEN_WORDS
+_FILLERS |= {"word", "words", "raw", "cleaned", "full"}
 _HEADER_WORDS = _FILLERS | {
     "id", "index", "lang", "language", "label", "score", "credit", "col", "column", "title", "url",
     "question", "answer", "premise", "hypothesis", "speaker",
 }  # fmt: skip
 _NUMBER = r"[-+#]?\d[\d.,:/ -]*"
-# Numbers and dates; ids, addresses and file names; and Tatoeba's credits.
+# Numbers and dates; ids, addresses and file names; Tatoeba's credits; and verses, as in Ruth 1:2.
 _IDENTIFIER = re.compile(
-    rf"{_NUMBER}|https?://\S+|(?=.*([\d_/@\\]|\w\.[a-z]{{2}}))[!-~]*[\w/>=]|CC(-BY| BY|0 ).*",
+    rf"{_NUMBER}|https?://\S+|(?=.*([\d_/@\\]|\w\.[a-z]{{2}}))[!-~]*[\w/>=]|CC(-BY| BY|0 ).*"
+    r"|(\S+ ){1,3}\d+:\d+(-\d+)?",
     re.ASCII,
 )
 _CLOSED = regex.compile(r"\p{Sentence_Terminal}\W*$")
@@ -100,12 +108,40 @@ class Sample:
     @cached_property
     def kinds(self) -> list[Kind]:
         """A column that is nearly empty holds remarks or spilt text, and is read only by name."""
-        return [
+        kinds = [
             kind_of(cells)
             if 10 * len(cells) > len(self.rows)
             else min(kind_of(cells), Kind.CATEGORIES)
             for cells in map(self.cells, range(self.width))
         ]
+        is_word_list = self.width == 2 and Kind.SENTENCES not in kinds
+        named = [*self.partners, *self.called(TEXT_WORDS, range(self.width))]
+        for column, kind in enumerate(kinds):
+            is_text = column in named or (is_word_list and self.names[column].casefold() != "id")
+            if kind == Kind.IDENTIFIERS and is_text and self.varies(column):
+                kinds[column] = Kind.PHRASES
+        return kinds
+
+    def repeats(self, column: int) -> bool:
+        return 2 * len({*self.cells(column)}) <= len(self.cells(column))
+
+    def varies(self, column: int) -> bool:
+        """Whether its cells differ in more than numbers, as /kat/ and ma1 do, unlike clip_17."""
+        cells = self.cells(column)
+        forms = {re.sub(r"https?://.*|\d", "", cell) for cell in cells}
+        return len(forms) > max(1, len(cells) / 5) and any(map(words_in, forms))
+
+    @cached_property
+    def partners(self) -> list[int]:
+        """The two columns with names that go together, such as `source` and `target`, if any."""
+        found = ([self.called(side, range(self.width)) for side in pair] for pair in _PARTNERS)
+        return next((a + b for a, b in found if len(a) == len(b) == 1 and a != b), [])
+
+    @cached_property
+    def codes(self) -> list[int]:
+        """The columns that may hold language codes."""
+        short = (c for c in range(self.width) if self.kinds[c] < Kind.SENTENCES and self.cells(c))
+        return [column for column in short if all(map(identify, {*self.cells(column)}))]
 
     def at_least(self, kind: Kind) -> list[int]:
         return [column for column in range(self.width) if self.kinds[column] >= kind]
@@ -164,6 +200,10 @@ class ColumnChoice:
         wanted = {name.casefold() for name in self.asked if not name.isdecimal()}
         if wanted and wanted <= {cell.casefold() for cell in cells}:
             return True
+        if list(filter(None, cells)) == list(map(str, range(max(2, len(cells) - (not cells[0]))))):
+            return True  # pandas numbers the columns that have no names
+        if sum(cell.endswith(".") and len(words_in(cell)) > 1 for cell in cells) > 1:
+            return False
         filled = {n: cell for n, cell in enumerate(cells) if cell}
         # What recurs below it is a value, such as a language's code.
         names = [c for n, c in filled.items() if 2 * below.cells(n).count(c) <= len(below.rows)]
@@ -174,7 +214,8 @@ class ColumnChoice:
         if len({str(identify(name) or name) for name in known}) >= min(2, len(filled)):
             return True
         # Above whole sentences, one known language will do, as in `Spanish<TAB>Rarámuri`.
-        is_named = len(names) == len(filled) and any(map(_names_language, names))
+        sure = (name for name in names if len(name) > 2 or name in ours or not self.languages)
+        is_named = len(names) == len(filled) and any(map(_names_language, sure))
         return (
             (is_named or ours == names != []) and len(below.at_least(Kind.SENTENCES)) > 1
         ) or any(
@@ -217,6 +258,8 @@ class ColumnChoice:
             return 1
         elif self.settled or (self.needs_pairs and answers):
             texts = others
+        elif len(table.codes) == len(table.at_least(Kind.SENTENCES)) == 1:
+            return 1  # one language a row, as in Tatoeba's sentences with their authors
         return 2 if len(texts) > 1 else 1
 
     def _sides(self, table: Sample, languages: Sequence[str]) -> list[int]:
@@ -231,11 +274,20 @@ class ColumnChoice:
                 if len(found := table.best(found, 1)) == 1:
                     chosen[side] = found[0]
 
+        # `id` is Indonesian only over the table's best text.
+        titled = [c for c in range(table.width) if c in free + empty or table.varies(c)]
+        titled = [c for c in titled if names[c].casefold() != "id" or c in table.best(free, 1)]
         for least in (3, 2, 1):
-            assign(free + empty, lambda c, side: _fit(names[c], languages[side]) >= least)  # noqa: B023
+            assign(titled, lambda c, side: _fit(names[c], languages[side]) >= least)  # noqa: B023
         texts, targets = table.at_least(Kind.PHRASES), table.called(_TARGET_WORDS, free)
         plain = [c for c in table.called(TEXT_WORDS, texts) if c not in targets]
-        sources = table.called(_SOURCE_WORDS, texts) + plain * bool(targets)
+        # `source` may also say where a row is from, so it competes with the other texts.
+        rivals = plain + [c for c in texts if _names_language(names[c])] + targets * (1 in chosen)
+        rivals += table.called(_SPOKEN_WORDS, texts)
+        sources = sorted({*table.called(_SOURCE_WORDS, texts), *rivals * bool(targets)})
+        if (pair := table.partners) and not chosen and not table.repeats(pair[0]):
+            is_best = pair[0] in table.best(sources, 1)
+            sources, targets = pair[:1] if is_best else sources, pair[1:]
         if roles := {1: [plain], 2: [sources, targets]}.get(len(languages)):
             assign(free, lambda c, side: c in roles[side])
 
@@ -268,17 +320,31 @@ def _place(name: str) -> tuple[int, list[str]]:
 
 def _by_language_codes(table: Sample, languages: Sequence[str], columns: list[int]) -> list[int]:
     """Turn a pair around if two columns of codes, such as `src_lang`, say that it is backwards."""
-    others = (c for c in range(table.width) if table.kinds[c] < Kind.SENTENCES and table.cells(c))
-    codes = [c for c in others if c not in columns and all(map(identify, {*table.cells(c)}))]
+    codes = [column for column in table.codes if column not in columns]
     is_named = any(map(_fit, [table.names[column] for column in columns], languages))
     if is_named or not len(codes) == len(columns) == 2:
         return columns
     codes.sort(key=lambda column: _place(table.names[column]))
-    ways = {
+    backwards = [
         sum(map(likeness, row, languages)) < sum(map(likeness, row[::-1], languages))
-        for row in {*zip(*map(table.cells, codes), strict=False)}
-    }
-    if len(ways) > 1:
+        for row in zip(*map(table.cells, codes), strict=False)
+    ]
+    if 0.1 < (share := sum(backwards) / len(backwards)) < 0.9:  # a language detector errs a little
         advice = "Give each direction a file of its own, or keep the order with --columns."
         raise table.question("has pairs in several directions", advice)
-    return columns[::-1] if True in ways else columns
+    return columns[::-1] if share > 0.5 else columns
+
+
+def choice_notes(table: Sample, columns: list[int], wanted: ColumnChoice) -> list[str]:
+    """Say which columns are read, if others hold words too, and if a pair may be backwards."""
+    notes, ours = [], wanted.languages
+    if unread := [column for column in table.at_least(Kind.CATEGORIES) if column not in columns]:
+        read, others = (listed(map(table.label, some), 6) for some in (columns, unread))
+        notes.append(f"reading the column(s) {read}, and not {others}; --columns picks others")
+    is_named = any(map(_fit, [table.names[column] for column in columns], ours))
+    if len(ours) == 2 and not is_named and len(table.codes) < 2:
+        clues = [table.path.name, *(cell for cell in table.rows[0] if len(cell) < 8)]
+        for pair in re.findall(r"(?<![a-z])(?=([a-z]{2,3})[-_2]([a-z]{2,3})\b)", " ".join(clues)):
+            if all(map(likeness, pair, ours[::-1])) and not likeness(*ours):
+                notes.append(f"marked {'-'.join(pair)}, but read as {','.join(ours)}. Swap them?")
+    return [] if wanted.asked else notes

@@ -20,7 +20,7 @@ import conllu
 from conllu.parser import parse_sentences, parse_token_and_metadata
 
 from xlm.data.files import open_bytes, raw_chunks, text_form
-from xlm.data.languages import by_code
+from xlm.data.languages import by_code, likeness
 from xlm.errors import DataError, require
 from xlm.text.tokenizer import normalise
 
@@ -145,12 +145,18 @@ class _Xml(Converter):
 
 class Tmx(_Xml):
     def lines(self) -> Iterator[str]:
+        columns: dict[str, str] = {}  # merged memories spell one language as en and as en-US
         for unit in self._elements("tu"):
             row: dict[str, str] = {}
             for variant in unit.iter("tuv"):
                 text = "".join(map(_without_codes, variant.iter("seg")))
                 row.setdefault(self._language(variant), _one_line(text))
-            yield json.dumps(row)
+            for tag in [tag for tag in row if tag not in columns]:
+                alike = {c for c in columns.values() if likeness(c, tag) and c not in row}
+                columns[tag] = alike.pop() if len(alike) == 1 else tag
+            names = [columns[tag] for tag in row]
+            is_clear = len({*names}) == len(names)
+            yield json.dumps(dict(zip(names, row.values(), strict=True)) if is_clear else row)
 
 
 def _without_codes(element: Element) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xlm.data.files import head_lines, unpacked_name
-from xlm.data.formats import TABLE_SUFFIXES, ReadOptions
+from xlm.data.formats import TABLE_SUFFIXES, ReadOptions, is_json
 from xlm.data.languages import UNDETERMINED, by_code, language_name
 from xlm.errors import listed, warn
 
@@ -18,6 +18,7 @@ _FILE_TYPES = frozenset(
         tsv txt utf val vec vtt xls xml yml zip zst""",
     )
 )
+_PROGRAMS = ("as", "cs", "el", "ml", "pl", "sc", "ss", "sv", "ts")  # two-letter codes, too
 _CODE = re.compile(r"[{}]$|^(using|use|import) .*;$|(\w\(|[=$]).*;$|\w\(.*\)$|\w = [\w\"'(\[]")
 
 
@@ -67,7 +68,7 @@ def languages_by_suffix(
             found[path] = name if is_known else suffix_language(suffix) if scoring else None
         return found
     sure = {s: suffix_language(s) for s in alike}
-    sure = {s: name for s, name in sure.items() if name and not _is_code(alike[s], options)}
+    sure = {s: name for s, name in sure.items() if name and not _is_code(s, alike[s], options)}
     for stem, files in stems.items():
         languages = {path: sure.get(suffixes[path]) for path in files}
         if _is_split(stem, [suffixes[path] for path in files]):
@@ -93,6 +94,8 @@ def _of_one_corpus(
     doubtful = [path for path in texts if not languages[path] and by_code(suffixes[path])]
     doubtful = [path for path in doubtful if f".{suffixes[path]}" not in (".txt", *TABLE_SUFFIXES)]
     sides = [path for path in texts if languages[path]]
+    if len(sides) == len(doubtful) == 1 and _is_copy(sides[0], doubtful[0], options):
+        doubtful = []
     if len(sides) == len(doubtful) == 1 or len(named) > 1:
         sides = [path for path in texts if path in sides + doubtful * (len(sides) == 1) + named]
     if len(sides) < 2:
@@ -109,8 +112,15 @@ def _holds_text(path: Path, options: ReadOptions) -> bool:
     return not is_markup and (not cells or kind_of(cells) > Kind.IDENTIFIERS)
 
 
-def _is_code(paths: Sequence[Path], options: ReadOptions) -> bool:
-    """Whether these are programs: C#, TypeScript and Perl have the suffixes of three languages."""
+def _is_copy(first: Path, second: Path, options: ReadOptions) -> bool:
+    ours, theirs = ({*head_lines(path, options.encoding)} for path in (first, second))
+    return 2 * len(ours & theirs) > len(ours)
+
+
+def _is_code(suffix: str, paths: Sequence[Path], options: ReadOptions) -> bool:
+    """Whether these are JSON or programs: C#, TypeScript and Perl have languages' suffixes."""
+    if suffix not in _PROGRAMS and len(suffix) != 3:
+        return is_json(paths[0], options.encoding)
     heads = (head_lines(path, options.encoding)[:100] for path in paths[:5])
     lines = [line.strip()[-200:] for head in heads for line in head if line.strip()]
     return 3 * sum(bool(_CODE.search(line)) for line in lines) > len(lines)

@@ -26,8 +26,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import charset_normalizer
 
-from xlm.errors import DataError
-from xlm.paths import failure_advice, is_run_file, is_run_folder, user_path
+from xlm.errors import DataError, listed, warn
+from xlm.paths import failure_advice, is_model_file, is_run_file, is_run_folder, user_path
 from xlm.text.tokenizer import normalise
 
 if sys.version_info >= (3, 14):
@@ -87,9 +87,12 @@ def _files_in(folder: Path) -> Iterator[Path]:
 def _data_among(paths: Iterable[Path]) -> Iterator[Path]:
     """Yield the files, and those in the folders, but not what xlm itself has written there."""
     for path in paths:
-        if _CACHE_ENTRY.fullmatch(path.name) or is_run_file(path) or is_run_folder(path):
+        if _CACHE_ENTRY.fullmatch(path.name) or is_run_file(path) or is_model_file(path):
             continue
-        yield from _files_in(path) if path.is_dir() else [path] * path.is_file()
+        if not is_run_folder(path):
+            yield from _files_in(path) if path.is_dir() else [path] * path.is_file()
+        elif others := [str(each) for each in _files_in(path)]:  # perhaps a model's own output
+            warn(f"not read, as they lie in a run's folder: {listed(others, 3)}")
 
 
 def unpacked_name(path: Path) -> Path:
@@ -157,7 +160,9 @@ def _encoding(path: Path, sample: bytes, named: str | None) -> tuple[str, str]:
     # UTF-8 is no guess: a stray byte in it is an error, not a sign of another encoding.
     valid = sample.decode("utf-8", "ignore")
     stray, accented = len(sample) - len(valid.encode()), len(re.sub("[\0-\x7f]", "", valid))
-    if stray <= accented and "\0" not in valid:
+    # UTF-16 and binary files have NULs, but also many other control bytes. A log may have one.
+    controls = len(re.findall("[\0-\b\x0e-\x1f]", valid))
+    if stray <= accented and ("\0" not in valid or (not stray and controls < len(valid) / 20)):
         return named if named and (stray or not accented) else "utf-8", ""
     matches = charset_normalizer.from_bytes(
         sample, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False

@@ -50,13 +50,14 @@ def by_name(written: str) -> "Language | None":
             # `find` passes over further words, as in "German notes".
             shorter = name.rpartition(" ")[0]
             if (given_in or is_major(found)) and not (shorter and found == by_name(shorter)):
-                return found
+                return langcodes.Language.get(str(found))  # as its code is read: Tagalog is fil
     return None
 
 
 @functools.lru_cache(maxsize=4096)
 def identify(written: str) -> "Language | None":
-    return by_code(written) or (by_name(written.replace("_", " ")) if len(written) > 2 else None)
+    may_be_name = len(written.encode()) > 2
+    return by_code(written) or (by_name(written.replace("_", " ")) if may_be_name else None)
 
 
 def is_major(language: "Language") -> bool:
@@ -70,10 +71,13 @@ def likeness(first: str, second: str) -> int:
 
     if first.casefold().replace("-", "_") == second.casefold().replace("-", "_"):
         return 3
-    if not (a := identify(first)) or not (b := identify(second)):
-        return 0
-    if a.prefer_macrolanguage() == b.prefer_macrolanguage():
+    a, b = identify(first), identify(second)
+    if a and b and a.prefer_macrolanguage() == b.prefer_macrolanguage():
         return 2
+    if b and first.istitle() and first in b.language_name().split():
+        return 1  # Tarahumara for Central Tarahumara
+    if not a or not b:
+        return 0
     x, y, macro = a.language or "", b.language or "", MACROLANGUAGES.get
     conflict = any(len(s - {None}) > 1 for s in ({a.script, b.script}, {a.territory, b.territory}))
     return int((x in (y, macro(y)) or y == macro(x)) and not conflict)

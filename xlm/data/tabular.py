@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from xlm.data.columns import TEXT_WORDS, ColumnChoice, Kind, Sample
+from xlm.data.columns import TEXT_WORDS, ColumnChoice, Kind, Sample, choice_notes
 from xlm.data.files import LONGEST_LINE, converter_of, head_lines, read_lines, unpacked_name
 from xlm.data.formats import MISSING, is_json, parse_json, parse_record
 from xlm.errors import DataError, listed
@@ -159,16 +159,6 @@ def _cleaned(cells: Iterable[Any]) -> list[str]:
     return ["" if cell in MISSING else cell for cell in stripped]
 
 
-def _choice_notes(table: Sample, columns: list[int], wanted: ColumnChoice) -> list[str]:
-    """Say which columns are read, if others hold words too."""
-    if wanted.asked or not (
-        unread := [c for c in table.at_least(Kind.CATEGORIES) if c not in columns]
-    ):
-        return []
-    read, others = (listed(map(table.label, some), 6) for some in (columns, unread))
-    return [f"reading the column(s) {read}, and not {others}; --columns picks others"]
-
-
 class DelimitedTable:
     def __init__(self, path: Path, read: Lines, wanted: ColumnChoice) -> None:
         self._path, self._read = path, read
@@ -204,7 +194,7 @@ class DelimitedTable:
             f"line {number} is taken as a {'header' if cells is header else 'title'}: "
             + repr(" | ".join(filter(None, cells))[:80])
             for (number, _), cells in zip(sample[:start], rows, strict=False)
-        ] + _choice_notes(table, self.columns, wanted)
+        ] + choice_notes(table, self.columns, wanted)
 
     def _splits_prose(self, wanted: ColumnChoice) -> bool:
         """Whether the delimiter is just punctuation: a program writes no space after it."""
@@ -216,9 +206,8 @@ class DelimitedTable:
             return False
         if wanted.is_header(names, Sample(self._path, None, rows, len(names))):
             return len(names) == 1 and names[0].casefold() in TEXT_WORDS
-        return not any(
-            re.search(rf"{mark}[^\s\d]|(?<!\d){mark}\d", line) for line in lines or [first]
-        )
+        written_by_program = rf"{mark}[^\s\d]|(?<!\d){mark}\d|^{QUOTED_CELL}{mark} +{QUOTED_CELL}$"
+        return not any(re.search(written_by_program, line) for line in lines or [first])
 
     def _fitted(self, cells: list[str], width: int) -> list[str]:
         """Shorten a row that has the labels of more annotators than others, before its own."""
@@ -306,7 +295,15 @@ class JsonTable:
         )
         self.columns = wanted.choose(table)
         self._names = [names[column] for column in self.columns]
-        self.notes = _choice_notes(table, self.columns, wanted)
+        self.notes = choice_notes(table, self.columns, wanted)
+        sizes = {name: sum(_prose_in(each.get(name)) for each in records) for name in names}
+        most = max(names, key=sizes.__getitem__)
+        is_list = not table.cells(names.index(most)) and not (wanted.asked or wanted.settled)
+        if is_list and sizes[most] > 3 * sum(sizes[name] for name in self._names):
+            note = f"most of the text is in the list {most}, which only --template reads"
+            if all(table.kinds[column] < Kind.SENTENCES for column in self.columns):
+                raise table.question(f"has no field of sentences: {note}", "Or use --columns.")
+            self.notes.append(note)
 
     def _fields(self, line: str) -> dict[str, Any] | None:
         fields = _json_fields(line)
@@ -326,6 +323,13 @@ class JsonTable:
                 yield number, (f"no text in the field {self._names[cells.index(None)]!r}", line)
             else:
                 yield number, [normalise(cell or "") for cell in cells]
+
+
+def _prose_in(value: Any) -> int:
+    """Count the characters of the texts of several words in a JSON value."""
+    if isinstance(value, list | dict):
+        return sum(map(_prose_in, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) and " " in value else 0
 
 
 def _as_cell(value: Any) -> str | None:
