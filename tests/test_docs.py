@@ -22,7 +22,7 @@ def blocks(page, language):
 @pytest.fixture(autouse=True)
 def _example(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    write("spotting.py", blocks("docs/architecture.md", "python")[0])
+    write("spotting.py", blocks("docs/extending.md", "python")[0])
 
 
 def test_the_example_objective_resumes_and_loads(train):
@@ -65,7 +65,7 @@ def test_the_reference_of_options_is_current():
 def test_commands_parse_and_links_lead_somewhere(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         line = re.sub(r"^python (train|generate)\.py", r"xlm \1", line)
-        if line.startswith("xlm "):
+        if line.startswith("xlm ") and "--help" not in line:
             words = shlex.split(line, comments=True)[1:]
             assert build_parser(words).parse_args(words).command
     for target in re.findall(r"\]\((?!https)([^)#]+)", page.read_text("utf-8")):

@@ -158,7 +158,9 @@ class Model:
         for task in sorted(tasks, key=lambda t: (-t.priority(text), not t.data_format().parallel)):
             if (batches := task.scoring_batches(text, options)) is not None:
                 parts = [part for batch in batches for part in batch.split(options.batch_size)]
-                losses = [loss for part in parts for loss in task.losses(part).values()]
+                named = [(part.name, task.losses(part)) for part in parts]
+                # Beside the batch's own loss, the others are auxiliary.
+                losses = [x for n, xs in named for x in ([xs[n]] if n in xs else xs.values())]
                 return Score(-sum(float(x.logged) for x in losses), sum(x.count for x in losses))
         raise CheckpointError(
             f"this {'+'.join(self.tasks)} model cannot score {text[:40]!r}. Causal and masked "

@@ -80,6 +80,8 @@ def get_model(task: str) -> type["Task"]:
         known: type[Task] = _passed_classes.get(task) or load(TASKS[task][0])
         return known
     module, _, name = task.partition(":")
+    if module.endswith(".py"):
+        raise OptionError(f"--task {task}: name the module, as in {Path(module).stem}:{name}.")
     if not all(part.isidentifier() for part in (*module.split("."), name)):
         raise OptionError(
             f"--task {task} is not one of {', '.join(TASKS)} or my_module:MyTask."

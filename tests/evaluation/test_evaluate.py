@@ -142,11 +142,14 @@ def test_pure_tlm_and_plain_translation_have_no_contrastive_term(train, share):
 
 
 @pytest.mark.parametrize("score", ["retrieval/en-de/accuracy@1", "translation/de-en/chrf"])
-def test_any_score_can_choose_the_best_checkpoint(train, score):
-    train(task="translation", max_update=24, valid_updates=4, best_metric=score)
+def test_any_score_can_choose_the_best_checkpoint(train, score, caplog):
+    with caplog.at_level("INFO"):
+        train(task="translation", max_update=24, valid_updates=4, best_metric=score)
     rows = [row for row in metrics_of("checkpoints") if "valid/loss" in row]
     best = max(rows, key=lambda row: row[f"valid/{score}"])
     assert state_of("checkpoints/checkpoint_best.pt")["iteration"] == best["update"]
+    if score.endswith("chrf"):
+        assert f"chrF: de-en {best[f'valid/{score}']:.3f}" in caplog.text
 
 
 def test_samples_are_printed_and_change_nothing(train, caplog):

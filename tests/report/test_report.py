@@ -2,12 +2,15 @@ import shutil
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import xlm
-from tests.support import metrics_of, write
+from tests.support import metrics_of, needs, write
+from xlm.report import page as pages
+from xlm.report.figures import Line
 
 HOSTILE = '<script>alert(1)</script> <img src=x> $\\frac$ & "'
 
@@ -34,6 +37,18 @@ def test_runs_stand_side_by_side_on_a_page_that_needs_nothing_else(models, cli):
     titles = ["causal/de", "tlm/en-de", "learning rate", "tokens a second", "de → en", "Samples"]
     for expected in (*titles, "Map of", "400 types", "--task", *(f.name for f in folders)):
         assert expected in page.text
+
+
+@pytest.mark.parametrize(
+    ("score", "is_share"),
+    [pytest.param("prompted/a/answer_f1", False, marks=needs("prompted")), ("a/b/accuracy", True)],
+)
+def test_only_a_share_is_drawn_from_0_to_1(monkeypatch, score, is_share):
+    options = SimpleNamespace(task="masked" if is_share else "prompted")
+    monkeypatch.setattr(pages, "_names", lambda runs: [f"valid/{score}"])
+    monkeypatch.setattr(pages, "_curves", lambda runs, name: [Line(0, [1, 2], [0.3, 60])])
+    drawn = pages._other_scores([SimpleNamespace(checkpoint=SimpleNamespace(options=options))])
+    assert "<svg" in drawn and ("100%" in drawn) == is_share
 
 
 def test_text_from_a_corpus_stays_text(train, pairs, cli):

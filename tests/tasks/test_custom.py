@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import xlm
 from tests.support import SPECK, as_flags, metrics_of, same_weights, state_of, write
@@ -133,3 +134,22 @@ def test_a_bad_declaration_is_explained(tokenizer, name, kind, message):
     options = type("Options", (xlm.Task.Options,), {"__annotations__": {name: kind}, name: None})
     with pytest.raises(xlm.OptionError, match=message):
         type("Bad", (xlm.CausalLM,), {"Options": options})(tokenizer)
+
+
+def test_slips_of_a_first_task_are_explained(tokenizer, cli, train):
+    options = type("Options", (), {"rate": xlm.option(0.1, "a rate")})
+    with pytest.raises(xlm.OptionError, match=r"must subclass xlm\.Task\.Options"):
+        type("Bad", (xlm.CausalLM,), {"Options": options})(tokenizer)
+    assert "as in span:Span" in cli("train", "--task", "span.py:Span")[2]
+    assert "repeat --task" in cli("train", "--re-training", "run", "--swaps", "2")[2]
+    with pytest.warns(xlm.XLMWarning, match="two tasks call their batches masked/"):
+        train(task=["masked", Weighted], max_update=1)
+
+
+def test_an_auxiliary_loss_is_no_part_of_a_texts_score(train, monkeypatch):
+    model = train(task=Weighted, max_update=1)
+    plain, losses = model.score("The dog sleeps."), Weighted.losses
+    monkeypatch.setattr(
+        Weighted, "losses", lambda *both: losses(*both) | {"extra/en": xlm.Loss(torch.ones(()), 1)}
+    )
+    assert model.score("The dog sleeps.") == plain

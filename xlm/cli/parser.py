@@ -30,6 +30,8 @@ class Parser(argparse.ArgumentParser):
             hint = did_you_mean(unknown[0].partition("=")[0], self._option_string_actions)
             if not unknown[0].startswith("-"):
                 hint = " A value needs its flag before it."
+            elif not hint and self.peek("--re-training") and not self.peek("--task"):
+                hint = " If it is a flag of your own task, repeat --task."
             raise OptionError(f"unknown argument {unknown[0]!r}.{hint} See `{self.prog} --help`.")
 
     def peek(self, name: str) -> str:

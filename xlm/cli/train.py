@@ -58,14 +58,16 @@ def run(flags: dict[str, Any]) -> int:
         raise
     if finished:
         return 0
-    is_plain = str(folder) != "auto" and str(folder)[0] not in "-~"
-    command = [*_launcher(launch.local_size), "--re-training", "./" * (not is_plain) + str(folder)]
-    if ":" in flags.get("task", ""):
-        command += ["--task", flags["task"]]
-    log.info("Resume with: %s", shell_line(command))
+    log.info("Resume with: %s", _resume_command(folder, flags.get("task", ""), launch.local_size))
     # On a non-zero exit status, torchrun restarts the run or leaves other machines waiting.
     must_succeed = launch.restarts < launch.most_restarts or launch.world_size > launch.local_size
     return 128 + received[0] if received and not must_succeed else 0
+
+
+def _resume_command(folder: Path, task: str, processes: int) -> str:
+    is_plain = str(folder) != "auto" and str(folder)[0] not in "-~"
+    words = [*_launcher(processes), "--re-training", str(folder) if is_plain else f"./{folder}"]
+    return shell_line([*words, "--task", task] if ":" in task else words)
 
 
 def _launcher(processes: int) -> list[str]:

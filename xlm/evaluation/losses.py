@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xlm.errors import warn
 from xlm.nn.loss import LossMeter
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch, Feed
@@ -62,6 +63,8 @@ def validation_scores(
     scores = {"loss": statistics.fmean(means)}
     for task, meter in meters.items():
         for name, mean in meter.means().items():
+            if f"{name}/loss" in scores:
+                warn(f"two tasks call their batches {name}, so only the last one's scores show")
             feed, counts = counted[name]
             own = {"loss": mean} | task.scores(feed, mean, meter.sums[name][1], counts)
             scores |= {f"{name}/{metric}": value for metric, value in own.items()}

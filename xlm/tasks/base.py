@@ -131,7 +131,12 @@ class Task(TextLayout, ReleasedTask, nn.Module):
 
     @classmethod
     def option_classes(cls) -> list[type[TrainOptions]]:
-        return [each for each in cls._declared("Options") if _extends(each, TrainOptions)]
+        declared = cls._declared("Options")
+        for each in (each for each in declared if not _extends(each, TrainOptions)):
+            values = getattr(each, "__dict__", {}).values()
+            if any(isinstance(x, dataclasses.Field) for x in values):
+                raise OptionError(f"{cls.__name__}.Options must subclass xlm.Task.Options.")
+        return [each for each in declared if _extends(each, TrainOptions)]
 
     @classmethod
     def data_format(cls) -> type[DataFormat]:

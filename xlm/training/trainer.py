@@ -189,20 +189,20 @@ class Trainer:
         scale = progress.loss_scale / options.tokens_per_update if is_float16 else 1.0
         logged: list[tuple[str, Tensor, int]] = []
 
-        def summed_loss(batch: Batch, counts: bool) -> Tensor:
+        def summed_loss(batch: Batch, is_real: bool) -> Tensor:
             with strategy.autocast():
                 losses = strategy.trained_tasks[task].losses(batch)
-            if counts:
+            if is_real:  # not a filler that keeps this rank in step with the others
                 logged.extend((name, x.logged.float(), x.count) for name, x in losses.items())
             return torch.stack([loss.total for loss in losses.values()]).sum()
 
         # Gradient accumulation. Losses are sums, so the micro-batches simply add up.
         micro_batches = strategy.micro_batches(batches)
         with strategy.seeded(update_seeds(options.seed, progress.update)[1]):
-            for number, (batch, counts) in enumerate(micro_batches, start=1):
+            for number, (batch, is_real) in enumerate(micro_batches, start=1):
                 with strategy.gradient_sync(is_last=number == len(micro_batches)):
-                    total = strategy.forward(partial(summed_loss, batch, counts))
-                    total.backward(torch.full_like(total, scale * counts))
+                    total = strategy.forward(partial(summed_loss, batch, is_real))
+                    total.backward(torch.full_like(total, scale * is_real))
         for weight in map(strategy.trained.get_parameter, self._setup.partly_frozen):
             if weight.grad is not None:  # embeddings have no weight decay, so these stay frozen
                 strategy.first_rows(weight.grad, self._setup.inherited_rows).zero_()
