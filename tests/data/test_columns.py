@@ -269,6 +269,11 @@ def test_a_missing_translation_is_dropped_and_counted(missing):
     assert findings.dropped == {"with a missing value": 30}
 
 
+def test_a_first_record_without_its_source_does_not_turn_the_pair():
+    records = [{"yo": "Wá."}, *({"en": en, "yo": yo} for en, yo in PAIRS)]
+    assert read_rows(jsonl("a.jsonl", records)) == PAIRS
+
+
 def test_a_missing_side_of_many_leaves_the_others():
     path = table("a.tsv", ("en", "yo", "ha"), [(*pair, "__NULL__") for pair in PAIRS])
     assert read_rows(f"en,yo,ha={path}") == [(*pair, "") for pair in PAIRS]

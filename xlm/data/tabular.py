@@ -278,7 +278,9 @@ class JsonTable:
         lines = list(itertools.islice(filter(str.strip, read()), _SAMPLE))
         parsed = filter(None, map(self._fields, lines))
         records = [each for each in parsed if any(isinstance(v, str) for v in each.values())]
-        names = list(dict.fromkeys(name for fields in records for name in fields))
+        # A first record that lacks its source must not turn the pair around.
+        fullest = records if wanted.settled else sorted(records, key=len, reverse=True)
+        names = list(dict.fromkeys(name for fields in fullest for name in fields))
         is_one_document = len(lines) == 1 and sum(name[-1:].isdecimal() for name in names) > 3
         if not records and len(lines) > 1 and (first := parse_record(lines[0])):
             raise DataError(
