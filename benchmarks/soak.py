@@ -28,9 +28,11 @@ import torchtext.data  # noqa: F401
 
 import xlm.check.inspection
 import xlm.cli.train
+import xlm.data.tabular
 import xlm.tasks.translation
 import xlm.training.trainer  # noqa: F401
-from xlm.cli import main
+from xlm.cli import build_parser, main
+from xlm.data.languages import identify
 from xlm.sample import sample_pairs
 
 FLAGS = """--task masked+translation --train en,de=pairs.tsv --embed-dim 16 --hidden-dim 24
@@ -64,11 +66,12 @@ def wait(child: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def prepare(root: Path) -> Path:
+def prepare(root: Path, size: int = 100) -> Path:
     """A folder with data, and with an earlier run that has another seed."""
+    build_parser(["train"]), identify("German")  # what each fork would load again
     start = root / "start"
     start.mkdir()
-    pairs = sample_pairs(("en", "de"), 100, seed=0)
+    pairs = sample_pairs(("en", "de"), size, seed=0)
     (start / "pairs.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in pairs), "utf-8")
     if wait(train(start, ["--seed", "2"])):
         raise RuntimeError((start / "log.txt").read_text("utf-8"))

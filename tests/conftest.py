@@ -14,6 +14,7 @@ from xlm.sample import sample_pairs
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
     os.environ["XLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each subprocess compiles xlm anew
     torch.set_num_threads(1)
 
 

@@ -102,7 +102,7 @@ def describe_options(options: TrainOptions) -> dict[str, Any]:
 def stored_options(state: Mapping[str, Any], kind: type[TrainOptions]) -> TrainOptions:
     """Return the saved options, less the task options that `kind` does not declare."""
     # The first release had no upper bound.
-    args = state["args"] | {"vocab_size": min(state["args"]["vocab_size"], 10**9)}
+    args = {k: min(v, 10**9) if k == "vocab_size" else v for k, v in state["args"].items()}
     task_options = state.get("task_options", args)  # older checkpoints lack this key
     return kind.of({k: v for k, v in args.items() if k in kind.declared() or k not in task_options})
 

@@ -56,9 +56,12 @@ def refuse_replacing(output: Path, **inputs: str | os.PathLike[str] | None) -> N
     if is_run_file(target) and target.name != "report.html":
         raise StorageError(f"the output would replace a run's file, {output}. Name another.")
     for role, name in inputs.items() if target.is_file() else ():
+        found: list[Any] = [0] if name == "-" else []
         with suppress(DataError, OSError):  # reading it will report that
-            found: list[Any] = [0] if name == "-" else find_files(os.fspath(name)) if name else []
-            found += filter(is_model_file, Path(name).glob("*")) if name else []
+            if name and name != "-":
+                found += filter(is_model_file, Path(name).glob("*"))
+                found += find_files(os.fspath(name))
+        with suppress(OSError):  # standard input may be closed
             if any(os.path.samefile(each, target) for each in found):  # noqa: PTH121
                 raise StorageError(f"the output would replace the {role}, {output}. Name another.")
 

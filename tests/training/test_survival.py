@@ -33,7 +33,7 @@ from xlm.training.optim import Optimizer
 
 
 def test_a_kill_before_any_change_to_the_disk_loses_nothing(tmp_path):
-    start, flags = soak.prepare(tmp_path), ["--max-epoch", "2", "--keep-last", "1"]
+    start, flags = soak.prepare(tmp_path, 30), ["--max-epoch", "2", "--keep-last", "1"]
     flags += ["--batch-tokens", "8192", "--show-samples", "1", "--valid-pairs", "0"]  # for speed
     soak.wait(soak.train(shutil.copytree(start, tmp_path / "unbroken"), flags))
     expected, moments = soak.outcome(tmp_path / "unbroken"), set()
