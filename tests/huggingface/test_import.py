@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -288,14 +289,15 @@ def test_a_server_error_does_not_make_a_file_absent(published, monkeypatch):
     folder, errors = Path(published("bert")), huggingface_hub.errors
 
     def download(model, file):
-        if file == "tokenizer_config.json":
-            failure = OSError("503 Service Unavailable")
-            failure.response = object()
+        if status := 503 if file in down else 404 * (not (folder / file).exists()):
+            failure = OSError(f"{status} from a mirror")
+            failure.response = SimpleNamespace(status_code=status)
             raise errors.LocalEntryNotFoundError(file) from failure
-        if not (folder / file).exists():
-            raise errors.EntryNotFoundError(file)
         return folder / file
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    down = []
+    assert list(xlm.load("owner/model").tasks) == ["masked"]
+    down.append("tokenizer_config.json")
     with pytest.raises(xlm.CheckpointError, match=r"tokenizer_config\.json \(503"):
         xlm.load("owner/model")

@@ -94,11 +94,12 @@ class Repository:
 
 def _is_known_absent(hub: Any, model: str, name: str, error: Exception) -> bool:
     """Whether the model lacks this file. Offline, that looks like one not yet downloaded."""
-    if hub.try_to_load_from_cache(model, name) is not None:  # the cache remembers a 404
+    response = getattr(error.__cause__, "response", None)
+    is_404 = getattr(response, "status_code", None) == 404  # a mirror's lacks the hub's error code
+    if is_404 or hub.try_to_load_from_cache(model, name) is not None:  # the cache remembers a 404
         return name != "config.json"
-    # A server that answers with an error is not offline, and settings can change the ids.
-    has_failed = getattr(error.__cause__, "response", None) is not None
-    return not has_failed and name not in ("config.json", "tokenizer.json", *_WEIGHT_FILES)
+    # A server that answers with another error is not offline, and settings can change the ids.
+    return response is None and name not in ("config.json", "tokenizer.json", *_WEIGHT_FILES)
 
 
 def _first_line(error: BaseException) -> str:
