@@ -208,6 +208,8 @@ class Checkpoint:
             network = MultiTaskModel(*parts, skip_init=True, imported=self.imported)
             network.load_weights(self.state["weights"])
         network.earlier_adapters = self.earlier_adapters
+        for name, calibration in self.state.get("calibration", {}).items():
+            network.by_name[name].calibration = calibration
         return network
 
 

@@ -148,6 +148,7 @@ class Model:
     ) -> Score | list[Score]:
         """Return the log-probability of `text`, or of the target of a pair or a record."""
         settings = GenerateOptions.of(options)
+        settings.refuse_ensemble("score a text")
         return _one_or_many(
             _as_text(text), lambda texts: [self._score(checked(t), settings) for t in texts]
         )

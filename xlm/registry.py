@@ -31,6 +31,7 @@ COMMANDS = {
     "embed": ("cli.embed", "Write an embedding for each line, or for a table's columns."),
     "vocab": ("cli.vocab", "Inspect a vocabulary, and how well it suits a text."),
     "check": ("check.command", "Inspect a corpus before training on it."),
+    "clean": ("check.clean_command", "Write a corpus without its duplicates and bad rows."),
     "report": ("report.command", "Write one page with the curves, scores and samples of runs."),
     "export": ("huggingface.command", "Write a model for transformers, or an adapter as a file."),
 }

@@ -90,3 +90,12 @@ def test_tensorboard_has_the_same_scores_also_after_going_back(train):
     for name in {name for row in rows for name in row if "/" in name}:
         expected = [(row["update"], pytest.approx(row[name])) for row in rows if name in row]
         assert [(event.step, event.value) for event in events.Scalars(name)] == expected
+
+
+def test_runs_that_differ_only_in_seed_get_a_mean_and_a_spread(train, cli):
+    for name, flags in {"a": {"seed": 1}, "b": {"seed": 2}, "c": {"seed": 3, "lr": 0.02}}.items():
+        train(max_update=2, savedir=name, show_samples=0, valid_pairs=0, **flags)
+    first, second = (metrics_of(name)[-1]["valid/loss"] for name in "ab")
+    assert cli("report", "a", "b", "c")[0] == 0
+    spread = f"{(first + second) / 2:.3f} ± {abs(first - second) / 2**0.5:.3f}"
+    assert f"a, bvalid/loss{spread}" in Page("report.html").text

@@ -18,15 +18,15 @@ Place = tuple[int, int]  # a file's index and a line number
 Rows = Block  # has one side or two, and its `file` is an index over all sources' files
 
 _PLACES = 5
-_PADDING = 10  # characters added to each length, so that short lines may differ more
-_UNEQUAL = np.log(2)  # a length ratio this far from the corpus's median is reported
+PADDING = 10  # characters added to each length, so that short lines may differ more
+UNEQUAL = np.log(2)  # a length ratio this far from the corpus's median is reported
 _MAX_SHIFT = 5
 _SHIFTS = [shift for shift in range(-_MAX_SHIFT, _MAX_SHIFT + 1) if shift]
 # The CUSUM drift that each row subtracts, and the detection threshold.
 _SHIFT_DRIFT, _UNEQUAL_DRIFT, _OF_CHANCE, _THRESHOLD = 0.06, 0.03, 0.8, 10
 # UTF-8's trailing bytes, as Windows-1252 or Latin-1 shows them.
 _TRAIL = "[\x80-\xbf" + bytes(range(0x80, 0xA0)).decode("cp1252", "ignore") + "]"
-_DAMAGE = {
+DAMAGE = {
     "misdecoded": (
         "line(s) of UTF-8 that was once read in another encoding, as in Ã© for é",
         # These capitals also precede closing quotes and no-break spaces in correct text.
@@ -122,18 +122,18 @@ class Alignment(Check):
         self._identical.add(rows, (index for index, (a, b) in pairs if a and a == b))
         if not whole.any():
             return
-        sizes, other_sizes = np.log(first + _PADDING), np.log(second + _PADDING)
+        sizes, other_sizes = np.log(first + PADDING), np.log(second + PADDING)
         if self._median_log_ratio is None:
             self._median_log_ratio = float(np.median((sizes - other_sizes)[whole]))
         sizes -= self._median_log_ratio
         misfit = np.abs(sizes - other_sizes)
-        unequal = whole & (misfit > _UNEQUAL)
+        unequal = whole & (misfit > UNEQUAL)
         self._unequal.add(rows, np.flatnonzero(unequal))
         if not self._slip.count:
             shifted = np.abs(sizes - np.stack([np.roll(other_sizes, -shift) for shift in _SHIFTS]))
             gains = np.minimum(misfit, 1) - np.minimum(shifted, 1) - _SHIFT_DRIFT
             # Loose translations are often unequal, but far less often than unrelated lines.
-            chance = np.convolve((shifted > _UNEQUAL).mean(0), np.full(41, 1 / 41))[20:-20]
+            chance = np.convolve((shifted > UNEQUAL).mean(0), np.full(41, 1 / 41))[20:-20]
             drift = np.maximum(_UNEQUAL_DRIFT, _OF_CHANCE * (chance - 2 * _UNEQUAL_DRIFT))
             self._update_cusum(rows, np.vstack([gains, unequal - drift]) * whole)
 
@@ -165,7 +165,7 @@ class Damage(Check):
     def __init__(self) -> None:
         self._kinds = [
             (re.compile(pattern), Problem(key, description))
-            for key, (description, pattern) in _DAMAGE.items()
+            for key, (description, pattern) in DAMAGE.items()
         ]
 
     def add(self, rows: Rows) -> None:

@@ -51,7 +51,7 @@ class Sizes(Check):
         return [self._long]
 
 
-def _digest(text: str) -> int:
+def digest_of(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
@@ -66,7 +66,7 @@ class Duplicates(Check):
     def add(self, rows: Rows) -> None:
         threshold, counts = 1 << (64 - self._halvings), self._counts
         for index, sides in enumerate(zip(*rows.sides, strict=True)):
-            if all(sides) and (digest := _digest("\t".join(sides))) < threshold:
+            if all(sides) and (digest := digest_of("\t".join(sides))) < threshold:
                 counts[digest] = counts.get(digest, 0) + 1
                 if counts[digest] > 1:
                     self._problem.add(rows, [index])
@@ -84,7 +84,7 @@ class Duplicates(Check):
 
 
 @functools.cache
-def _script(character: str) -> str | None:
+def script_of(character: str) -> str | None:
     """Return a letter's script, which is the first word of nearly every Unicode name."""
     if unicodedata.category(character) not in ("Lu", "Ll", "Lo"):
         return None
@@ -102,7 +102,7 @@ class Scripts(Check):
         counts = np.bincount(code_points(texts))
         present: dict[str, str] = {}
         for code in counts.nonzero()[0].tolist():
-            if script := _script(chr(code)):
+            if script := script_of(chr(code)):
                 self._letters[script] += int(counts[code])
                 present[script] = present.get(script, "") + chr(code)
         for script, letters in present.items():

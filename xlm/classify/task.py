@@ -241,6 +241,7 @@ class Classifier(Task):
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
+        options.refuse_ensemble("classify")
         if options.num_samples > 1:
             raise OptionError(
                 "labels are not sampled. --format jsonl lists every one's probability."

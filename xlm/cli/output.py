@@ -36,6 +36,8 @@ def guard_output(flags: dict[str, Any]) -> None:
         checkpoint=None if model.is_dir() else model,  # a folder may hold earlier outputs
         adapter=flags.get("adapter"),
     )
+    for member in filter(Path.is_file, map(user_path, flags.get("ensemble", ()))):
+        refuse_replacing(output, checkpoint=member)
     if output.exists() and is_model_file(output.resolve()):
         raise StorageError(f"the output would replace a model's file, {output}. Name another.")
 

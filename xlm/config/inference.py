@@ -15,10 +15,40 @@ _ADAPTER_HELP = (
     "adapter to use: one of the model's, or a file from `xlm export --as adapter` "
     "(default: those that its last run trained)"
 )
-_LENGTH_PENALTY_HELP = "beam search ranks by log-probability / length^penalty"
+_CALIBRATED = "(default: as calibrated in training, else none)"
 
 
-class GenerateOptions(Options):
+class SearchOptions(Options):
+    """How `generate` and `evaluate` alike search for an output."""
+
+    # fmt: off
+    length_penalty: float = option(
+        1.0, "beam search ranks by log-probability / length^penalty", group="Search", least=0,
+        most=50)
+    no_repeat_ngram: int | None = option(
+        None, f"never write the same N tokens twice; 0 allows it {_CALIBRATED}", "N", least=0,
+        most=1000)
+    min_length_ratio: float | None = option(
+        None, f"a translation has at least R times its source's tokens {_CALIBRATED}", "R", least=0,
+        most=100)
+    max_length_ratio: float | None = option(
+        None, f"a translation has at most R times its source's tokens {_CALIBRATED}", "R", above=0,
+        most=100)
+    ensemble: tuple[str, ...] = option(
+        (), "average the probabilities of further checkpoints with the same vocabulary", "CKPT")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.min_length_ratio or 0) > (self.max_length_ratio or 100):
+            raise OptionError("--min-length-ratio is above --max-length-ratio.")
+
+    def refuse_ensemble(self, job: str) -> None:
+        if self.ensemble:
+            raise OptionError(f"--ensemble is for writing text token by token, not to {job}.")
+
+
+class GenerateOptions(SearchOptions):
     # fmt: off
     to: str | None = option(
         None, "language to translate into (default: the first that the model learnt for the "
@@ -49,7 +79,6 @@ class GenerateOptions(Options):
     beam: int | None = option(
         None, f"beam size; 1 is greedy (default: {DEFAULT_BEAM} for translating; for a record, its "
         "template's)", least=1, most=MOST_BEAM)
-    length_penalty: float = option(1.0, _LENGTH_PENALTY_HELP, least=0, most=50)
     num_samples: int = option(
         1, "outputs per input: samples, or a beam's best", least=1, most=100_000)
     seed: int | None = option(None, "random seed, for repeatable sampling", least=0)
@@ -98,10 +127,10 @@ class EmbedOptions(Options):
     # fmt: on
 
 
-class EvaluateOptions(Options):
+class EvaluateOptions(SearchOptions):
     # fmt: off
     metrics: tuple[str, ...] = option(
-        (), "metrics to compute, such as loss, perplexity, accuracy, bleu, chrf or retrieval "
+        (), "metrics to compute, such as loss, accuracy, bleu, chrf, chrf++, floors or retrieval "
         "(default: all that the model and the data allow; for records, the template's)", "METRIC",
         group="Scores")
     center: bool = option(True, "for retrieval, subtract each language's mean embedding first")
@@ -109,7 +138,6 @@ class EvaluateOptions(Options):
     beam: int | None = option(
         None, f"beam size; 1 is greedy (default: {DEFAULT_BEAM}, or a template's own)", least=1,
         most=MOST_BEAM)
-    length_penalty: float = option(1.0, _LENGTH_PENALTY_HELP, least=0, most=50)
     batch_size: int = option(
         32, "sequences read together; the scores do not depend on it", least=1)
     adapter: str | None = option(None, _ADAPTER_HELP, "NAME|FILE")
@@ -131,5 +159,5 @@ class Evaluation(EvaluateOptions):
     limit: int | None = None
 
     def decoding(self, **more: Any) -> GenerateOptions:
-        search = {"beam": self.beam, "length_penalty": self.length_penalty}
-        return GenerateOptions.of(search | {"batch_size": self.batch_size} | more)
+        shared = (*SearchOptions.declared(), "beam", "batch_size")
+        return GenerateOptions.of({name: getattr(self, name) for name in shared} | more)

@@ -30,6 +30,8 @@ Values = Mapping[str, Any]
 _PACKAGE = Path(__file__).parent.parent
 # Installed, the presets lie inside the package; in a checkout, beside it.
 _FOLDER = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "options"
+AUTO = "auto"  # the preset that `training/auto.py` computes
+_AUTO_TASKS = {"causal", "masked", "translation"}
 _LARGEST_FILE = 1 << 22
 # The options that must match the --init checkpoint.
 _SHAPE = ("architecture", "embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
@@ -74,7 +76,7 @@ class UserOptions:
         task = None if flags.get("task") is None else registry.task_name(flags["task"])
         kind = options_for(task or "")
         flags = kind.convert({**flags, "task": task})
-        if "preset" not in flags:
+        if flags.get("preset", AUTO) == AUTO:
             return cls(kind, flags, {}, [])
         return cls(kind, flags, *read_preset(flags["preset"], kind, names_task=bool(task)))
 
@@ -92,6 +94,7 @@ def read_toml(name: str, kind: str = "preset", folder: str = "") -> dict[str, An
     shipped = shipped_names(folder)
     path = _FOLDER / folder / f"{name}.toml" if name in shipped else user_path(name)
     if not path.is_file():
+        shipped = [AUTO] * (kind == "preset") + shipped
         raise OptionError(
             f"--{kind} {name} is not one of {', '.join(shipped)}, and there is no such file."
             + did_you_mean(name, shipped)
@@ -162,6 +165,10 @@ def for_new_run(
         values = UserOptions.read(user.flags | {"preset": "tiny"}).values
     task = values.get("task") or user.kind.implied_task(values) or _default_task(init, imported)
     values["task"], tasks = task, registry.task_classes(task).values()
+    if init is None and {*task.split("+")} <= _AUTO_TASKS:
+        values.setdefault("preset", AUTO)
+    elif values.get("preset") == AUTO:
+        raise OptionError("--preset auto is for a new causal, masked or translation model.")
     for part in registry.task_options():
         if not any(issubclass(own, part) for each in tasks for own in each.option_classes()):
             part.refuse_unused(user.flags, values)

@@ -1,4 +1,4 @@
-"""The options of `xlm train`. The defaults are the `small` preset."""
+"""The options of `xlm train`. The defaults are `small`'s, and `auto` replaces some of them."""
 
 import re
 from collections.abc import Mapping
@@ -36,11 +36,12 @@ class TrainOptions(Options):
         (), "validation data (default: a small slice held out of --train)", "DATA")
     savedir: str = option("./checkpoints", "the run folder", "DIR", once=True)
     preset: str | None = option(
-        None, "model size or recipe: tiny, small, base, large, xlm-paper, multi30k or a TOML file; "
-        "flags override it (default: small, or tiny on the built-in sample)", "NAME|FILE")
+        None, "model size or recipe: auto, tiny, small, base, large, xlm-paper, multi30k or a TOML "
+        "file; flags override it (default: auto, which fits the sizes and the regularisation to "
+        "the text, the budget and the device; tiny on the built-in sample)", "NAME|FILE")
     max_epoch: int | None = option(
         None, "epochs to train, resumes included; 0 is no limit "
-        f"(default: {DEFAULT_EPOCHS} if no other budget is given)", least=0)
+        f"(default, if no other budget is given: auto's choice, else {DEFAULT_EPOCHS})", least=0)
     max_minutes: float | None = option(
         None, "minutes to train, without start-up, validation and saving; 0 is no limit", least=0)
     re_training: str | None = option(
@@ -83,6 +84,9 @@ class TrainOptions(Options):
     min_freq: int | None = option(
         None, "keep words seen this often; implies --tokenizer word (default: 1)", least=1,
         fixed=True)
+    subword_dropout: float = option(
+        0.0, "split each training token into smaller ones with this probability, anew at each pass",
+        "P", least=0, most=1)
     embed_path: str | None = option(
         None, "initialize embeddings from GloVe, word2vec or fastText text vectors; implies "
         "--tokenizer word", "VECTORS", fixed=True)
@@ -161,8 +165,14 @@ class TrainOptions(Options):
         0, "early stopping: validations without a better score; 0 is never", least=0)
     best_metric: str = option(
         "valid/loss", "the validation score that chooses checkpoint_best.pt, such as "
-        "valid/retrieval/en-de/accuracy@4; a bleu or chrf is computed only if named here", "NAME",
-        fixed=True)
+        "valid/retrieval/en-de/accuracy@4; chrf alone is the mean over the directions, which "
+        "auto takes for translation", "NAME", fixed=True)
+    calibrate: bool = option(
+        False, "at the end, fit a translator's output length and n-gram blocking to the validation "
+        "references, and store them in checkpoint_best.pt; auto does")
+    valid_share: float = option(
+        1.0, "leave out some epochs' validations, to keep them within about this share of the "
+        "work; auto takes 0.1", above=0, most=1)
     valid_updates: int = option(
         0, "also validate every N updates; 0 is only after each epoch", least=0)
     valid_pairs: int = option(

@@ -1,6 +1,7 @@
-"""BLEU and chrF, by sacreBLEU, with words found as the references' script calls for."""
+"""BLEU and chrF by sacreBLEU, with words as the references' script has them, and their floors."""
 
 import itertools
+import zlib
 from collections.abc import Collection, Sequence
 
 import regex
@@ -52,7 +53,44 @@ def bleu_and_chrf(
     from sacrebleu.metrics.chrf import CHRF
 
     metrics = {"bleu": BLEU(tokenize=_tokenizer(references)), "chrf": CHRF()}
+    metrics["chrf++"] = CHRF(word_order=2)
     streams = list(itertools.zip_longest(*references))
     metrics = {kind: metric for kind, metric in metrics.items() if kind in wanted}
     scores = {kind: float(m.corpus_score(hypotheses, streams).score) for kind, m in metrics.items()}
     return {**scores, **{f"{k}_signature": str(m.get_signature()) for k, m in metrics.items()}}
+
+
+def translation_scores(
+    sources: Sequence[str],
+    written: Sequence[str],
+    references: Sequence[str],
+    wanted: Collection[str],
+) -> dict[str, float | str]:
+    """Return the `wanted` metrics' scores, or all if none is named."""
+    written, joined = without_subwords(written, [[text] for text in references])
+    scores = bleu_and_chrf(written, joined, wanted or ("bleu", "chrf", "chrf++"))
+    if not wanted or "length_ratio" in wanted:
+        scores["length_ratio"] = length_ratio(written, [text for (text,) in joined])
+    if not wanted or "floors" in wanted:
+        floors = {"chrf_copy": sources}
+        if others := _other_sources(sources):
+            floors["chrf_wrong_source"] = [written[other] for other in others]
+        scores |= {name: bleu_and_chrf(t, joined, ["chrf"])["chrf"] for name, t in floors.items()}
+    return scores
+
+
+def length_ratio(written: Sequence[str], references: Sequence[str]) -> float:
+    """Count characters without spaces, as chrF does, so that it holds in every script."""
+    ours, theirs = (len("".join(" ".join(texts).split())) for texts in (written, references))
+    return ours / max(1, theirs)
+
+
+def _other_sources(sources: Sequence[str]) -> list[int]:
+    """Return for each source the index of another of like length; none if all are the same."""
+    place = {source: index for index, source in enumerate(sources)}
+    # Not in the text's order, where a neighbour is often a variant or on the same topic.
+    ranked = sorted(place, key=lambda source: (len(source), zlib.crc32(source.encode())))
+    if len(ranked) < 2:
+        return []
+    neighbour = {s: ranked[n ^ 1 if n ^ 1 < len(ranked) else n - 1] for n, s in enumerate(ranked)}
+    return [place[neighbour[source]] for source in sources]

@@ -41,6 +41,11 @@ GAIN = Metric(
 )
 BLEU = Metric("bleu", scale=100, slow=True, title="BLEU", needs=_TRANSLATOR)
 CHRF = Metric("chrf", scale=100, slow=True, title="chrF", needs=_TRANSLATOR)
+CHRF_PLUS = Metric("chrf++", scale=100, slow=True, title="chrF++", needs=_TRANSLATOR)
+LENGTH_RATIO = Metric("length_ratio", slow=True, title="length ratio", needs=_TRANSLATOR)
+FLOORS = Metric(
+    "floors", scale=100, slow=True, needs=_TRANSLATOR, variants=("chrf_copy", "chrf_wrong_source")
+)
 
 
 class Metrics(dict[str, Metric]):

@@ -9,7 +9,7 @@ import math
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,12 +21,15 @@ from xlm.errors import OptionError
 from xlm.inference.prompts import Prompt, in_batches, prompt_tensors
 from xlm.nn.decode_step import KVCache, decode_step
 from xlm.nn.transformer import Transformer
-from xlm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from xlm.tasks.base import Task
 
 _BLOCK = 64
 # Hypotheses that share a row attend over each other's slots, at a cost of the beam's square.
 _WIDEST_SHARED_BEAM = 24
 _WIDE_BEAM_ROWS = 512  # hypotheses decoded together above that
+_BLOCKED = -1e4  # added to a repeat's log-probability; finite, as nothing else may be left
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Search:
     top_p: float = 1.0
     beam: int = 0  # beam size; 0 is sampling, or greedy decoding at temperature 0
     length_penalty: float = 1.0
+    no_repeat_ngram: int = 0
+    ensemble: Sequence[Transformer] = ()  # further models, whose probabilities are averaged in
 
 
 @dataclass(frozen=True)
@@ -70,16 +75,14 @@ def best_tokens(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, ids.gather(-1, indices)
 
 
-class Decoder:
-    """Incremental decoding state: the KV cache, and each hypothesis's next-token logits.
+class _ModelState:
+    """One model's KV cache, and each hypothesis's next-token `logits`.
 
     Each prompt is a row, with one hypothesis at first and the beam size of them after that.
     In a wide beam, each hypothesis has a row of the cache to itself.
     """
 
     def __init__(self, transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> None:
-        self._search = search
-        self.steps = 0
         device = transformer.device
         tokens, positions, segments = prompt_tensors(prompts, device)
         lengths = torch.tensor([len(prompt.ids) for prompt in prompts], device=device)
@@ -104,14 +107,48 @@ class Decoder:
             select=last,
             cache=self._cache,
         )
-        self._logits = transformer.logits(hidden)[:, None]
+        self.logits = transformer.logits(hidden)[:, None]
         self._step = decode_step(transformer, self._cache)
-        size = self._logits.size(-1)  # an adapter's own tokens may have no logits
+
+    def keep(self, rows: Tensor) -> None:
+        if self._is_wide:
+            self._rows = self._rows[rows]
+        else:
+            self._select(rows)
+
+    def _select(self, rows: Tensor) -> None:
+        self._cache.select(rows)
+        self._positions, self._segments = self._positions[rows], self._segments[rows]
+        self._added = None if self._added is None else self._added[rows]
+
+    def advance(self, tokens: Tensor, parents: Tensor | None) -> None:
+        if parents is not None and self._is_wide:
+            self._select(self._rows.gather(1, parents).flatten())
+            self._rows = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
+        elif parents is not None:
+            self._cache.follow(parents)
+        self._positions = self._positions + 1
+        inputs = tokens.reshape(len(self._positions), -1), self._positions, self._segments
+        self.logits = self._step(*inputs, self._added).view(*tokens.shape, -1)
+
+
+class Decoder:
+    """Incremental decoding: the next token's log-probabilities, under the search's constraints."""
+
+    def __init__(self, transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> None:
+        self._search, self.steps = search, 0
+        self._models = [_ModelState(m, prompts, search) for m in (transformer, *search.ensemble)]
+        logits, device = self._models[0].logits, transformer.device
+        size = logits.size(-1)  # an adapter's own tokens may have no logits
         banned = [i for i in search.banned if i < size]
         self._banned = torch.tensor(banned, dtype=torch.long, device=device)
+        self._min_new = [prompt.min_new for prompt in prompts]
+        self._written: Tensor | None = None  # [rows, hypotheses, steps]
+        if search.no_repeat_ngram:
+            self._written = self._banned.new_empty(len(prompts), 1, 0)
         self._seen: Tensor | None = None  # [rows, hypotheses, vocabulary]
         if search.repetition_penalty != 1:
-            self._seen = torch.zeros_like(self._logits, dtype=torch.bool)
+            self._seen = torch.zeros_like(logits, dtype=torch.bool)
             for row, prompt in enumerate(prompts):
                 own = () if prompt.may_copy else prompt.ids[prompt.prefix :]
                 self._seen[row, 0, [i for i in own if i < size]] = True
@@ -121,53 +158,53 @@ class Decoder:
         return self.steps >= self._search.min_new
 
     def log_probs(self) -> Tensor:
-        """Return [rows, hypotheses, vocabulary], after the repetition penalty and token bans.
-
-        This overwrites the logits in place, so call it once per step.
-        """
-        search, logits = self._search, self._logits
-        if self._seen is not None:
-            self._seen[..., search.eos_id] = False
-            penalty = torch.where(
-                logits > 0, 1 / search.repetition_penalty, search.repetition_penalty
-            )
-            logits = torch.where(self._seen, logits * penalty, logits)
-        log_probs = torch.log_softmax(logits, -1, out=logits)
+        """Return [rows, hypotheses, vocabulary]. It overwrites the logits: call it once a step."""
+        search, (log_probs, *others) = self._search, map(self._penalized, self._models)
+        if others:
+            log_probs = torch.stack([log_probs, *others]).logsumexp(0) - math.log(len(self._models))
         log_probs.index_fill_(-1, self._banned, -torch.inf)
         if not self.may_end and not search.runs_on:
             log_probs[..., search.eos_id] = -torch.inf
+        elif short := [row for row, least in enumerate(self._min_new) if self.steps < least]:
+            log_probs[short, :, search.eos_id] = -torch.inf
+        if self._written is not None and self.steps >= (size := search.no_repeat_ngram):
+            grams = self._written.unfold(2, size, 1)  # [rows, hypotheses, n-grams, size]
+            repeats = (grams[..., :-1] == grams[:, :, -1:, 1:]).all(-1)
+            log_probs.scatter_add_(2, grams[..., -1], repeats.to(log_probs.dtype) * _BLOCKED)
         return log_probs
+
+    def _penalized(self, model: _ModelState) -> Tensor:
+        logits, penalty = model.logits, self._search.repetition_penalty
+        if self._seen is not None:
+            self._seen[..., self._search.eos_id] = False
+            factors = torch.where(logits > 0, 1 / penalty, penalty)
+            logits = torch.where(self._seen, logits * factors, logits)
+        return torch.log_softmax(logits, -1, out=logits)
 
     def keep(self, rows: Sequence[int]) -> None:
         """Keep only these rows in the batch and the KV cache."""
-        if len(rows) < len(self._logits):
-            kept = torch.tensor(rows, device=self._logits.device)
+        if len(rows) < len(self._min_new):
+            kept = torch.tensor(rows, device=self._banned.device)
+            self._min_new = [self._min_new[row] for row in rows]
             self._seen = None if self._seen is None else self._seen[kept]
-            if self._is_wide:
-                self._rows = self._rows[kept]
-            else:
-                self._select(kept)
-
-    def _select(self, rows: Tensor) -> None:
-        self._cache.select(rows)
-        self._positions, self._segments = self._positions[rows], self._segments[rows]
-        self._added = None if self._added is None else self._added[rows]
+            self._written = None if self._written is None else self._written[kept]
+            for model in self._models:
+                model.keep(kept)
 
     def advance(self, tokens: Tensor, parents: Tensor | None = None) -> None:
         """Append `tokens` [rows, hypotheses] to the hypotheses `parents`, and run one step."""
-        if parents is not None and self._is_wide:
-            self._select(self._rows.gather(1, parents).flatten())
-            self._rows = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
-        elif parents is not None:
-            self._cache.follow(parents)
+
+        def inherited(state: Tensor) -> Tensor:
+            return state if parents is None else state.take_along_dim(parents[:, :, None], 1)
+
         if self._seen is not None:
-            if parents is not None:
-                self._seen = self._seen.take_along_dim(parents[:, :, None], 1)
-            self._seen.scatter_(2, tokens[:, :, None], True)
+            self._seen = inherited(self._seen).scatter_(2, tokens[:, :, None], True)
+        if self._written is not None:
+            before = [inherited(self._written)] if self.steps else []
+            self._written = torch.cat([*before, tokens[:, :, None]], 2)
         self.steps += 1
-        self._positions = self._positions + 1
-        inputs = tokens.reshape(len(self._positions), -1), self._positions, self._segments
-        self._logits = self._step(*inputs, self._added).view(*tokens.shape, -1)
+        for model in self._models:
+            model.advance(tokens, parents)
 
 
 def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
@@ -303,12 +340,17 @@ def beam_search(
         decoder.advance(*torch.tensor([tokens, parents], device=transformer.device))
 
 
-def plan_search(options: GenerateOptions, tokenizer: Tokenizer, default_beam: int = 0) -> Search:
+def plan_search(options: GenerateOptions, task: "Task", default_beam: int = 0) -> Search:
     """Return the decoding settings. `default_beam` applies unless sampling or greedy is asked."""
     undecided = options.temperature is None and not options.asks_for_sampling
     fallback = max(default_beam, options.num_samples) if default_beam and undecided else 0
     if not options.beam and fallback > MOST_BEAM:
         raise OptionError(f"a beam holds at most {MOST_BEAM:,} outputs. Sample with --temperature.")
+    tokenizer, ensemble = task.tokenizer, []
+    if options.ensemble:
+        from xlm.inference.ensemble import partners_of  # it opens checkpoints, which import tasks
+
+        ensemble = partners_of(task, options.ensemble)
     return Search(
         eos_id=tokenizer.eos_id,
         banned=[i for i in tokenizer.controls.values() if i != tokenizer.eos_id],
@@ -320,6 +362,8 @@ def plan_search(options: GenerateOptions, tokenizer: Tokenizer, default_beam: in
         top_p=options.top_p or 1.0,
         beam=options.beam or fallback,
         length_penalty=options.length_penalty,
+        no_repeat_ngram=options.no_repeat_ngram or 0,
+        ensemble=ensemble,
     )
 
 
@@ -327,7 +371,8 @@ def write(
     transformer: Transformer, prompts: Sequence[Prompt], search: Search, batch_size: int
 ) -> list[list[Hypothesis]]:
     """Generate `search.samples` hypotheses for each prompt."""
-    if limit := transformer.config.positions:  # the last new token needs no position
+    limits = (each.config.positions for each in (transformer, *search.ensemble))
+    if limit := min(filter(None, limits), default=0):  # the last new token needs no position
         prompts = [
             dataclasses.replace(p, max_new=min(p.max_new, limit + 1 - len(p.ids))) for p in prompts
         ]

@@ -24,6 +24,7 @@ class Prompt:
     seed: int = 0
     added: Sequence[Sequence[int]] | None = None  # tag ids per token; new ones copy the last's
     may_copy: bool = False  # whether the prompt's tokens are exempt from the repetition penalty
+    min_new: int = 0  # <eos> is forbidden before this many new tokens
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:

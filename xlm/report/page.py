@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
@@ -30,6 +31,7 @@ th, td { text-align: start; vertical-align: top; padding: .2em 1.4em .2em 0; whi
   border-bottom: 1px solid #e8e8e8; overflow-wrap: break-word; max-width: 32em }
 </style>"""
 _COMMONEST, _MOST_FIGURES = 12, 18
+_PER_RUN = {"seed", "savedir", "re_training", "stop_after", "overwrite", "device", "threads"}
 
 
 def page(runs: Sequence[Run]) -> str:
@@ -39,6 +41,12 @@ def page(runs: Sequence[Run]) -> str:
     )
     sections = [
         ("Summary", "", _side_by_side(runs, _summary)),
+        (
+            "Across seeds",
+            "The best checkpoints of runs that differ only in --seed: the mean ± the sample "
+            "standard deviation, and the range.",
+            _across_seeds(runs),
+        ),
         ("Loss", "Nats a target. Solid is validation, and dashed is training.", _losses(runs)),
         ("Other scores", "On the validation data.", _other_scores(runs)),
         ("Learning rate and speed", "", _rates(runs)),
@@ -113,6 +121,25 @@ def _summary(run: Run) -> dict[str, str]:
         shown = {"valid/loss", options.best_score_name}
         facts |= {f"  its {n}": f"{v:.3f}" for n, v in run.best.scores.items() if n in shown}
     return facts
+
+
+def _across_seeds(runs: Sequence[Run]) -> str:
+    groups: dict[str, dict[int, Run]] = {}
+    for run in runs:
+        options = run.checkpoint.options
+        shared = [item for item in options.to_dict().items() if item[0] not in _PER_RUN]
+        groups.setdefault(repr(shared), {}).setdefault(options.seed, run)
+    rows = []
+    for group in groups.values():
+        scores = {run.name: run.best.scores for run in group.values() if run.best}
+        for name in next(iter(scores.values())) if len(scores) > 1 else ():
+            values = [each[name] for each in scores.values() if name in each]
+            if len(values) == len(scores) and not name.startswith("valid/retrieval/"):
+                spread = f"{statistics.fmean(values):.3f} ± {statistics.stdev(values):.3f}"
+                rows.append(
+                    [", ".join(scores), name, spread, f"{min(values):.3f}–{max(values):.3f}"]
+                )
+    return _table(["Runs", "Score", "Mean", "Range"], rows)
 
 
 def _losses(runs: Sequence[Run]) -> str:

@@ -180,6 +180,7 @@ def name_columns(
     task: "TableLM", tables: Iterable[Table], options: GenerateOptions
 ) -> list[Output]:
     """Suggest names for unnamed columns. A wide table is read in windows, to reach them all."""
+    options.refuse_ensemble("name columns")
     if options.num_samples > 1:
         raise OptionError("names are ranked, not sampled. Use --candidates N instead.")
     room = room_in(task, task.options.bptt_len)

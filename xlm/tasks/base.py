@@ -116,6 +116,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
             names = tuple(languages) or unnamed
             languages = Languages(names, tuple(itertools.combinations(names, 2)))
         self.languages = languages
+        self.calibration: Mapping[str, Any] = {}  # from `calibrate`, if the checkpoint has it
         self.tokenizer = tokenizer.with_controls(self.control_tokens(self.options, languages.pairs))
         self.transformer = transformer or Transformer(
             transformer_config(self.options, len(self.tokenizer), len(languages.names)),
@@ -268,6 +269,10 @@ class Task(TextLayout, ReleasedTask, nn.Module):
 
     def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
         """Return the scores of the slow `metrics`, such as those that decode, by full name."""
+        return {}
+
+    def calibrate(self, corpus: Corpus) -> dict[str, Any]:
+        """Fit decoding settings on validation data, for the best checkpoint to store."""
         return {}
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:

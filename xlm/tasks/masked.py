@@ -106,6 +106,7 @@ class MaskingTask(Task):
         self, texts: Sequence[str], prompts: Sequence[Sequence[Prompt]], options: GenerateOptions
     ) -> list[list[Output]]:
         """Fill the masks of each text. Its `prompts` contain those masks, in order."""
+        options.refuse_ensemble("fill masks")
         if options.num_samples > 1:
             raise OptionError(
                 "masks are filled with the likeliest tokens, not sampled. "

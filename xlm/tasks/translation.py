@@ -8,8 +8,10 @@ An imported model also gets its own special tokens before and between the two te
 import dataclasses
 import itertools
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +23,8 @@ from xlm.data.dataset import Corpus
 from xlm.data.formats import ParallelText
 from xlm.data.iterators import BucketIterator
 from xlm.errors import DataError, OptionError, listed, warn
-from xlm.evaluation.bleu import bleu_and_chrf, without_subwords
-from xlm.evaluation.metrics import BLEU, CHRF
+from xlm.evaluation.bleu import translation_scores
+from xlm.evaluation.metrics import BLEU, CHRF, CHRF_PLUS, FLOORS, LENGTH_RATIO
 from xlm.inference.decoding import plan_search, write
 from xlm.inference.filling import encode_masked
 from xlm.inference.prompts import Prompt
@@ -64,7 +66,7 @@ def directions_of(options: TrainOptions, pairs: Sequence[Direction]) -> list[Dir
 
 class TranslationLM(MaskingTask):
     data = ParallelText
-    metrics = (BLEU, CHRF)
+    metrics = (BLEU, CHRF, CHRF_PLUS, LENGTH_RATIO, FLOORS)
     usage = (
         f'translate (--prompt TEXT --to LANG) or fill masks in a pair (--prompt "A {MASK}.<TAB>'
         'Ein Hund."), as far as --translate-share let it learn each'
@@ -182,26 +184,48 @@ class TranslationLM(MaskingTask):
 
     def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
         only = request.to and self.languages.find(request.to, "--to")
-        longest = max(self.options.src_maxlen, self.options.tgt_maxlen)
+        # BLEU and chrF cost little beside the decoding, so validation logs both.
+        wanted = {*request.metrics, "bleu", "chrf"} if request.limit else request.metrics
         scores: dict[str, float | str] = {}
         for origin, target in self.directions:
             name = f"translation/{origin}-{target}"
             if only not in (None, target) or request.subject not in (None, name):
                 continue
-            texts = corpus.pair_texts(origin, target)
-            if request.limit:  # a sentence that `respond` would refuse must not end a run
-                texts = (pair for pair in texts if len(self.tokenizer.encode(pair[0])) <= longest)
-            if (pairs := list(itertools.islice(texts, request.limit))) and not request.limit:
-                log.info("Translating %s lines from %s into %s", f"{len(pairs):,}", origin, target)
+            pairs = self.pairs_to_score(
+                corpus, (origin, target), request.limit, not request.subject
+            )
             if pairs:
-                requests = [Request(source, 0) for source, _ in pairs]
-                outputs = self.respond(
-                    TRANSLATE, requests, request.decoding(lang=origin, to=target)
-                )
-                written, references = [o.text for (o,) in outputs], [[text] for _, text in pairs]
-                found = bleu_and_chrf(*without_subwords(written, references))
+                if not request.limit:
+                    log.info(
+                        "Translating %s lines from %s into %s", f"{len(pairs):,}", origin, target
+                    )
+                sources, references = zip(*pairs, strict=True)
+                written = self.translations(sources, request.decoding(lang=origin, to=target))
+                found = translation_scores(sources, written, references, wanted)
                 scores |= {f"{name}/{metric}": score for metric, score in found.items()}
         return scores
+
+    def calibrate(self, corpus: Corpus) -> dict[str, Any]:
+        from xlm.inference.calibration import calibrate
+
+        return calibrate(self, corpus)
+
+    def pairs_to_score(
+        self, corpus: Corpus, direction: Direction, limit: int | None, evenly: bool = True
+    ) -> list[tuple[str, str]]:
+        """Return all pairs, or up to `limit` that fit the model: `evenly` spread, or the first."""
+        pairs = list(corpus.pair_texts(*direction))
+        if not limit:
+            return pairs
+        longest = max(self.options.src_maxlen, self.options.tgt_maxlen)
+        step = max(1, len(pairs) // limit) if evenly else 1
+        spread = (pair for start in range(step) for pair in pairs[start::step])
+        fitting = (pair for pair in spread if len(self.tokenizer.encode(pair[0])) <= longest)
+        return list(itertools.islice(fitting, limit))
+
+    def translations(self, sources: Sequence[str], options: GenerateOptions) -> list[str]:
+        requests = [Request(source, 0) for source in sources]
+        return [output.text for (output,) in self.respond(TRANSLATE, requests, options)]
 
     def export_limits(self, kind: str) -> list[str]:
         share, limits = self.options.translate_share, []
@@ -260,21 +284,26 @@ class TranslationLM(MaskingTask):
     ) -> list[list[Output]]:
         sources = [self._encode_side(request.text) for request in requests]
         directions = [self._direction(source, options) for source in sources]
-        prompts = [
-            dataclasses.replace(
-                self._prompt(source, [], direction, tagged=True),
-                max_new=options.max_new_tokens or max(3 * len(source) + 10, options.min_new_tokens),
-                seed=request.seed,
-            )
-            for request, source, direction in zip(requests, sources, directions, strict=True)
-        ]
-        search = plan_search(options, self.tokenizer, DEFAULT_BEAM)
-        found = write(self.transformer, prompts, search, options.batch_size)
-        outputs = []
-        for source, (_, to), some in zip(sources, directions, found, strict=True):
-            written = ((self.tokenizer.decode(each.ids), each.log_probability) for each in some)
-            kept = written if source else [("", 0.0)] * len(some)
-            outputs.append([Output(text, {"to": to, "log_probability": p}) for text, p in kept])
+        outputs: list[list[Output]] = [[] for _ in requests]
+        for direction in dict.fromkeys(directions):  # each has its own calibration
+            rows = [row for row, each in enumerate(directions) if each == direction]
+            calibrated = self.calibration.get("-".join(direction), {})
+            chosen = _with_defaults(options, calibrated)
+            prompts = [
+                dataclasses.replace(
+                    self._prompt(sources[row], [], direction, tagged=True),
+                    seed=requests[row].seed,
+                    **_length_limits(len(sources[row]), chosen),
+                )
+                for row in rows
+            ]
+            search = plan_search(chosen, self, DEFAULT_BEAM)
+            found = write(self.transformer, prompts, search, options.batch_size)
+            for row, some in zip(rows, found, strict=True):
+                written = ((self.tokenizer.decode(each.ids), each.log_probability) for each in some)
+                kept = written if sources[row] else [("", 0.0)] * len(some)
+                to = direction[1]
+                outputs[row] = [Output(text, {"to": to, "log_probability": p}) for text, p in kept]
         return outputs
 
     def _encode_side(self, text: str, masks: bool = False) -> list[int]:
@@ -345,6 +374,25 @@ class TranslationLM(MaskingTask):
             options, to=options.to or self.languages.guess(target, targets)
         )
         return [self._translating(_row(source), _row(target), self._direction(source, options))]
+
+
+def _with_defaults(options: GenerateOptions, calibrated: Mapping[str, Any]) -> GenerateOptions:
+    """Fill in the calibrated settings. A limit that the user sets lifts both calibrated ratios."""
+    limits = options.min_length_ratio, options.max_length_ratio, options.max_new_tokens
+    is_limited = any(limit is not None for limit in limits)
+    unset = (name for name in calibrated if getattr(options, name) is None)
+    taken = {name: calibrated[name] for name in unset if not (is_limited and "ratio" in name)}
+    return dataclasses.replace(options, **taken)
+
+
+def _length_limits(source: int, options: GenerateOptions) -> dict[str, Any]:
+    """Return the fewest and the most new tokens, for a source of this many."""
+    least = max(round((options.min_length_ratio or 0) * source), options.min_new_tokens)
+    by_ratio = options.max_length_ratio and max(
+        math.ceil(options.max_length_ratio * source), least, 1
+    )
+    given = [limit for limit in (by_ratio, options.max_new_tokens) if limit]
+    return {"min_new": least, "max_new": min(given, default=max(3 * source + 10, least))}
 
 
 def _row(ids: list[int]) -> Tensor:

@@ -14,9 +14,9 @@ from xlm.checkpoint import Checkpoint
 from xlm.config import TrainOptions
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, encode_source, pairs_of
-from xlm.data.formats import DataFormat, ReadOptions
+from xlm.data.formats import DataFormat, ParallelText, ReadOptions
 from xlm.data.holdout import HeldOut, choose_held_out
-from xlm.data.iterators import Mixture
+from xlm.data.iterators import BPTTIterator, Mixture
 from xlm.data.languages import Languages
 from xlm.data.sources import Source, absolute, few_pairs, find_sources, map_paths, named_alike
 from xlm.data.vocabulary import VocabularyOptions, learn_vocabulary
@@ -234,6 +234,15 @@ class Loader:
             elif not valid_feeds:
                 log.warning("--valid has nothing for the task %s, so it is not validated.", name)
             self.valid += [(task, feed) for feed in valid_feeds]
+        self._dropout = None
+        if rate := network.options.subword_dropout:
+            from xlm.text.subword_dropout import SubwordDropout
+
+            if any(
+                type(f) not in (DataFormat, ParallelText) for f in data_formats(network.options)
+            ):
+                raise OptionError("--subword-dropout is for plain text and sentence pairs.")
+            self._dropout = SubwordDropout(network.tokenizer, rate)
         self._mixture = Mixture(sizes, network.options.lang_alpha, self._seed)
         self._ready: dict[int, tuple[Task, list[Batch]]] = {}  # by update
 
@@ -253,7 +262,12 @@ class Loader:
         source, index = self._mixture.pick(progress.epoch, progress.step + ahead)
         task, feed = self.train[source]
         rng = torch.Generator().manual_seed(update_seeds(self._seed, progress.update + ahead)[0])
-        return task, task.batches(feed.sides(index), feed.languages, rng)
+        sides, options = feed.sides(index), task.options
+        if self._dropout:
+            limits = (options.src_maxlen, options.tgt_maxlen) if sides[1:] else (options.bptt_len,)
+            is_stream = isinstance(feed.batches, BPTTIterator)
+            sides = tuple(self._dropout(side, min(limits), is_stream, rng) for side in sides)
+        return task, task.batches(sides, feed.languages, rng)
 
     def passes(self, progress: Progress) -> dict[str, float]:
         """Return how many passes training has made over each feed."""

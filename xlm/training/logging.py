@@ -169,6 +169,7 @@ def _highlights(scores: Mapping[str, float], metrics: Metrics) -> dict[str, dict
     for name, score in sorted(scores.items(), key=lambda each: each[1] * ("@" in each[0])):
         subject, _, last = name.rpartition("/")
         metric, layer, language = metrics.of(name), last.partition("@")[2], subject.split("/")[-1]
+        language = "mean" if language == "valid" else language
         is_of_tokens = metric == ACCURACY and f"{subject}/perplexity" in scores
         if metric not in LOSSES and not is_of_tokens and last not in ("seconds", "chance"):
             title = metric.title or (metric.name if layer else last).replace("_", " ")

@@ -191,17 +191,17 @@ class RunDirectory:
         score = state["progress"]["score"]
         is_best = bool(score is not None and score < self._best_score)
         if is_best:
-            self._write(BEST, state)
+            self.write(BEST, state)
             self._best_score = score
         if periodic:
-            self._write(f"checkpoint_{state['epoch']}.pt", state)
-        self._write(LAST, state)
+            self.write(f"checkpoint_{state['epoch']}.pt", state)
+        self.write(LAST, state)
         with writing_to(self.path):
             for old in periodic_checkpoints(self.path)[: -keep_last or 0]:
                 old.unlink()
         return is_best
 
-    def _write(self, name: str, state: dict[str, Any]) -> None:
+    def write(self, name: str, state: dict[str, Any]) -> None:
         with replacing(self.path / name) as file:
             torch.save(state, file)
 

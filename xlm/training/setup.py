@@ -12,13 +12,14 @@ import torch
 from xlm import registry
 from xlm.checkpoint import Checkpoint, checkpoints_in, load_checkpoint, load_vocabulary
 from xlm.config import TrainOptions, flag
-from xlm.config.resolve import UserOptions, for_new_run, for_resume, refuse_unnamed_code
+from xlm.config.resolve import AUTO, UserOptions, for_new_run, for_resume, refuse_unnamed_code
 from xlm.config.train import ADAPTER_RATES, FINE_TUNING_RATES, TOKENIZER_KINDS
 from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.paths import user_path
 from xlm.registry import task_classes
 from xlm.tasks.multitask import MultiTaskModel, network_config
 from xlm.text.tokenizer import Tokenizer
+from xlm.training import auto
 from xlm.training.loader import Data, find_data, pin_paths, prepare_data, with_options_from_files
 from xlm.training.run_dir import RunDirectory
 from xlm.training.state import Progress
@@ -80,6 +81,8 @@ def _begin(user: UserOptions) -> RunSetup:
     imported = bool(init and init.imported)
     options = for_new_run(user, init.options_as(user.kind) if init else None, imported)
     options = with_options_from_files(_checked(options, imported))
+    is_auto = options.preset == AUTO
+    options, chosen = auto.sized(options, user.flags) if is_auto else (options, [])
     vectors = options.embed_path and registry.hook("word_vectors")(
         options.embed_path, options.encoding
     )
@@ -94,8 +97,9 @@ def _begin(user: UserOptions) -> RunSetup:
             origins.append(init.path)
             data, network, inherited_rows, notes = registry.hook("init")(init, options, user.flags)
         else:
-            inherited_rows, notes = 0, []
+            inherited_rows, notes = 0, chosen
             data = prepare_data(options, *find_data(options), tokenizer)
+            data = auto.selecting(data, user.flags) if is_auto else data
             config = network_config(options, len(data.tokenizer), len(data.languages.names))
             network = MultiTaskModel(data.options, config, data.tokenizer, data.languages)
     if vectors:

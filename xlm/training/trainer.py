@@ -104,6 +104,7 @@ class Trainer:
             self._validation = Validation(
                 network, setup.data.valid, loader.valid, strategy.autocast
             )
+            self._valid_epochs = self._validation.epochs_between(loader.epoch_length)
             network.train()
             loader.prefetch(self._progress, 0)
 
@@ -149,6 +150,10 @@ class Trainer:
                     self._stopping |= progress.update == self._options.stop_after
                 if self._saved_update != progress.update:
                     self._save()
+                if self.finished and self._options.calibrate:
+                    if self._group.is_main:
+                        self._validation.calibrate(self._run_dir, self._group.device)
+                    self._synchronize()
         finally:
             self._stop_requested = False
             for part in (self._log, self._tensorboard, self._run_dir, self._group):
@@ -241,7 +246,9 @@ class Trainer:
         options, progress = self._options, self._progress
         ends_epoch = progress.step == self._loader.epoch_length
         on_interval = options.valid_updates and progress.update % options.valid_updates == 0
-        validates = ends_epoch or on_interval or self.finished
+        is_due = ends_epoch and (progress.epoch + 1) % self._valid_epochs == 0
+        is_last = ends_epoch and progress.epoch + 1 == options.max_epoch
+        validates = is_due or is_last or on_interval or self.finished
         if validates or (options.show_updates and progress.update % options.show_updates == 0):
             with self._strategy.evaluating():
                 if validates:
@@ -253,10 +260,11 @@ class Trainer:
             self._log_row({})
         if ends_epoch:
             progress.epoch, progress.epoch_start = progress.epoch + 1, progress.update
-        if validates or self._save_is_due:
-            self._save(
-                ends_epoch and options.save_epoch > 0 and progress.epoch % options.save_epoch == 0
-            )
+        periodic = (
+            ends_epoch and options.save_epoch > 0 and progress.epoch % options.save_epoch == 0
+        )
+        if validates or periodic or self._save_is_due:
+            self._save(periodic)
 
     def _validate(self) -> None:
         began, scores = time.perf_counter(), self._validation.scores(self._group.map)

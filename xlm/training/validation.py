@@ -3,7 +3,9 @@
 import itertools
 import json
 import logging
+import math
 import operator
+import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -15,21 +17,25 @@ import torch
 from torch import Tensor
 
 from xlm.atomic import write_text
+from xlm.checkpoint import BEST, Checkpoint
 from xlm.config import GenerateOptions
 from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
 from xlm.errors import DataError, OptionError, XLMError, did_you_mean
 from xlm.evaluation.alignment import Pool, gain_scores, pool_vectors, pools_of, retrieval_scores
-from xlm.evaluation.losses import Map, TaskFeed, validation_scores
+from xlm.evaluation.losses import Map, TaskFeed, validation_batches, validation_scores
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Example, Feed, Request
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import Tokenizer, on_one_line
-from xlm.training.run_dir import SAMPLES
+from xlm.training.run_dir import SAMPLES, RunDirectory
 
 log = logging.getLogger(__name__)
 
-_MAX_DECODED = 1000  # rows, for a slow --best-metric
+_MAX_DECODED = 1000  # rows, for a slow --best-metric that names its languages
+_MEAN_DECODED, _FEWEST_DECODED = 200, 20  # for a mean: of all feeds together, and of each
+# What a token of validation costs, in tokens of training: read once, or decoded.
+_READING_COST, _DECODING_COST = 0.5, 3
 _BATCH_TOKENS = 4096
 _SHOWN = 150  # characters at each end of a long prompt
 
@@ -52,6 +58,10 @@ class Validation:
         self._pools = pools_of(network, corpus, options.valid_pairs)
         self._maps: list[dict[str, Any]] = []
         self._corpus, self._best = corpus, network.metrics.of(options.best_score_name)
+        self._is_mean = self._best.slow and options.best_score_name.count("/") == 1
+        self._decoded_rows = _MAX_DECODED
+        if self._is_mean:
+            self._decoded_rows = max(_FEWEST_DECODED, _MEAN_DECODED // max(1, len(feeds)))
         names = [name for name in self.scores(probe=True) if not name.endswith("/chance")]
         if "valid/loss" not in names:
             raise DataError("the validation data has nothing to predict. Give other --valid data.")
@@ -72,12 +82,43 @@ class Validation:
         # Decoding is slow, so it is done only for the score that chooses the best checkpoint.
         for task in self._network.by_name.values():
             if self._best.slow and self._best in task.all_metrics():
-                jobs.append(partial(self._decoded, task, most or _MAX_DECODED))
+                jobs.append(partial(self._decoded, task, most or self._decoded_rows))
         self._maps = []
         for more, maps in share(operator.call, jobs):
             scores |= more
             self._maps += maps
+        parts = [score for name, score in scores.items() if name.endswith(f"/{self._best.name}")]
+        if self._is_mean and parts:
+            scores[self._best.name] = statistics.fmean(parts)
         return {f"valid/{name}": score for name, score in scores.items()}
+
+    def epochs_between(self, epoch_length: int) -> int:
+        """Return how often to validate. Work is counted and not timed, so that runs repeat."""
+        if (share := self._options.valid_share) == 1:
+            return 1
+        cost = 0.0
+        for task, feed in self._feeds:
+            batches = validation_batches(task, feed, len(feed.batches) // 2)
+            cost += _READING_COST * len(feed.batches) * sum(b.tokens.numel() for b in batches)
+            if self._best.slow and self._best in task.all_metrics():
+                rows, length = batches[0].tokens.shape
+                rows = min(self._decoded_rows, rows * len(feed.batches))
+                cost += _DECODING_COST * rows * length * min(2, len(batches))  # both directions
+        pooled = sum(len(ids) for pool in self._pools for side in pool.sides for ids in side)
+        cost += _READING_COST * 3 * pooled  # once for retrieval, and twice for the gain
+        # Half of the share is kept for the last validation, the samples and calibrating.
+        return max(1, math.ceil(2 * cost / share / epoch_length / self._options.tokens_per_update))
+
+    @torch.no_grad()
+    def calibrate(self, run: RunDirectory, device: torch.device) -> None:
+        """Store each task's fitted decoding settings in the best checkpoint, once."""
+        if not (run.path / BEST).is_file():
+            return
+        if "calibration" not in (best := Checkpoint(run.path / BEST, whole=True)).state:
+            tasks = best.network(self._options.task).to(device).eval().by_name
+            with warnings.catch_warnings(action="ignore"):
+                found = {name: task.calibrate(self._corpus) for name, task in tasks.items()}
+            run.write(BEST, best.state | {"calibration": found})
 
     def _rows(self, pool: Pool) -> int:
         longest = sum(max(map(len, side)) for side in pool.sides)

@@ -1,0 +1,123 @@
+"""Length ratios, n-gram blocking, ensembles, and their calibration."""
+
+import itertools
+
+import pytest
+import torch
+
+import xlm
+from tests.support import state_of
+from xlm.inference.calibration import unrepeated_ngram
+from xlm.inference.decoding import Search, write
+from xlm.inference.prompts import Prompt
+
+PROMPTS = [Prompt([7, 8, 9][:n], max_new=14) for n in (1, 3, 2)]
+
+
+def greedy(transformers, prompt, eos, size=0):
+    """The plain reference: no cache, and probabilities averaged one step at a time."""
+    written = []
+    while len(written) < prompt.max_new:
+        tokens = torch.tensor([[*prompt.ids, *written]])
+        probs = sum(each.logits(each(tokens))[0, -1].softmax(-1) for each in transformers)
+        for start in range(len(written) - size + 1) if size else ():
+            if written[start : start + size - 1] == written[len(written) - size + 1 :]:
+                probs[written[start + size - 1]] = 0
+        probs[eos] = 0
+        written.append(int(probs.argmax()))
+    return written
+
+
+@pytest.fixture(scope="module")
+def second(train, tmp_path_factory):
+    return train(max_epoch=2, seed=2, embed_dim=24, savedir=tmp_path_factory.mktemp("second"))
+
+
+@pytest.mark.parametrize("beam", [0, 1])
+@pytest.mark.parametrize(("members", "size"), [(1, 1), (1, 2), (2, 0), (2, 3)])
+@torch.no_grad()
+def test_blocking_and_ensembles_match_the_plain_reference(models, second, beam, members, size):
+    first, *others = [m.tasks["causal"].transformer for m in (models["causal"], second)[:members]]
+    eos = second.tokenizer.eos_id
+    search = Search(eos, min_new=99, beam=beam, no_repeat_ngram=size, ensemble=others)
+    found = [best.ids for (best,) in write(first, PROMPTS, search, 8)]
+    assert found == [greedy([first, *others], prompt, eos, size) for prompt in PROMPTS]
+    assert found != [greedy([first], prompt, eos) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("search", [{"beam": 4}, {"beam": 30}, {"temperature": 1.0}])
+@torch.no_grad()
+def test_every_hypothesis_keeps_its_own_limits(models, second, search):
+    task, eos = models["causal"].tasks["causal"], second.tokenizer.eos_id
+    prompts = [Prompt([7, 8], max_new=least + 3, min_new=least) for least in (2, 40, 11)]
+    others = [second.tasks["causal"].transformer]
+    search = Search(eos, samples=4, no_repeat_ngram=2, ensemble=others, **search)
+    for prompt, some in zip(prompts, write(task.transformer, prompts, search, 32), strict=True):
+        for ids in (each.ids for each in some):
+            assert prompt.min_new <= len(ids) <= prompt.max_new
+            assert len({*itertools.pairwise(ids)}) == max(0, len(ids) - 1)
+
+
+def test_blocking_everything_still_gives_an_output(models):
+    assert models["causal"].generate("A", no_repeat_ngram=1, min_new_tokens=420, max_new_tokens=420)
+
+
+def test_ratios_are_to_the_sources_tokens(models, monkeypatch):
+    model, sources = models["translation"], ["The dog sleeps.", "The old woman buys a red car."]
+    sizes = [len(model.tokenizer.encode(source)) for source in sources]
+    monkeypatch.setattr(type(model.tokenizer), "decode", lambda _, ids: len(ids))
+    written = model.translate(sources, to="de", min_length_ratio=4, max_length_ratio=4)
+    assert written == [4 * size for size in sizes]
+    assert model.translate(sources, to="de", max_length_ratio=0.01) == [1, 1]
+    assert model.translate(sources, to="de", min_length_ratio=4, max_new_tokens=3) == [3, 3]
+    with pytest.raises(xlm.OptionError, match="above --max-length-ratio"):
+        model.translate(sources, min_length_ratio=2, max_length_ratio=1)
+
+
+def test_an_ensemble_on_the_command_line(models, second, corpus, cli):
+    flags = ["--checkpoint", models["causal"].path, "--prompt", "The", "--temperature", 0]
+    alone, with_itself, both = (
+        cli("generate", *flags, *more)[1]
+        for more in ([], ["--ensemble", models["causal"].path], ["--ensemble", second.path])
+    )
+    assert alone == with_itself != both
+    path, asked = models["translation"].path, {"metrics": "chrf", "beam": 1, "to": "de"}
+    assert models["translation"].evaluate(corpus, **asked, ensemble=[path]) == models[
+        "translation"
+    ].evaluate(corpus, **asked)
+
+
+def test_a_member_that_does_not_fit_is_named(models, train):
+    train(max_update=1, vocab_size=300)
+    for member, message in (("checkpoints", "vocabulary"), (models["masked"].path, "another task")):
+        with pytest.raises(xlm.CheckpointError, match=message):
+            models["causal"].generate("A", ensemble=[member])
+    with pytest.raises(xlm.OptionError, match="not to fill masks"):
+        models["masked"].fill("A <mask>", ensemble=[models["masked"].path])
+
+
+def test_the_blocked_ngram_is_one_that_real_text_does_not_repeat():
+    assert unrepeated_ngram([[1, 2, 3, 1, 2]]) == 3
+    assert unrepeated_ngram([[1, 2, 3, 4, 1, 2, 3, 4]]) == 5
+    assert unrepeated_ngram([[1] * 30]) == 0
+
+
+def test_calibrating_fits_the_length_and_the_best_checkpoint_keeps_it(train, corpus):
+    flags = {"task": "translation", "directions": "en-de", "valid": corpus, "valid_pairs": 0}
+    model = train(**flags, max_update=40, calibrate=True)
+    assert state_of(model.path)["calibration"]["translation"]["en-de"]["min_length_ratio"] > 0
+
+    def ratio(**given):
+        scores = model.evaluate(corpus, metrics="length_ratio", **given)
+        return scores["translation/en-de/length_ratio"]
+
+    assert ratio(min_length_ratio=0) < 0.85 < ratio() < 1.15
+
+    # A kill just before calibrating is made up for, and a second resume changes nothing.
+    whole = state_of(model.path)
+    torch.save({k: v for k, v in whole.items() if k != "calibration"}, model.path)
+    xlm.train(re_training="checkpoints")
+    assert state_of(model.path)["calibration"] == whole["calibration"]
+    before = model.path.stat().st_mtime_ns
+    xlm.train(re_training="checkpoints")
+    assert model.path.stat().st_mtime_ns == before

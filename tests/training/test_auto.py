@@ -1,0 +1,89 @@
+"""--preset auto."""
+
+import itertools
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import xlm
+from tests.support import SPECK, metrics_of, same_weights, state_of, write
+from xlm.config import TrainOptions
+from xlm.training.auto import rules
+
+SIZES = [1, 4e4, 4e5, 4e6, 4e7, 4e8, 2e9]
+BUDGETS = [{}, {"max_minutes": 2}, {"max_minutes": 600}, {"max_update": 50}, {"max_epoch": 0}]
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("budget", BUDGETS, ids=str)
+def test_more_text_gives_a_model_no_smaller_and_no_more_dropout(budget, on_gpu):
+    chosen = [TrainOptions.of(rules(size, budget, on_gpu)) for size in SIZES]
+    assert all(each.layers >= 4 for each in chosen)
+    for less, more in itertools.pairwise(chosen):
+        assert less.embed_dim <= more.embed_dim and less.vocab_size <= more.vocab_size
+        assert less.dropout >= more.dropout
+    assert all((each.max_epoch is None) == bool(budget) for each in chosen)
+
+
+def test_little_text_gets_few_types_and_regularisation_and_one_pass_gets_none():
+    little, once = rules(4e5, {"max_minutes": 10}, False), rules(1e7, {"max_minutes": 2}, False)
+    assert little["vocab_size"] <= 2500 and min(little["dropout"], little["weight_decay"]) > 0.1
+    assert (once["embed_dim"], once["dropout"], once["weight_decay"]) == (128, 0, 0.01)
+    assert rules(2e9, {}, True)["embed_dim"] > rules(2e9, {}, False)["embed_dim"] > 128
+
+
+def test_it_is_the_default_says_what_it_chose_and_flags_win(corpus, caplog):
+    flags = {"train": corpus, "max_update": 2, "dropout": 0.05, "batch_size": 2, "device": "cpu"}
+    with caplog.at_level("INFO"):
+        xlm.train(**flags)
+    stored = tomllib.loads(Path("checkpoints/options.toml").read_text())
+    assert "--preset auto, for 0.02 MB of text: --embed-dim 128" in caplog.text
+    assert (stored["embed-dim"], stored["vocab-size"], stored["dropout"]) == (128, 1000, 0.05)
+    assert "batch-tokens" not in stored
+    xlm.train(preset="checkpoints/options.toml", savedir="again", device="cpu")
+    xlm.train(**flags, preset="auto", savedir="named", stop_after=1)
+    xlm.train(**flags, preset="auto", savedir="named", re_training="auto")
+    assert same_weights("checkpoints", "again") and same_weights("checkpoints", "named")
+
+
+def test_a_shape_flag_takes_the_other_sizes_from_small(corpus):
+    xlm.train(train=corpus, layers=1, max_update=1, batch_size=1, device="cpu")
+    found = state_of("checkpoints")["args"]
+    assert (found["embed_dim"], found["vocab_size"], found["dropout"]) == (256, 8000, 0.1)
+
+
+def test_it_is_refused_where_it_has_no_rules(models, corpus):
+    with pytest.raises(xlm.OptionError, match="for a new causal, masked or translation"):
+        xlm.train(preset="auto", train=corpus, init=models["causal"].path)
+
+
+def test_a_translator_is_chosen_by_its_mean_chrf(train, caplog):
+    with caplog.at_level("INFO"):
+        train(preset="auto", task="translation", max_update=24, valid_updates=8)
+    rows = [row for row in metrics_of("checkpoints") if "valid/loss" in row]
+    for row in rows:
+        both = [row[f"valid/translation/{direction}/chrf"] for direction in ("en-de", "de-en")]
+        assert row["valid/chrf"] == pytest.approx(sum(both) / 2)
+    best = max(rows, key=lambda row: row["valid/chrf"])
+    assert state_of("checkpoints/checkpoint_best.pt")["iteration"] == best["update"]
+    assert f"mean {best['valid/chrf']:.3f}"[:-2] in caplog.text
+
+
+@pytest.mark.parametrize("flags", [{"translate_share": 0}, {"valid": "en=a.txt"}])
+def test_with_nothing_to_translate_the_loss_chooses(train, flags):
+    write("a.txt", "The dog sleeps.\n")
+    train(preset="auto", task="masked+translation", max_update=1, **flags)
+    assert state_of("checkpoints")["args"]["best_metric"] == "valid/loss"
+
+
+def test_costly_validations_are_thinned_and_resuming_keeps_to_that(train, pairs):
+    text = write("a.txt", "".join(f"{en}\n" for en, _ in pairs[:40]))
+    flags = SPECK | {"train": text, "valid": text, "max_epoch": 25, "valid_share": 0.1}
+    train(**flags, savedir="whole")
+    epochs = [row["epoch"] for row in metrics_of("whole") if "valid/loss" in row]
+    assert 8 <= epochs[0] <= 12 and epochs[1:] == [2 * epochs[0], 25]
+    assert Path("whole/checkpoint_10.pt").exists()
+    train(**flags, stop_after=9)
+    xlm.train(re_training="checkpoints", device="cpu")
+    assert metrics_of("whole") == metrics_of("checkpoints")

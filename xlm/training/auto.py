@@ -1,0 +1,108 @@
+"""--preset auto: a run's settings, from the size of its text, its budget and its device.
+
+The rules count and never time, so a command gives the same settings on every machine of a kind.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xlm.config import TrainOptions, flag
+from xlm.config.resolve import laid_over
+from xlm.config.train import BUDGETS
+from xlm.data.cache import Cache
+from xlm.data.reader import read_source
+from xlm.data.sources import Source
+from xlm.nn.device import pick_device
+from xlm.training.loader import Data, find_data
+
+_SHAPE = {"architecture", "embed_dim", "hidden_dim", "layers", "heads"}
+_BYTES_PER_TOKEN = 3.5
+_MOST_BYTES = 2e9  # no rule changes beyond this, so counting stops
+_TOKENS_PER_MINUTE = 600_000  # at width 128 on two CPU cores
+_GPU_SPEEDUP = 30
+
+
+def rules(size: float, budget: Mapping[str, Any], on_gpu: bool) -> dict[str, Any]:
+    """Return the settings for `size` bytes of text. `budget` has the user's flags."""
+    tokens, speed = size / _BYTES_PER_TOKEN, _TOKENS_PER_MINUTE * (_GPU_SPEEDUP if on_gpu else 1)
+    minutes, updates = (budget.get(name) or math.inf for name in ("max_minutes", "max_update"))
+    usual = {"max_epoch": round(_within(1, 10 * (2e6 / tokens) ** 0.5, 40))}
+    usual = {} if budget.keys() & {*BUDGETS} else usual
+    epochs = usual.get("max_epoch") or budget.get("max_epoch") or math.inf
+
+    # Width and vocabulary grow with the distinct tokens that the budget lets the model see.
+    distinct = min(tokens, speed * minutes / 4, 4096 * updates)
+    width = 64 * round(_within(2, 2 * (distinct / 2e6) ** 0.25, 12 if on_gpu else 4))
+    layers = max(4, width // 64)
+    vocabulary = 100 * round(_within(10, 20 * (distinct / 2e5) ** 0.45, 320))
+    seen = min(tokens * epochs, speed * minutes * (128 / width) ** 1.5 * 4 / layers)
+    batch = 2 ** round(_within(10, math.log2(1024 * (min(seen, distinct * 10) / 1e7) ** 0.5), 15))
+    given = budget.get("batch_tokens") or (budget.get("batch_size") or 0) * TrainOptions.bptt_len
+    seen = min(seen, updates * (given or batch), 1000 * tokens)
+
+    # Regularisation grows with the passes. Weight decay acts over a share of the whole run.
+    repetition = _within(0, math.log10(seen / tokens / 3), 1.5)
+    decay = _within(0.01, repetition * 600 * (given or batch) / seen, 0.4)
+    return usual | {
+        "embed_dim": width,
+        "hidden_dim": 4 * width,
+        "layers": layers,
+        "heads": width // (32 if width <= 256 else 64),
+        "vocab_size": vocabulary,
+        "batch_tokens": batch,
+        "dropout": round(0.2 * repetition, 2),
+        "weight_decay": round(decay, 2),
+    }
+
+
+def _within(least: float, value: float, most: float) -> float:
+    return min(most, max(least, value))
+
+
+def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions, list[str]]:
+    """Return the options with what `flags` leave open filled in, and a line for the header."""
+    if flags.keys() & _SHAPE:
+        return options, ["--preset auto: a shape flag is given, so the other sizes are small's"]
+    sources = find_data(options)[0]
+    keys = [source.cache_key for source in sources]
+    size = Cache(options.cache_dir).json("size", keys, lambda: _size_of(sources))
+    chosen = rules(size, flags, pick_device(options.device).type != "cpu")
+    if options.tokenizer_name not in ("bpe", "unigram"):
+        del chosen["vocab_size"]
+    if options.optimizer != "muon":  # the decay is fitted to its rate
+        del chosen["weight_decay"]
+    chosen = {name: value for name, value in laid_over(chosen, flags).items() if name not in flags}
+    shown = " ".join(f"{flag(name)} {value}" for name, value in chosen.items())
+    # Small vocabularies make long rows, and no pair that 128 larger tokens held should be dropped.
+    fixed = {"src_maxlen": 256, "tgt_maxlen": 256, "valid_pairs": 200, "valid_share": 0.1}
+    chosen |= {name: value for name, value in fixed.items() if name not in flags}
+    amount = f"{'over ' * (size >= _MOST_BYTES)}{size / 1e6:,.2f} MB"
+    return dataclasses.replace(options, **chosen), [f"--preset auto, for {amount} of text: {shown}"]
+
+
+def _size_of(sources: Sequence[Source]) -> int:
+    size = 0
+    for block in (block for source in sources for block in read_source(source)):
+        size += sum(len("\n".join(side).encode()) + 1 for side in block.sides)
+        if size >= _MOST_BYTES:
+            break
+    return size
+
+
+def selecting(data: Data, flags: Mapping[str, Any]) -> Data:
+    """Choose a translator by chrF: its loss turns long before its translations get worse."""
+    options = data.options
+    if "translation" not in options.task.split("+"):
+        return data
+    from xlm.tasks.translation import directions_of
+
+    longest = max(options.src_maxlen, options.tgt_maxlen)
+    directions = directions_of(options, data.languages.pairs)
+    sources = (source for each in directions for source, _ in data.valid.pair_texts(*each))
+    if not any(len(data.tokenizer.encode(source)) <= longest for source in sources):
+        return data
+    chosen: dict[str, Any] = {"best_metric": "valid/chrf", "calibrate": True}
+    chosen = {name: value for name, value in chosen.items() if name not in flags}
+    return dataclasses.replace(data, options=dataclasses.replace(options, **chosen))
