@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import Bench
-from xlm.config.resolve import for_new_run
+from xlm.config.resolve import UserOptions, for_new_run
 from xlm.huggingface.convert import to_theirs
 from xlm.huggingface.families import FAMILIES
 from xlm.inference.decoding import Search, write
@@ -28,7 +28,7 @@ Decode = Callable[[list[list[int]], int], list[list[int]]]  # prompts and a beam
 
 
 def _transformer(preset: str) -> Transformer:
-    options = for_new_run({"preset": preset})
+    options = for_new_run(UserOptions.read({"preset": preset}))
     torch.manual_seed(0)
     transformer = Transformer(transformer_config(options, options.vocab_size, 1)).eval()
     for weight in transformer.parameters():
@@ -131,7 +131,7 @@ def decoding(bench: Bench) -> None:
         }
         for preset in ("tiny", "small"):
             _save_llama(preset, folder := bench.scratch / preset)
-            vocab_size = for_new_run({"preset": preset}).vocab_size
+            vocab_size = for_new_run(UserOptions.read({"preset": preset})).vocab_size
             for batch, beam in _CASES:
                 case = (folder, torch.randint(6, vocab_size, (batch, _PROMPT)).tolist(), beam)
                 rounds = [
