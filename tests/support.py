@@ -19,7 +19,6 @@ ROOT = Path(__file__).parent.parent
 TASKS = ["causal", "masked", "translation"]
 # A model that makes an update in a few milliseconds.
 SPECK = {
-    "preset": "small",
     "embed_dim": 16,
     "hidden_dim": 24,
     "layers": 1,

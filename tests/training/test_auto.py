@@ -60,7 +60,7 @@ def test_it_is_refused_where_it_has_no_rules(models, corpus):
 
 def test_a_translator_is_chosen_by_its_mean_chrf(train, caplog):
     with caplog.at_level("INFO"):
-        train(preset="auto", task="translation", max_update=24, valid_updates=8)
+        train(best_metric=None, task="translation", max_update=24, valid_updates=8)
     rows = [row for row in metrics_of("checkpoints") if "valid/loss" in row]
     for row in rows:
         both = [row[f"valid/translation/{direction}/chrf"] for direction in ("en-de", "de-en")]
@@ -73,16 +73,16 @@ def test_a_translator_is_chosen_by_its_mean_chrf(train, caplog):
 @pytest.mark.parametrize("flags", [{"translate_share": 0}, {"valid": "en=a.txt"}])
 def test_with_nothing_to_translate_the_loss_chooses(train, flags):
     write("a.txt", "The dog sleeps.\n")
-    train(preset="auto", task="masked+translation", max_update=1, **flags)
+    train(best_metric=None, task="masked+translation", max_update=1, **flags)
     assert state_of("checkpoints")["args"]["best_metric"] == "valid/loss"
 
 
 def test_costly_validations_are_thinned_and_resuming_keeps_to_that(train, pairs):
     text = write("a.txt", "".join(f"{en}\n" for en, _ in pairs[:40]))
-    flags = SPECK | {"train": text, "valid": text, "max_epoch": 25, "valid_share": 0.1}
+    flags = SPECK | {"train": text, "valid": text, "max_epoch": 11, "valid_share": 0.1}
     train(**flags, savedir="whole")
     epochs = [row["epoch"] for row in metrics_of("whole") if "valid/loss" in row]
-    assert 8 <= epochs[0] <= 12 and epochs[1:] == [2 * epochs[0], 25]
+    assert 4 <= epochs[0] <= 5 and epochs[1:] == [2 * epochs[0], 11]
     assert Path("whole/checkpoint_10.pt").exists()
     train(**flags, stop_after=9)
     xlm.train(re_training="checkpoints", device="cpu")

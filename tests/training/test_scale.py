@@ -52,7 +52,7 @@ def test_too_many_pairs_are_refused(train, monkeypatch):
 @pytest.fixture
 def few_files():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    in_use = max(int(path.name) for path in Path("/dev/fd").iterdir())
+    in_use = len(list(Path("/dev/fd").iterdir()))
     yield lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (in_use + 25, limits[1]))
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

@@ -1,7 +1,7 @@
 """Fitting a translator's decoding to its validation references.
 
 A small model ends too early and loops. The length is fitted to the references' and not to a
-score, since chrF rewards padding.
+score, since chrF rewards padding. It stays a little short: the last tenth would be mostly padding.
 """
 
 import logging
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _ROWS, _FEWEST_ROWS, _COUNTED_ROWS = 128, 16, 1000  # decoded in all; in a direction; only counted
 _NGRAMS = range(3, 9)
 _REPEATING_SHARE = 0.05  # of the references may repeat the n-gram that is blocked
-_TOLERANCE, _BISECTIONS = 0.05, 4
+_LENGTH, _TOLERANCE, _BISECTIONS = 0.92, 0.03, 4
 
 
 def calibrate(task: "TranslationLM", corpus: Corpus) -> dict[str, Any]:
@@ -46,13 +46,13 @@ def _fit(
 
     ratios, low = {0.0: ratio_at(0)}, 0.0
     high = min(100, 1.5 * sum(map(len, reference_ids)) / max(1, sum(map(len, source_ids))))
-    for _ in range(_BISECTIONS * (ratios[0] < 1 - _TOLERANCE)):
+    for _ in range(_BISECTIONS * (ratios[0] < _LENGTH - _TOLERANCE)):
         least = round((low + high) / 2, 2)
         ratio = ratios[least] = ratio_at(least)
-        if abs(ratio - 1) <= _TOLERANCE:
+        if abs(ratio - _LENGTH) <= _TOLERANCE:
             break
-        low, high = (least, high) if ratio < 1 else (low, least)
-    least = min(ratios, key=lambda each: abs(ratios[each] - 1))
+        low, high = (least, high) if ratio < _LENGTH else (low, least)
+    least = min(ratios, key=lambda each: abs(ratios[each] - _LENGTH))
     log.info(
         "Calibrated %s-%s: --no-repeat-ngram %d --min-length-ratio %g, for a length ratio of %.2f",
         *direction, settings["no_repeat_ngram"], least, ratios[least],

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 _MAX_DECODED = 1000  # rows, for a slow --best-metric that names its languages
 _MEAN_DECODED, _FEWEST_DECODED = 200, 20  # for a mean: of all feeds together, and of each
 # What a token of validation costs, in tokens of training: read once, or decoded.
-_READING_COST, _DECODING_COST = 0.5, 3
+_READING_COST, _DECODING_COST = 0.25, 1
 _BATCH_TOKENS = 4096
 _SHOWN = 150  # characters at each end of a long prompt
 
@@ -106,8 +106,10 @@ class Validation:
                 cost += _DECODING_COST * rows * length * min(2, len(batches))  # both directions
         pooled = sum(len(ids) for pool in self._pools for side in pool.sides for ids in side)
         cost += _READING_COST * 3 * pooled  # once for retrieval, and twice for the gain
-        # Half of the share is kept for the last validation, the samples and calibrating.
-        return max(1, math.ceil(2 * cost / share / epoch_length / self._options.tokens_per_update))
+        # A third of the share is kept for the last validation, the samples and calibrating.
+        return max(
+            1, math.ceil(1.5 * cost / share / epoch_length / self._options.tokens_per_update)
+        )
 
     @torch.no_grad()
     def calibrate(self, run: RunDirectory, device: torch.device) -> None:
