@@ -28,7 +28,7 @@ def test_more_text_gives_a_model_no_smaller_and_no_more_dropout(budget, on_gpu):
 
 def test_little_text_gets_few_types_and_regularisation_and_one_pass_gets_none():
     little, once = rules(4e5, {"max_minutes": 10}, False), rules(1e7, {"max_minutes": 2}, False)
-    assert little["vocab_size"] <= 2500 and min(little["dropout"], little["weight_decay"]) > 0.1
+    assert little["vocab_size"] <= 3000 and min(little["dropout"], little["weight_decay"]) > 0.1
     assert (once["embed_dim"], once["dropout"], once["weight_decay"]) == (128, 0, 0.01)
     assert rules(2e9, {}, True)["embed_dim"] > rules(2e9, {}, False)["embed_dim"] > 128
 
@@ -53,6 +53,23 @@ def test_a_shape_flag_takes_the_other_sizes_from_small(corpus):
     assert (found["embed_dim"], found["vocab_size"], found["dropout"]) == (256, 8000, 0.1)
 
 
+def test_a_large_alphabet_fits_and_patience_gets_every_validation():
+    text = "".join(chr(0x4E00 + n) + "\n" * (n % 20 == 0) for n in range(2000))
+    xlm.train(train=write("a.txt", text), max_update=1, batch_size=1, patience=2, device="cpu")
+    found = state_of("checkpoints")["args"]
+    assert found["vocab_size"] > 2256 and found["valid_share"] == 1
+
+
+def test_later_runs_keep_its_long_rows_and_a_recipe_is_not_sized_by_its_first_stage(corpus):
+    brief = {"train": corpus, "max_update": 1, "batch_size": 1, "show_samples": 0, "device": "cpu"}
+    xlm.train(**brief, savedir="first")
+    xlm.train(**brief, init="first")
+    assert state_of("checkpoints")["args"]["src_maxlen"] == 256
+    recipe = write("r.toml", "[[stage]]\nlr = 0.01\n[[stage]]\nembed-dim = 256\n")
+    xlm.train(**brief, preset=recipe, savedir="recipe")
+    assert state_of("recipe")["args"]["embed_dim"] == 256
+
+
 def test_it_is_refused_where_it_has_no_rules(models, corpus):
     with pytest.raises(xlm.OptionError, match="for a new causal, masked or translation"):
         xlm.train(preset="auto", train=corpus, init=models["causal"].path)
@@ -68,6 +85,7 @@ def test_a_translator_is_chosen_by_its_mean_chrf(train, caplog):
     best = max(rows, key=lambda row: row["valid/chrf"])
     assert state_of("checkpoints/checkpoint_best.pt")["iteration"] == best["update"]
     assert f"mean {best['valid/chrf']:.3f}"[:-2] in caplog.text
+    xlm.train(re_training="checkpoints", best_metric="chrf")
 
 
 @pytest.mark.parametrize("flags", [{"translate_share": 0}, {"valid": "en=a.txt"}])

@@ -180,6 +180,8 @@ def for_new_run(
         saved = {k: v for k, v in init.to_dict().items() if k in user.kind.declared()}
         _refuse_changes(values, saved, _SHAPE, "with --init")
         values = {k: saved[k] for k in _SHAPE} | user.kind.inherited_from(saved, values) | values
+        if init.preset == AUTO:  # its small vocabulary makes long rows
+            values = {k: saved[k] for k in ("src_maxlen", "tgt_maxlen")} | values
         if init.adapter:  # without it, the run would start from the bare base
             values.setdefault("adapter", init.adapter)
     if values.get("adapter") and not values.get("train_base"):
@@ -220,6 +222,8 @@ def for_resume(user: UserOptions, before: TrainOptions, spent: list[str]) -> Tra
         values = {k: values[k] for k in edited if not declared[k].fixed} | user.flags
     values = {name: value for name, value in values.items() if not declared[name].derived}
     fixed = {name: value for name, value in saved.items() if declared[name].fixed}
+    if f"valid/{values.get('best_metric')}" == before.best_metric:
+        del values["best_metric"]
     fixed["tokenizer"] = before.tokenizer_name
     if not before.batch_size:
         fixed["batch_tokens"] = before.tokens_per_update

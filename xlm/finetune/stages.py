@@ -101,6 +101,8 @@ def _remaining(plan: _Plan, user: UserOptions) -> Iterator[tuple[Trainer, Path]]
         else:
             stage = laid_over(plan.stages[number], shared)
             stage |= {"init": str(plan.folder_of(number - 1))} if number else {}
+            if "init" not in stage:  # naming the shape keeps `auto` from fitting it to one stage
+                stage.setdefault("architecture", user.kind.architecture)
         log.info("Stage %d of %d", number + 1, len(plan.stages))
         trainer = Trainer(**stage | {"savedir": own})
         # A flag holds for the stages to come too, also if they begin after another pause.

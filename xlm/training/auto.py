@@ -4,6 +4,7 @@ The rules count and never time, so a command gives the same settings on every ma
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ _BYTES_PER_TOKEN = 3.5
 _MOST_BYTES = 2e9  # no rule changes beyond this, so counting stops
 _TOKENS_PER_MINUTE = 600_000  # at width 128 on two CPU cores
 _GPU_SPEEDUP = 30
+_MOST_CALIBRATED = 24  # directions; each takes some seconds
 
 
 def rules(size: float, budget: Mapping[str, Any], on_gpu: bool) -> dict[str, Any]:
@@ -36,7 +38,7 @@ def rules(size: float, budget: Mapping[str, Any], on_gpu: bool) -> dict[str, Any
     distinct = min(tokens, speed * minutes / 4, 4096 * updates)
     width = 64 * round(_within(2, 2 * (distinct / 2e6) ** 0.25, 12 if on_gpu else 4))
     layers = max(4, width // 64)
-    vocabulary = 100 * round(_within(10, 20 * (distinct / 2e5) ** 0.45, 320))
+    vocabulary = 100 * round(_within(10, 26 * (distinct / 1e5) ** 0.35, 320))
     seen = min(tokens * epochs, speed * minutes * (128 / width) ** 1.5 * 4 / layers)
     batch = 2 ** round(_within(10, math.log2(1024 * (min(seen, distinct * 10) / 1e7) ** 0.5), 15))
     given = budget.get("batch_tokens") or (budget.get("batch_size") or 0) * TrainOptions.bptt_len
@@ -44,7 +46,7 @@ def rules(size: float, budget: Mapping[str, Any], on_gpu: bool) -> dict[str, Any
 
     # Regularisation grows with the passes. Weight decay acts over a share of the whole run.
     repetition = _within(0, math.log10(seen / tokens / 3), 1.5)
-    decay = _within(0.01, repetition * 600 * (given or batch) / seen, 0.4)
+    decay = _within(0.01, repetition * 700 * (given or batch) / seen, 0.5)
     return usual | {
         "embed_dim": width,
         "hidden_dim": 4 * width,
@@ -52,7 +54,8 @@ def rules(size: float, budget: Mapping[str, Any], on_gpu: bool) -> dict[str, Any
         "heads": width // (32 if width <= 256 else 64),
         "vocab_size": vocabulary,
         "batch_tokens": batch,
-        "dropout": round(0.2 * repetition, 2),
+        "dropout": round(0.22 * repetition, 2),
+        "subword_dropout": round(0.18 * repetition, 2),
         "weight_decay": round(decay, 2),
     }
 
@@ -64,31 +67,41 @@ def _within(least: float, value: float, most: float) -> float:
 def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions, list[str]]:
     """Return the options with what `flags` leave open filled in, and a line for the header."""
     if flags.keys() & _SHAPE:
-        return options, ["--preset auto: a shape flag is given, so the other sizes are small's"]
+        return options, ["--preset auto: the shape is set, so the other sizes are small's"]
     sources = find_data(options)[0]
     keys = [source.cache_key for source in sources]
-    size = Cache(options.cache_dir).json("size", keys, lambda: _size_of(sources))
+    size, alphabet = Cache(options.cache_dir).json("sizes", keys, lambda: _sizes_of(sources))
     chosen = rules(size, flags, pick_device(options.device).type != "cpu")
+    # Without room for its characters and some words, Chinese would be spelt in bytes.
+    chosen["vocab_size"] = max(chosen["vocab_size"], round(300 + 1.5 * alphabet))
+    if options.task != "causal":  # which has a target at every token, and so memorises soonest
+        del chosen["subword_dropout"]
     if options.tokenizer_name not in ("bpe", "unigram"):
-        del chosen["vocab_size"]
+        chosen = {k: v for k, v in chosen.items() if k not in ("vocab_size", "subword_dropout")}
     if options.optimizer != "muon":  # the decay is fitted to its rate
         del chosen["weight_decay"]
     chosen = {name: value for name, value in laid_over(chosen, flags).items() if name not in flags}
     shown = " ".join(f"{flag(name)} {value}" for name, value in chosen.items())
-    # Small vocabularies make long rows, and no pair that 128 larger tokens held should be dropped.
-    fixed = {"src_maxlen": 256, "tgt_maxlen": 256, "valid_pairs": 200, "valid_share": 0.1}
+    fixed: dict[str, Any] = {"src_maxlen": 256, "tgt_maxlen": 256}  # few types make long rows
+    fixed["valid_pairs"] = 200
+    if not options.patience and options.schedule != "plateau":  # those count validations
+        fixed["valid_share"] = 0.1
     chosen |= {name: value for name, value in fixed.items() if name not in flags}
     amount = f"{'over ' * (size >= _MOST_BYTES)}{size / 1e6:,.2f} MB"
     return dataclasses.replace(options, **chosen), [f"--preset auto, for {amount} of text: {shown}"]
 
 
-def _size_of(sources: Sequence[Source]) -> int:
-    size = 0
-    for block in (block for source in sources for block in read_source(source)):
-        size += sum(len("\n".join(side).encode()) + 1 for side in block.sides)
-        if size >= _MOST_BYTES:
-            break
-    return size
+def _sizes_of(sources: Sequence[Source]) -> list[int]:
+    """Return the text's bytes, and the distinct characters in each source's first block."""
+    size, alphabet = 0, set[str]()
+    for source in sources:
+        for number, block in enumerate(read_source(source)):
+            text = "\n".join(itertools.chain(*block.sides))
+            size += len(text.encode()) + 1
+            alphabet.update(() if number else text)
+            if size >= _MOST_BYTES:
+                break
+    return [size, len(alphabet)]
 
 
 def selecting(data: Data, flags: Mapping[str, Any]) -> Data:
@@ -103,6 +116,7 @@ def selecting(data: Data, flags: Mapping[str, Any]) -> Data:
     sources = (source for each in directions for source, _ in data.valid.pair_texts(*each))
     if not any(len(data.tokenizer.encode(source)) <= longest for source in sources):
         return data
-    chosen: dict[str, Any] = {"best_metric": "valid/chrf", "calibrate": True}
+    chosen: dict[str, Any] = {"best_metric": "valid/chrf"}
+    chosen["calibrate"] = len(directions) <= _MOST_CALIBRATED
     chosen = {name: value for name, value in chosen.items() if name not in flags}
     return dataclasses.replace(data, options=dataclasses.replace(options, **chosen))
