@@ -26,8 +26,13 @@ _GPU_SPEEDUP = 30
 _MOST_CALIBRATED = 24  # directions; each takes some seconds
 
 
-def rules(size: float, budget: Mapping[str, Any], on_gpu: bool) -> dict[str, Any]:
-    """Return the settings for `size` bytes of text. `budget` has the user's flags."""
+def rules(
+    size: float, budget: Mapping[str, Any], on_gpu: bool, is_causal: bool = False
+) -> dict[str, Any]:
+    """Return the settings for `size` bytes of text. `budget` has the user's flags.
+
+    A causal model has a target at every token and memorises soonest, so it gets smaller tokens.
+    """
     tokens, speed = size / _BYTES_PER_TOKEN, _TOKENS_PER_MINUTE * (_GPU_SPEEDUP if on_gpu else 1)
     minutes, updates = (budget.get(name) or math.inf for name in ("max_minutes", "max_update"))
     usual = {"max_epoch": round(_within(1, 10 * (2e6 / tokens) ** 0.5, 40))}
@@ -38,7 +43,7 @@ def rules(size: float, budget: Mapping[str, Any], on_gpu: bool) -> dict[str, Any
     distinct = min(tokens, speed * minutes / 4, 4096 * updates)
     width = 64 * round(_within(2, 2 * (distinct / 2e6) ** 0.25, 12 if on_gpu else 4))
     layers = max(4, width // 64)
-    vocabulary = 100 * round(_within(10, 26 * (distinct / 1e5) ** 0.35, 320))
+    vocabulary = 100 * round(_within(10, (14 if is_causal else 26) * (distinct / 1e5) ** 0.35, 320))
     seen = min(tokens * epochs, speed * minutes * (128 / width) ** 1.5 * 4 / layers)
     batch = 2 ** round(_within(10, math.log2(1024 * (min(seen, distinct * 10) / 1e7) ** 0.5), 15))
     given = budget.get("batch_tokens") or (budget.get("batch_size") or 0) * TrainOptions.bptt_len
@@ -55,7 +60,7 @@ def rules(size: float, budget: Mapping[str, Any], on_gpu: bool) -> dict[str, Any
         "vocab_size": vocabulary,
         "batch_tokens": batch,
         "dropout": round(0.22 * repetition, 2),
-        "subword_dropout": round(0.18 * repetition, 2),
+        "subword_dropout": round(0.18 * repetition * is_causal, 2),
         "weight_decay": round(decay, 2),
     }
 
@@ -71,17 +76,15 @@ def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions
     sources = find_data(options)[0]
     keys = [source.cache_key for source in sources]
     size, alphabet = Cache(options.cache_dir).json("sizes", keys, lambda: _sizes_of(sources))
-    chosen = rules(size, flags, pick_device(options.device).type != "cpu")
+    chosen = rules(size, flags, pick_device(options.device).type != "cpu", options.task == "causal")
     # Without room for its characters and some words, Chinese would be spelt in bytes.
     chosen["vocab_size"] = max(chosen["vocab_size"], round(300 + 1.5 * alphabet))
-    if options.task != "causal":  # which has a target at every token, and so memorises soonest
-        del chosen["subword_dropout"]
     if options.tokenizer_name not in ("bpe", "unigram"):
         chosen = {k: v for k, v in chosen.items() if k not in ("vocab_size", "subword_dropout")}
     if options.optimizer != "muon":  # the decay is fitted to its rate
         del chosen["weight_decay"]
     chosen = {name: value for name, value in laid_over(chosen, flags).items() if name not in flags}
-    shown = " ".join(f"{flag(name)} {value}" for name, value in chosen.items())
+    shown = " ".join(f"{flag(name)} {value}" for name, value in chosen.items() if value)
     fixed: dict[str, Any] = {"src_maxlen": 256, "tgt_maxlen": 256}  # few types make long rows
     fixed["valid_pairs"] = 200
     if not options.patience and options.schedule != "plateau":  # those count validations
