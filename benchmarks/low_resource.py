@@ -1,16 +1,19 @@
 """Small, hard corpora with no flag but the data and the budget, each score beside its floors.
 
-    python -m benchmarks.low_resource DATA --runs runs/low-resource
+    python -m benchmarks.low_resource DATA --runs runs/low-resource [--eole eole-env/bin/eole]
 
-Run it alone on two cores. It takes three and a half hours; --only picks rows, and a finished run
-is not repeated. Wixarika is for checking: no default is tuned on it.
+Run it alone on two cores. It takes three and a half hours, and two more with eole; --only picks
+rows, and xlm's finished runs are not repeated. No default is tuned on Wixarika, which is the check.
 """
 
 import argparse
+import lzma
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.lab import Lab
+import xlm
+from benchmarks.lab import Lab, Scores
+from benchmarks.rival import RATES, Eole, lines_of
 
 _AMERICAS = {"aym": "aymara", "bzd": "bribri", "tar": "raramuri", "hch": "wixarika"}
 _SCORES = ("bleu", "chrf", "chrf++", "length_ratio", "chrf_copy", "chrf_wrong_source")
@@ -22,6 +25,7 @@ class Work:
     train: list[str]
     valid: list[str]
     scored: list[str]
+    rival_types: int = 0  # the size of eole's vocabulary, where it takes part
 
 
 def _works(lab: Lab) -> dict[str, Work]:
@@ -37,11 +41,12 @@ def _works(lab: Lab) -> dict[str, Work]:
         return Work(minutes, train, dev, dev)
 
     captions, czech = [lab.multi30k("val", "en", "de")], [lab.multi30k("val", "cs")]
+    first = [lab.multi30k("train", "en", "de", lines=3000)]
     test = [lab.multi30k("test_2016_flickr", "en", "de")]
     mafand = ([pair("mafand", split, "en", "yor")] for split in ("train", "dev", "test"))
     return {
-        "multi30k-3000": Work(10, [lab.multi30k("train", "en", "de", lines=3000)], *[captions] * 2),
-        "mafand": Work(30, *mafand),
+        "multi30k-3000": Work(10, first, captions, captions, rival_types=2000),
+        "mafand": Work(30, *mafand, rival_types=4000),
         **{code: americas(15, code) for code in _AMERICAS},
         "americas": americas(60, *_AMERICAS),
         "multi30k": Work(30, [lab.multi30k("train", "en", "de")], captions, test),
@@ -49,20 +54,55 @@ def _works(lab: Lab) -> dict[str, Work]:
     }
 
 
-def _report(lab: Lab, name: str, work: Work) -> None:
-    task = "translation" if "," in work.train[0].partition("=")[0] else "causal"
-    run = lab.train(name, task=task, train=work.train, valid=work.valid, max_minutes=work.minutes)
+def _paths(data: str) -> list[Path]:
+    return [*map(Path, data.partition("=")[2].split(","))]
+
+
+def _print_row(*cells: object, scores: Scores | None = None, prefix: str = "") -> None:
+    figures = [f"{scores[prefix + name]:.2f}" for name in _SCORES] if scores else []
+    print("|", " | ".join(map(str, [*cells, *figures])), "|", flush=True)
+
+
+def _report_causal(lab: Lab, name: str, work: Work) -> None:
+    run = lab.train(name, train=work.train, valid=work.valid, max_minutes=work.minutes)
+    (data,) = work.scored
+    subject = f"causal/{data.partition('=')[0]}"
+    bits = lab.evaluate(run, data=data)[f"{subject}/bits_per_byte"]
+    known, new = (_paths(each)[0].read_bytes() for each in (work.train[0], data))
+    floor = 8 * (len(lzma.compress(known + new)) - len(lzma.compress(known))) / len(new)
+    _print_row(name, subject, work.minutes, f"{bits:.3f} bits per byte; xz takes {floor:.3f}")
+
+
+def _report_translation(lab: Lab, name: str, work: Work) -> None:
+    flags = {"train": work.train, "valid": work.valid, "max_minutes": work.minutes}
+    run = lab.train(name, task="translation", **flags)
     for data in work.scored:
-        languages = data.partition("=")[0].split(",")
-        subject = f"{task}/{'-'.join(languages)}"
-        if task == "causal":
-            bits = lab.evaluate(run, data=data)[f"{subject}/bits_per_byte"]
-            cells = [f"{bits:.3f} bits per byte"]
-        else:
-            metrics = [*_SCORES[:4], "floors"]
-            scores = lab.evaluate(run, data=data, to=languages[1], metrics=metrics)
-            cells = [f"{scores[f'{subject}/{score}']:.2f}" for score in _SCORES]
-        print("|", " | ".join([name, subject, str(work.minutes), *cells]), "|", flush=True)
+        origin, target = data.partition("=")[0].split(",")
+        scores = lab.evaluate(run, data=data, to=target, metrics=[*_SCORES[:4], "floors"])
+        subject = f"{origin}-{target}"
+        _print_row(name, subject, work.minutes, scores=scores, prefix=f"translation/{subject}/")
+    if name == "multi30k":
+        from benchmarks.recipe import published_bleu
+
+        source = _paths(work.scored[0])[0]
+        written = xlm.load(run).translate(lines_of(source), to="de")
+        bleu = published_bleu(written, lines_of(source.with_suffix(".tok.de")))
+        _print_row(name, "lower-cased and tokenized", work.minutes, f"{bleu:.2f}")
+
+
+def _report_rival(lab: Lab, name: str, work: Work, program: Path) -> None:
+    """Train at each rate for the whole time, and score the one with the best validation chrF."""
+    eole = Eole(program, lab.runs / f"{name}-eole", _paths(work.train[0]), work.rival_types)
+    steps, tried = eole.steps_in(work.minutes), {}
+    for rate in RATES:
+        minutes = f"{eole.train(str(rate), rate, steps) / 60:.1f}"
+        scores = eole.scores(str(rate), *_paths(work.valid[0]))
+        _print_row(name, f"eole at {rate}, validation", minutes, scores=scores)
+        tried[scores["chrf"]] = rate, minutes
+    if work.scored != work.valid:
+        rate, minutes = tried[max(tried)]
+        scores = eole.scores(str(rate), *_paths(work.scored[0]))
+        _print_row(name, f"eole at {rate}", minutes, scores=scores)
 
 
 def main() -> None:
@@ -70,6 +110,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="with multi30k/, mafand/ and americasnlp/")
     parser.add_argument("--runs", type=Path, required=True, help="folder for the runs")
     parser.add_argument("--only", nargs="+", metavar="ROW")
+    parser.add_argument("--eole", type=Path, help="the rival's program: see benchmarks/rival.py")
     options = parser.parse_args()
     options.runs.mkdir(parents=True, exist_ok=True)
     works = _works(lab := Lab(options.data, options.runs))
@@ -77,7 +118,9 @@ def main() -> None:
         parser.error(f"--only takes {', '.join(works)}")
     print("| Row | Scored | Minutes |", " | ".join(_SCORES), "|\n" + "|---" * 9 + "|")
     for name in options.only or works:
-        _report(lab, name, works[name])
+        (_report_causal if name == "czech" else _report_translation)(lab, name, works[name])
+        if options.eole and works[name].rival_types:
+            _report_rival(lab, name, works[name], options.eole)
 
 
 if __name__ == "__main__":

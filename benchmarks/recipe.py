@@ -24,6 +24,11 @@ def as_published(lines: list[str]) -> list[str]:
     return [tokenizer.tokenize(normalise(line.lower()), return_str=True) for line in lines]
 
 
+def published_bleu(written: list[str], tokenised: list[str]) -> float:
+    metric = BLEU(lowercase=True, tokenize="none", force=True)
+    return metric.corpus_score(as_published(written), [tokenised]).score
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -43,12 +48,9 @@ def main() -> None:
     command += ["--valid", *valid, "--savedir", options.run, "--re-training", "auto"]
     subprocess.run(command, check=True)
     written = xlm.load(options.run).translate(source, to="de")
-    for metric, ours, theirs in (
-        (BLEU(), written, raw),
-        (CHRF(), written, raw),
-        (BLEU(lowercase=True, tokenize="none", force=True), as_published(written), tokenised),
-    ):
-        print(metric.corpus_score(ours, [theirs]), metric.get_signature())
+    for metric in (BLEU(), CHRF()):
+        print(metric.corpus_score(written, [raw]), metric.get_signature())
+    print(f"Lower-cased and tokenised BLEU = {published_bleu(written, tokenised):.2f}")
     agreeing = sum(map(str.__eq__, as_published(raw), tokenised))
     print(f"This tokenisation gives {agreeing:,} of the {len(raw):,} published references.")
 
