@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import huggingface_hub.constants
 import pytest
@@ -16,6 +17,7 @@ def _isolated(tmp_path_factory):
     os.environ["XLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each subprocess compiles xlm anew
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
 
 @pytest.fixture(autouse=True)
