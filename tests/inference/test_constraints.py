@@ -89,9 +89,12 @@ def test_an_ensemble_on_the_command_line(models, second, corpus, cli):
 
 def test_a_member_that_does_not_fit_is_named(models, train):
     train(max_update=1, vocab_size=300)
-    for member, message in (("checkpoints", "vocabulary"), (models["masked"].path, "another task")):
+    for member, message in (("checkpoints", "vocabulary"), (models["masked"].path, "its task")):
         with pytest.raises(xlm.CheckpointError, match=message):
             models["causal"].generate("A", ensemble=[member])
+    train(task="translation", max_update=1, target_position=0, savedir="unshifted")
+    with pytest.raises(xlm.CheckpointError, match="--target-position"):
+        models["translation"].translate("A", to="de", ensemble=["unshifted"])
     with pytest.raises(xlm.OptionError, match="not to fill masks"):
         models["masked"].fill("A <mask>", ensemble=[models["masked"].path])
 

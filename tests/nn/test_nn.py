@@ -211,3 +211,33 @@ def test_tlm_leaves_half_the_upper_heads_free_to_search_the_other_sentence(token
 
     assert peaked(translate_share=1) == [[True] * 4] * 2
     assert peaked(translate_share=0.5) == [[True] * 4, [True, True, False, False]]
+
+
+@pytest.mark.parametrize(("width", "heads"), [(128, 4), (256, 4)])
+def test_a_new_translator_looks_at_the_diagonal_of_its_source(width, heads, monkeypatch):
+    torch.manual_seed(0)
+    config, attention = TransformerConfig(1000, width, 8, 2, heads), []
+
+    def spy(queries, keys, values, *_, **__):
+        attention.append((queries @ keys.mT / keys.size(-1) ** 0.5).softmax(-1).mean(0))
+        return values
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    positions = torch.cat([torch.arange(60), 512 + torch.arange(40)])[None]
+    Transformer(config, target_position=512)(torch.randint(1000, (64, 100)), positions=positions)
+    for n in (10, 30):
+        near, far = attention[1][:, 60 + n].chunk(2)
+        assert near.argmax(-1).tolist() == [60 + n - 1, 60 + n + 1]
+        assert (far[:, n - 5 : n + 6].sum(-1) > 0.5).all()  # evenly spread, 0.11
+        assert (far.amax(-1) < 0.3).all()
+
+
+@pytest.mark.parametrize(("width", "heads"), [(128, 4), (192, 6), (96, 3)])
+def test_a_new_translator_favours_the_tokens_on_that_diagonal(width, heads):
+    torch.manual_seed(0)
+    new = Transformer(TransformerConfig(1000, width, 8, 4, heads), target_position=512)
+    tokens = torch.randint(1000, (64, 100))
+    positions = torch.cat([torch.arange(60), 512 + torch.arange(40)])[None]
+    logits = new.logits(new(tokens, positions=positions))[:, 60 + 10]
+    on, off = (logits.gather(1, tokens[:, n - 2 : n + 3]).mean() - logits.mean() for n in (10, 50))
+    assert on > 1 > 0.3 > off.abs()

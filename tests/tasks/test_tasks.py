@@ -6,6 +6,8 @@ import torch
 
 import xlm
 from tests.support import SPECK, TASKS, metrics_of, randomised, write
+from xlm.config import GenerateOptions
+from xlm.tasks.batch import Request
 from xlm.tasks.masked import Masker
 
 A, B = torch.tensor([[300, 301, 302], [303, 1, 1]]), torch.tensor([[310, 1], [311, 312]])
@@ -59,6 +61,32 @@ def test_translating_predicts_only_the_target(tokenizer):
     assert batch.targets.tolist() == [[-100, -100, -100, 310, 3], [-100, 311, 312, 3, -100]]
     assert batch.prefix.tolist() == [4, 2]
     assert batch.positions is None
+
+
+@pytest.mark.parametrize(
+    ("start", "positions"),
+    [(9, [[0, 1, 2, 9, 10], [0, 9, 10, 11, 12]]), (2, [[0, 1, 2, 3, 4], [0, 2, 3, 4, 5]])],
+)
+def test_targets_begin_at_one_position_unless_the_source_reaches_it(tokenizer, start, positions):
+    task = make("translation", tokenizer, target_position=start).eval()
+    forward, _, tlm = task.batches([A, B], ["src", "tgt"], rng())
+    assert forward.positions.tolist() == positions
+    assert tlm.positions is None
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+@torch.no_grad()
+def test_decoding_uses_the_positions_of_training(tokenizer, beam, monkeypatch):
+    task = make("translation", tokenizer, target_position=512, directions="src-tgt").eval()
+    source, written = "The dog sleeps.", []
+    monkeypatch.setattr(xlm.Tokenizer, "decode", lambda _, ids: written.append(list(ids)))
+    options = GenerateOptions(beam=beam, min_new_tokens=6, max_new_tokens=6)
+    ((output,),) = task.respond("translate", [Request(source, 0)], options)
+    sides = [torch.tensor([ids]) for ids in (tokenizer.encode(source), written[0])]
+    batch = task.batches(sides, ["src", "tgt"], rng())[0]
+    batch.targets[0, -1] = -100  # the limit came before an <eos>
+    loss = task.losses(batch)[batch.name].total.item()
+    assert output.details["log_probability"] == pytest.approx(-loss, abs=1e-3)
 
 
 def test_tlm_joins_in_either_order_and_masks_both_sides(tokenizer):

@@ -70,6 +70,28 @@ def test_later_runs_keep_its_long_rows_and_a_recipe_is_not_sized_by_its_first_st
     assert state_of("recipe")["args"]["embed_dim"] == 256
 
 
+@pytest.mark.parametrize(
+    ("flags", "position"),
+    [
+        ({}, 512),
+        ({"target_position": 0}, 0),
+        ({"translate_share": 0}, 0),
+        ({"architecture": "gpt2"}, 0),
+        ({"lang_embed": True}, 0),
+    ],
+    ids=str,
+)
+def test_translations_begin_at_one_position_also_in_later_runs(train, flags, position):
+    train(task="translation", max_update=1, savedir="first", **flags)
+    train(task="translation", max_update=1, init="first")
+    assert state_of("checkpoints")["args"]["target_position"] == position
+
+
+def test_learned_positions_cannot_be_moved(train):
+    with pytest.raises(xlm.OptionError, match="--target-position needs the rotary"):
+        train(task="translation", architecture="gpt2", target_position=512)
+
+
 def test_it_is_refused_where_it_has_no_rules(models, corpus):
     with pytest.raises(xlm.OptionError, match="for a new causal, masked or translation"):
         xlm.train(preset="auto", train=corpus, init=models["causal"].path)

@@ -123,6 +123,10 @@ class TrainOptions(Options):
         "supervised translation", least=0, most=1, fixed=True)
     directions: tuple[str, ...] = option(
         (), "translate only in these directions, as in en-de (default: all)", "FROM-TO", fixed=True)
+    target_position: int = option(
+        0, "position at which every translation begins, so that attention soon finds the source's "
+        "diagonal; 0 is right after its source (default: auto's 512, else 0)", "N", least=0,
+        most=1e5, fixed=True, inherited=True)
     contrastive: float | None = option(
         None, "weight of a contrastive loss between translations' sentence embeddings "
         f"(default: {DEFAULT_CONTRASTIVE:g}, but 0 with --translate-share 0 or 1)", "W", least=0)
@@ -247,6 +251,8 @@ class TrainOptions(Options):
                 f"--embed-dim {self.embed_dim} does not split into {self.heads} heads of even "
                 f"width. Use a multiple of {2 * self.heads}, or change --heads."
             )
+        if self.target_position and self.architecture != "llama":
+            raise OptionError("--target-position needs the rotary positions of a llama model.")
         if self.batch_size and self.batch_tokens:
             raise OptionError("give --batch-size or --batch-tokens, not both.")
         for side in ("src", "tgt"):

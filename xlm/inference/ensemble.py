@@ -26,7 +26,7 @@ def _open(name: str, task: Task) -> Transformer:
     if checkpoint.tokenizer.tokens != task.tokenizer.tokens:
         reason = "has another vocabulary. Train the members with one, by --tokenizer CKPT"
     elif same is None or _layout(same) != _layout(task):
-        reason = "was trained for another task, or with other --lang-embed or --template"
+        reason = "differs in its task, --lang-embed, --target-position or --template"
     elif network.options.adapter or task.options.adapter:
         reason = "cannot be combined, since adapters are not ensembled"
     else:
@@ -37,4 +37,5 @@ def _open(name: str, task: Task) -> Transformer:
 def _layout(task: Task) -> object:
     """Return what shapes a prompt, which all members read alike."""
     options = task.options
-    return task.frame, options.lang_embed and task.languages.names, getattr(options, "template", ())
+    languages = options.lang_embed and task.languages.names
+    return task.frame, languages, options.target_position, getattr(options, "template", ())

@@ -258,7 +258,12 @@ class _Bottleneck(nn.Module):
 
 class Transformer(nn.Module):
     def __init__(
-        self, config: TransformerConfig, *, skip_init: bool = False, far_heads: bool = False
+        self,
+        config: TransformerConfig,
+        *,
+        skip_init: bool = False,
+        far_heads: bool = False,
+        target_position: int = 0,
     ) -> None:
         """`skip_init` saves the time of initialization when weights are about to be loaded."""
         super().__init__()
@@ -277,7 +282,7 @@ class Transformer(nn.Module):
         is_plain = switches.head == "plain"
         self.output_bias = None if is_plain else nn.Parameter(torch.zeros(config.vocab_size))
         if not skip_init:
-            init_weights(self, far_heads)
+            init_weights(self, far_heads, target_position)
         self.adapters = nn.ModuleDict(
             {f"_{name}": Adapter(config, width) for name, width in config.adapters}
         )

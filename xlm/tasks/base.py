@@ -121,6 +121,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
         self.transformer = transformer or Transformer(
             transformer_config(self.options, len(self.tokenizer), len(languages.names)),
             far_heads=self.needs_far_heads(self.options),
+            target_position=self.options.target_position,
         )
         self._check_length()
 

@@ -50,7 +50,12 @@ class MultiTaskModel(nn.Module):
         self.earlier_adapters: dict[str, dict[str, Any]] = {}  # the adapters of earlier runs
         classes = task_classes(options.task)
         far_heads = any(task.needs_far_heads(options) for task in classes.values())
-        self.transformer = Transformer(config, skip_init=skip_init, far_heads=far_heads)
+        self.transformer = Transformer(
+            config,
+            skip_init=skip_init,
+            far_heads=far_heads,
+            target_position=options.target_position,
+        )
         self.transformer.checkpoint_activations = options.checkpoint_activations
         self.by_name = {
             name: task(

@@ -168,7 +168,11 @@ class TranslationLM(MaskingTask):
         tag = [self.tokenizer.controls[language_tag(languages[1])]]
         joined = lay_out(self, [[opening, first], [tag, second, eos]], languages)
         prefix = len(opening) + (first != self.tokenizer.pad_id).sum(1) + 1
-        return dataclasses.replace(joined, prefix=prefix)
+        positions = joined.positions
+        if start := self.options.target_position:  # or later, after a source that reaches it
+            steps, tag_at = torch.arange(joined.tokens.size(1)), prefix[:, None] - 1
+            positions = steps + (steps >= tag_at) * (start - tag_at).relu()
+        return dataclasses.replace(joined, prefix=prefix, positions=positions)
 
     @property
     def _controls_in_row(self) -> int:

@@ -23,6 +23,7 @@ _BYTES_PER_TOKEN = 3.5
 _MOST_BYTES = 2e9  # no rule changes beyond this, so counting stops
 _TOKENS_PER_MINUTE = 600_000  # at width 128 on two CPU cores
 _GPU_SPEEDUP = 30
+_TARGET_POSITION = 512  # twice the longest source
 _MOST_CALIBRATED = 24  # directions; each takes some seconds
 
 
@@ -71,6 +72,10 @@ def _within(least: float, value: float, most: float) -> float:
 
 def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions, list[str]]:
     """Return the options with what `flags` leave open filled in, and a line for the header."""
+    translates = "translation" in options.task.split("+") and options.translate_share
+    if translates and options.architecture == "llama" and not options.lang_embed:
+        position = flags.get("target_position", _TARGET_POSITION)
+        options = dataclasses.replace(options, target_position=position)
     if flags.keys() & _SHAPE:
         return options, ["--preset auto: the shape is set, so the other sizes are small's"]
     sources = find_data(options)[0]
