@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_ROWS, _FEWEST_ROWS, _COUNTED_ROWS = 128, 16, 1000  # decoded in all; in a direction; only counted
+_ROWS, _FEWEST_ROWS, _COUNTED_ROWS = 256, 16, 1000  # decoded in all; in a direction; only counted
 _NGRAMS = range(3, 9)
 _REPEATING_SHARE = 0.05  # of the references may repeat the n-gram that is blocked
 _LENGTH, _TOLERANCE, _BISECTIONS = 0.92, 0.03, 4
