@@ -96,6 +96,13 @@ def test_sgm_files_pair_up_and_give_their_first_reference(escaped):
     assert find_sources(names, ReadOptions(), pairs=True)[0].languages == ("en", "de")
 
 
+@pytest.mark.parametrize("opening", ['<seg\u00a0id="2">', 'seg id="2">', '<sg id="2">', ""])
+def test_a_segment_with_a_damaged_opening_tag_is_named_by_its_line(opening):
+    path = write("a.sgm", segments(1).replace('<seg id="2">', opening))
+    with pytest.raises(xlm.DataError, match="line 2: a </seg> lacks its <seg>"):
+        read_rows(path)
+
+
 def test_scores_and_generate_see_no_tags(models, pairs, cli):
     for side, name in enumerate(("en", "de")):
         write(f"a.{name}", "\n".join(pair[side] for pair in pairs[:3]))

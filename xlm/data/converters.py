@@ -184,8 +184,9 @@ class WmtXml(_Xml):
 class _Segments(HTMLParser):
     CDATA_CONTENT_ELEMENTS = ("seg",)  # type: ignore[misc]  # a sentence may hold a bare < or &
 
-    def __init__(self) -> None:
+    def __init__(self, path: Path) -> None:
         super().__init__()
+        self._path = path
         self.found: list[str] = []
         self.text: str | None = None  # of the open segment
         self._systems: dict[str | None, str | None] = {}
@@ -195,14 +196,16 @@ class _Segments(HTMLParser):
         if tag == "doc":  # further references repeat a document under another sysid
             document, system = map(dict(attrs).get, ("docid", "sysid"))
             self._is_wanted = self._systems.setdefault(document, system) == system
-        self.text = "" if tag == "seg" and self._is_wanted else None
+        self.text = "" if tag == "seg" else None
 
     def handle_data(self, data: str) -> None:
         if self.text is not None:
             self.text += data
 
     def handle_endtag(self, tag: str) -> None:
-        if self.text is not None:
+        if self.text is None and tag == "seg":
+            raise DataError(f"{self._path}, line {self.getpos()[0]}: a </seg> lacks its <seg>.")
+        if self.text is not None and self._is_wanted:
             self.found.append(_one_line(unescape(self.text, {"&quot;": '"', "&apos;": "'"})))
         self.text = None
 
@@ -211,7 +214,7 @@ class Sgml(Converter):
     """WMT's older test sets and IWSLT's, which are not well-formed XML. A file has one language."""
 
     def lines(self) -> Iterator[str]:
-        parser = _Segments()
+        parser = _Segments(self._path)
         for chunk in raw_chunks(self._path, self._encoding):
             parser.feed(chunk)
             if any(re.search(r"(?i)<seg\s+id", text) for text in parser.found):
