@@ -1,5 +1,6 @@
-"""Length ratios, n-gram blocking, ensembles, and their calibration."""
+"""Length ratios, n-gram blocking, the off-target penalty, ensembles, and their calibration."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -72,6 +73,28 @@ def test_ratios_are_to_the_sources_tokens(models, monkeypatch):
     assert model.translate(sources, to="de", min_length_ratio=4, max_new_tokens=3) == [3, 3]
     with pytest.raises(xlm.OptionError, match="above --max-length-ratio"):
         model.translate(sources, min_length_ratio=2, max_length_ratio=1)
+
+
+def test_the_off_target_penalty_keeps_to_the_target_language(train, pairs, monkeypatch):
+    model = train(task="translation", max_update=1)
+    english, german = model.tasks["translation"].languages.counts
+    monkeypatch.setattr(type(model.tokenizer), "decode", lambda _, ids: ids)
+
+    def english_tokens(penalty):
+        sampling = {"temperature": 1, "seed": 1, "off_target_penalty": penalty}
+        written = model.translate([en for en, _ in pairs[:8]], to="de", **sampling)
+        return sum(bool(english[i] > 5 and not german[i]) for ids in written for i in ids)
+
+    assert english_tokens(0) > 0 == english_tokens(20)
+
+
+def test_the_off_target_penalty_needs_both_languages_counted(models, monkeypatch):
+    task = models["translation"].tasks["translation"]
+    counts = task.languages.counts * torch.tensor([[1], [0]])
+    monkeypatch.setattr(task, "languages", dataclasses.replace(task.languages, counts=counts))
+    with pytest.warns(UserWarning, match="needs training text in en"):
+        written = models["translation"].translate("The dog.", to="de", off_target_penalty=9)
+    assert written == models["translation"].translate("The dog.", to="de")
 
 
 def test_an_ensemble_on_the_command_line(models, second, corpus, cli):

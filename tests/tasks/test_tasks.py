@@ -114,13 +114,23 @@ def test_language_embeddings_restart_positions(tokenizer):
     assert task.transformer.segment_embedding.weight.grad.abs().sum(1).min() > 0
 
 
-def test_translate_share_divides_the_batches(tokenizer):
-    task = make("translation", tokenizer, translate_share=0.6)
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, [0.4, 0.3, 0.3]),
+        ({"reverse_share": 0.25}, [0.4, 0.45, 0.15]),
+        ({"reverse_share": 0.25, "directions": "tgt-src,src-tgt"}, [0.4, 0.15, 0.45]),
+        ({"reverse_share": 0.25, "directions": "tgt-src"}, [0.4, 0, 0.6]),
+    ],
+    ids=str,
+)
+def test_the_shares_divide_the_batches(tokenizer, flags, expected):
+    task = make("translation", tokenizer, translate_share=0.6, **flags)
     names = [task.batches([A, B], ["src", "tgt"], rng(seed))[0].name for seed in range(1000)]
     shares = [
         names.count(n) / 1000 for n in ("tlm/src-tgt", "translation/src-tgt", "translation/tgt-src")
     ]
-    assert shares == pytest.approx([0.4, 0.3, 0.3], abs=0.05)
+    assert shares == pytest.approx(expected, abs=0.05)
 
 
 @pytest.mark.parametrize("task", TASKS)

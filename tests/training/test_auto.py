@@ -15,10 +15,11 @@ SIZES = [1, 4e4, 4e5, 4e6, 4e7, 4e8, 2e9]
 BUDGETS = [{}, {"max_minutes": 2}, {"max_minutes": 600}, {"max_update": 50}, {"max_epoch": 0}]
 
 
+@pytest.mark.parametrize("task", ["causal", "masked", "translation"])
 @pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("budget", BUDGETS, ids=str)
-def test_more_text_gives_a_model_no_smaller_and_no_more_dropout(budget, on_gpu):
-    chosen = [TrainOptions.of(rules(size, budget, on_gpu)) for size in SIZES]
+def test_more_text_gives_a_model_no_smaller_and_no_more_dropout(budget, on_gpu, task):
+    chosen = [TrainOptions.of(rules(size, budget, on_gpu, task)) for size in SIZES]
     assert all(each.layers >= 4 for each in chosen)
     for less, more in itertools.pairwise(chosen):
         assert less.embed_dim <= more.embed_dim and less.vocab_size <= more.vocab_size
@@ -85,6 +86,26 @@ def test_translations_begin_at_one_position_also_in_later_runs(train, flags, pos
     train(task="translation", max_update=1, savedir="first", **flags)
     train(task="translation", max_update=1, init="first")
     assert state_of("checkpoints")["args"]["target_position"] == position
+
+
+@pytest.mark.parametrize(
+    ("flags", "shares"),
+    [
+        ({}, (0.9, 0.3)),
+        ({"train": "en,de,fr=three.tsv"}, (0.9, 0.5)),
+        ({"task": "masked+translation"}, (0.75, 0.5)),
+        ({"translate_share": 0}, (0, 0.5)),
+        ({"preset": "tiny"}, (0.75, 0.5)),
+    ],
+    ids=str,
+)
+def test_a_translator_favours_the_order_in_which_a_pair_is_named(corpus, pairs, flags, shares):
+    write("three.tsv", "".join(f"{en}\t{de}\tLe {en.lower()}\n" for en, de in pairs))
+    brief = {"max_update": 1, "batch_size": 1, "show_samples": 0, "best_metric": "valid/loss"}
+    brief |= {"calibrate": False, "valid_pairs": 0, "device": "cpu"}
+    xlm.train(**{"task": "translation", "train": corpus} | brief | flags)
+    found = state_of("checkpoints")["args"]
+    assert (found["translate_share"], found["reverse_share"]) == shares
 
 
 def test_learned_positions_cannot_be_moved(train):

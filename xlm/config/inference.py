@@ -34,6 +34,9 @@ class SearchOptions(Options):
     max_length_ratio: float | None = option(
         None, f"a translation has at most R times its source's tokens {_CALIBRATED}", "R", above=0,
         most=100)
+    off_target_penalty: float | None = option(
+        None, "keep a translation from tokens that are commoner in the source's language; 1 is "
+        f"usual {_CALIBRATED}", "W", least=0, most=100)
     ensemble: tuple[str, ...] = option(
         (), "average the probabilities of further checkpoints with the same vocabulary", "CKPT")
     # fmt: on

@@ -120,7 +120,10 @@ class TrainOptions(Options):
         0.0, "mask tokens by count^-alpha in training: above 0 favours rare ones", least=0, most=1)
     translate_share: float = option(
         0.75, "share of the translation task's batches that translate: 0 is pure TLM, 1 is plain "
-        "supervised translation", least=0, most=1, fixed=True)
+        "supervised translation; auto takes 0.9", least=0, most=1, fixed=True)
+    reverse_share: float = option(
+        0.5, "share of a pair's translation batches that go from its second language to its "
+        "first; auto takes 0.3", above=0, below=1, fixed=True)
     directions: tuple[str, ...] = option(
         (), "translate only in these directions, as in en-de (default: all)", "FROM-TO", fixed=True)
     target_position: int = option(
@@ -172,8 +175,8 @@ class TrainOptions(Options):
         "valid/retrieval/en-de/accuracy@4; chrf alone is the mean over the directions, which "
         "auto takes for translation", "NAME", fixed=True)
     calibrate: bool = option(
-        False, "at the end, fit a translator's output length and n-gram blocking to the validation "
-        "references, and store them in checkpoint_best.pt; auto does")
+        False, "at the end, fit a translator's output length, n-gram blocking and off-target "
+        "penalty to the validation references, and store them in checkpoint_best.pt; auto does")
     valid_share: float = option(
         1.0, "leave out some epochs' validations, to keep them within about this share of the "
         "work; auto takes 0.1", above=0, most=1)

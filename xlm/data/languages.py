@@ -113,6 +113,16 @@ class Languages:
         shares = (self.counts[:, list(ids)] / self._totals)[[self._rows[name] for name in among]]
         return among[int((shares + 1e-7).log().sum(1).argmax())]
 
+    def log_odds(self, language: str, other: str) -> "Tensor | None":
+        """Return each token's log-odds of being in `language`, if both languages were counted."""
+        rows = [self._rows[language], self._rows[other]]
+        if self.counts is None or not self.counts[rows].any(1).all():
+            return None
+        smoothed = self.counts[rows] + 1
+        own, others = (smoothed / smoothed.sum(1, keepdim=True)).log()
+        odds: Tensor = own - others
+        return odds
+
     def to_state(self) -> dict[str, Any]:
         return {"names": list(self.names), "pairs": [*map(list, self.pairs)], "counts": self.counts}
 

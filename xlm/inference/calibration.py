@@ -1,16 +1,17 @@
 """Fitting a translator's decoding to its validation references.
 
-A small model ends too early and loops. The length is fitted to the references' and not to a
-score, since chrF rewards padding. It stays a little short: the last tenth would be mostly padding.
+A small model ends too early, loops, and copies its source. The length is fitted to the references'
+and not to a score, since chrF rewards padding. It stays a little short: the last tenth would be
+mostly padding.
 """
 
 import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from xlm.config import GenerateOptions
+from xlm.config import GenerateOptions, flag
 from xlm.data.dataset import Corpus
-from xlm.evaluation.bleu import length_ratio
+from xlm.evaluation.bleu import bleu_and_chrf, length_ratio
 
 if TYPE_CHECKING:
     from xlm.tasks.translation import Direction, TranslationLM
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 _ROWS, _FEWEST_ROWS, _COUNTED_ROWS = 256, 16, 1000  # decoded in all; in a direction; only counted
 _NGRAMS = range(3, 9)
 _REPEATING_SHARE = 0.05  # of the references may repeat the n-gram that is blocked
+_OFF_TARGET_PENALTIES = (0.0, 1.0)
 _LENGTH, _TOLERANCE, _BISECTIONS = 0.92, 0.03, 4
 
 
@@ -39,25 +41,28 @@ def _fit(
     sources, references = zip(*pairs[:: -(-len(pairs) // rows)], strict=True)
     settings: dict[str, Any] = {"no_repeat_ngram": unrepeated_ngram(reference_ids)}
 
-    def ratio_at(least: float) -> float:
-        about = {"lang": direction[0], "to": direction[1], "min_length_ratio": least}
-        options = GenerateOptions.of(settings | about | {"batch_size": 64})
-        return length_ratio(task.translations(sources, options), references)
+    def written(**trial: float) -> list[str]:
+        about = {"lang": direction[0], "to": direction[1], "batch_size": 64}
+        return task.translations(sources, GenerateOptions.of(settings | about | trial))
 
-    ratios, low = {0.0: ratio_at(0)}, 0.0
+    def score(texts: Sequence[str]) -> float:
+        return float(bleu_and_chrf(texts, [[text] for text in references], ["chrf++"])["chrf++"])
+
+    tried = {penalty: written(off_target_penalty=penalty) for penalty in _OFF_TARGET_PENALTIES}
+    penalty = settings["off_target_penalty"] = max(tried, key=lambda each: score(tried[each]))
+    ratios, low = {0.0: length_ratio(tried[penalty], references)}, 0.0
     high = min(100, 1.5 * sum(map(len, reference_ids)) / max(1, sum(map(len, source_ids))))
     for _ in range(_BISECTIONS * (ratios[0] < _LENGTH - _TOLERANCE)):
         least = round((low + high) / 2, 2)
-        ratio = ratios[least] = ratio_at(least)
+        ratio = ratios[least] = length_ratio(written(min_length_ratio=least), references)
         if abs(ratio - _LENGTH) <= _TOLERANCE:
             break
         low, high = (least, high) if ratio < _LENGTH else (low, least)
     least = min(ratios, key=lambda each: abs(ratios[each] - _LENGTH))
-    log.info(
-        "Calibrated %s-%s: --no-repeat-ngram %d --min-length-ratio %g, for a length ratio of %.2f",
-        *direction, settings["no_repeat_ngram"], least, ratios[least],
-    )  # fmt: skip
-    return settings | {"min_length_ratio": least}
+    settings["min_length_ratio"] = least
+    shown = " ".join(f"{flag(name)} {value:g}" for name, value in settings.items())
+    log.info("Calibrated %s-%s: %s, for a length ratio of %.2f", *direction, shown, ratios[least])
+    return settings
 
 
 def unrepeated_ngram(texts: Sequence[Sequence[int]]) -> int:

@@ -50,6 +50,7 @@ class Search:
     length_penalty: float = 1.0
     no_repeat_ngram: int = 0
     ensemble: Sequence[Transformer] = ()  # further models, whose probabilities are averaged in
+    bias: Tensor | None = None  # [vocabulary], added to the logits
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,7 @@ class Decoder:
         size = logits.size(-1)  # an adapter's own tokens may have no logits
         banned = [i for i in search.banned if i < size]
         self._banned = torch.tensor(banned, dtype=torch.long, device=device)
+        self._bias = None if search.bias is None else search.bias[:size].to(device)
         self._min_new = [prompt.min_new for prompt in prompts]
         self._written: Tensor | None = None  # [rows, hypotheses, steps]
         if search.no_repeat_ngram:
@@ -179,6 +181,8 @@ class Decoder:
             self._seen[..., self._search.eos_id] = False
             factors = torch.where(logits > 0, 1 / penalty, penalty)
             logits = torch.where(self._seen, logits * factors, logits)
+        if self._bias is not None:
+            logits += self._bias
         return torch.log_softmax(logits, -1, out=logits)
 
     def keep(self, rows: Sequence[int]) -> None:

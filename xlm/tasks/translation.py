@@ -91,11 +91,17 @@ class TranslationLM(MaskingTask):
     def describe(self) -> str:
         share, arrows = self.options.translate_share, map("-".join, self.directions)
         translating = f"{share:.0%} of batches translate ({listed(arrows)})"
+        if (reverse := self.options.reverse_share) != 0.5 and self._goes_both_ways:
+            translating += f", {reverse:.0%} of them in reverse"
         masking = f"{1 - share:.0%} are TLM, predicting {self.options.mask_rate:.0%} of tokens"
         parts = [translating, masking] if 0 < share < 1 else [translating if share else "pure TLM"]
         if self.options.contrastive_weight:
             parts.append(f"{CONTRASTED_SHARE:.0%} also have a contrastive term")
         return "; ".join(parts)
+
+    @property
+    def _goes_both_ways(self) -> bool:
+        return any(each[::-1] in self._places for each in self.directions)
 
     @property
     def learns_masks(self) -> bool:
@@ -147,8 +153,8 @@ class TranslationLM(MaskingTask):
         with_tlm = share < 1 or not directions
         draw, pick = torch.rand(2, generator=rng).tolist()
         if self.training and directions:
-            with_tlm = draw >= share
-            directions = [] if with_tlm else [directions[int(pick * len(directions))]]
+            with_tlm, is_reversed = draw >= share, pick >= 1 - self.options.reverse_share
+            directions = [] if with_tlm else [directions[-1 if is_reversed else 0]]
         batches = [self._translating(by_language[a], by_language[b], (a, b)) for a, b in directions]
         if with_tlm:
             order = languages[::-1] if pick < 0.5 else languages
@@ -302,6 +308,7 @@ class TranslationLM(MaskingTask):
                 for row in rows
             ]
             search = plan_search(chosen, self, DEFAULT_BEAM)
+            search = dataclasses.replace(search, bias=self._bias(direction, chosen))
             found = write(self.transformer, prompts, search, options.batch_size)
             for row, some in zip(rows, found, strict=True):
                 written = ((self.tokenizer.decode(each.ids), each.log_probability) for each in some)
@@ -309,6 +316,15 @@ class TranslationLM(MaskingTask):
                 to = direction[1]
                 outputs[row] = [Output(text, {"to": to, "log_probability": p}) for text, p in kept]
         return outputs
+
+    def _bias(self, direction: Direction, options: GenerateOptions) -> Tensor | None:
+        """Return the off-target penalty: a small model copies its source where it is unsure."""
+        if not options.off_target_penalty:
+            return None
+        if (odds := self.languages.log_odds(*direction[::-1])) is None:
+            warn(f"--off-target-penalty needs training text in {listed(direction)}; it is left out")
+            return None
+        return options.off_target_penalty * odds.clamp(max=0)
 
     def _encode_side(self, text: str, masks: bool = False) -> list[int]:
         text = " ".join(text.strip().split("\n"))

@@ -28,11 +28,12 @@ _MOST_CALIBRATED = 24  # directions; each takes some seconds
 
 
 def rules(
-    size: float, budget: Mapping[str, Any], on_gpu: bool, is_causal: bool = False
+    size: float, budget: Mapping[str, Any], on_gpu: bool, task: str = "masked"
 ) -> dict[str, Any]:
     """Return the settings for `size` bytes of text. `budget` has the user's flags.
 
     A causal model has a target at every token and memorises soonest, so it gets smaller tokens.
+    A translator finds a word's counterpart soonest if the word is whole, so it gets larger ones.
     """
     tokens, speed = size / _BYTES_PER_TOKEN, _TOKENS_PER_MINUTE * (_GPU_SPEEDUP if on_gpu else 1)
     minutes, updates = (budget.get(name) or math.inf for name in ("max_minutes", "max_update"))
@@ -44,7 +45,9 @@ def rules(
     distinct = min(tokens, speed * minutes / 4, 4096 * updates)
     width = 64 * round(_within(2, 2 * (distinct / 2e6) ** 0.25, 12 if on_gpu else 4))
     layers = max(4, width // 64)
-    vocabulary = 100 * round(_within(10, (14 if is_causal else 26) * (distinct / 1e5) ** 0.35, 320))
+    types = (1400 if task == "causal" else 2600) * (distinct / 1e5) ** 0.35
+    if task == "translation":
+        types = min(5800 * (distinct / 1e5) ** 0.25, distinct / 19)
     seen = min(tokens * epochs, speed * minutes * (128 / width) ** 1.5 * 4 / layers)
     batch = 2 ** round(_within(10, math.log2(1024 * (min(seen, distinct * 10) / 1e7) ** 0.5), 15))
     given = budget.get("batch_tokens") or (budget.get("batch_size") or 0) * TrainOptions.bptt_len
@@ -58,10 +61,10 @@ def rules(
         "hidden_dim": 4 * width,
         "layers": layers,
         "heads": width // (32 if width <= 256 else 64),
-        "vocab_size": vocabulary,
+        "vocab_size": 100 * round(_within(10, types / 100, 320)),
         "batch_tokens": batch,
         "dropout": round(0.22 * repetition, 2),
-        "subword_dropout": round(0.18 * repetition * is_causal, 2),
+        "subword_dropout": round(0.18 * repetition * (task == "causal"), 2),
         "weight_decay": round(decay, 2),
     }
 
@@ -81,7 +84,12 @@ def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions
     sources = find_data(options)[0]
     keys = [source.cache_key for source in sources]
     size, alphabet = Cache(options.cache_dir).json("sizes", keys, lambda: _sizes_of(sources))
-    chosen = rules(size, flags, pick_device(options.device).type != "cpu", options.task == "causal")
+    task = "masked" if options.task == "translation" and not translates else options.task
+    chosen = rules(size, flags, pick_device(options.device).type != "cpu", task)
+    if task == "translation":
+        chosen["translate_share"] = 0.9
+        if all(len(source.languages) <= 2 for source in sources):  # else no order is meant
+            chosen["reverse_share"] = 0.3
     # Without room for its characters and some words, Chinese would be spelt in bytes.
     chosen["vocab_size"] = max(chosen["vocab_size"], round(300 + 1.5 * alphabet))
     if options.tokenizer_name not in ("bpe", "unigram"):
