@@ -2,8 +2,8 @@
 
     python -m benchmarks.low_resource DATA --runs runs/low-resource [--eole eole-env/bin/eole]
 
-Run it alone on two cores. It takes three and a half hours, and two more with eole; --only picks
-rows, and xlm's finished runs are not repeated. No default is tuned on Wixarika, which is the check.
+Run it alone on two cores. It takes three and a half hours, and 75 minutes more with eole.
+--only picks rows, and xlm's finished runs are not repeated. No default is tuned on Wixarika.
 """
 
 import argparse
@@ -91,18 +91,20 @@ def _report_translation(lab: Lab, name: str, work: Work) -> None:
 
 
 def _report_rival(lab: Lab, name: str, work: Work, program: Path) -> None:
-    """Train at each rate for the whole time, and score the one with the best validation chrF."""
+    """Try each rate for a quarter of the time, then give the best one all of it."""
     eole = Eole(program, lab.runs / f"{name}-eole", _paths(work.train[0]), work.rival_types)
-    steps, tried = eole.steps_in(work.minutes), {}
-    for rate in RATES:
-        minutes = f"{eole.train(str(rate), rate, steps) / 60:.1f}"
-        scores = eole.scores(str(rate), *_paths(work.valid[0]))
-        _print_row(name, f"eole at {rate}, validation", minutes, scores=scores)
-        tried[scores["chrf"]] = rate, minutes
-    if work.scored != work.valid:
-        rate, minutes = tried[max(tried)]
-        scores = eole.scores(str(rate), *_paths(work.scored[0]))
-        _print_row(name, f"eole at {rate}", minutes, scores=scores)
+
+    def measure(rate: float, steps: int, data: str, split: str) -> tuple[float, float]:
+        minutes = eole.train(f"{rate}-{steps}", rate, steps) / 60
+        scores = eole.scores(f"{rate}-{steps}", *_paths(data))
+        _print_row(name, f"eole at {rate}, {split}", f"{minutes:.1f}", scores=scores)
+        return float(scores["chrf"]), minutes
+
+    steps = eole.steps_in(work.minutes / 4)
+    tried = {rate: measure(rate, steps, work.valid[0], "trial") for rate in RATES}
+    speed = steps / min(minutes for _, minutes in tried.values())  # any doubt favours the rival
+    best = max(tried, key=tried.__getitem__)
+    measure(best, round(speed * work.minutes), work.scored[0], "whole time")
 
 
 def main() -> None:

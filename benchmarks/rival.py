@@ -15,7 +15,7 @@ import sentencepiece
 from xlm.evaluation.bleu import translation_scores
 
 RATES = (0.001, 0.002, 0.004)
-_PROBE_STEPS = 300  # eole has no budget in minutes, so a probe turns them into steps
+_PROBE_STEPS = 150  # eole has no budget in minutes, so a probe turns them into steps
 _MODEL = {
     "architecture": "transformer", "layers": 3, "hidden_size": 128, "heads": 4,
     "transformer_ff": 512, "share_embeddings": True, "share_decoder_embeddings": True,
