@@ -46,7 +46,7 @@ def rules(
     width = 64 * round(_within(2, 2 * (distinct / 2e6) ** 0.25, 12 if on_gpu else 4))
     layers = max(4, width // 64)
     types = (1400 if task == "causal" else 2600) * (distinct / 1e5) ** 0.35
-    if task == "translation":
+    if task == "translation":  # the second bound keeps a tiny text's rare words in pieces
         types = min(5800 * (distinct / 1e5) ** 0.25, distinct / 19)
     seen = min(tokens * epochs, speed * minutes * (128 / width) ** 1.5 * 4 / layers)
     batch = 2 ** round(_within(10, math.log2(1024 * (min(seen, distinct * 10) / 1e7) ** 0.5), 15))
