@@ -16,7 +16,7 @@ from tests.support import ROOT, SPECK, as_flags
 
 CORE = {"cli", "config", "data", "evaluation", "inference", "nn", "tasks", "text", "training"}
 FEATURES = {path.parent.name for path in ROOT.glob("xlm/*/__init__.py")} - CORE
-TASK_FEATURES = {"classify", "prompted", "tables"}
+TASK_FEATURES = {"backtranslation", "classify", "prompted", "tables"}
 MAY_NAME_FEATURES = ("xlm/cli/", "xlm/model.py", "xlm/__init__.py")
 
 # Trains as `xlm train` does, and prints the files that are loaded and those that an update calls.
@@ -87,7 +87,7 @@ def test_a_masked_run_loads_little_and_an_update_runs_through_few_files():
 def test_without_the_task_features_the_core_resumes_a_released_run(tmp_path):
     ignored = shutil.ignore_patterns(*TASK_FEATURES, "__pycache__")
     registry = shutil.copytree(ROOT / "xlm", tmp_path / "copy/xlm", ignore=ignored) / "registry.py"
-    entry = rf'.*"({"|".join(TASK_FEATURES)})\.task:.*\n'
+    entry = rf' *"\w+": \(\s*"({"|".join(TASK_FEATURES)})\.task:[^)]*\),\n'
     registry.write_text(re.sub(entry, "", registry.read_text()))
     shutil.copytree(ROOT / "tests/format1/runs/masked", "run")
     write_files()

@@ -19,10 +19,17 @@ TASKS: dict[str, tuple[str, ...]] = {
     "causal": ("tasks.causal:CausalLM",),
     "masked": ("tasks.masked:MaskedLM",),
     "translation": ("tasks.translation:TranslationLM",),
+    "backtranslation": (
+        "backtranslation.task:BackTranslationLM",
+        "backtranslation.options:BackTranslationOptions",
+    ),
     "classify": ("classify.task:Classifier", "classify.options:ClassifyOptions"),
     "prompted": ("prompted.task:PromptedLM", "prompted.options:PromptedOptions"),
     "table": ("tables.task:TableLM", "tables.options:TableOptions", "tables.data:TableFormat"),
 }
+# The tasks that `--preset auto` has rules for, each with the task whose rules it follows.
+AUTO_TASKS = {name: name for name in ("causal", "masked", "translation")}
+AUTO_TASKS["backtranslation"] = "translation"
 # A command's module, and its summary.
 COMMANDS = {
     "train": ("cli.train", "Pretrain a model on raw text, or resume a run."),
@@ -41,6 +48,8 @@ HOOKS = {
     "freeze": "finetune.init:freeze",
     "word_vectors": "finetune.word_vectors:VectorFile",
     "teacher": "finetune.distill:Teacher",
+    "synthetic_sources": "backtranslation.synthetic:find_synthetic",
+    "synthetic_feeds": "backtranslation.synthetic:synthetic_feeds",
     "stages": "finetune.stages:stage_trainers",
     "import_model": "huggingface.importing:import_model",
     "import_tokenizer": "huggingface.importing:import_tokenizer",

@@ -31,7 +31,6 @@ _PACKAGE = Path(__file__).parent.parent
 # Installed, the presets lie inside the package; in a checkout, beside it.
 _FOLDER = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "options"
 AUTO = "auto"  # the preset that `training/auto.py` computes
-_AUTO_TASKS = {"causal", "masked", "translation"}
 _LARGEST_FILE = 1 << 22
 # The options that must match the --init checkpoint.
 _SHAPE = ("architecture", "embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
@@ -78,7 +77,11 @@ class UserOptions:
         flags = kind.convert({**flags, "task": task})
         if flags.get("preset", AUTO) == AUTO:
             return cls(kind, flags, {}, [])
-        return cls(kind, flags, *read_preset(flags["preset"], kind, names_task=bool(task)))
+        preset, stages = read_preset(flags["preset"], kind, names_task=bool(task))
+        if preset.pop("preset", None) and "init" not in preset | flags:
+            # It builds on auto, which gives way to flags, so its options count as flags.
+            return cls(kind, laid_over(preset, flags) | {"preset": AUTO}, {}, [])
+        return cls(kind, flags, preset, stages)
 
     @property
     def values(self) -> dict[str, Any]:
@@ -121,7 +124,7 @@ def read_preset(
             values = kind.convert({key.replace("-", "_"): table[key] for key in table})
         except OptionError as error:
             raise OptionError(f"{where}: {error}") from None
-        if "preset" in values:
+        if values.get("preset", AUTO) != AUTO or ("preset" in values and stages):
             raise OptionError(f"{where} names another preset. Copy that one's options into it.")
         return values
 
@@ -165,7 +168,7 @@ def for_new_run(
         values = UserOptions.read(user.flags | {"preset": "tiny"}).values
     task = values.get("task") or user.kind.implied_task(values) or _default_task(init, imported)
     values["task"], tasks = task, registry.task_classes(task).values()
-    if init is None and {*task.split("+")} <= _AUTO_TASKS:
+    if init is None and {*task.split("+")} <= registry.AUTO_TASKS.keys():
         values.setdefault("preset", AUTO)
     elif values.get("preset") == AUTO:
         raise OptionError("--preset auto is for a new causal, masked or translation model.")
@@ -230,6 +233,8 @@ def for_resume(user: UserOptions, before: TrainOptions, spent: list[str]) -> Tra
     if values.get("tokenizer", "bpe") not in TOKENIZER_KINDS:
         del fixed["tokenizer"]  # a file is compared by its content, once it is read
     _refuse_changes(values, fixed, tuple(fixed), "when a run resumes")
+    if values.get("synthetic") and not before.synthetic:
+        raise OptionError("--synthetic cannot be added to a run. Start a new one with --init.")
     if any(name in values for name in BUDGETS):
         saved = {name: value for name, value in saved.items() if name not in spent}
     return user.kind.of(saved | values)

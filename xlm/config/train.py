@@ -36,9 +36,10 @@ class TrainOptions(Options):
         (), "validation data (default: a small slice held out of --train)", "DATA")
     savedir: str = option("./checkpoints", "the run folder", "DIR", once=True)
     preset: str | None = option(
-        None, "model size or recipe: auto, tiny, small, base, large, xlm-paper, multi30k or a TOML "
-        "file; flags override it (default: auto, which fits the sizes and the regularisation to "
-        "the text, the budget and the device; tiny on the built-in sample)", "NAME|FILE")
+        None, "model size or recipe: auto, tiny, small, base, large, xlm-paper, multi30k, "
+        "unsupervised or a TOML file; flags override it (default: auto, which fits the sizes and "
+        "the regularisation to the text, the budget and the device; tiny on the built-in sample)",
+        "NAME|FILE")
     max_epoch: int | None = option(
         None, "epochs to train, resumes included; 0 is no limit "
         f"(default, if no other budget is given: auto's choice, else {DEFAULT_EPOCHS})", least=0)
@@ -126,6 +127,12 @@ class TrainOptions(Options):
         "first; auto takes 0.3", above=0, below=1, fixed=True)
     directions: tuple[str, ...] = option(
         (), "translate only in these directions, as in en-de (default: all)", "FROM-TO", fixed=True)
+    synthetic: tuple[str, ...] = option(
+        (), "pairs whose first side a machine wrote: en,yo=bt.tsv trains only en-yo, with a tag on "
+        "the source, and is never validated on", "DATA")
+    synthetic_share: float = option(
+        0.7, "the largest share of updates for --synthetic and backtranslation; the other data is "
+        "repeated to fill the rest", above=0, most=1, fixed=True)
     target_position: int = option(
         0, "position at which every translation begins, so that attention soon finds the source's "
         "diagonal; 0 is right after its source (default: auto's 512, else 0)", "N", least=0,

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from xlm.compat import ReleasedCorpus
 from xlm.data.cache import Cache
+from xlm.data.formats import DataFormat
 from xlm.data.holdout import HeldOut, split_block
 from xlm.data.iterators import Ids, Spans, Stream
 from xlm.data.reader import Block, Findings, read_source
@@ -243,11 +244,19 @@ class Corpus(ReleasedCorpus):
         return list(self._texts)
 
     @property
+    def sources(self) -> list[Source]:
+        return [split.source for split in self._splits]
+
+    @property
     def language_pairs(self) -> list[tuple[str, str]]:
         """The language pairs that have parallel data, each in the order first given."""
         found = pairs_of([split.source for split in self._splits if len(split.sides[0].lengths)])
         wanted = {*map(frozenset, found if self._pairs is None else self._pairs)}
         return [pair for pair in found if frozenset(pair) in wanted]
+
+    def only(self, wanted: Callable[[Source], bool]) -> "Corpus":
+        """Return the part of this corpus that comes from the `wanted` sources."""
+        return Corpus([each for each in self._splits if wanted(each.source)], self._held)
 
     def counts(self, language: str) -> np.ndarray:
         total: np.ndarray = np.sum([side.counts for side in self._texts[language]], axis=0)
@@ -269,6 +278,11 @@ class Corpus(ReleasedCorpus):
 
     def stream(self, language: str) -> Stream:
         return Stream([side.tokens for side in self._texts[language]])
+
+    def sentences(self, language: str) -> Spans:
+        """Return each line without its <eos>. A blank one has no tokens."""
+        spans = spans_of(self._texts[language])
+        return Spans(spans.stream, spans.starts, np.maximum(spans.lengths - 1, 0))
 
     def records(self, language: str, longest: int) -> Spans:
         """Return each line as its own sequence, after the <eos> that also starts a prompt."""
@@ -319,11 +333,14 @@ class Corpus(ReleasedCorpus):
 
 
 def pairs_of(sources: Sequence[Source]) -> list[tuple[str, str]]:
+    return distinct_pairs(DataFormat().language_pairs(sources))
+
+
+def distinct_pairs(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Return each pair of languages once, in the order in which it first comes."""
     found: dict[frozenset[str], tuple[str, str]] = {}
-    for source in sources:
-        for a, b in source.parallel_sides:
-            pair = source.languages[a], source.languages[b]
-            found.setdefault(frozenset(pair), pair)
+    for pair in pairs:
+        found.setdefault(frozenset(pair), pair)
     return list(found.values())
 
 

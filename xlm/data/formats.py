@@ -79,6 +79,10 @@ class DataFormat:
         """Return options derived from the training files, before the tokenizer is learnt."""
         return {}
 
+    def language_pairs(self, sources: Sequence[Source]) -> list[tuple[str, str]]:
+        """Return the pairs of languages that the task relates, given the training sources."""
+        return [(s.languages[a], s.languages[b]) for s in sources for a, b in s.parallel_sides]
+
     def reads(self, source: Source) -> bool:
         """Return whether a task with this format trains on `source`."""
         if self.parallel and self.layout != source.layout:

@@ -25,6 +25,7 @@ from xlm.paths import user_path
 T = TypeVar("T")
 
 _FEW_LANGUAGES = 6  # up to here, all their pairs are validated and checked
+SYNTHETIC = "synthetic"  # the role of pairs whose first side a machine wrote
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Source:
     parts: tuple[tuple[Path, ...], ...]  # read in turn; an aligned part has a file for each side
     options: ReadOptions
     format: DataFormat = dataclasses.field(default=DataFormat(), compare=False)
+    role: str = ""  # marks an aid to training, such as a dictionary, of which nothing is held out
 
     @property
     def paths(self) -> list[Path]:
@@ -62,7 +64,7 @@ class Source:
         """A hash of the contents and read options, but not the paths. Checkpoints store it."""
         contents = [content_digest(path) for path in self.paths]
         options = self.options.lines, self.options.columns, self.options.encoding
-        described = [self.languages, self.layout, contents, options]
+        described = [self.languages, self.layout, contents, options, *filter(None, [self.role])]
         return hashlib.sha256(
             json.dumps([*described, *self.format.digest(self)]).encode()
         ).hexdigest()

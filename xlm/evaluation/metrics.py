@@ -18,6 +18,7 @@ class Metric:
     lower_is_better: bool = False
     scale: int | None = None  # 1 for a fraction, shown in percent; 100 for points, as in BLEU
     slow: bool = False  # comes from `Task.evaluate`, and not from the pass that computes the loss
+    always: bool = False  # validation computes it, though slow, whatever --best-metric is
     title: str = ""  # in the training log, if not its name
     needs: str = "data of the kind and the languages that it was trained on"  # for error messages
     variants: tuple[str, ...] = ()  # the names of its scores, if they differ from `name`

@@ -30,8 +30,10 @@ log = logging.getLogger(__name__)
 _FIRST_ONLY = {"init", "tokenizer", "vocab_size", "min_freq", "embed_path"}
 _FIRST_ONLY |= {"extend_vocab", "trim_vocab"}
 # A stage that names no data takes these options from the previous stage.
-_DATA_OPTIONS = ("train", "valid", "columns", "task", "template", "template_text", "directions")
-_PATHS = ("train", "valid", "teacher", "template_text")  # a run pins them, so a plan does too
+_DATA_OPTIONS = {"train", "valid", "synthetic", "columns", "directions"}
+_DATA_OPTIONS |= {"task", "template", "template_text"}
+# A run pins these, so a plan does too.
+_PATHS = ("train", "valid", "synthetic", "teacher", "template_text")
 
 Flags = dict[str, Any]
 
@@ -147,7 +149,7 @@ def _following(before: Flags, values: Flags, own: Flags) -> Flags:
     if "init" in own:
         raise OptionError("it starts from the stage before, so it takes no init.")
     values = {k: v for k, v in values.items() if k not in _FIRST_ONLY or k in own}
-    carried = {name: before[name] for name in _DATA_OPTIONS if name in before}
+    carried = {name: before[name] for name in before if name in _DATA_OPTIONS}
     if values.keys() & {"task", "template"}:
         carried = {k: v for k, v in carried.items() if k in ("train", "valid")}
     return values if "train" in values else carried | values

@@ -95,6 +95,8 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
     answers_with: ClassVar[str] = "text"  # the output's key in a jsonl row
     exports_as: ClassVar[str | None] = None  # kind of transformers model to export it as
+    decodes_batches: ClassVar[bool] = False  # whether `batches` uses the current weights
+    budget_spent = 1.0  # with `decodes_batches`: the share of the run that is over
 
     def __init__(
         self,
@@ -271,6 +273,10 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
         """Return the scores of the slow `metrics`, such as those that decode, by full name."""
         return {}
+
+    def warnings(self, scores: Mapping[str, float]) -> list[str]:
+        """Return what a validation's scores show to be going wrong."""
+        return []
 
     def calibrate(self, corpus: Corpus) -> dict[str, Any]:
         """Fit decoding settings on validation data, for the best checkpoint to store."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -50,6 +50,8 @@ class Feed:
     dropped: Counter[str] = field(default_factory=Counter)
     bytes_per_token: float | None = None
     samples: Sequence["Example"] = ()  # sample prompts, if a row's ids do not make one
+    synthetic: bool = False  # whether --synthetic-share bounds its updates
+    build: Callable[[Sequence[Tensor]], list[Batch]] | None = None  # in place of `Task.batches`
 
     @property
     def name(self) -> str:

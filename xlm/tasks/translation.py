@@ -34,7 +34,7 @@ from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.layout import lay_out
 from xlm.tasks.masked import MaskingTask, split_pair
-from xlm.text.splitters import language_tag
+from xlm.text.splitters import SYNTHETIC_TAG, language_tag
 from xlm.text.tokenizer import MASK
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,8 @@ class TranslationLM(MaskingTask):
 
     @classmethod
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[Direction]) -> list[str]:
-        return sorted({language_tag(target) for _, target in directions_of(options, pairs)})
+        tags = sorted({language_tag(target) for _, target in directions_of(options, pairs)})
+        return tags + [SYNTHETIC_TAG] * bool(options.synthetic)
 
     @classmethod
     def needs_far_heads(cls, options: TrainOptions) -> bool:
@@ -109,10 +110,6 @@ class TranslationLM(MaskingTask):
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
         options = self.options
-        limits = [
-            (options.src_minlen, options.src_maxlen),
-            (options.tgt_minlen, options.tgt_maxlen),
-        ]
         present = {frozenset(pair) for pair in corpus.language_pairs}
         given = [pair for pair in self.languages.pairs if frozenset(pair) in present]
         used = [pair for pair in given if options.translate_share < 1 or self._directions_in(pair)]
@@ -123,18 +120,25 @@ class TranslationLM(MaskingTask):
             )
         if self.training and (idle := {*itertools.chain(*given)} - {*itertools.chain(*used)}):
             warn(f"--directions leaves the text in {listed(sorted(idle))} out of translating")
-        feeds = []
-        for pair in used:
-            pairs = corpus.pairs(*pair, limits)
-            if len(pairs.first):
-                buckets = BucketIterator(
-                    pairs.first, pairs.second, extra_tokens=self._controls_in_row, **self.batching()
-                )
-                feeds.append(Feed(pair, buckets, f"{len(pairs.first):,} pairs", pairs.dropped))
-            elif self.training:
-                reasons = ", ".join(f"{count:,} {why}" for why, count in pairs.dropped.items())
-                raise DataError(f"no {'-'.join(pair)} pair is left to train on: {reasons}.")
-        return feeds
+        return [feed for pair in used if (feed := self.pair_feed(corpus, pair))]
+
+    def pair_feed(self, corpus: Corpus, pair: Direction, extra_tokens: int = 0) -> Feed | None:
+        """Return the pairs that fit, if any. `extra_tokens` will be added to each source."""
+        options = self.options
+        limits = [
+            (options.src_minlen, options.src_maxlen - extra_tokens),
+            (options.tgt_minlen, options.tgt_maxlen),
+        ]
+        pairs, extra = corpus.pairs(*pair, limits), self._controls_in_row + extra_tokens
+        if len(pairs.first):
+            buckets = BucketIterator(
+                pairs.first, pairs.second, extra_tokens=extra, **self.batching()
+            )
+            return Feed(pair, buckets, f"{len(pairs.first):,} pairs", pairs.dropped)
+        if self.training:
+            reasons = ", ".join(f"{count:,} {why}" for why, count in pairs.dropped.items())
+            raise DataError(f"no {'-'.join(pair)} pair is left to train on: {reasons}.")
+        return None
 
     def _directions_in(self, pair: Sequence[str]) -> list[Direction]:
         both = (pair[0], pair[1]), (pair[1], pair[0])
@@ -155,7 +159,7 @@ class TranslationLM(MaskingTask):
         if self.training and directions:
             with_tlm, is_reversed = draw >= share, pick >= 1 - self.options.reverse_share
             directions = [] if with_tlm else [directions[-1 if is_reversed else 0]]
-        batches = [self._translating(by_language[a], by_language[b], (a, b)) for a, b in directions]
+        batches = [self.pair_batch(by_language[a], by_language[b], (a, b)) for a, b in directions]
         if with_tlm:
             order = languages[::-1] if pick < 0.5 else languages
             joined = self._join(by_language[order[0]], by_language[order[1]], order, tagged=False)
@@ -252,7 +256,8 @@ class TranslationLM(MaskingTask):
         first, second = (text.replace("\t", " ") for text in texts.values())
         return Example(f"{self.with_a_mask(first)}\t{second}", f"{first}\t{second}")
 
-    def _translating(self, source: Tensor, target: Tensor, direction: Direction) -> Batch:
+    def pair_batch(self, source: Tensor, target: Tensor, direction: Direction) -> Batch:
+        """Build the batch that teaches writing `target` from `source`, both padded ids."""
         joined = self._join(source, target, direction, tagged=True)
         following = joined.tokens[:, 1:]
         source_lengths = (source != self.tokenizer.pad_id).sum(1, keepdim=True)
@@ -393,7 +398,7 @@ class TranslationLM(MaskingTask):
         options = dataclasses.replace(
             options, to=options.to or self.languages.guess(target, targets)
         )
-        return [self._translating(_row(source), _row(target), self._direction(source, options))]
+        return [self.pair_batch(_row(source), _row(target), self._direction(source, options))]
 
 
 def _with_defaults(options: GenerateOptions, calibrated: Mapping[str, Any]) -> GenerateOptions:

@@ -54,6 +54,9 @@ class WordMemo:
         return ids[~ends], lengths
 
 
+SYNTHETIC_TAG = "<synthetic>"  # follows a source that a machine wrote
+
+
 def language_tag(language: str) -> str:
     """Return the special token that selects `language` as the target language."""
     return f"<2{language}>"

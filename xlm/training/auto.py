@@ -16,6 +16,7 @@ from xlm.data.cache import Cache
 from xlm.data.reader import read_source
 from xlm.data.sources import Source
 from xlm.nn.device import pick_device
+from xlm.registry import AUTO_TASKS, task_classes
 from xlm.training.loader import Data, find_data
 
 _SHAPE = {"architecture", "embed_dim", "hidden_dim", "layers", "heads"}
@@ -23,6 +24,9 @@ _BYTES_PER_TOKEN = 3.5
 _MOST_BYTES = 2e9  # no rule changes beyond this, so counting stops
 _TOKENS_PER_MINUTE = 600_000  # at width 128 on two CPU cores
 _GPU_SPEEDUP = 30
+# How much less text a budget covers if the model writes each line's source: a row is twice as long
+# as its line, and decoding takes about as long as training.
+_DECODING = {"max_update": 2, "max_minutes": 4}
 _TARGET_POSITION = 512  # twice the longest source
 _MOST_CALIBRATED = 24  # directions; each takes some seconds
 
@@ -75,7 +79,8 @@ def _within(least: float, value: float, most: float) -> float:
 
 def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions, list[str]]:
     """Return the options with what `flags` leave open filled in, and a line for the header."""
-    translates = "translation" in options.task.split("+") and options.translate_share
+    kinds = dict.fromkeys(AUTO_TASKS[name] for name in options.task.split("+"))
+    translates = "translation" in kinds and options.translate_share
     if translates and options.architecture == "llama" and not options.lang_embed:
         position = flags.get("target_position", _TARGET_POSITION)
         options = dataclasses.replace(options, target_position=position)
@@ -84,11 +89,16 @@ def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions
     sources = find_data(options)[0]
     keys = [source.cache_key for source in sources]
     size, alphabet = Cache(options.cache_dir).json("sizes", keys, lambda: _sizes_of(sources))
-    task = "masked" if options.task == "translation" and not translates else options.task
-    chosen = rules(size, flags, pick_device(options.device).type != "cpu", task)
-    if task == "translation":
+    task = "+".join(kinds)
+    task = "masked" if task == "translation" and not translates else task
+    budget = dict(flags)
+    if any(each.decodes_batches for each in task_classes(options.task).values()):
+        budget |= {name: flags[name] / cost for name, cost in _DECODING.items() if name in flags}
+    chosen = rules(size, budget, pick_device(options.device).type != "cpu", task)
+    if task == "translation" and task in options.task.split("+"):
         chosen["translate_share"] = 0.9
-        if all(len(source.languages) <= 2 for source in sources):  # else no order is meant
+        is_ordered = all(len(source.languages) <= 2 for source in sources)
+        if is_ordered and options.task == task:  # back-translating needs both directions
             chosen["reverse_share"] = 0.3
     # Without room for its characters and some words, Chinese would be spelt in bytes.
     chosen["vocab_size"] = max(chosen["vocab_size"], round(300 + 1.5 * alphabet))

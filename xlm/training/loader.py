@@ -13,19 +13,27 @@ from xlm import registry
 from xlm.checkpoint import Checkpoint
 from xlm.config import TrainOptions
 from xlm.data.cache import Cache
-from xlm.data.dataset import Corpus, encode_source, pairs_of
-from xlm.data.formats import DataFormat, ParallelText, ReadOptions
+from xlm.data.dataset import Corpus, distinct_pairs, encode_source, pairs_of
+from xlm.data.formats import DataFormat, ReadOptions
 from xlm.data.holdout import HeldOut, choose_held_out
 from xlm.data.iterators import BPTTIterator, Mixture
 from xlm.data.languages import Languages
-from xlm.data.sources import Source, absolute, few_pairs, find_sources, map_paths, named_alike
+from xlm.data.sources import (
+    SYNTHETIC,
+    Source,
+    absolute,
+    few_pairs,
+    find_sources,
+    map_paths,
+    named_alike,
+)
 from xlm.data.vocabulary import VocabularyOptions, learn_vocabulary
 from xlm.errors import DataError, OptionError, listed
 from xlm.evaluation.losses import TaskFeed
 from xlm.paths import user_path
 from xlm.registry import task_classes
 from xlm.tasks.base import Task
-from xlm.tasks.batch import Batch
+from xlm.tasks.batch import Batch, Feed
 from xlm.tasks.multitask import MultiTaskModel, data_formats
 from xlm.text.tokenizer import Tokenizer
 from xlm.training.run_dir import OUTPUTS
@@ -41,6 +49,7 @@ class Data:
     languages: Languages
     train: Corpus
     valid: Corpus
+    synthetic: Corpus
     digests: dict[str, list[str]]  # hashes of the "train" and "valid" sources
     notes: list[str]  # what the reader dropped or assumed
     warnings: list[str]  # what looks wrong with the text
@@ -61,6 +70,7 @@ def pin_paths(options: TrainOptions) -> TrainOptions:
         options,
         train=pinned(options.train),
         valid=pinned(options.valid),
+        synthetic=pinned(options.synthetic),
         teacher=str(teacher) if teacher else None,
         cache_dir=options.cache_dir and str(cache.folder),
     )
@@ -76,6 +86,8 @@ def find_data(
     train = find_sources(specs, reading, formats)
     valid = find_sources(options.valid, reading, formats, scoring=True)
     valid = [named_alike(source, [each.languages for each in train]) for source in valid]
+    if options.synthetic:
+        train += registry.hook("synthetic_sources")(options, reading, train)
     outputs = {(Path(options.savedir) / name).resolve() for name in OUTPUTS}
     for path in (path for source in train + valid for path in source.paths):
         if path.resolve() in outputs:
@@ -118,8 +130,9 @@ def check_data(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -
 def held_out(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> HeldOut:
     if valid:
         return HeldOut()
-    keys = [source.cache_key for source in train]
-    texts, by_any_side = cache.json("held", keys, lambda: choose_held_out(train))
+    ordinary = [source for source in train if not source.role]
+    keys = [source.cache_key for source in ordinary]
+    texts, by_any_side = cache.json("held", keys, lambda: choose_held_out(ordinary))
     return HeldOut(frozenset(texts), by_any_side)
 
 
@@ -157,9 +170,9 @@ def prepare_data(
     """
     cache = Cache(options.cache_dir)
     digests = [source.digest for source in train]
+    pairs = distinct_pairs(p for f in data_formats(options) for p in f.language_pairs(train))
     warnings = check_data(train, valid, cache) + _unused(options, train, valid)
     held = held_out(train, valid, cache)
-    pairs = pairs_of(train)
     tasks = task_classes(options.task).values()
     controls = [token for task in tasks for token in task.control_tokens(options, pairs)]
     if tokenizer is None:
@@ -177,8 +190,9 @@ def prepare_data(
     teacher = registry.hook("teacher")(options, pairs) if options.teacher else None
     encoded = [encode_source(source, tokenizer, held, cache, teacher) for source in train]
     given = [encode_source(source, tokenizer, HeldOut(), cache) for source in valid]
-    corpus = Corpus([each.train for each in encoded])
-    splits = [each.train for each in given] or [each.held_out for each in encoded]
+    corpus = Corpus([each.train for each in encoded if each.source.role != SYNTHETIC])
+    synthetic = Corpus([each.train for each in encoded if each.source.role == SYNTHETIC])
+    splits = [each.train for each in given] or [e.held_out for e in encoded if not e.source.role]
     validation = Corpus(splits, None if given else held, _validated_pairs(options, valid or train))
     if not corpus.languages:
         raise DataError("no text is left to train on beside the held-out slice. Give --valid.")
@@ -200,7 +214,7 @@ def prepare_data(
         "valid": [source.digest for source in valid] or digests,
     }
     notes = [note for each in encoded + given for note in each.notes]
-    parts = options, tokenizer, languages, corpus, validation, made_from, notes, warnings
+    parts = options, tokenizer, languages, corpus, validation, synthetic, made_from, notes, warnings
     return Data(*parts, reader=1 if train[0].options.settled else 2)
 
 
@@ -208,6 +222,16 @@ def update_seeds(seed: int, update: int) -> tuple[int, int]:
     """Return an update's two random seeds: for building its batches, and for dropout."""
     masks, dropout = np.random.SeedSequence([seed, update, 2]).generate_state(2)
     return int(masks), int(dropout)
+
+
+def _epoch_sizes(groups: Sequence[Sequence[Feed]], synthetic_share: float) -> list[list[int]]:
+    """Return each feed's batches an epoch. Real data repeats, so as not to drown in synthetic."""
+    synthetic, real = (
+        sum(len(feed.batches) for feeds in groups for feed in feeds if feed.synthetic == wanted)
+        for wanted in (True, False)
+    )
+    repeats = max(1, synthetic * (1 / synthetic_share - 1) / max(1, real))
+    return [[round(len(f.batches) * (1 if f.synthetic else repeats)) for f in g] for g in groups]
 
 
 class Loader:
@@ -218,14 +242,18 @@ class Loader:
         self._names: list[str] = []
         self.train: list[TaskFeed] = []
         self.valid: list[TaskFeed] = []
-        sizes = []
+        groups: list[Sequence[Feed]] = []
+
+        def add(name: str, task: Task, feeds: Sequence[Feed]) -> None:
+            groups.append(feeds)
+            self.train += [(task, feed) for feed in feeds]
+            self._names += [f"{name}/{feed.name}" for feed in feeds]
+
         for name, task in network.by_name.items():
             feeds = task.train().feeds(data.train)
             if not feeds:
                 raise DataError(f"--train has nothing that the task {name} can read.")
-            sizes.append([len(feed.batches) for feed in feeds])
-            self.train += [(task, feed) for feed in feeds]
-            self._names += [f"{name}/{feed.name}" for feed in feeds]
+            add(name, task, feeds)
             valid_feeds = task.eval().feeds(data.valid)
             if not valid_feeds and not network.options.valid:
                 message = "Too little text to hold any out: %s validates on what it trains on."
@@ -234,15 +262,16 @@ class Loader:
             elif not valid_feeds:
                 log.warning("--valid has nothing for the task %s, so it is not validated.", name)
             self.valid += [(task, feed) for feed in valid_feeds]
+        if network.options.synthetic:
+            add(SYNTHETIC, *registry.hook("synthetic_feeds")(network, data.synthetic))
         self._dropout = None
         if rate := network.options.subword_dropout:
             from xlm.text.subword_dropout import SubwordDropout
 
-            if any(
-                type(f) not in (DataFormat, ParallelText) for f in data_formats(network.options)
-            ):
+            if any(each.layout for each in data_formats(network.options)):
                 raise OptionError("--subword-dropout is for plain text and sentence pairs.")
             self._dropout = SubwordDropout(network.tokenizer, rate)
+        sizes = _epoch_sizes(groups, network.options.synthetic_share)
         self._mixture = Mixture(sizes, network.options.lang_alpha, self._seed)
         self._ready: dict[int, tuple[Task, list[Batch]]] = {}  # by update
 
@@ -255,7 +284,10 @@ class Loader:
 
     def prefetch(self, progress: Progress, ahead: int) -> None:
         """Build a coming update's batches now, while the device is busy."""
-        if progress.step + ahead < self.epoch_length:
+        if progress.step + ahead >= self.epoch_length:
+            return
+        task, _ = self.train[self._mixture.pick(progress.epoch, progress.step + ahead)[0]]
+        if not task.decodes_batches:  # that must wait for the optimizer's step
             self._ready[progress.update + ahead] = self._build(progress, ahead)
 
     def _build(self, progress: Progress, ahead: int) -> tuple[Task, list[Batch]]:
@@ -267,6 +299,11 @@ class Loader:
             limits = (options.src_maxlen, options.tgt_maxlen) if sides[1:] else (options.bptt_len,)
             is_stream = isinstance(feed.batches, BPTTIterator)
             sides = tuple(self._dropout(side, min(limits), is_stream, rng) for side in sides)
+        if feed.build:
+            return task, feed.build(sides)
+        if task.decodes_batches:  # a finished run that is extended does not begin its recipe anew
+            share = progress.share_spent(options, self.epoch_length)
+            task.budget_spent = 1.0 if progress.leg_update else share
         return task, task.batches(sides, feed.languages, rng)
 
     def passes(self, progress: Progress) -> dict[str, float]:

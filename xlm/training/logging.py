@@ -26,6 +26,7 @@ from xlm.nn.loss import LossMeter, perplexity
 from xlm.nn.transformer import TransformerConfig
 from xlm.tasks.batch import NO_TARGET, Batch
 from xlm.tasks.multitask import MultiTaskModel
+from xlm.training.loader import Loader
 from xlm.training.run_dir import METRICS
 from xlm.training.setup import RunSetup
 from xlm.training.state import Progress
@@ -47,9 +48,7 @@ _GPU_STATS = {"train/peak_gigabytes": ", {:.1f} GB", "train/flop_utilisation": "
 _SUFFIX = ".xlm"  # marks the event files that are ours to replace
 
 
-def log_header(
-    setup: RunSetup, feeds: Sequence[TaskFeed], strategy: Strategy, processes: int
-) -> None:
+def log_header(setup: RunSetup, loader: Loader, strategy: Strategy, processes: int) -> None:
     options, network = setup.options, strategy.trained
     config, tokenizer = network.transformer.config, network.tokenizer
     budgets = [f"{flag(n)} {value:g}" for n in BUDGETS if (value := getattr(options, n))]
@@ -57,14 +56,14 @@ def log_header(
     if budgets == [f"--max-epoch {DEFAULT_EPOCHS}"]:
         budget += " (the default)"
     batch = f"{options.batch_size} sequences" if options.batch_size else None
-    updates = sum(len(feed.batches) for _, feed in feeds)
+    updates = loader.epoch_length
     device = f"{processes} processes, the first on " * (processes > 1) + describe_device(
         strategy.device
     )
     longest = max(task.longest_input()[0] for task in network.by_name.values())
     best = [f"the best checkpoint is chosen by {options.best_score_name}"]
     sections = {
-        "Data": _data(setup, feeds),
+        "Data": _data(setup, loader.train),
         "Vocabulary": [f"{len(tokenizer):,} types, {tokenizer.splitter.kind}"],
         "Task": [": ".join(filter(None, [n, t.describe()])) for n, t in network.by_name.items()],
         "Model": [

@@ -107,7 +107,7 @@ def lr_factor(options: TrainOptions, progress: Progress, epoch_length: int) -> f
     updates = progress.last_update(options, epoch_length) - progress.leg_update
     seconds = 60 * (options.max_minutes or math.inf) - progress.leg_seconds
     by_time = (progress.seconds - progress.leg_seconds) / seconds
-    spent = min(1, max(done / updates, by_time))
+    spent = progress.share_spent(options, epoch_length)
 
     if options.warmup >= 1 or not options.warmup:
         ramp = (done + 1) / max(1, options.warmup)

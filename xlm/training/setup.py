@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _PER_MACHINE = {"device", "gpu", "threads", "verbose", "savedir", "cache_dir", "re_training"}
 _PER_MACHINE |= {"train", "valid", "preset", "init", "tokenizer", "embed_path", "teacher"}  # paths
+_PER_MACHINE |= {"synthetic"}
 
 
 @dataclass

@@ -63,6 +63,13 @@ class Progress:
         used = dict(zip(BUDGETS, (self.epoch, self.update, self.seconds / 60), strict=True))
         return [name for name in used if used[name] >= (getattr(options, name) or math.inf)]
 
+    def share_spent(self, options: TrainOptions, epoch_length: int) -> float:
+        """Return the share used of the budget that ends first. An extension counts by itself."""
+        updates = self.last_update(options, epoch_length) - self.leg_update
+        seconds = 60 * (options.max_minutes or math.inf) - self.leg_seconds
+        by_time = (self.seconds - self.leg_seconds) / seconds
+        return min(1, max((self.update - self.leg_update) / updates, by_time))
+
     def last_update(self, options: TrainOptions, epoch_length: int) -> float:
         """Return the update at which --max-epoch or --max-update ends the run, or infinity."""
         epochs_left = (options.max_epoch or math.inf) - self.epoch

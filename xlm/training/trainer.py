@@ -97,7 +97,7 @@ class Trainer:
                 self._optimizer.load_state(setup.resumed.state["optimizer"])
             logged = setup.resumed.state["monitor"] if setup.resumed else {}
             self._log = TrainingLog(loader.epoch_length, throughput, network.metrics, logged)
-        log_header(setup, loader.train, strategy, group.world_size)
+        log_header(setup, loader, strategy, group.world_size)
         if setup.options.verbose:
             log.info("%s\n%s", network.transformer, self._optimizer)
         with strategy.evaluating(), group.main_first():

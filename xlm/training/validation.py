@@ -1,4 +1,4 @@
-"""Validation during training: scores, sample generations and plots of sentence embeddings."""
+"""Validation during training: scores, sample generations, and calibrating at the end."""
 
 import itertools
 import json
@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from xlm.atomic import write_text
 from xlm.checkpoint import BEST, Checkpoint
@@ -22,13 +21,15 @@ from xlm.config import GenerateOptions
 from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
 from xlm.errors import DataError, OptionError, XLMError, did_you_mean
-from xlm.evaluation.alignment import Pool, gain_scores, pool_vectors, pools_of, retrieval_scores
 from xlm.evaluation.losses import Map, TaskFeed, validation_batches, validation_scores
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Example, Feed, Request
 from xlm.tasks.multitask import MultiTaskModel
-from xlm.text.tokenizer import Tokenizer, on_one_line
+from xlm.text.tokenizer import on_one_line
 from xlm.training.run_dir import SAMPLES, RunDirectory
+
+if TYPE_CHECKING:
+    from xlm.training.pair_validation import Found
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +37,8 @@ _MAX_DECODED = 1000  # rows, for a slow --best-metric that names its languages
 _MEAN_DECODED, _FEWEST_DECODED = 200, 20  # for a mean: of all feeds together, and of each
 # What a token of validation costs, in tokens of training: read once, or decoded.
 _READING_COST, _DECODING_COST = 0.25, 1
-_BATCH_TOKENS = 4096
 _SHOWN = 150  # characters at each end of a long prompt
-
-_Found = tuple[dict[str, float], list[dict[str, Any]]]  # scores, and 2-D maps of sentences
 _NEW_TOKENS = 40
-_MAPPED_PAIRS = 30
 
 
 class Validation:
@@ -55,13 +52,18 @@ class Validation:
         """Run a trial validation on a few rows, so that errors show before the first update."""
         self._network, self._feeds, self._autocast = network, feeds, autocast
         self._options = options = network.options
-        self._pools = pools_of(network, corpus, options.valid_pairs)
+        self._pairs = None
+        if corpus.language_pairs:
+            from xlm.training.pair_validation import PairValidation
+
+            self._pairs = PairValidation(network, corpus, autocast)
         self._maps: list[dict[str, Any]] = []
         self._corpus, self._best = corpus, network.metrics.of(options.best_score_name)
         self._is_mean = self._best.slow and options.best_score_name.count("/") == 1
         self._decoded_rows = _MAX_DECODED
         if self._is_mean:
-            self._decoded_rows = max(_FEWEST_DECODED, _MEAN_DECODED // max(1, len(feeds)))
+            paired = [feed for _, feed in feeds if feed.languages[1:]] or feeds
+            self._decoded_rows = max(_FEWEST_DECODED, _MEAN_DECODED // max(1, len(paired)))
         names = [name for name in self.scores(probe=True) if not name.endswith("/chance")]
         if "valid/loss" not in names:
             raise DataError("the validation data has nothing to predict. Give other --valid data.")
@@ -77,12 +79,10 @@ class Validation:
         most, rows = 2 if probe else None, self._options.micro_batch_size
         with self._autocast():
             scores = validation_scores(self._feeds, rows, probe=probe, share=share)
-        pools = [pool.first(most) for pool in self._pools]
-        jobs = [partial(job, pool) for pool in pools for job in (self._gain, self._retrieval)]
-        # Decoding is slow, so it is done only for the score that chooses the best checkpoint.
-        for task in self._network.by_name.values():
-            if self._best.slow and self._best in task.all_metrics():
-                jobs.append(partial(self._decoded, task, most or self._decoded_rows))
+        jobs = self._pairs.jobs(most) if self._pairs else []
+        tasks = self._network.by_name.values()
+        for task in filter(self._decodes, tasks):
+            jobs.append(partial(self._decoded, task, most or self._decoded_rows))
         self._maps = []
         for more, maps in share(operator.call, jobs):
             scores |= more
@@ -90,7 +90,13 @@ class Validation:
         parts = [score for name, score in scores.items() if name.endswith(f"/{self._best.name}")]
         if self._is_mean and parts:
             scores[self._best.name] = statistics.fmean(parts)
+        for warning in () if probe else (w for task in tasks for w in task.warnings(scores)):
+            log.warning("%s", warning)
         return {f"valid/{name}": score for name, score in scores.items()}
+
+    def _decodes(self, task: Task) -> bool:
+        """Decoding is slow, so it is done only to choose the best checkpoint, and for guards."""
+        return any(m.always or (m.slow and m == self._best) for m in task.all_metrics())
 
     def epochs_between(self, epoch_length: int) -> int:
         """Return how often to validate. Work is counted and not timed, so that runs repeat."""
@@ -100,12 +106,11 @@ class Validation:
         for task, feed in self._feeds:
             batches = validation_batches(task, feed, len(feed.batches) // 2)
             cost += _READING_COST * len(feed.batches) * sum(b.tokens.numel() for b in batches)
-            if self._best.slow and self._best in task.all_metrics():
+            if self._decodes(task):
                 rows, length = batches[0].tokens.shape
                 rows = min(self._decoded_rows, rows * len(feed.batches))
                 cost += _DECODING_COST * rows * length * min(2, len(batches))  # both directions
-        pooled = sum(len(ids) for pool in self._pools for side in pool.sides for ids in side)
-        cost += _READING_COST * 3 * pooled  # once for retrieval, and twice for the gain
+        cost += _READING_COST * self._pairs.tokens_read if self._pairs else 0
         # A third of the share is kept for the last validation, the samples and calibrating.
         return max(
             1, math.ceil(1.5 * cost / share / epoch_length / self._options.tokens_per_update)
@@ -122,23 +127,8 @@ class Validation:
                 found = {name: task.calibrate(self._corpus) for name, task in tasks.items()}
             run.write(BEST, best.state | {"calibration": found})
 
-    def _rows(self, pool: Pool) -> int:
-        longest = sum(max(map(len, side)) for side in pool.sides)
-        return self._options.micro_batch_size or max(1, _BATCH_TOKENS // longest)
-
-    def _gain(self, pool: Pool) -> _Found:
-        with self._autocast():
-            return gain_scores(self._network, pool, self._rows(pool)), []
-
-    def _retrieval(self, pool: Pool) -> _Found:
-        with self._autocast():
-            vectors = pool_vectors(self._network, pool, True, self._rows(pool))
-        is_finite = all(side.isfinite().all() for side in vectors)
-        maps = [_sentence_map(pool, vectors, self._network.tokenizer)] if is_finite else []
-        return retrieval_scores(pool, vectors), maps
-
     @torch.no_grad()
-    def _decoded(self, task: Task, limit: int) -> _Found:
+    def _decoded(self, task: Task, limit: int) -> "Found":
         subject = self._options.best_score_name.removeprefix("valid/").rpartition("/")[0]
         greedy = Evaluation(
             metrics=(self._best.name,), beam=1, subject=subject or None, limit=limit
@@ -197,16 +187,3 @@ def _answer(task: Task, example: Example, languages: Sequence[str]) -> str | Non
             return task.respond(job, [Request(example.prompt, 0)], options)[0][0].text
         except XLMError:  # a text that `generate` would refuse must not end a run
             return None
-
-
-def _sentence_map(pool: Pool, vectors: Sequence[Tensor], tokenizer: Tokenizer) -> dict[str, Any]:
-    """Project some sentence pairs to 2-D, by PCA of their last-layer embeddings."""
-    chosen = range(0, len(pool), -(-len(pool) // _MAPPED_PAIRS))
-    points = torch.cat([side[-1, chosen] for side in vectors])
-    directions, sizes, _ = torch.linalg.svd(points - points.mean(0), full_matrices=False)
-    placed = (directions * sizes)[:, :2].view(2, len(chosen), 2)
-    return {
-        "languages": list(pool.languages),
-        "texts": [[tokenizer.decode(side[row]) for row in chosen] for side in pool.sides],
-        "points": placed.double().round(decimals=4).tolist(),
-    }

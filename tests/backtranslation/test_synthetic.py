@@ -1,0 +1,75 @@
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import xlm
+from tests.backtranslation.cipher import english, lines, pairs_of
+from tests.backtranslation.test_backtranslation import batches_of
+from tests.support import SPECK, metrics_of, same_weights, write
+
+FLAGS = {"task": "translation", "best_metric": "loss", "calibrate": False}
+
+
+@pytest.fixture
+def data():
+    real = list(dict.fromkeys(english(100, seed=1)))
+    written = [text for text in english(900, seed=2) if text not in real]
+    return {"train": pairs_of("real.tsv", real), "synthetic": pairs_of("written.tsv", written)}
+
+
+@pytest.mark.parametrize("share", [0.5, 0.7])
+def test_synthetic_pairs_are_tagged_go_one_way_and_are_balanced(data, share):
+    tokenizer, seen = batches_of(**FLAGS, **data, max_epoch=1, synthetic_share=share, contrastive=0)
+    tag, counts = tokenizer.controls["<synthetic>"], Counter(batch.name for batch in seen)
+    assert [name for name in counts if "synthetic" in name] == ["synthetic/en-xx"]
+    assert counts["synthetic/en-xx"] / len(seen) == pytest.approx(share, abs=0.03)
+    for batch in seen:
+        assert ((batch.tokens == tag).sum(1) == batch.name.startswith("synthetic")).all()
+    assert metrics_of("checkpoints")[-1]["train/synthetic/en-xx/passes"] == 1
+
+
+def test_validation_is_the_same_with_them_and_they_do_not_leak_it(data):
+    def validated(**flags):
+        corpus = (trainer := xlm.Trainer(**SPECK | FLAGS | flags))._setup.data
+        trainer._run_dir.close()
+        return [list(each.pair_texts("en", "xx")) for each in [corpus.valid]], corpus
+
+    (held,), _ = validated(train=data["train"], savedir="a")
+    write("written.tsv", Path("written.tsv").read_text() + f"machine\t{held[0][1]}\n")
+    (same,), corpus = validated(**data, savedir="b")
+    assert same == held
+    rows = Path("written.tsv").read_text().count("\n")
+    assert corpus.synthetic.rows("xx") == rows - 1
+
+
+def test_resuming_is_exact_and_needs_no_flag(data):
+    flags = SPECK | FLAGS | data | {"max_update": 12}
+    xlm.train(**flags, savedir="whole")
+    xlm.train(**flags, stop_after=5)
+    xlm.train(re_training="checkpoints", device="cpu")
+    assert same_weights("whole", "checkpoints")
+
+
+def test_they_cannot_join_a_run_that_has_no_tag(data):
+    xlm.train(**SPECK | FLAGS, train=data["train"], max_update=1)
+    with pytest.raises(xlm.OptionError, match="new one with --init"):
+        xlm.train(re_training="checkpoints", synthetic=data["synthetic"], max_update=2)
+    xlm.train(**FLAGS | data, init="checkpoints", savedir="new", max_update=9, device="cpu")
+    assert "train/synthetic/en-xx/loss" in {name for row in metrics_of("new") for name in row}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"task": "masked"}, "is for --task translation"),
+        ({"train": None}, "needs real pairs"),
+        ({"synthetic": "en,fr=written.tsv"}, "has no such pairs"),
+        ({"synthetic": "xx=plain.txt"}, "name two languages"),
+        ({"directions": "xx-en"}, "--directions leaves out"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(data, flags, message):
+    lines("plain.txt", english(5, seed=1))
+    with pytest.raises(xlm.XLMError, match=message):
+        xlm.train(**SPECK | FLAGS | data | flags)

@@ -1,0 +1,74 @@
+"""What back-translation reads: plain text in named languages, and perhaps a dictionary."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xlm import registry
+from xlm.config import TrainOptions
+from xlm.data.dataset import pairs_of
+from xlm.data.formats import DataFormat
+from xlm.data.languages import UNDETERMINED
+from xlm.data.sources import Source
+from xlm.errors import DataError
+from xlm.evaluation.metrics import CHRF
+from xlm.tasks.translation import directions_of
+from xlm.training.loader import find_data
+
+BY_DATA = "auto"  # a --best-metric that the validation data decides
+DICTIONARY = "dictionary"
+_SAMPLE_LINES = 2500
+
+
+def has_real_pairs(options: TrainOptions) -> bool:
+    """Whether the run also learns from sentence pairs. If not, its pairs are a dictionary."""
+    return any(task.data_format().parallel for task in registry.task_classes(options.task).values())
+
+
+def is_plain(source: Source) -> bool:
+    return len(source.languages) == 1
+
+
+class PlainText(DataFormat):
+    def __init__(self, options: TrainOptions | None = None) -> None:
+        self._options = options or TrainOptions()
+
+    def arrange(self, sources: list[Source]) -> list[Source]:
+        if has_real_pairs(self._options):
+            return sources
+        return [dataclasses.replace(s, role=DICTIONARY) if s.parallel_sides else s for s in sources]
+
+    def language_pairs(self, sources: Sequence[Source]) -> list[tuple[str, str]]:
+        plain = {source.languages[0]: source for source in reversed(sources) if is_plain(source)}
+        if UNDETERMINED in plain:
+            path = plain[UNDETERMINED].paths[0]
+            raise DataError(f"back-translation needs the language of {path}, as in yo={path.name}.")
+        names = [*dict.fromkeys(each.languages[0] for each in sources if is_plain(each))]
+        paired = itertools.chain(*pairs_of(sources) * has_real_pairs(self._options))
+        if len(names) < 2 and not {*names} & {*paired}:
+            raise DataError(
+                "back-translation needs plain text in two languages (--train en=a.txt fr=b.txt), "
+                "or pairs and plain text in one of their languages (--task "
+                "translation+backtranslation --train en,fr=pairs.tsv fr=b.txt). --train has plain "
+                f"text in {names[0] if names else 'no language'}."
+            )
+        return list(itertools.combinations(names, 2))
+
+    def options_from_files(self, find: Callable[[], list[Source]]) -> dict[str, Any]:
+        """Choose the checkpoint by chrF where there are references, and else by the round trip."""
+        options = self._options
+        if options.best_metric != BY_DATA:
+            return {}
+        train, valid = find_data(options)
+        real = pairs_of(train) * has_real_pairs(options)
+        directions = directions_of(options, real + self.language_pairs(train))
+        has_references = {*directions} & {*(pairs_of(valid) if valid else real)}
+        return {"best_metric": f"valid/{CHRF.name if has_references else 'round_trip_gain'}"}
+
+    def sample(self) -> dict[str, str]:
+        pairs = registry.load("sample:sample_pairs")(("en", "de"), 2 * _SAMPLE_LINES, seed=3)
+        return {
+            f"{name}=synthetic.{name}": "".join(f"{pair[side]}\n" for pair in pairs[side::2])
+            for side, name in enumerate(("en", "de"))
+        }

@@ -1,0 +1,62 @@
+"""Scores that need no references, and that show a model's collapse into copying."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+
+from xlm.evaluation.bleu import bleu_and_chrf
+from xlm.evaluation.metrics import Metric
+from xlm.tasks.translation import Direction, TranslationLM
+
+_NEEDS = "a model that back-translates, and text in its languages"
+COPIED = Metric("copied", lower_is_better=True, scale=1, slow=True, always=True, needs=_NEEDS)
+WRONG_LANGUAGE = Metric(
+    "wrong_language", lower_is_better=True, scale=1, slow=True, always=True, needs=_NEEDS
+)
+ROUND_TRIP = Metric("round_trip_chrf", scale=100, slow=True, title="round-trip chrF", needs=_NEEDS)
+ROUND_TRIP_GAIN = Metric(
+    "round_trip_gain", scale=100, slow=True, title="round-trip gain over copying", needs=_NEEDS
+)
+
+_COPY_OVERLAP = 0.7  # of a translation's tokens; names and punctuation make up far less
+_COLLAPSED = 0.5  # of the translations
+
+
+def output_scores(
+    task: TranslationLM, direction: Direction, sources: Sequence[str], written: Sequence[str]
+) -> dict[str, float]:
+    """Return the shares of translations that are mostly their source, or not in their language."""
+    read, outputs = ([task.tokenizer.encode(t) for t in texts] for texts in (sources, written))
+    overlaps = (
+        sum(map({*source}.__contains__, output)) / max(1, len(output))
+        for source, output in zip(read, outputs, strict=True)
+    )
+    return {
+        COPIED.name: statistics.fmean(overlap >= _COPY_OVERLAP for overlap in overlaps),
+        WRONG_LANGUAGE.name: statistics.fmean(
+            task.languages.guess(output, direction) != direction[1] for output in outputs
+        ),
+    }
+
+
+def round_trip_scores(
+    sources: Sequence[str], written: Sequence[str], back: Sequence[str]
+) -> dict[str, float]:
+    """Copying makes a perfect round trip, so the gain leaves out what the way there has kept."""
+    references = [[source] for source in sources]
+    kept, restored = (
+        float(bleu_and_chrf(t, references, ["chrf"])["chrf"]) for t in (written, back)
+    )
+    return {ROUND_TRIP.name: restored, ROUND_TRIP_GAIN.name: restored - kept}
+
+
+def collapse_warnings(scores: Mapping[str, float]) -> list[str]:
+    shares = {
+        name.split("/")[1]: s for name, s in scores.items() if name.endswith(f"/{COPIED.name}")
+    }
+    return [
+        f"{share:.0%} of the {direction} translations copy their source: the run has collapsed "
+        "into copying. Start it from a word list (--preset unsupervised), or add a dictionary or "
+        "sentence pairs."
+        for direction, share in shares.items()
+        if share >= _COLLAPSED
+    ]

@@ -1,0 +1,34 @@
+"""The flags of `--task backtranslation`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from xlm.config import TrainOptions, flag
+from xlm.config.fields import option
+from xlm.errors import OptionError
+
+
+class BackTranslationOptions(TrainOptions):
+    # fmt: off
+    masked_share: float = option(
+        0.0, "share of the budget to begin with masked pretraining", group="Backtranslation task",
+        least=0, below=1, fixed=True)
+    word_list_share: float = option(
+        0.0, "share of the budget to go on with word-by-word translations, by a word list that is "
+        "induced from the texts", least=0, below=1, fixed=True)
+    denoise_share: float = option(
+        0.8, "share of the batches that denoise when back-translation begins; it falls to 0",
+        least=0, most=1, fixed=True)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.masked_share + self.word_list_share >= 1:
+            raise OptionError(
+                "--masked-share and --word-list-share leave no time for back-translation."
+            )
+
+    @classmethod
+    def refuse_unused(cls, flags: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        for name in sorted(flags.keys() & cls.declared().keys() - TrainOptions.declared().keys()):
+            raise OptionError(f"{flag(name)} is for --task backtranslation, not {values['task']}.")
