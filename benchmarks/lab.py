@@ -39,10 +39,17 @@ class Lab:
         paths = [self.head(path, lines) if lines else path for path in paths]
         return f"{','.join(languages)}={','.join(map(str, paths))}"
 
+    def pair(self, folder: str, split: str, *languages: str) -> str:
+        paths = (str(self.data / folder / f"{split}.{language}") for language in languages)
+        return f"{','.join(languages)}={','.join(paths)}"
+
     def head(self, path: Path, lines: int) -> Path:
-        cut = self.runs / f"{path.parent.name}-{lines}-{path.name}"
+        return self.part(path, 0, lines)
+
+    def part(self, path: Path, start: int, end: int) -> Path:
+        cut = self.runs / f"{path.parent.name}-{start}-{end}-{path.name}"
         if not cut.exists():
-            cut.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:lines]))
+            cut.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[start:end]))
         return cut
 
     def train(self, name: str, **flags: Any) -> Path:

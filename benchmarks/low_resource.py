@@ -29,13 +29,9 @@ class Work:
 
 
 def _works(lab: Lab) -> dict[str, Work]:
-    def pair(folder: str, split: str, *languages: str) -> str:
-        paths = (str(lab.data / folder / f"{split}.{language}") for language in languages)
-        return f"{','.join(languages)}={','.join(paths)}"
-
     def americas(minutes: int, *codes: str) -> Work:
         train, dev = (
-            [pair(f"americasnlp/{_AMERICAS[code]}-spanish", split, "es", code) for code in codes]
+            [lab.pair(f"americasnlp/{_AMERICAS[c]}-spanish", split, "es", c) for c in codes]
             for split in ("train", "dev")
         )
         return Work(minutes, train, dev, dev)
@@ -43,7 +39,7 @@ def _works(lab: Lab) -> dict[str, Work]:
     captions, czech = [lab.multi30k("val", "en", "de")], [lab.multi30k("val", "cs")]
     first = [lab.multi30k("train", "en", "de", lines=3000)]
     test = [lab.multi30k("test_2016_flickr", "en", "de")]
-    mafand = ([pair("mafand", split, "en", "yor")] for split in ("train", "dev", "test"))
+    mafand = ([lab.pair("mafand", split, "en", "yor")] for split in ("train", "dev", "test"))
     return {
         "multi30k-3000": Work(10, first, captions, captions, rival_types=2000),
         "mafand": Work(30, *mafand, rival_types=4000),
@@ -63,6 +59,17 @@ def _print_row(*cells: object, scores: Scores | None = None, prefix: str = "") -
     print("|", " | ".join(map(str, [*cells, *figures])), "|", flush=True)
 
 
+def print_header() -> None:
+    print("| Row | Scored | Minutes |", " | ".join(_SCORES), "|\n" + "|---" * 9 + "|")
+
+
+def print_translation(lab: Lab, run: Path, minutes: int, data: str) -> None:
+    origin, target = data.partition("=")[0].split(",")
+    scores = lab.evaluate(run, data=data, to=target, metrics=[*_SCORES[:4], "floors"])
+    subject = f"{origin}-{target}"
+    _print_row(run.name, subject, minutes, scores=scores, prefix=f"translation/{subject}/")
+
+
 def _report_causal(lab: Lab, name: str, work: Work) -> None:
     run = lab.train(name, train=work.train, valid=work.valid, max_minutes=work.minutes)
     (data,) = work.scored
@@ -77,10 +84,7 @@ def _report_translation(lab: Lab, name: str, work: Work) -> None:
     flags = {"train": work.train, "valid": work.valid, "max_minutes": work.minutes}
     run = lab.train(name, task="translation", **flags)
     for data in work.scored:
-        origin, target = data.partition("=")[0].split(",")
-        scores = lab.evaluate(run, data=data, to=target, metrics=[*_SCORES[:4], "floors"])
-        subject = f"{origin}-{target}"
-        _print_row(name, subject, work.minutes, scores=scores, prefix=f"translation/{subject}/")
+        print_translation(lab, run, work.minutes, data)
     if name == "multi30k":
         from benchmarks.recipe import published_bleu
 
@@ -118,7 +122,7 @@ def main() -> None:
     works = _works(lab := Lab(options.data, options.runs))
     if not {*(options.only or ())} <= works.keys():
         parser.error(f"--only takes {', '.join(works)}")
-    print("| Row | Scored | Minutes |", " | ".join(_SCORES), "|\n" + "|---" * 9 + "|")
+    print_header()
     for name in options.only or works:
         (_report_causal if name == "czech" else _report_translation)(lab, name, works[name])
         if options.eole and works[name].rival_types:
