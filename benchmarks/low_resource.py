@@ -2,7 +2,7 @@
 
     python -m benchmarks.low_resource DATA --runs runs/low-resource [--eole eole-env/bin/eole]
 
-Run it alone on two cores. It takes three and a half hours, and 75 minutes more with eole.
+It needs the `bench` extra, two idle cores and three and a half hours; eole adds 75 minutes.
 --only picks rows, and xlm's finished runs are not repeated. No default is tuned on Wixarika.
 """
 
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import xlm
 from benchmarks.lab import Lab, Scores
+from benchmarks.recipe import published_bleu
 from benchmarks.rival import RATES, Eole, lines_of
 
 _AMERICAS = {"aym": "aymara", "bzd": "bribri", "tar": "raramuri", "hch": "wixarika"}
@@ -86,8 +87,6 @@ def _report_translation(lab: Lab, name: str, work: Work) -> None:
     for data in work.scored:
         print_translation(lab, run, work.minutes, data)
     if name == "multi30k":
-        from benchmarks.recipe import published_bleu
-
         source = _paths(work.scored[0])[0]
         written = xlm.load(run).translate(lines_of(source), to="de")
         bleu = published_bleu(written, lines_of(source.with_suffix(".tok.de")))

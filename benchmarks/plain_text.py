@@ -2,8 +2,8 @@
 
     python -m benchmarks.plain_text DATA --runs runs/plain-text
 
-Run it alone on two cores. It takes about seven hours. --only picks rows, and finished runs are
-not repeated.
+It needs the `bench` extra, two idle cores and about seven hours. --only picks rows, and finished
+runs are not repeated.
 """
 
 import argparse
