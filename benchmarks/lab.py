@@ -1,17 +1,19 @@
 """Training and scoring through the commands that a user types."""
 
+import argparse
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from xlm.config import flag
 
 Scores = dict[str, Any]
+Row = TypeVar("Row")
 
 
 def _xlm(*arguments: object, **flags: Any) -> str:
@@ -68,6 +70,20 @@ class Lab:
         with ThreadPoolExecutor(2) as pool:
             jobs = {(c, s): pool.submit(measure, c, s) for s in self.seeds for c in conditions}
             return {c: [jobs[c, s].result() for s in self.seeds] for c in conditions}
+
+
+def choose_rows(
+    parser: argparse.ArgumentParser, rows_of: Callable[[Lab], Mapping[str, Row]]
+) -> tuple[argparse.Namespace, Lab, dict[str, Row]]:
+    """Add --runs and --only to a parser that has `data`, and read the command line."""
+    parser.add_argument("--runs", type=Path, required=True, help="folder for the runs")
+    parser.add_argument("--only", nargs="+", metavar="ROW")
+    options = parser.parse_args()
+    options.runs.mkdir(parents=True, exist_ok=True)
+    rows = rows_of(lab := Lab(options.data, options.runs))
+    if not {*(options.only or ())} <= rows.keys():
+        parser.error(f"--only takes {', '.join(rows)}")
+    return options, lab, {name: rows[name] for name in options.only or rows}
 
 
 def by_seed(runs: Sequence[Scores], name: str, style: str) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import xlm
-from benchmarks.lab import Lab, Scores
+from benchmarks.lab import Lab, Scores, choose_rows
 from benchmarks.recipe import published_bleu
 from benchmarks.rival import RATES, Eole, lines_of
 
@@ -113,19 +113,13 @@ def _report_rival(lab: Lab, name: str, work: Work, program: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="with multi30k/, mafand/ and americasnlp/")
-    parser.add_argument("--runs", type=Path, required=True, help="folder for the runs")
-    parser.add_argument("--only", nargs="+", metavar="ROW")
     parser.add_argument("--eole", type=Path, help="the rival's program: see benchmarks/rival.py")
-    options = parser.parse_args()
-    options.runs.mkdir(parents=True, exist_ok=True)
-    works = _works(lab := Lab(options.data, options.runs))
-    if not {*(options.only or ())} <= works.keys():
-        parser.error(f"--only takes {', '.join(works)}")
+    options, lab, works = choose_rows(parser, _works)
     print_header()
-    for name in options.only or works:
-        (_report_causal if name == "czech" else _report_translation)(lab, name, works[name])
-        if options.eole and works[name].rival_types:
-            _report_rival(lab, name, works[name], options.eole)
+    for name, work in works.items():
+        (_report_causal if name == "czech" else _report_translation)(lab, name, work)
+        if options.eole and work.rival_types:
+            _report_rival(lab, name, work, options.eole)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from benchmarks.lab import Lab
+from benchmarks.lab import Lab, choose_rows
 from benchmarks.low_resource import print_header, print_translation
 
 Row = tuple[dict[str, Any], str]  # the flags of training, and the pairs to score
@@ -48,16 +48,9 @@ def _rows(lab: Lab) -> dict[str, Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="as for low_resource, with the two plain texts")
-    parser.add_argument("--runs", type=Path, required=True, help="folder for the runs")
-    parser.add_argument("--only", nargs="+", metavar="ROW")
-    options = parser.parse_args()
-    options.runs.mkdir(parents=True, exist_ok=True)
-    rows = _rows(lab := Lab(options.data, options.runs))
-    if not {*(options.only or ())} <= rows.keys():
-        parser.error(f"--only takes {', '.join(rows)}")
+    _, lab, rows = choose_rows(parser, _rows)
     print_header()
-    for name in options.only or rows:
-        flags, data = rows[name]
+    for name, (flags, data) in rows.items():
         print_translation(lab, lab.train(name, **flags), flags["max_minutes"], data)
 
 
