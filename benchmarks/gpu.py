@@ -27,6 +27,7 @@ from benchmarks.command import (
 from benchmarks.speed.bench import CORPORA, TASKS, Bench
 from xlm.nn.device import describe_device, has_bfloat16
 
+TESTS = Path(__file__).parents[1] / "tests" / "training" / "test_gpu.py"
 _OPTIMIZERS = ("adamw", "muon")  # the peers' one, and xlm's default
 _RECORDED = 20  # updates' batches, which the peers go through in a circle
 
@@ -73,9 +74,8 @@ def main() -> None:
         parser.error("there is no CUDA card with bfloat16; see --help for a trial without one")
     print(describe_device(device), describe_machine("transformers"), flush=True)
     if "tests" in options.only:
-        tests = Path(__file__).parents[1] / "tests" / "test_gpu.py"
         chosen = "gpu" if options.device == "cuda" else "not gpu"
-        if status := subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", chosen, tests]):
+        if status := subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", chosen, TESTS]):
             sys.exit(status)
     table(
         f"Training tokens/s of `{options.preset}`: compiled, bfloat16, no dropout, 15% masking",
