@@ -35,6 +35,12 @@ class XLMWarning(UserWarning):
     """A prompt was answered or a file was read, but perhaps not as meant."""
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """torch reports it as a RuntimeError, in other words on a CPU than on a GPU."""
+    signs = "can't allocate memory", "out of memory"
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f" Did you mean {close[0]}?" if close else ""

@@ -6,6 +6,7 @@ import itertools
 import logging
 import warnings
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import xlm
+from benchmarks import gpu
 from tests.distributed.launching import train_together
 from tests.support import SPECK, TASKS, metrics_of, needs, randomised, same_weights, state_of
 from xlm.nn import attention, transformer
@@ -51,6 +53,10 @@ def flags(corpus, labelled):
         return SPECK | {"task": task, "train": data, "layers": 2, "max_epoch": 2} | more
 
     return of
+
+
+def test_the_gpus_benchmark_runs_these_tests():
+    assert Path(__file__).samefile(gpu.TESTS)
 
 
 def small_transformer(device="cpu"):
@@ -206,6 +212,58 @@ def test_an_update_waits_for_the_gpu_once(flags, task):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(each.message) for each in caught) == 4
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_an_update_that_does_not_fit_is_split(flags, task, monkeypatch, caplog):
+    settings = flags(task, dropout=0, max_update=4, contrastive=0, show_samples=0)
+    xlm.train(**settings, savedir="roomy")
+    hidden = xlm.Task.hidden
+
+    def overflow(_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def cramped(self, batch, *arguments):
+        """Fails late in the backward pass, when some gradients are there already."""
+        states = hidden(self, batch, *arguments)
+        if states.requires_grad and batch.tokens.numel() > 150:
+            states.register_hook(overflow)
+        return states
+
+    monkeypatch.setattr(xlm.Task, "hidden", cramped)
+    xlm.train(**settings)
+    assert 2 <= caplog.text.count("split into micro-batches") <= 3
+    torch.testing.assert_close(
+        *(state_of(run)["weights"] for run in ("checkpoints", "roomy")), atol=1e-4, rtol=0
+    )
+
+
+def test_a_row_that_does_not_fit_names_the_way_out(train, monkeypatch):
+    def overflow(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(Strategy, "forward", overflow)
+    with pytest.raises(xlm.TrainingError, match=r"out of memory.*--checkpoint-activations"):
+        train()
+
+
+def test_out_of_memory_in_generating_names_the_way_out(models, cli, monkeypatch):
+    monkeypatch.setattr(transformer.Transformer, "forward", lambda *_, **__: torch.empty(2**60))
+    status, _, message = cli("generate", "--checkpoint", models["causal"].path, "--prompt", "The")
+    assert status == 2 and "out of memory" in message and "--batch-size" in message
+
+
+@pytest.mark.gpu
+def test_a_run_fits_itself_to_a_small_card(train, caplog):
+    torch.cuda.empty_cache()
+    whole = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 4e8) / whole)
+    try:
+        train(device="cuda", hidden_dim=2**13, layers=12, batch_tokens=2048)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "split into micro-batches" in caplog.text
+    assert state_of("checkpoints")["epoch"] == 1
 
 
 def test_the_next_batches_are_built_before_the_device_is_read(train, monkeypatch):

@@ -13,7 +13,7 @@ from typing import Any
 
 from xlm import __version__, registry
 from xlm.cli.parser import Parser
-from xlm.errors import XLMError, XLMWarning
+from xlm.errors import XLMError, XLMWarning, is_out_of_memory
 
 
 def build_parser(argv: Sequence[str] | None = None) -> Parser:
@@ -53,6 +53,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except XLMError as error:
         print(f"xlm: error: {error}", file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(
+            "xlm: error: out of memory. Where a model runs, use a smaller --batch-size, which "
+            "gives the same result, a smaller --beam, or --device cpu in place of a small GPU.",
+            file=sys.stderr,
+        )
         return 2
     except KeyboardInterrupt as stop:
         print("\nxlm: interrupted.", file=sys.stderr)

@@ -52,6 +52,9 @@ class _DataParallel(Strategy):
                 local.append((chunks[min(place, len(chunks) - 1)], place < len(chunks)))
         return local
 
+    def halve_micro_batches(self, batches: Sequence[Batch]) -> bool:
+        return False  # the other ranks are already waiting for this one's gradients
+
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         return super().seeded((seed + self._group.rank) % 2**32)
 

@@ -1,6 +1,7 @@
 """The single-device process group and strategy, which `xlm.distributed` extends to many."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -115,6 +116,7 @@ class Strategy(ShardLayout):
     def __init__(self, network: MultiTaskModel, device: torch.device) -> None:
         self._network, self._options, self.device = network, network.options, device
         self.precision = pick_precision(self._options.precision, device)
+        self._fitting_tokens = math.inf  # of a micro-batch, as far as the GPU's memory has shown
         self.trained = self._place()  # `network`, unless it is sharded
         self.parameters = [p for p in self.trained.parameters() if p.requires_grad]
         self.trained_tasks = dict(
@@ -139,8 +141,24 @@ class Strategy(ShardLayout):
 
     def micro_batches(self, batches: Sequence[Batch]) -> list[tuple[Batch, bool]]:
         """Return this rank's micro-batches, each with whether it counts or is only filler."""
-        rows = self._options.micro_batch_size
-        return [(micro, True) for batch in batches for micro in batch.split(rows)]
+        return [(micro, True) for batch in batches for micro in batch.split(self._rows_of(batch))]
+
+    def _rows_of(self, batch: Batch) -> int:
+        passes = max(1, math.ceil(batch.tokens.numel() / self._fitting_tokens))
+        rows = math.ceil(len(batch.tokens) / passes)
+        return min(rows, self._options.micro_batch_size or rows)
+
+    def halve_micro_batches(self, batches: Sequence[Batch]) -> bool:
+        """Make micro-batches half as large as those of `batches`. Return whether that can be."""
+        micros = (micro for micro, _ in self.micro_batches(batches) if micro.divisible)
+        if not (sizes := [micro.tokens.numel() for micro in micros if len(micro.tokens) > 1]):
+            return False
+        self._fitting_tokens = max(sizes) // 2
+        log.warning(
+            "An update does not fit in the GPU's memory, so it is split into micro-batches of "
+            "about %s tokens.", f"{self._fitting_tokens:,}",
+        )  # fmt: skip
+        return True
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Seed the random generators for dropout, differently on each rank."""

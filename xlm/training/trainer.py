@@ -17,7 +17,7 @@ from xlm import registry
 from xlm.checkpoint import describe_network
 from xlm.config import TrainOptions, flag
 from xlm.config.resolve import UserOptions
-from xlm.errors import OptionError, TrainingError
+from xlm.errors import OptionError, TrainingError, is_out_of_memory
 from xlm.nn.device import pick_precision, training_on
 from xlm.nn.loss import LossMeter
 from xlm.paths import user_path
@@ -192,22 +192,14 @@ class Trainer:
         strategy, options, progress = self._strategy, self._options, self._progress
         is_float16 = strategy.precision == torch.float16  # only float16 needs loss scaling
         scale = progress.loss_scale / options.tokens_per_update if is_float16 else 1.0
-        logged: list[tuple[str, Tensor, int]] = []
-
-        def summed_loss(batch: Batch, is_real: bool) -> Tensor:
-            with strategy.autocast():
-                losses = strategy.trained_tasks[task].losses(batch)
-            if is_real:  # not a filler that keeps this rank in step with the others
-                logged.extend((name, x.logged.float(), x.count) for name, x in losses.items())
-            return torch.stack([loss.total for loss in losses.values()]).sum()
-
-        # Gradient accumulation. Losses are sums, so the micro-batches simply add up.
-        micro_batches = strategy.micro_batches(batches)
-        with strategy.seeded(update_seeds(options.seed, progress.update)[1]):
-            for number, (batch, is_real) in enumerate(micro_batches, start=1):
-                with strategy.gradient_sync(is_last=number == len(micro_batches)):
-                    total = strategy.forward(partial(summed_loss, batch, is_real))
-                    total.backward(torch.full_like(total, scale * is_real))
+        logged = None
+        while logged is None:
+            try:
+                logged = self._accumulate(task, batches, scale)
+            except torch.OutOfMemoryError:
+                if not strategy.halve_micro_batches(batches):
+                    raise
+                self._optimizer.zero_grad()
         for weight in map(strategy.trained.get_parameter, self._setup.partly_frozen):
             if weight.grad is not None:  # embeddings have no weight decay, so these stay frozen
                 strategy.first_rows(weight.grad, self._setup.inherited_rows).zero_()
@@ -234,6 +226,28 @@ class Trainer:
             self._optimizer.step(factor)
         self._optimizer.zero_grad()
         return losses, is_finite
+
+    def _accumulate(
+        self, task: Task, batches: Sequence[Batch], scale: float
+    ) -> list[tuple[str, Tensor, int]]:
+        """Add up the micro-batches' gradients. Return each loss's name, sum and targets."""
+        strategy = self._strategy
+        logged: list[tuple[str, Tensor, int]] = []
+
+        def summed_loss(batch: Batch, is_real: bool) -> Tensor:
+            with strategy.autocast():
+                losses = strategy.trained_tasks[task].losses(batch)
+            if is_real:  # not a filler that keeps this rank in step with the others
+                logged.extend((name, x.logged.float(), x.count) for name, x in losses.items())
+            return torch.stack([loss.total for loss in losses.values()]).sum()
+
+        micro_batches = strategy.micro_batches(batches)
+        with strategy.seeded(update_seeds(self._options.seed, self._progress.update)[1]):
+            for number, (batch, is_real) in enumerate(micro_batches, start=1):
+                with strategy.gradient_sync(is_last=number == len(micro_batches)):
+                    total = strategy.forward(partial(summed_loss, batch, is_real))
+                    total.backward(torch.full_like(total, scale * is_real))
+        return logged
 
     def _synchronize(self, seconds: float = 0.0) -> float:
         """Make all ranks agree on whether to save or stop. Return the slowest rank's `seconds`."""
@@ -338,8 +352,7 @@ def _explaining_failures() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if is_memory or any(s in str(error) for s in ("can't allocate memory", "out of memory")):
+        if is_out_of_memory(error):
             raise TrainingError(
                 "out of memory. Use a smaller --micro-batch-size, which gives the same result and "
                 "may change on resuming, --checkpoint-activations, or --shard on several GPUs; or "
