@@ -135,6 +135,14 @@ def test_a_dictionary_is_never_held_out_and_overrides_the_induced_list(caplog):
     assert not [name for name in metrics_of("checkpoints")[-1] if "/translation/" in name]
 
 
+@pytest.mark.parametrize("names", ["en,xx", "xx,en"])
+def test_a_dictionary_with_swapped_columns_is_noticed(names, caplog):
+    train = plain_texts(200)
+    pairs_of("words.tsv", sorted({*Path("a.txt").read_text().split()})[:30])
+    Trainer(**SPECK, preset="unsupervised", train=[*train, f"{names}=words.tsv"])
+    assert ("dictionary pairs looks like" in caplog.text) == (names == "xx,en")
+
+
 @pytest.mark.parametrize("entries", [0, 40])
 def test_texts_that_share_too_little_are_named(caplog, entries):
     train = plain_texts(300)

@@ -43,6 +43,12 @@ def test_validation_is_the_same_with_them_and_they_do_not_leak_it(data):
     assert corpus.synthetic.rows("xx") == rows - 1
 
 
+@pytest.mark.parametrize("names", ["en,xx", "xx,en"])
+def test_swapped_columns_are_noticed(data, names, caplog):
+    xlm.Trainer(**SPECK | FLAGS | data | {"synthetic": f"{names}=written.tsv"})
+    assert ("synthetic pairs looks like" in caplog.text) == (names == "xx,en")
+
+
 def test_resuming_is_exact_and_needs_no_flag(data):
     flags = SPECK | FLAGS | data | {"max_update": 12}
     xlm.train(**flags, savedir="whole")

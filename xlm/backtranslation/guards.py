@@ -1,11 +1,16 @@
-"""Scores that need no references, and that show a model's collapse into copying."""
+"""Checks that need no references: of a model's collapse into copying, and of swapped columns."""
 
+import itertools
+import logging
 import statistics
 from collections.abc import Mapping, Sequence
 
+from xlm.data.dataset import Corpus
 from xlm.evaluation.bleu import bleu_and_chrf
 from xlm.evaluation.metrics import Metric
 from xlm.tasks.translation import Direction, TranslationLM
+
+log = logging.getLogger(__name__)
 
 _NEEDS = "a model that back-translates, and text in its languages"
 COPIED = Metric("copied", lower_is_better=True, scale=1, slow=True, always=True, needs=_NEEDS)
@@ -19,6 +24,7 @@ ROUND_TRIP_GAIN = Metric(
 
 _COPY_OVERLAP = 0.7  # of a translation's tokens; names and punctuation make up far less
 _COLLAPSED = 0.5  # of the translations
+_CHECKED_PAIRS = 200
 
 
 def output_scores(
@@ -60,3 +66,16 @@ def collapse_warnings(scores: Mapping[str, float]) -> list[str]:
         for direction, share in shares.items()
         if share >= _COLLAPSED
     ]
+
+
+def warn_if_swapped(task: TranslationLM, corpus: Corpus, pair: Direction, kind: str) -> None:
+    """Warn if each side of most pairs looks like the training text of the other's language."""
+    guesses = [
+        tuple(task.languages.guess(task.tokenizer.encode(side), pair) for side in sides)
+        for sides in itertools.islice(corpus.pair_texts(*pair), _CHECKED_PAIRS)
+    ]
+    if 2 * guesses.count(pair[::-1]) > len(guesses):
+        log.warning(
+            "The %s side of the %s pairs looks like %s, and the other way round. Are the columns "
+            "swapped?", pair[0], kind, pair[1],
+        )  # fmt: skip

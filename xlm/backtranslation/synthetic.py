@@ -10,6 +10,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+from xlm.backtranslation.guards import warn_if_swapped
 from xlm.config import TrainOptions
 from xlm.data.dataset import Corpus, pairs_of
 from xlm.data.formats import ParallelText, ReadOptions
@@ -65,6 +66,7 @@ def synthetic_feeds(network: MultiTaskModel, corpus: Corpus) -> tuple[Translatio
     for origin, target in dict.fromkeys(source.languages for source in corpus.sources):
         direction = origin, target
         own = corpus.only(partial(_goes, direction))
+        warn_if_swapped(task, own, direction, SYNTHETIC)
         feed = task.train().pair_feed(own, direction, extra_tokens=1)
         assert feed is not None
         summary, build = (

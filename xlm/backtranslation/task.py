@@ -156,6 +156,7 @@ class BackTranslationLM(TranslationLM):
                 if warning := found.warning():
                     log.warning("%s", warning)
         for pair in dictionary.language_pairs:
+            guards.warn_if_swapped(self, dictionary, pair, DICTIONARY)
             is_used = frozenset(pair) in self._word_lists
             unused = sum(not (is_used and is_entry(row)) for row in dictionary.pair_texts(*pair))
             if unused:
