@@ -9,7 +9,9 @@ import torch
 import xlm
 from tests.backtranslation.cipher import babble, enciphered, english, lines, pairs_of, plain_texts
 from tests.support import SPECK, metrics_of, same_weights, state_of, write
+from xlm.backtranslation import guards
 from xlm.backtranslation.words import Words
+from xlm.sample import sample_pairs
 from xlm.training.trainer import Trainer
 
 SMALL = SPECK | {"embed_dim": 48, "hidden_dim": 128, "layers": 3, "heads": 4, "dropout": 0}
@@ -231,3 +233,49 @@ def test_a_dictionary_matches_phrases_and_words_without_spaces(kind):
         tokens = torch.tensor([task.tokenizer.encode(texts[language])])
         (written,) = listed.translate(tokens, language, random.Random(0))
         assert task.tokenizer.decode(written).endswith(ending)
+
+
+def task_of(**flags):
+    return Trainer(**SPECK | flags)._setup.network.by_name["backtranslation"]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "char"])
+def test_a_dictionary_matches_hyphens_and_a_lines_first_word(kind):
+    words = "en,xx=" + write("words.tsv", "mother-in-law\tъъ\n")
+    task = task_of(preset="unsupervised", tokenizer=kind, train=[*plain_texts(50), words])
+    (listed,) = task._word_lists.values()
+    tokens = torch.tensor([task.tokenizer.encode("mother-in-law mother-in-law")])
+    assert task.tokenizer.decode(listed.translate(tokens, "en", random.Random(0))[0]) == "ъъ ъъ"
+
+
+def test_a_translation_in_the_same_letters_is_no_copy():
+    english, german = zip(*sample_pairs(("en", "de"), 50, seed=1), strict=True)
+    train = [f"en={lines('a.txt', english)}", f"de={lines('b.txt', german)}"]
+    task = task_of(task="backtranslation", tokenizer="char", train=train)
+    assert guards.output_scores(task, ("en", "de"), english, german)["copied"] == 0
+    assert guards.output_scores(task, ("en", "de"), english, english)["copied"] == 1
+
+
+@pytest.mark.parametrize(
+    ("train", "flags", "note"),
+    [
+        ("en,xx=p.tsv xx=b.txt fr=a.txt", {"task": MIXED}, "with no xx-fr pairs"),
+        ("en,xx=p.tsv xx=b.txt", {"task": MIXED, "word_list_share": 0.2}, "plain text in both"),
+        ("en=t.en xx=t.xx", {"preset": "unsupervised"}, "t.en and t.xx are read as unaligned"),
+    ],
+)
+def test_a_start_that_is_worse_than_it_seems_is_named(train, flags, note, caplog):
+    plain_texts(50), pairs_of("p.tsv", texts := english(50, seed=2))
+    lines("t.en", texts), lines("t.xx", map(enciphered, texts))
+    task_of(train=train.split(), **flags)
+    assert note in caplog.text
+    assert "with no en-xx pairs" not in caplog.text
+
+
+def test_two_codes_of_one_language_and_split_words_are_refused():
+    train = plain_texts(50)
+    pairs_of("p.tsv", english(50, seed=2))
+    with pytest.raises(xlm.DataError, match="yo and yor name one language"):
+        task_of(task=MIXED, train=["en,yor=p.tsv", "yo=b.txt"])
+    with pytest.raises(xlm.OptionError, match="Leave out --subword-dropout"):
+        task_of(preset="unsupervised", train=train, subword_dropout=0.1)

@@ -9,7 +9,7 @@ from xlm import registry
 from xlm.config import TrainOptions
 from xlm.data.dataset import pairs_of
 from xlm.data.formats import DataFormat
-from xlm.data.languages import UNDETERMINED
+from xlm.data.languages import UNDETERMINED, likeness
 from xlm.data.sources import Source
 from xlm.errors import DataError
 from xlm.evaluation.metrics import CHRF
@@ -45,6 +45,10 @@ class PlainText(DataFormat):
             path = plain[UNDETERMINED].paths[0]
             raise DataError(f"back-translation needs the language of {path}, as in yo={path.name}.")
         names = [*dict.fromkeys(each.languages[0] for each in sources if is_plain(each))]
+        every = dict.fromkeys(name for source in sources for name in source.languages)
+        for name, other in itertools.product(names, every):
+            if name != other and likeness(name, other) > 1:
+                raise DataError(f"{name} and {other} name one language. Use one name in --train.")
         paired = itertools.chain(*pairs_of(sources) * has_real_pairs(self._options))
         if len(names) < 2 and not {*names} & {*paired}:
             raise DataError(

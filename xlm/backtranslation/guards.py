@@ -5,6 +5,7 @@ import logging
 import statistics
 from collections.abc import Mapping, Sequence
 
+from xlm.backtranslation.words import written_words
 from xlm.data.dataset import Corpus
 from xlm.evaluation.bleu import bleu_and_chrf
 from xlm.evaluation.metrics import Metric
@@ -22,7 +23,7 @@ ROUND_TRIP_GAIN = Metric(
     "round_trip_gain", scale=100, slow=True, title="round-trip gain over copying", needs=_NEEDS
 )
 
-_COPY_OVERLAP = 0.7  # of a translation's tokens; names and punctuation make up far less
+_COPY_OVERLAP = 0.7  # of a translation's words; names and numbers make up far less
 _COLLAPSED = 0.5  # of the translations
 _CHECKED_PAIRS = 200
 
@@ -31,15 +32,17 @@ def output_scores(
     task: TranslationLM, direction: Direction, sources: Sequence[str], written: Sequence[str]
 ) -> dict[str, float]:
     """Return the shares of translations that are mostly their source, or not in their language."""
-    read, outputs = ([task.tokenizer.encode(t) for t in texts] for texts in (sources, written))
-    overlaps = (
+    overlaps = (  # of words: letters, which small tokens are, any two languages may share
         sum(map({*source}.__contains__, output)) / max(1, len(output))
-        for source, output in zip(read, outputs, strict=True)
+        for source, output in zip(
+            map(written_words, sources), map(written_words, written), strict=True
+        )
     )
     return {
         COPIED.name: statistics.fmean(overlap >= _COPY_OVERLAP for overlap in overlaps),
         WRONG_LANGUAGE.name: statistics.fmean(
-            task.languages.guess(output, direction) != direction[1] for output in outputs
+            task.languages.guess(task.tokenizer.encode(text), direction) != direction[1]
+            for text in written
         ),
     }
 
@@ -61,8 +64,8 @@ def collapse_warnings(scores: Mapping[str, float]) -> list[str]:
     }
     return [
         f"{share:.0%} of the {direction} translations copy their source: the run has collapsed "
-        "into copying. Start it from a word list (--preset unsupervised), or add a dictionary or "
-        "sentence pairs."
+        "into copying. It needs a better start: more time on a word list (--word-list-share), a "
+        "larger dictionary, or sentence pairs."
         for direction, share in shares.items()
         if share >= _COLLAPSED
     ]

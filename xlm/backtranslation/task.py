@@ -5,6 +5,7 @@ word by word, or the model's own translation with its current weights (back-tran
 """
 
 import dataclasses
+import itertools
 import logging
 import random
 from collections.abc import Mapping, Sequence
@@ -62,6 +63,10 @@ class BackTranslationLM(TranslationLM):
             (options.shard, "decodes with whole weights. Leave out --shard"),
             (options.lines == "document", "reads a sentence a line. Leave out --lines document"),
             (not options.translate_share, "translates. Leave out --translate-share 0"),
+            (
+                options.subword_dropout and getattr(options, "word_list_share", 0),
+                "looks words up by their usual tokens. Leave out --subword-dropout",
+            ),
             (options.teacher, "writes its own sources. Leave out --teacher"),
             (len(options.adapters) > 1, "shares its weights with translation. Give one --adapter"),
             (
@@ -144,17 +149,33 @@ class BackTranslationLM(TranslationLM):
         return Feed((language,), buckets, "; ".join(notes), synthetic=True)
 
     def _prepare(self, corpus: Corpus, lines: Mapping[str, Spans]) -> None:
-        """Find the pairs of languages that have real pairs, and make the others' word lists."""
-        options, dictionary = self.options, corpus.only(lambda each: each.role == DICTIONARY)
+        """Find the pairs of languages that have real pairs, and make the word lists."""
+        options = self.options
         self._paired = {*map(frozenset, corpus.language_pairs * has_real_pairs(options))}
         self._word_lists: dict[frozenset[str], WordList] = {}
-        for pair in self.languages.pairs if options.word_list_share else ():
-            if pair in self.directions and lines.keys() >= {*pair}:
+        for pair in self.languages.pairs:
+            if pair not in self.directions or not lines.keys() & {*pair}:
+                continue
+            if options.word_list_share and lines.keys() >= {*pair}:
                 texts, cache = [lines[name] for name in pair], Cache(options.cache_dir)
                 found = WordList(self._words, pair, texts, corpus, cache)
                 self._word_lists[frozenset(pair)] = found
                 if warning := found.warning():
                     log.warning("%s", warning)
+            elif options.word_list_share:
+                log.warning(
+                    "A word list for %s-%s needs plain text in both, so that stage denoises.", *pair
+                )
+            elif frozenset(pair) not in self._paired and not options.init:
+                log.warning(
+                    "From random weights and with no %s-%s pairs, back-translation tends to copy. "
+                    "--preset unsupervised starts it from a word list.", *pair,
+                )  # fmt: skip
+        if not has_real_pairs(options):
+            self._warn_of_unused_pairs(corpus)
+
+    def _warn_of_unused_pairs(self, corpus: Corpus) -> None:
+        dictionary = corpus.only(lambda each: each.role == DICTIONARY)
         for pair in dictionary.language_pairs:
             guards.warn_if_swapped(self, dictionary, pair, DICTIONARY)
             is_used = frozenset(pair) in self._word_lists
@@ -165,11 +186,13 @@ class BackTranslationLM(TranslationLM):
                     "unsupervised, and sentences need --task translation+backtranslation.",
                     f"{unused:,}", *pair,
                 )  # fmt: skip
-        if not (self._paired or self._word_lists or options.init):
-            log.warning(
-                "From random weights and with no pairs, back-translation tends to copy. "
-                "--preset unsupervised starts it from a word list."
-            )
+        paths = [source.paths[0] for source in corpus.sources if is_plain(source)]
+        for first, second in itertools.combinations(paths, 2):
+            if first.with_suffix("") == second.with_suffix(""):
+                log.warning(
+                    "%s and %s are read as unaligned texts. If their lines translate each other, "
+                    "--task translation learns far more from them.", first.name, second.name,
+                )  # fmt: skip
 
     # Training
 

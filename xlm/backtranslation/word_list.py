@@ -37,7 +37,9 @@ class WordList:
         """`lines` has each language's plain text, and `corpus` any dictionary."""
         self._words, self._pair = words, pair
         sentences = [self._sample(each) for each in lines]
-        given = list(self._dictionary(corpus))
+        given = list(dict.fromkeys(self._dictionary(corpus)))
+        # In tokens, of which a phrase has at least as many as words and punctuation marks.
+        self._longest = max((len(side) for entry in given for side in entry), default=1)
         key = hashlib.sha256(repr([sentences, given]).encode()).hexdigest()
         inputs = [key, words.tokenizer.fingerprint]
         tables, self._seeds = cache.json(
@@ -59,12 +61,14 @@ class WordList:
 
     def _dictionary(self, corpus: Corpus) -> Iterator[tuple[Word, Word]]:
         """Yield the entries as they are written, and as they would begin a sentence."""
-        encode = self._words.encode
         for entry in filter(is_entry, corpus.pair_texts(*self._pair)):
-            yield encode(entry[0]), encode(entry[1])
-            if all(text[0].islower() for text in entry):
-                first, second = (text[0].upper() + text[1:] for text in entry)
-                yield encode(first), encode(second)
+            capitalised = [text[0].upper() + text[1:] for text in entry]
+            for texts in [entry, capitalised][: 1 + all(text[0].islower() for text in entry)]:
+                first, second = map(self._words.encode, texts)
+                yield first, second
+                a, b = (tuple(self._words.tokenizer.encode(text)) for text in texts)
+                if a != first and b != second:  # this tokenizer puts no space before a line
+                    yield a, b
 
     def _induce(
         self, sentences: Sequence[list[list[Word]]], given: Sequence[tuple[Word, Word]]
@@ -102,16 +106,17 @@ class WordList:
         return (
             f"The {first} and {second} texts share too little to start from: {self._seeds} of "
             "their common words are spelt alike or in a dictionary, so the word list may be wrong. "
-            "Check its entries in the header, and add a dictionary to --train, as in "
+            "Check its entries in the header, and give --train a dictionary of more of them, as in "
             f"{first},{second}=words.tsv."
         )
 
     def examples(self, language: str) -> str:
         """Return some entries for the run's header, from common words to rarer ones."""
         table, decode = self._tables[language], self._words.tokenizer.decode
-        chosen = list(table.items())[10:400:50]
+        chosen = list(table.items())[min(10, len(table) - 1) : 400 : 50]
         shown = ", ".join(f"{decode(word)} → {decode(to[0])}" for word, (to, _) in chosen)
-        return f"{len(table):,} listed words ({shown})"
+        other = self._pair[language == self._pair[0]]
+        return f"{len(table):,} words listed in {other} ({shown})"
 
     def translate(self, tokens: Tensor, language: str, rng: random.Random) -> Tensor:
         """Replace each word of padded rows in `language`. One that is not listed stays."""
@@ -119,7 +124,7 @@ class WordList:
         for words in self._words.split(tokens):
             written: list[int] = []
             while words:  # the longest listed phrase first
-                phrases = [*itertools.accumulate(words[:_LONGEST_ENTRY])]
+                phrases = [*itertools.accumulate(words[: self._longest])]
                 last = max((n for n, phrase in enumerate(phrases) if phrase in table), default=0)
                 phrase, words = phrases[last], words[last + 1 :]
                 written += rng.choices(*table[phrase])[0] if phrase in table else phrase

@@ -15,6 +15,11 @@ _LETTER = rf"(?!{UNSPACED})[\w\ufffd]"  # a lone byte decodes to U+FFFD
 _SHUFFLE, _DROPPED, _MASKED = 3, 0.1, 0.1
 
 
+def written_words(text: str) -> list[str]:
+    """Return a text's words, without punctuation. Each character of Chinese is one."""
+    return regex.findall(f"{UNSPACED}|(?:{_LETTER})+", text)
+
+
 class Words:
     """Groups tokens into words. Each punctuation mark, and each token of Chinese, is one."""
 
