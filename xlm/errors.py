@@ -36,7 +36,7 @@ class XLMWarning(UserWarning):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """torch reports it as a RuntimeError, in other words on a CPU than on a GPU."""
+    """torch reports it as a RuntimeError, which is worded differently on a CPU and a GPU."""
     signs = "can't allocate memory", "out of memory"
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
