@@ -16,7 +16,7 @@ Scores = dict[str, Any]
 Row = TypeVar("Row")
 
 
-def _xlm(*arguments: object, **flags: Any) -> str:
+def run_xlm(*arguments: object, **flags: Any) -> str:
     words = list(arguments)
     for name, value in flags.items():
         if isinstance(value, bool):
@@ -56,12 +56,12 @@ class Lab:
 
     def train(self, name: str, **flags: Any) -> Path:
         if not (done := self.runs / f"{name}.done").exists():
-            _xlm("train", **flags, savedir=self.runs / name, re_training="auto")
+            run_xlm("train", **flags, savedir=self.runs / name, re_training="auto")
             done.touch()
         return self.runs / name
 
     def evaluate(self, run: Path, **flags: Any) -> Scores:
-        return json.loads(_xlm("evaluate", run, **flags, json=True))
+        return json.loads(run_xlm("evaluate", run, **flags, json=True))
 
     def compare(
         self, conditions: Sequence[str], measure: Callable[[str, int], Scores]

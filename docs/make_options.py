@@ -4,8 +4,10 @@ import argparse
 import re
 from pathlib import Path
 
+from xlm.align.options import AlignOptions
 from xlm.cli import build_parser
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
+from xlm.mine.options import MineOptions
 from xlm.registry import task_options
 
 PAGE = Path(__file__).with_name("options.md")
@@ -14,6 +16,9 @@ OPTIONS = {
     "generate": [GenerateOptions],
     "evaluate": [EvaluateOptions],
     "embed": [EmbedOptions],
+    "score": [GenerateOptions],
+    "align": [AlignOptions],
+    "mine": [MineOptions],
 }
 
 

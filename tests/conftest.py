@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import xlm
-from tests.support import SPECK, write
+from tests.support import SPECK, randomised, write
 from xlm.cli import main
 from xlm.sample import sample_pairs
 
@@ -86,6 +86,19 @@ def models(tmp_path_factory, train):
     return {
         t: train(task=t, max_epoch=6, layers=2, savedir=tmp_path_factory.mktemp(t)) for t in tasks
     }
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory, train):
+    """A masked model whose layers are random enough to tell tokens and their contexts apart."""
+    model = train(task="masked", layers=3, embed_dim=64, savedir=tmp_path_factory.mktemp("encoder"))
+    state = torch.load(model.path, weights_only=True)
+    state["weights"] = randomised(model._trained).weights()
+    for name, weight in state["weights"].items():
+        weight *= 0.2 if name.endswith(("output.weight", "down.weight")) else 1
+        weight *= 8 if name.endswith("embedding.weight") else 1
+    torch.save(state, path := model.path.with_name("random.pt"))
+    return xlm.load(path)
 
 
 @pytest.fixture

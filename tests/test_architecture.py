@@ -16,7 +16,7 @@ from tests.support import ROOT, SPECK, as_flags
 
 CORE = {"cli", "config", "data", "evaluation", "inference", "nn", "tasks", "text", "training"}
 FEATURES = {path.parent.name for path in ROOT.glob("xlm/*/__init__.py")} - CORE
-TASK_FEATURES = {"backtranslation", "classify", "prompted", "tables"}
+TASK_FEATURES = {"backtranslation", "classify", "prompted", "tables", "tag"}
 MAY_NAME_FEATURES = ("xlm/cli/", "xlm/model.py", "xlm/__init__.py")
 
 # Trains as `xlm train` does, and prints the files that are loaded and those that an update calls.

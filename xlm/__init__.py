@@ -20,11 +20,15 @@ if TYPE_CHECKING:
     from xlm.data.iterators import BPTTIterator, BucketIterator
     from xlm.evaluation.metrics import Metric
     from xlm.inference.filling import Candidate, Filled
-    from xlm.model import Classified, Model, Score, load
+    from xlm.inference.scoring import Score
+    from xlm.mine.margin import Mined
+    from xlm.model import Classified, Model, load
     from xlm.nn.loss import Loss
     from xlm.prompted.task import PromptedLM
     from xlm.tables.inference import EncodedTable
     from xlm.tables.task import TableLM
+    from xlm.tag.spans import Span
+    from xlm.tag.task import Tagged, Tagger
     from xlm.tasks.base import Task
     from xlm.tasks.batch import Batch
     from xlm.tasks.causal import CausalLM
@@ -37,9 +41,9 @@ __version__ = "0.1.0"
 __all__ = [
     "BPTTIterator", "Batch", "BucketIterator", "Candidate", "CausalLM", "CheckpointError",
     "Classified", "Classifier", "DataError", "EncodedTable", "Filled", "Loss", "MaskedLM", "Metric",
-    "Model", "OptionError", "PromptedLM", "Score", "StorageError", "TableLM", "Task", "Tokenizer",
-    "Trainer", "TrainingError", "TranslationLM", "XLMError", "XLMWarning", "get_model", "load",
-    "option", "train",
+    "Mined", "Model", "OptionError", "PromptedLM", "Score", "Span", "StorageError", "TableLM",
+    "Tagged", "Tagger", "Task", "Tokenizer", "Trainer", "TrainingError", "TranslationLM",
+    "XLMError", "XLMWarning", "get_model", "load", "option", "train",
 ]  # fmt: skip
 
 # Imported on first use, so that `--help` answers without torch.
@@ -48,11 +52,15 @@ _LAZY = {
     "data.iterators": ("BPTTIterator", "BucketIterator"),
     "evaluation.metrics": ("Metric",),
     "inference.filling": ("Candidate", "Filled"),
-    "model": ("Classified", "Model", "Score", "load"),
+    "inference.scoring": ("Score",),
+    "mine.margin": ("Mined",),
+    "model": ("Classified", "Model", "load"),
     "nn.loss": ("Loss",),
     "prompted.task": ("PromptedLM",),
     "tables.inference": ("EncodedTable",),
     "tables.task": ("TableLM",),
+    "tag.spans": ("Span",),
+    "tag.task": ("Tagged", "Tagger"),
     "tasks.base": ("Task",),
     "tasks.batch": ("Batch",),
     "tasks.causal": ("CausalLM",),

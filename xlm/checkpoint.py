@@ -23,8 +23,6 @@ from xlm.errors import CheckpointError, OptionError
 from xlm.nn.transformer import TransformerConfig
 from xlm.paths import user_path
 from xlm.tasks.multitask import MultiTaskModel
-from xlm.text.field import parse_field
-from xlm.text.splitters import Subwords
 from xlm.text.tokenizer import Tokenizer
 
 FORMAT = 1
@@ -271,7 +269,7 @@ def read_state(
     return state
 
 
-def _is_on_hub(name: str) -> bool:
+def is_on_hub(name: str) -> bool:
     """Whether `name` is a Hugging Face folder or model id. A likely mistyped path is neither."""
     path = user_path(name)
     if path.exists():
@@ -282,29 +280,6 @@ def _is_on_hub(name: str) -> bool:
 
 def load_checkpoint(name: str) -> Checkpoint:
     """Open a checkpoint, a run directory's best one, or a Hugging Face folder or model id."""
-    load = registry.hook("import_model") if _is_on_hub(name) else Checkpoint.find
+    load = registry.hook("import_model") if is_on_hub(name) else Checkpoint.find
     loaded: Checkpoint = load(name)
     return loaded
-
-
-def load_vocabulary(name: str) -> tuple[Tokenizer, list[int]]:
-    """Return the tokenizer of a model, text.field or sentencepiece file, and any token counts."""
-    path = user_path(name)
-    if _is_on_hub(name) and (path.exists() or "/" in name):  # a bare word is likely a typo
-        return registry.hook("import_tokenizer")(name), []
-    try:
-        if path.is_dir() or zipfile.is_zipfile(path) or path.suffix == ".pt":
-            checkpoint = Checkpoint.find(path)
-            counts = checkpoint.languages.counts
-            return checkpoint.tokenizer, [] if counts is None else counts.sum(0).tolist()
-        data = path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(
-            f"cannot read the vocabulary {name}: {error.strerror}. Name a sentencepiece model, a "
-            "text.field, a checkpoint or a Hugging Face OWNER/NAME; a new one is bpe, unigram, "
-            "word or char."
-        ) from None
-    try:
-        return parse_field(data) if data.startswith(b"\x80") else (Tokenizer(Subwords(data)), [])
-    except ValueError as error:
-        raise CheckpointError(f"cannot use the vocabulary {name}: {error}.") from None

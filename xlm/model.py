@@ -1,7 +1,6 @@
 """The Python inference API: `load`, and the `Model` that it returns."""
 
 import json
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,15 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
-import torch
-
 from xlm.checkpoint import Checkpoint, load_checkpoint
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
 from xlm.config.train import check_encoding
+from xlm.data.languages import UNNAMED_PAIR
 from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.inference.dispatch import Dispatcher
 from xlm.inference.embedding import Embedder, Vectors
 from xlm.inference.filling import Candidate, Filled
+from xlm.inference.scoring import Score, score_texts
 from xlm.nn.device import pick_device
 from xlm.paths import refuse_replacing, user_path
 from xlm.registry import task_name
@@ -27,24 +26,14 @@ from xlm.text.tokenizer import MASK, checked
 
 if TYPE_CHECKING:
     from xlm.finetune.adapters import Adapters
+    from xlm.mine.margin import Mined
     from xlm.tables.inference import EncodedTable
+    from xlm.tag.task import Tagged
 
 T = TypeVar("T")
 Record = Mapping[str, Any]
 Data = str | os.PathLike[str]
 TableInput = Mapping[str, Any] | Data
-
-
-@dataclass(frozen=True)
-class Score:
-    """A text's log-probability in nats, summed over its predicted tokens."""
-
-    log_probability: float
-    tokens: int
-
-    @property
-    def perplexity(self) -> float:
-        return math.exp(-self.log_probability / max(1, self.tokens))
 
 
 @dataclass(frozen=True)
@@ -149,25 +138,8 @@ class Model:
         """Return the log-probability of `text`, or of the target of a pair or a record."""
         settings = GenerateOptions.of(options)
         settings.refuse_ensemble("score a text")
-        return _one_or_many(
-            _as_text(text), lambda texts: [self._score(checked(t), settings) for t in texts]
-        )
-
-    @torch.inference_mode()
-    def _score(self, text: str, options: GenerateOptions) -> Score:
-        tasks = self._network(options.adapter).by_name.values()
-        for task in sorted(tasks, key=lambda t: (-t.priority(text), not t.data_format().parallel)):
-            if (batches := task.scoring_batches(text, options)) is not None:
-                parts = [part for batch in batches for part in batch.split(options.batch_size)]
-                named = [(part.name, task.losses(part)) for part in parts]
-                # Beside the batch's own loss, the others are auxiliary.
-                losses = [x for n, xs in named for x in ([xs[n]] if n in xs else xs.values())]
-                return Score(-sum(float(x.logged) for x in losses), sum(x.count for x in losses))
-        raise CheckpointError(
-            f"this {'+'.join(self.tasks)} model cannot score {text[:40]!r}. Causal and masked "
-            "models score a text, models that translate score source<TAB>target, and prompted "
-            "ones a record."
-        )
+        tasks = self._network(settings.adapter).by_name
+        return _one_or_many(_as_text(text), lambda texts: [*score_texts(tasks, texts, settings)])
 
     @overload
     def classify(self, text: str, **options: Any) -> Classified: ...
@@ -183,9 +155,65 @@ class Model:
             lambda texts: [Classified(each.text, **each.details) for each, *_ in respond(texts)],
         )
 
-    def embed(self, text: str | Sequence[str], **options: Any) -> Vectors:
-        """Return sentence embeddings, [dim] or [texts, dim]. Options are as for `xlm embed`."""
+    @overload
+    def tag(self, text: str, **options: Any) -> "Tagged": ...
+    @overload
+    def tag(self, text: Sequence[str | Sequence[str]], **options: Any) -> "list[Tagged]": ...
+    def tag(self, text: Sequence[str | Sequence[str]], **options: Any) -> "Tagged | list[Tagged]":
+        """Tag the words of a sentence, split at spaces. In a list, one may be a list of words."""
+        from xlm.tag.task import TAG, Tagger
+
+        respond = self._dispatcher(options, TAG)
+        respond.check("")
+        task = next(task for task in respond.tasks if isinstance(task, Tagger))
+        given = [text] if isinstance(text, str) else text
+        words = [s if isinstance(s, list | tuple) else checked(s).split() for s in given]
+        found = task.tag(words, GenerateOptions.of(options))
+        return found[0] if isinstance(text, str) else found
+
+    def align(
+        self, source: str | Sequence[str], target: str | Sequence[str], **options: Any
+    ) -> Any:
+        """Return a pair's links (i, j), between words split at spaces and counted from 0.
+
+        Options are as for `xlm align`. With `gold`, return the scores that it prints instead.
+        """
+        from xlm.align.aligner import Aligner, Scorer
+        from xlm.align.options import AlignOptions
+
+        settings = AlignOptions.of(options)
+        first, second = (
+            [*map(checked, [side] if isinstance(side, str) else side)] for side in (source, target)
+        )
+        if len(first) != len(second):
+            raise DataError(f"there are {len(first)} source(s), but {len(second)} target(s).")
+        pairs = list(zip(first, second, strict=True))
+        scorer = settings.gold and Scorer(pairs, settings, "-".join(UNNAMED_PAIR))
+        links = list(Aligner(self._network(settings.adapter), settings)(pairs))
+        return scorer(links) if scorer else links[0] if isinstance(source, str) else links
+
+    def mine(self, sources: Sequence[str], targets: Sequence[str], **options: Any) -> "list[Mined]":
+        """Return the translations among two lists of sentences. Options are as for `xlm mine`."""
+        from xlm.mine.margin import mine
+        from xlm.mine.options import MineOptions
+
+        if isinstance(sources, str | os.PathLike) or isinstance(targets, str | os.PathLike):
+            raise DataError("mining takes two lists of sentences. For files, use `xlm mine`.")
+        settings = MineOptions.of(options)
+        return mine(self._network(settings.adapter), [sources, targets], settings)
+
+    def embed(self, text: str | Sequence[str], **options: Any) -> Any:
+        """Return sentence embeddings, [dim] or [texts, dim]. Options are as for `xlm embed`.
+
+        With `words=True`, a text gives [words, dim], and a list of texts a list of those.
+        """
         settings = EmbedOptions.of(options)
+        if settings.words:
+            from xlm.inference.word_embedding import WordEmbedder
+
+            return _one_or_many(
+                text, WordEmbedder(self._network(settings.adapter), settings).by_text
+            )
         embedder = Embedder(self._network(settings.adapter), settings)
         vectors = embedder.finish(*embedder([text] if isinstance(text, str) else list(text)))
         return vectors[0] if isinstance(text, str) else vectors
@@ -238,7 +266,7 @@ class Model:
         adapter: str | None = None,
         overwrite: bool = False,
     ) -> Path:
-        """Write a folder for transformers. `as_` picks the head: causal, masked or classifier.
+        """Write a folder for transformers. `as_` is causal, masked, classifier or tagger.
 
         With `as_="adapter"`, it writes one file instead.
         """

@@ -24,6 +24,7 @@ TASKS: dict[str, tuple[str, ...]] = {
         "backtranslation.options:BackTranslationOptions",
     ),
     "classify": ("classify.task:Classifier", "classify.options:ClassifyOptions"),
+    "tag": ("tag.task:Tagger",),
     "prompted": ("prompted.task:PromptedLM", "prompted.options:PromptedOptions"),
     "table": ("tables.task:TableLM", "tables.options:TableOptions", "tables.data:TableFormat"),
 }
@@ -33,9 +34,12 @@ AUTO_TASKS["backtranslation"] = "translation"
 # A command's module, and its summary.
 COMMANDS = {
     "train": ("cli.train", "Pretrain a model on raw text, or resume a run."),
-    "generate": ("cli.generate", "Continue text, fill masks, translate, label or answer."),
+    "generate": ("cli.generate", "Continue text, fill masks, translate, label, tag or answer."),
     "evaluate": ("cli.evaluate", "Score a model: losses, translations, labels, alignment."),
-    "embed": ("cli.embed", "Write an embedding for each line, or for a table's columns."),
+    "embed": ("cli.embed", "Write an embedding for each line or word, or for a table's columns."),
+    "score": ("score.command", "Write the log-probability of each line."),
+    "align": ("align.command", "Link the words of sentence pairs, and score the links."),
+    "mine": ("mine.command", "Find the translations in two unaligned texts."),
     "vocab": ("cli.vocab", "Inspect a vocabulary, and how well it suits a text."),
     "check": ("check.command", "Inspect a corpus before training on it."),
     "clean": ("check.clean_command", "Write a corpus without its duplicates and bad rows."),
@@ -57,6 +61,8 @@ HOOKS = {
     "imported_editor": "huggingface.splitter:ImportedEditor",
     "torchrun": "distributed.group:TorchrunGroup",
     "quick_check": "check.inspection:quick_check",
+    "minimal_pairs": "score.minimal_pairs",
+    "aligner": "align.aligner",
     "sample": "sample:sample_files",
 }
 

@@ -21,6 +21,10 @@ _ROBERTA = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 _SIZE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
 _BERT = _SIZE | {"intermediate_size": 24, "max_position_embeddings": 300}
 _LLAMA = _BERT | {"num_key_value_heads": 2}
+_DISTILBERT = {"dim": 16, "n_layers": 2, "n_heads": 4, "hidden_dim": 24}
+# Its window is far shorter than a sentence.
+_MODERNBERT = _BERT | {"num_hidden_layers": 4, "local_attention": 6, "pad_token_id": 1}
+_MODERNBERT |= {"bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2}
 _STRETCH = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -111,6 +115,9 @@ MODELS = {
     "llama3": ("LlamaForCausalLM", _LLAMA | {"rope_parameters": _STRETCH}, _gpt2),
     "mistral": ("MistralForCausalLM", _LLAMA | {"sliding_window": 200}, _llama),
     "qwen2": ("Qwen2ForCausalLM", _LLAMA | {"tie_word_embeddings": True}, _gpt2),
+    "qwen3": ("Qwen3ForCausalLM", _LLAMA | {"head_dim": 6}, _gpt2),
+    "distilbert": ("DistilBertForMaskedLM", _DISTILBERT, _wordpiece),
+    "modernbert": ("ModernBertForMaskedLM", _MODERNBERT, _roberta),
     "bert": ("BertForMaskedLM", _BERT, _wordpiece),
     "untied-bert": ("BertForMaskedLM", _BERT | {"tie_word_embeddings": False}, _wordpiece),
     "roberta": ("RobertaForMaskedLM", _BERT | {"type_vocab_size": 1}, _roberta),
@@ -120,8 +127,9 @@ MODELS = {
 CAUSAL = [name for name, (kind, _, _) in MODELS.items() if "Masked" not in kind]
 
 
-def save(name, folder):
+def save(name, folder, head="ForMaskedLM", **more):
     kind, settings, make_tokenizer = MODELS[name]
+    kind, settings = kind.replace("ForMaskedLM", head), settings | more
     backend, specials = make_tokenizer()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **specials).save_pretrained(
         folder

@@ -1,4 +1,4 @@
-"""Published models, by name. These download about 3 GB: `make test-hub`."""
+"""Published models, by name. These download about 5 GB: `make test-hub`."""
 
 import pytest
 import torch
@@ -6,11 +6,13 @@ import transformers
 
 import xlm
 from tests.huggingface.published import assert_same_logits, open_folder
+from tests.support import needs
 
 pytestmark = pytest.mark.hub
 
 CAUSAL = ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 MASKED = ["google-bert/bert-base-multilingual-cased", "FacebookAI/xlm-roberta-base"]
+MASKED += ["answerdotai/ModernBERT-base", "distilbert/distilbert-base-multilingual-cased"]
 # The first sentence of the Universal Declaration of Human Rights, and some untidy text.
 TEXTS = [
     "All human beings are born free and equal in dignity and rights.",
@@ -22,6 +24,7 @@ TEXTS = [
     "人人生而自由，在尊严和权利上一律平等。",
     "It's 12:45,  isn't it?\tx² = ½ 🙂\nA new line",
 ]
+TEXTS.append(" ".join(TEXTS[:2] * 5))  # longer than ModernBERT's local window
 
 
 @pytest.mark.parametrize("name", CAUSAL + MASKED)
@@ -29,7 +32,9 @@ def test_ids_logits_and_what_is_written_are_theirs(name):
     try:
         ours = xlm.load(name, device="cpu")
     except xlm.CheckpointError as error:
-        if "SmolLM2" in name and "Hugging Face" in str(error):  # not every mirror has it
+        if name in (CAUSAL[2], *MASKED[2:]) and "Hugging Face" in str(
+            error
+        ):  # not every mirror has it
             pytest.skip(str(error))
         raise
     (task,), (theirs, tokenizer) = ours.tasks.values(), open_folder(name)
@@ -51,9 +56,21 @@ def test_ids_logits_and_what_is_written_are_theirs(name):
         for text in ("Paris is the <mask> of France.", "Москва — <mask> России."):
             expected = pipeline(text.replace("<mask>", tokenizer.mask_token), top_k=1)[0]
             best = ours.fill(text).candidates[0][0]
-            assert best.token == expected["token_str"]
+            assert best.token.strip() == expected["token_str"].strip()
             assert best.probability == pytest.approx(expected["score"], abs=1e-3)
 
     again, its_tokenizer = open_folder(ours.export("back"))
     assert type(again) is type(theirs) and its_tokenizer(TEXTS).input_ids == rows
     torch.testing.assert_close(again.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+
+
+@needs("tag")
+def test_a_published_tagger_finds_their_entities():
+    name, text = "dslim/bert-base-NER", "Amina Okonjo left Port Harcourt for the World Bank ."
+    ours = xlm.load(name, device="cpu")
+    tagged = ours.tag(text)
+    found = [(span.type, " ".join(tagged.words[span.start : span.end])) for span in tagged.spans]
+    assert len(found) == 3
+    for model in (name, str(ours.export("back"))):
+        pipeline = transformers.pipeline("ner", model, aggregation_strategy="first", device="cpu")
+        assert found == [(e["entity_group"], text[e["start"] : e["end"]]) for e in pipeline(text)]

@@ -11,9 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import xlm
-from tests.huggingface.published import CAUSAL, MODELS, TEXT, assert_same_logits, open_folder
-from tests.support import as_flags, metrics_of, same_weights, snapshot, state_of, write
+from tests.huggingface.published import CAUSAL, MODELS, TEXT, assert_same_logits, open_folder, save
+from tests.support import as_flags, metrics_of, needs, same_weights, snapshot, state_of, write
 from xlm.config import GenerateOptions
+from xlm.nn.decode_step import KVCache
 
 BRIEF = {"max_update": 4, "batch_tokens": 128, "bptt_len": 32, "device": "cpu", "threads": 1}
 
@@ -109,7 +110,9 @@ def test_training_sees_texts_and_pairs_framed_as_they_frame_them(published, name
     assert unmasked[0].tolist() == tokenizer(TEXT[0]).input_ids
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen2", "bert", "xlm-roberta"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "llama", "qwen2", "qwen3", "bert", "xlm-roberta", "modernbert"]
+)
 def test_every_task_trains_resumes_and_needs_the_original_no_more(published, name, corpus):
     shutil.copytree(published(name), "original")
     flags = BRIEF | {"init": "original", "task": "causal+masked+translation", "train": corpus}
@@ -173,6 +176,58 @@ def test_an_encoder_without_its_head_gets_a_new_one(published, caplog):
     torch.testing.assert_close(ours, encoder(tokens).last_hidden_state)
 
 
+def test_local_layers_decode_with_a_cache_as_they_read_without(published):
+    transformer = only_task(xlm.load(published("modernbert"))).transformer
+    tokens, lengths = torch.arange(20, 60).view(2, 20), torch.tensor([9, 6])
+    expected, cache = transformer(tokens, prefix=lengths), KVCache(lengths, 8)
+    transformer(tokens[:, :9], prefix=lengths, cache=cache)
+    for step in range(8):
+        at = (lengths + step)[:, None]
+        found = transformer(tokens.gather(1, at), positions=at, cache=cache)
+        torch.testing.assert_close(found[:, 0], expected[[0, 1], at[:, 0]])
+
+
+def test_modernberts_older_config_reads_alike(published):
+    shutil.copytree(published("modernbert"), "old")
+    older = {"layer_types": None, "rope_parameters": None, "global_attn_every_n_layers": 2}
+    edit_json("old/config.json", **older, global_rope_theta=50.0, local_rope_theta=5.0)
+    ours, rows = xlm.load("old"), [list(range(20, 50)), [0, 30, 2]]
+    for folder in ("old", ours.export("back")):
+        assert_same_logits(only_task(ours), open_folder(folder)[0], rows)
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_a_bert_with_only_its_word_pieces_tokenizes_as_they_do(published, lower):
+    shutil.copytree(published("bert"), "old", ignore=shutil.ignore_patterns("tokenizer*"))
+    write("old/vocab.txt", "\n".join(xlm.load(published("bert")).tokenizer.tokens) + "\n")
+    write("old/tokenizer_config.json", json.dumps({} if lower else {"do_lower_case": False}))
+    ours, theirs = xlm.load("old").tokenizer, open_folder("old")[1]
+    texts = [*TEXT[:6], "Ärger, 漢字!"]
+    assert [ours.encode(t) for t in texts] == theirs(texts, add_special_tokens=False).input_ids
+    edit_json("old/tokenizer_config.json", tokenizer_class="BertJapaneseTokenizer")
+    with pytest.raises(xlm.CheckpointError, match=r"no tokenizer\.json"):
+        xlm.load("old")
+
+
+@needs("classify")
+@pytest.mark.parametrize("name", ["distilbert", "modernbert"])
+def test_their_classifiers_come_and_go(name):
+    pooling = {"classifier_pooling": "mean"} if name == "modernbert" else {}
+    ours = xlm.load(save(name, "model", "ForSequenceClassification", num_labels=3, **pooling))
+    for theirs, tokenizer in map(open_folder, ("model", ours.export("back"))):
+        ids = torch.tensor([tokenizer(TEXT[0]).input_ids])
+        found = ours.classify(TEXT[0]).probabilities
+        expected = theirs(ids).logits.softmax(1)[0].tolist()
+        assert [found[f"LABEL_{i}"] for i in range(3)] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["distilbert", "modernbert"])
+def test_a_new_model_of_their_architecture_exports(train, architecture):
+    ours = train(task="masked", architecture=architecture, layers=2)
+    theirs, tokenizer = open_folder(ours.export("out"))
+    assert_same_logits(only_task(ours), theirs, tokenizer([" ".join(TEXT[:6]), "A"]).input_ids)
+
+
 def _without(name):
     weights = load_file("model/model.safetensors")
     save_file(
@@ -187,7 +242,8 @@ def _without(name):
         (lambda: edit_json("model/config.json", hidden_act="relu"), 'hidden_act = "relu"'),
         (lambda: edit_json("model/config.json", rope_parameters={"rope_theta": 0}), "theta is 0"),
         (lambda: edit_json("model/config.json", is_causal=False), "is_causal = false"),
-        (lambda: edit_json("model/config.json", head_dim=8), "heads together"),
+        (lambda: edit_json("model/config.json", head_dim=8), "not of the size"),
+        (lambda: edit_json("model/config.json", model_type="m2m_100"), "NLLB.*--synthetic"),
         (lambda: edit_json("model/config.json", rope_parameters={"rope_type": "yarn"}), "by yarn"),
         (lambda: edit_json("model/config.json", quantization_config={"bits": 4}), "quantised"),
         (lambda: edit_json("model/config.json", hidden_size=None), "it lacks 'hidden_size'"),

@@ -7,7 +7,6 @@ import pytest
 import xlm
 from tests.records import RECORDS
 from tests.support import jsonl, write
-from xlm.checkpoint import load_vocabulary
 from xlm.config.resolve import shipped_names
 from xlm.data.formats import ReadOptions
 from xlm.data.reader import Findings, read_source
@@ -17,6 +16,7 @@ from xlm.prompted.options import PromptedOptions
 from xlm.prompted.prompting import Prompting
 from xlm.prompted.records import RecordError, cases_of, question_of
 from xlm.prompted.templates import FOLDER, read_template, templates_of
+from xlm.text.loading import load_vocabulary
 
 TWO_FIELDS = """
 [[field]]

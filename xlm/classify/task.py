@@ -31,7 +31,8 @@ from xlm.tasks.masked import split_pair
 from xlm.text.tokenizer import MASK
 
 LABEL = "label text"
-_ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh}  # XLM's head is one layer
+# Of the head's dense layer. XLM has none, and ModernBERT takes its language-model head's.
+_ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh, "distilbert": nn.ReLU}
 _UNLABELLED = {"-1", "-1.0", "-100", "?", "na", "n/a", "nan", "null", "unlabeled", "unlabelled"}
 _MAX_SHOWN = 12  # the most labels that a message lists
 
@@ -186,6 +187,8 @@ class Classifier(Task):
             pooled = mean_where(self.hidden(batch), send(is_real, self.transformer.device))
         if config.architecture in _ACTIVATIONS:
             pooled = self.activation(self.dense(pooled))
+        elif config.architecture == "modernbert":
+            pooled = self.transformer.before_head(pooled)
         logits: Tensor = self.output(dropout(pooled, self.training * config.dropout))
         return logits.float()
 

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -41,7 +41,7 @@ def add_arguments(parser: Parser) -> None:
         help="one text a line, or tables for a table model; - is standard input")  # fmt: skip
     add("--output", required=True, metavar="OUT.npy",
         help="a NumPy array of float32, with a row for each line or for each column of the "
-        "tables; a .npz also has their tokens'")  # fmt: skip
+        "tables; a .npz also has their tokens', or the vectors of --words")  # fmt: skip
     add("--encoding", metavar="NAME", help=ENCODING_HELP)
     parser.add_options(EmbedOptions)
     add_table_arguments(parser.add_argument_group("Tables").add_argument)
@@ -52,46 +52,49 @@ def run(flags: dict[str, Any]) -> int:
     options = options_in(flags, EmbedOptions)
     check_encoding(flags["encoding"])
     guard_output(flags)
+    if options.words and not flags["output"].endswith(".npz"):
+        raise OptionError(f"with --words, --output {flags['output']} must end in .npz.")
     if not flags["output"].endswith((".npy", ".npz")):
         raise OptionError(f"--output {flags['output']} must end in .npy, or for tables in .npz.")
     network = open_model(flags)._network(options.adapter)
 
+    from tqdm import tqdm
+
     from xlm.inference.embedding import Embedder
+    from xlm.inference.word_embedding import WordEmbedder
 
     output, encoding = flags["output"], flags["encoding"]
     with input_files(flags["input"], encoding) as paths, output_file(output) as file:
-        answers = (t.embed_file(paths, flags, options, file) for t in network.by_name.values())
+        tasks = () if options.words else network.by_name.values()
+        answers = (task.embed_file(paths, flags, options, file) for task in tasks)
         if not (written := next(filter(None, answers), None)):
             refuse_table_flags(flags)
-            if output.endswith(".npz"):
+            if output.endswith(".npz") and not options.words:
                 raise OptionError(
-                    f"--output {output} must end in .npy. A .npz is for a table model."
+                    f"--output {output} must end in .npy. A .npz is for a table model, or --words."
                 )
             warn_of_tables(paths, encoding)
-            embedder, scratch = Embedder(network, options), user_path(output).parent
             count = sum(1 for _ in lines_of(paths, encoding))  # so that a bad line fails early
-            _write(embedder, lines_of(paths, encoding), count, file, scratch)
-            written = f"{count:,} vectors of {embedder.width} numbers"
+            lines, scratch = lines_of(paths, encoding), user_path(output).parent
+            shown = tqdm(lines, total=count, unit="line", disable=None, delay=2, leave=False)
+            if options.words:
+                count = WordEmbedder(network, options).save(shown, file, scratch)
+            else:
+                _write(Embedder(network, options), iter(shown), file, scratch)
+            written = f"{count:,} vectors of {network.transformer.config.embed_dim} numbers"
     log.info("Wrote %s to %s.", written, output)
     return 0
 
 
-def _write(
-    embedder: "Embedder", lines: Iterable[str], count: int, file: BinaryIO, scratch: Path
-) -> None:
+def _write(embedder: "Embedder", unread: Iterator[str], file: BinaryIO, scratch: Path) -> None:
     """Embed and save the lines, buffering on disk until the means for centring are known."""
-    from tqdm import tqdm
-
     from xlm.inference.embedding import RowsOnDisk, save_array
 
-    unread = iter(tqdm(lines, total=count, unit="line", disable=None, delay=2, leave=False))
     buffer, languages = RowsOnDisk(scratch, embedder.width), RowsOnDisk(scratch, 1)
     with closing(buffer), closing(languages):
         while chunk := list(itertools.islice(unread, _LINES_AT_ONCE)):
             vectors, language_ids = embedder(chunk)
             buffer.append(vectors)
             languages.append(language_ids)
-        array, all_ids = buffer.array(), languages.array()[:, 0]
-        for rows in (slice(n, n + _LINES_AT_ONCE) for n in range(0, count, _LINES_AT_ONCE)):
-            array[rows] = embedder.finish(array[rows], all_ids[rows].astype("i4"))
+        embedder.finish_in_place(array := buffer.array(), languages.array()[:, 0].astype("i4"))
         save_array(file, array)

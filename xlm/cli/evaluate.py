@@ -21,7 +21,8 @@ def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
     add("--data", nargs="+", action="extend", required=True, metavar="DATA",
-        help="text, pairs or labelled tables, named as for --train")  # fmt: skip
+        help="text, pairs, labelled tables, tagged words or minimal pairs, "
+        "named as for --train")  # fmt: skip
     add_json_flag(parser)
     parser.add_options(EvaluateOptions)
     add_model_arguments(parser.add_argument_group("Model").add_argument)

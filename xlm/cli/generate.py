@@ -4,8 +4,7 @@ import itertools
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,7 @@ from xlm.cli.common import (
     refuse_table_flags,
     warn_of_tables,
 )
-from xlm.cli.output import guard_output, output_file
+from xlm.cli.output import guard_output, text_output
 from xlm.cli.parser import Parser
 from xlm.config import GenerateOptions
 from xlm.config.train import ENCODING_HELP, check_encoding
@@ -43,13 +42,13 @@ def add_arguments(parser: Parser) -> None:
     add_model_arguments(add)
     add = parser.add_argument_group("Input and output").add_argument
     add("--prompt", metavar="TEXT", help="one input (default: a prompt loop, or standard input)")
-    add("--input", metavar="FILE", help="one input a line, a record or a table as JSON; or a CSV "
-        "or TSV file whose columns lack names; - is standard input")  # fmt: skip
+    add("--input", metavar="FILE", help="one input a line, a record or a table as JSON; CoNLL "
+        "to tag; or a CSV or TSV file whose columns lack names; - is standard input")  # fmt: skip
     add("--encoding", metavar="NAME", help=ENCODING_HELP)
     add("--output", metavar="FILE", help="where to write (default: standard output)")
     add("--format", choices=("text", "jsonl"), default="text",
-        help="jsonl adds scores, candidates, a target's fields and each label's probability "
-        "(default: %(default)s)")  # fmt: skip
+        help="jsonl adds scores, candidates, a target's fields, labels' probabilities, and a "
+        "tagger's words and spans (default: %(default)s)")  # fmt: skip
     parser.add_options(GenerateOptions)
     add_table_arguments(parser.add_argument_group("Naming columns").add_argument)
 
@@ -64,7 +63,7 @@ def run(flags: dict[str, Any]) -> int:
         refuse_table_flags(flags)
     guard_output(flags)
     respond, as_json = open_model(flags)._dispatcher(decoding), flags["format"] == "jsonl"
-    with _destination(flags["output"]) as write:
+    with text_output(flags["output"]) as write:
         if flags["prompt"] is not None:
             # In an ASCII locale, Python hands over the other bytes of an argument undecoded.
             typed = flags["prompt"].encode(errors="surrogateescape")
@@ -76,8 +75,9 @@ def run(flags: dict[str, Any]) -> int:
         else:
             with input_files(flags["input"] or "-", flags["encoding"]) as paths:
                 answers = (task.generate_file(paths, flags, options) for task in respond.tasks)
-                if answer := next(filter(None, answers), None):
-                    write(_as_json(answer[0]) + "\n" if as_json else answer[1])
+                if parts := next(filter(None, answers), None):
+                    for output, text in parts:
+                        write(_as_json(output) + "\n" if as_json else text)
                 else:
                     refuse_table_flags(flags)
                     longest = max(task.data_format().longest_line for task in respond.tasks)
@@ -88,16 +88,6 @@ def run(flags: dict[str, Any]) -> int:
                         warn_of_tables(paths, flags["encoding"], fields or "<mask>" in first)
                     _answer_lines(respond, read, options.batch_size, as_json, write)
     return 0
-
-
-@contextmanager
-def _destination(name: str | None) -> Iterator[Callable[[str], object]]:
-    if name is None or name == "-":
-        yield lambda text: print(text, end="", flush=True)
-        return
-    with output_file(name, by_lines=True) as file:
-        yield lambda text: file.write(text.encode())
-    log.info("Wrote %s.", name)
 
 
 def _answer_lines(

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,17 +25,19 @@ class Terminated(KeyboardInterrupt):
         self.number = number  # the signal's
 
 
-def guard_output(flags: dict[str, Any]) -> None:
-    """Check a command's --output against its --input, its model and its adapter."""
+def guard_output(flags: dict[str, Any], *data: str | Path | None) -> None:
+    """Check a command's --output against its --input or `data`, its model and its adapter."""
     if flags["output"] in (None, "-"):
         return
     model = user_path(flags["checkpoint"])
     refuse_replacing(
         output := user_path(flags["output"]),
-        input=flags["input"] or ("-" if flags.get("prompt") is None else None),
+        input=flags.get("input") or ("-" if flags.get("prompt") is None else None),
         checkpoint=None if model.is_dir() else model,  # a folder may hold earlier outputs
         adapter=flags.get("adapter"),
     )
+    for name in data:
+        refuse_replacing(output, input=name)
     for member in filter(Path.is_file, map(user_path, flags.get("ensemble", ()))):
         refuse_replacing(output, checkpoint=member)
     if output.exists() and is_model_file(output.resolve()):
@@ -66,6 +68,17 @@ def output_file(name: str, *, by_lines: bool = False) -> Iterator[BinaryIO]:
                 if by_lines and file.tell():
                     _keep_unfinished(file, path)
                 raise
+
+
+@contextmanager
+def text_output(name: str | None) -> Iterator[Callable[[str], object]]:
+    """Yield a function that writes lines to a file, or else to standard output."""
+    if name is None or name == "-":
+        yield lambda text: print(text, end="", flush=True)
+        return
+    with output_file(name, by_lines=True) as file:
+        yield lambda text: file.write(text.encode())
+    log.info("Wrote %s.", name)
 
 
 def _keep_unfinished(file: BinaryIO, path: Path) -> None:

@@ -11,7 +11,7 @@ DEFAULT_TEMPERATURE = 0.8
 DEFAULT_BEAM, MOST_BEAM = 5, 1000
 DEFAULT_NEW_TOKENS = 100
 
-_ADAPTER_HELP = (
+ADAPTER_HELP = (
     "adapter to use: one of the model's, or a file from `xlm export --as adapter` "
     "(default: those that its last run trained)"
 )
@@ -59,7 +59,7 @@ class GenerateOptions(SearchOptions):
     lang: str | None = option(
         None, "language of the input, where the model needs it (default: guessed)", "LANG")
 
-    adapter: str | None = option(None, _ADAPTER_HELP, "NAME|FILE", group="Adapters and templates")
+    adapter: str | None = option(None, ADAPTER_HELP, "NAME|FILE", group="Adapters and templates")
     template: str | None = option(
         None, "template to use, if the model has several (default: the one that fits)", "NAME")
 
@@ -121,12 +121,13 @@ class EmbedOptions(Options):
     # fmt: off
     layer: int = option(
         -1, "layer to average: 0 is the embeddings, and -1 the last", group="Embeddings")
+    words: bool = option(False, "a vector for each word, split at spaces, instead of each line")
     center: bool = option(False, "subtract the mean embedding of the input, for each language")
     lang: str | None = option(
         None, "language of all the input (default: guessed for each text, among the model's "
         "languages)", "LANG")
     batch_size: int = option(64, "texts read together; the result does not depend on it", least=1)
-    adapter: str | None = option(None, _ADAPTER_HELP, "NAME|FILE")
+    adapter: str | None = option(None, ADAPTER_HELP, "NAME|FILE")
     # fmt: on
 
 
@@ -143,7 +144,7 @@ class EvaluateOptions(SearchOptions):
         most=MOST_BEAM)
     batch_size: int = option(
         32, "sequences read together; the scores do not depend on it", least=1)
-    adapter: str | None = option(None, _ADAPTER_HELP, "NAME|FILE")
+    adapter: str | None = option(None, ADAPTER_HELP, "NAME|FILE")
 
     columns: tuple[str, ...] = option((), COLUMNS_HELP, "COLUMN", group="Data", numbered=True)
     encoding: str | None = option(None, ENCODING_HELP, "NAME")

@@ -64,6 +64,9 @@ class TrainOptions(Options):
         "spacing; records: train on each line alone", group="Data",
         choices=("sentences", "document", "records"), fixed=True, inherited=True)
     columns: tuple[str, ...] = option((), COLUMNS_HELP, "COLUMN", numbered=True)
+    labels: tuple[str, ...] = option(
+        (), "the labels of a classifier or a tagger, in order (default: those of --train, sorted)",
+        "LABEL", fixed=True, numbered=True)
     encoding: str | None = option(None, ENCODING_HELP, "NAME")
     cache_dir: str | None = option(
         None, "where tokenized corpora are kept (default: $XLM_CACHE, else ~/.cache/xlm)", "DIR")
@@ -94,7 +97,8 @@ class TrainOptions(Options):
 
     architecture: str = option(
         "llama", "transformer block; only llama has the fast kernels and the tuned initialization",
-        group="Model", choices=("llama", "gpt2", "bert", "xlm"), fixed=True)
+        group="Model", choices=("llama", "gpt2", "bert", "xlm", "distilbert", "modernbert"),
+        fixed=True)
     embed_dim: int = option(256, "model width (embedding size)", least=2, most=1e9, fixed=True)
     hidden_dim: int = option(
         1024, "feed-forward size; SwiGLU is two thirds as wide, at the same cost", least=2,
@@ -144,7 +148,7 @@ class TrainOptions(Options):
         0.1, "label smoothing for translating; reported losses are unsmoothed", least=0, below=1)
 
     batch_size: int | None = option(
-        None, "sequences per update, instead of --batch-tokens (default: 16 for classify)",
+        None, "sequences per update, instead of --batch-tokens (default: 16 for classify and tag)",
         group="Optimization", least=1, fixed=True)
     batch_tokens: int | None = option(
         None, f"tokens per update, padding included (default: {DEFAULT_BATCH_TOKENS})", least=1,
@@ -179,8 +183,8 @@ class TrainOptions(Options):
         0, "early stopping: validations without a better score; 0 is never", least=0)
     best_metric: str = option(
         "valid/loss", "the validation score that chooses checkpoint_best.pt, such as "
-        "valid/retrieval/en-de/accuracy@4; chrf alone is the mean over the directions, which "
-        "auto takes for translation", "NAME", fixed=True)
+        "valid/retrieval/en-de/accuracy@4; chrf, f1 or accuracy alone is the mean over the "
+        "languages, as translation and tag take it", "NAME", fixed=True)
     calibrate: bool = option(
         False, "at the end, fit a translator's output length, n-gram blocking and off-target "
         "penalty to the validation references, and store them in checkpoint_best.pt; auto does")
@@ -280,6 +284,8 @@ class TrainOptions(Options):
             )
         if self.min_lr > self.peak_lr:
             raise OptionError(f"--min-lr {self.min_lr:g} is above the rate, --lr {self.peak_lr:g}.")
+        if len(set(self.labels)) < len(self.labels):
+            raise OptionError("--labels names a label twice.")
         check_encoding(self.encoding)
         self._check_fine_tuning()
         self._check_adapters()

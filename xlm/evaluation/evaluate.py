@@ -26,6 +26,7 @@ from xlm.tasks.multitask import MultiTaskModel, data_formats
 log = logging.getLogger(__name__)
 
 _MOST_PAIRS = 10_000  # for retrieval and the TLM gain
+_MINIMAL_PAIRS = "minimal_pairs"  # the hook, and its layout
 
 
 def evaluate(
@@ -36,11 +37,15 @@ def evaluate(
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         cache = Cache(scratch)
         sources = _sources(network, [map_paths(spec, cache.keep_pipe) for spec in data], options)
-        encoded = [encode_source(each, network.tokenizer, HeldOut(), cache) for each in sources]
+        contrasts = [each for each in sources if each.layout == _MINIMAL_PAIRS]
+        others = [each for each in sources if each not in contrasts]
+        encoded = [encode_source(each, network.tokenizer, HeldOut(), cache) for each in others]
         for note in (note for each in encoded for note in each.notes):
             log.info("%s", note)
         corpus = Corpus([each.train for each in encoded])
-        scores = _scores(network, corpus, options, asked or list(metrics.values()))
+        scores = _scores(network, corpus, options, asked or [*metrics.values()]) if others else {}
+        if contrasts:
+            scores |= registry.hook(_MINIMAL_PAIRS).minimal_pair_scores(network, contrasts, options)
     if asked:
         scores = {name: score for name, score in scores.items() if metrics.of(name) in asked}
     for metric in asked or ([] if scores else [metrics["loss"]]):
@@ -69,9 +74,13 @@ def _sources(network: MultiTaskModel, specs: list[str], options: EvaluateOptions
     )
     lines = "sentences" if pairs and trained.lines == "document" else trained.lines
 
+    more = (
+        [registry.hook(_MINIMAL_PAIRS).MinimalPairs()] if _MINIMAL_PAIRS in registry.HOOKS else []
+    )
+
     def find(columns: tuple[str, ...]) -> list[Source]:
         reading = ReadOptions(lines, columns, options.encoding)
-        return find_sources(specs, reading, formats, pairs=pairs, scoring=True)
+        return find_sources(specs, reading, more + formats, pairs=pairs, scoring=True)
 
     found = []
     if trained.columns and not options.columns and any(f.has_fields for f in formats):

@@ -22,6 +22,7 @@ class Metric:
     title: str = ""  # in the training log, if not its name
     needs: str = "data of the kind and the languages that it was trained on"  # for error messages
     variants: tuple[str, ...] = ()  # the names of its scores, if they differ from `name`
+    by_type: bool = False  # it also has scores such as f1_PER
 
     def shown(self, score: float) -> str:
         return f"{score:.1%}" if self.scale == 1 else f"{score:.{2 if score >= 10 else 3}f}"
@@ -35,7 +36,7 @@ LOSSES = (
     Metric("perplexity", lower_is_better=True),
     Metric("bits_per_byte", lower_is_better=True, needs="a causal or masked model, and text"),
 )
-ACCURACY = Metric("accuracy", scale=1)
+ACCURACY = Metric("accuracy", scale=1, by_type=True)
 RETRIEVAL = Metric("retrieval", scale=1, slow=True, needs=f"two or more {_PAIRS}")
 GAIN = Metric(
     "gain", slow=True, title="TLM gain", needs=f"a model that fills masks, and two or more {_PAIRS}"
@@ -62,4 +63,7 @@ class Metrics(dict[str, Metric]):
             return RETRIEVAL
         name = score.rpartition("/")[2].removesuffix("_signature").removesuffix("_floor")
         matches = (each for each in self.values() if name in (each.variants or [each.name]))
-        return next(matches, Metric(name))
+        parts = (
+            each for each in self.values() if each.by_type and name.startswith(f"{each.name}_")
+        )
+        return next(matches, None) or next(parts, Metric(name))

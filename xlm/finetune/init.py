@@ -226,6 +226,7 @@ def _is_in_embeddings(name: str, network: MultiTaskModel) -> bool:
     """Whether `--freeze embeddings` covers this weight. Not language embeddings: one may be new."""
     return {
         "position_embedding": True,
+        "embedding_norm": True,
         "segment_embedding": not network.options.lang_embed,
         "norm": network.transformer.config.switches.post_norm,
     }.get(name.partition(".")[0], False)

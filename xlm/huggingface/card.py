@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 
 from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR
+from xlm.huggingface.families import LABELLING_TASKS
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.splitters import Subwords
 from xlm.text.tokenizer import on_one_line
@@ -14,8 +15,14 @@ _PIPELINES = {
     "causal": "text-generation",
     "masked": "fill-mask",
     "classifier": "text-classification",
+    "tagger": "token-classification",
 }
-_ABILITIES = {"causal": "continue text", "masked": "fill masks", "classifier": "label text"}
+_ABILITIES = {
+    "causal": "continue text",
+    "masked": "fill masks",
+    "classifier": "label text",
+    "tagger": "tag words",
+}
 _EXAMPLES = {
     # The text-generation pipeline decodes new tokens alone, which loses a subword's first space.
     "causal": """
@@ -35,6 +42,11 @@ print(pipeline("fill-mask", model="PATH_OR_NAME")("… {mask} …"))
 from transformers import pipeline
 
 print(pipeline("text-classification", model="PATH_OR_NAME")("…"))
+""",
+    "tagger": """
+from transformers import pipeline
+
+print(pipeline("token-classification", model="PATH_OR_NAME")("…"))
 """,
 }
 
@@ -100,7 +112,12 @@ def model_card(
     }
     example = _EXAMPLES[task_kind].format(mask=on_one_line(tokenizer.tokens[tokenizer.mask_id]))
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value)]
-    lines += ["---", "", f"# A {task_kind}{' language model' * (task_kind != 'classifier')}", ""]
+    lines += [
+        "---",
+        "",
+        f"# A {task_kind}{' language model' * (task_kind not in LABELLING_TASKS)}",
+        "",
+    ]
     lines += [f"- **{title}:** {fact}" for title, fact in facts.items() if fact]
     lines += ["", f"```python{example}```"]
     if scores:

@@ -11,7 +11,7 @@ def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
     add("folder", metavar="DIR", help="the folder to write, or an adapter's file")
-    add("--as", dest="as_", choices=("causal", "masked", "classifier", "adapter"),
+    add("--as", dest="as_", choices=("causal", "masked", "classifier", "tagger", "adapter"),
         help="the kind of class, for a model that was trained to be several")  # fmt: skip
     add("--adapter", metavar="NAME", help="which to write, of several")
     add("--overwrite", action=argparse.BooleanOptionalAction, default=False,

@@ -12,8 +12,8 @@ from torch import Tensor
 from xlm.atomic import writing_to
 from xlm.errors import CheckpointError, OptionError, StorageError, require
 from xlm.huggingface.card import limits_of, model_card
-from xlm.huggingface.convert import Unsupported, label_head_names, to_theirs, write_config
-from xlm.huggingface.families import FAMILIES
+from xlm.huggingface.convert import Unsupported, to_theirs, write_config
+from xlm.huggingface.families import FAMILIES, LABELLING_TASKS
 from xlm.huggingface.tokenizer_json import Template, tokenizer_json
 from xlm.nn.transformer import LANGUAGE_HEAD, VOCABULARY_WEIGHTS
 from xlm.tasks.base import Task
@@ -120,7 +120,8 @@ def _choose_model_type(network: MultiTaskModel, task_kind: str) -> str:
         raise Unsupported("it has language embeddings, and only --architecture xlm exports those")
     own = network.imported["config"]["model_type"] if network.imported else config.architecture
     model_types = [own, "llama", "eurobert"] if config.architecture == "llama" else [own]
-    for model_type in model_types[:1] if config.projection_bias else model_types:
+    is_llama = not (config.projection_bias or config.qk_norm or config.head_width)
+    for model_type in model_types if is_llama else model_types[:1]:
         if task_kind in FAMILIES[model_type].classes:
             return str(model_type)
     raise Unsupported(f"transformers has no {task_kind} class for {own}")
@@ -153,8 +154,10 @@ def _config(
     config["vocab_size"] = size
     ids = _special_ids(network, size)
     config |= {f"{name}_token_id": ids.get(name) for name in ("bos", "eos", "pad")}
-    if task_kind == "classifier":
-        config["id2label"] = dict(enumerate(vars(network.options)["labels"]))
+    if model_type == "modernbert":
+        config |= {"cls_token_id": ids["bos"], "sep_token_id": ids["sep"]}
+    if task_kind in LABELLING_TASKS:
+        config["id2label"] = dict(enumerate(network.options.labels))
         config["label2id"] = {label: i for i, label in config["id2label"].items()}
     if model_type in ("eurobert", "xlm"):
         config["mask_token_id"] = ids["mask"]
@@ -178,10 +181,12 @@ def _weights(task: Task, model_type: str, size: int) -> dict[str, Tensor]:
         weights["position_embedding.weight"] = weights["position_embedding.weight"] + table[0]
         if len(table) > 1:
             weights["segment_embedding.weight"] = table - table[0]
-    if task.exports_as != "classifier":
+    if task.exports_as is None or task.exports_as not in LABELLING_TASKS:
         return to_theirs(weights, FAMILIES[model_type])
-    body = {name: w for name, w in weights.items() if not name.startswith(LANGUAGE_HEAD)}
-    own, names = task.state_dict(), label_head_names(FAMILIES[model_type])
+    # ModernBERT's heads all begin with the same dense layer.
+    unused = tuple(n for n in LANGUAGE_HEAD if (model_type, n) != ("modernbert", "before_head."))
+    body = {name: w for name, w in weights.items() if not name.startswith(unused)}
+    own, names = task.state_dict(), FAMILIES[model_type].head_of(task.exports_as)
     return to_theirs(body, FAMILIES[model_type]) | {names[name]: own[name].cpu() for name in names}
 
 
@@ -207,7 +212,7 @@ def _tokenizer_config(
     network: MultiTaskModel, tasks: list[Task], model_type: str, size: int
 ) -> dict[str, Any]:
     tokens, ids = network.tokenizer.tokens, _special_ids(network, size)
-    if FAMILIES[model_type].architecture == "bert":
+    if FAMILIES[model_type].architecture.endswith("bert"):
         ids["cls"] = ids["bos"]
     template = network.imported and network.imported["chat_template"]
     if network.imported and "pad" not in ids and network.imported["pad_token"] in tokens:

@@ -8,9 +8,10 @@ from typing import Any
 @dataclass(frozen=True)
 class Family:
     architecture: str
-    classes: dict[str, str]  # class names by task: causal, masked or classifier
+    classes: dict[str, str]  # class names by task: causal, masked, classifier or tagger
     base: str  # the prefix of the base model's state dict keys
-    modules: dict[str, str]  # below the head; {} is a layer's number
+    # Below the head; {} is a layer's number. Modules that share a name are one matrix there.
+    modules: dict[str, str]
     head: dict[str, str]
     settings: dict[str, str]  # TransformerConfig's fields, as keys of config.json
     defaults: dict[str, Any]  # for keys that config.json leaves out
@@ -19,9 +20,25 @@ class Family:
     label_head: dict[str, str] = field(default_factory=dict)  # the classification head's modules
     pooling: dict[str, Any] = field(default_factory=dict)  # keys that select xlm's pooling
 
+    def head_of(self, kind: str) -> dict[str, str]:
+        """Map the state dict keys of a classifier's or a tagger's head to those of transformers."""
+        modules = self.label_head if kind == "classifier" else {"output": "classifier"}
+        return {f"{a}.{p}": f"{b}.{p}" for a, b in modules.items() for p in ("weight", "bias")}
+
+
+LABELLING_TASKS = {"classifier": "classify", "tagger": "tag"}  # by the kind of class
+
+
+def _labellers(name: str) -> dict[str, str]:
+    return {
+        "classifier": f"{name}ForSequenceClassification",
+        "tagger": f"{name}ForTokenClassification",
+    }
+
 
 def _block(prefix: str, **modules: str) -> dict[str, str]:
     owners = dict.fromkeys(("query", "key", "value", "output"), "attention.")
+    owners |= dict.fromkeys(("query_norm", "key_norm"), "attention.")
     owners |= dict.fromkeys(("gate", "up", "down"), "feed_forward.")
     return {f"blocks.{{}}.{owners.get(n, '')}{n}": prefix + name for n, name in modules.items()}
 
@@ -47,6 +64,8 @@ _LLAMA = Family(
         key="self_attn.k_proj",
         value="self_attn.v_proj",
         output="self_attn.o_proj",
+        query_norm="self_attn.q_norm",
+        key_norm="self_attn.k_norm",
         feed_forward_norm="post_attention_layernorm",
         gate="mlp.gate_proj",
         up="mlp.up_proj",
@@ -88,11 +107,7 @@ _GPT2 = Family(
 
 _BERT = Family(
     "bert",
-    {
-        "masked": "BertForMaskedLM",
-        "causal": "BertLMHeadModel",
-        "classifier": "BertForSequenceClassification",
-    },
+    {"masked": "BertForMaskedLM", "causal": "BertLMHeadModel"} | _labellers("Bert"),
     "bert.",
     {
         "embedding": "embeddings.word_embeddings",
@@ -127,11 +142,7 @@ _BERT = Family(
 
 _XLM = Family(
     "xlm",
-    {
-        "masked": "XLMWithLMHeadModel",
-        "causal": "XLMWithLMHeadModel",
-        "classifier": "XLMForSequenceClassification",
-    },
+    {"masked": "XLMWithLMHeadModel", "causal": "XLMWithLMHeadModel"} | _labellers("XLM"),
     "transformer.",
     {
         "embedding": "embeddings",
@@ -160,6 +171,72 @@ _XLM = Family(
     {"summary_type": "first", "summary_activation": None},
 )
 
+_DISTILBERT = Family(
+    "distilbert",
+    {"masked": "DistilBertForMaskedLM"} | _labellers("DistilBert"),
+    "distilbert.",
+    {name: _BERT.modules[name] for name in ("embedding", "position_embedding", "norm")}
+    | _block(
+        "transformer.layer.{}.",
+        query="attention.q_lin",
+        key="attention.k_lin",
+        value="attention.v_lin",
+        output="attention.out_lin",
+        attention_norm="sa_layer_norm",
+        up="ffn.lin1",
+        down="ffn.lin2",
+        feed_forward_norm="output_layer_norm",
+    ),
+    {
+        "before_head.0": "vocab_transform",
+        "before_head.2": "vocab_layer_norm",
+        "head": "vocab_projector",
+        "output_bias": "vocab_projector.bias",
+    },
+    _SIZES
+    | {"embed_dim": "dim", "gated_dim": "hidden_dim", "layers": "n_layers", "heads": "n_heads"}
+    | {"positions": "max_position_embeddings", "dropout": "dropout"},
+    {"tie_word_embeddings": True, "dropout": 0.1},
+    {"activation": ("gelu",)},
+    {"dense": "pre_classifier", "output": "classifier"},
+)
+
+_MODERNBERT = Family(
+    "modernbert",
+    {"masked": "ModernBertForMaskedLM"} | _labellers("ModernBert"),
+    "model.",
+    {"embedding": "embeddings.tok_embeddings", "embedding_norm": "embeddings.norm"}
+    | {"norm": "final_norm"}
+    | _block(
+        "layers.{}.",
+        attention_norm="attn_norm",
+        query="attn.Wqkv",
+        key="attn.Wqkv",
+        value="attn.Wqkv",
+        output="attn.Wo",
+        feed_forward_norm="mlp_norm",
+        gate="mlp.Wi",
+        up="mlp.Wi",
+        down="mlp.Wo",
+    ),
+    {
+        "before_head.0": "head.dense",
+        "before_head.2": "head.norm",
+        "head": "decoder",
+        "output_bias": "decoder.bias",
+    },
+    _SIZES | {"norm_eps": "norm_eps"},
+    {"tie_word_embeddings": True, "norm_eps": 1e-5, "max_position_embeddings": 8192}
+    | {"local_attention": 128, "global_attn_every_n_layers": 3}
+    | {"global_rope_theta": 160_000, "local_rope_theta": 10_000},
+    {"hidden_activation": ("gelu",), "classifier_activation": ("gelu",), "decoder_bias": (True,)}
+    | dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), (False,)),
+    {"output": "classifier"},
+    {"classifier_pooling": "mean"},
+)
+
+_QWEN_REQUIRED = _LLAMA.required | {"use_sliding_window": (False,)}
+
 
 def _roberta(name: str) -> Family:
     head = {
@@ -171,7 +248,7 @@ def _roberta(name: str) -> Family:
     classes = {"masked": f"{name}ForMaskedLM", "causal": f"{name}ForCausalLM"}
     return dataclasses.replace(
         _BERT,
-        classes=classes | {"classifier": f"{name}ForSequenceClassification"},
+        classes=classes | _labellers(name),
         base="roberta.",
         head=head,
         label_head={"dense": "classifier.dense", "output": "classifier.out_proj"},
@@ -185,19 +262,24 @@ FAMILIES = {
     "roberta": _roberta("Roberta"),
     "xlm-roberta": _roberta("XLMRoberta"),
     "camembert": _roberta("Camembert"),
+    "distilbert": _DISTILBERT,
+    "modernbert": _MODERNBERT,
     "llama": _LLAMA,
     "mistral": dataclasses.replace(_LLAMA, classes={"causal": "MistralForCausalLM"}),
     "qwen2": dataclasses.replace(
         _LLAMA,
         classes={"causal": "Qwen2ForCausalLM"},
-        required=_LLAMA.required | {"use_sliding_window": (False,)},
+        required=_QWEN_REQUIRED,
+    ),
+    "qwen3": dataclasses.replace(
+        _LLAMA,
+        classes={"causal": "Qwen3ForCausalLM"},
+        defaults=_LLAMA.defaults | {"head_dim": 128, "max_position_embeddings": 32_768},
+        required=_QWEN_REQUIRED,
     ),
     "eurobert": dataclasses.replace(
         _LLAMA,
-        classes={
-            "masked": "EuroBertForMaskedLM",
-            "classifier": "EuroBertForSequenceClassification",
-        },
+        classes={"masked": "EuroBertForMaskedLM"} | _labellers("EuroBert"),
         label_head={"dense": "dense", "output": "classifier"},
         pooling={"classifier_pooling": "mean"},
     ),

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from xlm.config.resolve import options_class
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError, require
 from xlm.finetune.vocabulary import resized
-from xlm.huggingface.convert import Unsupported, label_head_names, read_config, their_name, to_ours
-from xlm.huggingface.families import FAMILIES, Family
+from xlm.huggingface.convert import Unsupported, read_config, their_name, to_ours
+from xlm.huggingface.families import FAMILIES, LABELLING_TASKS, Family
 from xlm.huggingface.repository import Repository
 from xlm.huggingface.splitter import Imported
 from xlm.nn.transformer import VOCABULARY_WEIGHTS, Transformer, TransformerConfig
@@ -34,6 +35,12 @@ _ROLES = {
     "<pad>": (("pad_token",), ("[PAD]", "<pad>")),
 }
 _MAY_SHARE_A_TOKEN = ("<bos>", "<sep>")
+_BERT_TOKENIZERS = [f"{a}BertTokenizer{b}" for a in ("", "Distil") for b in ("", "Fast")]
+_ENCODER_DECODERS = ("m2m_100", "nllb-moe", "marian", "mbart", "bart", "t5", "mt5")
+_ONE_STACK = (
+    " An encoder-decoder such as NLLB does not fit xlm's single stack. To learn from one, "
+    "translate your plain text with it in transformers, and train on those pairs with --synthetic."
+)
 
 
 def import_model(name: str) -> Checkpoint:
@@ -43,9 +50,10 @@ def import_model(name: str) -> Checkpoint:
         config = read_config(given)
         options = _options(config, given)
     except Unsupported as reason:
+        is_seq2seq = given.get("is_encoder_decoder") or given.get("model_type") in _ENCODER_DECODERS
         raise CheckpointError(
             f"xlm cannot run {repository.name}: {reason}. It imports the usual forms of "
-            f"{', '.join(FAMILIES)}."
+            f"{', '.join(FAMILIES)}.{_ONE_STACK if is_seq2seq else ''}"
         ) from None
     except (KeyError, TypeError, ValueError, ArithmeticError, OptionError) as error:
         reason_given = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -55,10 +63,10 @@ def import_model(name: str) -> Checkpoint:
     if config.tied_embed and _has_own_head(hf_state, FAMILIES[given["model_type"]]):
         config = dataclasses.replace(config, tied_embed=False)  # as transformers does
         options = dataclasses.replace(options, tied_embed=False)
-    labels, head = _classification_head(hf_state, given)
+    task, labels, head = _labelling_head(hf_state, given)
     weights = _weights(repository, hf_state, config, tokenizer, expects_head=not labels) | head
     if labels:
-        options = options.of(vars(options) | {"task": "classify", "labels": labels})
+        options = options.of(vars(options) | {"task": task, "labels": labels})
     languages = Languages()
     if options.lang_embed:
         by_id = {i: name for name, i in given.get("lang2id", {}).items()}
@@ -90,12 +98,11 @@ def _description(repository: Repository, tokenizer: Tokenizer) -> dict[str, Any]
 def _options(config: TransformerConfig, given: dict[str, Any]) -> TrainOptions:
     classes = FAMILIES[given["model_type"]].classes
     task = "causal" if given.get("is_decoder") or given.get("causal") else next(iter(classes))
-    is_gated = config.switches.activation == "swiglu"
     return options_class()(
         task=task,
         architecture=config.architecture,
         embed_dim=config.embed_dim,
-        hidden_dim=config.gated_dim * 3 // 2 if is_gated else config.gated_dim,
+        hidden_dim=config.gated_dim * 3 // 2 if config.switches.is_gated else config.gated_dim,
         layers=config.layers,
         heads=config.heads,
         tied_embed=config.tied_embed,
@@ -106,28 +113,30 @@ def _options(config: TransformerConfig, given: dict[str, Any]) -> TrainOptions:
     )
 
 
-def _classification_head(
+def _labelling_head(
     hf_state: dict[str, Tensor], given: dict[str, Any]
-) -> tuple[tuple[str, ...], dict[str, Tensor]]:
-    """Return the labels and classification head, if the model is a supported classifier."""
+) -> tuple[str, tuple[str, ...], dict[str, Tensor]]:
+    """Return the task, its labels and its head, if the model is a classifier or a tagger."""
     family = FAMILIES[given["model_type"]]
-    names = label_head_names(family)
-    is_classifier = names and given.get("architectures") == [family.classes["classifier"]]
-    if not is_classifier or "classify" not in registry.TASKS:
-        return (), {}
-    head = {f"tasks.classify.{n}": hf_state[key] for n, key in names.items() if key in hf_state}
-    count, written = len(head.get("tasks.classify.output.bias", ())), given.get("id2label")
+    kind = next(
+        (k for k, name in family.classes.items() if given.get("architectures") == [name]), ""
+    )
+    if (task := LABELLING_TASKS.get(kind, "")) not in registry.TASKS:
+        return "", (), {}
+    names, pooling = family.head_of(kind), family.pooling if kind == "classifier" else {}
+    head = {f"tasks.{task}.{n}": hf_state[key] for n, key in names.items() if key in hf_state}
+    count, written = len(head.get(f"tasks.{task}.output.bias", ())), given.get("id2label")
     named = written if isinstance(written, dict) else {}
     labels = tuple(str(named.get(str(i)) or f"LABEL_{i}") for i in range(count))
     if (
         len(head) < len(names)
         or len({*labels}) < max(2, count)
         or given.get("problem_type") not in (None, "single_label_classification")
-        or any(given.get(key) != value for key, value in family.pooling.items())
+        or any(given.get(key) != value for key, value in pooling.items())
     ):
         log.warning("Its head for labels is not of a kind that xlm has, and is left out.")
-        return (), {}
-    return labels, head
+        return "", (), {}
+    return task, labels, head
 
 
 def _has_own_head(hf_state: dict[str, Tensor], family: Family) -> bool:
@@ -187,14 +196,22 @@ def import_tokenizer(name: str) -> Tokenizer:
 
 def _tokenizer(repository: Repository) -> Tokenizer:
     tokenizers = require("tokenizers", "a Hugging Face vocabulary")
-    if not (path := repository.file("tokenizer.json")):
+    settings = repository.json("special_tokens_map.json") | repository.json("tokenizer_config.json")
+    if not (path := repository.file("tokenizer.json") or _word_pieces(repository, settings)):
         raise CheckpointError(
             f"{repository.name} has no tokenizer.json. With transformers, load the model and its "
             "AutoTokenizer, call save_pretrained(FOLDER) on both, and name that folder."
         )
-    settings = repository.json("special_tokens_map.json") | repository.json("tokenizer_config.json")
     try:
-        backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        if path.name == "vocab.txt":
+            text = tokenizers.BertWordPieceTokenizer(
+                str(path),
+                handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+                strip_accents=settings.get("strip_accents"),
+            ).to_str()
+        else:
+            text = path.read_text("utf-8-sig")
+        backend = tokenizers.Tokenizer.from_str(text)
         backend.no_padding()
         backend.no_truncation()
         if "do_lower_case" in settings and hasattr(backend.normalizer, "lowercase"):
@@ -203,7 +220,15 @@ def _tokenizer(repository: Repository) -> Tokenizer:
         spec = json.loads(backend.to_str())  # in the current format, however old the file is
         return Tokenizer(Imported.of(spec, names))
     except Exception as error:  # tokenizers raises nothing narrower
-        raise repository.damaged("tokenizer.json", error) from error
+        raise repository.damaged(path.name, error) from error
+
+
+def _word_pieces(repository: Repository, settings: dict[str, Any]) -> Path | None:
+    """Return the vocab.txt of an older BERT, if its tokenizer is the usual one."""
+    given = repository.config | settings
+    is_usual = given.get("tokenizer_class") in (None, *_BERT_TOKENIZERS)
+    is_bert = given.get("model_type") in ("bert", "distilbert")
+    return repository.file("vocab.txt") if is_bert and is_usual else None
 
 
 def _special_names(

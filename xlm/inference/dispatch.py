@@ -34,7 +34,7 @@ class Dispatcher:
         self._options = options = each[0]
         self.tasks = list(tasks.values())
         self.outputs = len(each) * options.num_samples  # per prompt
-        self.blank = Output("", kind=next(iter(tasks.values())).answers_with)  # for a blank line
+        self.blank = self.tasks[0].blank_output()
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
         self._seen: Counter[bytes] = Counter()
 

@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlm.config import EmbedOptions
-from xlm.errors import DataError, OptionError, warn
-from xlm.inference.pooling import embedding_task, longest_sentence, sentence_vectors
+from xlm.errors import DataError, warn
+from xlm.inference.pooling import embedding_task, layer_index, longest_sentence, sentence_vectors
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import checked
 
 Vectors = NDArray[np.float32]
 LanguageIds = NDArray[np.int32]  # each text's language, as an index into the model's languages
 _BLANK = -1
+_ROWS_AT_ONCE = 2048
 _MIN_TEXTS = 10  # texts needed for a language to get its own mean; fewer may be misidentified
 
 
@@ -27,12 +28,7 @@ class Embedder:
     def __init__(self, network: MultiTaskModel, options: EmbedOptions) -> None:
         self._task, self._options = embedding_task(network.by_name.values()), options
         config, self._languages = network.transformer.config, network.languages.names
-        if not -config.layers - 1 <= options.layer <= config.layers:
-            raise OptionError(
-                f"--layer {options.layer}: this model has layers 0 (the embeddings) to "
-                f"{config.layers}."
-            )
-        self._layer, self.width = options.layer % (config.layers + 1), config.embed_dim
+        self._layer, self.width = layer_index(options.layer, config.layers), config.embed_dim
         self._sums = np.zeros((len(self._languages), self.width))
         self._counts = np.zeros(len(self._languages), int)
 
@@ -51,8 +47,12 @@ class Embedder:
             group, language = [rows[i] for i in indices], self._languages[lang_id]
             found = sentence_vectors(task, group, language, layers, self._options.batch_size)
             vectors[indices] = found[0].numpy()
-            self._sums[lang_id] += vectors[indices].sum(0, np.float64)
-            self._counts[lang_id] += len(indices)
+        return self._counted(vectors, lang_ids)
+
+    def _counted(self, vectors: Vectors, lang_ids: LanguageIds) -> tuple[Vectors, LanguageIds]:
+        for lang_id in {*lang_ids.tolist()} - {_BLANK}:
+            self._sums[lang_id] += vectors[lang_ids == lang_id].sum(0, np.float64)
+            self._counts[lang_id] += (lang_ids == lang_id).sum()
         return vectors, lang_ids
 
     def _language_id(self, ids: list[int]) -> int:
@@ -72,6 +72,11 @@ class Embedder:
         is_rare[commonest] = True
         means[is_rare] = self._sums[is_rare].sum(0) / self._counts[is_rare].sum()
         return np.asarray(vectors - means[lang_ids] * (lang_ids != _BLANK)[:, None], np.float32)
+
+    def finish_in_place(self, vectors: Vectors, lang_ids: LanguageIds) -> None:
+        """Finish an array on disk, a part at a time."""
+        for rows in (slice(n, n + _ROWS_AT_ONCE) for n in range(0, len(vectors), _ROWS_AT_ONCE)):
+            vectors[rows] = self.finish(vectors[rows], lang_ids[rows])
 
 
 class RowsOnDisk:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from xlm.errors import OptionError
 from xlm.nn.ops import mean_where
 from xlm.tasks.base import Task
 
@@ -16,6 +17,13 @@ def embedding_task(tasks: Iterable[Task]) -> Task:
     return min(
         tasks, key=lambda task: (not task.data_format().parallel, task.exports_as == "causal")
     )
+
+
+def layer_index(layer: int, layers: int) -> int:
+    """Return --layer as an index into the embeddings and the blocks' outputs."""
+    if not -layers - 1 <= layer <= layers:
+        raise OptionError(f"--layer {layer}: this model has layers 0 (the embeddings) to {layers}.")
+    return layer % (layers + 1)
 
 
 def longest_sentence(task: Task) -> int:

@@ -39,10 +39,10 @@ def attention_mask(
     if parts is None and not is_mixed:
         return AttentionMask(causal=prefix is None)
     if prefix is None or not by_spans:
-        return _dense(prefix, parts, time, like)
+        return dense_mask(prefix, parts, time, like)
     if parts is not None:
         if is_mixed or (parts.diff() < 0).any():
-            return _dense(prefix, parts, time, like)
+            return dense_mask(prefix, parts, time, like)
         return AttentionMask(spans=send(_bounds(parts), like.device))
     in_prefix = torch.arange(time, device=prefix.device) < prefix[:, None]
     spans = send(_bounds(in_prefix), like.device)
@@ -53,7 +53,10 @@ def attention_mask(
     )
 
 
-def _dense(prefix: Tensor | None, parts: Tensor | None, time: int, like: Tensor) -> AttentionMask:
+def dense_mask(
+    prefix: Tensor | None, parts: Tensor | None, time: int, like: Tensor, reach: int | None = None
+) -> AttentionMask:
+    """Spell the mask out. With `reach`, a token attends no further than that, either way."""
     steps = torch.arange(time, device=like.device)
     allowed = (steps <= steps[:, None])[None, None]
     if prefix is not None:
@@ -61,6 +64,8 @@ def _dense(prefix: Tensor | None, parts: Tensor | None, time: int, like: Tensor)
     if parts is not None:
         parts = send(parts, like.device)
         allowed = allowed & (parts[:, None, :, None] == parts[:, None, None, :])
+    if reach is not None:
+        allowed = allowed & ((steps - steps[:, None]).abs() <= reach)
     # A CPU misreads a float32 mask beside float64 queries.
     return AttentionMask(torch.where(allowed, 0.0, -torch.inf).to(like.dtype))
 

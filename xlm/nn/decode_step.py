@@ -51,6 +51,12 @@ class KVCache:
             self._mask.masked_fill_(self._steps[:, None] <= step - self._window, -torch.inf)
         return self._mask[:, None, :, : self.filled]
 
+    def within(self, reach: int) -> Tensor:
+        """Return the last step's mask for a local layer, which sees `reach` earlier tokens."""
+        step = (self.filled - self._longest) // self._width - 1
+        mask = self._mask.masked_fill(self._steps[:, None] < step - reach, -torch.inf)
+        return mask[:, None, :, : self.filled]
+
     def store(self, layer: int, new: Tensor) -> tuple[Tensor, ...]:
         """Add a layer's keys and values [2, batch, heads, steps, head_dim]; return all so far."""
         if layer == len(self._layers):

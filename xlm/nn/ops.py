@@ -47,7 +47,7 @@ def _upcast(weight: Tensor, x: Tensor) -> Tensor:
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = _upcast(self.weight, x), _upcast(self.bias, x)
+        weight, bias = _upcast(self.weight, x), None if self.bias is None else _upcast(self.bias, x)
         return F.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 
 

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from xlm.nn.attention import AttentionMask, attend, attention_mask, can_attend_by_spans
+from xlm.nn.attention import AttentionMask, attend, attention_mask, can_attend_by_spans, dense_mask
 from xlm.nn.init import init_weights
 from xlm.nn.loss import Loss, output_loss
 from xlm.nn.ops import Embedding, LayerNorm, Linear, RMSNorm, dropout, linear, send
@@ -38,9 +38,14 @@ class Architecture:
     norm: Literal["rms", "layer"]
     post_norm: bool  # after each sub-layer and the embeddings, not before each and the head
     positions: Literal["rotary", "learned"]
-    activation: Literal["swiglu", "gelu", "gelu-tanh"]
+    activation: Literal["swiglu", "geglu", "gelu", "gelu-tanh"]
     bias: bool
     head: Literal["plain", "biased", "dense"]  # dense is a layer and a norm before a biased head
+    embedding_norm: bool = False  # with pre-norm; it takes the place of the first block's
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation.endswith("glu")
 
 
 ARCHITECTURES = {
@@ -48,6 +53,8 @@ ARCHITECTURES = {
     "gpt2": Architecture("layer", False, "learned", "gelu-tanh", True, "plain"),
     "bert": Architecture("layer", True, "learned", "gelu", True, "dense"),
     "xlm": Architecture("layer", True, "learned", "gelu", True, "biased"),
+    "distilbert": Architecture("layer", True, "learned", "gelu", True, "dense"),
+    "modernbert": Architecture("layer", False, "rotary", "geglu", False, "dense", True),
 }
 
 
@@ -77,6 +84,12 @@ class TransformerConfig:
     projection_bias: bool = False  # on queries, keys and values alone, as in Qwen2
     # Llama 3's RoPE scaling: factor, low_freq_factor, high_freq_factor, original context length.
     rotary_stretch: tuple[float, float, float, int] | None = None
+    head_width: int = 0  # if the heads together are not as wide as the model
+    qk_norm: bool = False  # a norm on each head's queries and keys, as in Qwen3
+    # ModernBERT's local layers attend `local_reach` tokens either way, with their own RoPE base.
+    local_layers: tuple[int, ...] = ()
+    local_reach: int = 64
+    local_rotary_base: float = 10_000.0
 
     @property
     def switches(self) -> Architecture:
@@ -84,12 +97,13 @@ class TransformerConfig:
 
     @property
     def head_dim(self) -> int:
-        return self.embed_dim // self.heads
+        return self.head_width or self.embed_dim // self.heads
 
     @property
     def is_fused(self) -> bool:
         """Whether the block is the default one, which has the fast paths."""
-        return self.architecture == "llama" and not (self.shared_heads or self.projection_bias)
+        changes = self.shared_heads, self.projection_bias, self.head_width, self.qk_norm
+        return self.architecture == "llama" and not any(changes)
 
     @property
     def embed_std(self) -> float:
@@ -98,10 +112,12 @@ class TransformerConfig:
 
 
 @lru_cache  # not a buffer, which casting the model would round
-def inverse_frequencies(config: TransformerConfig, device: torch.device) -> Tensor:
+def inverse_frequencies(config: TransformerConfig, device: torch.device, local: bool) -> Tensor:
     """Return the rotary frequencies [3, 1, head_dim / 2] of queries, keys and values (zero)."""
     pairs = torch.arange(0, config.head_dim, 2, device=device)
-    inv_freq = config.rotary_base ** -(pairs / config.head_dim)
+    inv_freq = (config.local_rotary_base if local else config.rotary_base) ** -(
+        pairs / config.head_dim
+    )
     if config.rotary_stretch:
         factor, low, high, length = config.rotary_stretch
         unchanged = ((inv_freq * length / math.tau - low) / (high - low)).clamp(0, 1)
@@ -133,8 +149,9 @@ class Context:
 
 
 def make_norm(config: TransformerConfig) -> RMSNorm | LayerNorm:
-    kind = RMSNorm if config.switches.norm == "rms" else LayerNorm
-    return kind(config.embed_dim, config.norm_eps)
+    if config.switches.norm == "rms":
+        return RMSNorm(config.embed_dim, config.norm_eps)
+    return LayerNorm(config.embed_dim, config.norm_eps, bias=config.switches.bias)
 
 
 def _selected(x: Tensor, select: Tensor | None) -> Tensor:
@@ -147,10 +164,13 @@ class Attention(nn.Module):
         self.config, self.layer = config, layer
         width, bias = config.embed_dim, config.switches.bias or config.projection_bias
         shared = (config.shared_heads or config.heads) * config.head_dim
-        self.query = Linear(width, width, bias)
+        self.query = Linear(width, config.heads * config.head_dim, bias)
         self.key = Linear(width, shared, bias)
         self.value = Linear(width, shared, bias)
-        self.output = Linear(width, width, config.switches.bias)
+        self.output = Linear(config.heads * config.head_dim, width, config.switches.bias)
+        if config.qk_norm:
+            self.query_norm = RMSNorm(config.head_dim, config.norm_eps)
+            self.key_norm = RMSNorm(config.head_dim, config.norm_eps)
 
     def projection(self) -> Tensor:
         """Return the default block's query, key and value weights as one fused matrix.
@@ -175,6 +195,8 @@ class Attention(nn.Module):
         else:
             return rotate_pairs(F.linear(x, self.projection()), freqs_cis).unbind(2)
         queries, keys, values = (p.unflatten(-1, (-1, self.config.head_dim)) for p in projected)
+        if self.config.qk_norm:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
         if freqs_cis is None:
             return queries, keys, values
         return rotate_halves(queries, freqs_cis), rotate_halves(keys, freqs_cis), values
@@ -185,7 +207,7 @@ class Attention(nn.Module):
             keys, values = context.cache.store(self.layer, torch.stack([keys, values]))
         rate = self.training * self.config.attention_dropout
         attended = attend(queries, keys, values, context.mask, rate)
-        result: Tensor = self.output(_selected(attended.reshape(x.shape), select))
+        result: Tensor = self.output(_selected(attended.flatten(2), select))
         return result
 
 
@@ -194,7 +216,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.dropout, self.activation = config.activation_dropout, config.switches.activation
         width, inner, bias = config.embed_dim, config.gated_dim, config.switches.bias
-        if self.activation == "swiglu":
+        if config.switches.is_gated:
             self.gate = Linear(width, inner, bias)
         self.up = Linear(width, inner, bias)
         self.down = Linear(inner, width, bias)
@@ -202,6 +224,8 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.activation == "swiglu":
             inner = F.silu(self.gate(x)) * self.up(x)
+        elif self.activation == "geglu":
+            inner = F.gelu(self.gate(x)) * self.up(x)
         else:
             inner = F.gelu(self.up(x), approximate="none" if self.activation == "gelu" else "tanh")
         result: Tensor = self.down(dropout(inner, self.training * self.dropout))
@@ -212,7 +236,8 @@ class Block(nn.Module):
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__()
         self.dropout, self.post_norm = config.dropout, config.switches.post_norm
-        self.attention_norm = make_norm(config)
+        is_normed = config.switches.embedding_norm and not layer
+        self.attention_norm = nn.Identity() if is_normed else make_norm(config)
         self.attention = Attention(config, layer)
         self.feed_forward_norm = make_norm(config)
         self.feed_forward = FeedForward(config)
@@ -273,12 +298,15 @@ class Transformer(nn.Module):
         self.segment_embedding = Embedding(config.segments, width) if config.segments else None
         rows = config.first_position + config.positions
         self.position_embedding = Embedding(rows, width) if config.positions else None
+        self.embedding_norm = make_norm(config) if switches.embedding_norm else nn.Identity()
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = make_norm(config)  # the final norm; with post-norm, the embedding norm
         self.head = None if config.tied_embed else Embedding(config.vocab_size, width)
         self.before_head = nn.Sequential()
         if switches.head == "dense":
-            self.before_head.extend([Linear(width, width), nn.GELU(), make_norm(config)])
+            self.before_head.extend(
+                [Linear(width, width, switches.bias), nn.GELU(), make_norm(config)]
+            )
         is_plain = switches.head == "plain"
         self.output_bias = None if is_plain else nn.Parameter(torch.zeros(config.vocab_size))
         if not skip_init:
@@ -321,7 +349,7 @@ class Transformer(nn.Module):
 
     @property
     def inv_freq(self) -> Tensor:
-        return inverse_frequencies(self.config, self.device)
+        return inverse_frequencies(self.config, self.device, False)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         size, rows = self.config.vocab_size, self.adapter and self.adapter.rows
@@ -341,11 +369,15 @@ class Transformer(nn.Module):
             x = x + (table.weight[0] if segments is None else table(segments))
         if self.position_embedding is not None:
             x = x + self.position_embedding(positions + self.config.first_position)
-        return self.norm(x) if self.config.switches.post_norm else x
+        return cast(
+            Tensor, (self.norm if self.config.switches.post_norm else self.embedding_norm)(x)
+        )
 
-    def freqs_cis(self, positions: Tensor) -> Tensor:
+    def freqs_cis(self, positions: Tensor, local: bool = False) -> Tensor:
         """Return RoPE's cosines and sines at `positions`: [batch, time, 3, 1, head_dim / 2, 2]."""
-        angles = positions[:, :, None, None, None] * self.inv_freq
+        angles = positions[:, :, None, None, None] * inverse_frequencies(
+            self.config, self.device, local
+        )
         return torch.stack([angles.cos(), angles.sin()], -1)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -387,12 +419,12 @@ class Transformer(nn.Module):
 
         Keep `prefix`, `parts` and `select` on the CPU: reading them would synchronize a GPU.
         """
-        x, context = self._begin(tokens, prefix, positions, segments, parts, added, select, cache)
+        x, contexts = self._begin(tokens, prefix, positions, segments, parts, added, select, cache)
         chosen = None
         if select is not None and not select.all():
             chosen = send(select.flatten().nonzero()[:, 0], self.device)
         for layer, block in enumerate(self.blocks, start=1):
-            inputs = (x, context, chosen if layer == len(self.blocks) else None)
+            inputs = (x, contexts[layer - 1], chosen if layer == len(self.blocks) else None)
             if self.checkpoint_activations and self.training:
                 x = checkpoint(block, *inputs, use_reentrant=False)
             else:
@@ -405,10 +437,10 @@ class Transformer(nn.Module):
         self, tokens: Tensor, *, prefix: Tensor | None = None, segments: Tensor | None = None
     ) -> Iterator[Tensor]:
         """Lazily yield the embeddings, then each block's output. The last equals `forward`'s."""
-        x, context = self._begin(tokens, prefix, None, segments, None, None, None, None)
+        x, contexts = self._begin(tokens, prefix, None, segments, None, None, None, None)
         for layer, block in enumerate(self.blocks):
             yield x
-            x = self._adapted(block(x, context), layer)
+            x = self._adapted(block(x, contexts[layer]), layer)
         yield x if self.config.switches.post_norm else self.norm(x)
 
     def _adapted(self, x: Tensor, layer: int) -> Tensor:
@@ -424,14 +456,22 @@ class Transformer(nn.Module):
         added: Tensor | None,
         select: Tensor | None,
         cache: "KVCache | None",
-    ) -> tuple[Tensor, Context]:
+    ) -> tuple[Tensor, list[Context]]:
+        """Return the input embeddings, and each block's context."""
         time, config, like = tokens.size(1), self.config, self.embedding.weight
         positions = torch.arange(time, device=self.device)[None] if positions is None else positions
         x = dropout(self.embed(tokens, positions, segments, added), self.training * config.dropout)
-        if cache is not None and (bias := cache.advance(time)) is not None:
+        if (bias := None if cache is None else cache.advance(time)) is not None:
             mask = AttentionMask(bias.to(like.dtype))
         else:
             by_spans = cache is None and can_attend_by_spans(config, self.device, self.training)
             mask = attention_mask(prefix, parts, select, time, like, by_spans)
         freqs_cis = self.freqs_cis(positions) if config.switches.positions == "rotary" else None
-        return x, Context(freqs_cis, mask, cache)
+        local = usual = Context(freqs_cis, mask, cache)
+        if config.local_layers:
+            if cache is not None and bias is not None:
+                mask = AttentionMask(cache.within(config.local_reach).to(like.dtype))
+            elif time > config.local_reach + 1:
+                mask = dense_mask(prefix, parts, time, like, config.local_reach)
+            local = Context(self.freqs_cis(positions, local=True), mask, cache)
+        return x, [local if n in config.local_layers else usual for n in range(config.layers)]

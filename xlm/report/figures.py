@@ -3,6 +3,7 @@
 import html
 import io
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ _STYLE: Any = {
     "grid.color": "#e8e8e8",
 }
 _MOST_MARKED = 30  # a line with more points has no markers
+_LONGEST_WORD = 20  # characters of an axis label
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ def colour(run: int) -> str:
 
 
 def _figure(title: str, draw: Callable[[Axes], None], height: float = 2.5) -> str:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure = Figure((3.9, height), layout="constrained")
         draw(figure.subplots())
         figure.savefig(svg := io.StringIO(), format="svg")
@@ -66,6 +69,17 @@ def lines(title: str, axis: str, some: Sequence[Line], *, shares: bool = False) 
             axes.yaxis.set_major_formatter(PercentFormatter(1))
 
     return _figure(title, draw) if any(line.xs for line in some) else ""
+
+
+def word_links(title: str, sides: Sequence[Sequence[str]], links: Sequence[tuple[int, int]]) -> str:
+    def draw(axes: Axes) -> None:
+        first, second = ([word[:_LONGEST_WORD] for word in side] for side in sides)
+        axes.scatter([j for _, j in links], [i for i, _ in links], 50, marker="s", color=colour(0))
+        axes.set_xticks(range(len(second)), second, rotation=90)
+        axes.set_yticks(range(len(first)), first)
+        axes.set(xlim=(-0.5, len(second) - 0.5), ylim=(len(first) - 0.5, -0.5), axisbelow=True)
+
+    return _figure(title, draw, height=3.9)
 
 
 def sentence_map(title: str, placed: Map) -> str:

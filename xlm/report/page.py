@@ -3,13 +3,13 @@
 import itertools
 import re
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 
 from xlm import registry
 from xlm.data.sources import few_pairs
 from xlm.evaluation.metrics import LOSSES, RETRIEVAL, Metrics
-from xlm.report.figures import Line, colour, lines, sentence_map
+from xlm.report.figures import Line, colour, lines, sentence_map, word_links
 from xlm.report.runs import Map, Run
 from xlm.text.tokenizer import on_one_line
 
@@ -31,6 +31,7 @@ th, td { text-align: start; vertical-align: top; padding: .2em 1.4em .2em 0; whi
   border-bottom: 1px solid #e8e8e8; overflow-wrap: break-word; max-width: 32em }
 </style>"""
 _COMMONEST, _MOST_FIGURES = 12, 18
+_LINKED_WORDS = 12
 _PER_RUN = {"seed", "savedir", "re_training", "stop_after", "overwrite", "device", "threads"}
 
 
@@ -62,6 +63,11 @@ def page(runs: Sequence[Run]) -> str:
             "The first two principal components of the last layer's centred vectors. A line joins "
             "a sentence to its translation, so short lines mean aligned languages.",
             _maps(runs),
+        ),
+        (
+            "Word alignment",
+            "The links that `xlm align` finds in one validation pair, with the best checkpoint.",
+            _grid(figure for run in runs for figure in _links(run)),
         ),
         ("Samples", "Greedy answers to validation texts, at the last validation.", _samples(runs)),
         ("Vocabulary", "On the training text.", _side_by_side(runs, _vocabulary)),
@@ -194,6 +200,22 @@ def _maps(runs: Sequence[Run]) -> str:
         return f"<div>{drawn}<details><summary>Sentences</summary>{listing}</details></div>"
 
     return _grid(figure(run, placed) for run in runs for placed in run.maps)
+
+
+def _links(run: Run) -> Iterator[str]:
+    checkpoint = run.best or run.checkpoint
+    if not run.maps or ":" in checkpoint.options.task or "aligner" not in registry.HOOKS:
+        return  # a custom task's code is never imported
+    network, align = checkpoint.network().eval(), registry.hook("aligner")
+    for placed in run.maps:
+        # The pair that is nearest to a length at which the picture reads well.
+        pairs = zip(*placed.texts, strict=True)
+        pair = min(pairs, key=lambda pair: sum(abs(len(t.split()) - _LINKED_WORDS) for t in pair))
+        sides = [text.split()[: 2 * _LINKED_WORDS] for text in pair]
+        aligner = align.Aligner(network, align.AlignOptions(), placed.languages)
+        (links,) = aligner([tuple(map(" ".join, sides))])
+        if all(sides):
+            yield word_links(f"{run.name}: {'-'.join(placed.languages)}", sides, links)
 
 
 def _samples(runs: Sequence[Run]) -> str:

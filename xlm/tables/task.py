@@ -230,10 +230,10 @@ class TableLM(MaskingTask):
 
     def generate_file(
         self, paths: Sequence[Path], flags: Mapping[str, Any], options: GenerateOptions
-    ) -> tuple[Output, str] | None:
+    ) -> list[tuple[Output, str]] | None:
         path, encoding, is_only_task = paths[0], flags["encoding"], "+" not in self.options.task
         is_csv = not is_json(path, encoding) and (is_only_task or holds_tables(path, encoding))
-        return name_csv_columns(self, paths, flags, options) if is_csv else None
+        return [name_csv_columns(self, paths, flags, options)] if is_csv else None
 
     def embed_file(
         self, paths: Sequence[Path], flags: Mapping[str, Any], options: EmbedOptions, to: BinaryIO

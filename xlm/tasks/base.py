@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
@@ -62,8 +62,8 @@ def _new_config(options: TrainOptions) -> TransformerConfig:
     return TransformerConfig(
         vocab_size=0,
         embed_dim=options.embed_dim,
-        # SwiGLU's three matrices at 2/3 width cost what two do; matmuls favour multiples of 8.
-        gated_dim=8 * max(1, round(inner / 12)) if switches.activation == "swiglu" else inner,
+        # A gated layer's three matrices at 2/3 width cost what two do. Matmuls favour eights.
+        gated_dim=8 * max(1, round(inner / 12)) if switches.is_gated else inner,
         layers=options.layers,
         heads=options.heads,
         segments=2 if options.architecture == "bert" else 0,
@@ -355,14 +355,18 @@ class Task(TextLayout, ReleasedTask, nn.Module):
         """Return `options.num_samples` outputs for each request."""
         raise NotImplementedError(f"{type(self).__name__} has a job, so it must define respond()")
 
+    def blank_output(self) -> Output:
+        """Return what stands for a blank line of --input."""
+        return Output("", kind=self.answers_with)
+
     def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
         """Return batches whose summed loss scores `text`, or None if this task cannot score it."""
         return None
 
     def generate_file(
         self, paths: Sequence[Path], flags: Mapping[str, Any], options: GenerateOptions
-    ) -> tuple[Output, str] | None:
-        """Handle an --input that is not one prompt a line. Return the output and text to write."""
+    ) -> Iterable[tuple[Output, str]] | None:
+        """Handle an --input that is not one prompt a line: return each output, and its text."""
         return None
 
     def embed_file(

@@ -131,8 +131,9 @@ def operations(config: TransformerConfig, batch: Batch, pad_id: int) -> float:
     targets = int((batch.targets != NO_TARGET).sum())
     width, shared = config.embed_dim, config.head_dim * (config.shared_heads or config.heads)
     seen = time / 2 if batch.prefix is None else time
-    attending = width * (width + 2 * shared + 2 * seen)
-    rest = width * (width + (3 if config.switches.activation == "swiglu" else 2) * config.gated_dim)
+    inner = config.heads * config.head_dim
+    attending = width * (inner + 2 * shared) + 2 * seen * inner
+    rest = width * (inner + (2 + config.switches.is_gated) * config.gated_dim)
     head = width * config.vocab_size if batch.targets.shape == batch.tokens.shape else 0
     return 6 * (tokens * (config.layers * (attending + rest) - rest) + targets * (rest + head))
 

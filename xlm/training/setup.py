@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from xlm import registry
-from xlm.checkpoint import Checkpoint, checkpoints_in, load_checkpoint, load_vocabulary
+from xlm.checkpoint import Checkpoint, checkpoints_in, load_checkpoint
 from xlm.config import TrainOptions, flag
 from xlm.config.resolve import AUTO, UserOptions, for_new_run, for_resume, refuse_unnamed_code
 from xlm.config.train import ADAPTER_RATES, FINE_TUNING_RATES, TOKENIZER_KINDS
@@ -139,7 +139,11 @@ def check_tasks(options: TrainOptions) -> None:
 
 
 def _named_tokenizer(name: str | None) -> Tokenizer | None:
-    return load_vocabulary(name)[0] if name and name not in TOKENIZER_KINDS else None
+    if not name or name in TOKENIZER_KINDS:
+        return None
+    from xlm.text.loading import load_vocabulary
+
+    return load_vocabulary(name)[0]
 
 
 def _check_vocabulary(tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> None:

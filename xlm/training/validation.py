@@ -59,7 +59,7 @@ class Validation:
             self._pairs = PairValidation(network, corpus, autocast)
         self._maps: list[dict[str, Any]] = []
         self._corpus, self._best = corpus, network.metrics.of(options.best_score_name)
-        self._is_mean = self._best.slow and options.best_score_name.count("/") == 1
+        self._is_mean = self._best.name != "loss" and options.best_score_name.count("/") == 1
         self._decoded_rows = _MAX_DECODED
         if self._is_mean:
             paired = [feed for _, feed in feeds if feed.languages[1:]] or feeds

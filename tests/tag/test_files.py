@@ -1,0 +1,118 @@
+import json
+import re
+
+import pytest
+
+import xlm
+from tests.support import jsonl, write
+from xlm.data.formats import ReadOptions
+from xlm.data.reader import read_source
+from xlm.data.sources import find_sources
+from xlm.tag.data import TagFormat
+
+WORDS = [["Ada", "Obi", "saw", "#", "Ìbàdàn"], ["#tag", "Eko", "Ife"]]
+TAGS = [["B-PER", "I-PER", "O", "O", "B-LOC"], ["O", "B-LOC", "B-LOC"]]
+EXPECTED = list(zip(WORDS, TAGS, strict=True))
+CONLLU = """# sent_id = 1
+# text = Don't go
+1-2	Don't	_	_	_	_	_	_	_	_
+1	Do	do	AUX	VB	Mood=Imp	3	aux	_	NER=B-X
+2	n't	not	PART	RB	_	3	advmod	_	_
+2.1	so	so	ADV	RB	_	_	_	_	_
+3	go on	go	VERB	VB	_	0	root	_	SpaceAfter=No
+
+"""
+
+
+def conll(row="{word} {tag}\n", tags=TAGS, before="", between="\n"):
+    return between.join(
+        before + "".join(row.format(n=n, word=w, tag=t) for n, (w, t) in enumerate(pairs, 1))
+        for pairs in map(zip, WORDS, tags)
+    )
+
+
+def sources(path, *columns):
+    return find_sources([path], ReadOptions(columns=columns), [TagFormat()])
+
+
+def read(path, *columns):
+    return [row for block in read_source(*sources(path, *columns)) for row in block.payload]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        conll(),
+        conll("{word}\t{tag}\t\r\n", between="\t\r\n\r\n"),
+        conll("  {word}   {tag} \n").rstrip(),
+        "\ufeff" + conll().replace("Ì", "I\u0300"),
+        conll().encode("utf-16"),
+        "-DOCSTART- -X- -X- O\n\n" + conll("{word} NN B-NP {tag}\n"),
+        conll("{word} NN {tag}\n", between="-DOCSTART- O\n"),
+        conll("{word} {tag} 0.9 _\n"),
+        conll("{word} _ _ {tag}\n", before="# id 12ab\tdomain=yo\n"),
+        conll("{n}\t{word}\t{tag}\t-\t-\n", before="# sent_id = 4\n# text = a b\n"),
+        "Token\tTag\n" + conll("{word}\t{tag}\n"),
+        conll(tags=[["I-PER", "I-PER", "O", "O", "I-LOC"], ["O", "I-LOC", "B-LOC"]]),
+        conll(tags=[["B-PER", "E-PER", "O", "O", "S-LOC"], ["O", "S-LOC", "S-LOC"]]),
+        conll(tags=[["B-PER", "L-PER", "O", "O", "U-LOC"], ["O", "U-LOC", "U-LOC"]]),
+        "".join(json.dumps({"id": 1, "words": w, "tags": t}) + "\n" for w, t in EXPECTED),
+        "\n\n".join(json.dumps({"pos_tags": w, "tokens": w, "ner_tags": t}) for w, t in EXPECTED),
+    ],
+)
+def test_every_form_reads_alike(text):
+    assert read(write("a.txt", text)) == EXPECTED
+
+
+def test_conllu_has_only_its_words():
+    path, words = write("a.txt", CONLLU), ["Do", "n't", "go on"]
+    assert read(path) == read(path, "4") == [(words, ["AUX", "PART", "VERB"])]
+    assert read(path, "XPOS") == [(words, ["VB", "RB", "VB"])]
+    assert read(path, "NER") == [(words, ["B-X", "O", "O"])]
+    assert read(path, "lemma", "Mood") == [(["do", "not", "go"], ["Imp", "O", "O"])]
+
+
+def test_columns_pick_the_tag_or_also_the_word():
+    path = write("a.txt", conll("{word} N{n} x {tag}\n"))
+    assert read(path, "2")[1] == (WORDS[1], ["N1", "N2", "N3"])
+    assert read(path, "2", "4")[1] == (["N1", "N2", "N3"], TAGS[1])
+    with pytest.raises(xlm.DataError, match=r"no column 5.*Ada N1 x B-PER"):
+        read(path, "5")
+    assert read(jsonl("a.jsonl", [{"w": ["a", "b"], "t": [3, 4]}]), "w", "t")[0][1] == ["3", "4"]
+
+
+def test_single_letters_among_parts_of_speech_are_no_spans():
+    tags = [["I", "O", "N", "V", "I"], ["N", "B", "I"]]
+    assert [own for _, own in read(write("a.txt", conll(tags=tags)))] == tags
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "fault"),
+    [
+        ("a.txt", conll().replace("saw O", "saw"), "line 3: 'saw' has 1 column"),
+        ("a.txt", conll().replace("Eko", "Eko City"), "line 8: 'Eko City B-LOC' has 3 column"),
+        ("a.txt", conll().replace("saw O", "saw 0"), "line 3: '0' is not O"),
+        ("a.txt", conll().replace("I-PER", "PER"), "line 2: 'PER' is not O"),
+        ("a.conllu", CONLLU.replace("\tadvmod", ""), "line 5: .* is not CoNLL-U"),
+        ("a.conllu", CONLLU.replace("PART", "_"), "line 5: a word has no tag"),
+        ("a.jsonl", '{"words": ["a"], "tags": ["O"]}\n{"words": ["a"], "tags": []}', "line 2: it"),
+        ("a.jsonl", '{"words": ["a"], "tags": ["O"]}\n{"words": ["a"], "ta', "line 2: expected"),
+        ("a.jsonl", '{"words": ["a"], "tags": [null]}', "line 1: expected a string"),
+    ],
+)
+def test_a_bad_line_is_named(name, text, fault):
+    with pytest.raises(xlm.DataError, match=f"{re.escape(name)}, {fault}"):
+        read(write(name, text))
+
+
+@pytest.mark.parametrize(
+    ("name", "language"),
+    [("train.bio", "und"), ("dev.yo.conll", "yo"), ("te_mtg-ud-dev.conllu", "te"), ("a.ha", "ha")],
+)
+def test_the_name_may_tell_the_language(name, language):
+    (source,) = sources(write(name, CONLLU if "conllu" in name else conll()))
+    assert (source.languages, source.layout) == ((language,), "tagged")
+
+
+def test_plain_text_is_left_to_other_tasks(pairs):
+    assert sources(write("a.txt", "\n".join(en for en, _ in pairs)))[0].layout == "text"

@@ -1,0 +1,1 @@
+"""`xlm align`: links between the words of translations, from any encoder."""

@@ -1,0 +1,20 @@
+"""The flags of `xlm align`."""
+
+from xlm.config.fields import Options, option
+from xlm.config.inference import ADAPTER_HELP
+
+
+class AlignOptions(Options):
+    # fmt: off
+    layer: int | None = option(
+        None, "layer to compare: 0 is the embeddings, and -1 the last (default: two thirds up)",
+        group="Alignment")
+    gold: str | None = option(
+        None, "score against these links, a line a pair: i-j is sure, and ipj or i?j possible",
+        "FILE")
+    gold_base: int | None = option(
+        None, "the number of a sentence's first word in --gold (default: as its links show)",
+        "0|1", least=0, most=1)
+    batch_size: int = option(32, "sentences read together; the links do not depend on it", least=1)
+    adapter: str | None = option(None, ADAPTER_HELP, "NAME|FILE")
+    # fmt: on

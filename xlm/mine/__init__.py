@@ -1,0 +1,1 @@
+"""`xlm mine`: finding translations in two unaligned texts."""

@@ -1,0 +1,1 @@
+"""`xlm score`, and minimal pairs in `xlm evaluate`."""

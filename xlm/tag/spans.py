@@ -1,0 +1,73 @@
+"""Tags that mark spans. B- begins one, I- continues it, and O is outside all."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+# E and L end a span, S and U are a whole one, and M is its middle. Only B and I may lack a type.
+_IN_SPAN = re.compile(r"[BIESLUM]-.+|[BI]")
+
+
+@dataclass(frozen=True)
+class Span:
+    type: str
+    start: int  # the first word's index
+    end: int  # the index after the last word's
+
+
+def in_span(tag: str) -> bool:
+    return bool(_IN_SPAN.fullmatch(tag))
+
+
+def mark_spans(tags: Collection[str]) -> bool:
+    """Whether this set of tags is BIO or a relative of it, such as IOB1 or BIOES."""
+    return any(map(in_span, tags)) and all(tag == "O" or in_span(tag) for tag in tags)
+
+
+def to_bio(tags: Sequence[str]) -> list[str]:
+    """Rewrite IOB1, BIOES or BILOU as BIO. An I- that continues nothing begins a span."""
+    written, open_type = [], None
+    for tag in tags:
+        if not in_span(tag):
+            written.append(tag)
+            open_type = None
+            continue
+        written.append(("I" if tag[0] in "IELM" and tag[1:] == open_type else "B") + tag[1:])
+        open_type = None if tag[0] in "ESLU" else tag[1:]
+    return written
+
+
+def spans_in(tags: Sequence[str]) -> list[Span]:
+    spans: list[Span] = []
+    for index, tag in enumerate(to_bio(tags)):
+        if in_span(tag):
+            start = spans.pop().start if tag[0] == "I" else index
+            spans.append(Span(tag[2:], start, index + 1))
+    return spans
+
+
+class Viterbi:
+    """Finds the likeliest sequence of tags in which every I- continues a span of its type."""
+
+    def __init__(self, tags: Sequence[str]) -> None:
+        def may_follow(before: str, tag: str) -> bool:
+            return tag[0] != "I" or (before[0] in "BI" and before[1:] == tag[1:])
+
+        allowed = [[may_follow(before, tag) for tag in tags] for before in (*tags, "O")]
+        costs = np.where(allowed, 0, -np.inf)
+        self._transitions, self._start = costs[:-1], costs[-1]
+
+    def __call__(self, logits: NDArray[np.float32]) -> list[int]:
+        """`logits` is [words, tags]."""
+        best, pointers = self._start + logits[0], []
+        for row in logits[1:]:
+            paths = best[:, None] + self._transitions
+            pointers.append(paths.argmax(0))
+            best = paths.max(0) + row
+        path = [int(best.argmax())]
+        for before in reversed(pointers):
+            path.append(int(before[path[-1]]))
+        return path[::-1]
