@@ -1,12 +1,15 @@
+import itertools
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from nltk.translate import Alignment, alignment_error_rate
 
 import xlm
 from tests.support import write
 from xlm.align.gold import Gold
+from xlm.align.hmm import jump_probabilities, posteriors
 
 SOURCE, TARGET = "so old woman sleeps here", "so here sleeps old woman"
 LINKS = [(0, 0), (1, 3), (2, 4), (3, 2), (4, 1)]
@@ -17,11 +20,27 @@ def test_words_are_linked_wherever_they_stand(encoder):
     assert encoder.align(SOURCE, TARGET) == LINKS
     assert encoder.align([SOURCE, "", "a"], [TARGET, "b", ""], batch_size=1) == [LINKS, [], []]
     long = " ".join(["here"] * 200 + ["woman"])
+    twice = "old woman old woman"
+    assert encoder.align(twice, twice, layer=0) == [(n, n) for n in range(4)]
+    assert {(0, 0), (0, 2)} <= {*encoder.align(twice, twice, layer=0, method="softmax")}
+    assert encoder.align("woman", "woman") == [(0, 0)]
     assert (200, 1) in encoder.align(long, "here woman")
     with pytest.raises(xlm.DataError, match="2 source"):
         encoder.align(["a", "b"], ["c"])
     with pytest.raises(xlm.OptionError, match="layers 0"):
         encoder.align("a", "b", layer=9)
+
+
+def test_posteriors_are_the_sums_over_all_alignments():
+    odds, jumps = np.random.default_rng(0).exponential(size=(4, 3)), jump_probabilities(3)
+    expected = np.zeros((4, 4))
+    for path in itertools.product(range(-1, 3), repeat=4):  # -1 is no link
+        linked = [(word, j) for word, j in enumerate(path) if j >= 0]
+        steps = itertools.pairwise([(0, -1), *linked])
+        expected[range(4), path] += np.prod(
+            [jumps[i + 1, j] * odds[w, j] for (_, i), (w, j) in steps]
+        )
+    np.testing.assert_allclose(posteriors(odds), expected[:, :3] / expected[0].sum())
 
 
 @pytest.mark.parametrize("form", ["files", "bars", "table"])

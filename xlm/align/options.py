@@ -6,9 +6,12 @@ from xlm.config.inference import ADAPTER_HELP
 
 class AlignOptions(Options):
     # fmt: off
+    method: str | None = option(
+        None, "softmax is awesome-align's; hmm also favours the words' order (default: softmax for "
+        "a model from Hugging Face, else hmm)", group="Alignment", choices=("softmax", "hmm"))
     layer: int | None = option(
-        None, "layer to compare: 0 is the embeddings, and -1 the last (default: two thirds up)",
-        group="Alignment")
+        None, "layer to compare: 0 is the embeddings, and -1 the last (default: two thirds up; for "
+        "hmm, all up to there)")
     gold: str | None = option(
         None, "score against these links, a line a pair: i-j is sure, and ipj or i?j possible",
         "FILE")

@@ -23,11 +23,12 @@ class WordEmbedder(Embedder):
         of_text = np.array([self._language_id(each.ids) for each in split], np.int32)
         lang_ids = of_text.repeat([len(each.sizes) for each in split])
         vectors = np.zeros((len(lang_ids), self.width), np.float32)
+        layers = range(self._layer, self._layer + 1)
         for lang_id in {*lang_ids.tolist()}:
             group = [each for each, own in zip(split, of_text, strict=True) if own == lang_id]
             language, rows = self._languages[lang_id], self._options.batch_size
-            states = piece_states(self._task, group, language, self._layer, rows)
-            found = [each.by_word(own).numpy() for each, own in zip(group, states, strict=True)]
+            states = piece_states(self._task, group, language, layers, rows)
+            found = [each.by_word(own)[:, 0] for each, own in zip(group, states, strict=True)]
             vectors[lang_ids == lang_id] = np.concatenate(found)
         return self._counted(vectors, lang_ids)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from xlm.inference.pooling import longest_sentence
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch
 from xlm.tasks.layout import lay_out
@@ -26,9 +27,9 @@ class Pieces:
         return torch.repeat_interleave(torch.tensor(self.sizes, dtype=torch.long))
 
     def by_word(self, states: Tensor) -> Tensor:
-        """Average `states` [pieces, dim] within each word."""
-        sums = states.new_zeros(len(self.sizes), states.size(1)).index_add_(0, self.owners, states)
-        return sums / torch.tensor(self.sizes)[:, None]
+        """Average `states` [pieces, layers, dim] within each word."""
+        sums = states.new_zeros(len(self.sizes), *states.shape[1:])
+        return sums.index_add_(0, self.owners, states) / torch.tensor(self.sizes)[:, None, None]
 
 
 def split_words(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]]) -> list[Pieces]:
@@ -84,12 +85,12 @@ def in_windows(task: Task, rows: Sequence[Tensor], language: str, room: int) -> 
 
 @torch.no_grad()
 def piece_states(
-    task: Task, sentences: Sequence[Pieces], language: str, layer: int, batch_size: int
+    task: Task, sentences: Sequence[Pieces], language: str, layers: range, batch_size: int
 ) -> list[Tensor]:
-    """Return each sentence's hidden states [pieces, dim] at `layer`, on the CPU."""
+    """Return each sentence's hidden states [pieces, layers, dim], on the CPU."""
     transformer = task.transformer
-    room = max(1, task.context - sum(map(len, task.around_sentence())))
-    found = [torch.zeros(0, transformer.config.embed_dim)] * len(sentences)
+    room = longest_sentence(task)
+    found = [torch.zeros(0, len(layers), transformer.config.embed_dim)] * len(sentences)
     filled = (index for index, each in enumerate(sentences) if each.ids)
     order = sorted(filled, key=lambda index: len(sentences[index].ids))
     for start in range(0, len(order), batch_size):
@@ -98,8 +99,8 @@ def piece_states(
         for batch in in_windows(task, rows, language, room).split(batch_size):
             tokens = batch.tokens.to(transformer.device)
             segments = task.segments(tokens, language)
-            layers = transformer.states(tokens, prefix=batch.prefix, segments=segments)
-            wanted = next(itertools.islice(layers, layer, None))
+            every = transformer.states(tokens, prefix=batch.prefix, segments=segments)
+            wanted = torch.stack([*itertools.islice(every, layers.start, layers.stop)], 2)
             states.append(wanted.float().cpu()[batch.targets != NO_TARGET])
         for index, own in zip(chosen, torch.cat(states).split([*map(len, rows)]), strict=True):
             found[index] = own
