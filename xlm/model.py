@@ -188,7 +188,8 @@ class Model:
         if len(first) != len(second):
             raise DataError(f"there are {len(first)} source(s), but {len(second)} target(s).")
         pairs = list(zip(first, second, strict=True))
-        scorer = settings.gold and Scorer(pairs, settings, "-".join(UNNAMED_PAIR))
+        gold = user_path(settings.gold) if settings.gold else None
+        scorer = gold and Scorer(pairs, gold, settings.gold_base, "-".join(UNNAMED_PAIR))
         links = list(Aligner(self._network(settings.adapter), settings)(pairs))
         return scorer(links) if scorer else links[0] if isinstance(source, str) else links
 

@@ -45,14 +45,16 @@ def test_posteriors_are_the_sums_over_all_alignments():
 
 @pytest.mark.parametrize("form", ["files", "bars", "table"])
 def test_each_line_has_a_line_of_links(encoder, cli, form):
-    rows = [(SOURCE, TARGET), ("", ""), (SOURCE, ""), (SOURCE, TARGET)]
+    rows = [(SOURCE, TARGET), ("", ""), (SOURCE, ""), (SOURCE, TARGET), ("", "")]
     files = [write(f"a.{n}", "".join(f"{row[n]}\n" for row in rows)) for n in (0, 1)]
     data = {
         "files": ",".join(files),
         "bars": write("a.txt", "".join(f"{a} ||| {b}\n" for a, b in rows)),
         "table": write("a.tsv", "".join(f"{a}\t{b}\n" for a, b in [("en", "de"), *rows])),
     }[form]
-    assert cli("align", encoder.path, "--data", f"en,de={data}")[1] == f"{WRITTEN}\n\n\n{WRITTEN}\n"
+    assert (
+        cli("align", encoder.path, "--data", f"en,de={data}")[1] == f"{WRITTEN}\n\n\n{WRITTEN}\n\n"
+    )
 
 
 @pytest.mark.parametrize("gold", ["0-0 1-3 2p4 3-3 4?0", "1-1 2-4 3p5 4-4 5?1"])
@@ -100,6 +102,16 @@ def test_a_dropped_row_or_plain_text_is_refused(encoder, cli):
     assert (
         "pairs of two languages" in cli("align", encoder.path, "--data", write("b.txt", SOURCE))[2]
     )
+
+
+def test_quotes_that_could_be_words_are_not_guessed(encoder, cli):
+    flags = "align", encoder.path, "--data"
+    assert (
+        "line 2: a quotation mark"
+        in cli(*flags, "en,de=" + write("a.tsv", 'a b\tc d\n"\t"\ne f\tg\n'))[2]
+    )
+    table = write("a.csv", 'en,de\n"old\n\nwoman",old woman\nhere,here\n')
+    assert cli(*flags, f"en,de={table}")[1] == "0-0 1-1\n0-0\n"
 
 
 def test_the_report_draws_a_pairs_links(models, cli):

@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +9,7 @@ from tests.support import jsonl, write
 from xlm.data.formats import ReadOptions
 from xlm.data.reader import read_source
 from xlm.data.sources import find_sources
-from xlm.tag.data import TagFormat
+from xlm.tag.data import TagFormat, open_tagged
 
 WORDS = [["Ada", "Obi", "saw", "#", "Ìbàdàn"], ["#tag", "Eko", "Ife"]]
 TAGS = [["B-PER", "I-PER", "O", "O", "B-LOC"], ["O", "B-LOC", "B-LOC"]]
@@ -26,8 +27,8 @@ CONLLU = """# sent_id = 1
 
 def conll(row="{word} {tag}\n", tags=TAGS, before="", between="\n"):
     return between.join(
-        before + "".join(row.format(n=n, word=w, tag=t) for n, (w, t) in enumerate(pairs, 1))
-        for pairs in map(zip, WORDS, tags)
+        before + "".join(row.format(s=s, n=n, word=w, tag=t) for n, (w, t) in enumerate(pairs, 1))
+        for s, pairs in enumerate(map(zip, WORDS, tags))
     )
 
 
@@ -52,6 +53,16 @@ def read(path, *columns):
         conll("{word} {tag} 0.9 _\n"),
         conll("{word} _ _ {tag}\n", before="# id 12ab\tdomain=yo\n"),
         conll("{n}\t{word}\t{tag}\t-\t-\n", before="# sent_id = 4\n# text = a b\n"),
+        conll(before="# 12\n"),
+        conll("{n}\t{word}\t{tag}\tO\n").replace("B-LOC\tO", "B-LOC\tB-PER"),
+        conll("7-{n}\t{word}\t{tag}\n"),
+        "word\tner\tchunk\n" + conll("{word}\t{tag}\tB-NP\n"),
+        "sentence_id\twords\tlabels\n" + conll("{s}\t{word}\t{tag}\n", between=""),
+        "Sentence #,Word,POS,Tag\n"
+        + re.sub(
+            r"\d:\d,", ",", conll('{s}:{n},"{word}",NN,{tag}\n', between="").replace(":1,", ",")
+        ),
+        "word;tag\n" + conll("{word};{tag}\n", between=";\n"),
         "Token\tTag\n" + conll("{word}\t{tag}\n"),
         conll(tags=[["I-PER", "I-PER", "O", "O", "I-LOC"], ["O", "I-LOC", "B-LOC"]]),
         conll(tags=[["B-PER", "E-PER", "O", "O", "S-LOC"], ["O", "S-LOC", "S-LOC"]]),
@@ -69,6 +80,8 @@ def test_conllu_has_only_its_words():
     assert read(path) == read(path, "4") == [(words, ["AUX", "PART", "VERB"])]
     assert read(path, "XPOS") == [(words, ["VB", "RB", "VB"])]
     assert read(path, "NER") == [(words, ["B-X", "O", "O"])]
+    with pytest.raises(xlm.DataError, match="no word of"):
+        read(path, "ner")
     assert read(path, "lemma", "Mood") == [(["do", "not", "go"], ["Imp", "O", "O"])]
 
 
@@ -112,6 +125,28 @@ def test_a_bad_line_is_named(name, text, fault):
 def test_the_name_may_tell_the_language(name, language):
     (source,) = sources(write(name, CONLLU if "conllu" in name else conll()))
     assert (source.languages, source.layout) == ((language,), "tagged")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("1\tAde lo si Eko .\n2\tOla de ile .\n", None),
+        ("He met Elizabeth I\n", None),
+        ("Hello\n\nThanks\nGood morning Ade\n", None),
+        ("Ade PROPN\nlo VERB\n", ["Ade", "lo"]),
+        ('Ade\tB-PER\nlo\t\n""""\t\n', ["Ade", "lo", '"']),
+        ('{"tokens": ["Ade", "lo"], "labels": [0]}', ["Ade", "lo"]),
+    ],
+)
+def test_a_taggers_input_is_told_from_plain_text(text, words):
+    file = open_tagged(Path(write("a.txt", text)), ReadOptions(), ["O", "B-PER"])
+    assert (file and next(file.sentences()).words) == words
+
+
+def test_a_feature_is_written_to_feats():
+    file = open_tagged(Path(write("a.txt", CONLLU)), ReadOptions())
+    written = file.with_tags(next(file.sentences()), ["O", "O", "Ind"], "Mood")
+    assert written == CONLLU.replace("Mood=Imp", "_").replace("VB\t_\t0", "VB\tMood=Ind\t0")
 
 
 def test_plain_text_is_left_to_other_tasks(pairs):

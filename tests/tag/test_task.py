@@ -220,11 +220,11 @@ def test_numbers_are_named_by_labels():
         xlm.train(**flags)
 
 
-def test_wrong_data_and_wrong_models_are_named(models, corpus, data):
+def test_wrong_data_and_wrong_models_are_named(models, data):
     with pytest.raises(xlm.DataError, match="needs tagged words"):
         xlm.train(**FLAGS, train=write("a.txt", "One\nAnd two\nAnd then three\n"))
     with pytest.raises(xlm.DataError, match="right column"):
-        xlm.train(**FLAGS, train=corpus.partition("=")[2])
+        xlm.train(**FLAGS, train=conll("b.txt", [[("a", n)] for n in range(99)]))
     with pytest.raises(xlm.DataError, match="--labels"):
         xlm.train(**FLAGS, train=data, labels=["O", "B-LOC", "I-LOC"])
     with pytest.raises(xlm.CheckpointError, match="--task tag"):

@@ -1,6 +1,7 @@
 """Word links from the similarity of hidden states. Each side of a pair is read alone."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch.nn.functional as F
@@ -12,7 +13,6 @@ from xlm.align.options import AlignOptions
 from xlm.config import EmbedOptions
 from xlm.inference.pooling import embedding_task, layer_index
 from xlm.inference.words import Pieces, piece_states, split_words
-from xlm.paths import user_path
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import checked
 
@@ -70,10 +70,9 @@ def _by_softmax(first: Pieces, queries: Tensor, second: Pieces, keys: Tensor) ->
 class Scorer:
     """Scores links against --gold. It reads that file first, so that a fault in it shows early."""
 
-    def __init__(self, pairs: Sequence[Pair], options: AlignOptions, name: str) -> None:
-        assert options.gold
+    def __init__(self, pairs: Sequence[Pair], gold: Path, base: int | None, name: str) -> None:
         self._sizes, self._name = [(len(a.split()), len(b.split())) for a, b in pairs], name
-        self._gold = Gold(user_path(options.gold), self._sizes, options.gold_base)
+        self._gold = Gold(gold, self._sizes, base)
 
     def __call__(self, links: Sequence[Sequence[Link]]) -> dict[str, float]:
         floor = self._gold.scores([diagonal(*size) for size in self._sizes])["aer"]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from typing import TYPE_CHECKING, Any
 
 from xlm.align.options import AlignOptions
@@ -9,6 +10,7 @@ from xlm.cli.common import (
     CHECKPOINT_HELP,
     add_model_arguments,
     add_reading_arguments,
+    input_files,
     named_sources,
     open_model,
     options_in,
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from xlm.data.sources import Source
 
 log = logging.getLogger(__name__)
+
+_LONE_QUOTE = re.compile(r'(?:^|\t)"(?:\t|$| [^=+@-])')  # at the start of a cell
 
 
 def add_arguments(parser: Parser) -> None:
@@ -57,7 +61,12 @@ def run(flags: dict[str, Any]) -> int:
     from xlm.align.aligner import Aligner, Scorer
     from xlm.data.languages import UNNAMED_PAIR
 
-    scorer = Scorer(pairs, options, "-".join(languages)) if options.gold else None
+    scorer = None
+    if options.gold:
+        with input_files(options.gold, flags.get("encoding")) as (path, *others):
+            if others:
+                raise OptionError(f"--gold {options.gold} names several files. Name one.")
+            scorer = Scorer(pairs, path, options.gold_base, "-".join(languages))
     network = open_model(flags)._network(options.adapter)
     aligner, found = Aligner(network, options, () if languages == UNNAMED_PAIR else languages), []
     shown = tqdm(aligner(pairs), total=len(pairs), unit="pair", disable=None, delay=2, leave=False)
@@ -88,10 +97,17 @@ def _pairs(source: "Source") -> list[tuple[str, str]]:
         )
     for note in findings.describe(source.name, source.paths):
         log.info("%s", note)
-    last = max(rows)
+    spans_lines = any("line breaks" in note for _, note in findings.notes)
     for file in {file for file, _ in rows}:
-        for number, text in enumerate(read_lines(source.paths[file], source.options.encoding), 1):
-            if not text.strip().strip("|,;") and (file, number) < last:
+        path = source.paths[file]
+        for number, text in enumerate(read_lines(path, source.options.encoding), 1):
+            lone = _LONE_QUOTE.findall(text) if source.layout == "table" and "\t" in text else ()
+            if lone and "".join(rows.get((file, number), ())).count('"') < text.count('"'):
+                raise DataError(
+                    f"{path}, line {number}: a quotation mark could be a word, or a spreadsheet's. "
+                    "Give two aligned files, or lines of `source ||| target`."
+                )
+            if not text.strip().strip("|,;") and not spans_lines:
                 rows.setdefault((file, number), ("", ""))
     return [rows[place] for place in sorted(rows)]
 

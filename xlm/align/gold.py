@@ -17,12 +17,13 @@ class Gold:
         """`sizes` are each pair's numbers of words. `base` is the first word's number, if known."""
         self._path = path
         lines = list(read_lines(path))
-        if len(lines) < len(sizes) or any(map(str.strip, lines[len(sizes) :])):
+        if any(map(sum, sizes[len(lines) :])) or any(map(str.strip, lines[len(sizes) :])):
             raise DataError(
                 f"{path} has {len(lines):,} lines, but there are {len(sizes):,} pairs. Give a line "
                 "of links for each pair, as in 0-0 1-2 2p1."
             )
-        self._links = [self._parse(n, line) for n, line in enumerate(lines[: len(sizes)], start=1)]
+        lines = (lines + [""] * len(sizes))[: len(sizes)]  # either may end in more blank lines
+        self._links = [self._parse(n, line) for n, line in enumerate(lines, start=1)]
         if not any(is_sure for links in self._links for is_sure in links.values()):
             raise DataError(f"{path} has no sure link, such as 0-0.")
         self._base = self._find_base(sizes, base)

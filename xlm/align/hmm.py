@@ -25,7 +25,8 @@ def jump_probabilities(states: int) -> Matrix:
     """Return [1 + states, states]: from before the first word, and from each word."""
     jumps = np.arange(states) - np.arange(-1, states)[:, None]
     weights: Matrix = _JUMP_DECAY ** np.abs(jumps - 1) + _ANY_JUMP
-    return weights / weights.sum(1, keepdims=True)
+    weights /= weights.sum(1, keepdims=True)
+    return weights
 
 
 def posteriors(odds: Matrix) -> Matrix:

@@ -40,8 +40,8 @@ def run(flags: dict[str, Any]) -> int:
     from xlm.data.reader import Findings
 
     options, output = options_in(flags, MineOptions), flags["output"]
-    if re.search(r"(?i)\.(csv|jsonl?|ndjson|parquet|xlsx)$", output or ""):
-        raise OptionError(f"--output {output}: the pairs are separated by tabs, so name it .tsv.")
+    if re.search(r"(?i)\.(csv|jsonl?|ndjson|parquet|xlsx|gz|bz2|xz|zst)$", output or ""):
+        raise OptionError(f"--output {output}: the pairs are text with tabs, so name it .tsv.")
     texts: dict[str, list[str]] = {}
     with named_sources(flags, pairs=False) as find:
         sources = find(flags["data"])

@@ -7,7 +7,7 @@ from xlm.config.inference import ADAPTER_HELP
 class MineOptions(Options):
     # fmt: off
     threshold: float = option(
-        1.2, "the least margin of a pair; higher is more precise, and 0 keeps every candidate",
+        1.13, "the least margin of a pair; higher is more precise, and 0 keeps every candidate",
         group="Mining", least=0)
     neighbours: int = option(
         4, "nearest neighbours that a pair's similarity is measured against", "K", least=1,

@@ -49,7 +49,8 @@ def run(flags: dict[str, Any]) -> int:
     with input_files(flags["input"], encoding) as paths, text_output(flags["output"]) as write:
         formats = [task.data_format() for task in tasks.values()]
         if not any(each.layout for each in formats):
-            warn_of_tables(paths, encoding, fields=any(each.parallel for each in formats))
+            is_pair = next(lines_of(paths, encoding), "").count("\t") == 1
+            warn_of_tables(paths, encoding, is_pair and any(each.parallel for each in formats))
         count = 0
         for count, line in enumerate(lines_of(paths, encoding), start=1):  # to fail early
             try:

@@ -4,23 +4,25 @@ import dataclasses
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from xlm import registry
+from xlm.data.converters import Conllu
 from xlm.data.dataset import Side, array_writer, mapped
 from xlm.data.file_names import suffix_language
-from xlm.data.files import unpacked_name
-from xlm.data.formats import Claim, DataFormat, ReadOptions
+from xlm.data.files import converter_of, unpacked_name
+from xlm.data.formats import Claim, DataFormat, ReadOptions, is_json
 from xlm.data.iterators import Ids
 from xlm.data.languages import UNDETERMINED
 from xlm.data.reader import Block, Findings, TextRow, blocks_of
 from xlm.data.sources import Source
 from xlm.errors import DataError, OptionError
 from xlm.inference.words import split_words
-from xlm.tag.files import CONLL_SUFFIXES, TaggedFile, open_tagged
+from xlm.tag.conll import SUFFIXES, Conll
+from xlm.tag.files import ConllU, JsonLines, TaggedFile
 from xlm.tag.spans import in_span, mark_spans, to_bio
 from xlm.tasks.batch import NO_TARGET
 from xlm.text.tokenizer import Tokenizer
@@ -42,6 +44,20 @@ class TaggedText:
         return +Counter(dict(zip(self.names, counts, strict=True)))
 
 
+def open_tagged(
+    path: Path, options: ReadOptions, labels: Collection[str] | None = None
+) -> TaggedFile | None:
+    """Return the file's reader, or None for other text. `labels` are a trained tagger's."""
+    converter = converter_of(path, options.encoding)
+    if isinstance(converter, Conllu) or unpacked_name(path).suffix.lower() == ".conllu":
+        return ConllU(path, options)
+    if is_json(path, options.encoding):
+        records = JsonLines(path, options, needs_tags=labels is None)
+        return records if records.word_key else None
+    columns = None if converter else Conll(path, options)
+    return columns if columns and columns.is_conll(labels) else None
+
+
 class TagFormat(DataFormat):
     """A row's side is its words, joined by spaces. Its payload is the words and their tags."""
 
@@ -56,7 +72,7 @@ class TagFormat(DataFormat):
     def source(self, path: Path, language: str, options: ReadOptions) -> Source:
         name = unpacked_name(path)
         # The suffix of train.yo.bio is no language, though it looks like one.
-        if name.suffix.lower() in CONLL_SUFFIXES and language in (UNDETERMINED, name.suffix[1:]):
+        if name.suffix.lower() in SUFFIXES and language in (UNDETERMINED, name.suffix[1:]):
             treebank = re.match(r"([a-z]{2,3})_\w+-ud-", name.name)
             written = treebank[1] if treebank else Path(name.stem).suffix[1:]
             language = suffix_language(written) or UNDETERMINED
@@ -136,6 +152,8 @@ def _check_tags(file: TaggedFile) -> bool:
     if typed >= sum(counts[tag] for tag in strays) > 0:
         fault = f"{strays[0][:40]!r} is not O, B-TYPE or I-TYPE, as the other tags are."
         raise file.error(first_line[strays[0]], fault)
+    if isinstance(file, ConllU) and {*counts} == {"O"}:
+        raise DataError(f"no word of {file.path} has what --columns names. Check its spelling.")
     if not counts:
         raise DataError(f"{file.path} has no tagged word.")
     return mark_spans(counts)

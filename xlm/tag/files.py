@@ -1,32 +1,28 @@
-"""Files of tagged words: CoNLL, CoNLL-U and JSON Lines."""
+"""Reading and writing files of tagged words: what all share, CoNLL-U and JSON Lines."""
 
 import io
 import itertools
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xlm.data.converters import Conllu
-from xlm.data.files import converter_of, raw_chunks, read_lines, unpacked_name
-from xlm.data.formats import ReadOptions, is_json, parse_record
+from xlm.data.files import raw_chunks, read_lines
+from xlm.data.formats import ReadOptions, parse_record
 from xlm.errors import DataError, listed
 from xlm.tag.spans import in_span
 from xlm.text.tokenizer import checked
 
-CONLL_SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bmes", ".ner", ".pos")
 CONLLU_COLUMNS = (
     "id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc",
 )  # fmt: skip
+_FEATURE = re.compile(r"[A-Z][a-z]\S*")  # as FEATS spells its keys
 # In order of preference, as keys of JSON and as a header.
-_WORD_NAMES = ("words", "tokens", "word", "token", "form")
-_TAG_NAMES = (
-    "tags", "tag", "labels", "label", "ner_tags", "ner", "upos", "pos_tags", "pos",
+WORD_NAMES = ("words", "tokens", "word", "token", "form")
+TAG_NAMES = (
+    "tags", "tag", "labels", "label", "ner_tags", "ner", "upos", "pos_tags", "pos", "xpos",
 )  # fmt: skip
-_COMMENT = re.compile(r"# *(\w[\w. -]* =|id \S+\s|new(doc|par)\b)")
-_HEAD_LINES = 2000
 
 
 @dataclass
@@ -54,10 +50,10 @@ class TaggedFile:
     def sentences(self) -> Iterator[Sentence]:
         sentence, is_closed = Sentence(), False
         for number, line in enumerate(self._lines(), start=1):
-            if _is_break(line):
+            if self._is_break(line):
                 is_closed = bool(sentence.words)
             else:
-                if is_closed:
+                if (self._begins_sentence(line) and sentence.words) or is_closed:
                     yield sentence
                     sentence, is_closed = Sentence(), False
                 if found := self._parse(number, line, bool(sentence.words)):
@@ -80,113 +76,18 @@ class TaggedFile:
         chunks = raw_chunks(self.path, self._encoding)
         return (line.removesuffix("\n") for chunk in chunks for line in io.StringIO(chunk))
 
+    def _is_break(self, line: str) -> bool:
+        return not line.strip() or line.lstrip().startswith("-DOCSTART-")
+
+    def _begins_sentence(self, line: str) -> bool:
+        return False
+
     def _parse(self, number: int, line: str, in_sentence: bool) -> tuple[str, str] | None:
         """Return a line's word and tag, or None if it has no word."""
         raise NotImplementedError
 
     def _with_tag(self, line: str, tag: str, column: str) -> str:
         raise NotImplementedError
-
-
-def _is_break(line: str) -> bool:
-    return not line.strip() or line.lstrip().startswith("-DOCSTART-")
-
-
-def _cells(line: str) -> list[str]:
-    """Only tabs and plain spaces separate: a word may be a no-break space."""
-    line = line.strip(" \t\r")
-    return [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else re.split(" +", line)
-
-
-class Conll(TaggedFile):
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        super().__init__(path, options)
-        head = list(itertools.islice(self._lines(), _HEAD_LINES))
-        filled = {n: line for n, line in enumerate(head, 1) if not _is_break(line)}
-        rows = {n: _cells(line) for n, line in filled.items() if not _COMMENT.match(line)}
-        widths = Counter(map(len, rows.values())).most_common(1)
-        self._width, regular = widths[0] if widths else (0, 0)
-        self.is_regular = 2 * regular > len(rows)
-        self.has_tabs = 2 * sum("\t" in filled[n].strip() for n in rows) > len(rows)
-        self.has_breaks = bool(rows) and any(map(_is_break, head[min(rows) : max(rows)]))
-        first = min(rows, default=0)
-        names = [cell.casefold() for cell in rows.get(first, ())]
-        asked = {name.casefold() for name in self._asked}
-        is_header = {*names} & {*_WORD_NAMES} and {*names} & {*_TAG_NAMES, *asked}
-        self._header = first if is_header or (asked and asked <= {*names} - {*"123456789"}) else 0
-        self._names = names if self._header else []
-        self._rows = [r for n, r in rows.items() if len(r) == self._width and n != self._header]
-
-    def is_conll(self, labels: Collection[str] | None) -> bool:
-        """Whether it is no plain text. `labels` are those of a tagger that may get either."""
-        if unpacked_name(self.path).suffix.lower() in CONLL_SUFFIXES:
-            return bool(self._rows)
-        if not self.is_regular or not self._rows:
-            return False
-        if self._width == 1:
-            return labels is not None and self.has_breaks
-        last = [row[-1] for row in self._rows]
-        is_known = 2 * sum(
-            tag in ("O", "_", *(labels or ())) or in_span(tag) for tag in last
-        ) > len(last)
-        is_likely = self._width == 2 or self.has_breaks or bool(self._asked)
-        return is_known or self.has_tabs or (labels is None and is_likely)
-
-    def sentences(self) -> Iterator[Sentence]:
-        self._word, self._tag = self._choose()
-        if self._width > 2:
-            self.note = f"column {self._word + 1} has the words, and {self._tag + 1} the tags"
-            self.note += "" if self._asked else "; --columns picks others"
-        return super().sentences()
-
-    def _choose(self) -> tuple[int, int]:
-        columns = list(zip(*self._rows, strict=True))
-        steps = itertools.pairwise(cell if cell.isdecimal() else "-9" for cell in columns[0])
-        counting = sum(int(b[:9]) in (0, 1, int(a[:9]) + 1) for a, b in steps)
-        word = int(self._width > 2 and 2 * counting >= len(self._rows) - 1 > 0)  # after an index
-        word = next((self._names.index(n) for n in _WORD_NAMES if n in self._names), word)
-        if self._asked:
-            *words, tag = map(self._find, self._asked)
-            return words[0] if words else word, tag
-
-        def rank(column: int) -> tuple[bool, bool, bool, int]:
-            cells = columns[column]
-            is_bio = 2 * sum(tag == "O" or in_span(tag) for tag in cells) > len(cells)
-            is_named = self._names[column : column + 1] in (["tag"], ["label"])
-            return is_named, is_bio, not {*cells} <= {"_", "-"}, column
-
-        others = [column for column in range(word, self._width) if column != word]
-        return word, max(others, key=rank, default=word - 1)
-
-    def _find(self, name: str) -> int:
-        if name.casefold() in self._names:
-            return self._names.index(name.casefold())
-        if not name.isdecimal() or not 1 <= int(name) <= self._width:
-            raise DataError(
-                f"{self.path} has no column {name}. Give --columns a number from 1 to "
-                f"{self._width}; its first row is: {' '.join(self._rows[0])[:80]}"
-            )
-        return int(name) - 1
-
-    def _parse(self, number: int, line: str, in_sentence: bool) -> tuple[str, str] | None:
-        cells = _cells(line)
-        is_odd = len(cells) != self._width or (self.has_tabs and "\t" not in line)
-        is_comment = line[0] == "#" and (_COMMENT.match(line) or (is_odd and cells[2:]))
-        if number == self._header or (is_comment and not in_sentence):
-            return None
-        if len(cells) != self._width or not cells[self._word]:
-            raise self.error(
-                number,
-                f"{line[:80]!r} has {len(list(filter(None, cells)))} column(s), where the others "
-                f"have {self._width}. Give each word one line, and separate the columns by tabs if "
-                "a word has a space.",
-            )
-        return cells[self._word], cells[self._tag] if self._width > 1 else ""
-
-    def _with_tag(self, line: str, tag: str, column: str) -> str:
-        return (
-            line.rstrip(" \t\r") + ("\t" if "\t" in line.strip() or self._width == 1 else " ") + tag
-        )
 
 
 class ConllU(TaggedFile):
@@ -212,8 +113,10 @@ class ConllU(TaggedFile):
     def _with_tag(self, line: str, tag: str, column: str) -> str:
         cells = line.rstrip().split("\t")
         if (place := conllu_column(column)) is None:
-            others = [f for f in cells[9].split("|") if f != "_" and f.partition("=")[0] != column]
-            place, tag = 9, "|".join([*others, f"{column}={tag}"])
+            place = 5 if _FEATURE.fullmatch(column) and not in_span(tag) else 9
+            kept = [f for f in cells[place].split("|") if f.partition("=")[0] not in ("_", column)]
+            kept += [f"{column}={tag}"] * (tag != "O" or place == 9)
+            tag = "|".join(sorted(kept, key=str.casefold) if place == 5 else kept) or "_"
         cells[place] = tag
         return "\t".join(cells)
 
@@ -226,14 +129,14 @@ def conllu_column(name: str) -> int | None:
 
 
 class JsonLines(TaggedFile):
-    def __init__(self, path: Path, options: ReadOptions) -> None:
+    def __init__(self, path: Path, options: ReadOptions, needs_tags: bool) -> None:
         super().__init__(path, options)
         head = itertools.islice(filter(str.strip, self._lines()), 10)
         first = next(filter(None, map(parse_record, head)), {})
         self._lists = [key for key, value in first.items() if isinstance(value, list)]
         *word, tag = self._asked or [""]
-        self.word_key = self._find(word or _WORD_NAMES)
-        self._tag_key = self._find([tag] if tag else _TAG_NAMES) or tag
+        self.word_key = self._find(word or WORD_NAMES)
+        self._tag_key = (self._find([tag] if tag else TAG_NAMES) or tag) * needs_tags
         if len(self._lists) > 2 and not self._asked:
             self.note = f"{self._tag_key} has the tags; --columns picks among {listed(self._lists)}"
 
@@ -265,17 +168,3 @@ class JsonLines(TaggedFile):
 
     def with_tags(self, sentence: Sentence, tags: Sequence[str], column: str) -> str:
         return " ".join(tags) + "\n"
-
-
-def open_tagged(
-    path: Path, options: ReadOptions, labels: Collection[str] | None = None
-) -> TaggedFile | None:
-    """Return the file's reader, or None for other text. `labels` are a trained tagger's."""
-    converter = converter_of(path, options.encoding)
-    if isinstance(converter, Conllu) or unpacked_name(path).suffix.lower() == ".conllu":
-        return ConllU(path, options)
-    if is_json(path, options.encoding):
-        records = JsonLines(path, options)
-        return records if records.word_key else None
-    columns = None if converter else Conll(path, options)
-    return columns if columns and columns.is_conll(labels) else None

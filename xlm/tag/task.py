@@ -23,8 +23,7 @@ from xlm.evaluation.metrics import ACCURACY, Metric
 from xlm.inference.words import Pieces, in_windows, split_words
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, send
-from xlm.tag.data import TagFormat, TaggedText
-from xlm.tag.files import open_tagged
+from xlm.tag.data import TagFormat, TaggedText, open_tagged
 from xlm.tag.spans import Span, Viterbi, mark_spans, spans_in, to_bio
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
@@ -336,7 +335,8 @@ class Tagger(Task):
         name = "".join(ReadOptions(columns=self.options.columns).column_names[-1:])
         if {*self.labels} <= {*_UPOS.split()}:
             return "upos"
-        return name if name.isidentifier() else "NER" if self._has_spans else "xpos"
+        is_conllu = name.isidentifier() or name in ("5", "6", "8")  # XPOS, FEATS, DEPREL
+        return name if is_conllu else "NER" if self._has_spans else "xpos"
 
 
 def _labels_of(texts: Sequence[TaggedText], init: TrainOptions | None) -> tuple[str, ...]:

@@ -174,7 +174,9 @@ def _highlights(scores: Mapping[str, float], metrics: Metrics) -> dict[str, dict
         if metric not in LOSSES and not is_of_tokens and last not in ("seconds", "chance"):
             title = metric.title or (metric.name if layer else last).replace("_", " ")
             entry = f"{language} {metric.shown(score)}" + f" at layer {layer}" * bool(layer)
-            found.setdefault(title, {})[language] = entry
+            if metric.by_type and (kind := last.removeprefix(metric.name)[1:]):
+                title, entry = f"{metric.name} by type", entry.replace(" ", f" {kind} ", 1)
+            found.setdefault(title, {})[f"{language} {last * (not layer)}"] = entry
     return {title: dict(sorted(entries.items())) for title, entries in found.items()}
 
 

@@ -1,0 +1,159 @@
+"""CoNLL's columns, as corpora and spreadsheets have them: which are the words, and the tags."""
+
+import csv
+import dataclasses
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from xlm.data.files import unpacked_name
+from xlm.data.formats import ReadOptions
+from xlm.errors import DataError
+from xlm.tag.files import TAG_NAMES, WORD_NAMES, Sentence, TaggedFile
+from xlm.tag.spans import in_span
+
+SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bmes", ".ner", ".pos")
+_COMMENT = re.compile(r"# *(\w[\w. -]* =|id \S+\s|new(doc|par)\b)")
+_ID = re.compile(r"(?i)(sent\w*\W*)?[\d.-]*")
+_HEAD_LINES = 2000
+
+
+def _most(truths: Collection[object]) -> bool:
+    return 2 * sum(map(bool, truths)) > len(truths)
+
+
+class Conll(TaggedFile):
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        head, self._comma = list(itertools.islice(self._lines(), _HEAD_LINES)), ""
+        first = next((n for n, line in enumerate(head, 1) if self._is_row(line)), 0)
+        for comma in (",", ";", ""):  # only a header shows that a comma is no word
+            self._comma = comma
+            names = [cell.casefold() for cell in self._cells(head[first - 1])] if first else []
+            if is_header := self._is_header(names):
+                break
+        self._header, self._names = (first, names) if is_header else (0, [])
+        lines = {n: line for n, line in enumerate(head, 1) if self._is_row(line)}
+        rows = {n: self._cells(line) for n, line in lines.items()}
+        widths = Counter(map(len, rows.values())).most_common(1)
+        self._width = len(self._names) or (widths[0][0] if widths else 0)
+        self._is_regular = is_header or _most([len(row) == self._width for row in rows.values()])
+        self._is_uniform = len({*map(len, rows.values())}) == 1
+        self._has_tabs = _most(["\t" in line for line in lines.values()])
+        self._has_breaks = bool(rows) and any(map(self._is_break, head[first : max(rows)]))
+        self._rows = [r for n, r in rows.items() if len(r) == self._width and n != self._header]
+
+    def _is_header(self, names: list[str]) -> bool:
+        asked = {name.casefold() for name in self._asked if not name.isdecimal()}
+        is_known = {*names} & {*WORD_NAMES} and {*names} & {*TAG_NAMES}
+        return bool(is_known or (asked and asked <= {*names}))
+
+    def _is_break(self, line: str) -> bool:
+        return super()._is_break(line) or not line.strip(self._comma + " ")
+
+    def _is_row(self, line: str) -> bool:
+        return not self._is_break(line) and not _COMMENT.match(line)
+
+    def _cells(self, line: str) -> list[str]:
+        """Only plain spaces separate, since a word may be a no-break space."""
+        line = line.strip(" \r")
+        if self._comma:
+            return [cell.strip(" ") for cell in next(csv.reader([line], delimiter=self._comma))]
+        if "\t" not in line.rstrip("\t") and (" " in line or "\t" not in line):
+            return re.split(" +", line.rstrip("\t "))
+        cells = [cell.strip(" ") for cell in line.rstrip("\t ").split("\t")]
+        # A spreadsheet writes a quotation mark as four. The tag may yet be missing.
+        return ['"' if cell == '""""' else cell for cell in cells] + [""] * (len(cells) == 1)
+
+    def is_conll(self, labels: Collection[str] | None) -> bool:
+        """Whether it is no plain text. `labels` are those of a tagger that may get either."""
+        if self._header or unpacked_name(self.path).suffix.lower() in SUFFIXES:
+            return bool(self._rows)
+        if not self._is_regular or _most([" " in "".join(row[:2]) for row in self._rows]):
+            return False
+        if self._width == 1:
+            return labels is not None and self._has_breaks and self._is_uniform
+        if labels is None:
+            return self._width == 2 or self._has_breaks or bool(self._asked) or self._ends_in(())
+        return self._ends_in(labels)
+
+    def _ends_in(self, labels: Collection[str]) -> bool:
+        last = [row[-1] for row in self._rows]
+        is_tag = [t in ("O", "_", *labels) or (t[1:] and (in_span(t) or t.isupper())) for t in last]
+        return self._has_tabs or _most(is_tag)
+
+    def sentences(self) -> Iterator[Sentence]:
+        self._columns = list(zip(*self._rows, strict=True))
+        self._word, self._tag = self._choose()
+        self._seen = {row[self._tag] for row in self._rows if row[0][:1] != "#"}
+        repeats = [not b or a == b for a, b in itertools.pairwise(self._columns[0])]
+        self._numbers_sentences, self._last_id = self._word > 0 and _most(repeats), ""
+        if self._width > 2:
+            self.note = f"column {self._word + 1} has the words, and {self._tag + 1} the tags"
+            self.note += "" if self._asked else "; --columns picks others"
+        return super().sentences()
+
+    def _choose(self) -> tuple[int, int]:
+        columns, names = self._columns, self._names
+        are_ids = (all(map(_ID.fullmatch, cells)) for cells in columns[: self._width - 2])
+        word = sum(itertools.takewhile(bool, are_ids))
+        word = next((names.index(name) for name in WORD_NAMES if name in names), word)
+        if self._asked:
+            *words, tag = map(self._find, self._asked)
+            return words[0] if words else word, tag
+        if named := [names.index(name) for name in TAG_NAMES if name in names]:
+            return word, named[0]
+        later = range(word + 1, self._width)
+        bio = [n for n in later if _most([tag == "O" or in_span(tag) for tag in columns[n]])]
+        types = [{tag[2:] for tag in columns[n] if tag != "O"} for n in bio]
+        # Nested names have a further column of the same types, as in GermEval.
+        if len(bio) > 1 and types[-1] <= types[-2] and (types[-1] or word):
+            bio.pop()
+        filled = [n for n in later if not {*columns[n]} <= {"_", "-", ""}]
+        return word, (bio or filled or [-1])[-1]
+
+    def _find(self, name: str) -> int:
+        if name.casefold() in self._names:
+            return self._names.index(name.casefold())
+        if not name.isdecimal() or not 1 <= int(name) <= self._width:
+            raise DataError(
+                f"{self.path} has no column {name}. Give --columns a number from 1 to "
+                f"{self._width}; its first row is: {' '.join(self._rows[0])[:80]}"
+            )
+        return int(name) - 1
+
+    def _begins_sentence(self, line: str) -> bool:
+        """A spreadsheet has a column of sentence numbers, in place of blank lines."""
+        own = self._cells(line)[0] if self._numbers_sentences else ""
+        is_new, self._last_id = own not in ("", self._last_id), own or self._last_id
+        return is_new
+
+    def _parse(self, number: int, line: str, in_sentence: bool) -> tuple[str, str] | None:
+        cells = self._cells(line)
+        is_odd = len(cells) != self._width or (self._has_tabs and "\t" not in line)
+        is_remark = cells[0] == "#" and (is_odd or cells[self._tag] not in {"#", *self._seen})
+        is_comment = _COMMENT.match(line) or (is_remark and not in_span(cells[-1]))
+        if number == self._header or (is_comment and not in_sentence):
+            return None
+        if len(cells) != self._width or not cells[self._word]:
+            raise self.error(
+                number,
+                f"{line[:80]!r} has {len(list(filter(None, cells)))} column(s), where the others "
+                f"have {self._width}. Give each word one line, and separate the columns by tabs if "
+                "a word has a space.",
+            )
+        return cells[self._word], cells[self._tag] if self._width > 1 and self._tag >= 0 else ""
+
+    def with_tags(self, sentence: Sentence, tags: Sequence[str], column: str) -> str:
+        if self._header in sentence.lines:
+            header = self._with_tag(sentence.lines[self._header], "predicted", column)
+            sentence = dataclasses.replace(sentence, lines=sentence.lines | {self._header: header})
+        return super().with_tags(sentence, tags, column)
+
+    def _with_tag(self, line: str, tag: str, column: str) -> str:
+        cells = self._cells(line)
+        separator = self._comma or ("\t" if self._has_tabs or self._width == 1 else " ")
+        tag = f'"{tag}"' if self._comma and self._comma in tag else tag
+        return line.rstrip(" \t\r") + separator * (1 + (not cells[-1] and not self._comma)) + tag
