@@ -8,6 +8,7 @@ import torch
 import xlm
 from tests.huggingface.published import TEXT, open_folder
 from tests.support import write
+from xlm.inference.embedding import Embedder
 
 ENGLISH, GERMAN = TEXT[:40:2], TEXT[1:40:2]
 
@@ -42,10 +43,11 @@ def test_each_language_is_centred_on_its_own(models):
         model.embed(ENGLISH[0], center=True)
 
 
-class Wide:
-    """Stands in for the Embedder: quick, and with many bytes a line."""
+class Wide(Embedder):
+    """An Embedder that is quick, and with many bytes a line."""
 
-    width = 512
+    def __init__(self):
+        self.width = 512
 
     def __call__(self, texts):
         return np.ones((len(texts), self.width)), np.zeros(len(texts))

@@ -54,6 +54,8 @@ def read(path, *columns):
         conll("{word} _ _ {tag}\n", before="# id 12ab\tdomain=yo\n"),
         conll("{n}\t{word}\t{tag}\t-\t-\n", before="# sent_id = 4\n# text = a b\n"),
         conll(before="# 12\n"),
+        conll('"{word}"\t"{tag}"\n', between='""\t""\n'),
+        conll("{tag}\t{word}\n"),
         conll("{n}\t{word}\t{tag}\tO\n").replace("B-LOC\tO", "B-LOC\tB-PER"),
         conll("7-{n}\t{word}\t{tag}\n"),
         "word\tner\tchunk\n" + conll("{word}\t{tag}\tB-NP\n"),

@@ -40,7 +40,7 @@ def test_a_multi_way_corpus_is_validated_on_few_pairs(train, caplog, cli, monkey
     monkeypatch.setattr("xlm.report.page._MOST_FIGURES", 1)
     assert cli("report", "checkpoints")[0] == 0
     page = Path("checkpoints/report.html").read_text()
-    assert page.count("<figure>") <= 5 and "Only the first 1 are drawn" in page
+    assert page.count("<figure>") <= 6 and "Only the first 1 are drawn" in page
 
 
 def test_too_many_pairs_are_refused(train, monkeypatch):

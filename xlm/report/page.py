@@ -207,7 +207,7 @@ def _links(run: Run) -> Iterator[str]:
     if not run.maps or ":" in checkpoint.options.task or "aligner" not in registry.HOOKS:
         return  # a custom task's code is never imported
     network, align = checkpoint.network().eval(), registry.hook("aligner")
-    for placed in run.maps:
+    for placed in run.maps[:1]:
         # The pair that is nearest to a length at which the picture reads well.
         pairs = zip(*placed.texts, strict=True)
         pair = min(pairs, key=lambda pair: sum(abs(len(t.split()) - _LINKED_WORDS) for t in pair))

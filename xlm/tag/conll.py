@@ -10,6 +10,7 @@ from pathlib import Path
 
 from xlm.data.files import unpacked_name
 from xlm.data.formats import ReadOptions
+from xlm.data.tabular import QUOTED_CELL
 from xlm.errors import DataError
 from xlm.tag.files import TAG_NAMES, WORD_NAMES, Sentence, TaggedFile
 from xlm.tag.spans import in_span
@@ -17,11 +18,16 @@ from xlm.tag.spans import in_span
 SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bmes", ".ner", ".pos")
 _COMMENT = re.compile(r"# *(\w[\w. -]* =|id \S+\s|new(doc|par)\b)")
 _ID = re.compile(r"(?i)(sent\w*\W*)?[\d.-]*")
+_ALL_QUOTED = re.compile(rf"{QUOTED_CELL}(\t{QUOTED_CELL})+")
 _HEAD_LINES = 2000
 
 
 def _most(truths: Collection[object]) -> bool:
     return 2 * sum(map(bool, truths)) > len(truths)
+
+
+def _is_bio(tags: Sequence[str]) -> bool:
+    return _most([tag == "O" or in_span(tag) for tag in tags])
 
 
 class Conll(TaggedFile):
@@ -51,7 +57,7 @@ class Conll(TaggedFile):
         return bool(is_known or (asked and asked <= {*names}))
 
     def _is_break(self, line: str) -> bool:
-        return super()._is_break(line) or not line.strip(self._comma + " ")
+        return super()._is_break(line) or not any(self._cells(line))
 
     def _is_row(self, line: str) -> bool:
         return not self._is_break(line) and not _COMMENT.match(line)
@@ -59,8 +65,9 @@ class Conll(TaggedFile):
     def _cells(self, line: str) -> list[str]:
         """Only plain spaces separate, since a word may be a no-break space."""
         line = line.strip(" \r")
-        if self._comma:
-            return [cell.strip(" ") for cell in next(csv.reader([line], delimiter=self._comma))]
+        if self._comma or _ALL_QUOTED.fullmatch(line):
+            cells = next(csv.reader([line], delimiter=self._comma or "\t"))
+            return [cell.strip(" ") for cell in cells]
         if "\t" not in line.rstrip("\t") and (" " in line or "\t" not in line):
             return re.split(" +", line.rstrip("\t "))
         cells = [cell.strip(" ") for cell in line.rstrip("\t ").split("\t")]
@@ -106,7 +113,9 @@ class Conll(TaggedFile):
         if named := [names.index(name) for name in TAG_NAMES if name in names]:
             return word, named[0]
         later = range(word + 1, self._width)
-        bio = [n for n in later if _most([tag == "O" or in_span(tag) for tag in columns[n]])]
+        bio = [n for n in later if _is_bio(columns[n])]
+        if later and not bio and _is_bio(columns[word]) and {*columns[word]} - {"O", "B", "I"}:
+            return word + 1, word  # the tags come first, as in MIT's corpora
         types = [{tag[2:] for tag in columns[n] if tag != "O"} for n in bio]
         # Nested names have a further column of the same types, as in GermEval.
         if len(bio) > 1 and types[-1] <= types[-2] and (types[-1] or word):

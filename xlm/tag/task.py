@@ -101,7 +101,7 @@ class Tagger(Task):
             raise DataError(
                 "--task tag needs tagged words, but --train names none. Give CoNLL (a word and its "
                 "tag a line, split by a space or a tab, and a blank line between sentences), "
-                'CoNLL-U, or JSON Lines with the lists "words" and "tags".'
+                'CoNLL-U, CSV with the header word,tag, or JSON Lines with "words" and "tags".'
             )
         labels = options.labels or _labels_of(texts, init)
         best = f"valid/{(F1 if mark_spans(labels) else ACCURACY).name}"
