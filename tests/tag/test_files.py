@@ -134,6 +134,9 @@ def test_the_name_may_tell_the_language(name, language):
     [
         ("1\tAde lo si Eko .\n2\tOla de ile .\n", None),
         ("He met Elizabeth I\n", None),
+        ("Each word gets a tag\nSo\rit goes\nHere too\nAnd in this one too\n", None),
+        ("1 So RB\n2 it PRP\n\n" + "1 Yes UH\n\n" * 5, ["So", "it"]),
+        ("# SYM\n1 NUM\n", ["#", "1"]),
         ("Hello\n\nThanks\nGood morning Ade\n", None),
         ("Ade PROPN\nlo VERB\n", ["Ade", "lo"]),
         ('Ade\tB-PER\nlo\t\n""""\t\n', ["Ade", "lo", '"']),

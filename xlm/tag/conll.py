@@ -45,7 +45,7 @@ class Conll(TaggedFile):
         rows = {n: self._cells(line) for n, line in lines.items()}
         widths = Counter(map(len, rows.values())).most_common(1)
         self._width = len(self._names) or (widths[0][0] if widths else 0)
-        self._is_regular = is_header or _most([len(row) == self._width for row in rows.values()])
+        self._is_regular = _most([len(row) == self._width for row in rows.values()])
         self._is_uniform = len({*map(len, rows.values())}) == 1
         self._has_tabs = _most(["\t" in line for line in lines.values()])
         self._has_breaks = bool(rows) and any(map(self._is_break, head[first : max(rows)]))
@@ -64,7 +64,7 @@ class Conll(TaggedFile):
 
     def _cells(self, line: str) -> list[str]:
         """Only plain spaces separate, since a word may be a no-break space."""
-        line = line.strip(" \r")
+        line = line.replace("\r", " ").strip(" ")
         if self._comma or _ALL_QUOTED.fullmatch(line):
             cells = next(csv.reader([line], delimiter=self._comma or "\t"))
             return [cell.strip(" ") for cell in cells]
@@ -76,7 +76,8 @@ class Conll(TaggedFile):
 
     def is_conll(self, labels: Collection[str] | None) -> bool:
         """Whether it is no plain text. `labels` are those of a tagger that may get either."""
-        if self._header or unpacked_name(self.path).suffix.lower() in SUFFIXES:
+        is_named = unpacked_name(self.path).suffix.lower() in SUFFIXES
+        if is_named or (self._header and self._is_regular):
             return bool(self._rows)
         if not self._is_regular or _most([" " in "".join(row[:2]) for row in self._rows]):
             return False
@@ -96,7 +97,8 @@ class Conll(TaggedFile):
         self._word, self._tag = self._choose()
         self._seen = {row[self._tag] for row in self._rows if row[0][:1] != "#"}
         repeats = [not b or a == b for a, b in itertools.pairwise(self._columns[0])]
-        self._numbers_sentences, self._last_id = self._word > 0 and _most(repeats), ""
+        self._numbers_sentences = self._word > 0 and not self._has_breaks and _most(repeats)
+        self._last_id = ""
         if self._width > 2:
             self.note = f"column {self._word + 1} has the words, and {self._tag + 1} the tags"
             self.note += "" if self._asked else "; --columns picks others"
@@ -142,8 +144,8 @@ class Conll(TaggedFile):
     def _parse(self, number: int, line: str, in_sentence: bool) -> tuple[str, str] | None:
         cells = self._cells(line)
         is_odd = len(cells) != self._width or (self._has_tabs and "\t" not in line)
-        is_remark = cells[0] == "#" and (is_odd or cells[self._tag] not in {"#", *self._seen})
-        is_comment = _COMMENT.match(line) or (is_remark and not in_span(cells[-1]))
+        is_remark = cells[0] == "#" and (is_odd or not self._could_be_tag(cells[self._tag]))
+        is_comment = _COMMENT.match(line) or is_remark
         if number == self._header or (is_comment and not in_sentence):
             return None
         if len(cells) != self._width or not cells[self._word]:
@@ -154,6 +156,9 @@ class Conll(TaggedFile):
                 "a word has a space.",
             )
         return cells[self._word], cells[self._tag] if self._width > 1 and self._tag >= 0 else ""
+
+    def _could_be_tag(self, cell: str) -> bool:
+        return cell == "#" or cell in self._seen or cell.isupper() or in_span(cell)
 
     def with_tags(self, sentence: Sentence, tags: Sequence[str], column: str) -> str:
         if self._header in sentence.lines:
