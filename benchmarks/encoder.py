@@ -22,7 +22,7 @@ from benchmarks.lab import Lab, choose_rows, run_xlm
 from benchmarks.rival import lines_of
 from xlm.align.gold import Gold
 from xlm.data.formats import ReadOptions
-from xlm.tag.files import open_tagged
+from xlm.tag.data import open_tagged
 from xlm.tag.spans import spans_in
 
 _XLMR, _MBERT = "FacebookAI/xlm-roberta-base", "google-bert/bert-base-multilingual-cased"
