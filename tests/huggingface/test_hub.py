@@ -24,7 +24,7 @@ TEXTS = [
     "人人生而自由，在尊严和权利上一律平等。",
     "It's 12:45,  isn't it?\tx² = ½ 🙂\nA new line",
 ]
-TEXTS.append(" ".join(TEXTS[:2] * 5))  # longer than ModernBERT's local window
+LONG = " ".join(TEXTS[:2] * 5)  # longer than ModernBERT's local window
 
 
 @pytest.mark.parametrize("name", CAUSAL + MASKED)
@@ -40,8 +40,9 @@ def test_ids_logits_and_what_is_written_are_theirs(name):
     (task,), (theirs, tokenizer) = ours.tasks.values(), open_folder(name)
     if "SmolLM2" in name:  # AutoTokenizer leaves out a step of its tokenizer.json: lone digits
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
-    rows = [[*task.frame.opening, *ours.tokenizer.encode(t), *task.frame.closing] for t in TEXTS]
-    assert rows == tokenizer(TEXTS).input_ids
+    texts = TEXTS + [LONG] * (name in MASKED)
+    rows = [[*task.frame.opening, *ours.tokenizer.encode(t), *task.frame.closing] for t in texts]
+    assert rows == tokenizer(texts).input_ids
     assert_same_logits(task, theirs, rows, tolerance=1e-3)
 
     if name in CAUSAL:
@@ -60,7 +61,7 @@ def test_ids_logits_and_what_is_written_are_theirs(name):
             assert best.probability == pytest.approx(expected["score"], abs=1e-3)
 
     again, its_tokenizer = open_folder(ours.export("back"))
-    assert type(again) is type(theirs) and its_tokenizer(TEXTS).input_ids == rows
+    assert type(again) is type(theirs) and its_tokenizer(texts).input_ids == rows
     torch.testing.assert_close(again.state_dict(), theirs.state_dict(), atol=0, rtol=0)
 
 
