@@ -3,10 +3,12 @@
     python -m benchmarks.plain_text DATA --runs runs/plain-text
 
 It needs the `bench` extra, two idle cores and about seven hours. --only picks rows, and finished
-runs are not repeated.
+runs are not repeated. --side-by-side halves the time, by giving each run one core.
 """
 
 import argparse
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +50,18 @@ def _rows(lab: Lab) -> dict[str, Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="as for low_resource, with the two plain texts")
-    _, lab, rows = choose_rows(parser, _rows)
-    print_header()
-    for name, (flags, data) in rows.items():
+    parser.add_argument("--side-by-side", action="store_true", help="two runs, on a core each")
+    options, lab, rows = choose_rows(parser, _rows)
+    if options.side_by_side:
+        os.environ["OMP_NUM_THREADS"] = "1"
+
+    def report(name: str) -> None:
+        flags, data = rows[name]
         print_translation(lab, lab.train(name, **flags), flags["max_minutes"], data)
+
+    print_header()
+    with ThreadPoolExecutor(1 + options.side_by_side) as pool:
+        list(pool.map(report, rows))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from xlm.config import TrainOptions
 from xlm.training.auto import rules
 
 SIZES = [1, 4e4, 4e5, 4e6, 4e7, 4e8, 2e9]
+BOTH = "translation+backtranslation"
 BUDGETS = [{}, {"max_minutes": 2}, {"max_minutes": 600}, {"max_update": 50}, {"max_epoch": 0}]
 
 
@@ -32,6 +33,35 @@ def test_little_text_gets_few_types_and_regularisation_and_one_pass_gets_none():
     assert little["vocab_size"] <= 3000 and min(little["dropout"], little["weight_decay"]) > 0.1
     assert (once["embed_dim"], once["dropout"], once["weight_decay"]) == (128, 0, 0.01)
     assert rules(2e9, {}, True)["embed_dim"] > rules(2e9, {}, False)["embed_dim"] > 128
+
+
+@pytest.mark.parametrize(
+    ("real", "flags", "share", "dropout"),
+    [
+        (1e5, {}, 0.7, 0.22),  # 100 passes alone, so 30
+        (2e5, {}, 0.5, 0.2),
+        (1e6, {}, 0.3, 0.08),
+        (1e5, {"synthetic_share": 0.1}, 0.1, 0.32),
+    ],
+)
+def test_real_pairs_get_enough_passes_and_the_dropout_for_them(real, flags, share, dropout):
+    budget = {"max_epoch": 5} | flags
+    assert rules(2e6, budget, False, "translation")["dropout"] == 0.05
+    chosen = rules(2e6, budget, False, "translation", real)
+    assert (chosen["synthetic_share"], chosen["dropout"]) == (share, dropout)
+
+
+@pytest.mark.parametrize("task", ["translation", BOTH])
+def test_synthetic_pairs_and_plain_text_do_not_count_as_real(pairs, task):
+    write("real.tsv", "".join(f"{en}\t{de}\n" for en, de in pairs[:10]))
+    write("more.tsv", "".join(f"{en} {n}\t{de} {n}\n" for n in range(3) for en, de in pairs))
+    write("more.txt", "".join(f"{de} {n}\n" for n in range(3) for _, de in pairs))
+    data = {"train": ["en,de=real.tsv", "de=more.txt"]}
+    data = data if task == BOTH else {"train": "en,de=real.tsv", "synthetic": "en,de=more.tsv"}
+    brief = {"stop_after": 1, "show_samples": 0, "valid_pairs": 0, "device": "cpu"}
+    xlm.train(task=task, max_epoch=3, **data, **brief)
+    found = state_of("checkpoints")["args"]
+    assert found["synthetic_share"] == 0.7 and found["dropout"] > 0.2
 
 
 def test_it_is_the_default_says_what_it_chose_and_flags_win(corpus, caplog):
@@ -95,11 +125,15 @@ def test_translations_begin_at_one_position_also_in_later_runs(train, flags, pos
         ({"train": "en,de,fr=three.tsv"}, (0.9, 0.5)),
         ({"task": "masked+translation"}, (0.75, 0.5)),
         ({"translate_share": 0}, (0, 0.5)),
+        ({"task": BOTH, "train": ["en,de=two.tsv", "de=plain.txt"]}, (0.9, 0.3)),
+        ({"task": BOTH, "train": ["en,de=two.tsv", "en=plain.txt"]}, (0.9, 0.5)),
         ({"preset": "tiny"}, (0.75, 0.5)),
     ],
     ids=str,
 )
 def test_a_translator_favours_the_order_in_which_a_pair_is_named(corpus, pairs, flags, shares):
+    write("two.tsv", "".join(f"{en}\t{de}\n" for en, de in pairs))
+    write("plain.txt", "".join(f"Das ist Satz {n}.\n" for n in range(50)))
     write("three.tsv", "".join(f"{en}\t{de}\tLe {en.lower()}\n" for en, de in pairs))
     brief = {"max_update": 1, "batch_size": 1, "show_samples": 0, "best_metric": "valid/loss"}
     brief |= {"calibrate": False, "valid_pairs": 0, "device": "cpu"}

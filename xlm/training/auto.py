@@ -6,6 +6,7 @@ The rules count and never time, so a command gives the same settings on every ma
 import dataclasses
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,10 +15,10 @@ from xlm.config.resolve import laid_over
 from xlm.config.train import BUDGETS
 from xlm.data.cache import Cache
 from xlm.data.reader import read_source
-from xlm.data.sources import Source
+from xlm.data.sources import SYNTHETIC, Source
 from xlm.nn.device import pick_device
 from xlm.registry import AUTO_TASKS, task_classes
-from xlm.training.loader import Data, find_data
+from xlm.training.loader import find_data
 
 _SHAPE = {"architecture", "embed_dim", "hidden_dim", "layers", "heads"}
 _BYTES_PER_TOKEN = 3.5
@@ -27,21 +28,22 @@ _GPU_SPEEDUP = 30
 # How much less text a budget covers if the model writes each line's source: a row is twice as long
 # as its line, and decoding takes about as long as training.
 _DECODING = {"max_update": 2, "max_minutes": 4}
+_REAL_PASSES = 25  # over the real pairs, before synthetic ones get more than the least share
 _TARGET_POSITION = 512  # twice the longest source
-_MOST_CALIBRATED = 24  # directions; each takes some seconds
 
 
 def rules(
-    size: float, budget: Mapping[str, Any], on_gpu: bool, task: str = "masked"
+    size: float, budget: Mapping[str, Any], on_gpu: bool, task: str = "masked", real: float = 0
 ) -> dict[str, Any]:
     """Return the settings for `size` bytes of text. `budget` has the user's flags.
 
+    `real` is the bytes of the real pairs, if the rest has synthetic sources.
     A causal model has a target at every token and memorises soonest, so it gets smaller tokens.
     A translator finds a word's counterpart soonest if the word is whole, so it gets larger ones.
     """
     tokens, speed = size / _BYTES_PER_TOKEN, _TOKENS_PER_MINUTE * (_GPU_SPEEDUP if on_gpu else 1)
     minutes, updates = (budget.get(name) or math.inf for name in ("max_minutes", "max_update"))
-    usual = {"max_epoch": round(_within(1, 10 * (2e6 / tokens) ** 0.5, 40))}
+    usual: dict[str, Any] = {"max_epoch": round(_within(1, 10 * (2e6 / tokens) ** 0.5, 40))}
     usual = {} if budget.keys() & {*BUDGETS} else usual
     epochs = usual.get("max_epoch") or budget.get("max_epoch") or math.inf
 
@@ -57,8 +59,14 @@ def rules(
     given = budget.get("batch_tokens") or (budget.get("batch_size") or 0) * TrainOptions.bptt_len
     seen = min(seen, updates * (given or batch), 1000 * tokens)
 
+    passes = seen / tokens
+    if real:  # they teach most, so they are repeated, and are what the model would memorise
+        alone = passes * size / real
+        share = round(_within(0.3, 1 - _REAL_PASSES / alone, 0.7), 1)
+        usual["synthetic_share"] = share = budget.get("synthetic_share", share)
+        passes = max(passes, alone * (1 - share))
     # Regularisation grows with the passes. Weight decay acts over a share of the whole run.
-    repetition = _within(0, math.log10(seen / tokens / 3), 1.5)
+    repetition = _within(0, math.log10(passes / 3), 1.5)
     decay = _within(0.01, repetition * 700 * (given or batch) / seen, 0.5)
     return usual | {
         "embed_dim": width,
@@ -87,19 +95,20 @@ def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions
     if flags.keys() & _SHAPE:
         return options, ["--preset auto: the shape is set, so the other sizes are small's"]
     sources = find_data(options)[0]
-    keys = [source.cache_key for source in sources]
-    size, alphabet = Cache(options.cache_dir).json("sizes", keys, lambda: _sizes_of(sources))
+    keys = [[source.cache_key, source.role] for source in sources]
+    size, paired, alphabet = Cache(options.cache_dir).json("sizes", keys, lambda: _sizes(sources))
     task = "+".join(kinds)
     task = "masked" if task == "translation" and not translates else task
-    budget = dict(flags)
-    if any(each.decodes_batches for each in task_classes(options.task).values()):
+    budget, real = dict(flags), 0.0
+    if decodes := any(each.decodes_batches for each in task_classes(options.task).values()):
         budget |= {name: flags[name] / cost for name, cost in _DECODING.items() if name in flags}
-    chosen = rules(size, budget, pick_device(options.device).type != "cpu", task)
+    if "translation" in options.task.split("+") and (decodes or options.synthetic):
+        real = paired / (1 + decodes)  # their rows are not doubled
+    chosen = rules(size, budget, pick_device(options.device).type != "cpu", task, real)
     if task == "translation" and task in options.task.split("+"):
-        chosen["translate_share"] = 0.9
-        is_ordered = all(len(source.languages) <= 2 for source in sources)
-        if is_ordered and options.task == task:  # back-translating needs both directions
-            chosen["reverse_share"] = 0.3
+        from xlm.training.auto_translation import shares
+
+        chosen |= shares(sources, decodes)
     # Without room for its characters and some words, Chinese would be spelt in bytes.
     chosen["vocab_size"] = max(chosen["vocab_size"], round(300 + 1.5 * alphabet))
     if options.tokenizer_name not in ("bpe", "unigram"):
@@ -117,32 +126,14 @@ def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions
     return dataclasses.replace(options, **chosen), [f"--preset auto, for {amount} of text: {shown}"]
 
 
-def _sizes_of(sources: Sequence[Source]) -> list[int]:
-    """Return the text's bytes, and the distinct characters in each source's first block."""
-    size, alphabet = 0, set[str]()
+def _sizes(sources: Sequence[Source]) -> list[int]:
+    """Return the bytes of all text and of real pairs, and the characters in the first blocks."""
+    sizes, alphabet = Counter[bool](), set[str]()
     for source in sources:
         for number, block in enumerate(read_source(source)):
             text = "\n".join(itertools.chain(*block.sides))
-            size += len(text.encode()) + 1
+            sizes[len(block.sides) > 1 and source.role != SYNTHETIC] += len(text.encode()) + 1
             alphabet.update(() if number else text)
-            if size >= _MOST_BYTES:
+            if sizes.total() >= _MOST_BYTES:
                 break
-    return [size, len(alphabet)]
-
-
-def selecting(data: Data, flags: Mapping[str, Any]) -> Data:
-    """Choose a translator by chrF: its loss turns long before its translations get worse."""
-    options = data.options
-    if "translation" not in options.task.split("+"):
-        return data
-    from xlm.tasks.translation import directions_of
-
-    longest = max(options.src_maxlen, options.tgt_maxlen)
-    directions = directions_of(options, data.languages.pairs)
-    sources = (source for each in directions for source, _ in data.valid.pair_texts(*each))
-    if not any(len(data.tokenizer.encode(source)) <= longest for source in sources):
-        return data
-    chosen: dict[str, Any] = {"best_metric": "valid/chrf"}
-    chosen["calibrate"] = len(directions) <= _MOST_CALIBRATED
-    chosen = {name: value for name, value in chosen.items() if name not in flags}
-    return dataclasses.replace(data, options=dataclasses.replace(options, **chosen))
+    return [sizes.total(), sizes[True], len(alphabet)]

@@ -100,7 +100,10 @@ def _begin(user: UserOptions) -> RunSetup:
         else:
             inherited_rows, notes = 0, chosen
             data = prepare_data(options, *find_data(options), tokenizer)
-            data = auto.selecting(data, user.flags) if is_auto else data
+            if is_auto and "translation" in options.task.split("+"):
+                from xlm.training.auto_translation import selecting
+
+                data = selecting(data, user.flags)
             config = network_config(options, len(data.tokenizer), len(data.languages.names))
             network = MultiTaskModel(data.options, config, data.tokenizer, data.languages)
     if vectors:
