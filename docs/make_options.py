@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from xlm.align.options import AlignOptions
+from xlm.align.options import AlignCommandOptions
 from xlm.cli import build_parser
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
 from xlm.mine.options import MineOptions
@@ -17,7 +17,7 @@ OPTIONS = {
     "evaluate": [EvaluateOptions],
     "embed": [EmbedOptions],
     "score": [GenerateOptions],
-    "align": [AlignOptions],
+    "align": [AlignCommandOptions],
     "mine": [MineOptions],
 }
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from xlm.checkpoint import Checkpoint, load_checkpoint
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
 from xlm.config.train import check_encoding
-from xlm.data.languages import UNNAMED_PAIR
 from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.inference.dispatch import Dispatcher
 from xlm.inference.embedding import Embedder, Vectors
@@ -25,6 +24,7 @@ from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import MASK, checked
 
 if TYPE_CHECKING:
+    from xlm.align.gold import Link
     from xlm.finetune.adapters import Adapters
     from xlm.mine.margin import Mined
     from xlm.tables.inference import EncodedTable
@@ -171,14 +171,20 @@ class Model:
         found = task.tag(words, GenerateOptions.of(options))
         return found[0] if isinstance(text, str) else found
 
+    @overload
+    def align(self, source: str, target: str, **options: Any) -> "list[Link]": ...
+    @overload
+    def align(
+        self, source: Sequence[str], target: Sequence[str], **options: Any
+    ) -> "list[list[Link]]": ...
     def align(
         self, source: str | Sequence[str], target: str | Sequence[str], **options: Any
-    ) -> Any:
+    ) -> "list[Link] | list[list[Link]]":
         """Return a pair's links (i, j), between words split at spaces and counted from 0.
 
-        Options are as for `xlm align`. With `gold`, return the scores that it prints instead.
+        Options are as for `xlm align`, which also scores links against --gold.
         """
-        from xlm.align.aligner import Aligner, Scorer
+        from xlm.align.aligner import Aligner
         from xlm.align.options import AlignOptions
 
         settings = AlignOptions.of(options)
@@ -188,10 +194,8 @@ class Model:
         if len(first) != len(second):
             raise DataError(f"there are {len(first)} source(s), but {len(second)} target(s).")
         pairs = list(zip(first, second, strict=True))
-        gold = user_path(settings.gold) if settings.gold else None
-        scorer = gold and Scorer(pairs, gold, settings.gold_base, "-".join(UNNAMED_PAIR))
         links = list(Aligner(self._network(settings.adapter), settings)(pairs))
-        return scorer(links) if scorer else links[0] if isinstance(source, str) else links
+        return links[0] if isinstance(source, str) else links
 
     def mine(self, sources: Sequence[str], targets: Sequence[str], **options: Any) -> "list[Mined]":
         """Return the translations among two lists of sentences. Options are as for `xlm mine`."""

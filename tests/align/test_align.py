@@ -68,7 +68,8 @@ def test_aer_counts_sure_and_possible_links_from_either_base(encoder, cli, gold)
     assert scores == pytest.approx({f"align/en-de/{name}": x for name, x in expected.items()})
     assert Path("links").read_text() == f"{WRITTEN}\n"
     assert "AER 37.5%" in cli(*flags)[1]
-    assert encoder.align(SOURCE, TARGET, gold=path)["align/src-tgt/aer"] == pytest.approx(aer)
+    with pytest.raises(xlm.OptionError, match="gold"):
+        encoder.align(SOURCE, TARGET, gold=path)
     for name in (path, "a.txt"):
         assert "would replace the input" in cli(*flags, "--output", name)[2]
 

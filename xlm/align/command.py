@@ -5,7 +5,7 @@ import logging
 import re
 from typing import TYPE_CHECKING, Any
 
-from xlm.align.options import AlignOptions
+from xlm.align.options import AlignCommandOptions
 from xlm.cli.common import (
     CHECKPOINT_HELP,
     add_model_arguments,
@@ -36,12 +36,12 @@ def add_arguments(parser: Parser) -> None:
     add("--output", metavar="FILE", help="where to write a line of i-j links for each pair, "
         "counted from 0 (default: standard output, unless --gold prints scores there)")  # fmt: skip
     add_reading_arguments(parser)
-    parser.add_options(AlignOptions)
+    parser.add_options(AlignCommandOptions)
     add_model_arguments(parser.add_argument_group("Model").add_argument)
 
 
 def run(flags: dict[str, Any]) -> int:
-    options, output = options_in(flags, AlignOptions), flags["output"]
+    options, output = options_in(flags, AlignCommandOptions), flags["output"]
     if flags["json"] and not options.gold:
         raise OptionError(
             "--json prints the scores against --gold. Name that file, or omit --json."
@@ -84,7 +84,7 @@ def run(flags: dict[str, Any]) -> int:
 def _pairs(source: "Source") -> list[tuple[str, str]]:
     """Return the pairs, with a blank one for each blank line, so that the links keep in step."""
     from xlm.data.files import read_lines
-    from xlm.data.reader import Findings, read_source
+    from xlm.data.reader import JOINED_LINES, Findings, read_source
 
     findings, rows = Findings(), dict[tuple[int, int], tuple[str, str]]()
     for block in read_source(source, findings):
@@ -97,7 +97,7 @@ def _pairs(source: "Source") -> list[tuple[str, str]]:
         )
     for note in findings.describe(source.name, source.paths):
         log.info("%s", note)
-    spans_lines = any("line breaks" in note for _, note in findings.notes)
+    spans_lines = any(note.startswith(JOINED_LINES) for _, note in findings.notes)
     for file in {file for file, _ in rows}:
         path = source.paths[file]
         for number, text in enumerate(read_lines(path, source.options.encoding), 1):

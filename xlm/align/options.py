@@ -12,12 +12,17 @@ class AlignOptions(Options):
     layer: int | None = option(
         None, "layer to compare: 0 is the embeddings, and -1 the last (default: two thirds up; for "
         "hmm, all up to there)")
+    batch_size: int = option(32, "sentences read together; the links do not depend on it", least=1)
+    adapter: str | None = option(None, ADAPTER_HELP, "NAME|FILE")
+    # fmt: on
+
+
+class AlignCommandOptions(AlignOptions):
+    # fmt: off
     gold: str | None = option(
         None, "score against these links, a line a pair: i-j is sure, and ipj or i?j possible",
-        "FILE")
+        "FILE", group="Scoring")
     gold_base: int | None = option(
         None, "the number of a sentence's first word in --gold (default: as its links show)",
         "0|1", least=0, most=1)
-    batch_size: int = option(32, "sentences read together; the links do not depend on it", least=1)
-    adapter: str | None = option(None, ADAPTER_HELP, "NAME|FILE")
     # fmt: on

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 LONGEST_PIECE = 4000  # characters; a longer line of plain text comes as several rows
 BLOCK_CHARACTERS = 1 << 18
+JOINED_LINES = "line breaks in cells"  # begins the note of a table whose rows span lines
 _MAX_BAD_ROWS, _MAX_BAD_SHARE = 10, 0.01
 _EXAMPLES, _MOST_NOTES = 3, 10
 _SHORTEST_PASSAGE, _LONGEST_PASSAGE = 200, 2000
@@ -282,7 +283,7 @@ def table_rows(
         rows.good += 1
         if options.lines != "document" or source.format.has_fields:
             if not joined and (joined := any("\n" in cell.strip() for cell in cells)):
-                note = f"line breaks in cells, as on line {number}, become spaces"
+                note = f"{JOINED_LINES}, as on line {number}, become spaces"
                 findings.notes.append((file, note))
             cells = [_one_line(cell) for cell in cells]
         if not MISSING.isdisjoint(cells):
