@@ -59,7 +59,7 @@ class _DataParallel(Strategy):
         return super().seeded((seed + self._group.rank) % 2**32)
 
     def to_save(self, tensor: Tensor) -> Tensor:
-        return tensor.cpu() if self._group.is_main else torch.empty(0)
+        return super().to_save(tensor) if self._group.is_main else torch.empty(0)
 
 
 class _TouchParameters(torch.autograd.Function):

@@ -198,7 +198,7 @@ class TrainingLog:
 
     def state(self) -> dict[str, Any]:
         times = {"seconds": self._seconds, "least_seconds": self._least_seconds}
-        return {"sums": self._losses.sums, "tokens": self._tokens, **times}
+        return {"sums": {**self._losses.sums}, "tokens": self._tokens, **times}
 
     def record(
         self,

@@ -1,17 +1,15 @@
-"""The run directory: locking, metrics.jsonl, saving checkpoints and archiving earlier runs."""
+"""The run directory: locking, metrics.jsonl, and saving checkpoints."""
 
-import itertools
 import json
 import logging
 import math
 import os
 import shutil
-import time
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from filelock import Timeout
@@ -32,6 +30,9 @@ from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.field import dump_field
 from xlm.text.tokenizer import on_one_line
 
+if TYPE_CHECKING:
+    from xlm.training.background import BackgroundWriter, Files
+
 log = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
@@ -39,7 +40,7 @@ _FIELD, _VOCAB, OPTIONS = "text.field", "vocab.txt", "options.toml"
 SAMPLES, STAGES = "samples.json", "stages.json"
 OUTPUTS = (_FIELD, _VOCAB, OPTIONS, METRICS, SAMPLES)
 _ADVICE = "choose another --savedir"
-_MOVING = ".moving.json"
+MOVING = ".moving.json"  # the journal of an earlier run's move
 
 
 class MetricsFile:
@@ -83,6 +84,8 @@ class RunDirectory:
         self.path = path
         self._lock: ExitStack | None = None
         self._best_score = math.inf  # on disk; after a kill, it may be newer than the resumed run
+        self._keep_last, self._last_update = 0, 0
+        self._writer: BackgroundWriter | None = None
 
     def open(self) -> None:
         """Refuse a folder that is in use or cannot be written, and change nothing in it."""
@@ -93,7 +96,7 @@ class RunDirectory:
             raise StorageError(f"{nearest} is read-only. Change that, or {_ADVICE}.")
         if is_hub_folder(self.path) and (self.path / "tokenizer.json").exists():
             raise StorageError(f"{self.path} holds a Hugging Face model: {_ADVICE}.")
-        if (self.path / ".lock").exists() or (self.path / _MOVING).exists():
+        if (self.path / ".lock").exists() or (self.path / MOVING).exists():
             self._claim()
 
     def _claim(self) -> None:
@@ -111,18 +114,25 @@ class RunDirectory:
         self._lock = stack
         if not is_locked:
             log.warning("%s cannot be locked, so keep other runs out of it yourself.", self.path)
-        _finish_archiving(self.path)
+        if (self.path / MOVING).is_file():
+            from xlm.training.archive import finish_archiving
+
+            finish_archiving(self.path)
 
     def close(self) -> None:
-        if self._lock:
-            self._lock.close()
-        self._lock = None
+        lock, self._lock = self._lock, None
+        if lock:
+            with lock:
+                try:
+                    self.poll(wait=True)
+                except StorageError as error:  # the run is ending on another error, or on this one
+                    log.warning("The last save is not complete: %s", error)
 
-    def reopen(self, run_id: str, update: int) -> None:
+    def reopen(self, run_id: str) -> None:
         """Take the folder back after a pause, unless another run has written to it since."""
         self._claim()
         last = summary_of(self.path / LAST)
-        if (last.get("run"), last.get("update")) != (run_id, update):
+        if (last.get("run"), last.get("update")) != (run_id, self._last_update):
             raise StorageError(f"{self.path} has changed since the pause. Make a new Trainer.")
 
     def begin(
@@ -137,7 +147,11 @@ class RunDirectory:
         history = b""
         if resumed:
             history = MetricsFile.history(resumed.path.parent, resumed.state["metrics"])
-        self._make_room(run_id, resumed, origins, network.options.overwrite)
+        if checkpoints_in(self.path) or any((self.path / name).is_file() for name in OUTPUTS):
+            from xlm.training.archive import make_room
+
+            make_room(self.path, run_id, resumed, origins, network.options.overwrite)
+        self._keep_last = network.options.keep_last
         with writing_to(self.path, _ADVICE):
             for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
@@ -154,52 +168,37 @@ class RunDirectory:
             file.write(dump_field(tokenizer, counts.sum(0).tolist()))
         return MetricsFile(self.path, history)
 
-    def _make_room(
-        self, run_id: str, resumed: Checkpoint | None, origins: Sequence[Path], overwrite: bool
-    ) -> None:
-        outputs = [self.path / name for name in OUTPUTS if (self.path / name).is_file()]
-        displaced, staying = checkpoints_in(self.path), []
-        # Only checkpoints of the same folder share a history; another folder's may have diverged.
-        if resumed and resumed.path.parent.samefile(self.path):
-            update = resumed.state["iteration"]
-            last = summary_of(self.path / LAST)
-            if (last.get("run"), last.get("update")) == (run_id, update):
-                return
-            displaced = [path for path in displaced if not _precedes(path, run_id, update)]
-            staying = [path for path in displaced if path.name == resumed.path.name]
-        if not displaced and (resumed or not outputs):
-            return
-        # The resumed checkpoint must stay in place in case of a kill, so the archive gets a copy.
-        copy = staying + outputs if resumed else []
-        move = [path for path in displaced + outputs if path not in copy]
-        drop = []
-        if overwrite:
-            spared = [path.resolve() for path in origins]
-            drop = [path for path in move if path.resolve() not in spared]
-            move, copy = [path for path in move if path not in drop], staying
-        if target := _archive(self.path, move=move, copy=copy, drop=drop):
-            log.warning("Moved earlier files of %s to %s.", self.path, target)
-
     def _inherit_best(self, run_id: str, resumed: Checkpoint) -> None:
         best = resumed.path.parent / BEST
-        if _precedes(best, run_id, resumed.state["iteration"]):
+        if precedes(best, run_id, resumed.state["iteration"]):
             with best.open("rb") as original, replacing(self.path / BEST) as duplicate:
                 shutil.copyfileobj(original, duplicate)
 
-    def save(self, state: dict[str, Any], periodic: bool, keep_last: int) -> bool:
-        """Save, and return whether it is the best. LAST is written last: a resume redoes it all."""
+    def save(self, state: dict[str, Any], periodic: bool, in_background: bool) -> None:
+        """Save `state`, which must not change any more if it is written `in_background`."""
         score = state["progress"]["score"]
-        is_best = bool(score is not None and score < self._best_score)
-        if is_best:
-            self.write(BEST, state)
-            self._best_score = score
-        if periodic:
-            self.write(f"checkpoint_{state['epoch']}.pt", state)
-        self.write(LAST, state)
+        is_best = score is not None and score < self._best_score
+        # LAST is written last, so that a resume redoes all of an interrupted save.
+        names = [BEST] * is_best + [f"checkpoint_{state['epoch']}.pt"] * periodic + [LAST]
+        if in_background:
+            from xlm.training.background import BackgroundWriter
+
+            self._writer = self._writer or BackgroundWriter(self._write_all)
+        (self._writer.add if self._writer else self._write_all)(dict.fromkeys(names, state))
+        self._best_score = score if is_best else self._best_score
+
+    def poll(self, wait: bool = False) -> None:
+        """Keep saving in the background, and raise if that has failed."""
+        if self._writer:
+            self._writer.poll(wait)
+
+    def _write_all(self, files: "Files") -> None:
+        for name, state in files.items():
+            self.write(name, state)
+        self._last_update = files[LAST]["iteration"]
         with writing_to(self.path):
-            for old in periodic_checkpoints(self.path)[: -keep_last or 0]:
+            for old in periodic_checkpoints(self.path)[: -self._keep_last or 0]:
                 old.unlink()
-        return is_best
 
     def write(self, name: str, state: dict[str, Any]) -> None:
         with replacing(self.path / name) as file:
@@ -215,46 +214,6 @@ def summary_of(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _precedes(path: Path, run_id: str, update: int) -> bool:
+def precedes(path: Path, run_id: str, update: int) -> bool:
     summary = summary_of(path)
     return summary.get("run") == run_id and summary["update"] <= update
-
-
-def _archive(
-    folder: Path, *, move: Sequence[Path], copy: Sequence[Path], drop: Sequence[Path]
-) -> Path | None:
-    """Archive an earlier run's files. The plan is journaled first, so a restart can finish it.
-
-    Return the dated subfolder, if anything goes into one.
-    """
-    stamp = time.strftime("earlier-%Y-%m-%d-%H%M%S")
-    names = (stamp if n == 1 else f"{stamp}-{n}" for n in itertools.count(1))
-    target = next(name for name in names if not (folder / name).exists())
-    steps = {"move": move, "copy": copy, "drop": drop}
-    plan = {"target": target} | {key: [path.name for path in steps[key]] for key in steps}
-    write_text(folder / _MOVING, json.dumps(plan))
-    _finish_archiving(folder)
-    return folder / target if move or copy else None
-
-
-def _finish_archiving(folder: Path) -> None:
-    """Carry out the journaled plan, if there is one. Each step is idempotent."""
-    if not (folder / _MOVING).is_file():
-        return
-    plan = json.loads((folder / _MOVING).read_bytes())
-
-    def present(step: str) -> list[Path]:
-        return [path for path in folder.iterdir() if path.name in plan[step]]
-
-    target = folder / Path(plan["target"]).name
-    with writing_to(folder):
-        if plan["move"] or plan["copy"]:
-            target.mkdir(exist_ok=True)
-        for path in present("copy"):
-            with path.open("rb") as original, replacing(target / path.name) as duplicate:
-                shutil.copyfileobj(original, duplicate)
-        for path in present("move"):
-            path.replace(target / path.name)
-        for path in present("drop"):
-            path.unlink()
-        (folder / _MOVING).unlink()

@@ -183,9 +183,14 @@ class Strategy(ShardLayout):
         """Gather any sharded weights, so that the block can use the network as a plain module."""
         return nullcontext()
 
+    @property
+    def saves_in_background(self) -> bool:
+        """On a CPU, a snapshot would double the memory, and the writer would take a busy core."""
+        return self.device.type != "cpu"
+
     def to_save(self, tensor: Tensor) -> Tensor:
         """Return a weight or an optimizer state tensor, unsharded and on the CPU."""
-        return tensor.cpu()
+        return tensor.to("cpu", copy=self.saves_in_background)
 
     def to_load(self, tensor: Tensor, parameter: Tensor) -> Tensor:
         """Return a saved optimizer state tensor, sharded like `parameter`."""

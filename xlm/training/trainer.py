@@ -104,7 +104,7 @@ class Trainer:
             self._validation = Validation(
                 network, setup.data.valid, loader.valid, strategy.autocast
             )
-            self._valid_epochs = self._validation.epochs_between(loader.epoch_length)
+            self._valid_epochs = self._validation.epochs_between(loader.epoch_length, group.device)
             network.train()
             loader.prefetch(self._progress, 0)
 
@@ -137,7 +137,7 @@ class Trainer:
                         origins = setup.run_id, setup.resumed, setup.origins
                         self._metrics_file = self._run_dir.begin(setup.network, *origins)
                     else:
-                        self._run_dir.reopen(setup.run_id, self._saved_update)
+                        self._run_dir.reopen(setup.run_id)
                     self._tensorboard.begin()
                 self._optimizer.zero_grad()  # an earlier call may have been interrupted
                 setup.resumed = None  # frees its copy of the weights
@@ -150,10 +150,10 @@ class Trainer:
                     self._stopping |= progress.update == self._options.stop_after
                 if self._saved_update != progress.update:
                     self._save()
-                if self.finished and self._options.calibrate:
-                    if self._group.is_main:
-                        self._validation.calibrate(self._run_dir, self._group.device)
-                    self._synchronize()
+                self._run_dir.poll(wait=True)
+                if self.finished and self._options.calibrate and self._group.is_main:
+                    self._validation.calibrate(self._run_dir, self._group.device)
+                self._synchronize()
         finally:
             self._stop_requested = False
             for part in (self._log, self._tensorboard, self._run_dir, self._group):
@@ -279,6 +279,7 @@ class Trainer:
         )
         if validates or periodic or self._save_is_due:
             self._save(periodic)
+        self._run_dir.poll()
 
     def _validate(self) -> None:
         began, scores = time.perf_counter(), self._validation.scores(self._group.map)
@@ -314,7 +315,7 @@ class Trainer:
                 "run": setup.run_id,
                 "inherited_rows": setup.inherited_rows,
             }
-            self._run_dir.save(state, periodic, self._options.keep_last)
+            self._run_dir.save(state, periodic, strategy.saves_in_background)
         self._saved_update, self._saved_time = progress.update, time.monotonic()
         self._synchronize()
 

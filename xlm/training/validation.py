@@ -37,6 +37,9 @@ _MAX_DECODED = 1000  # rows, for a slow --best-metric that names its languages
 _MEAN_DECODED, _FEWEST_DECODED = 200, 20  # for a mean: of all feeds together, and of each
 # What a token of validation costs, in tokens of training: read once, or decoded.
 _READING_COST, _DECODING_COST = 0.25, 1
+_GPU_UPDATES = (
+    15  # a GPU's validation, samples and snapshot take this long, however little the data
+)
 _SHOWN = 150  # characters at each end of a long prompt
 _NEW_TOKENS = 40
 
@@ -98,11 +101,11 @@ class Validation:
         """Decoding is slow, so it is done only to choose the best checkpoint, and for guards."""
         return any(m.always or (m.slow and m == self._best) for m in task.all_metrics())
 
-    def epochs_between(self, epoch_length: int) -> int:
+    def epochs_between(self, epoch_length: int, device: torch.device) -> int:
         """Return how often to validate. Work is counted and not timed, so that runs repeat."""
         if (share := self._options.valid_share) == 1:
             return 1
-        cost = 0.0
+        cost = float(_GPU_UPDATES * self._options.tokens_per_update * (device.type != "cpu"))
         for task, feed in self._feeds:
             batches = validation_batches(task, feed, len(feed.batches) // 2)
             cost += _READING_COST * len(feed.batches) * sum(b.tokens.numel() for b in batches)
