@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
@@ -15,6 +15,7 @@ from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.inference.dispatch import Dispatcher
 from xlm.inference.embedding import Embedder, Vectors
 from xlm.inference.filling import Candidate, Filled
+from xlm.inference.precision import in_precision, inference_type
 from xlm.inference.scoring import Score, score_texts
 from xlm.nn.device import pick_device
 from xlm.paths import refuse_replacing, user_path
@@ -51,9 +52,17 @@ class Model:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, device: str = "auto", task: str | None = None
+        self,
+        checkpoint: Checkpoint,
+        device: str = "auto",
+        task: str | None = None,
+        precision: str = "float32",
     ) -> None:
-        network = checkpoint.network(task).to(pick_device(device)).eval()
+        dtype = inference_type(precision, place := pick_device(device))
+        self._placed = partial(in_precision, dtype=dtype, device=place)
+        network = self._placed(checkpoint.network(task))
+        # Exports and the adapters' fingerprints need the weights as they were stored.
+        self._unrounded = None if dtype.itemsize == 4 else partial(Model, checkpoint, "cpu", task)
         self.path = checkpoint.path
         self.tokenizer = network.tokenizer
         self.languages = network.languages.names
@@ -68,10 +77,11 @@ class Model:
     def _adapters(self) -> "Adapters":
         from xlm.finetune.adapters import Adapters
 
-        return Adapters(self._trained, self.path)
+        stored = self._unrounded and self._unrounded()._trained
+        return Adapters(self._trained, self.path, stored)
 
     def _network(self, adapter: str | None) -> MultiTaskModel:
-        return self._trained if adapter is None else self._adapters.network(adapter)
+        return self._trained if adapter is None else self._placed(self._adapters.network(adapter))
 
     def generate(self, prompt: str | Record | Sequence[str | Record] = "", **options: Any) -> Any:
         """Return the output text for `prompt`, by the model's task. A record may be a dict."""
@@ -277,6 +287,8 @@ class Model:
         """
         from xlm.huggingface.exporting import export
 
+        if self._unrounded:
+            return self._unrounded().export(folder, as_=as_, adapter=adapter, overwrite=overwrite)
         path = user_path(folder)
         if as_ == "adapter" or (adapter and not as_):
             self._adapters.export(adapter, path, overwrite)
@@ -304,11 +316,12 @@ def load(
     *,
     device: str = "auto",
     task: str | type[Task] | Sequence[str | type[Task]] | None = None,
+    precision: str = "float32",
 ) -> Model:
     """Open a checkpoint, a run folder's best, or a Hugging Face folder or name.
 
-    A custom `task` must be given again, by its name or as its class.
+    A custom `task` must be given again, by its name or as its class. `precision` may also be
+    bfloat16, float16 or auto, as in training.
     """
-    return Model(
-        load_checkpoint(os.fspath(checkpoint)), device, None if task is None else task_name(task)
-    )
+    name = None if task is None else task_name(task)
+    return Model(load_checkpoint(os.fspath(checkpoint)), device, name, precision)

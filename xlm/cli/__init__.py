@@ -59,7 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(
             "xlm: error: out of memory. Where a model runs, use a smaller --batch-size, which "
-            "gives the same result, a smaller --beam, or --device cpu in place of a small GPU.",
+            "gives the same result, a smaller --beam, --precision bfloat16 or float16, or "
+            "--device cpu in place of a small GPU.",
             file=sys.stderr,
         )
         return 2

@@ -30,6 +30,9 @@ def add_model_arguments(add: Callable[..., object]) -> None:
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
     add("--gpu", action=argparse.BooleanOptionalAction, default=False,
         help="require a GPU (default: off)")  # fmt: skip
+    add("--precision", default="float32", choices=TrainOptions.declared()["precision"].choices,
+        help="16 bits halve the blocks' memory, and may change outputs a little; auto takes them "
+        "on a CUDA GPU (default: float32)")  # fmt: skip
     add("--threads", type=int, metavar="N", help="CPU threads (default: torch's choice)")
 
 
@@ -68,7 +71,9 @@ def open_model(flags: dict[str, Any]) -> "Model":
     device = _device(flags)
     from xlm.model import load
 
-    return load(flags["checkpoint"], device=device, task=flags["task"])
+    return load(
+        flags["checkpoint"], device=device, task=flags["task"], precision=flags["precision"]
+    )
 
 
 @contextmanager

@@ -76,7 +76,12 @@ def take_out(network: MultiTaskModel, name: str, fingerprint: str) -> State:
 class Adapters:
     """Builds and caches a network for each adapter of a model. All share the base weights."""
 
-    def __init__(self, network: MultiTaskModel, path: Path) -> None:
+    def __init__(
+        self, network: MultiTaskModel, path: Path, stored: MultiTaskModel | None = None
+    ) -> None:
+        """`stored` has the weights that adapters know, if those of `network` are rounded."""
+        if stored:
+            self._fingerprint = base_fingerprint(stored)
         self._network, self._path = network, path
         self._mounted: dict[object, MultiTaskModel] = {}
 

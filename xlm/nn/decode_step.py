@@ -116,6 +116,7 @@ def decode_step(
         return transformer.logits(hidden)
 
     is_default = transformer.config.is_fused and transformer.adapter is None
+    is_default &= transformer.layers[0].attention.output.weight.element_size() > 2
     return FastDecodeStep(transformer, cache) if is_default else plain_step
 
 

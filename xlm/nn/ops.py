@@ -57,7 +57,7 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = _upcast(self.weight, x)
+        weight = self.weight.to(x.dtype)  # under mixed precision, either may have 16 bits
         if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             normed: Tensor = _RMSNorm.apply(x, weight, self.eps)  # type: ignore[no-untyped-call]
             return normed
