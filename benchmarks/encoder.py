@@ -3,7 +3,7 @@
     python -m benchmarks.encoder DATA --runs runs/encoder
 
 It needs the `bench` and `hub` extras, two idle cores and about four hours. --only picks rows, and
-finished runs are not repeated.
+finished runs are not repeated. --side-by-side halves the time, by giving each row one core.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 import xlm
-from benchmarks.lab import Lab, choose_rows, run_xlm
+from benchmarks.lab import Lab, choose_rows, run_rows, run_xlm
 from benchmarks.rival import lines_of
 from xlm.align.gold import Gold
 from xlm.data.formats import ReadOptions
@@ -63,12 +63,13 @@ def _names(lab: Lab, row: str, language: str, **flags: Any) -> None:
 def _names_after_pretraining(lab: Lab, row: str, minutes: int, **pretraining: Any) -> None:
     texts = [f"yor={lab.data / name}" for name in ("yoruba-news/news.yor", "mafand/train.yor")]
     base = lab.train(f"{row}-base", task="masked", train=texts, max_minutes=30, **pretraining)
-    _names(lab, row, "yor", init=base, max_minutes=minutes)
+    precision = pretraining.get("precision", "auto")
+    _names(lab, row, "yor", init=base, max_minutes=minutes, precision=precision)
 
 
-def _parts_of_speech(lab: Lab, row: str) -> None:
+def _parts_of_speech(lab: Lab, row: str, **flags: Any) -> None:
     train, test = lab.data / "ud/en_ewt-ud-train.part.conllu", lab.data / "ud/te_mtg-ud-test.conllu"
-    run = lab.train(row, task="tag", init=_XLMR, freeze="embeddings", train=train, max_epoch=3)
+    run = lab.train(row, task="tag", train=train, max_epoch=3, **flags)
     score = lab.evaluate(run, data=test)["tag/te/accuracy"]
     _report(row, "accuracy", score, f"lookup {100 * _commonest_tags(train, test)['accuracy']:.1f}")
 
@@ -153,8 +154,9 @@ def _minimal_pairs(lab: Lab, row: str) -> None:
     _report(row, "accuracy", float(right.float().mean()), agreement)
 
 
-def _rows(lab: Lab) -> dict[str, Callable[[Lab, str], None]]:
-    trimmed = {"init": _XLMR, "trim_vocab": True}
+def _rows(precision: str) -> dict[str, Callable[[Lab, str], None]]:
+    published = {"init": _XLMR, "precision": precision}
+    trimmed = published | {"trim_vocab": True}
     return {
         "names-hau": partial(_names, language="hau", **trimmed, max_minutes=30),
         "names-yor": partial(_names, language="yor", **trimmed, max_minutes=30),
@@ -162,7 +164,7 @@ def _rows(lab: Lab) -> dict[str, Callable[[Lab, str], None]]:
             _names_after_pretraining, minutes=30, **trimmed, extend_vocab=2000
         ),
         "names-yor-own": partial(_names_after_pretraining, minutes=5),
-        "pos-te": _parts_of_speech,
+        "pos-te": partial(_parts_of_speech, **published, freeze="embeddings"),
         "align-mbert": _published_alignment,
         "align-own": _own_alignment,
         "mine": _mining,
@@ -173,10 +175,11 @@ def _rows(lab: Lab) -> dict[str, Callable[[Lab, str], None]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="see docs/tagging.md and docs/alignment.md")
-    _, lab, rows = choose_rows(parser, _rows)
+    parser.add_argument("--side-by-side", action="store_true", help="two rows, on a core each")
+    parser.add_argument("--precision", default="auto", help="for fine-tuning XLM-R")
+    options, lab, rows = choose_rows(parser, lambda _: _rows(parser.parse_args().precision))
     print("| Row | Metric | Percent | Floor |\n|---|---|---|---|")
-    for name, measure in rows.items():
-        measure(lab, name)
+    run_rows(lambda name: rows[name](lab, name), rows, options.side_by_side)
 
 
 if __name__ == "__main__":

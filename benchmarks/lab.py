@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,6 +85,13 @@ def choose_rows(
     if not {*(options.only or ())} <= rows.keys():
         parser.error(f"--only takes {', '.join(rows)}")
     return options, lab, {name: rows[name] for name in options.only or rows}
+
+
+def run_rows(measure: Callable[[str], None], names: Iterable[str], side_by_side: bool) -> None:
+    if side_by_side:
+        os.environ["OMP_NUM_THREADS"] = "1"
+    with ThreadPoolExecutor(1 + side_by_side) as pool:
+        list(pool.map(measure, names))
 
 
 def by_seed(runs: Sequence[Scores], name: str, style: str) -> str:

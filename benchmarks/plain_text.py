@@ -7,12 +7,10 @@ runs are not repeated. --side-by-side halves the time, by giving each run one co
 """
 
 import argparse
-import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.lab import Lab, choose_rows
+from benchmarks.lab import Lab, choose_rows, run_rows
 from benchmarks.low_resource import print_header, print_translation
 
 Row = tuple[dict[str, Any], str]  # the flags of training, and the pairs to score
@@ -50,18 +48,15 @@ def _rows(lab: Lab) -> dict[str, Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="as for low_resource, with the two plain texts")
-    parser.add_argument("--side-by-side", action="store_true", help="two runs, on a core each")
+    parser.add_argument("--side-by-side", action="store_true", help="two rows, on a core each")
     options, lab, rows = choose_rows(parser, _rows)
-    if options.side_by_side:
-        os.environ["OMP_NUM_THREADS"] = "1"
 
     def report(name: str) -> None:
         flags, data = rows[name]
         print_translation(lab, lab.train(name, **flags), flags["max_minutes"], data)
 
     print_header()
-    with ThreadPoolExecutor(1 + options.side_by_side) as pool:
-        list(pool.map(report, rows))
+    run_rows(report, rows, options.side_by_side)
 
 
 if __name__ == "__main__":
