@@ -49,12 +49,26 @@ def test_swapped_columns_are_noticed(data, names, caplog):
     assert ("synthetic pairs looks like" in caplog.text) == (names == "xx,en")
 
 
-def test_resuming_is_exact_and_needs_no_flag(data):
-    flags = SPECK | FLAGS | data | {"max_update": 12}
+def test_a_run_can_end_on_the_real_pairs_and_counts_its_passes_so(data):
+    flags = FLAGS | data | {"max_epoch": 1, "contrastive": 0, "translate_share": 1}
+    _, mixed = batches_of(**flags, savedir="mixed")
+    _, seen = batches_of(**flags, finetune_share=0.5)
+    planned, found = ([batch.name == "synthetic/en-xx" for batch in each] for each in (mixed, seen))
+    half = (len(seen) + 1) // 2
+    assert any(planned[half:]) and found == planned[:half] + [False] * (len(seen) - half)
+    passes = metrics_of("checkpoints")[-1]["train/synthetic/en-xx/passes"]
+    assert passes == pytest.approx(sum(found) / sum(planned), abs=1e-3)
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_resuming_is_exact_and_needs_no_flag(data, share):
+    flags = SPECK | FLAGS | data | {"max_update": 12, "finetune_share": share}
     xlm.train(**flags, savedir="whole")
-    xlm.train(**flags, stop_after=5)
+    xlm.train(**flags, stop_after=6)
+    xlm.train(re_training="checkpoints", device="cpu", stop_after=8)
     xlm.train(re_training="checkpoints", device="cpu")
     assert same_weights("whole", "checkpoints")
+    assert metrics_of("whole") == metrics_of("checkpoints")
 
 
 def test_they_cannot_join_a_run_that_has_no_tag(data):
@@ -73,6 +87,7 @@ def test_they_cannot_join_a_run_that_has_no_tag(data):
         ({"synthetic": "en,fr=written.tsv"}, "has no such pairs"),
         ({"synthetic": "xx=plain.txt"}, "name two languages"),
         ({"directions": "xx-en"}, "--directions leaves out"),
+        ({"synthetic": None, "finetune_share": 0.3}, "--finetune-share needs"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(data, flags, message):

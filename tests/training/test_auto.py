@@ -49,6 +49,7 @@ def test_real_pairs_get_enough_passes_and_the_dropout_for_them(real, flags, shar
     assert rules(2e6, budget, False, "translation")["dropout"] == 0.05
     chosen = rules(2e6, budget, False, "translation", real)
     assert (chosen["synthetic_share"], chosen["dropout"]) == (share, dropout)
+    assert chosen["finetune_share"] == (0 if real == 1e5 else 0.3)
 
 
 @pytest.mark.parametrize("task", ["translation", BOTH])
@@ -62,6 +63,17 @@ def test_synthetic_pairs_and_plain_text_do_not_count_as_real(pairs, task):
     xlm.train(task=task, max_epoch=3, **data, **brief)
     found = state_of("checkpoints")["args"]
     assert found["synthetic_share"] == 0.7 and found["dropout"] > 0.2
+
+
+@pytest.mark.parametrize(
+    ("plain", "share"), [(["de"], 0.3), (["de", "en"], 0.3), (["de", "fr"], 0)]
+)
+def test_a_run_ends_on_the_pairs_only_if_they_teach_every_direction(pairs, plain, share):
+    write("real.tsv", "".join(f"{en}\t{de}\n" for en, de in pairs))
+    write("more.txt", "".join(f"{de} !\n" for _, de in pairs))
+    train = ["en,de=real.tsv", *(f"{name}=more.txt" for name in plain)]
+    xlm.train(task=BOTH, train=train, max_epoch=2, stop_after=1, show_samples=0, valid_pairs=0)
+    assert state_of("checkpoints")["args"]["finetune_share"] == share
 
 
 def test_it_is_the_default_says_what_it_chose_and_flags_win(corpus, caplog):

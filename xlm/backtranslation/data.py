@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xlm import registry
+from xlm.backtranslation.diacritics import with_diacritics
 from xlm.config import TrainOptions
+from xlm.data.cache import Cache
 from xlm.data.dataset import pairs_of
 from xlm.data.formats import DataFormat
 from xlm.data.languages import UNDETERMINED, likeness
@@ -38,6 +40,18 @@ class PlainText(DataFormat):
         if has_real_pairs(self._options):
             return sources
         return [dataclasses.replace(s, role=DICTIONARY) if s.parallel_sides else s for s in sources]
+
+    def for_training(self, sources: list[Source]) -> list[Source]:
+        options = self._options
+        if not (has_real_pairs(options) and getattr(options, "restore_diacritics", False)):
+            return sources
+        cache = Cache(options.cache_dir)
+        return [
+            with_diacritics(each, sources, cache)
+            if is_plain(each) and not each.format.layout
+            else each
+            for each in sources
+        ]
 
     def language_pairs(self, sources: Sequence[Source]) -> list[tuple[str, str]]:
         plain = {source.languages[0]: source for source in reversed(sources) if is_plain(source)}

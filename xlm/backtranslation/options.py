@@ -19,6 +19,9 @@ class BackTranslationOptions(TrainOptions):
     denoise_share: float = option(
         0.8, "share of the batches that denoise when back-translation begins; it falls to 0",
         least=0, most=1, fixed=True)
+    restore_diacritics: bool = option(
+        True, "if plain text lacks most of the accents or tone marks that the pairs have, train on "
+        "it with theirs", fixed=True)
     # fmt: on
 
     def __post_init__(self) -> None:

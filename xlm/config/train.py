@@ -137,6 +137,9 @@ class TrainOptions(Options):
     synthetic_share: float = option(
         0.7, "the largest share of updates for --synthetic and backtranslation; the other data is "
         "repeated to fill the rest; auto takes 0.3 to 0.7", above=0, most=1, fixed=True)
+    finetune_share: float = option(
+        0.0, "share of the budget to end on the real pairs alone, without --synthetic and "
+        "backtranslation; auto takes 0 or 0.3", least=0, below=1, fixed=True)
     target_position: int = option(
         0, "position at which every translation begins, so that attention soon finds the source's "
         "diagonal; 0 is right after its source (default: auto's 512, else 0)", "N", least=0,

@@ -75,6 +75,10 @@ class DataFormat:
         """Return the final list of sources, after any changes that this format needs."""
         return sources
 
+    def for_training(self, sources: list[Source]) -> list[Source]:
+        """Return the sources of --train, after any changes that scored data must not get."""
+        return sources
+
     def options_from_files(self, find: Callable[[], list[Source]]) -> dict[str, Any]:
         """Return options derived from the training files, before the tokenizer is learnt."""
         return {}
@@ -103,6 +107,10 @@ class DataFormat:
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
         """Yield the blocks of the part of `source` that starts at path number `file`."""
         raise NotImplementedError
+
+    def edit(self, source: Source, block: Block, findings: Findings) -> Block:
+        """Return a block that was just read, as every reader of `source` is to see it."""
+        return block
 
     def count_rows(self, block: Block) -> int:
         """Count rows, to size the validation split. Rows that share a key count once."""

@@ -211,7 +211,7 @@ class Mixture:
         self._seed = seed
         self._length = sum(map(sum, sizes))
         weights = [np.array(group, float) ** alpha for group in sizes]
-        quotas = [w / w.sum() * sum(group) for w, group in zip(weights, sizes, strict=True)]
+        quotas = [w / (w.sum() or 1) * sum(group) for w, group in zip(weights, sizes, strict=True)]
         self._bounds = np.cumsum([0, *np.concatenate(quotas)])
         self._epoch = -1
 

@@ -141,7 +141,7 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
             if not has_text:
                 findings.first_row = _first_row(source, block)
                 has_text = bool(findings.first_row)
-            yield block
+            yield source.format.edit(source, block, findings)
         file += len(part)
     if not has_text:
         raise DataError(f"{source.name} holds no text: it is empty, or all its lines are blank.")

@@ -63,6 +63,7 @@ def rules(
     if real:  # they teach most, so they are repeated, and are what the model would memorise
         alone = passes * size / real
         share = round(_within(0.3, 1 - _REAL_PASSES / alone, 0.7), 1)
+        usual["finetune_share"] = 0.3 * (share < 0.7)  # while the pairs have more to teach
         usual["synthetic_share"] = share = budget.get("synthetic_share", share)
         passes = max(passes, alone * (1 - share))
     # Regularisation grows with the passes. Weight decay acts over a share of the whole run.
@@ -105,10 +106,12 @@ def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions
     if "translation" in options.task.split("+") and (decodes or options.synthetic):
         real = paired / (1 + decodes)  # their rows are not doubled
     chosen = rules(size, budget, pick_device(options.device).type != "cpu", task, real)
-    if task == "translation" and task in options.task.split("+"):
-        from xlm.training.auto_translation import shares
+    if "translation" in options.task.split("+"):
+        from xlm.training.auto_translation import has_unpaired_direction, shares
 
-        chosen |= shares(sources, decodes)
+        chosen |= shares(sources, decodes) if task == "translation" else {}
+        if decodes and has_unpaired_direction(sources):  # fine-tuning would forget it
+            chosen["finetune_share"] = 0.0
     # Without room for its characters and some words, Chinese would be spelt in bytes.
     chosen["vocab_size"] = max(chosen["vocab_size"], round(300 + 1.5 * alphabet))
     if options.tokenizer_name not in ("bpe", "unigram"):

@@ -1,6 +1,7 @@
 """What --preset auto chooses for --task translation, apart from the sizes."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,14 @@ def shares(sources: Sequence[Source], back_translates: bool) -> dict[str, float]
     if is_multiway or (back_translates and has_source_text):
         return {"translate_share": 0.9}
     return {"translate_share": 0.9, "reverse_share": 0.3}
+
+
+def has_unpaired_direction(sources: Sequence[Source]) -> bool:
+    """Whether back-translation alone teaches some direction."""
+    plain = {source.languages[0] for source in sources if len(source.languages) == 1}
+    paired = [{*source.languages} for source in sources if len(source.languages) > 1]
+    wanted = map(set, itertools.combinations_with_replacement(plain, 2))
+    return not all(any(both <= languages for languages in paired) for both in wanted)
 
 
 def selecting(data: Data, flags: Mapping[str, Any]) -> Data:

@@ -84,6 +84,8 @@ def find_data(
     formats = data_formats(options)
     specs = options.train or _sample(formats, Cache(options.cache_dir))
     train = find_sources(specs, reading, formats)
+    for each in formats:
+        train = each.for_training(train)
     valid = find_sources(options.valid, reading, formats, scoring=True)
     valid = [named_alike(source, [each.languages for each in train]) for source in valid]
     if options.synthetic:
@@ -238,7 +240,7 @@ class Loader:
     """Picks the task and feed of each update, and builds its batches."""
 
     def __init__(self, network: MultiTaskModel, data: Data) -> None:
-        self._seed = network.options.seed
+        self._options = options = network.options
         self._names: list[str] = []
         self.train: list[TaskFeed] = []
         self.valid: list[TaskFeed] = []
@@ -255,45 +257,60 @@ class Loader:
                 raise DataError(f"--train has nothing that the task {name} can read.")
             add(name, task, feeds)
             valid_feeds = task.eval().feeds(data.valid)
-            if not valid_feeds and not network.options.valid:
+            if not valid_feeds and not options.valid:
                 message = "Too little text to hold any out: %s validates on what it trains on."
                 log.warning(message, name)
                 valid_feeds = task.feeds(data.train)
             elif not valid_feeds:
                 log.warning("--valid has nothing for the task %s, so it is not validated.", name)
             self.valid += [(task, feed) for feed in valid_feeds]
-        if network.options.synthetic:
+        if options.synthetic:
             add(SYNTHETIC, *registry.hook("synthetic_feeds")(network, data.synthetic))
         self._dropout = None
-        if rate := network.options.subword_dropout:
+        if rate := options.subword_dropout:
             from xlm.text.subword_dropout import SubwordDropout
 
-            if any(each.layout for each in data_formats(network.options)):
+            if any(each.layout for each in data_formats(options)):
                 raise OptionError("--subword-dropout is for plain text and sentence pairs.")
             self._dropout = SubwordDropout(network.tokenizer, rate)
-        sizes = _epoch_sizes(groups, network.options.synthetic_share)
-        self._mixture = Mixture(sizes, network.options.lang_alpha, self._seed)
-        self._ready: dict[int, tuple[Task, list[Batch]]] = {}  # by update
+        sizes = _epoch_sizes(groups, options.synthetic_share)
+        self._mixture = Mixture(sizes, options.lang_alpha, options.seed)
+        real = [[len(f.batches) * (not f.synthetic) for f in feeds] for feeds in groups]
+        self._real = Mixture(real, options.lang_alpha, options.seed)
+        if options.finetune_share and not 0 < len(self._real) < len(self._mixture):
+            raise OptionError("--finetune-share needs real pairs, beside plain or synthetic data.")
+        self._ready: dict[tuple[int, int, int], tuple[Task, list[Batch]]] = {}  # by `_pick`
 
     @property
     def epoch_length(self) -> int:
         return len(self._mixture)
 
     def next_batches(self, progress: Progress) -> tuple[Task, list[Batch]]:
-        return self._ready.pop(progress.update, None) or self._build(progress, 0)
+        pick = self._pick(progress, 0)
+        if pick[1] != (planned := self._mixture.pick(progress.epoch, progress.step)[0]):
+            for name, change in ((self._names[planned], -1), (self._names[pick[1]], 1)):
+                progress.moved[name] = progress.moved.get(name, 0) + change
+        return self._ready.pop(pick, None) or self._build(progress, pick)
 
     def prefetch(self, progress: Progress, ahead: int) -> None:
         """Build a coming update's batches now, while the device is busy."""
         if progress.step + ahead >= self.epoch_length:
             return
-        task, _ = self.train[self._mixture.pick(progress.epoch, progress.step + ahead)[0]]
-        if not task.decodes_batches:  # that must wait for the optimizer's step
-            self._ready[progress.update + ahead] = self._build(progress, ahead)
+        pick = self._pick(progress, ahead)
+        if not self.train[pick[1]][0].decodes_batches:  # that must wait for the optimizer's step
+            self._ready[pick] = self._build(progress, pick)
 
-    def _build(self, progress: Progress, ahead: int) -> tuple[Task, list[Batch]]:
-        source, index = self._mixture.pick(progress.epoch, progress.step + ahead)
+    def _pick(self, progress: Progress, ahead: int) -> tuple[int, int, int]:
+        """Return the update's number, its feed, and the index of its batch."""
+        update, share = progress.update + ahead, self._options.finetune_share
+        if share and progress.share_spent(self._options, self.epoch_length) >= 1 - share:
+            return update, *self._real.pick(*divmod(update, len(self._real)))
+        return update, *self._mixture.pick(progress.epoch, progress.step + ahead)
+
+    def _build(self, progress: Progress, pick: tuple[int, int, int]) -> tuple[Task, list[Batch]]:
+        update, source, index = pick
         task, feed = self.train[source]
-        rng = torch.Generator().manual_seed(update_seeds(self._seed, progress.update + ahead)[0])
+        rng = torch.Generator().manual_seed(update_seeds(self._options.seed, update)[0])
         sides, options = feed.sides(index), task.options
         if self._dropout:
             limits = (options.src_maxlen, options.tgt_maxlen) if sides[1:] else (options.bptt_len,)
@@ -310,6 +327,6 @@ class Loader:
         """Return how many passes training has made over each feed."""
         served = self._mixture.served(progress.epoch, progress.step)
         return {
-            name: count / len(feed.batches)
+            name: (count + progress.moved.get(name, 0)) / len(feed.batches)
             for name, count, (_, feed) in zip(self._names, served, self.train, strict=True)
         }

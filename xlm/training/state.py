@@ -29,6 +29,7 @@ class Progress:
     # Where the learning-rate schedule began: nonzero once a finished run has been extended.
     leg_update: int = 0
     leg_seconds: float = 0.0
+    moved: dict[str, int] = field(default_factory=dict)  # batches by feed, by --finetune-share
 
     @property
     def step(self) -> int:
