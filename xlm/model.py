@@ -77,7 +77,7 @@ class Model:
     def _adapters(self) -> "Adapters":
         from xlm.finetune.adapters import Adapters
 
-        stored = self._unrounded and self._unrounded()._trained
+        stored = self._unrounded()._trained if self._unrounded else None
         return Adapters(self._trained, self.path, stored)
 
     def _network(self, adapter: str | None) -> MultiTaskModel:
