@@ -85,6 +85,33 @@ def test_trimming_keeps_the_corpus_as_it_was_and_any_text_encodable(origin):
     assert_exports_exactly(new, [*lines, "Жук 漢字"])
 
 
+@pytest.mark.parametrize("origin", ORIGINS, indirect=True)
+def test_trimming_to_the_alphabet_splits_unseen_words_as_before(origin):
+    words = sorted({word for text in TEXT for word in text.split() if word.isascii()})
+    letters = {*"".join(words[::3])}
+    unseen = [word for word in words if word not in words[::3] and letters.issuperset(word)]
+    old, lines = xlm.load(origin).tokenizer, [" ".join(words[::3])] * 3
+
+    def changed(keep):
+        new = reshaped(origin, lines, trim_vocab=True, trim_keep=keep, overwrite=True).tokenizer
+        assert len(new) < len(old) + 256  # byte tokens may be added
+        return sum(
+            [old.tokens[i] for i in old.encode(word)] != [new.tokens[i] for i in new.encode(word)]
+            for word in unseen
+        )
+
+    assert changed("alphabet") == 0 < changed("used")
+
+
+@pytest.mark.parametrize("name", ["bert", "modernbert", "llama"])
+def test_fewer_layers_keep_the_lowest(published, name):
+    old, new = xlm.load(published(name)), reshaped(published(name), TEXT, layers=1)
+    (before,), (after,) = old.tasks.values(), new.tasks.values()
+    assert len(after.transformer.blocks) == 1 < len(before.transformer.blocks)
+    torch.testing.assert_close(*(t.transformer.blocks[0].state_dict() for t in (before, after)))
+    assert_exports_exactly(new, TEXT[:4])
+
+
 def test_extending_and_trimming_together_resume_and_repeat(published, corpus):
     data = [corpus, "xx=" + write("new.txt", "\n".join(NEW))]
     flags = STILL | {"init": published("xlm-roberta"), "task": "masked+translation", "train": data}
@@ -163,6 +190,8 @@ def test_new_tokens_are_learnt_beside_frozen_embeddings(models, corpus):
         ({"freeze": "3"}, "has 2 layers"),
         ({"freeze": "1", "init": None}, "--freeze is for a trained model"),
         ({"trim_vocab": True, "init": None}, "--trim-vocab is for a trained model"),
+        ({"layers": 3}, "cannot change with --init"),
+        ({"layers": 1, "adapter": "a"}, "all of its base's layers"),
         ({"architecture": "gpt2"}, "cannot change with --init"),
     ],
 )

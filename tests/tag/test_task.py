@@ -16,6 +16,8 @@ from tests.support import SPECK, jsonl, metrics_of, same_weights, state_of, writ
 from tests.tag.test_files import CONLLU
 from xlm.sample import sample_tagged
 from xlm.tag.spans import Viterbi, spans_in, to_bio
+from xlm.tag.task import Tagger
+from xlm.training.sparse_adam import SparseAdam
 
 SENTENCES = sample_tagged(300, seed=1)
 UNSEEN = sample_tagged(60, seed=2)
@@ -234,3 +236,17 @@ def test_wrong_data_and_wrong_models_are_named(models, data):
 def test_the_sample_trains(cli):
     status, _, log = cli("train", "--task", "tag", "--max-update", 2, "--layers", 1)
     assert status == 0 and "B-DATE" in log and "f1: " in log
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "adam"])
+def test_sparse_updates_of_the_embeddings_equal_dense_ones(data, optimizer, monkeypatch):
+    flags = FLAGS | {"train": data, "optimizer": optimizer, "batch_size": 2, "max_update": 12}
+    steps, step = [], SparseAdam.step
+    monkeypatch.setattr(SparseAdam, "step", lambda self: steps.append(step(self)))
+    xlm.train(**flags, stop_after=5, savedir="sparse")
+    xlm.train(re_training="sparse", device="cpu")
+    monkeypatch.setattr(Tagger, "predicts_tokens", True)
+    xlm.train(**flags, savedir="dense")
+    assert len(steps) == 12
+    for part in ("weights", "optimizer"):
+        torch.testing.assert_close(state_of("sparse")[part], state_of("dense")[part])

@@ -67,6 +67,7 @@ class Classifier(Task):
     data = LabelFormat
     metrics = (Metric("macro_f1", scale=1, needs="a classifier, and a table with labels"),)
     exports_as = "classifier"
+    predicts_tokens = False
     answers_with = "label"
     usage = "label a text (--prompt TEXT) or a pair (--prompt FIRST<TAB>SECOND)"
     defaults: ClassVar[Mapping[str, Any]] = {"batch_size": 16, "lines": "sentences"}

@@ -103,7 +103,9 @@ class TrainOptions(Options):
     hidden_dim: int = option(
         1024, "feed-forward size; SwiGLU is two thirds as wide, at the same cost", least=2,
         most=1e9, fixed=True)
-    layers: int = option(4, "number of transformer blocks", least=1, most=1e4, fixed=True)
+    layers: int = option(
+        4, "number of transformer blocks; with --init, how many of its lowest to keep", least=1,
+        most=1e4, fixed=True)
     heads: int = option(8, "number of attention heads", least=1, fixed=True)
     tied_embed: bool = option(True, "tie the input and output embeddings", fixed=True)
     lang_embed: bool = option(
@@ -204,7 +206,11 @@ class TrainOptions(Options):
         0, "with --init, learn up to N more tokens from --train", group="Fine-tuning", least=0,
         fixed=True)
     trim_vocab: bool = option(
-        False, "with --init, drop the tokens that --train does not use", fixed=True)
+        False, "with --init, drop the tokens that --train does not need", fixed=True)
+    trim_keep: str = option(
+        "used", "what --trim-vocab keeps: the tokens that --train uses, or all that its alphabet "
+        "spells, which tag takes for the sake of unseen names", choices=("used", "alphabet"),
+        fixed=True)
     freeze: tuple[str, ...] = option(
         (), "freeze the embeddings, the lowest N layers, or both, as in --freeze embeddings 6",
         "embeddings|N", fixed=True, numbered=True)

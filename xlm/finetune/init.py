@@ -15,7 +15,7 @@ from xlm.data.sources import Source
 from xlm.data.vocabulary import balanced_sample
 from xlm.errors import OptionError
 from xlm.finetune.adapters import State, base_fingerprint, take_out
-from xlm.finetune.vocabulary import Reshaped, extended, resized, respelt, trimmed
+from xlm.finetune.vocabulary import Reshaped, extended, resized, respelt, spelt_alike, trimmed
 from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
 from xlm.tasks.multitask import MultiTaskModel, network_config
 from xlm.text.tokenizer import Tokenizer
@@ -32,6 +32,10 @@ def init_from(
     """Return the data, the model, the number of leading pretrained tokens, and notes to log."""
     _refuse_new_vocabulary(flags, init)
     sources, notes = find_data(options), [f"weights and vocabulary start from {init.path}"]
+    if options.layers < init.config.layers:
+        if options.adapter:
+            raise OptionError("an adapter needs all of its base's layers. Leave out --layers.")
+        notes.append(f"only the lowest {options.layers} of its {init.config.layers} layers stay")
     if init.config.adapter_rows and (options.extend_vocab or options.trim_vocab):
         raise OptionError(
             f"an adapter of {init.path} has tokens of its own, so the vocabulary must stay."
@@ -190,6 +194,8 @@ def _reshape(
         encoded = (encode_source(source, before, held, cache, payloads=False) for source in train)
         sides = (side for each in encoded for side in each.train.sides)
         used = {i for side in sides for i in side.counts.nonzero()[0].tolist()}
+        if options.trim_keep == "alphabet":
+            used = spelt_alike(before, used)
         reshaped = trimmed(reshaped, used)
         notes.append(f"--trim-vocab left {len(reshaped.tokenizer):,} of {len(before):,} tokens")
     return reshaped

@@ -3,7 +3,7 @@
 import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -86,6 +86,13 @@ def _runs(tokenizer: Tokenizer, words: dict[str, int], editor: Editor) -> Counte
 
 def _cut(pieces: list[str]) -> Iterator[tuple[str, ...]]:
     return (tuple(pieces[n : n + _LONGEST_RUN]) for n in range(0, len(pieces), _LONGEST_RUN))
+
+
+def spelt_alike(tokenizer: Tokenizer, used: Collection[int]) -> set[int]:
+    """Return the ids of all tokens that the characters of the `used` ones spell, in any case."""
+    characters = "".join(tokenizer.tokens[i] for i in used)
+    alphabet = {*characters, *characters.swapcase()}
+    return {i for i, token in enumerate(tokenizer.tokens) if alphabet.issuperset(token)}
 
 
 def trimmed(reshaped: Reshaped, used: Iterable[int]) -> Reshaped:

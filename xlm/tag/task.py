@@ -69,10 +69,11 @@ class Tagger(Task):
         Metric("recall", scale=1, needs=_NEEDS),
     )
     exports_as = "tagger"
+    predicts_tokens = False
     kept_by_init = True
     usage = "tag the words of a sentence (--prompt TEXT)"
     defaults: ClassVar[Mapping[str, Any]] = {
-        "batch_size": 16, "lines": "sentences", "best_metric": _BY_TAGS,
+        "batch_size": 16, "lines": "sentences", "best_metric": _BY_TAGS, "trim_keep": "alphabet",
     }  # fmt: skip
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

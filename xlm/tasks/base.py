@@ -47,6 +47,8 @@ def transformer_config(
     return dataclasses.replace(
         config,
         vocab_size=base_size,
+        layers=options.layers,
+        local_layers=tuple(n for n in config.local_layers if n < options.layers),
         adapters=tuple(options.adapters.items()),
         adapter_rows=vocab_size - base_size,
         segments=languages if options.lang_embed else config.segments,
@@ -95,6 +97,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
     answers_with: ClassVar[str] = "text"  # the output's key in a jsonl row
     exports_as: ClassVar[str | None] = None  # kind of transformers model to export it as
+    predicts_tokens: ClassVar[bool] = True  # if not, only the input's embeddings get a gradient
     decodes_batches: ClassVar[bool] = False  # whether `batches` uses the current weights
     budget_spent = 1.0  # with `decodes_batches`: the share of the run that is over
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,9 @@ import torch
 from xlm import registry
 from xlm.checkpoint import Checkpoint, checkpoints_in, load_checkpoint
 from xlm.config import TrainOptions, flag
-from xlm.config.resolve import AUTO, UserOptions, for_new_run, for_resume, refuse_unnamed_code
+from xlm.config.resolve import AUTO, UserOptions, for_new_run
 from xlm.config.train import ADAPTER_RATES, FINE_TUNING_RATES, TOKENIZER_KINDS
-from xlm.errors import CheckpointError, DataError, OptionError
+from xlm.errors import CheckpointError, OptionError
 from xlm.paths import user_path
 from xlm.registry import task_classes
 from xlm.tasks.multitask import MultiTaskModel, network_config
@@ -70,7 +69,12 @@ def set_up_run(user: UserOptions, folder: Path) -> RunSetup:
     resume = user.values.get("re_training")
     if resume == "auto":
         resume = folder if checkpoints_in(folder) else None
-    setup = _resume(user, Checkpoint.find(resume, latest=True)) if resume else _begin(user)
+    if resume:
+        from xlm.training.resuming import resumed_run  # it imports this module
+
+        setup = resumed_run(user, Checkpoint.find(resume, latest=True))
+    else:
+        setup = _begin(user)
     if setup.options.freeze or setup.options.freezes_base:
         note, setup.partly_frozen = registry.hook("freeze")(setup.network, setup.inherited_rows)
         setup.notes.append(note)
@@ -81,20 +85,20 @@ def _begin(user: UserOptions) -> RunSetup:
     init = load_checkpoint(user.values["init"]) if "init" in user.values else None
     imported = bool(init and init.imported)
     options = for_new_run(user, init.options_as(user.kind) if init else None, imported)
-    options = with_options_from_files(_checked(options, imported))
+    options = with_options_from_files(checked(options, imported))
     is_auto = options.preset == AUTO
     options, chosen = auto.sized(options, user.flags) if is_auto else (options, [])
     vectors = options.embed_path and registry.hook("word_vectors")(
         options.embed_path, options.encoding
     )
-    tokenizer = _named_tokenizer(options.tokenizer)
+    tokenizer = named_tokenizer(options.tokenizer)
     origins = [
         user_path(name) for name in (options.tokenizer, options.preset, options.embed_path) if name
     ]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(options.seed % 2**63)
         if init:
-            _check_vocabulary(tokenizer, init)
+            check_vocabulary(tokenizer, init)
             origins.append(init.path)
             data, network, inherited_rows, notes = registry.hook("init")(init, options, user.flags)
         else:
@@ -115,7 +119,7 @@ def _begin(user: UserOptions) -> RunSetup:
     )
 
 
-def _checked(options: TrainOptions, imported: bool) -> TrainOptions:
+def checked(options: TrainOptions, imported: bool) -> TrainOptions:
     """Run the checks that need no data, so that they fail early, and pin the data paths."""
     check_tasks(options)
     if options.threads:
@@ -141,7 +145,7 @@ def check_tasks(options: TrainOptions) -> None:
         )
 
 
-def _named_tokenizer(name: str | None) -> Tokenizer | None:
+def named_tokenizer(name: str | None) -> Tokenizer | None:
     if not name or name in TOKENIZER_KINDS:
         return None
     from xlm.text.loading import load_vocabulary
@@ -149,72 +153,9 @@ def _named_tokenizer(name: str | None) -> Tokenizer | None:
     return load_vocabulary(name)[0]
 
 
-def _check_vocabulary(tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> None:
+def check_vocabulary(tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> None:
     if tokenizer and tokenizer.fingerprint != checkpoint.tokenizer.fingerprint:
         raise CheckpointError(
             f"--tokenizer names another vocabulary than the one that {checkpoint.path} was "
             "trained with, so ids and weights would disagree. Leave --tokenizer out."
         )
-
-
-def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
-    flags, saved = user.flags, checkpoint.options_as(user.kind)
-    if "task" not in flags:
-        refuse_unnamed_code(saved.task, str(checkpoint.path))
-    with checkpoint.unpacking():
-        progress = Progress(**checkpoint.state["progress"])
-        run_id, digests = checkpoint.state["run"], checkpoint.state["data"]
-    spent = progress.spent_budgets(saved)
-    options = _checked(for_resume(user, saved, spent), bool(checkpoint.imported))
-    repeated = "tokenizer" in flags and Path(flags["tokenizer"]).is_file()
-    if options.tokenizer != saved.tokenizer or repeated:
-        _check_vocabulary(_named_tokenizer(options.tokenizer), checkpoint)
-    # A run of the first release may depend on guesses that the reader no longer makes.
-    is_old = checkpoint.state.get("reader", 1) == 1
-    old = registry.load("training.first_release") if is_old else None
-    try:
-        train, valid = (old and old.settled_sources(options, checkpoint)) or find_data(options)
-    except DataError as error:
-        raise DataError(
-            f"resuming the {saved.task} run of {checkpoint.path}: {error} If its data has moved, "
-            "name it again with --train and --valid. For a new run, choose another --savedir."
-        ) from None
-    languages = checkpoint.languages
-    data = prepare_data(options, train, valid, checkpoint.tokenizer, languages.names)
-    if (data.languages.names, {*data.languages.pairs}) != (languages.names, {*languages.pairs}):
-        raise DataError(
-            f"the data's languages differ from those of {checkpoint.path} "
-            f"({', '.join(languages.names)}). Name them as before, or start a new run with --init."
-        )
-
-    notes = [
-        f"resuming {checkpoint.path} at update {progress.update}, in epoch {progress.epoch + 1}"
-    ]
-    if old:
-        digests = old.digests_if_read_alike(checkpoint, data, valid)
-    if progress.spent_budgets(options) and data.digests != digests:
-        log.warning("The data has changed since the checkpoint.")
-        data = dataclasses.replace(data, digests=digests)  # nothing will be trained on it yet
-    if data.digests["train"] != digests["train"]:
-        log.warning("The training data has changed since the checkpoint; its epoch starts again.")
-        progress.epoch_start = progress.update
-    if data.digests["valid"] != digests["valid"]:
-        log.warning("The validation data has changed, so the best score starts afresh.")
-        progress = dataclasses.replace(
-            progress, best_loss=math.inf, best_score=math.inf, score=None, scores={}, stalled=0
-        )
-        run_id = uuid.uuid4().hex  # so that the earlier checkpoints are kept, in a subfolder
-    if spent and not progress.spent_budgets(options):
-        notes.append("the run had finished: the rate warms up again and decays over the rest")
-        progress.leg_update, progress.leg_seconds = progress.update, progress.seconds
-        progress.stalled = progress.halvings = 0
-
-    with checkpoint.unpacking(), torch.random.fork_rng(devices=[]):
-        sizes = len(data.tokenizer), len(languages.names)
-        config = network_config(options, *sizes, checkpoint.config)
-        parts = config, data.tokenizer, data.languages
-        network = MultiTaskModel(options, *parts, skip_init=True, imported=checkpoint.imported)
-        network.load_weights(checkpoint.state["weights"])
-    network.earlier_adapters = checkpoint.earlier_adapters
-    rows, origins = checkpoint.state.get("inherited_rows", 0), [checkpoint.path]
-    return RunSetup(options, data, network, progress, run_id, checkpoint, origins, notes, rows)

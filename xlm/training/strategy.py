@@ -86,6 +86,14 @@ class ProcessGroup:
         return ProcessGroup(device)
 
     def strategy(self, network: MultiTaskModel) -> "Strategy":
+        # With a few of many embeddings in use, a dense step would take as long as the blocks do.
+        network.transformer.embedding.sparse = (
+            self.device.type == "cpu"
+            and network.options.optimizer in ("muon", "adamw", "adam")
+            and network.transformer.embedding.weight.requires_grad
+            and "embeddings" not in network.options.freeze
+            and not any(task.predicts_tokens for task in network.by_name.values())
+        )
         return Strategy(network, self.device)
 
     def all_max(self, *numbers: float) -> list[float]:
@@ -170,6 +178,14 @@ class Strategy(ShardLayout):
 
     def forward(self, loss: Callable[[], Tensor]) -> Tensor:
         return loss()
+
+    def gradients(self) -> list[Tensor]:
+        """Return this rank's gradients. Of a sparse one, those are its values."""
+        for parameter in self.parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()
+        found = (self.local(p.grad) for p in self.parameters if p.grad is not None)
+        return [grad.values() if grad.is_sparse else grad for grad in found]
 
     def reduce(self, losses: LossMeter, norm: float) -> tuple[LossMeter, float]:
         """Return the losses and the gradient norm over all ranks."""

@@ -206,7 +206,7 @@ class Trainer:
         self._loader.prefetch(progress, 1)  # while the device is busy
 
         # Fetch the gradient norm and the losses together: one device synchronization per update.
-        grads = [strategy.local(p.grad) for p in strategy.parameters if p.grad is not None]
+        grads = strategy.gradients()
         norms = torch._foreach_norm(grads or [torch.zeros(1, device=strategy.device)])
         norm, *totals = torch.stack(
             [torch.stack(norms).norm(), *(x for _, x, _ in logged)]
