@@ -60,11 +60,12 @@ def _names(lab: Lab, row: str, language: str, **flags: Any) -> None:
     _report(row, "F1", score, f"lookup {100 * _commonest_tags(train, test)['f1']:.1f}")
 
 
-def _names_after_pretraining(lab: Lab, row: str, minutes: int, **pretraining: Any) -> None:
+def _names_after_pretraining(
+    lab: Lab, row: str, tagging: dict[str, Any], **pretraining: Any
+) -> None:
     texts = [f"yor={lab.data / name}" for name in ("yoruba-news/news.yor", "mafand/train.yor")]
     base = lab.train(f"{row}-base", task="masked", train=texts, max_minutes=30, **pretraining)
-    precision = pretraining.get("precision", "auto")
-    _names(lab, row, "yor", init=base, max_minutes=minutes, precision=precision)
+    _names(lab, row, "yor", init=base, **tagging)
 
 
 def _parts_of_speech(lab: Lab, row: str, **flags: Any) -> None:
@@ -161,15 +162,18 @@ def _rows(precision: str) -> dict[str, Callable[[Lab, str], None]]:
         "names-hau": partial(_names, language="hau", **trimmed, max_minutes=30),
         "names-yor": partial(_names, language="yor", **trimmed, max_minutes=30),
         "names-yor-adapted": partial(
-            _names_after_pretraining, minutes=30, **trimmed, extend_vocab=2000
+            _names_after_pretraining, tagging={"max_minutes": 30, "precision": precision},
+            **trimmed, extend_vocab=2000, trim_keep="alphabet", batch_tokens=512, lr=1e-4,
         ),
-        "names-yor-own": partial(_names_after_pretraining, minutes=5),
+        "names-yor-own": partial(
+            _names_after_pretraining, tagging={"max_minutes": 5, "lr": 0.003, "dropout": 0.3}
+        ),
         "pos-te": partial(_parts_of_speech, **published, freeze="embeddings"),
         "align-mbert": _published_alignment,
         "align-own": _own_alignment,
         "mine": _mining,
         "blimp": _minimal_pairs,
-    }
+    }  # fmt: skip
 
 
 def main() -> None:

@@ -250,3 +250,14 @@ def test_sparse_updates_of_the_embeddings_equal_dense_ones(data, optimizer, monk
     assert len(steps) == 12
     for part in ("weights", "optimizer"):
         torch.testing.assert_close(state_of("sparse")[part], state_of("dense")[part])
+
+
+def test_trimming_adds_tokens_only_where_words_fall_apart(data):
+    base = xlm.train(**FLAGS | {"vocab_size": 1000}, train=data, max_update=1, savedir="base")
+
+    def added(train, **flags):
+        model = xlm.train(**BRIEF, init="base", train=train, trim_vocab=True, **flags)
+        return len({*model.tokenizer.tokens} - {*base.tokenizer.tokens})
+
+    backwards = conll("new.txt", [[(w[::-1] * 2, tag) for w, tag in each] for each in SENTENCES])
+    assert added(data) == added(backwards, extend_vocab=0) == 0 < added(backwards)

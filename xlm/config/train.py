@@ -153,7 +153,7 @@ class TrainOptions(Options):
         0.1, "label smoothing for translating; reported losses are unsmoothed", least=0, below=1)
 
     batch_size: int | None = option(
-        None, "sequences per update, instead of --batch-tokens (default: 16 for classify and tag)",
+        None, "sequences per update, instead of --batch-tokens (default: classify 16, tag 8)",
         group="Optimization", least=1, fixed=True)
     batch_tokens: int | None = option(
         None, f"tokens per update, padding included (default: {DEFAULT_BATCH_TOKENS})", least=1,
@@ -203,8 +203,8 @@ class TrainOptions(Options):
         "pair; 0 is not at all", least=0)
 
     extend_vocab: int = option(
-        0, "with --init, learn up to N more tokens from --train", group="Fine-tuning", least=0,
-        fixed=True)
+        0, "with --init, learn up to N more tokens from --train; tag with --trim-vocab takes 1000 "
+        "if a word has over two on average", group="Fine-tuning", least=0, fixed=True)
     trim_vocab: bool = option(
         False, "with --init, drop the tokens that --train does not need", fixed=True)
     trim_keep: str = option(

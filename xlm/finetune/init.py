@@ -1,5 +1,6 @@
 """--init: initializing a run's vocabulary and weights from a trained model, and freezing."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from xlm.checkpoint import Checkpoint
 from xlm.config import TrainOptions
+from xlm.config.resolve import UserOptions
 from xlm.config.train import TOKENIZER_KINDS
 from xlm.data.cache import Cache
 from xlm.data.dataset import encode_source
@@ -17,6 +19,7 @@ from xlm.errors import OptionError
 from xlm.finetune.adapters import State, base_fingerprint, take_out
 from xlm.finetune.vocabulary import Reshaped, extended, resized, respelt, spelt_alike, trimmed
 from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
+from xlm.registry import task_classes
 from xlm.tasks.multitask import MultiTaskModel, network_config
 from xlm.text.tokenizer import Tokenizer
 from xlm.training.loader import Data, find_data, held_out, prepare_data
@@ -24,13 +27,14 @@ from xlm.training.loader import Data, find_data, held_out, prepare_data
 log = logging.getLogger(__name__)
 
 _SAMPLE_CHARACTERS = 5_000_000
+_GLANCE_CHARACTERS, _ADDED_TOKENS = 100_000, 1000
 
 
 def init_from(
-    init: Checkpoint, options: TrainOptions, flags: Mapping[str, Any]
+    init: Checkpoint, options: TrainOptions, user: UserOptions
 ) -> tuple[Data, MultiTaskModel, int, list[str]]:
     """Return the data, the model, the number of leading pretrained tokens, and notes to log."""
-    _refuse_new_vocabulary(flags, init)
+    _refuse_new_vocabulary(user.flags, init)
     sources, notes = find_data(options), [f"weights and vocabulary start from {init.path}"]
     if options.layers < init.config.layers:
         if options.adapter:
@@ -40,6 +44,8 @@ def init_from(
         raise OptionError(
             f"an adapter of {init.path} has tokens of its own, so the vocabulary must stay."
         )
+    if options.trim_vocab and "extend_vocab" not in user.values:
+        options = _extending_if_needed(init.tokenizer, options, *sources)
     reshaped = _reshape(init.tokenizer, options, *sources, notes)
     known = init.languages.names if options.lang_embed else ()  # they keep their embeddings
     data = prepare_data(options, *sources, reshaped.tokenizer, known, init.options)
@@ -172,6 +178,18 @@ def _reused_weights(
         log.warning("%s has another size now, and starts anew.", name)
         del parts[name]
     return parts
+
+
+def _extending_if_needed(
+    tokenizer: Tokenizer, options: TrainOptions, train: Sequence[Source], valid: Sequence[Source]
+) -> TrainOptions:
+    """Set --extend-vocab if the text's words fall into more tokens than a task learns well from."""
+    if not (most := max(task.most_tokens_a_word for task in task_classes(options.task).values())):
+        return options
+    held = held_out(train, valid, Cache(options.cache_dir))
+    text = " ".join(balanced_sample(train, held, options.lang_alpha, _GLANCE_CHARACTERS))
+    is_needed = len(tokenizer.encode(text)) > most * len(text.split())
+    return dataclasses.replace(options, extend_vocab=_ADDED_TOKENS * is_needed)
 
 
 def _reshape(

@@ -70,10 +70,11 @@ class Tagger(Task):
     )
     exports_as = "tagger"
     predicts_tokens = False
+    most_tokens_a_word = 2
     kept_by_init = True
     usage = "tag the words of a sentence (--prompt TEXT)"
     defaults: ClassVar[Mapping[str, Any]] = {
-        "batch_size": 16, "lines": "sentences", "best_metric": _BY_TAGS, "trim_keep": "alphabet",
+        "batch_size": 8, "lines": "sentences", "best_metric": _BY_TAGS, "trim_keep": "alphabet",
     }  # fmt: skip
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

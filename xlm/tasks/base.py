@@ -98,6 +98,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     answers_with: ClassVar[str] = "text"  # the output's key in a jsonl row
     exports_as: ClassVar[str | None] = None  # kind of transformers model to export it as
     predicts_tokens: ClassVar[bool] = True  # if not, only the input's embeddings get a gradient
+    most_tokens_a_word: ClassVar[float] = 0  # if set, --trim-vocab first extends above that mean
     decodes_batches: ClassVar[bool] = False  # whether `batches` uses the current weights
     budget_spent = 1.0  # with `decodes_batches`: the share of the run that is over
 

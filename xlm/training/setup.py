@@ -100,7 +100,7 @@ def _begin(user: UserOptions) -> RunSetup:
         if init:
             check_vocabulary(tokenizer, init)
             origins.append(init.path)
-            data, network, inherited_rows, notes = registry.hook("init")(init, options, user.flags)
+            data, network, inherited_rows, notes = registry.hook("init")(init, options, user)
         else:
             inherited_rows, notes = 0, chosen
             data = prepare_data(options, *find_data(options), tokenizer)
