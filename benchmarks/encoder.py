@@ -165,9 +165,7 @@ def _rows(precision: str) -> dict[str, Callable[[Lab, str], None]]:
             _names_after_pretraining, tagging={"max_minutes": 30, "precision": precision},
             **trimmed, extend_vocab=2000, trim_keep="alphabet", batch_tokens=512, lr=1e-4,
         ),
-        "names-yor-own": partial(
-            _names_after_pretraining, tagging={"max_minutes": 5, "lr": 0.003, "dropout": 0.3}
-        ),
+        "names-yor-own": partial(_names_after_pretraining, tagging={"max_minutes": 5}),
         "pos-te": partial(_parts_of_speech, **published, freeze="embeddings"),
         "align-mbert": _published_alignment,
         "align-own": _own_alignment,

@@ -261,3 +261,22 @@ def test_trimming_adds_tokens_only_where_words_fall_apart(data):
 
     backwards = conll("new.txt", [[(w[::-1] * 2, tag) for w, tag in each] for each in SENTENCES])
     assert added(data) == added(backwards, extend_vocab=0) == 0 < added(backwards)
+
+
+@pytest.mark.parametrize(
+    ("base", "flags", "expected"),
+    [
+        ({}, {}, (0.003, 0.3, 0.15)),
+        ({}, {"lr": 0.02, "subword_dropout": 0}, (0.02, 0.3, 0)),
+        ({"tokenizer": "word"}, {}, (0.003, 0.3, 0)),
+        ({"dropout": 0.1}, {"optimizer": "adamw"}, (None, 0.1, 0)),
+    ],
+)
+def test_our_own_model_is_tuned_gently_and_resumes_exactly(data, base, flags, expected):
+    xlm.train(**FLAGS | base, train=data, max_update=1, savedir="base")
+    flags = BRIEF | flags | {"init": "base", "train": data}
+    options = xlm.train(**flags, savedir="whole").tasks["tag"].options
+    assert (options.lr, options.dropout, options.subword_dropout) == expected
+    xlm.train(**flags, stop_after=2)
+    xlm.train(re_training="checkpoints", device="cpu")
+    assert same_weights("whole", "checkpoints")

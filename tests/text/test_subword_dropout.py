@@ -49,3 +49,16 @@ def test_it_changes_training_and_resumes_exactly(train, task):
 def test_words_cannot_be_split(train):
     with pytest.raises(xlm.OptionError, match="needs a bpe or unigram"):
         train(tokenizer="word", subword_dropout=0.1)
+
+
+def test_a_target_stays_at_the_start_of_its_token(tokenizer, side):
+    numbers = torch.arange(side.numel()).view_as(side) + 10
+    rng = torch.Generator().manual_seed(0)
+    ids, targets = SubwordDropout(tokenizer, 0.5, True).with_targets([side, numbers], rng)
+    real, spelt = ids != tokenizer.pad_id, {}
+    for i, target in zip(ids[real].tolist(), targets[real].tolist(), strict=True):
+        spelt.setdefault(target if target >= 0 else max(spelt), []).append(tokenizer.tokens[i])
+    old = [tokenizer.tokens[i] for i in side[side != tokenizer.pad_id]]
+    assert [*spelt] == numbers[side != tokenizer.pad_id].tolist()
+    assert ["".join(pieces) for pieces in spelt.values()] == old and real.sum() > len(old)
+    assert all(pieces[0] != "▁" for pieces in spelt.values() if pieces[1:])

@@ -57,6 +57,7 @@ class DataFormat:
     parallel: ClassVar[bool] = False  # whether the task cannot train without sentence pairs
     # Whether a row's sides are fields, such as a text and its label, and not languages.
     has_fields: ClassVar[bool] = False
+    marks_tokens: ClassVar[bool] = False  # whether a feed's second side has the first's targets
     longest_line: ClassVar[int] = LONGEST_LINE  # of `generate --input`
 
     def __init__(self, options: TrainOptions | None = None) -> None:

@@ -44,6 +44,7 @@ def init_from(
         raise OptionError(
             f"an adapter of {init.path} has tokens of its own, so the vocabulary must stay."
         )
+    options = _with_tuning_defaults(init, options, user.values)
     if options.trim_vocab and "extend_vocab" not in user.values:
         options = _extending_if_needed(init.tokenizer, options, *sources)
     reshaped = _reshape(init.tokenizer, options, *sources, notes)
@@ -178,6 +179,18 @@ def _reused_weights(
         log.warning("%s has another size now, and starts anew.", name)
         del parts[name]
     return parts
+
+
+def _with_tuning_defaults(
+    init: Checkpoint, options: TrainOptions, given: Mapping[str, Any]
+) -> TrainOptions:
+    task, *others = task_classes(options.task).values()
+    if others or init.imported or options.adapter or options.optimizer != "muon":
+        return options
+    defaults = {name: value for name, value in task.tuning_defaults.items() if name not in given}
+    if init.tokenizer.splitter.kind != "sentencepiece":
+        defaults.pop("subword_dropout", None)
+    return dataclasses.replace(options, **defaults)
 
 
 def _extending_if_needed(

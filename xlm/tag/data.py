@@ -62,7 +62,7 @@ class TagFormat(DataFormat):
     """A row's side is its words, joined by spaces. Its payload is the words and their tags."""
 
     layout = "tagged"
-    has_fields = True
+    has_fields = marks_tokens = True
 
     def claim(self, path: Path, language: str, options: ReadOptions) -> Claim:
         if len(options.column_names) > 2:

@@ -76,6 +76,9 @@ class Tagger(Task):
     defaults: ClassVar[Mapping[str, Any]] = {
         "batch_size": 8, "lines": "sentences", "best_metric": _BY_TAGS, "trim_keep": "alphabet",
     }  # fmt: skip
+    tuning_defaults: ClassVar[Mapping[str, Any]] = {
+        "lr": 0.003, "dropout": 0.3, "subword_dropout": 0.15,
+    }  # fmt: skip
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -92,6 +92,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     data: ClassVar[type[DataFormat]] = DataFormat
     metrics: ClassVar[Sequence[Metric]] = ()  # of `scores` and `evaluate`; adds to base classes'
     defaults: ClassVar[Mapping[str, Any]] = {}  # for options that no flag or preset sets
+    tuning_defaults: ClassVar[Mapping[str, Any]] = {}  # and with Muon on a model trained here
     overlap: ClassVar[int] = 0  # tokens that each window of a stream repeats from the one before
     kept_by_init: ClassVar[bool] = False  # whether --init of such a model implies this task
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task

@@ -270,9 +270,10 @@ class Loader:
         if rate := options.subword_dropout:
             from xlm.text.subword_dropout import SubwordDropout
 
-            if any(each.layout for each in data_formats(options)):
-                raise OptionError("--subword-dropout is for plain text and sentence pairs.")
-            self._dropout = SubwordDropout(network.tokenizer, rate)
+            marks = [each.marks_tokens for each in data_formats(options) if each.layout]
+            if not all(marks):
+                raise OptionError("--subword-dropout is for plain text, sentence pairs and tags.")
+            self._dropout = SubwordDropout(network.tokenizer, rate, any(marks))
         sizes = _epoch_sizes(groups, options.synthetic_share)
         self._mixture = Mixture(sizes, options.lang_alpha, options.seed)
         real = [[len(f.batches) * (not f.synthetic) for f in feeds] for feeds in groups]
@@ -312,7 +313,9 @@ class Loader:
         task, feed = self.train[source]
         rng = torch.Generator().manual_seed(update_seeds(self._options.seed, update)[0])
         sides, options = feed.sides(index), task.options
-        if self._dropout:
+        if self._dropout and task.data_format().marks_tokens:
+            sides = self._dropout.with_targets(sides, rng)
+        elif self._dropout:
             limits = (options.src_maxlen, options.tgt_maxlen) if sides[1:] else (options.bptt_len,)
             is_stream = isinstance(feed.batches, BPTTIterator)
             sides = tuple(self._dropout(side, min(limits), is_stream, rng) for side in sides)
