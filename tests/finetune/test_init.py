@@ -110,6 +110,8 @@ def test_fewer_layers_keep_the_lowest(published, name):
     assert len(after.transformer.blocks) == 1 < len(before.transformer.blocks)
     torch.testing.assert_close(*(t.transformer.blocks[0].state_dict() for t in (before, after)))
     assert_exports_exactly(new, TEXT[:4])
+    xlm.train(preset=new.path.parent / "options.toml", savedir="again", device="cpu")
+    assert same_weights(new.path.parent, "again")
 
 
 def test_extending_and_trimming_together_resume_and_repeat(published, corpus):

@@ -181,8 +181,8 @@ def for_new_run(
     values = defaults | values
     if init is not None:
         saved = {k: v for k, v in init.to_dict().items() if k in user.kind.declared()}
-        if user.flags.get("layers", init.layers) < init.layers:
-            saved["layers"] = user.flags["layers"]
+        if "layers" in user.flags or "init" in user.preset:  # a size's preset cuts no model
+            saved["layers"] = min(init.layers, values.get("layers", init.layers))
         _refuse_changes(values, saved, _SHAPE, "with --init")
         values = {k: saved[k] for k in _SHAPE} | user.kind.inherited_from(saved, values) | values
         if init.preset == AUTO:  # its small vocabulary makes long rows

@@ -35,6 +35,8 @@ class _Root(nn.Module):
 
 
 class _DataParallel(Strategy):
+    allows_sparse = False
+
     def __init__(self, group: "TorchrunGroup", network: MultiTaskModel) -> None:
         self._group = group
         super().__init__(network, group.device)

@@ -63,11 +63,11 @@ class Optimizer:
             case _:
                 self._inner = [optim.Adagrad(self._parameters, lr)]
         self._peak_lrs = [group["lr"] for group in self._groups()]
-        self._sparse = []
+        self._sparse = None
         if (embedding := network.transformer.embedding).sparse:
             from xlm.training.sparse_adam import SparseAdam
 
-            self._sparse.append(SparseAdam(self._inner[-1], embedding.weight))
+            self._sparse = SparseAdam(self._inner[-1], embedding.weight)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._inner for group in optimizer.param_groups]
@@ -79,7 +79,9 @@ class Optimizer:
         """Take an optimizer step, with each group's learning rate at `factor` times its peak."""
         for group, peak in zip(self._groups(), self._peak_lrs, strict=True):
             group["lr"] = peak * factor
-        for optimizer in (*self._sparse, *self._inner):
+        if self._sparse:
+            self._sparse.step()
+        for optimizer in self._inner:
             optimizer.step()
 
     def zero_grad(self) -> None:

@@ -86,14 +86,6 @@ class ProcessGroup:
         return ProcessGroup(device)
 
     def strategy(self, network: MultiTaskModel) -> "Strategy":
-        # With a few of many embeddings in use, a dense step would take as long as the blocks do.
-        network.transformer.embedding.sparse = (
-            self.device.type == "cpu"
-            and network.options.optimizer in ("muon", "adamw", "adam")
-            and network.transformer.embedding.weight.requires_grad
-            and "embeddings" not in network.options.freeze
-            and not any(task.predicts_tokens for task in network.by_name.values())
-        )
         return Strategy(network, self.device)
 
     def all_max(self, *numbers: float) -> list[float]:
@@ -121,6 +113,8 @@ class ProcessGroup:
 class Strategy(ShardLayout):
     """The Trainer's interface to DDP and FSDP. On one device, most hooks do nothing."""
 
+    allows_sparse = True  # gradients
+
     def __init__(self, network: MultiTaskModel, device: torch.device) -> None:
         self._network, self._options, self.device = network, network.options, device
         self.precision = pick_precision(self._options.precision, device)
@@ -136,7 +130,17 @@ class Strategy(ShardLayout):
             compile_blocks(self.trained.transformer)
 
     def _place(self) -> MultiTaskModel:
-        return self._network.to(self.device)
+        network, embedding = self._network, self._network.transformer.embedding
+        # With a few of many embeddings in use, a dense step would take as long as the blocks do.
+        embedding.sparse = (
+            self.allows_sparse
+            and self.device.type == "cpu"
+            and self._options.optimizer in ("muon", "adamw", "adam")
+            and embedding.weight.requires_grad
+            and "embeddings" not in self._options.freeze
+            and not any(task.predicts_tokens for task in network.by_name.values())
+        )
+        return network.to(self.device)
 
     def describe(self) -> list[str]:
         return [str(self.precision).removeprefix("torch."), *["compiled"] * self._options.compile]
