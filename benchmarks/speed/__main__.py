@@ -3,7 +3,7 @@
     pip install -e '.[bench]'
     python -m benchmarks.speed DATA
 
-DATA holds multi30k/{train,val}.{en,de} and wikitext-2/{train,valid}.txt.
+DATA holds multi30k/{train,val}.{en,de}, wikitext-2/{train,valid}.txt and yoruba-news/news.yor.
 """
 
 import tempfile
@@ -28,10 +28,12 @@ def main() -> None:
     parser = parser_for("speed", __doc__, MEASURES)
     add_rounds(parser)
     add = parser.add_argument_group("time to quality").add_argument
-    add("--corpora", nargs="+", choices=CORPORA, default=list(CORPORA))
+    add("--corpora", nargs="+", choices=CORPORA, default=["wikitext-2", "yoruba-news"])
     add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     add("--preset", default="tiny", help="(default: tiny)")
     add("--peer-seconds", type=float, default=120, help="each peer run's budget (default: 120)")
+    add("--tuning-seconds", type=float, default=0, help="tune the peers in runs of this length")
+    add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="(default: 1 2 3)")
     options = vars(parser.parse_args())
     measures, data = options.pop("only"), options.pop("data")
     needed = [*(name for files in CORPORA.values() for name in files), *training.PAIR_FILES]

@@ -25,7 +25,9 @@ from xlm.training.state import Progress
 CORPORA = {
     "multi30k": ("multi30k/train.en", "multi30k/val.en"),
     "wikitext-2": ("wikitext-2/train.txt", "wikitext-2/valid.txt"),
+    "yoruba-news": ("yoruba-news/news.yor",),  # its last lines are for validation
 }
+_HELD_OUT_LINES = 1000
 TASKS = {"causal": ("Llama", "GPT-2"), "masked": ("ModernBERT", "BERT")}  # and their peers
 
 Flags = dict[str, Any]
@@ -51,9 +53,17 @@ class Bench:
     tasks: Sequence[str] = ()
     preset: str = "tiny"
     peer_seconds: float = 120
+    tuning_seconds: float = 0
+    seeds: Sequence[int] = (1,)
 
     def flags(self, corpus: str, **flags: Any) -> Flags:
-        train, valid = (str(self.data / name) for name in CORPORA[corpus])
+        paths = [self.data / name for name in CORPORA[corpus]]
+        if len(paths) == 1:
+            lines = paths[0].read_bytes().splitlines(keepends=True)
+            paths = [self.scratch / f"{split}{paths[0].suffix}" for split in ("train", "valid")]
+            paths[0].write_bytes(b"".join(lines[:-_HELD_OUT_LINES]))
+            paths[1].write_bytes(b"".join(lines[-_HELD_OUT_LINES:]))
+        train, valid = map(str, paths)
         folders = {"savedir": str(self.scratch / "run"), "cache_dir": str(self.scratch / "cache")}
         return {"train": train, "valid": valid, "device": "cpu", **folders, **flags}
 

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
+from benchmarks.speed.muon import Muon
+
 PAD, NO_TARGET = 1, -100
 _WARMUP, _DECAY = 0.05, 0.7  # shares of the budget, as in xlm's default schedule
 
@@ -69,6 +71,19 @@ def mean_loss(model: nn.Module, batch: Tensor, causal: bool, padded: bool = True
     return model(tokens, attention_mask=tokens != PAD if padded else None, labels=targets).loss
 
 
+def _optimizers(model: nn.Module, lr: float, muon_lr: float) -> list[torch.optim.Optimizer]:
+    """With a `muon_lr`, Muon trains the blocks' matrices, and AdamW the rest."""
+    named = dict(model.named_parameters())
+    matrices = {n: p for n, p in named.items() if muon_lr and ".layers." in n and p.dim() == 2}
+    rest = [p for name, p in named.items() if name not in matrices]
+    groups = [
+        {"params": [p for p in rest if p.dim() > 1], "weight_decay": 0.01},
+        {"params": [p for p in rest if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    adamw = torch.optim.AdamW(groups, lr, (0.9, 0.98), fused=True)
+    return [adamw, Muon(matrices, muon_lr)] if muon_lr else [adamw]
+
+
 def _clock(device: str) -> float:
     if device == "cuda":
         torch.cuda.synchronize()
@@ -83,6 +98,7 @@ def train(
     updates: float = math.inf,
     warm_up: int = 0,
     device: str = "cpu",
+    muon_lr: float = 0.0,
 ) -> dict[str, float]:
     """It is compiled, and in bfloat16, if xlm is. The `warm_up` updates are not timed."""
     recorded = torch.load(batches, weights_only=True)
@@ -96,11 +112,8 @@ def train(
     ready = [(batch.to(device), int((batch[0] != PAD).sum())) for batch in recorded["train"]]
     if options["compile"]:  # another shape would compile again, on the clock
         ready = [(batch, real) for batch, real in ready if real == max(n for _, n in ready)]
-    groups = [
-        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.01},
-        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, lr, (0.9, 0.98), fused=True)
+    optimizers = _optimizers(model, lr, muon_lr)
+    peaks = [(group, group["lr"]) for each in optimizers for group in each.param_groups]
     began, tokens = time.perf_counter(), 0
     for update, (batch, real) in enumerate(itertools.cycle(ready)):
         if update == warm_up:
@@ -108,14 +121,15 @@ def train(
         spent = max((time.perf_counter() - began) / seconds, update / updates)
         if spent >= 1:
             break
-        for group in optimizer.param_groups:
-            group["lr"] = lr * min(spent / _WARMUP, 1, (1 - spent) / _DECAY)
+        for group, peak in peaks:
+            group["lr"] = peak * min(spent / _WARMUP, 1, (1 - spent) / _DECAY)
         with autocast:
             loss = loss_of(model, batch, causal, real < batch[0].numel())
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
         tokens += real
     trained = _clock(device)
     model.eval()

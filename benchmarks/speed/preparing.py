@@ -17,7 +17,7 @@ def preparing(bench: Bench) -> None:
         "Preparing MB/s with a given vocabulary. xlm also checks, holds out, hashes and writes",
         "Corpus", "xlm", "sentencepiece", "Ratio",
     )  # fmt: skip
-    for corpus, (name, _) in CORPORA.items():
+    for corpus, (name, *_) in CORPORA.items():
         options = TrainOptions.of(TrainOptions.convert(bench.flags(corpus, valid=None)))
         tokenizer = prepare_data(options, *find_data(options)).tokenizer
         processor = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.splitter.to_bytes())

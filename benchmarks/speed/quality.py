@@ -1,15 +1,19 @@
-"""How soon xlm, with its defaults, reaches the validation loss of the best tuned peer."""
+"""How soon xlm, with its defaults, reaches the validation loss of the best tuned peers."""
 
 import math
+import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.command import row, table
+from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import TASKS, Bench, Flags, Run
 
-# Each peer starts from the middle one of three rates, a factor of two apart.
+Rates = tuple[float, ...]  # AdamW's learning rate, then Muon's if it trains the blocks
+
+# Where the search for each peer's rates begins.
 _FIRST_RATES = {"Llama": 3e-3, "GPT-2": 3e-3, "ModernBERT": 3e-3, "BERT": 1.5e-3}
-_MOST_RATES = 6
+_FIRST_WITH_MUON = (6e-3, 0.01)
+_MOST_DOUBLINGS = 4
 _STEP = 1.5  # between xlm's budgets
 _RECORDED_TOKENS_PER_SECOND = 40_000  # a faster peer would see its masks twice
 
@@ -17,65 +21,96 @@ _RECORDED_TOKENS_PER_SECOND = 40_000  # a faster peer would see its masks twice
 def time_to_quality(bench: Bench) -> None:
     table(
         f"Time to the best peer's validation loss after {bench.peer_seconds:g} s, `{bench.preset}`",
-        "Corpus", "Task", "Peers' loss (best rate)", "xlm's loss by budget", "xlm needs", "Sooner",
+        "Corpus", "Task", "Best peer (its rates)", "Its loss", "xlm needs, s", "Sooner",
         "Start-up + validation, s: xlm; peer",
     )  # fmt: skip
     for corpus in bench.corpora:
         for task in bench.tasks:
-            flags = bench.flags(corpus, task=task, preset=bench.preset)
-            tokens = int(bench.peer_seconds * _RECORDED_TOKENS_PER_SECOND)
-            batches = bench.record_batches(flags, tokens=tokens)
-            peers = {name: _tuned(bench, name, batches) for name in TASKS[task]}
-            best = min((run for _, run in peers.values()), key=lambda run: run.loss)
-            runs = _bracket(bench, flags, best.loss)
-            seconds = _crossing(runs, best.loss)
-            row(
-                corpus,
-                task,
-                ", ".join(f"{name} {run.loss:.3f} ({lr:g})" for name, (lr, run) in peers.items()),
-                ", ".join(f"{run.training_seconds:.0f} s: {run.loss:.3f}" for run in runs),
-                f"{seconds:.0f} s" if seconds else "longer",
-                f"{bench.peer_seconds / seconds:.1f}×" if seconds else "no",
-                "; ".join(
-                    f"{run.other_seconds:.1f} + {run.validation_seconds:.1f}"
-                    for run in (runs[-1], best)
-                ),
-            )
+            _race(bench, corpus, task)
 
 
-def _tuned(bench: Bench, name: str, batches: Path) -> tuple[float, Run]:
-    """The best rate and its run. The search widens while the best lies at its edge."""
-    runs: dict[float, Run] = {}
-    best = _FIRST_RATES[name]
-    while untried := [lr for lr in (best, best / 2, best * 2) if lr not in runs]:
-        if len(runs) >= _MOST_RATES:
-            break
-        for lr in untried:
-            runs[lr] = bench.peer(name, batches, lr, seconds=bench.peer_seconds)
-            print(f"{name} at {lr:g}: {runs[lr]}", file=sys.stderr, flush=True)
-        best = min(runs, key=lambda lr: runs[lr].loss if math.isfinite(runs[lr].loss) else math.inf)
-    return best, runs[best]
+def _race(bench: Bench, corpus: str, task: str) -> None:
+    """Tune the peers with the first seed, then race the best with each optimizer at every seed."""
+    tokens = int(bench.peer_seconds * _RECORDED_TOKENS_PER_SECOND)
+    peers: list[tuple[str, Rates, Run]] = []
+    results: list[list[tuple[Run, float]]] = [[], []]
+    for seed in bench.seeds:
+        flags = bench.flags(corpus, task=task, preset=bench.preset, seed=seed)
+        batches = bench.record_batches(flags, tokens=tokens)
+        is_timed = not peers and bench.tuning_seconds in (0, bench.peer_seconds)
+        if not peers:
+            adamw = (_tuned(bench, name, batches, (_FIRST_RATES[name],)) for name in TASKS[task])
+            peers.append(min(adamw, key=lambda peer: peer[2].loss))
+            peers.append(_tuned(bench, TASKS[task][0], batches, _FIRST_WITH_MUON))
+        ours: list[Run] = []
+        for (name, rates, run), found in zip(peers, results, strict=True):
+            run = run if is_timed else _peer(bench, name, batches, rates, bench.peer_seconds)
+            _bracket(bench, flags, run.loss, ours)
+            found.append((run, _crossing(ours, run.loss)))
+    for (name, rates, _), found in zip(peers, results, strict=True):
+        runs, seconds = zip(*found, strict=True)
+        shown = ", ".join(f"{k} {lr:g}" for k, lr in zip(("AdamW", "Muon"), rates, strict=False))
+        row(
+            corpus, task, f"{name} ({shown})", spread([run.loss for run in runs], ".3f"),
+            f"{statistics.median(seconds):.0f}",
+            spread([bench.peer_seconds / each for each in seconds], ".1f"),
+            "; ".join(
+                f"{run.other_seconds:.1f} + {run.validation_seconds:.1f}"
+                for run in (ours[-1], runs[-1])
+            ),
+        )  # fmt: skip
 
 
-def _bracket(bench: Bench, flags: Flags, target: float) -> list[Run]:
-    """Whole runs, shortest first, until one misses `target` and one reaches it.
+def _peer(bench: Bench, name: str, batches: Path, rates: Rates, seconds: float) -> Run:
+    run = bench.peer(name, batches, rates[0], seconds=seconds, muon_lr=sum(rates[1:]))
+    print(f"{name} at {rates}: {run}", file=sys.stderr, flush=True)
+    return run
+
+
+def _tuned(bench: Bench, name: str, batches: Path, best: Rates) -> tuple[str, Rates, Run]:
+    """Double or halve each rate in turn, for as long as the loss falls."""
+    runs: dict[Rates, Run] = {}
+
+    def loss(rates: Rates) -> float:
+        if rates not in runs:
+            seconds = bench.tuning_seconds or bench.peer_seconds
+            runs[rates] = _peer(bench, name, batches, rates, seconds)
+        return runs[rates].loss if math.isfinite(runs[rates].loss) else math.inf
+
+    for axis in reversed(range(len(best))):
+        for factor in (2, 0.5):
+            for _ in range(_MOST_DOUBLINGS):
+                other = (*best[:axis], best[axis] * factor, *best[axis + 1 :])
+                if loss(best) <= loss(other):
+                    break
+                best = other
+    return name, best, runs[best]
+
+
+def _bracket(bench: Bench, flags: Flags, target: float, runs: list[Run]) -> None:
+    """Add whole runs to `runs`, which are shortest first, until one misses and one hits `target`.
 
     The schedule spans the budget, so a point on a long run's curve would not be a short run's end.
     """
-    runs: list[Run] = []
-    seconds = bench.peer_seconds / 4
-    while len({run.loss <= target for run in runs}) < 2 and seconds < 2 * bench.peer_seconds:
+    while len(reached := {run.loss <= target for run in runs}) < 2:
+        seconds = bench.peer_seconds / 4
+        if runs:
+            first, last = runs[0].training_seconds, runs[-1].training_seconds
+            seconds = first / _STEP if True in reached else last * _STEP
+        if seconds > 2 * bench.peer_seconds:
+            return
         runs.append(bench.ours(flags | {"max_minutes": seconds / 60}))
         print(f"xlm: {runs[-1]}", file=sys.stderr, flush=True)
-        seconds *= 1 / _STEP if runs[-1].loss <= target else _STEP
-    return sorted(runs, key=lambda run: run.training_seconds)
+        runs.sort(key=lambda run: run.training_seconds)
 
 
-def _crossing(runs: list[Run], target: float) -> float | None:
-    """Between the two runs, loss is taken as linear in the logarithm of time."""
+def _crossing(runs: list[Run], target: float) -> float:
+    """Between two runs, loss is taken as linear in the logarithm of time. Never is infinite."""
     reaching = [index for index, run in enumerate(runs) if run.loss <= target]
     if not reaching:
-        return None
+        return math.inf
+    if not reaching[0]:
+        return runs[0].training_seconds
     short, long = runs[reaching[0] - 1], runs[reaching[0]]
     share = (short.loss - target) / (short.loss - long.loss)
     return short.training_seconds * (long.training_seconds / short.training_seconds) ** share
