@@ -197,7 +197,7 @@ def _extending_if_needed(
     tokenizer: Tokenizer, options: TrainOptions, train: Sequence[Source], valid: Sequence[Source]
 ) -> TrainOptions:
     """Set --extend-vocab if the text's words fall into more tokens than a task learns well from."""
-    if not (most := max(task.most_tokens_a_word for task in task_classes(options.task).values())):
+    if not (most := max(task.max_fertility for task in task_classes(options.task).values())):
         return options
     held = held_out(train, valid, Cache(options.cache_dir))
     text = " ".join(balanced_sample(train, held, options.lang_alpha, _GLANCE_CHARACTERS))

@@ -70,7 +70,7 @@ class Tagger(Task):
     )
     exports_as = "tagger"
     predicts_tokens = False
-    most_tokens_a_word = 2
+    max_fertility = 2
     kept_by_init = True
     usage = "tag the words of a sentence (--prompt TEXT)"
     defaults: ClassVar[Mapping[str, Any]] = {

@@ -92,14 +92,14 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     data: ClassVar[type[DataFormat]] = DataFormat
     metrics: ClassVar[Sequence[Metric]] = ()  # of `scores` and `evaluate`; adds to base classes'
     defaults: ClassVar[Mapping[str, Any]] = {}  # for options that no flag or preset sets
-    tuning_defaults: ClassVar[Mapping[str, Any]] = {}  # and with Muon on a model trained here
+    tuning_defaults: ClassVar[Mapping[str, Any]] = {}  # for --init of our own model, with Muon
     overlap: ClassVar[int] = 0  # tokens that each window of a stream repeats from the one before
     kept_by_init: ClassVar[bool] = False  # whether --init of such a model implies this task
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
     answers_with: ClassVar[str] = "text"  # the output's key in a jsonl row
     exports_as: ClassVar[str | None] = None  # kind of transformers model to export it as
     predicts_tokens: ClassVar[bool] = True  # if not, only the input's embeddings get a gradient
-    most_tokens_a_word: ClassVar[float] = 0  # if set, --trim-vocab first extends above that mean
+    max_fertility: ClassVar[float] = 0  # tokens per word; above it, --trim-vocab first extends
     decodes_batches: ClassVar[bool] = False  # whether `batches` uses the current weights
     budget_spent = 1.0  # with `decodes_batches`: the share of the run that is over
 
