@@ -22,7 +22,7 @@ from xlm.nn.transformer import Transformer
 from xlm.tasks.base import transformer_config
 
 _PROMPT, _NEW, _EOS = 16, 48, 3  # together they fit the context of `tiny`
-_CASES = ((1, 1), (32, 1), (1, 5), (32, 5))  # prompts, beam
+_CASES = ((1, 1), (32, 1), (256, 1), (1, 5), (32, 5))  # prompts, beam
 
 Decode = Callable[[list[list[int]], int], list[list[int]]]  # prompts and a beam, to the new ids
 

@@ -6,6 +6,7 @@ import xlm
 from tests.support import randomised
 from xlm.inference.decoding import best_tokens
 from xlm.nn import loss as loss_module
+from xlm.nn.decode_kernel import CompiledDecodeStep, load_kernel
 from xlm.nn.decode_step import FastDecodeStep, KVCache
 from xlm.nn.ops import RMSNorm, dropout
 from xlm.nn.transformer import Transformer, TransformerConfig
@@ -88,8 +89,10 @@ def test_selecting_positions_equals_indexing(transformer):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("fast", [None, FastDecodeStep, CompiledDecodeStep])
 def test_cached_steps_equal_one_pass_while_hypotheses_change_places(transformer, fast):
+    if fast is CompiledDecodeStep and not load_kernel():
+        pytest.skip("it needs gcc and Linux on x86")
     prompts, lengths = torch.randint(50, (3, 6)), torch.tensor([6, 2, 3])
     cache, rows = KVCache(lengths, 5, width=3), torch.tensor([2, 0])
     transformer(prompts, prefix=lengths, cache=cache)
@@ -100,7 +103,7 @@ def test_cached_steps_equal_one_pass_while_hypotheses_change_places(transformer,
         cache.follow(parents)
         at = lengths[rows, None] + step
         if fast:
-            logits = FastDecodeStep(transformer, cache)(tokens, at, None)
+            logits = fast(transformer, cache)(tokens, at, None)
         else:
             logits = transformer.logits(transformer(tokens, positions=at, cache=cache))
         for n, row in enumerate(rows):

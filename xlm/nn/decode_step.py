@@ -3,6 +3,7 @@
 A step is too small to hide torch's per-call overhead, and a CPU multiplies a few rows by a wide
 matrix slowly. So the step makes few calls, and splits each matrix into narrow parts that one
 batched matmul spreads over the cores. The price is a copy of the matrices that follow a norm.
+Where it can be built, the step of `decode_kernel` is faster still.
 """
 
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xlm.nn.decode_kernel import CompiledDecodeStep
 from xlm.nn.transformer import Block, Transformer
 
 _HEAD_PARTS = 8
@@ -28,7 +30,7 @@ class KVCache:
         self, lengths: Tensor, new_tokens: int, width: int = 1, window: int | None = None
     ) -> None:
         self.filled = 0
-        self._width, self._window, self._longest = width, window, int(lengths.max())
+        self.width, self._window, self._longest = width, window, int(lengths.max())
         slots = torch.arange(self._longest + width * new_tokens, device=lengths.device)
         is_new = slots >= self._longest
         # [batch, slots] the step that writes each slot; prompt slots count back from -1.
@@ -39,29 +41,29 @@ class KVCache:
         is_own = (slots - self._longest) % width == beams
         allowed = torch.where(is_new, is_own, self._steps[:, None] < 0)
         self._mask = torch.where(allowed, 0.0, -torch.inf)  # [batch, width, slots]
-        self._layers: list[Tensor] = []  # each [2, batch, heads, slots, head_dim]
+        self.layers: list[Tensor] = []  # each [2, batch, heads, slots, head_dim]
 
     def advance(self, steps: int) -> Tensor | None:
         """Claim the next slots. Return the new tokens' attention mask, or None for the prefill."""
         start, self.filled = self.filled, self.filled + steps
         if start == 0:
             return None
-        step = (start - self._longest) // self._width
+        step = (start - self._longest) // self.width
         if self._window and self._longest + step >= self._window:
             self._mask.masked_fill_(self._steps[:, None] <= step - self._window, -torch.inf)
         return self._mask[:, None, :, : self.filled]
 
     def within(self, reach: int) -> Tensor:
         """Return the last step's mask for a local layer, which sees `reach` earlier tokens."""
-        step = (self.filled - self._longest) // self._width - 1
+        step = (self.filled - self._longest) // self.width - 1
         mask = self._mask.masked_fill(self._steps[:, None] < step - reach, -torch.inf)
         return mask[:, None, :, : self.filled]
 
     def store(self, layer: int, new: Tensor) -> tuple[Tensor, ...]:
         """Add a layer's keys and values [2, batch, heads, steps, head_dim]; return all so far."""
-        if layer == len(self._layers):
-            self._layers.append(new.new_empty(*new.shape[:3], self._mask.size(2), new.size(4)))
-        stored, steps = self._layers[layer], new.size(3)
+        if layer == len(self.layers):
+            self.layers.append(new.new_empty(*new.shape[:3], self._mask.size(2), new.size(4)))
+        stored, steps = self.layers[layer], new.size(3)
         stored.narrow(3, self.filled - steps, steps).copy_(new)
         return stored.narrow(3, 0, self.filled).unbind()
 
@@ -73,10 +75,10 @@ class KVCache:
     def select(self, rows: Tensor) -> None:
         """Keep only these rows."""
         self._steps, self._mask = self._steps[rows], self._mask[rows]
-        for layer, old in enumerate(self._layers):
+        for layer, old in enumerate(self.layers):
             new = old.new_empty(2, len(rows), *old.shape[2:])
             new[:, :, :, : self.filled] = old[:, rows, :, : self.filled]
-            self._layers[layer] = new
+            self.layers[layer] = new
 
 
 def _in_parts(weight: Tensor, parts: int) -> Tensor:
@@ -117,7 +119,10 @@ def decode_step(
 
     is_default = transformer.config.is_fused and transformer.adapter is None
     is_default &= transformer.layers[0].attention.output.weight.element_size() > 2
-    return FastDecodeStep(transformer, cache) if is_default else plain_step
+    if not is_default:
+        return plain_step
+    is_compiled = CompiledDecodeStep.suits(transformer, cache)
+    return (CompiledDecodeStep if is_compiled else FastDecodeStep)(transformer, cache)
 
 
 class FastDecodeStep:

@@ -1,0 +1,114 @@
+import platform
+import shutil
+import sys
+
+import pytest
+import torch
+
+from tests.support import randomised
+from xlm.inference.decoding import Search, write
+from xlm.inference.prompts import Prompt
+from xlm.nn import decode_kernel
+from xlm.nn.decode_kernel import CompiledDecodeStep, load_kernel
+from xlm.nn.decode_step import KVCache, decode_step
+from xlm.nn.transformer import Transformer, TransformerConfig
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"),
+    reason="the kernel needs gcc and Linux on x86",
+)
+
+
+def model(vocab=50, dim=16, gated=24, heads=2, **more):
+    return randomised(Transformer(TransformerConfig(vocab, dim, gated, 2, heads, **more))).eval()
+
+
+def prefilled(transformer, rows=2, width=1, window=None):
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(1, 10, (rows,), generator=generator)
+    cache = KVCache(lengths, 4, width, window)
+    size = rows, int(lengths.max())
+    transformer(
+        torch.randint(transformer.config.vocab_size, size, generator=generator), cache=cache
+    )
+    return cache, lengths[:, None]
+
+
+@pytest.fixture
+def threads():
+    yield torch.set_num_threads
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def unloaded():
+    load_kernel.cache_clear()
+    yield
+    load_kernel.cache_clear()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("shape", "rows", "width", "window", "count"),
+    [
+        ({"vocab": 5}, 1, 1, None, 1),
+        ({"vocab": 67, "tied_embed": False}, 2, 1, 3, 2),
+        ({"vocab": 33, "dim": 72, "gated": 8, "heads": 3}, 1, 5, None, 3),
+        ({"dim": 32, "gated": 88, "heads": 1, "segments": 2}, 25, 4, 6, 2),
+    ],
+)
+def test_it_equals_the_plain_step_at_any_shape(shape, rows, width, window, count, threads):
+    threads(count)
+    transformer = model(**shape)
+    (plain, at), (own, _) = (prefilled(transformer, rows, width, window) for _ in range(2))
+    step = CompiledDecodeStep(transformer, own)
+    for n in range(4):
+        tokens = torch.randint(transformer.config.vocab_size, (rows, width))
+        added = torch.randint(-1, 5, (rows, 1, 2))
+        hidden = transformer(tokens, positions=at + n, segments=at % 2, added=added, cache=plain)
+        logits = step(tokens, at + n, at % 2, added)
+        torch.testing.assert_close(logits, transformer.logits(hidden), atol=5e-5, rtol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("shape", "dtype", "is_compiled"),
+    [
+        ({}, torch.float32, True),
+        ({}, torch.float64, False),
+        ({"heads": 4}, torch.float32, False),
+        ({"gated": 20}, torch.float32, False),
+        ({"shared_heads": 1}, torch.float32, False),
+        ({"adapters": (("a", 4),)}, torch.float32, False),
+    ],
+)
+def test_it_takes_only_the_models_that_it_can_run(shape, dtype, is_compiled):
+    transformer = model(**shape).to(dtype)
+    step = decode_step(transformer, prefilled(transformer)[0])
+    assert isinstance(step, CompiledDecodeStep) == is_compiled
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("lack", ["no compiler", "failing compiler", "no cache"])
+@pytest.mark.parametrize("beam", [0, 3, 30])
+def test_without_it_the_outputs_are_the_same(lack, beam, monkeypatch, unloaded, tmp_path):
+    transformer, search = model(), Search(eos_id=3, beam=beam)
+    prompts = [Prompt([7] * n + [n], 12 - n) for n in range(5)]
+    compiled = write(transformer, prompts, search, 4)
+    assert load_kernel()
+    load_kernel.cache_clear()
+    if lack == "no cache":
+        (tmp_path / "file").touch()
+        monkeypatch.setenv("XLM_CACHE", str(tmp_path / "file"))
+    else:
+        monkeypatch.setattr(decode_kernel, "_COMMAND", ["false" if "fail" in lack else "no-gcc"])
+    plain = write(transformer, prompts, search, 4)
+    assert load_kernel() is None
+    assert [each[0].ids for each in plain] == [each[0].ids for each in compiled]
+
+
+def test_it_is_compiled_only_once(monkeypatch, unloaded):
+    load_kernel()
+    load_kernel.cache_clear()
+    monkeypatch.setenv("PATH", "")
+    assert load_kernel()
