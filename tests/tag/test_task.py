@@ -88,6 +88,29 @@ def test_viterbi_finds_the_best_valid_sequence():
         assert Viterbi(tags)(logits) == list(max(valid, key=lambda p: logits[range(4), p].sum()))
 
 
+def test_only_spans_that_are_likelier_than_not_stay():
+    tags, rng = ["B-A", "I-A", "O", "B-C", "I-C"], np.random.default_rng(0)
+    paths = [p for p in itertools.product(range(5), repeat=4) if is_valid([tags[i] for i in p])]
+    viterbi, fates = Viterbi(tags), []
+
+    def spans(path):
+        return spans_in([tags[i] for i in path])
+
+    for logits in 2 * rng.normal(size=(40, 4, 5)):
+        shares = torch.tensor([logits[range(4), p].sum() for p in paths]).softmax(0).tolist()
+        best = spans(viterbi(logits))
+        chances = [
+            sum(s for s, p in zip(shares, paths, strict=True) if b in spans(p)) for b in best
+        ]
+        fates += (stay := [chance > 0.5 for chance in chances])
+        assert spans(viterbi.confident(logits)) == list(itertools.compress(best, stay))
+    assert 10 < sum(fates) < len(fates) - 10
+
+
+def test_without_an_outside_tag_every_word_stays_in_a_span():
+    assert Viterbi(["B", "I"]).confident(np.array([[0, 0], [0, 0.1], [0.1, 0]])) == [0, 1, 0]
+
+
 def test_spans_end_before_their_end():
     found = spans_in(["I-A", "I-A", "I-B", "O", "S-A", "B-A", "E-A", "E-A"])
     assert [tuple(vars(span).values()) for span in found] == [
@@ -114,7 +137,7 @@ def assert_exports(model, split=False):
     firsts = [encoded.word_ids().index(n) for n in range(len(words))]
     logits = theirs(ids := torch.tensor([encoded.input_ids])).logits.detach()
     torch.testing.assert_close(task(ids), logits, atol=1e-4, rtol=0)
-    best = Viterbi(task.labels)(logits[0, firsts].numpy())
+    best = Viterbi(task.labels).confident(logits[0, firsts].numpy())
     assert model.tag(" ".join(words)).tags == [task.labels[i] for i in best]
 
 

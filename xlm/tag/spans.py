@@ -1,5 +1,6 @@
 """Tags that mark spans. B- begins one, I- continues it, and O is outside all."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -58,7 +59,7 @@ class Viterbi:
 
         allowed = [[may_follow(before, tag) for tag in tags] for before in (*tags, "O")]
         costs = np.where(allowed, 0, -np.inf)
-        self._transitions, self._start = costs[:-1], costs[-1]
+        self._tags, self._transitions, self._start = list(tags), costs[:-1], costs[-1]
 
     def __call__(self, logits: NDArray[np.float32]) -> list[int]:
         """`logits` is [words, tags]."""
@@ -71,3 +72,25 @@ class Viterbi:
         for before in reversed(pointers):
             path.append(int(before[path[-1]]))
         return path[::-1]
+
+    def confident(self, logits: NDArray[np.float32]) -> list[int]:
+        """Return the likeliest sequence, without the spans that are less likely than not.
+
+        Those are mostly fragments and guesses, and cost more precision than they add recall.
+        """
+        path = self(logits)
+        if "O" not in self._tags or not (spans := spans_in([self._tags[i] for i in path])):
+            return path
+        outside, total = self._tags.index("O"), np.logaddexp.reduce
+        # Forward-backward: the log-weights of all valid paths up to each word's tag, and after it.
+        forward, backward = [self._start + logits[0]], [np.zeros(len(self._tags))]
+        for row, mirrored in zip(logits[1:], logits[:0:-1], strict=True):
+            forward.append(total(forward[-1][:, None] + self._transitions, 0) + row)
+            backward.append(total(self._transitions + mirrored + backward[-1], 1))
+        for span in spans:
+            inside = sum(float(logits[n, path[n]]) for n in range(span.start + 1, span.end))
+            after = backward[len(path) - span.end][outside]  # what may follow O ends a span
+            weight = forward[span.start][path[span.start]] + inside + after
+            if weight - total(forward[-1]) < math.log(0.5):
+                path[span.start : span.end] = [outside] * (span.end - span.start)
+        return path

@@ -137,7 +137,7 @@ class Tagger(Task):
         limits = [f"xlm reads a sentence of over {self._room} tokens in overlapping windows."]
         if self._viterbi:
             limits.append(
-                "xlm picks the best valid BIO sequence; transformers tags each token alone."
+                "xlm keeps the likely spans of valid BIO; transformers tags each token alone."
             )
         splitter = self.tokenizer.splitter
         if (
@@ -226,7 +226,8 @@ class Tagger(Task):
         return {batch.name: Loss(total, int(is_known.sum()), counts=tensors)}
 
     def _decode(self, logits: Tensor) -> list[str]:
-        ids = self._viterbi(logits.numpy()) if self._viterbi else logits.argmax(1).tolist()
+        viterbi = self._viterbi
+        ids = viterbi.confident(logits.numpy()) if viterbi else logits.argmax(1).tolist()
         tags = [self.labels[i] for i in ids]
         return to_bio(tags) if self._has_spans else tags
 
