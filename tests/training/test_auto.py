@@ -5,10 +5,12 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 
 import xlm
 from tests.support import SPECK, metrics_of, same_weights, state_of, write
 from xlm.config import TrainOptions
+from xlm.training import auto
 from xlm.training.auto import rules
 
 SIZES = [1, 4e4, 4e5, 4e6, 4e7, 4e8, 2e9]
@@ -17,10 +19,10 @@ BUDGETS = [{}, {"max_minutes": 2}, {"max_minutes": 600}, {"max_update": 50}, {"m
 
 
 @pytest.mark.parametrize("task", ["causal", "masked", "translation"])
-@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("card", [0, 24e12, 989e12])
 @pytest.mark.parametrize("budget", BUDGETS, ids=str)
-def test_more_text_gives_a_model_no_smaller_and_no_more_dropout(budget, on_gpu, task):
-    chosen = [TrainOptions.of(rules(size, budget, on_gpu, task)) for size in SIZES]
+def test_more_text_gives_a_model_no_smaller_and_no_more_dropout(budget, card, task):
+    chosen = [TrainOptions.of(rules(size, budget, card, task)) for size in SIZES]
     assert all(each.layers >= 4 for each in chosen)
     for less, more in itertools.pairwise(chosen):
         assert less.embed_dim <= more.embed_dim and less.vocab_size <= more.vocab_size
@@ -29,10 +31,29 @@ def test_more_text_gives_a_model_no_smaller_and_no_more_dropout(budget, on_gpu, 
 
 
 def test_little_text_gets_few_types_and_regularisation_and_one_pass_gets_none():
-    little, once = rules(4e5, {"max_minutes": 10}, False), rules(1e7, {"max_minutes": 2}, False)
+    little, once = rules(4e5, {"max_minutes": 10}, 0), rules(1e7, {"max_minutes": 2}, 0)
     assert little["vocab_size"] <= 3000 and min(little["dropout"], little["weight_decay"]) > 0.1
     assert (once["embed_dim"], once["dropout"], once["weight_decay"]) == (128, 0, 0.01)
-    assert rules(2e9, {}, True)["embed_dim"] > rules(2e9, {}, False)["embed_dim"] > 128
+    assert rules(2e9, {}, 65e12)["embed_dim"] > rules(2e9, {}, 0)["embed_dim"] > 128
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [
+        (2e9, [(192, 1024), (256, 2048), (448, 16384)]),
+        (4e5, [(128, 1024)] * 3),  # little text needs its many small updates
+    ],
+)
+def test_a_faster_card_gets_a_larger_model_and_update(size, expected, corpus, monkeypatch):
+    monkeypatch.setattr(auto, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(auto, "_sizes", lambda _: [size, 0, 50])
+    found, flags = [], {"max_minutes": 2}
+    for card in ("NVIDIA GeForce RTX 3060", "Tesla T4", "NVIDIA H100 80GB HBM3"):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _, card=card: card)
+        options = TrainOptions.of({"train": [corpus], "cache_dir": "cache", **flags})
+        options = auto.sized(options, flags)[0]
+        found.append((options.embed_dim, options.batch_tokens))
+    assert found == expected
 
 
 @pytest.mark.parametrize(
@@ -46,8 +67,8 @@ def test_little_text_gets_few_types_and_regularisation_and_one_pass_gets_none():
 )
 def test_real_pairs_get_enough_passes_and_the_dropout_for_them(real, flags, share, dropout):
     budget = {"max_epoch": 5} | flags
-    assert rules(2e6, budget, False, "translation")["dropout"] == 0.05
-    chosen = rules(2e6, budget, False, "translation", real)
+    assert rules(2e6, budget, 0, "translation")["dropout"] == 0.05
+    chosen = rules(2e6, budget, 0, "translation", real)
     assert (chosen["synthetic_share"], chosen["dropout"]) == (share, dropout)
     assert chosen["finetune_share"] == (0 if real == 1e5 else 0.3)
 

@@ -20,7 +20,7 @@ from tests.distributed.launching import train_together
 from tests.support import SPECK, TASKS, metrics_of, needs, randomised, same_weights, state_of
 from xlm.nn import attention, transformer
 from xlm.nn.compile import compile_blocks
-from xlm.nn.device import has_bfloat16, pick_device
+from xlm.nn.device import has_bfloat16, peak_rate, pick_device
 from xlm.nn.loss import _into_gradient, output_loss
 from xlm.nn.transformer import TransformerConfig
 from xlm.training import logging as training_log
@@ -350,7 +350,7 @@ def test_the_operations_are_those_that_torch_counts(tokenizer, kind):
     ],
 )
 def test_a_cards_peak_is_known_or_not_guessed(card, rate):
-    assert training_log.peak_rate(card) == rate
+    assert peak_rate(card) == rate
 
 
 def test_memory_and_utilisation_are_logged(device, train, monkeypatch, caplog):

@@ -8,6 +8,14 @@ import torch
 
 from xlm.errors import OptionError, warn
 
+# Peak TFLOP/s of dense 16-bit matrix multiplication with float32 accumulation, by GPU name.
+# The first entry whose words are all in the name is used.
+_PEAK_TFLOPS = {
+    "B200": 2250, "H200 NVL": 835, "H200": 989, "GH200": 989, "H100 PCIe": 756, "H100 NVL": 835,
+    "H100": 989, "A100": 312, "L40S": 362, "A40": 150, "A10": 125, "L4": 121, "V100 PCIe": 112,
+    "V100": 125, "T4": 65,
+}  # fmt: skip
+
 
 def pick_device(name: str = "auto", *, require_gpu: bool = False) -> torch.device:
     if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", name):
@@ -57,6 +65,12 @@ def pick_precision(name: str, device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if has_bfloat16(device) else torch.float16
+
+
+def peak_rate(card: str) -> float | None:
+    words = set(re.findall(r"\w+", card.upper()))
+    fitting = (rate for name, rate in _PEAK_TFLOPS.items() if {*name.upper().split()} <= words)
+    return None if "MIG" in words else next((1e12 * rate for rate in fitting), None)
 
 
 def describe_device(device: torch.device) -> str:

@@ -10,13 +10,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from xlm.config import TrainOptions, flag
 from xlm.config.resolve import laid_over
 from xlm.config.train import BUDGETS
 from xlm.data.cache import Cache
 from xlm.data.reader import read_source
 from xlm.data.sources import SYNTHETIC, Source
-from xlm.nn.device import pick_device
+from xlm.nn.device import peak_rate, pick_device
 from xlm.registry import AUTO_TASKS, task_classes
 from xlm.training.loader import find_data
 
@@ -24,7 +26,10 @@ _SHAPE = {"architecture", "embed_dim", "hidden_dim", "layers", "heads"}
 _BYTES_PER_TOKEN = 3.5
 _MOST_BYTES = 2e9  # no rule changes beyond this, so counting stops
 _TOKENS_PER_MINUTE = 600_000  # at width 128 on two CPU cores
-_GPU_SPEEDUP = 30
+_GPU_SPEEDUP = 1.25e-12  # over that, for each FLOP/s of a card's peak: a tenth of it is reached
+_USUAL_CARD = 24e12  # FLOP/s, if its peak is not known
+_HOST_MINUTES = 0.007 / 60  # of Python, for an update of four layers
+_LEAST_UPDATES = 10_000  # updates are enlarged for a GPU only while a run keeps so many
 # How much less text a budget covers if the model writes each line's source: a row is twice as long
 # as its line, and decoding takes about as long as training.
 _DECODING = {"max_update": 2, "max_minutes": 4}
@@ -33,15 +38,16 @@ _TARGET_POSITION = 512  # twice the longest source
 
 
 def rules(
-    size: float, budget: Mapping[str, Any], on_gpu: bool, task: str = "masked", real: float = 0
+    size: float, budget: Mapping[str, Any], card: float, task: str = "masked", real: float = 0
 ) -> dict[str, Any]:
     """Return the settings for `size` bytes of text. `budget` has the user's flags.
 
+    `card` is the GPU's peak FLOP/s, or 0 on a CPU.
     `real` is the bytes of the real pairs, if the rest has synthetic sources.
     A causal model has a target at every token and memorises soonest, so it gets smaller tokens.
     A translator finds a word's counterpart soonest if the word is whole, so it gets larger ones.
     """
-    tokens, speed = size / _BYTES_PER_TOKEN, _TOKENS_PER_MINUTE * (_GPU_SPEEDUP if on_gpu else 1)
+    tokens, speed = size / _BYTES_PER_TOKEN, _TOKENS_PER_MINUTE * (_GPU_SPEEDUP * card or 1)
     minutes, updates = (budget.get(name) or math.inf for name in ("max_minutes", "max_update"))
     usual: dict[str, Any] = {"max_epoch": round(_within(1, 10 * (2e6 / tokens) ** 0.5, 40))}
     usual = {} if budget.keys() & {*BUDGETS} else usual
@@ -49,13 +55,17 @@ def rules(
 
     # Width and vocabulary grow with the distinct tokens that the budget lets the model see.
     distinct = min(tokens, speed * minutes / 4, 4096 * updates)
-    width = 64 * round(_within(2, 2 * (distinct / 2e6) ** 0.25, 12 if on_gpu else 4))
+    width = 64 * round(_within(2, 2 * (distinct / 2e6) ** 0.25, 12 if card else 4))
     layers = max(4, width // 64)
     types = (1400 if task == "causal" else 2600) * (distinct / 1e5) ** 0.35
     if task == "translation":  # the second bound keeps a tiny text's rare words in pieces
         types = min(5800 * (distinct / 1e5) ** 0.25, distinct / 19)
-    seen = min(tokens * epochs, speed * minutes * (128 / width) ** 1.5 * 4 / layers)
-    batch = 2 ** round(_within(10, math.log2(1024 * (min(seen, distinct * 10) / 1e7) ** 0.5), 15))
+    speed *= (128 / width) ** 1.5 * 4 / layers
+    seen, host = min(tokens * epochs, speed * minutes), _HOST_MINUTES * layers / 4
+    useful = min(seen, distinct * 10)
+    busy = min(speed * host, useful / _LEAST_UPDATES) if card else 0  # as long as the host takes
+    batch = 2 ** round(_within(10, math.log2(max(busy, 1024 * (useful / 1e7) ** 0.5)), 15))
+    updates = min(updates, minutes / host) if card else updates
     given = budget.get("batch_tokens") or (budget.get("batch_size") or 0) * TrainOptions.bptt_len
     seen = min(seen, updates * (given or batch), 1000 * tokens)
 
@@ -86,6 +96,11 @@ def _within(least: float, value: float, most: float) -> float:
     return min(most, max(least, value))
 
 
+def _peak_of(device: torch.device) -> float:
+    known = device.type == "cuda" and peak_rate(torch.cuda.get_device_name(device))
+    return known or _USUAL_CARD * (device.type != "cpu")
+
+
 def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions, list[str]]:
     """Return the options with what `flags` leave open filled in, and a line for the header."""
     kinds = dict.fromkeys(AUTO_TASKS[name] for name in options.task.split("+"))
@@ -105,7 +120,7 @@ def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions
         budget |= {name: flags[name] / cost for name, cost in _DECODING.items() if name in flags}
     if "translation" in options.task.split("+") and (decodes or options.synthetic):
         real = paired / (1 + decodes)  # their rows are not doubled
-    chosen = rules(size, budget, pick_device(options.device).type != "cpu", task, real)
+    chosen = rules(size, budget, _peak_of(pick_device(options.device)), task, real)
     if "translation" in options.task.split("+"):
         from xlm.training.auto_translation import has_unpaired_direction, shares
 

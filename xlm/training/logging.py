@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -21,7 +20,7 @@ from xlm.data.dataset import Corpus
 from xlm.errors import listed, require
 from xlm.evaluation.losses import TaskFeed
 from xlm.evaluation.metrics import ACCURACY, LOSSES, Metrics
-from xlm.nn.device import describe_device
+from xlm.nn.device import describe_device, peak_rate
 from xlm.nn.loss import LossMeter, perplexity
 from xlm.nn.transformer import TransformerConfig
 from xlm.tasks.batch import NO_TARGET, Batch
@@ -34,13 +33,6 @@ from xlm.training.strategy import Strategy
 
 log = logging.getLogger(__name__)
 
-# Peak TFLOP/s of dense 16-bit matrix multiplication with float32 accumulation, by GPU name.
-# The first entry whose words are all in the name is used.
-_PEAK_TFLOPS = {
-    "B200": 2250, "H200 NVL": 835, "H200": 989, "GH200": 989, "H100 PCIe": 756, "H100 NVL": 835,
-    "H100": 989, "A100": 312, "L40S": 362, "A40": 150, "A10": 125, "L4": 121, "V100 PCIe": 112,
-    "V100": 125, "T4": 65,
-}  # fmt: skip
 _ROW_UPDATES = 100  # the most updates between two rows of metrics.jsonl
 _MOST_FEEDS = 50  # in the header
 _LINE_SECONDS = 30  # between plain progress lines
@@ -117,12 +109,6 @@ def _data(setup: RunSetup, feeds: Sequence[TaskFeed]) -> list[str]:
         origin = "validation" if options.valid else "no --valid: held out for validation"
         lines.append(f"{origin}: {listed(sizes)}")
     return lines + data.notes
-
-
-def peak_rate(card: str) -> float | None:
-    words = set(re.findall(r"\w+", card.upper()))
-    fitting = (rate for name, rate in _PEAK_TFLOPS.items() if {*name.upper().split()} <= words)
-    return None if "MIG" in words else next((1e12 * rate for rate in fitting), None)
 
 
 def operations(config: TransformerConfig, batch: Batch, pad_id: int) -> float:
