@@ -54,20 +54,23 @@ INLINE void tile(float *y, const float *x, const weight w[4], int rows, long in,
 
 /* y [rows, out] = x [rows, in] w [out, in]^T, or with `add` +=. The caller sets the barrier. */
 static void linear(float *y, const float *x, weight w, long rows, long in, long out, int add) {
-    for (long first = 0; first < rows; first += BLOCK_ROWS) {
-        long last = MIN(first + BLOCK_ROWS, rows);
+    for (long first = 0; first < rows; first += BLOCK_ROWS)
 #pragma omp for schedule(static) nowait
-        for (long line = 0; line < out; line += LINE)
-            for (long i = first; i < last; i += TILE_ROWS)
+        for (long line = 0; line < out; line += LINE) {
+            weight next = w + MIN(line + LINE, out) * in, end = w + MIN(line + 2 * LINE, out) * in;
+            for (long i = first; i < MIN(first + BLOCK_ROWS, rows); i += TILE_ROWS)
                 for (long start = line; start < MIN(line + LINE, out); start += 4) {
+                    /* Fetch the next weights bit by bit, while these are multiplied. */
+                    for (long k = 0; k < in && next < end; k += LANES, next += LINE)
+                        __builtin_prefetch(next, 0, 2);
                     long j = MIN(start, out - 4); /* a vocabulary's last tiles may overlap */
-                    weight four[] = {w + j * in, w + (j + 1) * in, w + (j + 2) * in, w + (j + 3) * in};
+                    weight own = w + j * in, four[] = {own, own + in, own + 2 * in, own + 3 * in};
                     float *target = y + i * out + j;
-                    if (last - i >= 3) tile(target, x + i * in, four, 3, in, out, add);
-                    else if (last - i == 2) tile(target, x + i * in, four, 2, in, out, add);
+                    if (rows - i >= 3) tile(target, x + i * in, four, 3, in, out, add);
+                    else if (rows - i == 2) tile(target, x + i * in, four, 2, in, out, add);
                     else tile(target, x + i * in, four, 1, in, out, add);
                 }
-    }
+        }
 }
 
 static void rms_norm(float *y, const float *x, weight scales, long rows, long dim, float eps) {
