@@ -163,7 +163,7 @@ def _rows(precision: str) -> dict[str, Callable[[Lab, str], None]]:
         "names-yor": partial(_names, language="yor", **trimmed, max_minutes=30),
         "names-yor-adapted": partial(
             _names_after_pretraining, tagging={"max_minutes": 30, "precision": precision},
-            **trimmed, extend_vocab=2000, trim_keep="alphabet", batch_tokens=512, lr=1e-4,
+            **trimmed, trim_keep="alphabet", strip_accents=True, extend_vocab=300, batch_tokens=512,
         ),
         "names-yor-own": partial(_names_after_pretraining, tagging={"max_minutes": 5}),
         "pos-te": partial(_parts_of_speech, **published, freeze="embeddings"),

@@ -286,6 +286,34 @@ def test_trimming_adds_tokens_only_where_words_fall_apart(data):
     assert added(data) == added(backwards, extend_vocab=0) == 0 < added(backwards)
 
 
+def accented(word):
+    return "".join(c + "\u0323\u0301" * (c in "aeiou") for c in word)
+
+
+@pytest.mark.parametrize("name", ["xlm-roberta", "roberta"])
+def test_trimming_strips_accents_that_the_model_lacks_and_users_keep_theirs(published, name, data):
+    marked = conll("marked.txt", [[(accented(w), t) for w, t in each] for each in SENTENCES])
+
+    def strips(train, **flags):
+        flags |= {"init": published(name), "trim_vocab": True, "overwrite": True}
+        encode = xlm.train(**BRIEF, train=train, **flags).tokenizer.encode
+        assert encode("తెలుగు") != encode("తలగ")  # its vowels are marks too
+        return encode(accented("the house")) == encode("the house")
+
+    assert [strips(data), strips(marked, strip_accents=False), strips(marked)] == [0, 0, 1]
+    xlm.train(re_training="checkpoints", max_update=6, device="cpu")
+    model, words = xlm.load("checkpoints"), list(map(accented, words_of(UNSEEN)[0]))
+    assert model.tag([words])[0].words == words
+    theirs = open_folder(model.export("out"))[1](" ".join(words), add_special_tokens=False)
+    assert theirs.input_ids == model.tokenizer.encode(" ".join(words_of(UNSEEN)[0]))
+
+
+@pytest.mark.parametrize("has_base", [False, True])
+def test_only_a_published_model_strips_accents(tagger, data, has_base):
+    with pytest.raises(xlm.OptionError, match=r"--strip-accents is for a (published|trained)"):
+        xlm.train(**BRIEF, train=data, strip_accents=True, init=tagger.path if has_base else None)
+
+
 @pytest.mark.parametrize(
     ("base", "flags", "expected"),
     [

@@ -16,6 +16,7 @@ TOKENIZER_KINDS = ("bpe", "unigram", "word", "char")
 DEFAULT_RATES = {"muon": 0.01, "adamw": 0.002, "adam": 0.002, "sgd": 0.2, "adagrad": 0.01}
 # Lower rates for a pretrained Hugging Face model, to limit catastrophic forgetting.
 FINE_TUNING_RATES = {"muon": 2e-4, "adamw": 5e-5, "adam": 5e-5, "sgd": 2e-3, "adagrad": 5e-4}
+VOCABULARY_CHANGES = ("extend_vocab", "trim_vocab", "strip_accents")
 ADAPTER_RATES = {"muon": 3e-3, "adamw": 1e-3, "adam": 1e-3, "sgd": 0.02, "adagrad": 5e-3}
 DEFAULT_ADAPTER_WIDTH = 64
 COLUMNS_HELP = "columns of a table to read, by name or by number from 1; a label comes last"
@@ -203,8 +204,11 @@ class TrainOptions(Options):
         "pair; 0 is not at all", least=0)
 
     extend_vocab: int = option(
-        0, "with --init, learn up to N more tokens from --train; tag with --trim-vocab takes 1000 "
+        0, "with --init, learn up to N more tokens from --train; tag with --trim-vocab takes some "
         "if a word has over two on average", group="Fine-tuning", least=0, fixed=True)
+    strip_accents: bool = option(
+        False, "with --init of a published model, read text without its diacritics; tag with "
+        "--trim-vocab does if they split its words into many more tokens", fixed=True)
     trim_vocab: bool = option(
         False, "with --init, drop the tokens that --train does not need", fixed=True)
     trim_keep: str = option(
@@ -308,7 +312,7 @@ class TrainOptions(Options):
         if self.frozen_layers > self.layers:
             raise OptionError(f"--freeze {self.frozen_layers}: the model has {self.layers} layers.")
         freezes_vectors = self.embed_path and not self.frozen_layers
-        for name in ("extend_vocab", "trim_vocab", *(() if freezes_vectors else ["freeze"])):
+        for name in (*VOCABULARY_CHANGES, *(() if freezes_vectors else ["freeze"])):
             if getattr(self, name) and not self.init:
                 raise OptionError(f"{flag(name)} is for a trained model. Name one with --init.")
 
@@ -324,7 +328,7 @@ class TrainOptions(Options):
             raise OptionError("--train-base is for --adapter. Without one, all is trained anyway.")
         if self.freezes_base and not self.init:
             raise OptionError("--adapter is for a trained model. Name one with --init.")
-        for name in ("extend_vocab", "trim_vocab", "freeze"):
+        for name in (*VOCABULARY_CHANGES, "freeze"):
             if self.freezes_base and getattr(self, name):
                 raise OptionError(
                     f"{flag(name)} is for training the model's own weights, which --adapter "

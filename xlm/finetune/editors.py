@@ -8,10 +8,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from xlm import registry
+from xlm.errors import OptionError
 from xlm.text.splitters import Characters, Splitter, Subwords, Words
 
 Pair = tuple[str, str]
 UNLIKELY = -1e4  # the score of a unigram piece that text should never be split into
+# The diacritics of the Latin, Greek and Cyrillic scripts. Other scripts' marks are often vowels.
+ACCENTS = "[\u0300-\u036f]"
 _ASCII = [chr(code) for code in range(0x21, 0x7F)]
 
 
@@ -90,6 +93,13 @@ class Editor(ABC):
 
     def joined(self, left: str, right: str) -> str:
         return left + right
+
+    def strip_accents(self) -> None:
+        """Drop the `ACCENTS` from all text, before it is split."""
+        raise OptionError(
+            "--strip-accents is for a published model's vocabulary. Leave it out, since one that "
+            "xlm learnt has tokens for its own text's accents."
+        )
 
     @abstractmethod
     def add(self, token: str, parts: Pair | None = None) -> None: ...

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,14 +12,23 @@ from torch import Tensor
 from xlm.checkpoint import Checkpoint
 from xlm.config import TrainOptions
 from xlm.config.resolve import UserOptions
-from xlm.config.train import TOKENIZER_KINDS
+from xlm.config.train import TOKENIZER_KINDS, VOCABULARY_CHANGES
 from xlm.data.cache import Cache
 from xlm.data.dataset import encode_source
 from xlm.data.sources import Source
 from xlm.data.vocabulary import balanced_sample
 from xlm.errors import OptionError
 from xlm.finetune.adapters import State, base_fingerprint, take_out
-from xlm.finetune.vocabulary import Reshaped, extended, resized, respelt, spelt_alike, trimmed
+from xlm.finetune.editors import ACCENTS
+from xlm.finetune.vocabulary import (
+    Reshaped,
+    extended,
+    resized,
+    respelt,
+    spelt_alike,
+    trimmed,
+    without_accents,
+)
 from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
 from xlm.registry import task_classes
 from xlm.tasks.multitask import MultiTaskModel, network_config
@@ -27,7 +38,8 @@ from xlm.training.loader import Data, find_data, held_out, prepare_data
 log = logging.getLogger(__name__)
 
 _SAMPLE_CHARACTERS = 5_000_000
-_GLANCE_CHARACTERS, _ADDED_TOKENS = 100_000, 1000
+_GLANCE_CHARACTERS, _ADDED_TOKENS = 100_000, 300
+_BARE_SHARE = 0.8  # of the tokens; if fewer remain without accents, the model hardly knows those
 
 
 def init_from(
@@ -40,13 +52,16 @@ def init_from(
         if options.adapter:
             raise OptionError("an adapter needs all of its base's layers. Leave out --layers.")
         notes.append(f"only the lowest {options.layers} of its {init.config.layers} layers stay")
-    if init.config.adapter_rows and (options.extend_vocab or options.trim_vocab):
+    if init.config.adapter_rows and any(getattr(options, n) for n in VOCABULARY_CHANGES):
         raise OptionError(
             f"an adapter of {init.path} has tokens of its own, so the vocabulary must stay."
         )
     options = _with_tuning_defaults(init, options, user.values)
-    if options.trim_vocab and "extend_vocab" not in user.values:
-        options = _extending_if_needed(init.tokenizer, options, *sources)
+    if options.trim_vocab:
+        needed = _against_fragments(init.tokenizer, options, *sources)
+        options = dataclasses.replace(
+            options, **{k: needed[k] for k in needed.keys() - user.values}
+        )
     reshaped = _reshape(init.tokenizer, options, *sources, notes)
     known = init.languages.names if options.lang_embed else ()  # they keep their embeddings
     data = prepare_data(options, *sources, reshaped.tokenizer, known, init.options)
@@ -193,16 +208,19 @@ def _with_tuning_defaults(
     return dataclasses.replace(options, **defaults)
 
 
-def _extending_if_needed(
+def _against_fragments(
     tokenizer: Tokenizer, options: TrainOptions, train: Sequence[Source], valid: Sequence[Source]
-) -> TrainOptions:
-    """Set --extend-vocab if the text's words fall into more tokens than a task learns well from."""
+) -> dict[str, Any]:
+    """Return the options that help if words fall into more tokens than a task learns well from."""
     if not (most := max(task.max_fertility for task in task_classes(options.task).values())):
-        return options
+        return {}
     held = held_out(train, valid, Cache(options.cache_dir))
     text = " ".join(balanced_sample(train, held, options.lang_alpha, _GLANCE_CHARACTERS))
-    is_needed = len(tokenizer.encode(text)) > most * len(text.split())
-    return dataclasses.replace(options, extend_vocab=_ADDED_TOKENS * is_needed)
+    if (count := len(tokenizer.encode(text))) <= most * len(text.split()):
+        return {}
+    bare = tokenizer.encode(re.sub(ACCENTS, "", unicodedata.normalize("NFD", text)))
+    strips = tokenizer.splitter.kind == "huggingface" and len(bare) < _BARE_SHARE * count
+    return {"strip_accents": strips, "extend_vocab": _ADDED_TOKENS}
 
 
 def _reshape(
@@ -213,6 +231,9 @@ def _reshape(
     notes: list[str],
 ) -> Reshaped:
     """Extend or trim the vocabulary on the training text alone, so validation stays unseen."""
+    if options.strip_accents:
+        tokenizer = without_accents(tokenizer)
+        notes.append("--strip-accents: the model reads all text without its diacritics")
     reshaped, cache = Reshaped.of(tokenizer), Cache(options.cache_dir)
     if options.extend_vocab:
         log.info("Learning new tokens")

@@ -14,7 +14,7 @@ from xlm.atomic import write_text, writing_to
 from xlm.checkpoint import LAST, load_checkpoint
 from xlm.config import TrainOptions
 from xlm.config.resolve import UserOptions, for_new_run, laid_over, refuse_unnamed_code
-from xlm.config.train import BUDGETS
+from xlm.config.train import BUDGETS, VOCABULARY_CHANGES
 from xlm.data.cache import Cache
 from xlm.errors import CheckpointError, OptionError, XLMError
 from xlm.paths import user_path
@@ -27,8 +27,7 @@ from xlm.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 # Options that later stages inherit through the first stage's checkpoint.
-_FIRST_ONLY = {"init", "tokenizer", "vocab_size", "min_freq", "embed_path"}
-_FIRST_ONLY |= {"extend_vocab", "trim_vocab"}
+_FIRST_ONLY = {"init", "tokenizer", "vocab_size", "min_freq", "embed_path", *VOCABULARY_CHANGES}
 # A stage that names no data takes these options from the previous stage.
 _DATA_OPTIONS = {"train", "valid", "synthetic", "columns", "directions"}
 _DATA_OPTIONS |= {"task", "template", "template_text"}

@@ -27,6 +27,12 @@ class Reshaped:
         return cls(tokenizer, [[i] for i in range(len(tokenizer))])
 
 
+def without_accents(tokenizer: Tokenizer) -> Tokenizer:
+    editor = editor_for(tokenizer.splitter)
+    editor.strip_accents()
+    return Tokenizer(editor.result(), tokenizer.added)
+
+
 def extended(tokenizer: Tokenizer, sample: Sequence[str], count: int) -> Reshaped:
     """Add up to `count` tokens: missing characters, then BPE merges learnt on `sample`.
 

@@ -6,7 +6,15 @@ from itertools import groupby
 from typing import Any
 
 from xlm.errors import OptionError, require
-from xlm.finetune.editors import UNLIKELY, Editor, Pair, kept_alphabet, merge_bonuses, merge_steps
+from xlm.finetune.editors import (
+    ACCENTS,
+    UNLIKELY,
+    Editor,
+    Pair,
+    kept_alphabet,
+    merge_bonuses,
+    merge_steps,
+)
 from xlm.text.splitters import SPACE_MARK, SPECIALS, Frame, Splitter
 
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -150,6 +158,11 @@ class ImportedEditor(Editor):
 
     def joined(self, left: str, right: str) -> str:
         return left + right.removeprefix(self._prefix or "")
+
+    def strip_accents(self) -> None:
+        dropping = {"type": "Replace", "pattern": {"Regex": ACCENTS}, "content": ""}
+        steps = [{"type": "NFD"}, dropping, {"type": "NFC"}, self.spec["normalizer"]]
+        self.spec["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
 
     def add(self, token: str, parts: Pair | None = None) -> None:
         self._tokens.append(token)
