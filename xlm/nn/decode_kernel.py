@@ -43,7 +43,7 @@ def load_kernel() -> Callable[..., None] | None:
         return None
     try:
         key = [_COMMAND, _SOURCE.read_text("utf-8"), platform.libc_ver()]
-        function = ctypes.CDLL(Cache().entry("kernel", key, build) / "step.so").decode_step
+        function = ctypes.CDLL(str(Cache().entry("kernel", key, build) / "step.so")).decode_step
     except (OSError, StorageError, subprocess.CalledProcessError) as error:
         log.debug("Decoding without the compiled step: %s", error)
         return None
