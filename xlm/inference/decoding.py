@@ -67,7 +67,7 @@ def best_tokens(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """
     *leading, vocab = log_probs.shape
     if not log_probs.is_cpu or log_probs.numel() < 2**14 or 4 * count * _BLOCK > vocab:
-        return log_probs.topk(min(count, vocab))
+        return log_probs.max(-1, keepdim=True) if count == 1 else log_probs.topk(min(count, vocab))
     whole = vocab - vocab % _BLOCK
     blocks = log_probs[..., :whole].unflatten(-1, (-1, _BLOCK)).amax(-1).topk(count).indices
     in_blocks = (blocks[..., None] * _BLOCK + torch.arange(_BLOCK)).flatten(-2)
@@ -213,8 +213,6 @@ class Decoder:
 
 def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
     """Sample a token per row by inverting its CDF at `uniform` [rows], after top-k and top-p."""
-    if search.temperature == 0:
-        return best_tokens(log_probs, 1)[1][:, 0]
     ids = None
     if search.top_k or search.top_p < 1:
         log_probs, ids = best_tokens(log_probs, search.top_k or log_probs.size(-1))
@@ -236,13 +234,16 @@ def sample(transformer: Transformer, prompts: Sequence[Prompt], search: Search) 
     active = list(range(len(prompts)))
     while True:
         log_probs = decoder.log_probs()[:, 0]
-        draws = [rngs[index].random() for index in active]
-        uniform = torch.tensor(draws, dtype=torch.float64, device=f64_device)
-        tokens = choose(log_probs.to(f64_device), uniform, search).to(device)
-        scores = log_probs.gather(1, tokens[:, None])[:, 0].tolist()
-        unfinished = []
-        for row, (index, token) in enumerate(zip(active, tokens.tolist(), strict=True)):
-            totals[index] += scores[row]
+        if search.temperature == 0:
+            picked, tokens = best_tokens(log_probs, 1)  # each [rows, 1]
+        else:
+            draws = [rngs[index].random() for index in active]
+            uniform = torch.tensor(draws, dtype=torch.float64, device=f64_device)
+            tokens = choose(log_probs.to(f64_device), uniform, search).to(device)[:, None]
+            picked = log_probs.gather(1, tokens)
+        unfinished, scores = [], picked.tolist()
+        for row, (index, (token,)) in enumerate(zip(active, tokens.tolist(), strict=True)):
+            totals[index] += scores[row][0]
             if token != search.eos_id or not decoder.may_end:
                 generated[index].append(token)
                 if len(generated[index]) < prompts[index].max_new:
@@ -252,7 +253,7 @@ def sample(transformer: Transformer, prompts: Sequence[Prompt], search: Search) 
         if len(unfinished) < len(active):
             decoder.keep(unfinished)
             tokens, active = tokens[unfinished], [active[row] for row in unfinished]
-        decoder.advance(tokens[:, None])
+        decoder.advance(tokens)
 
 
 class _Beam:

@@ -85,6 +85,15 @@ static void rms_norm(float *y, const float *x, weight scales, long rows, long di
     }
 }
 
+/* Write each row's cosines and sines, as [rows, half, 2]. */
+static void rotary_phases(float *y, const long *positions, weight inv_freq, long rows, long half) {
+#pragma omp for nowait
+    for (long n = 0; n < rows * half; n++) {
+        float angle = positions[n / half] * inv_freq[n % half];
+        y[2 * n] = __builtin_cosf(angle), y[2 * n + 1] = __builtin_sinf(angle);
+    }
+}
+
 /* Apply RoPE to one head, and interleave its halves as `Attention.projection` does. */
 static void rotate(float *restrict y, const float *x, const float *freqs_cis, long half) {
     for (long k = 0; k < half; k++) {
@@ -128,8 +137,8 @@ static void attention(const Sizes *s, float *y, const float *q, const float *k, 
         float query[head_dim];
         for (long beam = 0; beam < s->width; beam++) { /* none sees another's new slot */
             long at = first + beam * s->dim, slot = (s->filled - s->width + beam) * head_dim;
-            rotate(query, q + at, freqs_cis + row * 3 * head_dim, head_dim / 2);
-            rotate(keys + slot, k + at, freqs_cis + row * 3 * head_dim, head_dim / 2);
+            rotate(query, q + at, freqs_cis + row * head_dim, head_dim / 2);
+            rotate(keys + slot, k + at, freqs_cis + row * head_dim, head_dim / 2);
             memcpy(values + slot, v + at, head_dim * sizeof(float));
             const float *own = mask + (row * s->width + beam) * s->filled;
             attend(y + at, query, keys, values, own, s->filled, head_dim);
@@ -145,15 +154,16 @@ static void swiglu(float *restrict gate, const float *up, long rows, long dim) {
         for (long k = i; k < i + dim; k++) gate[k] *= up[k] / (1 + expf(-gate[k]));
 }
 
-/* Turn the embeddings x [rows * width, dim] into logits. `scratch` is [4, rows * width, any dim]. */
+/* Turn the embeddings x [rows * width, dim] into logits. `scratch` is [5, rows * width, any dim]. */
 void decode_step(const Sizes *s, const Block *blocks, float *const *caches, weight norm, weight head,
-                 float *x, const float *freqs_cis, const float *mask, float *scratch, float *logits,
-                 float eps) {
+                 weight inv_freq, float *x, const long *positions, const float *mask, float *scratch,
+                 float *logits, float eps) {
     long n = s->rows * s->width, dim = s->dim, gated = s->gated_dim;
     long part = n * (dim > gated ? dim : gated);
-    float *h = scratch, *a = h + part, *b = a + part, *c = b + part;
+    float *h = scratch, *a = h + part, *b = a + part, *c = b + part, *freqs_cis = c + part;
 #pragma omp parallel num_threads(s->threads)
     {
+        rotary_phases(freqs_cis, positions, inv_freq, s->rows, dim / s->heads / 2);
         for (long layer = 0; layer < s->layers; layer++) {
             const Block *block = blocks + layer;
             rms_norm(h, x, block->attention_norm, n, dim, eps);

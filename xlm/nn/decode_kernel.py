@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ def load_kernel() -> Callable[..., None] | None:
     except (OSError, StorageError, subprocess.CalledProcessError) as error:
         log.debug("Decoding without the compiled step: %s", error)
         return None
-    function.argtypes, function.restype = [*[ctypes.c_void_p] * 10, ctypes.c_float], None
+    function.argtypes, function.restype = [*[ctypes.c_void_p] * 11, ctypes.c_float], None
     return function
 
 
@@ -58,7 +58,7 @@ def _weights(block: Block) -> list[Tensor]:
         block.attention_norm, attention.query, attention.key, attention.value, attention.output,
         block.feed_forward_norm, feed_forward.gate, feed_forward.up, feed_forward.down,
     )  # fmt: skip
-    return [module.get_parameter("weight") for module in modules]
+    return [cast(Tensor, module.weight) for module in modules]
 
 
 def _array(numbers: Iterable[int]) -> "ctypes.Array[ctypes.c_long]":
@@ -72,10 +72,14 @@ class CompiledDecodeStep:
     def __init__(self, transformer: Transformer, cache: "KVCache") -> None:
         self._transformer, self._cache = transformer, cache
         weights = [weight for block in transformer.layers for weight in _weights(block)]
-        weights += [transformer.norm.weight, transformer.output_weight]
-        self._weights = [weight.detach().contiguous() for weight in weights]
-        *blocks, self._norm, self._head = (weight.data_ptr() for weight in self._weights)
-        self._blocks = _array(blocks)
+        weights += [
+            transformer.norm.weight,
+            transformer.output_weight,
+            transformer.inv_freq.float(),
+        ]
+        self._weights = [weight.contiguous() for weight in weights]
+        addresses = [weight.data_ptr() for weight in self._weights]
+        self._blocks, self._others = _array(addresses[:-3]), addresses[-3:]
         self._scratch = self._logits = torch.empty(0)
 
     @staticmethod
@@ -107,16 +111,16 @@ class CompiledDecodeStep:
         assert positions.shape == (rows, 1)
         x = transformer.embed(tokens, positions, segments, added)
         if self._logits.shape[:2] != tokens.shape:
-            self._scratch = x.new_empty(4, rows * width, max(config.embed_dim, config.gated_dim))
+            self._scratch = x.new_empty(5, rows * width, max(config.embed_dim, config.gated_dim))
             self._logits = x.new_empty(rows, width, config.vocab_size)
         sizes = (
             torch.get_num_threads(), config.layers, config.embed_dim, config.gated_dim,
             config.heads, config.vocab_size, rows, width, slots, cache.filled,
         )  # fmt: skip
-        inputs = [each.float().contiguous() for each in (x, transformer.freqs_cis(positions), mask)]
+        inputs = [each.contiguous() for each in (x, positions.long(), mask.float())]
         kernel(
             _array(sizes), self._blocks, _array(layer.data_ptr() for layer in cache.layers),
-            self._norm, self._head,
+            *self._others,
             *(each.data_ptr() for each in (*inputs, self._scratch, self._logits)), config.norm_eps,
         )  # fmt: skip
         return self._logits
