@@ -16,9 +16,9 @@ TOKENIZER_KINDS = ("bpe", "unigram", "word", "char")
 DEFAULT_RATES = {"muon": 0.01, "adamw": 0.002, "adam": 0.002, "sgd": 0.2, "adagrad": 0.01}
 # Lower rates for a pretrained Hugging Face model, to limit catastrophic forgetting.
 FINE_TUNING_RATES = {"muon": 2e-4, "adamw": 5e-5, "adam": 5e-5, "sgd": 2e-3, "adagrad": 5e-4}
-VOCABULARY_CHANGES = ("extend_vocab", "trim_vocab", "strip_accents")
 ADAPTER_RATES = {"muon": 3e-3, "adamw": 1e-3, "adam": 1e-3, "sgd": 0.02, "adagrad": 5e-3}
 DEFAULT_ADAPTER_WIDTH = 64
+VOCABULARY_CHANGES = ("extend_vocab", "trim_vocab", "strip_accents")
 COLUMNS_HELP = "columns of a table to read, by name or by number from 1; a label comes last"
 ENCODING_HELP = "text encoding of the files that are not UTF-8 (default: detected)"
 
