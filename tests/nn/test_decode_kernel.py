@@ -71,6 +71,25 @@ def test_it_equals_the_plain_step_at_any_shape(shape, rows, width, window, count
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(
+    ("lengths", "prefix"), [([1], [0]), ([7], [0]), ([9, 1, 5, 9], [4, 1, 0, 9])]
+)
+def test_its_prefill_equals_the_plain_pass(lengths, prefix, count, threads):
+    threads(count)
+    transformer, lengths, prefix = model(), torch.tensor(lengths), torch.tensor(prefix)
+    tokens, positions = torch.randint(50, (2, len(lengths), max(lengths)))
+    plain, own = KVCache(lengths, 2), KVCache(lengths, 2)
+    hidden = transformer(tokens, prefix=prefix, positions=positions, cache=plain)
+    embedded = transformer.embed(tokens, positions, None, None)
+    logits = CompiledDecodeStep(transformer, own).prefill(embedded, positions, prefix, lengths)
+    last = hidden[torch.arange(len(lengths)), lengths - 1, None]
+    stored = (torch.stack(each.layers)[..., : plain.filled, :] for each in (own, plain))
+    torch.testing.assert_close(logits, transformer.logits(last), atol=5e-5, rtol=1e-4)
+    torch.testing.assert_close(*stored, atol=5e-5, rtol=1e-4)
+
+
+@torch.no_grad()
 @pytest.mark.parametrize(
     ("shape", "dtype", "is_compiled"),
     [

@@ -19,6 +19,7 @@ from xlm.config import GenerateOptions
 from xlm.config.inference import DEFAULT_TEMPERATURE, MOST_BEAM
 from xlm.errors import OptionError
 from xlm.inference.prompts import Prompt, in_batches, prompt_tensors
+from xlm.nn.decode_kernel import MOST_PREFILL, CompiledDecodeStep
 from xlm.nn.decode_step import KVCache, decode_step
 from xlm.nn.transformer import Transformer
 
@@ -99,17 +100,16 @@ class _ModelState:
         if prompts[0].added is not None:
             added = pad_sequence([torch.tensor(p.added) for p in prompts], True).to(device)
         self._added = None if added is None else added[last][:, None]
-        hidden = transformer(
-            tokens,
-            prefix=prefix if prefix.any() else None,
-            positions=positions,
-            segments=segments,
-            added=added,
-            select=last,
-            cache=self._cache,
-        )
-        self.logits = transformer.logits(hidden)[:, None]
         self._step = decode_step(transformer, self._cache)
+        if isinstance(self._step, CompiledDecodeStep) and tokens.numel() <= MOST_PREFILL:
+            embedded = transformer.embed(tokens, positions, segments, added)
+            self.logits = self._step.prefill(embedded, positions, prefix, lengths)
+        else:
+            hidden = transformer(
+                tokens, prefix=prefix if prefix.any() else None, positions=positions,
+                segments=segments, added=added, select=last, cache=self._cache,
+            )  # fmt: skip
+            self.logits = transformer.logits(hidden)[:, None]
 
     def keep(self, rows: Tensor) -> None:
         if self._is_wide:

@@ -1,4 +1,5 @@
-/* One decoding step of the default block, in float32 on a CPU. decode_kernel.py builds and calls it.
+/* One decoding step of the default block, or the pass over a few prompts, in float32 on a CPU.
+   decode_kernel.py builds and calls it.
 
    It reads the model's own weights, in torch's layout. All threads run `decode_step`, and share
    out each of its loops. Every inner width is a multiple of LANES. */
@@ -85,7 +86,7 @@ static void rms_norm(float *y, const float *x, weight scales, long rows, long di
     }
 }
 
-/* Write each row's cosines and sines, as [rows, half, 2]. */
+/* Write each token's cosines and sines, as [rows, half, 2]. */
 static void rotary_phases(float *y, const long *positions, weight inv_freq, long rows, long half) {
 #pragma omp for nowait
     for (long n = 0; n < rows * half; n++) {
@@ -132,16 +133,17 @@ static void attention(const Sizes *s, float *y, const float *q, const float *k, 
 #pragma omp barrier
 #pragma omp for
     for (long n = 0; n < s->rows * s->heads; n++) {
-        long row = n / s->heads, first = row * s->width * s->dim + n % s->heads * head_dim;
+        long first = n / s->heads * s->width, own = n % s->heads * head_dim;
         float *keys = cache + n * per_head, *values = keys + s->rows * s->heads * per_head;
         float query[head_dim];
-        for (long beam = 0; beam < s->width; beam++) { /* none sees another's new slot */
-            long at = first + beam * s->dim, slot = (s->filled - s->width + beam) * head_dim;
-            rotate(query, q + at, freqs_cis + row * head_dim, head_dim / 2);
-            rotate(keys + slot, k + at, freqs_cis + row * head_dim, head_dim / 2);
-            memcpy(values + slot, v + at, head_dim * sizeof(float));
-            const float *own = mask + (row * s->width + beam) * s->filled;
-            attend(y + at, query, keys, values, own, s->filled, head_dim);
+        for (long i = first; i < first + s->width; i++) {
+            long slot = (s->filled - s->width + i - first) * head_dim;
+            rotate(keys + slot, k + i * s->dim + own, freqs_cis + i * head_dim, head_dim / 2);
+            memcpy(values + slot, v + i * s->dim + own, head_dim * sizeof(float));
+        }
+        for (long i = first; i < first + s->width; i++) {
+            rotate(query, q + i * s->dim + own, freqs_cis + i * head_dim, head_dim / 2);
+            attend(y + i * s->dim + own, query, keys, values, mask + i * s->filled, s->filled, head_dim);
         }
     }
 }
@@ -154,16 +156,17 @@ static void swiglu(float *restrict gate, const float *up, long rows, long dim) {
         for (long k = i; k < i + dim; k++) gate[k] *= up[k] / (1 + expf(-gate[k]));
 }
 
-/* Turn the embeddings x [rows * width, dim] into logits. `scratch` is [5, rows * width, any dim]. */
+/* Turn the embeddings x [rows * width, dim] into logits: of all tokens or, given the rows' `lengths`,
+   of each row's last. `scratch` is [5, rows * width, any dim]. */
 void decode_step(const Sizes *s, const Block *blocks, float *const *caches, weight norm, weight head,
                  weight inv_freq, float *x, const long *positions, const float *mask, float *scratch,
-                 float *logits, float eps) {
+                 float *logits, const long *lengths, float eps) {
     long n = s->rows * s->width, dim = s->dim, gated = s->gated_dim;
     long part = n * (dim > gated ? dim : gated);
     float *h = scratch, *a = h + part, *b = a + part, *c = b + part, *freqs_cis = c + part;
 #pragma omp parallel num_threads(s->threads)
     {
-        rotary_phases(freqs_cis, positions, inv_freq, s->rows, dim / s->heads / 2);
+        rotary_phases(freqs_cis, positions, inv_freq, n, dim / s->heads / 2);
         for (long layer = 0; layer < s->layers; layer++) {
             const Block *block = blocks + layer;
             rms_norm(h, x, block->attention_norm, n, dim, eps);
@@ -178,7 +181,13 @@ void decode_step(const Sizes *s, const Block *blocks, float *const *caches, weig
             swiglu(a, b, n, gated);
             linear(x, a, block->down, n, gated, dim, 1);
         }
-        rms_norm(h, x, norm, n, dim, eps);
-        linear(logits, h, head, n, dim, s->vocab_size, 0);
+        if (lengths) {
+#pragma omp barrier
+#pragma omp for nowait
+            for (long i = 0; i < s->rows; i++)
+                memcpy(b + i * dim, x + (i * s->width + lengths[i] - 1) * dim, dim * sizeof(float));
+        }
+        rms_norm(h, lengths ? b : x, norm, lengths ? s->rows : n, dim, eps);
+        linear(logits, h, head, lengths ? s->rows : n, dim, s->vocab_size, 0);
     }
 }

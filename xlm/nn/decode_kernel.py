@@ -15,6 +15,7 @@ from torch import Tensor
 
 from xlm.data.cache import Cache
 from xlm.errors import StorageError
+from xlm.nn.attention import dense_mask
 from xlm.nn.transformer import Block, Transformer
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ _LANES = 8
 # The most hypotheses for each kind of CPU. For more, torch's AVX-512 products have twice the lanes.
 _MOST_ROWS = {"AVX2": sys.maxsize, "AVX512": 16}
 _MOST_SLOTS = 2**16  # a thread's stack holds a score for each
+MOST_PREFILL = 128  # tokens; beyond them, torch's overhead matters little, and its attention is faster
 
 
 @functools.cache
@@ -47,7 +49,7 @@ def load_kernel() -> Callable[..., None] | None:
     except (OSError, StorageError, subprocess.CalledProcessError) as error:
         log.debug("Decoding without the compiled step: %s", error)
         return None
-    function.argtypes, function.restype = [*[ctypes.c_void_p] * 11, ctypes.c_float], None
+    function.argtypes, function.restype = [*[ctypes.c_void_p] * 12, ctypes.c_float], None
     return function
 
 
@@ -70,7 +72,7 @@ class CompiledDecodeStep:
     """`FastDecodeStep` in one call. Each call overwrites the previous logits."""
 
     def __init__(self, transformer: Transformer, cache: "KVCache") -> None:
-        self._transformer, self._cache = transformer, cache
+        self._transformer, self._cache, self._kernel = transformer, cache, load_kernel()
         weights = [weight for block in transformer.layers for weight in _weights(block)]
         weights += [
             transformer.norm.weight,
@@ -80,21 +82,32 @@ class CompiledDecodeStep:
         self._weights = [weight.contiguous() for weight in weights]
         addresses = [weight.data_ptr() for weight in self._weights]
         self._blocks, self._others = _array(addresses[:-3]), addresses[-3:]
+        self._shape: tuple[int, ...] = ()  # that the buffers are made for
         self._scratch = self._logits = torch.empty(0)
 
     @staticmethod
     def suits(transformer: Transformer, cache: "KVCache") -> bool:
-        """Whether the kernel can run this default block, whose prompts are in `cache`."""
-        config, (_, rows, _, slots, _) = transformer.config, cache.layers[0].shape
-        tensors = (*cache.layers, *transformer.parameters())
+        """Whether the kernel can run this default block."""
+        config, (rows, width, slots) = transformer.config, cache.shape
         return (
-            all(each.is_cpu and each.dtype == torch.float32 for each in tensors)
+            all(each.is_cpu and each.dtype == torch.float32 for each in transformer.parameters())
+            and not torch.is_autocast_enabled("cpu")
             and config.head_dim % _LANES == config.gated_dim % _LANES == 0
             and config.vocab_size >= 4
             and slots <= _MOST_SLOTS
             and load_kernel() is not None
-            and rows * cache.width <= _MOST_ROWS[torch.backends.cpu.get_cpu_capability()]
+            and rows * width <= _MOST_ROWS[torch.backends.cpu.get_cpu_capability()]
         )
+
+    def prefill(self, x: Tensor, positions: Tensor, prefix: Tensor, lengths: Tensor) -> Tensor:
+        """Cache the embedded prompts [rows, time, dim], and return their next tokens' logits."""
+        config, cache, (rows, time, _) = self._transformer.config, self._cache, x.shape
+        assert not cache.filled and 0 < lengths.min() <= lengths.max() <= time
+        shape = config.layers, 2, rows, config.heads, cache.shape[2], config.head_dim
+        cache.layers = list(x.new_empty(shape).unbind())
+        cache.advance(time)
+        mask = dense_mask(prefix, None, time, x).bias
+        return self._run(x, positions, mask, lengths.long().contiguous())
 
     def __call__(
         self,
@@ -103,24 +116,29 @@ class CompiledDecodeStep:
         segments: Tensor | None,
         added: Tensor | None = None,
     ) -> Tensor:
-        transformer, cache, (rows, width) = self._transformer, self._cache, tokens.shape
-        config, kernel, mask = transformer.config, load_kernel(), cache.advance(width)
-        slots = cache.layers[0].size(3)
+        x, width = self._transformer.embed(tokens, positions, segments, added), tokens.size(1)
+        positions = positions if width == 1 else positions.expand(-1, width)
+        return self._run(x, positions, self._cache.advance(width), None)
+
+    def _run(
+        self, x: Tensor, positions: Tensor, mask: Tensor | None, lengths: Tensor | None
+    ) -> Tensor:
+        config, cache, (rows, width, _) = self._transformer.config, self._cache, x.shape
+        shape = rows, width, width if lengths is None else 1
         # C checks no bounds.
-        assert kernel and mask is not None and mask.shape == (rows, 1, width, cache.filled)
-        assert positions.shape == (rows, 1)
-        x = transformer.embed(tokens, positions, segments, added)
-        if self._logits.shape[:2] != tokens.shape:
+        assert self._kernel and mask is not None and mask.shape == (rows, 1, width, cache.filled)
+        assert positions.shape == (rows, width)
+        if self._shape != shape:
             self._scratch = x.new_empty(5, rows * width, max(config.embed_dim, config.gated_dim))
-            self._logits = x.new_empty(rows, width, config.vocab_size)
+            self._shape, self._logits = shape, x.new_empty(rows, shape[2], config.vocab_size)
         sizes = (
             torch.get_num_threads(), config.layers, config.embed_dim, config.gated_dim,
-            config.heads, config.vocab_size, rows, width, slots, cache.filled,
+            config.heads, config.vocab_size, rows, width, cache.shape[2], cache.filled,
         )  # fmt: skip
         inputs = [each.contiguous() for each in (x, positions.long(), mask.float())]
-        kernel(
+        self._kernel(
             _array(sizes), self._blocks, _array(layer.data_ptr() for layer in cache.layers),
-            *self._others,
-            *(each.data_ptr() for each in (*inputs, self._scratch, self._logits)), config.norm_eps,
+            *self._others, *(each.data_ptr() for each in (*inputs, self._scratch, self._logits)),
+            None if lengths is None else lengths.data_ptr(), config.norm_eps,
         )  # fmt: skip
         return self._logits

@@ -43,6 +43,11 @@ class KVCache:
         self._mask = torch.where(allowed, 0.0, -torch.inf)  # [batch, width, slots]
         self.layers: list[Tensor] = []  # each [2, batch, heads, slots, head_dim]
 
+    @property
+    def shape(self) -> torch.Size:
+        """[batch, width, slots]"""
+        return self._mask.shape
+
     def advance(self, steps: int) -> Tensor | None:
         """Claim the next slots. Return the new tokens' attention mask, or None for the prefill."""
         start, self.filled = self.filled, self.filled + steps
