@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import xlm
-from xlm.nn import attention
+from xlm.nn import attention, spans
 from xlm.nn.device import pick_device, training_on
 from xlm.nn.loss import output_loss
 
@@ -33,7 +33,7 @@ def test_attention_within_spans_keeps_to_flash_and_is_probed_on_long_rows(monkey
         return values
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
-    assert not attention._kernel_works.__wrapped__(torch.device("cpu"), torch.float32, 8)
+    assert not spans.kernel_works.__wrapped__(torch.device("cpu"), torch.float32, 8)
     assert [(longest > 128, splits) for longest, splits in calls] == [(True, 1)]
 
 

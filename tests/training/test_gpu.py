@@ -18,9 +18,10 @@ import xlm
 from benchmarks import gpu
 from tests.distributed.launching import train_together
 from tests.support import SPECK, TASKS, metrics_of, needs, randomised, same_weights, state_of
-from xlm.nn import attention, transformer
+from xlm.nn import attention, spans, transformer
+from xlm.nn.cards import peak_rate
 from xlm.nn.compile import compile_blocks
-from xlm.nn.device import has_bfloat16, peak_rate, pick_device
+from xlm.nn.device import has_bfloat16, pick_device
 from xlm.nn.loss import _into_gradient, output_loss
 from xlm.nn.transformer import TransformerConfig
 from xlm.training import logging as training_log
@@ -82,19 +83,19 @@ def test_spans_give_what_a_mask_does(device, case, monkeypatch):
             bounds.dtype == torch.int32
             and 0 < bounds.diff().min() <= bounds.diff().max() <= longest
         )
-        spans = zip(
+        parts = zip(
             *(part.transpose(0, 1).split(bounds.diff().tolist(), 1) for part in packed), strict=True
         )
         return (
-            torch.cat([*itertools.starmap(F.scaled_dot_product_attention, spans)], 1)
+            torch.cat([*itertools.starmap(F.scaled_dot_product_attention, parts)], 1)
             .transpose(0, 1)
             .contiguous()
         )
 
     model, tokens, calls = small_transformer(device), torch.randint(50, (3, 9), device=device), []
     expected = states_and_gradients(model, tokens, **SPANS_AND_MASKS[case])
-    kernel = attention._within_spans if device == "cuda" else plain
-    monkeypatch.setattr(attention, "_within_spans", lambda *a: calls.append(1) or kernel(*a))
+    kernel = spans.within_spans if device == "cuda" else plain
+    monkeypatch.setattr(spans, "within_spans", lambda *a: calls.append(1) or kernel(*a))
     if device == "cpu":
         monkeypatch.setattr(transformer, "can_attend_by_spans", lambda *_: True)
     elif not has_bfloat16(torch.device(device)):
@@ -111,7 +112,7 @@ def test_torchs_kernel_takes_our_spans_and_is_left_out_where_it_fails():
     mixed = attention.attend(queries, queries, queries, mask, 0)
     assert (mask.bias, mixed.shape) == (None, (3, 9, 2, 16))
     assert torch.autograd.grad(mixed.sum(), queries)[0].shape == queries.shape
-    assert not attention._kernel_works(torch.device("cpu"), torch.bfloat16, 16)
+    assert not spans.kernel_works(torch.device("cpu"), torch.bfloat16, 16)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -248,7 +249,7 @@ def test_a_row_that_does_not_fit_names_the_way_out(train, monkeypatch):
 
 
 def test_out_of_memory_in_generating_names_the_way_out(models, cli, monkeypatch):
-    monkeypatch.setattr(transformer.Transformer, "forward", lambda *_, **__: torch.empty(2**60))
+    monkeypatch.setattr(transformer.Transformer, "embed", lambda *_, **__: torch.empty(2**60))
     status, _, message = cli("generate", "--checkpoint", models["causal"].path, "--prompt", "The")
     assert status == 2 and "out of memory" in message and "--batch-size" in message
 
@@ -359,7 +360,7 @@ def test_memory_and_utilisation_are_logged(device, train, monkeypatch, caplog):
         monkeypatch.setattr(training_log.Throughput, "peak_gigabytes", lambda _: 1.5)
         monkeypatch.setattr(training_log.Throughput, "least_seconds", lambda *_: 1e-4)
     else:
-        monkeypatch.setattr(training_log, "peak_rate", lambda _: 1e11)
+        monkeypatch.setattr("xlm.nn.cards.peak_rate", lambda _: 1e11)
     train(device=device)
     (row,) = metrics_of("checkpoints")
     assert row["train/peak_gigabytes"] > 0 < row["train/flop_utilisation"] < 1

@@ -30,7 +30,7 @@ _LANES = 8
 # The most hypotheses for each kind of CPU. For more, torch's AVX-512 products have twice the lanes.
 _MOST_ROWS = {"AVX2": sys.maxsize, "AVX512": 16}
 _MOST_SLOTS = 2**16  # a thread's stack holds a score for each
-MOST_PREFILL = 128  # tokens; beyond them, torch's overhead matters little, and its attention is faster
+MOST_PREFILL = 128  # tokens; for more, torch's overhead matters little
 
 
 @functools.cache

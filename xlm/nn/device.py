@@ -8,14 +8,6 @@ import torch
 
 from xlm.errors import OptionError, warn
 
-# Peak TFLOP/s of dense 16-bit matrix multiplication with float32 accumulation, by GPU name.
-# The first entry whose words are all in the name is used.
-_PEAK_TFLOPS = {
-    "B200": 2250, "H200 NVL": 835, "H200": 989, "GH200": 989, "H100 PCIe": 756, "H100 NVL": 835,
-    "H100": 989, "A100": 312, "L40S": 362, "A40": 150, "A10": 125, "L4": 121, "V100 PCIe": 112,
-    "V100": 125, "T4": 65,
-}  # fmt: skip
-
 
 def pick_device(name: str = "auto", *, require_gpu: bool = False) -> torch.device:
     if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", name):
@@ -32,7 +24,11 @@ def pick_device(name: str = "auto", *, require_gpu: bool = False) -> torch.devic
             f"{torch.__version__} finds {found or 'none'} here. "
             "Leave the flag out to use what there is."
         )
-    if device.type == "cuda" and not _has_kernels(device):
+    if device.type != "cuda":
+        return device
+    from xlm.nn.cards import has_kernels
+
+    if not has_kernels(device):
         fault = f"torch {torch.__version__} has no kernels for the {describe_device(device)}"
         advice = "Install a torch that is built for an older CUDA"
         if name != "auto" or require_gpu:
@@ -40,16 +36,6 @@ def pick_device(name: str = "auto", *, require_gpu: bool = False) -> torch.devic
         warn(f"{fault}, so this runs on the CPU. {advice}")
         return torch.device("cpu")
     return device
-
-
-def _has_kernels(device: torch.device) -> bool:
-    """Machine code runs on later cards of its generation, and PTX on any later card."""
-    major, minor = torch.cuda.get_device_capability(device)
-    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    return not built or any(  # ROCm's names are of another form
-        (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major)
-        for kind, a, b in built
-    )
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -65,12 +51,6 @@ def pick_precision(name: str, device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if has_bfloat16(device) else torch.float16
-
-
-def peak_rate(card: str) -> float | None:
-    words = set(re.findall(r"\w+", card.upper()))
-    fitting = (rate for name, rate in _PEAK_TFLOPS.items() if {*name.upper().split()} <= words)
-    return None if "MIG" in words else next((1e12 * rate for rate in fitting), None)
 
 
 def describe_device(device: torch.device) -> str:

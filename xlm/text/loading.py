@@ -1,13 +1,18 @@
-"""Opening the vocabulary that `--tokenizer FILE` or `xlm vocab` names, whatever holds it."""
+"""Opening the vocabulary that `--tokenizer FILE` or `xlm vocab` names, whatever holds it.
 
+Reading a text.field runs nothing: each name in its pickle is replaced by an inert stub.
+"""
+
+import io
+import pickle
 import zipfile
+from typing import Any, ClassVar
 
 from xlm import registry
 from xlm.checkpoint import Checkpoint, is_on_hub
 from xlm.errors import CheckpointError
 from xlm.paths import user_path
-from xlm.text.field import parse_field
-from xlm.text.splitters import Subwords
+from xlm.text.splitters import TURKIC, UNK, Characters, Splitter, Subwords, Words, is_tag
 from xlm.text.tokenizer import Tokenizer
 
 
@@ -29,6 +34,68 @@ def load_vocabulary(name: str) -> tuple[Tokenizer, list[int]]:
             "word or char."
         ) from None
     try:
-        return parse_field(data) if data.startswith(b"\x80") else (Tokenizer(Subwords(data)), [])
+        return _parse_field(data) if data.startswith(b"\x80") else (Tokenizer(Subwords(data)), [])
     except ValueError as error:
         raise CheckpointError(f"cannot use the vocabulary {name}: {error}.") from None
+
+
+class _Inert:
+    """A stub for any class or function in a pickle. It records its arguments and state."""
+
+    name: ClassVar[str] = ""
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Drop the entries of dict subclasses: the token list says all that is needed."""
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type[_Inert]:
+        return type("_Inert", (_Inert,), {"name": name})
+
+
+def _parse_field(data: bytes) -> tuple[Tokenizer, list[int]]:
+    """Return a text.field's tokenizer and token counts, or raise ValueError with the reason."""
+    try:
+        field = _InertUnpickler(io.BytesIO(data)).load().state
+        tokens = list(field["vocab"].state["itos"])
+        freqs = dict(*field["vocab"].state["freqs"].arguments)
+        tokenize, lower = field["tokenize"], bool(field["lower"])
+    except Exception as error:  # a pickle can fail in any way
+        raise ValueError(
+            "it is cut short, or is not a torchtext Field with a vocabulary"
+        ) from error
+    if tokenize is None:
+        raise ValueError("it only lists an imported model's tokens; name the checkpoint instead")
+    if not all(isinstance(token, str) for token in tokens) or UNK not in tokens:
+        raise ValueError(f"its vocabulary is not a list of tokens that includes {UNK}")
+    capitals = "".join(each for each in TURKIC if each in str(field.get("turkic_capitals")))
+    splitter = _splitter(tokenize, tokens, lower, capitals)
+    if splitter is None or field.get("preprocessing") or field.get("stop_words"):
+        raise ValueError("it splits text with code of its own, which is never run")
+    if splitter.tokens != tokens[: len(splitter.tokens)]:
+        raise ValueError("its token list disagrees with its sentencepiece model")
+    tokenizer = Tokenizer(splitter, tokens[len(splitter.tokens) :])
+    return tokenizer, [freqs.get(token, 0) for token in tokenizer.tokens]
+
+
+def _splitter(tokenize: Any, tokens: list[str], lower: bool, capitals: str) -> Splitter | None:
+    # Language tags such as <2de> end the list; they are special tokens, not words.
+    listed = list(tokens)
+    while is_tag(listed[-1]):
+        listed.pop()
+    match getattr(tokenize, "name", None), getattr(tokenize, "arguments", ()):
+        case ("_split_tokenizer", ()) | ("getattr" | "_getattr", (_, "split", *_)):
+            return Words(listed, lower, capitals)
+        case ("list", ()) | ("_load_type", ("list",)) if not lower:
+            return Characters(listed)
+        case ("getattr", (_Inert(arguments=(None, bytes() as model)), "encode_as_pieces")):
+            return Subwords(model)
+    return None

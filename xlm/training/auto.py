@@ -18,7 +18,7 @@ from xlm.config.train import BUDGETS
 from xlm.data.cache import Cache
 from xlm.data.reader import read_source
 from xlm.data.sources import SYNTHETIC, Source
-from xlm.nn.device import peak_rate, pick_device
+from xlm.nn.device import pick_device
 from xlm.registry import AUTO_TASKS, task_classes
 from xlm.training.loader import find_data
 
@@ -97,8 +97,11 @@ def _within(least: float, value: float, most: float) -> float:
 
 
 def _peak_of(device: torch.device) -> float:
-    known = device.type == "cuda" and peak_rate(torch.cuda.get_device_name(device))
-    return known or _USUAL_CARD * (device.type != "cpu")
+    if device.type != "cuda":
+        return _USUAL_CARD * (device.type != "cpu")
+    from xlm.nn.cards import peak_rate
+
+    return peak_rate(torch.cuda.get_device_name(device)) or _USUAL_CARD
 
 
 def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions, list[str]]:

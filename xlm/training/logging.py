@@ -1,32 +1,27 @@
 """What a run reports: its header, progress bar, metrics rows, throughput and TensorBoard."""
 
-import json
 import logging
 import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from xlm.atomic import writing_to
 from xlm.config import flag
 from xlm.config.train import BUDGETS, DEFAULT_EPOCHS
 from xlm.data.dataset import Corpus
-from xlm.errors import listed, require
+from xlm.errors import listed
 from xlm.evaluation.losses import TaskFeed
 from xlm.evaluation.metrics import ACCURACY, LOSSES, Metrics
-from xlm.nn.device import describe_device, peak_rate
+from xlm.nn.device import describe_device
 from xlm.nn.loss import LossMeter, perplexity
 from xlm.nn.transformer import TransformerConfig
 from xlm.tasks.batch import NO_TARGET, Batch
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.training.loader import Loader
-from xlm.training.run_dir import METRICS
 from xlm.training.setup import RunSetup
 from xlm.training.state import Progress
 from xlm.training.strategy import Strategy
@@ -37,7 +32,6 @@ _ROW_UPDATES = 100  # the most updates between two rows of metrics.jsonl
 _MOST_FEEDS = 50  # in the header
 _LINE_SECONDS = 30  # between plain progress lines
 _GPU_STATS = {"train/peak_gigabytes": ", {:.1f} GB", "train/flop_utilisation": ", MFU {:.0%}"}
-_SUFFIX = ".xlm"  # marks the event files that are ours to replace
 
 
 def log_header(setup: RunSetup, loader: Loader, strategy: Strategy, processes: int) -> None:
@@ -132,6 +126,8 @@ class Throughput:
         self._device, self._flops = network.transformer.device, 0.0
         all_trainable = all(parameter.requires_grad for parameter in network.parameters())
         if self._device.type == "cuda" and precision != torch.float32 and all_trainable:
+            from xlm.nn.cards import peak_rate
+
             self._flops = processes * (peak_rate(torch.cuda.get_device_name(self._device)) or 0)
 
     def tokens(self, batches: Sequence[Batch]) -> int:
@@ -278,40 +274,3 @@ class TrainingLog:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
-
-
-class TensorBoardLog:
-    """Mirrors metrics.jsonl. The event files are rewritten at each start, so the two agree."""
-
-    def __init__(self, run: Path, wanted: bool) -> None:
-        self._run, self._folder, self._wanted = run, run / "tensorboard", wanted
-        self._writer: Any = None
-        if wanted:
-            require("tensorboard", "--tensorboard", "tensorboard")
-
-    def begin(self) -> None:
-        with writing_to(self._folder):
-            for outdated in self._folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
-                outdated.unlink()
-            if not self._wanted:
-                return
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._writer = SummaryWriter(self._folder, flush_secs=10, filename_suffix=_SUFFIX)
-        for line in (self._run / METRICS).read_bytes().splitlines():
-            self.add(json.loads(line))
-
-    def add(self, row: Mapping[str, float]) -> None:
-        try:
-            for name, score in row.items() if self._writer else ():
-                if "/" in name:
-                    self._writer.add_scalar(name, score, row["update"])
-        except OSError as error:  # a failed mirror must not stop training
-            log.warning("Cannot write %s (%s); training goes on without it.", self._folder, error)
-            self._writer = None
-
-    def close(self) -> None:
-        if self._writer:
-            with suppress(OSError):  # the run is saved, and the next start writes this again
-                self._writer.close()
-            self._writer = None

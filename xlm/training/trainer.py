@@ -24,7 +24,7 @@ from xlm.paths import user_path
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch
 from xlm.training.loader import Loader, update_seeds
-from xlm.training.logging import TensorBoardLog, Throughput, TrainingLog, log_header
+from xlm.training.logging import Throughput, TrainingLog, log_header
 from xlm.training.optim import Optimizer, lr_factor
 from xlm.training.run_dir import STAGES
 from xlm.training.setup import run_directory, set_up_run
@@ -86,7 +86,11 @@ class Trainer:
             self._setup = setup = set_up_run(user, self._run_dir.path)
             self._options, self._progress, network = setup.options, setup.progress, setup.network
             self._loader = loader = Loader(network, setup.data)
-            self._tensorboard = TensorBoardLog(self._run_dir.path, setup.options.tensorboard)
+            self._tensorboard = None
+            if setup.options.tensorboard or (self._run_dir.path / "tensorboard").exists():
+                from xlm.training.tensorboard import TensorBoardLog
+
+                self._tensorboard = TensorBoardLog(self._run_dir.path, setup.options.tensorboard)
             precision = pick_precision(setup.options.precision, group.device)
         group.require_same(setup.essentials() | {"their cards' precision": precision})
         self._strategy = strategy = group.strategy(network)
@@ -138,7 +142,8 @@ class Trainer:
                         self._metrics_file = self._run_dir.begin(setup.network, *origins)
                     else:
                         self._run_dir.reopen(setup.run_id)
-                    self._tensorboard.begin()
+                    if self._tensorboard:
+                        self._tensorboard.begin()
                 self._optimizer.zero_grad()  # an earlier call may have been interrupted
                 setup.resumed = None  # frees its copy of the weights
                 self._save()
@@ -157,7 +162,8 @@ class Trainer:
         finally:
             self._stop_requested = False
             for part in (self._log, self._tensorboard, self._run_dir, self._group):
-                part.close()
+                if part:
+                    part.close()
         if self.finished and progress.stalled >= _OVERFITTING:
             log.warning(
                 "The best checkpoint, which generate uses, is %d validations old. If the model "
@@ -293,7 +299,8 @@ class Trainer:
         row = self._log.row(self._progress, self._loader.passes(self._progress), scores)
         if self._group.is_main:
             self._metrics_file.append(row)
-            self._tensorboard.add(row)
+            if self._tensorboard:
+                self._tensorboard.add(row)
 
     def _save(self, periodic: bool = False) -> None:
         progress, setup, strategy = self._progress, self._setup, self._strategy

@@ -1,0 +1,53 @@
+"""--tensorboard: a mirror of metrics.jsonl."""
+
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from xlm.atomic import writing_to
+from xlm.errors import require
+from xlm.training.run_dir import METRICS
+
+log = logging.getLogger(__name__)
+
+_SUFFIX = ".xlm"  # marks the event files that are ours to replace
+
+
+class TensorBoardLog:
+    """The event files are rewritten at each start, so that they agree with metrics.jsonl."""
+
+    def __init__(self, run: Path, wanted: bool) -> None:
+        self._run, self._folder, self._wanted = run, run / "tensorboard", wanted
+        self._writer: Any = None
+        if wanted:
+            require("tensorboard", "--tensorboard", "tensorboard")
+
+    def begin(self) -> None:
+        with writing_to(self._folder):
+            for outdated in self._folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
+                outdated.unlink()
+            if not self._wanted:
+                return
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(self._folder, flush_secs=10, filename_suffix=_SUFFIX)
+        for line in (self._run / METRICS).read_bytes().splitlines():
+            self.add(json.loads(line))
+
+    def add(self, row: Mapping[str, float]) -> None:
+        try:
+            for name, score in row.items() if self._writer else ():
+                if "/" in name:
+                    self._writer.add_scalar(name, score, row["update"])
+        except OSError as error:  # a failed mirror must not stop training
+            log.warning("Cannot write %s (%s); training goes on without it.", self._folder, error)
+            self._writer = None
+
+    def close(self) -> None:
+        if self._writer:
+            with suppress(OSError):  # the run is saved, and the next start writes this again
+                self._writer.close()
+            self._writer = None
