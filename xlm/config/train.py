@@ -95,6 +95,9 @@ class TrainOptions(Options):
     embed_path: str | None = option(
         None, "initialize embeddings from GloVe, word2vec or fastText text vectors; implies "
         "--tokenizer word", "VECTORS", fixed=True)
+    count_init: bool | None = option(
+        None, "initialize a new llama model's embeddings from the text's bigram counts (default: "
+        "for causal and masked with muon, on one language of up to 4M tokens)", fixed=True)
 
     architecture: str = option(
         "llama", "transformer block; only llama has the fast kernels and the tuned initialization",
@@ -280,6 +283,8 @@ class TrainOptions(Options):
             )
         if self.target_position and self.architecture != "llama":
             raise OptionError("--target-position needs the rotary positions of a llama model.")
+        if self.count_init and (self.init or self.architecture != "llama"):
+            raise OptionError("--count-init is for a new llama model. Leave it out.")
         if self.batch_size and self.batch_tokens:
             raise OptionError("give --batch-size or --batch-tokens, not both.")
         for side in ("src", "tgt"):

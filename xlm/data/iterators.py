@@ -29,6 +29,10 @@ class Stream:
     def __len__(self) -> int:
         return int(self._bounds[-1])
 
+    def head(self, count: int) -> Ids:
+        parts = zip(self._parts, (count - self._bounds).clip(0), strict=False)
+        return np.concatenate([part[:most] for part, most in parts], dtype=np.int64)
+
     def read(self, starts: Ids, lengths: Ids, pad_id: int) -> Tensor:
         """Return the given spans as a right-padded tensor [spans, longest length]."""
         steps = np.arange(lengths.max())

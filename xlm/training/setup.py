@@ -19,6 +19,7 @@ from xlm.registry import task_classes
 from xlm.tasks.multitask import MultiTaskModel, network_config
 from xlm.text.tokenizer import Tokenizer
 from xlm.training import auto
+from xlm.training.count_init import embed_counts, with_default
 from xlm.training.loader import Data, find_data, pin_paths, prepare_data, with_options_from_files
 from xlm.training.run_dir import RunDirectory
 from xlm.training.state import Progress
@@ -103,13 +104,15 @@ def _begin(user: UserOptions) -> RunSetup:
             data, network, inherited_rows, notes = registry.hook("init")(init, options, user)
         else:
             inherited_rows, notes = 0, chosen
-            data = prepare_data(options, *find_data(options), tokenizer)
+            data = with_default(prepare_data(options, *find_data(options), tokenizer))
             if is_auto and "translation" in options.task.split("+"):
                 from xlm.training.auto_translation import selecting
 
                 data = selecting(data, user.flags)
             config = network_config(options, len(data.tokenizer), len(data.languages.names))
             network = MultiTaskModel(data.options, config, data.tokenizer, data.languages)
+            if data.options.count_init:
+                embed_counts(network.transformer, data.train)
     if vectors:
         notes.append(vectors.initialize(network))
         inherited_rows = len(data.tokenizer)

@@ -1,0 +1,98 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import xlm
+from tests.support import SPECK, metrics_of, same_weights, state_of, write
+from xlm.training import count_init
+
+KINDS = [["the", "a", "one"], ["dog", "cat", "hen"], ["sleeps", "eats", "runs"]]
+
+
+@pytest.fixture
+def text(pairs):
+    return write("a.en", "".join(f"{en}\n" for en, _ in pairs))
+
+
+def begun(**flags):
+    return xlm.Trainer(**SPECK | flags)._setup.network
+
+
+def test_tokens_with_the_same_neighbours_start_alike():
+    choose = random.Random(0).choice
+    lines = (" ".join(choose(kind) for kind in KINDS) for _ in range(2000))
+    network = begun(train=write("a.en", "\n".join(lines)), tokenizer="word")
+    ids = [network.tokenizer.encode(word)[0] for kind in KINDS for word in kind]
+    vectors = network.transformer.embedding.weight[ids]
+    vectors = F.normalize(vectors - vectors.mean(0))
+    same_kind = torch.arange(9)[:, None] // 3 == torch.arange(9) // 3
+    assert (vectors @ vectors.T)[same_kind].min() > 0.5 > (vectors @ vectors.T)[~same_kind].max()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_new_model_prefers_common_tokens(text, tied):
+    network = begun(train=text, embed_dim=128, tied_embed=tied)
+    counts = network.languages.counts[0].float()
+    logits = network.by_name["causal"](counts.multinomial(500, True)[:, None]).mean((0, 1))
+    assert torch.stack([logits, counts.log1p()]).corrcoef()[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("task", ["causal", "masked"])
+def test_it_learns_sooner(text, task):
+    for chosen in (None, False):
+        flags = {"preset": "tiny", "max_update": 10, "count_init": chosen, "device": "cpu"}
+        xlm.train(train=text, task=task, savedir=str(chosen), **flags)
+    counted, plain = (metrics_of(name)[-1]["valid/loss"] for name in ("None", "False"))
+    assert counted < plain
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"task": "causal+masked"}, True),
+        ({"count_init": False}, False),
+        ({"architecture": "gpt2"}, False),
+        ({"optimizer": "adamw"}, False),
+        ({"train": "pairs"}, False),
+        ({"train": "pairs", "task": "translation", "count_init": True}, True),
+    ],
+)
+def test_it_is_the_default_only_where_it_is_tuned(text, corpus, flags, expected):
+    network = begun(**flags | {"train": corpus if "train" in flags else text})
+    assert network.options.count_init is expected
+
+
+def test_a_large_corpus_is_counted_only_on_request(text, monkeypatch):
+    monkeypatch.setattr(count_init, "_MOST_TOKENS", 100)
+    assert not begun(train=text).options.count_init
+    assert begun(train=text, count_init=True, savedir="asked").options.count_init
+
+
+@pytest.mark.parametrize("content", ["a", "a a a a", "a b\n" * 5])
+@pytest.mark.parametrize("tokenizer", ["word", "char", "bpe"])
+def test_next_to_no_text_gives_usable_embeddings(content, tokenizer):
+    network = begun(train=write("a.txt", content), tokenizer=tokenizer)
+    weight = network.transformer.embedding.weight
+    assert weight.isfinite().all() and len(weight.unique(dim=0)) == len(weight)
+
+
+def test_resuming_keeps_the_embeddings_rate(train, text):
+    train(train=text, max_update=6, savedir="whole")
+    train(train=text, max_update=6, stop_after=3)
+    xlm.train(re_training="checkpoints", device="cpu")
+    assert state_of("checkpoints")["args"]["count_init"] and same_weights("whole", "checkpoints")
+
+
+def test_fine_tuning_does_not_inherit_it(train, text):
+    base = train(train=text, savedir="base")
+    train(train=text, init=base.path)
+    assert state_of("base")["args"]["count_init"]
+    assert not state_of("checkpoints")["args"].get("count_init")
+
+
+def test_only_a_new_llama_takes_it(train, models):
+    for flags in ({"architecture": "bert"}, {"init": models["causal"].path, "layers": 2}):
+        with pytest.raises(xlm.OptionError, match="--count-init is for a new llama"):
+            train(count_init=True, **flags)
