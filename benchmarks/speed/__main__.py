@@ -33,6 +33,7 @@ def main() -> None:
     add("--preset", default="tiny", help="(default: tiny)")
     add("--peer-seconds", type=float, default=120, help="each peer run's budget (default: 120)")
     add("--tuning-seconds", type=float, default=0, help="tune the peers in runs of this length")
+    add("--rates", type=Path, help="a JSON file that keeps the tuned peers, for later races")
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="(default: 1 2 3)")
     options = vars(parser.parse_args())
     measures, data = options.pop("only"), options.pop("data")

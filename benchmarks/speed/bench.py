@@ -55,6 +55,7 @@ class Bench:
     peer_seconds: float = 120
     tuning_seconds: float = 0
     seeds: Sequence[int] = (1,)
+    rates: Path | None = None
 
     def flags(self, corpus: str, **flags: Any) -> Flags:
         paths = [self.data / name for name in CORPORA[corpus]]

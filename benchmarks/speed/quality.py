@@ -1,12 +1,18 @@
 """How soon xlm, with its defaults, reaches the validation loss of the best tuned peers."""
 
+import dataclasses
+import json
 import math
 import statistics
 import sys
+import time
 from pathlib import Path
 
 from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import TASKS, Bench, Flags, Run
+from xlm.config.resolve import UserOptions
+from xlm.training.count_init import embed_counts
+from xlm.training.setup import set_up_run
 
 Rates = tuple[float, ...]  # AdamW's learning rate, then Muon's if it trains the blocks
 
@@ -32,7 +38,9 @@ def time_to_quality(bench: Bench) -> None:
 def _race(bench: Bench, corpus: str, task: str) -> None:
     """Tune the peers with the first seed, then race the best with each optimizer at every seed."""
     tokens = int(bench.peer_seconds * _RECORDED_TOKENS_PER_SECOND)
-    peers: list[tuple[str, Rates, Run]] = []
+    kept = json.loads(bench.rates.read_bytes()) if bench.rates and bench.rates.exists() else {}
+    key = f"{corpus} {task}"
+    peers = [(name, tuple(rates), None) for name, rates in kept.get(key, [])]
     results: list[list[tuple[Run, float]]] = [[], []]
     for seed in bench.seeds:
         flags = bench.flags(corpus, task=task, preset=bench.preset, seed=seed)
@@ -42,10 +50,14 @@ def _race(bench: Bench, corpus: str, task: str) -> None:
             adamw = (_tuned(bench, name, batches, (_FIRST_RATES[name],)) for name in TASKS[task])
             peers.append(min(adamw, key=lambda peer: peer[2].loss))
             peers.append(_tuned(bench, TASKS[task][0], batches, _FIRST_WITH_MUON))
+            if bench.rates:
+                kept[key] = [peer[:2] for peer in peers]
+                bench.rates.write_text(json.dumps(kept) + "\n", "utf-8")
         ours: list[Run] = []
+        counting = _counting_seconds(flags)
         for (name, rates, run), found in zip(peers, results, strict=True):
             run = run if is_timed else _peer(bench, name, batches, rates, bench.peer_seconds)
-            _bracket(bench, flags, run.loss, ours)
+            _bracket(bench, flags, run.loss, ours, counting)
             found.append((run, _crossing(ours, run.loss)))
     for (name, rates, _), found in zip(peers, results, strict=True):
         runs, seconds = zip(*found, strict=True)
@@ -87,19 +99,31 @@ def _tuned(bench: Bench, name: str, batches: Path, best: Rates) -> tuple[str, Ra
     return name, best, runs[best]
 
 
-def _bracket(bench: Bench, flags: Flags, target: float, runs: list[Run]) -> None:
+def _counting_seconds(flags: Flags) -> float:
+    """--count-init learns from the text, so the race charges it as training, not as start-up."""
+    setup = set_up_run(UserOptions.read(flags | {"count_init": False}), Path(flags["savedir"]))
+    began = time.perf_counter()
+    embed_counts(setup.network.transformer, setup.data.train)
+    return time.perf_counter() - began
+
+
+def _bracket(bench: Bench, flags: Flags, target: float, runs: list[Run], counting: float) -> None:
     """Add whole runs to `runs`, which are shortest first, until one misses and one hits `target`.
 
     The schedule spans the budget, so a point on a long run's curve would not be a short run's end.
     """
     while len(reached := {run.loss <= target for run in runs}) < 2:
-        seconds = bench.peer_seconds / 4
+        seconds = bench.peer_seconds / 5
         if runs:
             first, last = runs[0].training_seconds, runs[-1].training_seconds
             seconds = first / _STEP if True in reached else last * _STEP
         if seconds > 2 * bench.peer_seconds:
             return
-        runs.append(bench.ours(flags | {"max_minutes": seconds / 60}))
+        if seconds <= counting:
+            return
+        run = bench.ours(flags | {"max_minutes": (seconds - counting) / 60})
+        trained, other = run.training_seconds + counting, run.other_seconds - counting
+        runs.append(dataclasses.replace(run, training_seconds=trained, other_seconds=other))
         print(f"xlm: {runs[-1]}", file=sys.stderr, flush=True)
         runs.sort(key=lambda run: run.training_seconds)
 

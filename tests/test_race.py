@@ -1,0 +1,55 @@
+"""The time-to-quality benchmark's logic, with contenders whose losses follow a formula."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from benchmarks.speed import quality
+from benchmarks.speed.bench import Bench, Run
+
+BEST_RATE, BEST_MUON_RATE = 0.012, 0.005
+
+
+def after(seconds, loss):
+    return Run(loss, 0, seconds, 0, 0, 0)
+
+
+@pytest.fixture
+def peer_runs(monkeypatch):
+    """xlm is 6 times as fast as the best AdamW peer, and twice as fast as the Muon one."""
+    runs = []
+
+    def peer(_, name, batches, lr, seconds, muon_lr):
+        runs.append(name)
+        mistuned = abs(math.log(lr / BEST_RATE)) + (name == "Llama" and not muon_lr)
+        mistuned += abs(math.log(muon_lr / BEST_MUON_RATE)) if muon_lr else 0
+        return after(seconds, mistuned - math.log(seconds / (2 if muon_lr else 6)))
+
+    def ours(_, flags):
+        return after(seconds := 60 * flags["max_minutes"], -math.log(seconds))
+
+    monkeypatch.setattr(Bench, "peer", peer)
+    monkeypatch.setattr(Bench, "ours", ours)
+    monkeypatch.setattr(Bench, "record_batches", lambda *_, **__: None)
+    monkeypatch.setattr(quality, "_counting_seconds", lambda _: 0)
+    return runs
+
+
+def race(capsys, **settings):
+    quality.time_to_quality(Bench(Path(), Path(), 1, ["multi30k"], ["causal"], **settings))
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]
+    return [(row[2], float(row[5].split()[0])) for row in rows]
+
+
+def test_it_tunes_the_peers_once_and_finds_the_crossings(peer_runs, capsys):
+    expected = [("GPT-2 (AdamW 0.012)", 6), ("Llama (AdamW 0.012, Muon 0.005)", 2)]
+    assert race(capsys, rates=Path("rates.json")) == expected
+    peer_runs.clear()
+    assert race(capsys, rates=Path("rates.json"), peer_seconds=600) == expected
+    assert peer_runs == ["GPT-2", "Llama"]
+
+
+def test_counting_is_charged_to_xlm(peer_runs, capsys, monkeypatch):
+    monkeypatch.setattr(quality, "_counting_seconds", lambda _: 4)
+    assert race(capsys)[0][1] == pytest.approx(120 / (20 + 4), abs=0.1)
