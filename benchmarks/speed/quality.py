@@ -101,7 +101,9 @@ def _tuned(bench: Bench, name: str, batches: Path, best: Rates) -> tuple[str, Ra
 
 def _counting_seconds(flags: Flags) -> float:
     """--count-init learns from the text, so the race charges it as training, not as start-up."""
-    setup = set_up_run(UserOptions.read(flags | {"count_init": False}), Path(flags["savedir"]))
+    setup = set_up_run(UserOptions.read(flags), Path(flags["savedir"]))
+    if not setup.options.count_init:
+        return 0.0
     began = time.perf_counter()
     embed_counts(setup.network.transformer, setup.data.train)
     return time.perf_counter() - began

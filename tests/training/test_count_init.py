@@ -41,17 +41,18 @@ def test_a_new_model_prefers_common_tokens(text, tied):
 
 @pytest.mark.parametrize("task", ["causal", "masked"])
 def test_it_learns_sooner(text, task):
-    for chosen in (None, False):
+    for chosen in (True, False):
         flags = {"preset": "tiny", "max_update": 10, "count_init": chosen, "device": "cpu"}
         xlm.train(train=text, task=task, savedir=str(chosen), **flags)
-    counted, plain = (metrics_of(name)[-1]["valid/loss"] for name in ("None", "False"))
+    counted, plain = (metrics_of(name)[-1]["valid/loss"] for name in ("True", "False"))
     assert counted < plain
 
 
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ({"task": "causal+masked"}, True),
+        ({}, True),
+        ({"task": "masked"}, False),
         ({"count_init": False}, False),
         ({"architecture": "gpt2"}, False),
         ({"optimizer": "adamw"}, False),

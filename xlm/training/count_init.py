@@ -26,7 +26,7 @@ _HALF_RANDOM = 10  # a token seen this often keeps half of its random variance
 def with_default(data: Data) -> Data:
     """Turn --count-init on in the kind of run that it is tuned for, unless the user has chosen."""
     options, (language, *others) = data.options, data.train.languages
-    suits = {*options.task.split("+")} <= {"causal", "masked"} and not others
+    suits = options.task == "causal" and not others  # a masked model would make a worse tagger
     suits &= options.architecture == "llama" and options.optimizer == "muon"
     suits &= not options.embed_path and len(data.train.stream(language)) <= _MOST_TOKENS
     chosen = suits if options.count_init is None else options.count_init
