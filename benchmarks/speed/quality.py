@@ -18,9 +18,9 @@ Rates = tuple[float, ...]  # AdamW's learning rate, then Muon's if it trains the
 
 # Where the search for each peer's rates begins.
 _FIRST_RATES = {"Llama": 3e-3, "GPT-2": 3e-3, "ModernBERT": 3e-3, "BERT": 1.5e-3}
-_FIRST_WITH_MUON = (6e-3, 0.01)
+_FIRST_WITH_MUON = (0.048, 0.01)
 _MOST_DOUBLINGS = 4
-_STEP = 1.5  # between xlm's budgets
+_STEP = 2  # between xlm's budgets
 _RECORDED_TOKENS_PER_SECOND = 40_000  # a faster peer would see its masks twice
 
 
@@ -105,7 +105,7 @@ def _counting_seconds(flags: Flags) -> float:
     if not setup.options.count_init:
         return 0.0
     began = time.perf_counter()
-    embed_counts(setup.network.transformer, setup.data.train)
+    embed_counts(setup.network.transformer, setup.data)
     return time.perf_counter() - began
 
 
@@ -115,7 +115,7 @@ def _bracket(bench: Bench, flags: Flags, target: float, runs: list[Run], countin
     The schedule spans the budget, so a point on a long run's curve would not be a short run's end.
     """
     while len(reached := {run.loss <= target for run in runs}) < 2:
-        seconds = bench.peer_seconds / 5
+        seconds = bench.peer_seconds / 4
         if runs:
             first, last = runs[0].training_seconds, runs[-1].training_seconds
             seconds = first / _STEP if True in reached else last * _STEP
@@ -131,7 +131,10 @@ def _bracket(bench: Bench, flags: Flags, target: float, runs: list[Run], countin
 
 
 def _crossing(runs: list[Run], target: float) -> float:
-    """Between two runs, loss is taken as linear in the logarithm of time. Never is infinite."""
+    """Between two runs, loss is taken as linear in the logarithm of time. Never is infinite.
+
+    A real curve sags below that line, so this errs against xlm.
+    """
     reaching = [index for index, run in enumerate(runs) if run.loss <= target]
     if not reaching:
         return math.inf

@@ -39,10 +39,20 @@ def test_a_new_model_prefers_common_tokens(text, tied):
     assert torch.stack([logits, counts.log1p()]).corrcoef()[0, 1] > 0.9
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_masked_model_starts_with_larger_embeddings_and_the_same_logits(text, tied):
+    large = begun(train=text, task="masked", tied_embed=tied)
+    small = begun(train=text, tied_embed=tied, savedir="small")
+    assert large.transformer.embedding.weight.allclose(3 * small.transformer.embedding.weight)
+    tokens, models = torch.arange(10, 30)[None], (large.transformer, small.transformer)
+    logits = (each.eval().logits(each(tokens)) for each in models)
+    torch.testing.assert_close(*logits, atol=0.01, rtol=0)
+
+
 @pytest.mark.parametrize("task", ["causal", "masked"])
 def test_it_learns_sooner(text, task):
     for chosen in (True, False):
-        flags = {"preset": "tiny", "max_update": 10, "count_init": chosen, "device": "cpu"}
+        flags = {"preset": "tiny", "max_update": 30, "count_init": chosen, "device": "cpu"}
         xlm.train(train=text, task=task, savedir=str(chosen), **flags)
     counted, plain = (metrics_of(name)[-1]["valid/loss"] for name in ("True", "False"))
     assert counted < plain
@@ -52,7 +62,7 @@ def test_it_learns_sooner(text, task):
     ("flags", "expected"),
     [
         ({}, True),
-        ({"task": "masked"}, False),
+        ({"task": "masked"}, True),
         ({"count_init": False}, False),
         ({"architecture": "gpt2"}, False),
         ({"optimizer": "adamw"}, False),
@@ -84,6 +94,16 @@ def test_resuming_keeps_the_embeddings_rate(train, text):
     train(train=text, max_update=6, stop_after=3)
     xlm.train(re_training="checkpoints", device="cpu")
     assert state_of("checkpoints")["args"]["count_init"] and same_weights("whole", "checkpoints")
+
+
+@pytest.mark.parametrize(("task", "share"), [("causal", 0.2), ("masked", 1)])
+def test_only_a_causal_model_lowers_the_embeddings_rate(text, task, share):
+    flags = SPECK | {"train": text, "task": task}
+    counted, plain = (
+        xlm.Trainer(**flags, count_init=chosen, savedir=str(chosen))._optimizer._peak_lrs
+        for chosen in (True, False)
+    )
+    assert counted == pytest.approx([plain[0], share * plain[1]])
 
 
 def test_fine_tuning_does_not_inherit_it(train, text):

@@ -97,7 +97,7 @@ class TrainOptions(Options):
         "--tokenizer word", "VECTORS", fixed=True)
     count_init: bool | None = option(
         None, "initialize a new llama model's embeddings from the text's bigram counts (default: "
-        "for --task causal with muon, on one language of up to 4M tokens)", fixed=True)
+        "for causal or masked with muon, on one language of up to 4M tokens)", fixed=True)
 
     architecture: str = option(
         "llama", "transformer block; only llama has the fast kernels and the tuned initialization",

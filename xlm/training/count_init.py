@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xlm.data.dataset import Corpus
 from xlm.data.iterators import Ids
 from xlm.nn.transformer import Transformer
 from xlm.training.loader import Data
@@ -21,12 +20,15 @@ from xlm.training.loader import Data
 _MOST_TOKENS = 4_000_000  # are counted
 _CONTEXTS = 1000  # the commonest tokens; rarer neighbours add more noise than they tell
 _HALF_RANDOM = 10  # a token seen this often keeps half of its random variance
+# The usual rate would soon erase the vectors. A causal model lowers it. The others enlarge them,
+# since embeddings that stay small are drowned by the blocks' outputs, which makes worse taggers.
+_GAIN = 3
 
 
 def with_default(data: Data) -> Data:
     """Turn --count-init on in the kind of run that it is tuned for, unless the user has chosen."""
     options, (language, *others) = data.options, data.train.languages
-    suits = options.task == "causal" and not others  # a masked model would make a worse tagger
+    suits = options.task in ("causal", "masked") and not others
     suits &= options.architecture == "llama" and options.optimizer == "muon"
     suits &= not options.embed_path and len(data.train.stream(language)) <= _MOST_TOKENS
     chosen = suits if options.count_init is None else options.count_init
@@ -52,10 +54,10 @@ def _vectors(tokens: Ids, counts: Tensor, width: int) -> Tensor:
 
 
 @torch.no_grad()
-def embed_counts(transformer: Transformer, corpus: Corpus) -> None:
+def embed_counts(transformer: Transformer, data: Data) -> None:
     """Replace the random part of a new model's embeddings, and start it as the unigram model."""
     weight, std = transformer.embedding.weight, transformer.config.embed_std
-    most = _MOST_TOKENS // len(corpus.languages)
+    corpus, most = data.train, _MOST_TOKENS // len(data.train.languages)
     tokens = np.concatenate([corpus.stream(name).head(most) for name in corpus.languages])
     counts = torch.from_numpy(np.bincount(tokens, minlength=len(weight))).float()
     vectors = _vectors(tokens, counts, weight.size(1))
@@ -64,3 +66,6 @@ def embed_counts(transformer: Transformer, corpus: Corpus) -> None:
     # The final norm turns the shared direction into `signs` / √2, so this acts as an output bias.
     head, signs, prior = transformer.output_weight, transformer.norm.weight, counts.log1p()
     head += (math.sqrt(2) * (prior - prior.mean()) - head @ signs)[:, None] * signs / len(signs)
+    if data.options.task != "causal":
+        weight *= _GAIN
+        signs /= _GAIN if head is weight else 1  # the logits stay as they were

@@ -24,7 +24,7 @@ _BETAS = (0.9, 0.98)
 _EMBEDDING_BETAS = (0.7, 0.99)  # for the AdamW that accompanies Muon
 # With Muon, AdamW's learning rate for embeddings and norms is this * --lr * the embeddings' std.
 _EMBEDDING_LR_SCALE = 20
-_COUNTED_LR_SCALE = 4  # with --count-init, whose vectors the usual rate would soon erase
+_COUNTED_LR_SCALE = 4  # for a causal model with --count-init, see count_init.py
 _DECAY_SHARE = 0.7  # of the budget, for the linear schedule
 _WARMUP_WITHOUT_BUDGET = 200  # updates
 # Newton–Schulz steps x -> ax + bx³ + cx⁵. The quick ones are minimax fits that take singular values
@@ -50,7 +50,8 @@ class Optimizer:
         self._inner: list[optim.Optimizer]
         match options.optimizer:
             case "muon":
-                scale = _COUNTED_LR_SCALE if options.count_init else _EMBEDDING_LR_SCALE
+                is_slow = options.count_init and options.task == "causal"
+                scale = _COUNTED_LR_SCALE if is_slow else _EMBEDDING_LR_SCALE
                 adamw_lr = lr * scale * network.transformer.config.embed_std
                 self._inner = [
                     Muon([{"params": matrices}], lr, options.weight_decay, layout=strategy),

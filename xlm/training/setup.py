@@ -112,7 +112,7 @@ def _begin(user: UserOptions) -> RunSetup:
             config = network_config(options, len(data.tokenizer), len(data.languages.names))
             network = MultiTaskModel(data.options, config, data.tokenizer, data.languages)
             if data.options.count_init:
-                embed_counts(network.transformer, data.train)
+                embed_counts(network.transformer, data)
     if vectors:
         notes.append(vectors.initialize(network))
         inherited_rows = len(data.tokenizer)
