@@ -68,4 +68,4 @@ def embed_counts(transformer: Transformer, data: Data) -> None:
     head += (math.sqrt(2) * (prior - prior.mean()) - head @ signs)[:, None] * signs / len(signs)
     if data.options.task != "causal":
         weight *= _GAIN
-        signs /= _GAIN if head is weight else 1  # the logits stay as they were
+        signs.div_(_GAIN if head is weight else 1)  # the logits stay as they were
