@@ -53,3 +53,11 @@ def test_it_tunes_the_peers_once_and_finds_the_crossings(peer_runs, capsys):
 def test_counting_is_charged_to_xlm(peer_runs, capsys, monkeypatch):
     monkeypatch.setattr(quality, "_counting_seconds", lambda _: 4)
     assert race(capsys)[0][1] == pytest.approx(120 / (20 + 4), abs=0.1)
+
+
+def test_only_the_peers_in_the_rates_file_race(peer_runs, capsys):
+    Path("rates.json").write_text('{"multi30k causal": [["GPT-2", [0.012]]]}')
+    bench = Bench(Path(), Path(), 1, ["multi30k"], ["causal"], rates=Path("rates.json"))
+    quality.time_to_quality(bench)
+    assert "| GPT-2 (AdamW 0.012) | -2.996" in capsys.readouterr().out.splitlines()[-1]
+    assert peer_runs == ["GPT-2"]

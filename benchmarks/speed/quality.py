@@ -18,7 +18,7 @@ Rates = tuple[float, ...]  # AdamW's learning rate, then Muon's if it trains the
 
 # Where the search for each peer's rates begins.
 _FIRST_RATES = {"Llama": 3e-3, "GPT-2": 3e-3, "ModernBERT": 3e-3, "BERT": 1.5e-3}
-_FIRST_WITH_MUON = (0.048, 0.01)
+_FIRST_WITH_MUON = {"Llama": (0.048, 0.01), "ModernBERT": (0.003, 0.01)}
 _MOST_DOUBLINGS = 4
 _STEP = 2  # between xlm's budgets
 _RECORDED_TOKENS_PER_SECOND = 40_000  # a faster peer would see its masks twice
@@ -41,7 +41,7 @@ def _race(bench: Bench, corpus: str, task: str) -> None:
     kept = json.loads(bench.rates.read_bytes()) if bench.rates and bench.rates.exists() else {}
     key = f"{corpus} {task}"
     peers = [(name, tuple(rates), None) for name, rates in kept.get(key, [])]
-    results: list[list[tuple[Run, float]]] = [[], []]
+    results: dict[tuple[str, Rates], list[tuple[Run, float]]] = {}
     for seed in bench.seeds:
         flags = bench.flags(corpus, task=task, preset=bench.preset, seed=seed)
         batches = bench.record_batches(flags, tokens=tokens)
@@ -49,17 +49,18 @@ def _race(bench: Bench, corpus: str, task: str) -> None:
         if not peers:
             adamw = (_tuned(bench, name, batches, (_FIRST_RATES[name],)) for name in TASKS[task])
             peers.append(min(adamw, key=lambda peer: peer[2].loss))
-            peers.append(_tuned(bench, TASKS[task][0], batches, _FIRST_WITH_MUON))
+            modern = TASKS[task][0]
+            peers.append(_tuned(bench, modern, batches, _FIRST_WITH_MUON[modern]))
             if bench.rates:
                 kept[key] = [peer[:2] for peer in peers]
                 bench.rates.write_text(json.dumps(kept) + "\n", "utf-8")
         ours: list[Run] = []
         counting = _counting_seconds(flags)
-        for (name, rates, run), found in zip(peers, results, strict=True):
+        for name, rates, run in peers:
             run = run if is_timed else _peer(bench, name, batches, rates, bench.peer_seconds)
             _bracket(bench, flags, run.loss, ours, counting)
-            found.append((run, _crossing(ours, run.loss)))
-    for (name, rates, _), found in zip(peers, results, strict=True):
+            results.setdefault((name, rates), []).append((run, _crossing(ours, run.loss)))
+    for (name, rates), found in results.items():
         runs, seconds = zip(*found, strict=True)
         shown = ", ".join(f"{k} {lr:g}" for k, lr in zip(("AdamW", "Muon"), rates, strict=False))
         row(
