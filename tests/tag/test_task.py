@@ -141,10 +141,12 @@ def assert_exports(model, split=False):
     assert model.tag(" ".join(words)).tags == [task.labels[i] for i in best]
 
 
-def test_our_own_exports_and_comes_back(tagger):
+def test_our_own_exports_and_comes_back(tagger, monkeypatch):
     assert_exports(tagger, split=True)
     assert "is_split_into_words" not in Path("out/README.md").read_text()
-    sentences = words_of(UNSEEN[:5])
+    sentences = words_of(UNSEEN)
+    # An imported tagger takes each word's best tag, which Viterbi overrules where it is unsure.
+    monkeypatch.setattr(tagger.tasks["tag"], "_viterbi", None)
     assert xlm.load("out").tag(sentences) == tagger.tag(sentences)
 
 
