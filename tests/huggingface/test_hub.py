@@ -43,7 +43,8 @@ def test_ids_logits_and_what_is_written_are_theirs(name):
     texts = TEXTS + [LONG] * (name in MASKED)
     rows = [[*task.frame.opening, *ours.tokenizer.encode(t), *task.frame.closing] for t in texts]
     assert rows == tokenizer(texts).input_ids
-    assert_same_logits(task, theirs, rows, tolerance=1e-3)
+    # Over 22 layers, rounding moves logits of about 15 by 1e-3, depending on the CPU.
+    assert_same_logits(task, theirs, rows, tolerance=3e-3 if "ModernBERT" in name else 1e-3)
 
     if name in CAUSAL:
         prompts = ["The capital of France is", "Alle Menschen sind", "def add(a, b):\n"]
