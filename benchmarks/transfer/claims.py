@@ -9,7 +9,7 @@ from benchmarks.command import row, table
 from benchmarks.lab import Lab, Scores, by_seed, effort
 
 _TEST, _FEW, _LAYERS = "test_2016_flickr", 2000, range(5)
-_TINY = {"preset": "tiny", "threads": 1, "device": "cpu"}
+_TINY = {"preset": "tiny", "spread_masks": False, "threads": 1, "device": "cpu"}  # masks as TLM's
 _PRETRAINING = {"masked": "masked", "masked+TLM": "masked+translation"}
 
 

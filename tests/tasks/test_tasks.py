@@ -36,6 +36,31 @@ def test_masking_is_80_10_10_and_spares_control_tokens(tokenizer):
     assert not torch.isin(inputs[chosen][~masked], controls).any()
 
 
+@pytest.mark.parametrize(
+    ("rate", "after_a_mask"), [(0.1, 0.1), (0.3, 0.15), (0.4, 0.15), (0.5, 0.15), (0.8, 0.75)]
+)
+def test_spread_masks_keep_their_rate_and_seldom_touch(tokenizer, rate, after_a_mask):
+    tokens = torch.tensor([[300, 301, 302, tokenizer.eos_id, 303, 304, 305, 306]] * 40_000)
+    chosen = Masker(tokenizer)(tokens, rate, rng(), spread=True)[1] != -100
+    by_position = chosen.float().mean(0).tolist()
+    assert by_position == pytest.approx([rate] * 3 + [0] + [rate] * 4, abs=0.01)
+    assert chosen[:, 5:][chosen[:, 4:-1]].float().mean() == pytest.approx(after_a_mask, abs=0.01)
+
+
+def test_spreading_changes_only_training_and_always_leaves_a_target(tokenizer):
+    tokens = torch.full((20, 50), 300)
+    spread, plain = (make("masked", tokenizer, spread_masks=on) for on in (True, False))
+    assert not torch.equal(*(task.train().mask(tokens, rng())[1] for task in (spread, plain)))
+    assert torch.equal(*(task.eval().mask(tokens, rng())[1] for task in (spread, plain)))
+    assert all(spread.train().mask(tokens[:1, :1], rng(seed))[1] == 300 for seed in range(20))
+
+
+def test_tlm_does_not_spread_its_masks(tokenizer):
+    flags, tokens = {"languages": ["en", "de"]}, torch.full((20, 50), 300)
+    tasks = (make("translation", tokenizer, spread_masks=on, **flags) for on in (True, False))
+    assert torch.equal(*(task.train().mask(tokens, rng())[1] for task in tasks))
+
+
 def test_validation_masks_15_percent_whatever_the_training_rate(tokenizer):
     task, tokens = make("masked", tokenizer, mask_rate=0.5), torch.full((100, 200), 300)
     for mode, rate in ((task.train, 0.5), (task.eval, 0.15)):

@@ -38,6 +38,21 @@ def test_little_text_gets_few_types_and_regularisation_and_one_pass_gets_none():
 
 
 @pytest.mark.parametrize(
+    ("size", "budget", "task", "expected"),
+    [
+        (1e7, {"max_minutes": 1}, "masked", (True, 1024)),
+        (1e7, {"max_update": 400}, "masked", (True, 1024)),
+        (1e7, {"max_epoch": 1}, "masked", (True, 2048)),
+        (1e7, {"max_epoch": 1}, "causal", (False, 1024)),
+        (1e6, {}, "masked", (False, 1024)),
+    ],
+)
+def test_masks_spread_on_fresh_text_and_much_of_it_doubles_the_batch(size, budget, task, expected):
+    chosen = rules(size, budget, 0, task)
+    assert (chosen["spread_masks"], chosen["batch_tokens"]) == expected
+
+
+@pytest.mark.parametrize(
     ("size", "expected"),
     [
         (2e9, [(192, 1024), (256, 2048), (448, 16384)]),

@@ -129,6 +129,9 @@ class TrainOptions(Options):
         group="Masked and translation tasks", above=0, below=1)
     mask_alpha: float = option(
         0.0, "mask tokens by count^-alpha in training: above 0 favours rare ones", least=0, most=1)
+    spread_masks: bool = option(
+        False, "keep masks apart, at the same --mask-rate, to learn sooner; not in TLM or with "
+        "--mask-alpha. tiny takes it, as does auto for up to three passes over the text")
     translate_share: float = option(
         0.75, "share of the translation task's batches that translate: 0 is pure TLM, 1 is plain "
         "supervised translation; auto takes 0.9", least=0, most=1, fixed=True)

@@ -19,6 +19,19 @@ from xlm.text.tokenizer import MASK, Tokenizer
 VALIDATION_RATE = 0.15
 
 
+def _spread(draws: Tensor, rate: float) -> Tensor:
+    """Choose `rate` of the uniform `draws`, but after a chosen one only as often as in validation.
+
+    This samples a Markov chain along the last axis, without a loop: a draw between the two
+    transition probabilities reverses the previous choice, and any other decides by itself.
+    """
+    after_chosen = max(min(rate, VALIDATION_RATE), 2 - 1 / rate)  # over a half, some must touch
+    after_other = rate * (1 - after_chosen) / (1 - rate)
+    steps = torch.arange(draws.size(-1))
+    decided = (steps * ((draws < after_chosen) | (draws >= after_other))).cummax(-1).values
+    return (draws < rate).gather(-1, decided) ^ ((steps - decided) % 2 == 1)
+
+
 class Masker:
     """Of the chosen tokens 80% become <mask>, 10% a random token and 10% stay."""
 
@@ -34,19 +47,22 @@ class Masker:
         rate: float,
         rng: torch.Generator | None,
         weights: Tensor | None = None,
+        spread: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Return the inputs and the targets. Special tokens are never masked or substituted in.
 
         With `weights` [vocabulary], tokens are drawn in proportion to them, without replacement.
+        Otherwise, `spread` keeps most of the chosen tokens apart.
         """
         eligible = self._is_ordinary[tokens]
         draws, kinds = torch.rand(2, *tokens.shape, generator=rng)
+        apart = _spread(draws, rate) if spread and weights is None else None
         draws = draws.masked_fill(~eligible, 1)
         if weights is not None:  # exponential waiting times, as ranks among the eligible
             waits = -(-draws).log1p() / weights[tokens]
             draws = waits.flatten().argsort().argsort().view_as(tokens) / eligible.sum()
         # The lowest draw is always masked, so that even a batch of one word has a target.
-        chosen = eligible & ((draws < rate) | (draws == draws.min()))
+        chosen = eligible & ((draws < rate if apart is None else apart) | (draws == draws.min()))
         random = self._ordinary[torch.randint(len(self._ordinary), tokens.shape, generator=rng)]
         replaced = torch.where(kinds < 0.8, self._mask_id, torch.where(kinds < 0.9, random, tokens))
         return torch.where(chosen, replaced, tokens), torch.where(chosen, tokens, NO_TARGET)
@@ -62,6 +78,7 @@ class MaskingTask(Task):
     """The base class of the tasks that mask tokens: MLM and TLM."""
 
     exports_as = "masked"
+    _can_spread = False  # in TLM, hidden neighbours are what sends the model to the translation
 
     @classmethod
     def check(cls, options: TrainOptions) -> None:
@@ -90,7 +107,8 @@ class MaskingTask(Task):
     def mask(self, tokens: Tensor, rng: torch.Generator | None) -> tuple[Tensor, Tensor]:
         """Return inputs and targets: at --mask-rate in training, uniformly at 15% otherwise."""
         if self.training:
-            return self._masker(tokens, self.options.mask_rate, rng, self._mask_weights)
+            spread = self._can_spread and self.options.spread_masks
+            return self._masker(tokens, self.options.mask_rate, rng, self._mask_weights, spread)
         return self._masker(tokens, VALIDATION_RATE, rng)
 
     def with_a_mask(self, text: str) -> str:
@@ -125,6 +143,7 @@ class MaskingTask(Task):
 
 class MaskedLM(MaskingTask):
     usage = f'fill masks (--prompt "The {MASK} is here.")'
+    _can_spread = True
 
     def describe(self) -> str:
         return f"{self.options.mask_rate:.0%} of tokens are predicted (15% in validation)"

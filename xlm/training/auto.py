@@ -64,7 +64,9 @@ def rules(
     seen, host = min(tokens * epochs, speed * minutes), _HOST_MINUTES * layers / 4
     useful = min(seen, distinct * 10)
     busy = min(speed * host, useful / _LEAST_UPDATES) if card else 0  # as long as the host takes
-    batch = 2 ** round(_within(10, math.log2(max(busy, 1024 * (useful / 1e7) ** 0.5)), 15))
+    # A masked update has fewer targets, so it gains sooner from more tokens.
+    least = 11 if task == "masked" and min(tokens, seen, 1024 * updates) >= 2e6 else 10
+    batch = 2 ** round(_within(least, math.log2(max(busy, 1024 * (useful / 1e7) ** 0.5)), 15))
     updates = min(updates, minutes / host) if card else updates
     given = budget.get("batch_tokens") or (budget.get("batch_size") or 0) * TrainOptions.bptt_len
     seen = min(seen, updates * (given or batch), 1000 * tokens)
@@ -89,6 +91,7 @@ def rules(
         "dropout": round(0.22 * repetition, 2),
         "subword_dropout": round(0.18 * repetition * (task == "causal"), 2),
         "weight_decay": round(decay, 2),
+        "spread_masks": task == "masked" and not repetition,  # it gains little on repeated text
     }
 
 
@@ -137,7 +140,8 @@ def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions
     if options.optimizer != "muon":  # the decay is fitted to its rate
         del chosen["weight_decay"]
     chosen = {name: value for name, value in laid_over(chosen, flags).items() if name not in flags}
-    shown = " ".join(f"{flag(name)} {value}" for name, value in chosen.items() if value)
+    pairs = (word for name, value in chosen.items() if value for word in (flag(name), value))
+    shown = " ".join(str(word) for word in pairs if word is not True)
     fixed: dict[str, Any] = {"src_maxlen": 256, "tgt_maxlen": 256}  # few types make long rows
     fixed["valid_pairs"] = 200
     if not options.patience and options.schedule != "plateau":  # those count validations
