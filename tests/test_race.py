@@ -55,6 +55,13 @@ def test_counting_is_charged_to_xlm(peer_runs, capsys, monkeypatch):
     assert race(capsys)[0][1] == pytest.approx(120 / (20 + 4), abs=0.1)
 
 
+def test_the_first_lead_changes_no_result_and_peers_mask_plainly(peer_runs, capsys, monkeypatch):
+    recorded = []
+    monkeypatch.setattr(Bench, "record_batches", lambda _, flags, tokens: recorded.append(flags))
+    assert race(capsys, first_lead=1.2) == race(capsys, first_lead=10)
+    assert [flags["spread_masks"] for flags in recorded] == [False, False]
+
+
 def test_only_the_peers_in_the_rates_file_race(peer_runs, capsys):
     Path("rates.json").write_text('{"multi30k causal": [["GPT-2", [0.012]]]}')
     bench = Bench(Path(), Path(), 1, ["multi30k"], ["causal"], rates=Path("rates.json"))

@@ -33,6 +33,7 @@ def main() -> None:
     add("--preset", default="tiny", help="(default: tiny)")
     add("--peer-seconds", type=float, default=120, help="each peer run's budget (default: 120)")
     add("--tuning-seconds", type=float, default=0, help="tune the peers in runs of this length")
+    add("--first-lead", type=float, default=4, help="the lead that xlm tries first (default: 4)")
     add("--rates", type=Path, help="a JSON file that keeps the tuned peers, for later races")
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="(default: 1 2 3)")
     options = vars(parser.parse_args())

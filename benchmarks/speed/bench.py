@@ -54,6 +54,7 @@ class Bench:
     preset: str = "tiny"
     peer_seconds: float = 120
     tuning_seconds: float = 0
+    first_lead: float = 4
     seeds: Sequence[int] = (1,)
     rates: Path | None = None
 

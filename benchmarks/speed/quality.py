@@ -20,7 +20,7 @@ Rates = tuple[float, ...]  # AdamW's learning rate, then Muon's if it trains the
 _FIRST_RATES = {"Llama": 3e-3, "GPT-2": 3e-3, "ModernBERT": 3e-3, "BERT": 1.5e-3}
 _FIRST_WITH_MUON = {"Llama": (0.048, 0.01), "ModernBERT": (0.003, 0.01)}
 _MOST_DOUBLINGS = 4
-_STEP = 2  # between xlm's budgets
+_STEP = 1.5  # between xlm's budgets
 _RECORDED_TOKENS_PER_SECOND = 40_000  # a faster peer would see its masks twice
 
 
@@ -44,7 +44,8 @@ def _race(bench: Bench, corpus: str, task: str) -> None:
     results: dict[tuple[str, Rates], list[tuple[Run, float]]] = {}
     for seed in bench.seeds:
         flags = bench.flags(corpus, task=task, preset=bench.preset, seed=seed)
-        batches = bench.record_batches(flags, tokens=tokens)
+        # The peers mask each token independently, as transformers' collator does.
+        batches = bench.record_batches(flags | {"spread_masks": False}, tokens=tokens)
         is_timed = not peers and bench.tuning_seconds in (0, bench.peer_seconds)
         if not peers:
             adamw = (_tuned(bench, name, batches, (_FIRST_RATES[name],)) for name in TASKS[task])
@@ -116,7 +117,7 @@ def _bracket(bench: Bench, flags: Flags, target: float, runs: list[Run], countin
     The schedule spans the budget, so a point on a long run's curve would not be a short run's end.
     """
     while len(reached := {run.loss <= target for run in runs}) < 2:
-        seconds = bench.peer_seconds / 4
+        seconds = bench.peer_seconds / bench.first_lead
         if runs:
             first, last = runs[0].training_seconds, runs[-1].training_seconds
             seconds = first / _STEP if True in reached else last * _STEP
