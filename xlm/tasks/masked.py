@@ -78,7 +78,7 @@ class MaskingTask(Task):
     """The base class of the tasks that mask tokens: MLM and TLM."""
 
     exports_as = "masked"
-    _can_spread = False  # in TLM, hidden neighbours are what sends the model to the translation
+    _can_spread = False  # in TLM, nearby context would lessen the need to read the translation
 
     @classmethod
     def check(cls, options: TrainOptions) -> None:
