@@ -12,7 +12,7 @@ from pathlib import Path
 
 import sentencepiece
 
-from xlm.evaluation.bleu import translation_scores
+from xlm.metrics.translation import translation_scores
 
 RATES = (0.001, 0.002, 0.004)
 _PROBE_STEPS = 150  # eole has no budget in minutes, so a probe turns them into steps

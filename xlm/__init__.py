@@ -18,9 +18,9 @@ from xlm.registry import get_model
 if TYPE_CHECKING:
     from xlm.classify.task import Classifier
     from xlm.data.iterators import BPTTIterator, BucketIterator
-    from xlm.evaluation.metrics import Metric
-    from xlm.inference.filling import Candidate, Filled
+    from xlm.decoding.filling import Candidate, Filled
     from xlm.inference.scoring import Score
+    from xlm.metrics.base import Metric
     from xlm.mine.margin import Mined
     from xlm.model import Classified, Model, load
     from xlm.nn.loss import Loss
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from xlm.text.tokenizer import Tokenizer
     from xlm.training.trainer import Trainer, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BPTTIterator", "Batch", "BucketIterator", "Candidate", "CausalLM", "CheckpointError",
     "Classified", "Classifier", "DataError", "EncodedTable", "Filled", "Loss", "MaskedLM", "Metric",
@@ -50,8 +50,8 @@ __all__ = [
 _LAZY = {
     "classify.task": ("Classifier",),
     "data.iterators": ("BPTTIterator", "BucketIterator"),
-    "evaluation.metrics": ("Metric",),
-    "inference.filling": ("Candidate", "Filled"),
+    "metrics.base": ("Metric",),
+    "decoding.filling": ("Candidate", "Filled"),
     "inference.scoring": ("Score",),
     "mine.margin": ("Mined",),
     "model": ("Classified", "Model", "load"),

@@ -24,8 +24,8 @@ from xlm.nn.transformer import TransformerConfig
 from xlm.paths import user_path
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import Tokenizer
+from xlm.upgrade import FORMAT, upgrade
 
-FORMAT = 1
 BEST, LAST = "checkpoint_best.pt", "checkpoint_last.pt"
 _ZIP = b"PK\x03\x04"
 _KEYS = {"epoch", "iteration", "best_loss", "args", "weights", "model", "tokenizer", "languages"}
@@ -266,7 +266,8 @@ def read_state(
         )
     if not state.keys() >= kind.keys:
         raise foreign
-    return state
+    with unpacking(path):
+        return upgrade(state)
 
 
 def is_on_hub(name: str) -> bool:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from xlm.checkpoint import Checkpoint, load_checkpoint
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
 from xlm.config.train import check_encoding
+from xlm.decoding.filling import Candidate, Filled
 from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.inference.dispatch import Dispatcher
 from xlm.inference.embedding import Embedder, Vectors
-from xlm.inference.filling import Candidate, Filled
 from xlm.inference.precision import in_precision, inference_type
 from xlm.inference.scoring import Score, score_texts
 from xlm.nn.device import pick_device

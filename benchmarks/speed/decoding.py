@@ -14,10 +14,10 @@ import torch
 from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import Bench
 from xlm.config.resolve import UserOptions, for_new_run
+from xlm.decoding.prompts import Prompt
+from xlm.decoding.search import Search, generate
 from xlm.huggingface.convert import to_theirs
 from xlm.huggingface.families import FAMILIES
-from xlm.inference.decoding import Search, write
-from xlm.inference.prompts import Prompt
 from xlm.nn.transformer import Transformer
 from xlm.tasks.base import transformer_config
 
@@ -61,7 +61,7 @@ def _with_xlm(folder: Path) -> Decode:
 
     def decode(prompts: list[list[int]], beam: int) -> list[list[int]]:
         search = Search(_EOS, min_new=_NEW, beam=beam if beam > 1 else 0)
-        found = write(ours, [Prompt(ids, _NEW) for ids in prompts], search, len(prompts))
+        found = generate(ours, [Prompt(ids, _NEW) for ids in prompts], search, len(prompts))
         return [hypotheses[0].ids for hypotheses in found]
 
     return decode

@@ -37,7 +37,7 @@ def build(name: str, config: dict[str, Any], options: dict[str, Any]) -> nn.Modu
         "eos_token_id": 3,
         "attn_implementation": "sdpa",
     }
-    gated = {"intermediate_size": config["gated_dim"]}
+    gated = {"intermediate_size": config["intermediate_size"]}
     match name:
         case "Llama":
             llama = transformers.LlamaConfig(

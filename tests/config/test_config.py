@@ -28,7 +28,7 @@ def test_every_preset_is_valid_and_keeps_the_usual_feed_forward_cost():
     assert {"tiny", "small", "base", "large"} <= set(shipped_names())
     for name in shipped_names():
         options = new_options({"preset": name})
-        gated = transformer_config(options, 1000, 1).gated_dim
+        gated = transformer_config(options, 1000, 1).intermediate_size
         matrices = 3 if options.architecture == "llama" else 2
         assert matrices * gated == pytest.approx(2 * options.hidden_dim, rel=0.02)
 

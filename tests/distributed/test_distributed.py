@@ -21,7 +21,7 @@ from tests.support import (
     write,
 )
 from xlm.distributed.group import TorchrunGroup, _own_device
-from xlm.training.strategy import Launch
+from xlm.distributed.single import Launch
 
 EXACT = SPECK | {"dropout": 0, "layers": 2, "max_update": 8}
 STRATEGIES = {"replicated": False, "sharded": True}

@@ -5,7 +5,7 @@ import json
 import pytest
 import sacrebleu
 
-from xlm.evaluation.bleu import translation_scores
+from xlm.metrics.translation import translation_scores
 
 SOURCES = ["Go.", "It rains today.", "No.", "We eat at noon.", "Go."]
 REFERENCES = ["Geh.", "Heute regnet es.", "Nein.", "Wir essen mittags.", "Los."]

@@ -4,7 +4,7 @@ import pytest
 
 import xlm
 from tests.support import needs, write
-from xlm.evaluation.bleu import bleu_and_chrf, without_subwords
+from xlm.metrics.translation import bleu_and_chrf, without_subwords
 from xlm.tasks.batch import Output
 
 TEXTS = {

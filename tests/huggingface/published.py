@@ -13,8 +13,8 @@ from tokenizers import (
 )
 
 from tests.support import randomised
-from xlm.huggingface.splitter import BYTE_TOKENS
 from xlm.sample import sample_pairs
+from xlm.text.imported import BYTE_TOKENS
 
 TEXT = [text for pair in sample_pairs(("en", "de"), 200, seed=7) for text in pair]
 _ROBERTA = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]

@@ -11,7 +11,7 @@ from sentence_transformers import SentenceTransformer
 import xlm
 from tests.huggingface.published import TEXT, assert_same_logits, open_folder
 from tests.support import TASKS, snapshot, write
-from xlm.text.loading import load_vocabulary
+from xlm.loading import load_vocabulary
 
 ODD = ["x² ½ tʰa น้ำ नेपाली 🙂", "Ko\u0308ln  und\tΟΔΟΣ ΣΑΣ", "a\x1fb\xa0c <0x41>", "aaaaa eee....."]
 TEXTS = [*TEXT[:20], *ODD]

@@ -7,8 +7,8 @@ import torch
 
 import xlm
 from tests.support import randomised, write
-from xlm.inference.decoding import Search, beam_search, choose, sample
-from xlm.inference.prompts import Prompt
+from xlm.decoding.prompts import Prompt
+from xlm.decoding.search import Search, beam_search, choose, sample
 from xlm.nn.transformer import Transformer, TransformerConfig
 
 PROMPTS = ["The", "Did my old teacher buy the", "", "Wir werden morgen", "🦓 未知"]

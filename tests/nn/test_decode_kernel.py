@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.support import randomised
-from xlm.inference.decoding import Search, write
-from xlm.inference.prompts import Prompt
+from xlm.decoding.prompts import Prompt
+from xlm.decoding.search import Search, generate
 from xlm.nn import decode_kernel
 from xlm.nn.decode_kernel import CompiledDecodeStep, load_kernel
 from xlm.nn.decode_step import KVCache, decode_step
@@ -97,7 +97,7 @@ def test_its_prefill_equals_the_plain_pass(lengths, prefix, count, threads):
         ({}, torch.float64, False),
         ({"heads": 4}, torch.float32, False),
         ({"gated": 20}, torch.float32, False),
-        ({"shared_heads": 1}, torch.float32, False),
+        ({"kv_heads": 1}, torch.float32, False),
         ({"adapters": (("a", 4),)}, torch.float32, False),
     ],
 )
@@ -113,7 +113,7 @@ def test_it_takes_only_the_models_that_it_can_run(shape, dtype, is_compiled):
 def test_without_it_the_outputs_are_the_same(lack, beam, monkeypatch, unloaded, tmp_path):
     transformer, search = model(), Search(eos_id=3, beam=beam)
     prompts = [Prompt([7] * n + [n], 12 - n) for n in range(5)]
-    compiled = write(transformer, prompts, search, 4)
+    compiled = generate(transformer, prompts, search, 4)
     assert load_kernel()
     load_kernel.cache_clear()
     if lack == "no cache":
@@ -121,7 +121,7 @@ def test_without_it_the_outputs_are_the_same(lack, beam, monkeypatch, unloaded, 
         monkeypatch.setenv("XLM_CACHE", str(tmp_path / "file"))
     else:
         monkeypatch.setattr(decode_kernel, "_COMMAND", ["false" if "fail" in lack else "no-gcc"])
-    plain = write(transformer, prompts, search, 4)
+    plain = generate(transformer, prompts, search, 4)
     assert load_kernel() is None
     assert [each[0].ids for each in plain] == [each[0].ids for each in compiled]
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import xlm
 from tests.support import randomised
-from xlm.inference.decoding import best_tokens
+from xlm.decoding.search import best_tokens
 from xlm.nn import loss as loss_module
 from xlm.nn.decode_kernel import CompiledDecodeStep, load_kernel
 from xlm.nn.decode_step import FastDecodeStep, KVCache

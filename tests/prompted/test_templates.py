@@ -11,12 +11,12 @@ from xlm.config.resolve import shipped_names
 from xlm.data.formats import ReadOptions
 from xlm.data.reader import Findings, read_source
 from xlm.data.sources import find_sources
+from xlm.loading import load_vocabulary
 from xlm.prompted.data import RecordFormat, with_tag_values
 from xlm.prompted.options import PromptedOptions
 from xlm.prompted.prompting import Prompting
 from xlm.prompted.records import RecordError, cases_of, question_of
 from xlm.prompted.templates import FOLDER, read_template, templates_of
-from xlm.text.loading import load_vocabulary
 
 TWO_FIELDS = """
 [[field]]

@@ -10,7 +10,7 @@ from torchtext.data import Field
 
 import xlm
 from tests.support import Trap, write
-from xlm.text.loading import load_vocabulary
+from xlm.loading import load_vocabulary
 
 SCRIPT = """
 import json, sys

@@ -6,9 +6,9 @@ import sentencepiece
 
 import xlm
 from tests.support import write
+from xlm.loading import load_vocabulary
 from xlm.text import splitters
 from xlm.text.learn import learn_subwords
-from xlm.text.loading import load_vocabulary
 from xlm.text.splitters import SPECIALS
 
 AWKWARD = [

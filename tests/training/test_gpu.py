@@ -18,6 +18,7 @@ import xlm
 from benchmarks import gpu
 from tests.distributed.launching import train_together
 from tests.support import SPECK, TASKS, metrics_of, needs, randomised, same_weights, state_of
+from xlm.distributed.single import Strategy
 from xlm.nn import attention, spans, transformer
 from xlm.nn.cards import peak_rate
 from xlm.nn.compile import compile_blocks
@@ -27,7 +28,6 @@ from xlm.nn.transformer import TransformerConfig
 from xlm.training import logging as training_log
 from xlm.training.optim import Optimizer
 from xlm.training.state import Progress
-from xlm.training.strategy import Strategy
 
 EVERY_TASK = [*TASKS, *(pytest.param(name, marks=needs(name)) for name in ("classify", "table"))]
 STEPS = torch.arange(9).expand(3, 9)

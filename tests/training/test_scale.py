@@ -108,6 +108,6 @@ def test_a_wide_beam_takes_memory_in_proportion_and_finds_the_same(models, pairs
     monkeypatch.setattr(KVCache, "advance", advance)
     wide = translated()
     assert 0 < max(masks) < 512 * 40
-    monkeypatch.setattr("xlm.inference.decoding._WIDEST_SHARED_BEAM", 60)
+    monkeypatch.setattr("xlm.decoding.search._WIDEST_SHARED_BEAM", 60)
     assert translated() == wide
     assert max(masks) > 512 * 40 * 5

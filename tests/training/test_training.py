@@ -8,7 +8,7 @@ import torch
 import xlm
 from tests.support import TASKS, metrics_of, same_weights, state_of, write
 from xlm.config import TrainOptions
-from xlm.evaluation.metrics import LOSSES
+from xlm.metrics.base import LOSSES
 from xlm.training.optim import lr_factor
 from xlm.training.state import Progress
 

@@ -14,7 +14,7 @@ from xlm.data.formats import DataFormat
 from xlm.data.languages import UNDETERMINED, likeness
 from xlm.data.sources import Source
 from xlm.errors import DataError
-from xlm.evaluation.metrics import CHRF
+from xlm.metrics.base import CHRF
 from xlm.tasks.translation import directions_of
 from xlm.training.loader import find_data
 

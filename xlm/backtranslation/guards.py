@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from xlm.backtranslation.words import written_words
 from xlm.data.dataset import Corpus
-from xlm.evaluation.bleu import bleu_and_chrf
-from xlm.evaluation.metrics import Metric
+from xlm.metrics.base import Metric
+from xlm.metrics.translation import bleu_and_chrf
 from xlm.tasks.translation import Direction, TranslationLM
 
 log = logging.getLogger(__name__)

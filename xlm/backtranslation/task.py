@@ -29,9 +29,9 @@ from xlm.config.train import BUDGETS
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus
 from xlm.data.iterators import BucketIterator, Spans
+from xlm.decoding.prompts import Prompt
+from xlm.decoding.search import generate, plan_search
 from xlm.errors import OptionError, listed, warn
-from xlm.inference.decoding import plan_search, write
-from xlm.inference.prompts import Prompt
 from xlm.tasks.batch import Batch, Example, Feed
 from xlm.tasks.layout import lay_out
 from xlm.tasks.translation import TRANSLATE, Direction, TranslationLM, directions_of
@@ -265,7 +265,7 @@ class BackTranslationLM(TranslationLM):
         )
         self.transformer.eval()
         try:
-            found = write(
+            found = generate(
                 self.transformer, prompts, search, self.options.micro_batch_size or len(ids)
             )
         finally:

@@ -21,9 +21,9 @@ from xlm.config import GenerateOptions, TrainOptions
 from xlm.data.dataset import Corpus
 from xlm.data.iterators import BucketIterator, Spans
 from xlm.errors import DataError, OptionError, warn
-from xlm.evaluation.metrics import Metric
+from xlm.metrics.base import Metric
 from xlm.nn.loss import Loss
-from xlm.nn.ops import dropout, mean_where, send
+from xlm.nn.ops import dropout, mean_where, to_device
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch, Example, Feed, Output, Request
 from xlm.tasks.layout import lay_out
@@ -185,7 +185,7 @@ class Classifier(Task):
             pooled = self.hidden(batch, is_first)
         else:
             is_real = batch.tokens != self.tokenizer.pad_id
-            pooled = mean_where(self.hidden(batch), send(is_real, self.transformer.device))
+            pooled = mean_where(self.hidden(batch), to_device(is_real, self.transformer.device))
         if config.architecture in _ACTIVATIONS:
             pooled = self.activation(self.dense(pooled))
         elif config.architecture == "modernbert":
@@ -201,7 +201,7 @@ class Classifier(Task):
 
     def losses(self, batch: Batch) -> dict[str, Loss]:
         logits = self._logits(batch)
-        gold, counts = send(batch.targets[:, 0], logits.device), {}
+        gold, counts = to_device(batch.targets[:, 0], logits.device), {}
         if not self.training:  # counting forces a GPU sync
             found = logits.argmax(1)
             kinds = {"wanted": gold, "found": found, "hits": gold[gold == found]}

@@ -13,7 +13,7 @@ from xlm.cli.common import (
 )
 from xlm.cli.parser import Parser
 from xlm.config import EvaluateOptions
-from xlm.evaluation.metrics import Metrics
+from xlm.metrics.base import Metrics
 
 
 def add_arguments(parser: Parser) -> None:

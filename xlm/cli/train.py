@@ -36,7 +36,7 @@ def add_arguments(parser: Parser) -> None:
 def run(flags: dict[str, Any]) -> int:
     UserOptions.read(flags)  # a wrong value need not wait for torch to load
 
-    from xlm.training.strategy import Launch, PeerError
+    from xlm.distributed.single import Launch, PeerError
     from xlm.training.trainer import trainers
 
     launch = Launch.read()

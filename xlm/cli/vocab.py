@@ -32,7 +32,7 @@ def add_arguments(parser: Parser) -> None:
 
 def run(flags: dict[str, Any]) -> int:
     from xlm.evaluation.vocabulary import usage_by_language
-    from xlm.text.loading import load_vocabulary
+    from xlm.loading import load_vocabulary
     from xlm.text.tokenizer import checked
 
     tokenizer, counts = load_vocabulary(flags["checkpoint"])

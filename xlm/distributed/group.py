@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from xlm.distributed.single import Launch, PeerError, ProcessGroup, Strategy
 from xlm.distributed.strategies import Replicated, Sharded
 from xlm.errors import OptionError
 from xlm.tasks.multitask import MultiTaskModel
-from xlm.training.strategy import Launch, PeerError, ProcessGroup, Strategy
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -14,10 +14,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from xlm.distributed.single import Strategy
 from xlm.nn.loss import LossMeter
 from xlm.tasks.batch import Batch
 from xlm.tasks.multitask import MultiTaskModel
-from xlm.training.strategy import Strategy
 
 if TYPE_CHECKING:
     from xlm.distributed.group import TorchrunGroup

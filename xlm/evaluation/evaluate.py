@@ -20,7 +20,7 @@ from xlm.data.sources import Source, find_sources, map_paths, named_alike
 from xlm.errors import DataError, OptionError
 from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
 from xlm.evaluation.losses import validation_scores
-from xlm.evaluation.metrics import GAIN, RETRIEVAL, Metric, Metrics
+from xlm.metrics.base import GAIN, RETRIEVAL, Metric, Metrics
 from xlm.tasks.multitask import MultiTaskModel, data_formats
 
 log = logging.getLogger(__name__)

@@ -36,7 +36,9 @@ def read_config(given: Mapping[str, Any]) -> TransformerConfig:
     hf = family.defaults | {key: value for key, value in given.items() if value is not None}
     width = hf[family.settings["embed_dim"]]
     hf.setdefault("n_inner", 4 * width)
-    values = {"gated_dim": 4 * width} | {field: hf[key] for field, key in family.settings.items()}
+    values = {"intermediate_size": 4 * width} | {
+        field: hf[key] for field, key in family.settings.items()
+    }
     if family.base == "roberta.":  # its positions start after the padding id
         values["first_position"] = hf.get("pad_token_id", 1) + 1
         values["positions"] -= values["first_position"]
@@ -61,10 +63,10 @@ def _read_attention(hf: Mapping[str, Any], width: int, heads: int) -> dict[str, 
     return {
         "head_width": 0 if head_dim * heads == width else head_dim,
         "qk_norm": hf["model_type"] == "qwen3",
-        "shared_heads": 0 if shared == heads else shared,
+        "kv_heads": 0 if shared == heads else shared,
         "projection_bias": hf["model_type"] == "qwen2",
         "rotary_base": base,
-        "rotary_stretch": tuple(rotary[key] for key in _STRETCH) if scaling == "llama3" else None,
+        "rope_scaling": tuple(rotary[key] for key in _STRETCH) if scaling == "llama3" else None,
     }
 
 
@@ -116,10 +118,10 @@ def write_config(config: TransformerConfig, kind: str, task: str, context: int) 
     hf |= {key: accepted[0] for key, accepted in family.required.items()}
     hf |= family.pooling if task == "classifier" else {}
     if family.architecture == "llama":
-        stretch = dict(zip(_STRETCH, config.rotary_stretch or (), strict=False))
+        stretch = dict(zip(_STRETCH, config.rope_scaling or (), strict=False))
         rotary = {"rope_type": "llama3" if stretch else "default", **stretch}
         return hf | {
-            "num_key_value_heads": config.shared_heads or config.heads,
+            "num_key_value_heads": config.kv_heads or config.heads,
             "head_dim": config.head_dim,
             "max_position_embeddings": context,
             "rope_parameters": rotary | {"rope_theta": config.rotary_base},
@@ -133,7 +135,7 @@ def write_config(config: TransformerConfig, kind: str, task: str, context: int) 
     if family.architecture == "bert":
         hf["is_decoder"] = task == "causal"
     if kind == "xlm":
-        if config.gated_dim != 4 * config.embed_dim:
+        if config.intermediate_size != 4 * config.embed_dim:
             raise Unsupported("XLMWithLMHeadModel needs a --hidden-dim of four times --embed-dim")
         hf |= {"causal": task == "causal", "n_langs": max(1, config.segments)}
     return hf

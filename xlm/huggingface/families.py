@@ -46,7 +46,7 @@ def _block(prefix: str, **modules: str) -> dict[str, str]:
 _SIZES = {
     "vocab_size": "vocab_size",
     "embed_dim": "hidden_size",
-    "gated_dim": "intermediate_size",
+    "intermediate_size": "intermediate_size",
     "layers": "num_hidden_layers",
     "heads": "num_attention_heads",
     "tied_embed": "tie_word_embeddings",
@@ -95,7 +95,12 @@ _GPT2 = Family(
     ),
     {"head": "lm_head"},
     _SIZES
-    | {"embed_dim": "n_embd", "gated_dim": "n_inner", "layers": "n_layer", "heads": "n_head"}
+    | {
+        "embed_dim": "n_embd",
+        "intermediate_size": "n_inner",
+        "layers": "n_layer",
+        "heads": "n_head",
+    }
     | {"positions": "n_positions", "norm_eps": "layer_norm_epsilon", "dropout": "resid_pdrop"},
     {"tie_word_embeddings": True, "layer_norm_epsilon": 1e-5, "resid_pdrop": 0.1},
     {
@@ -194,7 +199,12 @@ _DISTILBERT = Family(
         "output_bias": "vocab_projector.bias",
     },
     _SIZES
-    | {"embed_dim": "dim", "gated_dim": "hidden_dim", "layers": "n_layers", "heads": "n_heads"}
+    | {
+        "embed_dim": "dim",
+        "intermediate_size": "hidden_dim",
+        "layers": "n_layers",
+        "heads": "n_heads",
+    }
     | {"positions": "max_position_embeddings", "dropout": "dropout"},
     {"tie_word_embeddings": True, "dropout": 0.1},
     {"activation": ("gelu",)},

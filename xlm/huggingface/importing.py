@@ -19,8 +19,8 @@ from xlm.finetune.vocabulary import resized
 from xlm.huggingface.convert import Unsupported, read_config, their_name, to_ours
 from xlm.huggingface.families import FAMILIES, LABELLING_TASKS, Family
 from xlm.huggingface.repository import Repository
-from xlm.huggingface.splitter import Imported
 from xlm.nn.transformer import VOCABULARY_WEIGHTS, Transformer, TransformerConfig
+from xlm.text.imported import Imported
 from xlm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,9 @@ def _options(config: TransformerConfig, given: dict[str, Any]) -> TrainOptions:
         task=task,
         architecture=config.architecture,
         embed_dim=config.embed_dim,
-        hidden_dim=config.gated_dim * 3 // 2 if config.switches.is_gated else config.gated_dim,
+        hidden_dim=config.intermediate_size * 3 // 2
+        if config.switches.is_gated
+        else config.intermediate_size,
         layers=config.layers,
         heads=config.heads,
         tied_embed=config.tied_embed,

@@ -8,7 +8,7 @@ from typing import Any
 from xlm.errors import require
 from xlm.finetune.editors import UNLIKELY
 from xlm.huggingface.convert import Unsupported
-from xlm.huggingface.splitter import Imported, ImportedEditor, special_token
+from xlm.text.imported import Imported, ImportedEditor, special_token
 from xlm.text.splitters import SPACE_MARK, TURKIC, Characters, Subwords, Words
 from xlm.text.tokenizer import Tokenizer
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xlm.config import GenerateOptions
 from xlm.errors import CheckpointError
-from xlm.nn.ops import send
+from xlm.nn.ops import to_device
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch
 from xlm.tasks.translation import TranslationLM
@@ -106,7 +106,10 @@ def _row_losses(task: Task, batches: Sequence[Batch]) -> Tensor:
     joined = {name: torch.cat([getattr(each, name) for each in batches]) for name in names}
     batch = dataclasses.replace(batches[0], **joined)  # type: ignore[arg-type]
     wanted, transformer = batch.targets != NO_TARGET, task.transformer_for(batch)
-    hidden, targets = task.hidden(batch, wanted), send(batch.targets[wanted], transformer.device)
+    hidden, targets = (
+        task.hidden(batch, wanted),
+        to_device(batch.targets[wanted], transformer.device),
+    )
     size = max(1, _LOGITS_AT_ONCE // transformer.config.vocab_size)
     parts = zip(hidden.split(size), targets.split(size), strict=True)
     found = [F.cross_entropy(transformer.logits(h).float(), t, reduction="none") for h, t in parts]

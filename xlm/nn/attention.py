@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xlm.nn.ops import send
+from xlm.nn.ops import to_device
 
 if TYPE_CHECKING:
     from xlm.nn.transformer import TransformerConfig
@@ -46,9 +46,9 @@ def dense_mask(
     steps = torch.arange(time, device=like.device)
     allowed = (steps <= steps[:, None])[None, None]
     if prefix is not None:
-        allowed = allowed | (steps < send(prefix, like.device)[:, None, None, None])
+        allowed = allowed | (steps < to_device(prefix, like.device)[:, None, None, None])
     if parts is not None:
-        parts = send(parts, like.device)
+        parts = to_device(parts, like.device)
         allowed = allowed & (parts[:, None, :, None] == parts[:, None, None, :])
     if reach is not None:
         allowed = allowed & ((steps - steps[:, None]).abs() <= reach)
@@ -94,7 +94,7 @@ def _has_grouped_kernel(queries: Tensor, mask: AttentionMask) -> bool:
 def can_attend_by_spans(config: "TransformerConfig", device: torch.device, training: bool) -> bool:
     if device.type != "cuda" or not torch.is_autocast_enabled("cuda"):
         return False
-    if config.shared_heads or (training and config.attention_dropout):
+    if config.kv_heads or (training and config.attention_dropout):
         return False
     from xlm.nn.spans import kernel_works
 

@@ -21,7 +21,7 @@ typedef const float *weight;
 __attribute__((simd("notinbranch"))) float expf(float); /* glibc has a vectorized one */
 
 typedef struct {
-    long threads, layers, dim, gated_dim, heads, vocab_size, rows, width, slots, filled;
+    long threads, layers, dim, intermediate_size, heads, vocab_size, rows, width, slots, filled;
 } Sizes;
 
 typedef struct {
@@ -161,7 +161,7 @@ static void swiglu(float *restrict gate, const float *up, long rows, long dim) {
 void decode_step(const Sizes *s, const Block *blocks, float *const *caches, weight norm, weight head,
                  weight inv_freq, float *x, const long *positions, const float *mask, float *scratch,
                  float *logits, const long *lengths, float eps) {
-    long n = s->rows * s->width, dim = s->dim, gated = s->gated_dim;
+    long n = s->rows * s->width, dim = s->dim, gated = s->intermediate_size;
     long part = n * (dim > gated ? dim : gated);
     float *h = scratch, *a = h + part, *b = a + part, *c = b + part, *freqs_cis = c + part;
 #pragma omp parallel num_threads(s->threads)

@@ -92,7 +92,7 @@ class CompiledDecodeStep:
         return (
             all(each.is_cpu and each.dtype == torch.float32 for each in transformer.parameters())
             and not torch.is_autocast_enabled("cpu")
-            and config.head_dim % _LANES == config.gated_dim % _LANES == 0
+            and config.head_dim % _LANES == config.intermediate_size % _LANES == 0
             and config.vocab_size >= 4
             and slots <= _MOST_SLOTS
             and load_kernel() is not None
@@ -129,10 +129,12 @@ class CompiledDecodeStep:
         assert self._kernel and mask is not None and mask.shape == (rows, 1, width, cache.filled)
         assert positions.shape == (rows, width)
         if self._shape != shape:
-            self._scratch = x.new_empty(5, rows * width, max(config.embed_dim, config.gated_dim))
+            self._scratch = x.new_empty(
+                5, rows * width, max(config.embed_dim, config.intermediate_size)
+            )
             self._shape, self._logits = shape, x.new_empty(rows, shape[2], config.vocab_size)
         sizes = (
-            torch.get_num_threads(), config.layers, config.embed_dim, config.gated_dim,
+            torch.get_num_threads(), config.layers, config.embed_dim, config.intermediate_size,
             config.heads, config.vocab_size, rows, width, cache.shape[2], cache.filled,
         )  # fmt: skip
         inputs = [each.contiguous() for each in (x, positions.long(), mask.float())]

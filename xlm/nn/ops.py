@@ -98,7 +98,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x * kept.mul_(2**16 / (2**16 - dropped))
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy `tensor` to `device`, through pinned memory so as not to wait for a GPU."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xlm.nn.attention import AttentionMask, attend, attention_mask, dense_mask
-from xlm.nn.ops import send
+from xlm.nn.ops import to_device
 
 
 def span_mask(
@@ -22,12 +22,14 @@ def span_mask(
     if parts is not None:
         if (prefix < time).any() or (parts.diff() < 0).any():
             return dense_mask(prefix, parts, time, like)
-        return AttentionMask(spans=send(_bounds(parts), device))
+        return AttentionMask(spans=to_device(_bounds(parts), device))
     in_prefix = torch.arange(time, device=prefix.device) < prefix[:, None]
-    spans = send(_bounds(in_prefix), device)
+    spans = to_device(_bounds(in_prefix), device)
     if select is not None and not (select.to(prefix.device) & ~in_prefix).any():
         return AttentionMask(spans=spans)  # no selected token is outside the prefix
-    return AttentionMask(causal=True, spans=spans, in_span=send(in_prefix[..., None, None], device))
+    return AttentionMask(
+        causal=True, spans=spans, in_span=to_device(in_prefix[..., None, None], device)
+    )
 
 
 def _bounds(labels: Tensor) -> Tensor:

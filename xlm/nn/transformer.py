@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from xlm.nn.attention import AttentionMask, attend, attention_mask, can_attend_by_spans, dense_mask
 from xlm.nn.init import init_weights
 from xlm.nn.loss import Loss, output_loss
-from xlm.nn.ops import Embedding, LayerNorm, Linear, RMSNorm, dropout, linear, send
+from xlm.nn.ops import Embedding, LayerNorm, Linear, RMSNorm, dropout, linear, to_device
 
 if TYPE_CHECKING:
     from xlm.nn.decode_step import KVCache
@@ -62,7 +62,7 @@ ARCHITECTURES = {
 class TransformerConfig:
     vocab_size: int
     embed_dim: int
-    gated_dim: int  # the feed-forward layer's width, also where it has no gate
+    intermediate_size: int  # the feed-forward layer's width, also where it has no gate
     layers: int
     heads: int
     segments: int = 0  # number of language or token-type embeddings; 0 for none
@@ -80,10 +80,10 @@ class TransformerConfig:
     # Only imported models set the rest.
     first_position: int = 0  # offset into the position embeddings, as in RoBERTa
     context: int = 0  # the longest sequence of its pretraining
-    shared_heads: int = 0  # key/value heads for grouped-query attention; 0 is one per query head
+    kv_heads: int = 0  # key/value heads for grouped-query attention; 0 is one per query head
     projection_bias: bool = False  # on queries, keys and values alone, as in Qwen2
     # Llama 3's RoPE scaling: factor, low_freq_factor, high_freq_factor, original context length.
-    rotary_stretch: tuple[float, float, float, int] | None = None
+    rope_scaling: tuple[float, float, float, int] | None = None
     head_width: int = 0  # if the heads together are not as wide as the model
     qk_norm: bool = False  # a norm on each head's queries and keys, as in Qwen3
     # ModernBERT's local layers attend `local_reach` tokens either way, with their own RoPE base.
@@ -102,7 +102,7 @@ class TransformerConfig:
     @property
     def is_fused(self) -> bool:
         """Whether the block is the default one, which has the fast paths."""
-        changes = self.shared_heads, self.projection_bias, self.head_width, self.qk_norm
+        changes = self.kv_heads, self.projection_bias, self.head_width, self.qk_norm
         return self.architecture == "llama" and not any(changes)
 
     @property
@@ -118,8 +118,8 @@ def inverse_frequencies(config: TransformerConfig, device: torch.device, local: 
     inv_freq = (config.local_rotary_base if local else config.rotary_base) ** -(
         pairs / config.head_dim
     )
-    if config.rotary_stretch:
-        factor, low, high, length = config.rotary_stretch
+    if config.rope_scaling:
+        factor, low, high, length = config.rope_scaling
         unchanged = ((inv_freq * length / math.tau - low) / (high - low)).clamp(0, 1)
         inv_freq = torch.lerp(inv_freq / factor, inv_freq, unchanged)
     return torch.stack([inv_freq, inv_freq, 0 * inv_freq])[:, None]
@@ -163,7 +163,7 @@ class Attention(nn.Module):
         super().__init__()
         self.config, self.layer = config, layer
         width, bias = config.embed_dim, config.switches.bias or config.projection_bias
-        shared = (config.shared_heads or config.heads) * config.head_dim
+        shared = (config.kv_heads or config.heads) * config.head_dim
         self.query = Linear(width, config.heads * config.head_dim, bias)
         self.key = Linear(width, shared, bias)
         self.value = Linear(width, shared, bias)
@@ -215,7 +215,7 @@ class FeedForward(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.dropout, self.activation = config.activation_dropout, config.switches.activation
-        width, inner, bias = config.embed_dim, config.gated_dim, config.switches.bias
+        width, inner, bias = config.embed_dim, config.intermediate_size, config.switches.bias
         if config.switches.is_gated:
             self.gate = Linear(width, inner, bias)
         self.up = Linear(width, inner, bias)
@@ -422,7 +422,7 @@ class Transformer(nn.Module):
         x, contexts = self._begin(tokens, prefix, positions, segments, parts, added, select, cache)
         chosen = None
         if select is not None and not select.all():
-            chosen = send(select.flatten().nonzero()[:, 0], self.device)
+            chosen = to_device(select.flatten().nonzero()[:, 0], self.device)
         for layer, block in enumerate(self.blocks, start=1):
             inputs = (x, contexts[layer - 1], chosen if layer == len(self.blocks) else None)
             if self.checkpoint_activations and self.training:

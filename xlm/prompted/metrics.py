@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import regex
 
 from xlm.errors import require
-from xlm.evaluation.bleu import bleu_and_chrf, spaced, without_subwords
-from xlm.evaluation.metrics import BLEU, CHRF, Metric
+from xlm.metrics.base import BLEU, CHRF, Metric
+from xlm.metrics.translation import bleu_and_chrf, spaced, without_subwords
 from xlm.prompted import sparql
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ from xlm.config.resolve import shipped_names
 from xlm.data.dataset import Corpus
 from xlm.data.formats import ReadOptions, parse_record
 from xlm.data.iterators import BucketIterator
+from xlm.decoding.prompts import Prompt
+from xlm.decoding.search import generate, plan_search
 from xlm.errors import DataError, OptionError, XLMWarning, warn
-from xlm.inference.decoding import plan_search, write
-from xlm.inference.prompts import Prompt
 from xlm.nn.transformer import Transformer
 from xlm.prompted.data import RecordFormat, cases_in
 from xlm.prompted.metrics import RECORD_METRICS, record_scores, require_libraries
@@ -273,7 +273,7 @@ class PromptedLM(Task):
         banned = [i for i in search.banned if i not in prompting.target_markers[1:]]
         prompts = [self._prompt(data, *question, options) for question in questions]
         search = dataclasses.replace(search, banned=banned)
-        found = write(self._transformer(data), prompts, search, options.batch_size)
+        found = generate(self._transformer(data), prompts, search, options.batch_size)
         return [
             [_output(prompting.read(question, h.ids), h.log_probability) for h in hypotheses]
             for (question, _), hypotheses in zip(questions, found, strict=True)

@@ -8,7 +8,7 @@ from html import escape
 
 from xlm import registry
 from xlm.data.sources import few_pairs
-from xlm.evaluation.metrics import LOSSES, RETRIEVAL, Metrics
+from xlm.metrics.base import LOSSES, RETRIEVAL, Metrics
 from xlm.report.figures import Line, colour, lines, sentence_map, word_links
 from xlm.report.runs import Map, Run
 from xlm.text.tokenizer import on_one_line

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xlm.config import EmbedOptions, GenerateOptions
+from xlm.decoding.filling import Candidate
 from xlm.errors import OptionError, warn
-from xlm.inference.filling import Candidate
 from xlm.tables.batches import (
     AROUND_CELL,
     NO_COLUMN,

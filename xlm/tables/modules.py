@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xlm.nn.attention import attention_mask
-from xlm.nn.ops import mean_where, send
+from xlm.nn.ops import mean_where, to_device
 from xlm.nn.transformer import Block, Context, TransformerConfig, make_norm
 from xlm.tables.batches import TableBatch
 from xlm.tasks.base import Task
@@ -58,7 +58,7 @@ class CellHead(nn.Module):
 
 def _take(vectors: Tensor, indices: Tensor) -> Tensor:
     """Select rows of `vectors` [n, dim]. Indices are computed on the CPU, to avoid a GPU sync."""
-    taken = vectors.index_select(0, send(indices.flatten(), vectors.device))
+    taken = vectors.index_select(0, to_device(indices.flatten(), vectors.device))
     return taken.view(*indices.shape, vectors.size(1))
 
 
@@ -74,7 +74,7 @@ class Pooled:
         rows = Batch(batch.name, tokens, tokens, lengths, segments=segments, added=added)
         self._states = states = task.hidden(rows)
 
-        starts, ends = send(batch.spans[has_row], states.device)[..., None].unbind(2)
+        starts, ends = to_device(batch.spans[has_row], states.device)[..., None].unbind(2)
         steps = torch.arange(states.size(1), device=states.device)
         inside = ((steps >= starts) & (steps < ends)).to(states.dtype)
         means = inside @ states / (ends - starts).clamp(min=1)  # [rows, context + columns, dim]
@@ -91,7 +91,7 @@ class Pooled:
         self._residual = self._vectors - self._row_mean(by_row, tables)
 
     def _row_mean(self, states: Tensor, tables: Tensor) -> Tensor:
-        return mean_where(states, send(self._has_row[tables], states.device))
+        return mean_where(states, to_device(self._has_row[tables], states.device))
 
     def tokens(self, chosen: Tensor) -> Tensor:
         """Return the vectors of the `chosen` [tables, context] context tokens."""
@@ -116,4 +116,4 @@ class Pooled:
         """Return the cell vector and the position in the cell of each `chosen` value token."""
         tables, rows, columns, positions = chosen.nonzero(as_tuple=True)
         numbers = self._numbers[tables, self._context + columns] * self._cells.size(1) + rows
-        return _take(self._cells.flatten(0, 1), numbers), send(positions, self._cells.device)
+        return _take(self._cells.flatten(0, 1), numbers), to_device(positions, self._cells.device)

@@ -16,9 +16,9 @@ from xlm.data.cache import is_pipe
 from xlm.data.dataset import Corpus
 from xlm.data.formats import is_json
 from xlm.errors import CheckpointError, DataError, OptionError
-from xlm.evaluation.metrics import Metric
+from xlm.metrics.base import Metric
 from xlm.nn.loss import Loss
-from xlm.nn.ops import send
+from xlm.nn.ops import to_device
 from xlm.tables.batches import (
     AROUND_CELL,
     BAR,
@@ -154,7 +154,7 @@ class TableLM(MaskingTask):
         pooled, transformer = Pooled(self, self.across_rows, batch), self.transformer
 
         def loss(states: Tensor, targets: Tensor) -> Loss:
-            return transformer.loss(states, send(targets[targets != NO_TARGET], states.device))
+            return transformer.loss(states, to_device(targets[targets != NO_TARGET], states.device))
 
         headers = pooled.headers(batch.headers != NO_TARGET)
         losses = {

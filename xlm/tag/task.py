@@ -19,10 +19,10 @@ from xlm.data.dataset import Corpus
 from xlm.data.formats import ReadOptions, is_json
 from xlm.data.iterators import BucketIterator, Spans
 from xlm.errors import DataError, OptionError, listed, warn
-from xlm.evaluation.metrics import ACCURACY, Metric
 from xlm.inference.words import Pieces, in_windows, split_words
+from xlm.metrics.base import ACCURACY, Metric
 from xlm.nn.loss import Loss
-from xlm.nn.ops import dropout, send
+from xlm.nn.ops import dropout, to_device
 from xlm.tag.data import TagFormat, TaggedText, open_tagged
 from xlm.tag.spans import Span, Viterbi, mark_spans, spans_in, to_bio
 from xlm.tasks.base import Task
@@ -220,7 +220,7 @@ class Tagger(Task):
             for own, ids in zip(logits.detach().cpu().split(sizes), gold.split(sizes), strict=True):
                 counts += self._compare(self._decode(own), [self._tags[i] for i in ids.tolist()])
         is_known = gold < len(self.labels)
-        known = send(gold.where(is_known, NO_TARGET), logits.device)
+        known = to_device(gold.where(is_known, NO_TARGET), logits.device)
         total = F.cross_entropy(logits, known, reduction="sum")
         tensors = {name: torch.tensor(count) for name, count in counts.items()}
         return {batch.name: Loss(total, int(is_known.sum()), counts=tensors)}

@@ -19,9 +19,9 @@ from xlm.data.formats import DataFormat
 from xlm.data.iterators import BPTTIterator, BucketIterator
 from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR, Languages
 from xlm.errors import OptionError
-from xlm.evaluation.metrics import Metric
+from xlm.metrics.base import Metric
 from xlm.nn.loss import Loss, perplexity
-from xlm.nn.ops import send
+from xlm.nn.ops import to_device
 from xlm.nn.transformer import ARCHITECTURES, Transformer, TransformerConfig
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.layout import TextLayout
@@ -65,7 +65,7 @@ def _new_config(options: TrainOptions) -> TransformerConfig:
         vocab_size=0,
         embed_dim=options.embed_dim,
         # A gated layer's three matrices at 2/3 width cost what two do. Matmuls favour eights.
-        gated_dim=8 * max(1, round(inner / 12)) if switches.is_gated else inner,
+        intermediate_size=8 * max(1, round(inner / 12)) if switches.is_gated else inner,
         layers=options.layers,
         heads=options.heads,
         segments=2 if options.architecture == "bert" else 0,
@@ -254,7 +254,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     def losses(self, batch: Batch) -> dict[str, Loss]:
         """Return summed losses by OBJECTIVE/LANG. By default, cross-entropy on the targets."""
         wanted = batch.targets != NO_TARGET
-        targets = send(batch.targets[wanted], self.transformer.device)
+        targets = to_device(batch.targets[wanted], self.transformer.device)
         hidden = self.hidden(batch, wanted)
         return {
             batch.name: self.transformer_for(batch).loss(hidden, targets, batch.label_smoothing)
@@ -299,7 +299,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     def hidden(self, batch: Batch, select: Tensor | None = None) -> Tensor:
         """Return the final hidden states: [rows, time, dim], or [n, dim] where `select` is true."""
         tokens, positions, segments, added = (
-            tensor if tensor is None else send(tensor, self.transformer.device)
+            tensor if tensor is None else to_device(tensor, self.transformer.device)
             for tensor in (batch.tokens, batch.positions, batch.segments, batch.added)
         )
         states: Tensor = self.transformer_for(batch)(

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.config.inference import DEFAULT_NEW_TOKENS
+from xlm.decoding.prompts import Prompt
+from xlm.decoding.search import generate, plan_search
 from xlm.errors import OptionError, warn
-from xlm.inference.decoding import plan_search, write
-from xlm.inference.prompts import Prompt
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request
 from xlm.text.splitters import Characters
@@ -75,7 +75,7 @@ class CausalLM(Task):
         )
         if is_record and options.min_new_tokens == 1:
             search = dataclasses.replace(search, min_new=0)  # a whole record has no continuation
-        found = write(self.transformer, prompts, search, options.batch_size)
+        found = generate(self.transformer, prompts, search, options.batch_size)
         outputs = []
         for request, prompt, some in zip(requests, prompts, found, strict=True):
             texts = ((self._joined(request.text, prompt.ids, h.ids), h) for h in some)

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from xlm.config import GenerateOptions, TrainOptions
+from xlm.decoding.filling import Ranking, encode_masked, fill_text, rank_masks
+from xlm.decoding.prompts import Prompt
 from xlm.errors import OptionError
-from xlm.inference.filling import Ranking, encode_masked, fill_text, rank_masks
-from xlm.inference.prompts import Prompt
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request
 from xlm.text.tokenizer import MASK, Tokenizer

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from xlm.config import TrainOptions
 from xlm.data.formats import DataFormat
 from xlm.data.languages import Languages
-from xlm.evaluation.metrics import Metrics
+from xlm.metrics.base import Metrics
 from xlm.nn.transformer import Transformer, TransformerConfig
 from xlm.registry import task_classes
 from xlm.tasks.base import transformer_config

@@ -22,14 +22,14 @@ from xlm.config.inference import DEFAULT_BEAM, Evaluation
 from xlm.data.dataset import Corpus
 from xlm.data.formats import ParallelText
 from xlm.data.iterators import BucketIterator
+from xlm.decoding.filling import encode_masked
+from xlm.decoding.prompts import Prompt
+from xlm.decoding.search import generate, plan_search
 from xlm.errors import DataError, OptionError, listed, warn
-from xlm.evaluation.bleu import translation_scores
-from xlm.evaluation.metrics import BLEU, CHRF, CHRF_PLUS, FLOORS, LENGTH_RATIO
-from xlm.inference.decoding import plan_search, write
-from xlm.inference.filling import encode_masked
-from xlm.inference.prompts import Prompt
+from xlm.metrics.base import BLEU, CHRF, CHRF_PLUS, FLOORS, LENGTH_RATIO
+from xlm.metrics.translation import translation_scores
 from xlm.nn.loss import Loss
-from xlm.nn.ops import mean_where, send
+from xlm.nn.ops import mean_where, to_device
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.layout import lay_out
@@ -220,7 +220,7 @@ class TranslationLM(MaskingTask):
         return scores
 
     def calibrate(self, corpus: Corpus) -> dict[str, Any]:
-        from xlm.inference.calibration import calibrate
+        from xlm.tasks.calibration import calibrate
 
         return calibrate(self, corpus)
 
@@ -314,7 +314,7 @@ class TranslationLM(MaskingTask):
             ]
             search = plan_search(chosen, self, DEFAULT_BEAM)
             search = dataclasses.replace(search, bias=self._bias(direction, chosen))
-            found = write(self.transformer, prompts, search, options.batch_size)
+            found = generate(self.transformer, prompts, search, options.batch_size)
             for row, some in zip(rows, found, strict=True):
                 written = ((self.tokenizer.decode(each.ids), each.log_probability) for each in some)
                 kept = written if sources[row] else [("", 0.0)] * len(some)
@@ -444,7 +444,7 @@ def _contrastive_loss(task: Task, batch: Batch, weight: float) -> Loss:
     """Return the InfoNCE loss: each sentence picks its translation by cosine of mean states."""
     assert batch.parts is not None
     states = task.hidden(batch).float()
-    parts = send(batch.parts, states.device)
+    parts = to_device(batch.parts, states.device)
     first, second = (F.normalize(mean_where(states, parts == side), dim=1) for side in (0, 1))
     # Not a matmul: the temperature would magnify its reduced-precision rounding on a GPU.
     scores = (first[:, None] * second).sum(-1) / _TEMPERATURE

@@ -1,7 +1,7 @@
 """text.field: the vocabulary as a torchtext Field, for scripts that do not have xlm.
 
 The file holds no code, only calls to names that every Python version and sentencepiece release
-has. `xlm.text.loading` reads one.
+has. `xlm.loading` reads one.
 """
 
 from collections import Counter

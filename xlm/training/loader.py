@@ -268,7 +268,7 @@ class Loader:
             add(SYNTHETIC, *registry.hook("synthetic_feeds")(network, data.synthetic))
         self._dropout = None
         if rate := options.subword_dropout:
-            from xlm.text.subword_dropout import SubwordDropout
+            from xlm.training.subword_dropout import SubwordDropout
 
             marks = [each.marks_tokens for each in data_formats(options) if each.layout]
             if not all(marks):

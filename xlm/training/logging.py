@@ -13,9 +13,10 @@ from tqdm import tqdm
 from xlm.config import flag
 from xlm.config.train import BUDGETS, DEFAULT_EPOCHS
 from xlm.data.dataset import Corpus
+from xlm.distributed.single import Strategy
 from xlm.errors import listed
 from xlm.evaluation.losses import TaskFeed
-from xlm.evaluation.metrics import ACCURACY, LOSSES, Metrics
+from xlm.metrics.base import ACCURACY, LOSSES, Metrics
 from xlm.nn.device import describe_device
 from xlm.nn.loss import LossMeter, perplexity
 from xlm.nn.transformer import TransformerConfig
@@ -24,7 +25,6 @@ from xlm.tasks.multitask import MultiTaskModel
 from xlm.training.loader import Loader
 from xlm.training.setup import RunSetup
 from xlm.training.state import Progress
-from xlm.training.strategy import Strategy
 
 log = logging.getLogger(__name__)
 
@@ -109,11 +109,11 @@ def operations(config: TransformerConfig, batch: Batch, pad_id: int) -> float:
     """Return a batch's matmul FLOPs, forward and backward, without padding and skipped work."""
     tokens, time = int((batch.tokens != pad_id).sum()), batch.tokens.size(-1)
     targets = int((batch.targets != NO_TARGET).sum())
-    width, shared = config.embed_dim, config.head_dim * (config.shared_heads or config.heads)
+    width, shared = config.embed_dim, config.head_dim * (config.kv_heads or config.heads)
     seen = time / 2 if batch.prefix is None else time
     inner = config.heads * config.head_dim
     attending = width * (inner + 2 * shared) + 2 * seen * inner
-    rest = width * (inner + (2 + config.switches.is_gated) * config.gated_dim)
+    rest = width * (inner + (2 + config.switches.is_gated) * config.intermediate_size)
     head = width * config.vocab_size if batch.targets.shape == batch.tokens.shape else 0
     return 6 * (tokens * (config.layers * (attending + rest) - rest) + targets * (rest + head))
 

@@ -18,7 +18,7 @@ from xlm.nn.transformer import Adapter, Block
 from xlm.training.state import Progress
 
 if TYPE_CHECKING:
-    from xlm.training.strategy import Strategy
+    from xlm.distributed.single import Strategy
 
 _BETAS = (0.9, 0.98)
 _EMBEDDING_BETAS = (0.7, 0.99)  # for the AdamW that accompanies Muon

@@ -151,7 +151,7 @@ def check_tasks(options: TrainOptions) -> None:
 def named_tokenizer(name: str | None) -> Tokenizer | None:
     if not name or name in TOKENIZER_KINDS:
         return None
-    from xlm.text.loading import load_vocabulary
+    from xlm.loading import load_vocabulary
 
     return load_vocabulary(name)[0]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from xlm.config import TrainOptions
 from xlm.config.train import BUDGETS
-from xlm.evaluation.metrics import Metric
+from xlm.metrics.base import Metric
 
 _GROWTH_INTERVAL = 1000  # updates without overflow, after which the loss scale doubles
 _LOSS_SCALES = (1.0, 2.0**24)
@@ -23,7 +23,9 @@ class Progress:
     scores: dict[str, float] = field(default_factory=dict)  # all scores of that validation
     stalled: int = 0  # validations since the best
     halvings: int = 0  # of the learning rate, under the plateau schedule
-    trouble: float = 0.0  # +1 for each skipped update, -0.1 for each good one; detects divergence
+    skipped_updates: float = (
+        0.0  # +1 for each skipped update, -0.1 for each good one; detects divergence
+    )
     loss_scale: float = 2.0**16  # dynamic loss scaling, for float16
     steady: int = 0  # updates since the loss scale changed
     # Where the learning-rate schedule began: nonzero once a finished run has been extended.
@@ -39,7 +41,7 @@ class Progress:
     def record_update(self, seconds: float, skipped: bool) -> None:
         self.update, self.seconds = self.update + 1, self.seconds + seconds
         self.score, self.scores = None, {}
-        self.trouble = max(0, self.trouble + (1 if skipped else -0.1))
+        self.skipped_updates = max(0, self.skipped_updates + (1 if skipped else -0.1))
 
     def rescale(self, overflowed: bool) -> bool:
         """Update the loss scale, and return whether an overflow lowered it."""

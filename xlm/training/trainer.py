@@ -17,6 +17,7 @@ from xlm import registry
 from xlm.checkpoint import describe_network
 from xlm.config import TrainOptions, flag
 from xlm.config.resolve import UserOptions
+from xlm.distributed.single import ProcessGroup, refuse_blind_restart
 from xlm.errors import OptionError, TrainingError, is_out_of_memory
 from xlm.nn.device import pick_precision, training_on
 from xlm.nn.loss import LossMeter
@@ -28,7 +29,6 @@ from xlm.training.logging import Throughput, TrainingLog, log_header
 from xlm.training.optim import Optimizer, lr_factor
 from xlm.training.run_dir import STAGES
 from xlm.training.setup import run_directory, set_up_run
-from xlm.training.strategy import ProcessGroup, refuse_blind_restart
 from xlm.training.validation import Validation
 
 if TYPE_CHECKING:
@@ -186,7 +186,7 @@ class Trainer:
         progress.record_update(seconds, skipped)
         if skipped:
             log.warning("Skipped update %d: its loss or gradient is not finite.", progress.update)
-            if progress.trouble >= _MAX_SKIPPED:
+            if progress.skipped_updates >= _MAX_SKIPPED:
                 self._raise_diverged("updates keep being skipped")
         losses = LossMeter() if skipped else losses
         self._log.record(progress, batches, losses, seconds, factor * options.peak_lr)

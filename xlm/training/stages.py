@@ -16,12 +16,12 @@ from xlm.config import TrainOptions
 from xlm.config.resolve import UserOptions, for_new_run, laid_over, refuse_unnamed_code
 from xlm.config.train import BUDGETS, VOCABULARY_CHANGES
 from xlm.data.cache import Cache
+from xlm.distributed.single import Launch
 from xlm.errors import CheckpointError, OptionError, XLMError
 from xlm.paths import user_path
 from xlm.training.loader import check_data, find_data, pin_paths, with_options_from_files
 from xlm.training.run_dir import STAGES, summary_of
 from xlm.training.setup import check_tasks
-from xlm.training.strategy import Launch
 from xlm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

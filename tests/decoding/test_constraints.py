@@ -8,9 +8,9 @@ import torch
 
 import xlm
 from tests.support import state_of
-from xlm.inference.calibration import unrepeated_ngram
-from xlm.inference.decoding import Search, write
-from xlm.inference.prompts import Prompt
+from xlm.decoding.prompts import Prompt
+from xlm.decoding.search import Search, generate
+from xlm.tasks.calibration import unrepeated_ngram
 
 PROMPTS = [Prompt([7, 8, 9][:n], max_new=14) for n in (1, 3, 2)]
 
@@ -41,7 +41,7 @@ def test_blocking_and_ensembles_match_the_plain_reference(models, second, beam, 
     first, *others = [m.tasks["causal"].transformer for m in (models["causal"], second)[:members]]
     eos = second.tokenizer.eos_id
     search = Search(eos, min_new=99, beam=beam, no_repeat_ngram=size, ensemble=others)
-    found = [best.ids for (best,) in write(first, PROMPTS, search, 8)]
+    found = [best.ids for (best,) in generate(first, PROMPTS, search, 8)]
     assert found == [greedy([first, *others], prompt, eos, size) for prompt in PROMPTS]
     assert found != [greedy([first], prompt, eos) for prompt in PROMPTS]
 
@@ -53,7 +53,7 @@ def test_every_hypothesis_keeps_its_own_limits(models, second, search):
     prompts = [Prompt([7, 8], max_new=least + 3, min_new=least) for least in (2, 40, 11)]
     others = [second.tasks["causal"].transformer]
     search = Search(eos, samples=4, no_repeat_ngram=2, ensemble=others, **search)
-    for prompt, some in zip(prompts, write(task.transformer, prompts, search, 32), strict=True):
+    for prompt, some in zip(prompts, generate(task.transformer, prompts, search, 32), strict=True):
         for ids in (each.ids for each in some):
             assert prompt.min_new <= len(ids) <= prompt.max_new
             assert len({*itertools.pairwise(ids)}) == max(0, len(ids) - 1)

@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import xlm
 from tests.support import TASKS, same_weights
-from xlm.text.subword_dropout import SubwordDropout
+from xlm.training.subword_dropout import SubwordDropout
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from xlm.inference.prompts import Prompt, in_batches, prompt_tensors
+from xlm.decoding.prompts import Prompt, in_batches, prompt_tensors
 from xlm.nn.transformer import Transformer
 from xlm.text.splitters import Characters
 from xlm.text.tokenizer import MASK, Tokenizer

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from xlm.config import GenerateOptions, flag
 from xlm.data.dataset import Corpus
-from xlm.evaluation.bleu import bleu_and_chrf, length_ratio
+from xlm.metrics.translation import bleu_and_chrf, length_ratio
 
 if TYPE_CHECKING:
     from xlm.tasks.translation import Direction, TranslationLM

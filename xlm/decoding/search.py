@@ -17,8 +17,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from xlm.config import GenerateOptions
 from xlm.config.inference import DEFAULT_TEMPERATURE, MOST_BEAM
+from xlm.decoding.prompts import Prompt, in_batches, prompt_tensors
 from xlm.errors import OptionError
-from xlm.inference.prompts import Prompt, in_batches, prompt_tensors
 from xlm.nn.decode_kernel import MOST_PREFILL, CompiledDecodeStep
 from xlm.nn.decode_step import KVCache, decode_step
 from xlm.nn.transformer import Transformer
@@ -372,7 +372,7 @@ def plan_search(options: GenerateOptions, task: "Task", default_beam: int = 0) -
     )
 
 
-def write(
+def generate(
     transformer: Transformer, prompts: Sequence[Prompt], search: Search, batch_size: int
 ) -> list[list[Hypothesis]]:
     """Generate `search.samples` hypotheses for each prompt."""

@@ -1,0 +1,1 @@
+"""What scores mean, and the translation metrics."""

@@ -1,1 +1,0 @@
-"""`xlm score`, and minimal pairs in `xlm evaluate`."""

@@ -1,0 +1,123 @@
+"""Bringing what earlier versions stored up to date. No other module knows about the past.
+
+To rename a stored field or to add one, raise `FORMAT` and add a step to `upgrade`. To add an
+option, or to change a default, give the behaviour that older runs had in `_ABSENT_OPTIONS`.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT = 2  # of checkpoints
+
+State = dict[str, Any]
+
+# What a run did if its options lack one of these, which later versions added.
+_ABSENT_OPTIONS: dict[str, Any] = {
+    "activation_dropout": 0.0,
+    "architecture": "llama",
+    "calibrate": False,
+    "count_init": False,
+    "finetune_share": 0.0,
+    "mask_alpha": 0.0,
+    "reverse_share": 0.5,
+    "spread_masks": False,
+    "subword_dropout": 0.0,
+    "synthetic_share": 0.7,
+    "target_position": 0,
+    "valid_pairs": 1000,
+    "valid_share": 1.0,
+}
+_UNSET_BATCH_TOKENS = 2048
+_LARGEST_VOCABULARY = 10**9  # --vocab-size once had no upper bound
+
+# The defaults that 0.1.0 gave a run with --init, and so each later stage of a recipe.
+_STAGE_DEFAULTS: dict[str, Any] = {
+    "calibrate": False,
+    "reverse_share": 0.5,
+    "translate_share": 0.75,
+    "valid_pairs": 1000,
+    "valid_share": 1.0,
+}
+
+_RENAMED_IN_MODEL = {
+    "gated_dim": "intermediate_size",
+    "rotary_stretch": "rope_scaling",
+    "shared_heads": "kv_heads",
+}
+_RENAMED_IN_PROGRESS = {"trouble": "skipped_updates"}
+
+# A run's options.toml lists at least 50 options, and a preset that someone wrote has a few.
+_FEWEST_RECORDED_OPTIONS = 40
+
+
+def upgrade(state: Mapping[str, Any]) -> State:
+    """Return a checkpoint or an adapter as this version would have stored it."""
+    upgraded = dict(state)
+    upgraded["args"] = _upgrade_options(state["args"])
+    # Without this list, any option may belong to a task that the reader does not know.
+    upgraded.setdefault("task_options", list(state["args"]))
+    if upgraded.get("format") == 1:
+        _from_format_1(upgraded)
+    if "adapters" in upgraded:
+        adapters = upgraded["adapters"]
+        upgraded["adapters"] = {name: upgrade(adapter) for name, adapter in adapters.items()}
+    return upgraded
+
+
+def _from_format_1(state: State) -> None:
+    state["format"] = 2
+    state["model"] = _renamed(state["model"], _RENAMED_IN_MODEL)
+    state.setdefault("imported", None)
+    state.setdefault("adapters", {})
+    state.setdefault("inherited_rows", 0)
+    if "progress" in state:
+        state["progress"] = _renamed(state["progress"], _RENAMED_IN_PROGRESS)
+        state["progress"].setdefault("scores", {})
+    if "monitor" in state:
+        state["monitor"] = {"least_seconds": 0.0} | state["monitor"]
+
+
+def _renamed(fields: Mapping[str, Any], names: Mapping[str, str]) -> State:
+    return {names.get(name, name): value for name, value in fields.items()}
+
+
+def _upgrade_options(options: Mapping[str, Any]) -> State:
+    upgraded = dict(options)
+    for name, value in _ABSENT_OPTIONS.items():
+        if upgraded.get(name) is None:
+            upgraded[name] = value
+    if not upgraded.get("batch_size") and not upgraded.get("batch_tokens"):
+        upgraded["batch_tokens"] = _UNSET_BATCH_TOKENS
+    if isinstance(upgraded.get("vocab_size"), int):
+        upgraded["vocab_size"] = min(upgraded["vocab_size"], _LARGEST_VOCABULARY)
+    return upgraded
+
+
+def upgrade_preset(options: Mapping[str, Any]) -> State:
+    """Return the options of a TOML file that does not say which version wrote it.
+
+    An old run's options.toml describes the whole run, so what it leaves out must not be fitted to
+    the data now. Any other preset sets only what it names.
+    """
+    upgraded = dict(options)
+    if upgraded.get("preset") == "auto":  # every preset now builds on the fitted defaults
+        del upgraded["preset"]
+    if len(upgraded) < _FEWEST_RECORDED_OPTIONS:
+        return upgraded
+    return _upgrade_options(upgraded)
+
+
+def upgrade_plan(plan: Mapping[str, Any]) -> State:
+    """Return a recipe's stages.json, so that the stages to come train as they were planned."""
+    if "version" in plan:
+        return dict(plan)
+    stages = []
+    for stage in plan["stages"]:
+        tasks = stage.get("task", "").split("+")
+        defaults = dict(_STAGE_DEFAULTS)
+        if "backtranslation" in tasks:  # it has always been calibrated, and chosen by its score
+            del defaults["calibrate"]
+        elif "translation" in tasks and "tag" not in tasks:
+            defaults["best_metric"] = "valid/loss"
+        stages.append(defaults | stage)
+    return {**plan, "stages": stages}
