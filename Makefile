@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 WRITE := $(BIN)/python generate.py --checkpoint runs/demo
 
-.PHONY: setup demo test test-hub lint
+.PHONY: setup demo test test-slow test-hub lint
 
 setup: $(READY)
 
@@ -19,7 +19,10 @@ demo: $(READY)
 	$(WRITE) --prompt "Hat der Lehrer das Buch gelesen?" --to en
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not hub and not slow'
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not hub and slow'
 
 test-hub: $(READY)
 	$(BIN)/python -m pytest -m hub
@@ -28,3 +31,4 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
