@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import xlm
-from xlm.nn import attention, spans
+from xlm.nn import attention
 from xlm.nn.device import pick_device, training_on
 from xlm.nn.loss import output_loss
 
@@ -33,7 +33,7 @@ def test_attention_within_spans_keeps_to_flash_and_is_probed_on_long_rows(monkey
         return values
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
-    assert not spans.kernel_works.__wrapped__(torch.device("cpu"), torch.float32, 8)
+    assert not attention.span_kernel_works.__wrapped__(torch.device("cpu"), torch.float32, 8)
     assert [(longest > 128, splits) for longest, splits in calls] == [(True, 1)]
 
 
@@ -53,7 +53,7 @@ def test_keys_are_repeated_where_no_kernel_shares_them(
     with FakeTensorMode():
         queries = torch.empty(1, 4, 5, 8, dtype=dtype, device="cuda")
     mask = attention.AttentionMask(torch.zeros(1) if masked else None)
-    assert attention._has_grouped_kernel(queries, mask) == shared
+    assert attention.has_grouped_kernel(queries, mask) == shared
 
 
 def test_repeated_keys_and_the_layout_for_mps_give_the_same_attention(monkeypatch):
@@ -65,7 +65,7 @@ def test_repeated_keys_and_the_layout_for_mps_give_the_same_attention(monkeypatc
         return real(*parts)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", kernel)
-    monkeypatch.setattr(attention, "_has_grouped_kernel", lambda *_: False)
+    monkeypatch.setattr(attention, "has_grouped_kernel", lambda *_: False)
     monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
     torch.testing.assert_close(attention.attend(*inputs, mask, 0), expected)
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import varlen
 from torch.utils.flop_counter import FlopCounterMode
 
 import xlm
@@ -19,10 +20,9 @@ from benchmarks import gpu
 from tests.distributed.launching import train_together
 from tests.support import SPECK, TASKS, metrics_of, needs, randomised, same_weights, state_of
 from xlm.distributed.single import Strategy
-from xlm.nn import attention, spans, transformer
-from xlm.nn.cards import peak_rate
+from xlm.nn import attention, transformer
 from xlm.nn.compile import compile_blocks
-from xlm.nn.device import has_bfloat16, pick_device
+from xlm.nn.device import has_bfloat16, peak_rate, pick_device
 from xlm.nn.loss import _into_gradient, output_loss
 from xlm.nn.transformer import TransformerConfig
 from xlm.training import logging as training_log
@@ -78,7 +78,8 @@ def assert_near(ours, theirs, share):
 
 @pytest.mark.parametrize("case", SPANS_AND_MASKS)
 def test_spans_give_what_a_mask_does(device, case, monkeypatch):
-    def plain(packed, bounds, longest):
+    def plain(queries, keys, values, bounds, _, longest, __, **options):
+        packed = queries, keys, values
         assert (
             bounds.dtype == torch.int32
             and 0 < bounds.diff().min() <= bounds.diff().max() <= longest
@@ -94,8 +95,8 @@ def test_spans_give_what_a_mask_does(device, case, monkeypatch):
 
     model, tokens, calls = small_transformer(device), torch.randint(50, (3, 9), device=device), []
     expected = states_and_gradients(model, tokens, **SPANS_AND_MASKS[case])
-    kernel = spans.within_spans if device == "cuda" else plain
-    monkeypatch.setattr(spans, "within_spans", lambda *a: calls.append(1) or kernel(*a))
+    kernel = varlen.varlen_attn if device == "cuda" else plain
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *a: calls.append(1) or kernel(*a))
     if device == "cpu":
         monkeypatch.setattr(transformer, "can_attend_by_spans", lambda *_: True)
     elif not has_bfloat16(torch.device(device)):
@@ -112,7 +113,7 @@ def test_torchs_kernel_takes_our_spans_and_is_left_out_where_it_fails():
     mixed = attention.attend(queries, queries, queries, mask, 0)
     assert (mask.bias, mixed.shape) == (None, (3, 9, 2, 16))
     assert torch.autograd.grad(mixed.sum(), queries)[0].shape == queries.shape
-    assert not spans.kernel_works(torch.device("cpu"), torch.bfloat16, 16)
+    assert not attention.span_kernel_works(torch.device("cpu"), torch.bfloat16, 16)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -360,7 +361,7 @@ def test_memory_and_utilisation_are_logged(device, train, monkeypatch, caplog):
         monkeypatch.setattr(training_log.Throughput, "peak_gigabytes", lambda _: 1.5)
         monkeypatch.setattr(training_log.Throughput, "least_seconds", lambda *_: 1e-4)
     else:
-        monkeypatch.setattr("xlm.nn.cards.peak_rate", lambda _: 1e11)
+        monkeypatch.setattr("xlm.nn.device.peak_rate", lambda _: 1e11)
     train(device=device)
     (row,) = metrics_of("checkpoints")
     assert row["train/peak_gigabytes"] > 0 < row["train/flop_utilisation"] < 1

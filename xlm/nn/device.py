@@ -1,4 +1,4 @@
-"""Choosing the device and the mixed-precision type."""
+"""Choosing the device and the mixed-precision type, and what a CUDA card can do."""
 
 import re
 from collections.abc import Iterator
@@ -8,27 +8,44 @@ import torch
 
 from xlm.errors import OptionError, warn
 
+# Peak TFLOP/s of dense 16-bit matrix multiplication with float32 accumulation, by GPU name.
+# The first entry whose words are all in the name is used, so the longer names come first.
+_PEAK_TFLOPS = {
+    "B200": 2250,
+    "H200 NVL": 835,
+    "H200": 989,
+    "GH200": 989,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "A100": 312,
+    "L40S": 362,
+    "A40": 150,
+    "A10": 125,
+    "L4": 121,
+    "V100 PCIe": 112,
+    "V100": 125,
+    "T4": 65,
+}
+
 
 def pick_device(name: str = "auto", *, require_gpu: bool = False) -> torch.device:
+    """Return the device that --device names. `auto` is a GPU if there is one that torch can use."""
     if not re.fullmatch(r"auto|cpu|mps(:0)?|cuda(:(0|[1-9]\d?))?", name):
         raise OptionError(f"--device must be auto, cpu, cuda, cuda:N or mps, not {name!r}.")
     if require_gpu and name == "cpu":
         raise OptionError("--gpu and --device cpu contradict each other. Leave one out.")
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    device = torch.device(("cuda" if gpus or require_gpu else "cpu") if name == "auto" else name)
-    found = int(torch.backends.mps.is_available()) if device.type == "mps" else gpus
-    if device.type != "cpu" and (device.index or 0) >= found:
-        asked = "--gpu" if name == "auto" else f"--device {name}"
-        raise OptionError(
-            f"{asked} needs {'an Apple' if device.type == 'mps' else 'a'} GPU, and torch "
-            f"{torch.__version__} finds {found or 'none'} here. "
-            "Leave the flag out to use what there is."
-        )
-    if device.type != "cuda":
-        return device
-    from xlm.nn.cards import has_kernels
 
-    if not has_kernels(device):
+    if name != "auto":
+        device = torch.device(name)
+    elif require_gpu or _gpu_count("cuda"):
+        device = torch.device("cuda")
+    else:
+        device = torch.device("cpu")
+    if device.type != "cpu":
+        _check_gpu_exists(device, flag="--gpu" if name == "auto" else f"--device {name}")
+
+    if device.type == "cuda" and not _has_kernels(device):
         fault = f"torch {torch.__version__} has no kernels for the {describe_device(device)}"
         advice = "Install a torch that is built for an older CUDA"
         if name != "auto" or require_gpu:
@@ -38,11 +55,54 @@ def pick_device(name: str = "auto", *, require_gpu: bool = False) -> torch.devic
     return device
 
 
+def _gpu_count(device_type: str) -> int:
+    if device_type == "mps":
+        return 1 if torch.backends.mps.is_available() else 0
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _check_gpu_exists(device: torch.device, flag: str) -> None:
+    count = _gpu_count(device.type)
+    if (device.index or 0) >= count:
+        gpu = "an Apple GPU" if device.type == "mps" else "a GPU"
+        raise OptionError(
+            f"{flag} needs {gpu}, and torch {torch.__version__} finds {count or 'none'} here. "
+            "Leave the flag out to use what there is."
+        )
+
+
+def _has_kernels(device: torch.device) -> bool:
+    """Whether this build of torch has code that the CUDA card can run."""
+    card_major, card_minor = torch.cuda.get_device_capability(device)
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not targets:
+        return True  # ROCm names its targets in another form.
+    for kind, major, minor in targets:
+        if (int(major), int(minor)) > (card_major, card_minor):
+            continue
+        # PTX ("compute") runs on any later card, and machine code ("sm") within its generation.
+        if kind == "compute" or int(major) == card_major:
+            return True
+    return False
+
+
+def peak_rate(card: str) -> float | None:
+    """Return the 16-bit FLOP/s of the GPU with this name, or None if they are not known."""
+    words = set(re.findall(r"\w+", card.upper()))
+    if "MIG" in words:
+        return None  # This is a slice of a card.
+    for name, teraflops in _PEAK_TFLOPS.items():
+        if words.issuperset(name.upper().split()):
+            return 1e12 * teraflops
+    return None
+
+
 def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def pick_precision(name: str, device: torch.device) -> torch.dtype:
+    """Return the type that --precision names. `auto` is 16 bits on a CUDA card, and else 32."""
     if name == "bfloat16" and device.type == "cuda" and not has_bfloat16(device):
         raise OptionError("this GPU has no bfloat16. Use --precision auto or float16.")
     if name != "auto":
@@ -56,8 +116,10 @@ def pick_precision(name: str, device: torch.device) -> torch.dtype:
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
+    if device.type == "mps":
+        return "mps"
     threads = torch.get_num_threads()
-    return "mps" if device.type == "mps" else f"cpu ({threads} thread{'s' * (threads > 1)})"
+    return "cpu (1 thread)" if threads == 1 else f"cpu ({threads} threads)"
 
 
 @contextmanager
@@ -66,9 +128,10 @@ def training_on(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-            with suppress(RuntimeError):  # raised if the user has set `fp32_precision`, which wins
-                before = torch.get_float32_matmul_precision()
-                stack.callback(torch.set_float32_matmul_precision, before)
+            # torch raises an error if the user has set `fp32_precision`. Their choice then stays.
+            with suppress(RuntimeError):
+                previous = torch.get_float32_matmul_precision()
+                stack.callback(torch.set_float32_matmul_precision, previous)
                 torch.set_float32_matmul_precision("high")
             # cuDNN's attention would build a plan for each shape; flash attention needs none.
             cuda = torch.backends.cuda

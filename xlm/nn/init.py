@@ -30,14 +30,16 @@ _COPY_GAIN = 3  # of a copied embedding, over the token's own
 
 
 @torch.no_grad()
-def init_weights(transformer: "Transformer", far_heads: bool, target_position: int) -> None:
+def init_weights(
+    transformer: "Transformer", weight_init: str, far_heads: bool, target_position: int
+) -> None:
     config = transformer.config
     for layer in transformer.modules():
         if isinstance(layer, nn.Embedding):
             nn.init.normal_(layer.weight, std=config.embed_std)
         elif isinstance(layer, nn.Linear):
             nn.Linear.reset_parameters(layer)
-    if config.is_fused:
+    if weight_init == "tuned" and config.is_fused:
         _init_attention(transformer, far_heads or target_position > 0, target_position)
 
 

@@ -286,6 +286,7 @@ class Transformer(nn.Module):
         self,
         config: TransformerConfig,
         *,
+        weight_init: Literal["tuned", "standard"] = "tuned",
         skip_init: bool = False,
         far_heads: bool = False,
         target_position: int = 0,
@@ -310,7 +311,7 @@ class Transformer(nn.Module):
         is_plain = switches.head == "plain"
         self.output_bias = None if is_plain else nn.Parameter(torch.zeros(config.vocab_size))
         if not skip_init:
-            init_weights(self, far_heads, target_position)
+            init_weights(self, weight_init, far_heads, target_position)
         self.adapters = nn.ModuleDict(
             {f"_{name}": Adapter(config, width) for name, width in config.adapters}
         )
@@ -464,7 +465,9 @@ class Transformer(nn.Module):
         if (bias := None if cache is None else cache.advance(time)) is not None:
             mask = AttentionMask(bias.to(like.dtype))
         else:
-            by_spans = cache is None and can_attend_by_spans(config, self.device, self.training)
+            is_simple = not config.kv_heads and not (self.training and config.attention_dropout)
+            by_spans = cache is None and is_simple
+            by_spans = by_spans and can_attend_by_spans(self.device, config.head_dim)
             mask = attention_mask(prefix, parts, select, time, like, by_spans)
         freqs_cis = self.freqs_cis(positions) if config.switches.positions == "rotary" else None
         local = usual = Context(freqs_cis, mask, cache)

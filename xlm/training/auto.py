@@ -102,7 +102,7 @@ def _within(least: float, value: float, most: float) -> float:
 def _peak_of(device: torch.device) -> float:
     if device.type != "cuda":
         return _USUAL_CARD * (device.type != "cpu")
-    from xlm.nn.cards import peak_rate
+    from xlm.nn.device import peak_rate
 
     return peak_rate(torch.cuda.get_device_name(device)) or _USUAL_CARD
 

@@ -126,7 +126,7 @@ class Throughput:
         self._device, self._flops = network.transformer.device, 0.0
         all_trainable = all(parameter.requires_grad for parameter in network.parameters())
         if self._device.type == "cuda" and precision != torch.float32 and all_trainable:
-            from xlm.nn.cards import peak_rate
+            from xlm.nn.device import peak_rate
 
             self._flops = processes * (peak_rate(torch.cuda.get_device_name(self._device)) or 0)
 
