@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from xlm import registry
 from xlm.config import TrainOptions
 from xlm.config.resolve import options_class, options_for, refuse_unnamed_code
 from xlm.data.languages import Languages
@@ -29,7 +28,6 @@ from xlm.upgrade import FORMAT, upgrade
 BEST, LAST = "checkpoint_best.pt", "checkpoint_last.pt"
 _ZIP = b"PK\x03\x04"
 _KEYS = {"epoch", "iteration", "best_loss", "args", "weights", "model", "tokenizer", "languages"}
-_OUR_FILES = re.compile(r"^checkpoint|\.(pt|field|model|txt|json|toml)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -268,19 +266,3 @@ def read_state(
         raise foreign
     with unpacking(path):
         return upgrade(state)
-
-
-def is_on_hub(name: str) -> bool:
-    """Whether `name` is a Hugging Face folder or model id. A likely mistyped path is neither."""
-    path = user_path(name)
-    if path.exists():
-        return is_hub_folder(path)
-    looks_like_one = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
-    return bool(looks_like_one and not _OUR_FILES.search(name) and not Path(path.parts[0]).exists())
-
-
-def load_checkpoint(name: str) -> Checkpoint:
-    """Open a checkpoint, a run directory's best one, or a Hugging Face folder or model id."""
-    load = registry.hook("import_model") if is_on_hub(name) else Checkpoint.find
-    loaded: Checkpoint = load(name)
-    return loaded

@@ -5,22 +5,45 @@ Reading a text.field runs nothing: each name in its pickle is replaced by an ine
 
 import io
 import pickle
+import re
 import zipfile
+from pathlib import Path
 from typing import Any, ClassVar
 
-from xlm import registry
-from xlm.checkpoint import Checkpoint, is_on_hub
+from xlm.checkpoint import Checkpoint, is_hub_folder
 from xlm.errors import CheckpointError
+from xlm.huggingface.importing import import_model, import_tokenizer
 from xlm.paths import user_path
 from xlm.text.splitters import TURKIC, UNK, Characters, Splitter, Subwords, Words, is_tag
 from xlm.text.tokenizer import Tokenizer
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)  # NAME or OWNER/NAME
+_LOCAL_FILE = re.compile(r"^checkpoint|\.(pt|field|model|txt|json|toml)$")
+
+
+def is_on_hub(name: str) -> bool:
+    """Whether `name` is a Hugging Face folder or model id. A likely mistyped path is neither."""
+    path = user_path(name)
+    if path.exists():
+        return is_hub_folder(path)
+    if not _HUB_ID.fullmatch(name) or _LOCAL_FILE.search(name):
+        return False
+    # `runs/typo` has the form of an id, but not if there is a folder called `runs`.
+    return not Path(path.parts[0]).exists()
+
+
+def load_checkpoint(name: str) -> Checkpoint:
+    """Open a checkpoint, a run directory's best one, or a Hugging Face folder or model id."""
+    if is_on_hub(name):
+        return import_model(name)
+    return Checkpoint.find(name)
 
 
 def load_vocabulary(name: str) -> tuple[Tokenizer, list[int]]:
     """Return the tokenizer of a model, text.field or sentencepiece file, and any token counts."""
     path = user_path(name)
     if is_on_hub(name) and (path.exists() or "/" in name):  # a bare word is likely a typo
-        return registry.hook("import_tokenizer")(name), []
+        return import_tokenizer(name), []
     try:
         if path.is_dir() or zipfile.is_zipfile(path) or path.suffix == ".pt":
             checkpoint = Checkpoint.find(path)

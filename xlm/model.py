@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
-from xlm.checkpoint import Checkpoint, load_checkpoint
+from xlm.checkpoint import Checkpoint
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
 from xlm.config.train import check_encoding
 from xlm.decoding.filling import Candidate, Filled
@@ -17,6 +17,7 @@ from xlm.inference.dispatch import Dispatcher
 from xlm.inference.embedding import Embedder, Vectors
 from xlm.inference.precision import in_precision, inference_type
 from xlm.inference.scoring import Score, score_texts
+from xlm.loading import load_checkpoint
 from xlm.nn.device import pick_device
 from xlm.paths import refuse_replacing, user_path
 from xlm.registry import task_name

@@ -55,8 +55,6 @@ HOOKS = {
     "synthetic_sources": "backtranslation.synthetic:find_synthetic",
     "synthetic_feeds": "backtranslation.synthetic:synthetic_feeds",
     "stages": "training.stages:stage_trainers",
-    "import_model": "huggingface.importing:import_model",
-    "import_tokenizer": "huggingface.importing:import_tokenizer",
     "imported_splitter": "text.imported:Imported",
     "imported_editor": "text.imported:ImportedEditor",
     "torchrun": "distributed.group:TorchrunGroup",

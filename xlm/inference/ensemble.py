@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from xlm.checkpoint import load_checkpoint
 from xlm.errors import CheckpointError
+from xlm.loading import load_checkpoint
 from xlm.nn.transformer import Transformer
 from xlm.tasks.base import Task
 

@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 
 from xlm import registry
-from xlm.checkpoint import Checkpoint, checkpoints_in, load_checkpoint
+from xlm.checkpoint import Checkpoint, checkpoints_in
 from xlm.config import TrainOptions, flag
 from xlm.config.resolve import AUTO, UserOptions, for_new_run
 from xlm.config.train import ADAPTER_RATES, FINE_TUNING_RATES, TOKENIZER_KINDS
 from xlm.errors import CheckpointError, OptionError
+from xlm.loading import load_checkpoint, load_vocabulary
 from xlm.paths import user_path
 from xlm.registry import task_classes
 from xlm.tasks.multitask import MultiTaskModel, network_config
@@ -151,8 +152,6 @@ def check_tasks(options: TrainOptions) -> None:
 def named_tokenizer(name: str | None) -> Tokenizer | None:
     if not name or name in TOKENIZER_KINDS:
         return None
-    from xlm.loading import load_vocabulary
-
     return load_vocabulary(name)[0]
 
 

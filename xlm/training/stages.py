@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from xlm.atomic import write_text, writing_to
-from xlm.checkpoint import LAST, load_checkpoint
+from xlm.checkpoint import LAST
 from xlm.config import TrainOptions
 from xlm.config.resolve import UserOptions, for_new_run, laid_over, refuse_unnamed_code
 from xlm.config.train import BUDGETS, VOCABULARY_CHANGES
 from xlm.data.cache import Cache
 from xlm.distributed.single import Launch
 from xlm.errors import CheckpointError, OptionError, XLMError
+from xlm.loading import load_checkpoint
 from xlm.paths import user_path
 from xlm.training.loader import check_data, find_data, pin_paths, with_options_from_files
 from xlm.training.run_dir import STAGES, summary_of
