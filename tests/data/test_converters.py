@@ -9,10 +9,11 @@ from xml.sax.saxutils import escape
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from xopen import zstd
 
 import xlm
 from tests.support import read_rows, write
-from xlm.data.files import read_lines, zstd
+from xlm.data.files import read_lines
 from xlm.data.formats import ReadOptions
 from xlm.data.sources import find_sources
 
@@ -167,7 +168,7 @@ def test_an_entity_never_reads_another_file():
 
 
 def test_xml_is_streamed(monkeypatch, tmp_path):
-    for size in ("_CHUNK_BYTES", "_CHUNK", "_HEAD_BYTES"):
+    for size in ("_CHUNK", "_HEAD_BYTES"):
         monkeypatch.setattr(f"xlm.data.files.{size}", 1 << 12)
     write("a.tmx", content := tmx(PAIRS * 2000))
     lines = read_lines(tmp_path / "a.tmx")

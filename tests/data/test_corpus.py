@@ -94,7 +94,7 @@ def test_a_very_long_line_gives_the_tokens_of_the_whole(pairs, kind):
 
 @pytest.mark.parametrize("separator", ["\n", " "])
 def test_memory_is_flat_from_one_to_ten_times_the_corpus(separator, monkeypatch):
-    for size in ("_CHUNK_BYTES", "_CHUNK", "_HEAD_BYTES", "LONGEST_LINE"):
+    for size in ("_CHUNK", "_HEAD_BYTES", "LONGEST_LINE"):
         monkeypatch.setattr(f"xlm.data.files.{size}", 1 << 14)
     monkeypatch.setattr("xlm.data.reader.BLOCK_CHARACTERS", 1 << 14)
     monkeypatch.setattr("xlm.data.holdout.MOST_ROWS", 10)

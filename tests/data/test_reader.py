@@ -100,7 +100,7 @@ def test_a_named_encoding_wins_where_the_bytes_could_be_ascii(encoding):
 def test_the_encoding_is_found_after_much_ascii_and_wherever_the_sample_ends(
     encoding, lead, monkeypatch
 ):
-    monkeypatch.setattr(files, "_CHUNK_BYTES", 4096)
+    monkeypatch.setattr("xlm.textfile._CHUNK_BYTES", 4096)
     lines = ["plain text"] * 1000 + ["x" * (lead + 1)] + LINES * 100
     path = write("a.txt", "\n".join(lines).encode(encoding))
     assert read_rows(path) == [(line,) for line in lines]

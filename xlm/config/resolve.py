@@ -102,7 +102,7 @@ def read_toml(name: str, kind: str = "preset", folder: str = "") -> dict[str, An
             f"--{kind} {name} is not one of {', '.join(shipped)}, and there is no such file."
             + did_you_mean(name, shipped)
         )
-    from xlm.data.files import read_text  # --help needs no reader
+    from xlm.textfile import read_text  # --help needs no reader
 
     try:
         return tomllib.loads(read_text(path, _LARGEST_FILE))

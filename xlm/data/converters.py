@@ -19,10 +19,11 @@ from xml.sax.saxutils import unescape
 import conllu
 from conllu.parser import parse_sentences, parse_token_and_metadata
 
-from xlm.data.files import open_bytes, raw_chunks, text_form
+from xlm.data.files import raw_chunks
 from xlm.data.languages import by_code, likeness
 from xlm.errors import DataError, require
 from xlm.text.tokenizer import normalise
+from xlm.textfile import open_bytes, text_form
 
 _HEAD_LINES = 200
 _PARQUET_ROWS = 256  # decoded at once; a row may be a whole web page

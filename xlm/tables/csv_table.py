@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from xlm.data.file_names import suffix_language
-from xlm.data.files import open_bytes, read_lines, text_form, unpacked_name
+from xlm.data.files import read_lines, unpacked_name
 from xlm.data.tabular import QUOTED_CELL, Dialect, Row, detect_dialect, filled_width
 from xlm.errors import DataError
 from xlm.tables.table import has_value, holds_numbers, is_number
 from xlm.text.tokenizer import MASK
+from xlm.textfile import open_bytes, text_form
 
 _SAMPLE = 200
 _DECLARATION = re.compile(r"sep=([,;\t|]) *")  # a first line that tells Excel the delimiter
