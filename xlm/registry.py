@@ -55,8 +55,6 @@ HOOKS = {
     "synthetic_sources": "backtranslation.synthetic:find_synthetic",
     "synthetic_feeds": "backtranslation.synthetic:synthetic_feeds",
     "stages": "training.stages:stage_trainers",
-    "imported_splitter": "text.imported:Imported",
-    "imported_editor": "text.imported:ImportedEditor",
     "torchrun": "distributed.group:TorchrunGroup",
     "quick_check": "check.inspection:quick_check",
     "minimal_pairs": "evaluation.minimal_pairs",

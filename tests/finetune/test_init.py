@@ -7,7 +7,7 @@ import torch
 import xlm
 from tests.huggingface.published import TEXT, assert_same_logits, open_folder
 from tests.support import same_weights, state_of, write
-from xlm.finetune.editors import learn_merges
+from xlm.finetune.merges import learn_merges
 from xlm.sample import sample_pairs
 
 CYRILLIC = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопярстувшжыз")

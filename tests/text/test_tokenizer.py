@@ -1,3 +1,4 @@
+import itertools
 import random
 import unicodedata
 
@@ -7,9 +8,8 @@ import sentencepiece
 import xlm
 from tests.support import write
 from xlm.loading import load_vocabulary
-from xlm.text import splitters
 from xlm.text.learn import learn_subwords
-from xlm.text.splitters import SPECIALS
+from xlm.text.splitters import SPACE_MARK, SPECIALS, WordCache
 
 AWKWARD = [
     "x² ½ tʰa น้ำ नेपाली ọ̀rọ̀",
@@ -22,9 +22,9 @@ AWKWARD = [
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
-@pytest.mark.parametrize("seen", [True, False])
-def test_subwords_lose_nothing(kind, seen):
-    tokenizer = xlm.Tokenizer.learn(AWKWARD if seen else ["plain text"], kind=kind)
+@pytest.mark.parametrize("is_trained_on", [True, False])
+def test_subwords_lose_nothing(kind, is_trained_on):
+    tokenizer = xlm.Tokenizer.learn(AWKWARD if is_trained_on else ["plain text"], kind=kind)
     for text in AWKWARD:
         assert tokenizer.decode(tokenizer.encode(text)) == unicodedata.normalize("NFC", text)
 
@@ -101,20 +101,36 @@ def test_what_is_no_vocabulary_is_named(content):
         load_vocabulary(write("odd.model", content))
 
 
-@pytest.mark.parametrize("kind", ["bpe", "unigram"])
-@pytest.mark.parametrize("verbatim", [False, True])
-def test_remembered_words_give_sentencepieces_own_ids(pairs, kind, verbatim, monkeypatch):
-    monkeypatch.setattr(splitters, "_REMEMBERED_CHARACTERS", 500)
-    splitter = learn_subwords([en + "  " + de for en, de in pairs], kind, 500, verbatim)
-    assert splitter._words_are_independent == (kind == "bpe" and not verbatim)
-    plain = sentencepiece.SentencePieceProcessor(model_proto=splitter.to_bytes())
+def assert_same_ids_as_sentencepiece(encode_lines, splitter, pairs):
+    reference = sentencepiece.SentencePieceProcessor(model_proto=splitter.to_bytes())
     rng = random.Random(0)
     parts = [*" ".join(pairs[0] + pairs[1]).split(), *" " * 20, *"\t\n\xa0é漢", "<unk>"]
     for _ in range(20):
         texts = ["".join(rng.choices(parts, k=rng.randrange(12))) for _ in range(30)]
-        (ids, lengths), expected = splitter.encode_lines(texts), plain.encode(texts)
-        assert ids.tolist() == [i for row in expected for i in row]
-        assert lengths.tolist() == list(map(len, expected))
+        expected = reference.encode(texts)
+        ids, lengths = encode_lines(texts)
+        assert ids.tolist() == list(itertools.chain(*expected))
+        assert lengths.tolist() == [len(row) for row in expected]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+@pytest.mark.parametrize("verbatim", [False, True])
+def test_a_batch_of_lines_gets_sentencepieces_own_ids(pairs, kind, verbatim):
+    splitter = learn_subwords([en + "  " + de for en, de in pairs], kind, 500, verbatim)
+    assert splitter.encodes_words_independently == (kind == "bpe" and not verbatim)
+    assert_same_ids_as_sentencepiece(splitter.encode_lines, splitter, pairs)
+
+
+def test_a_word_cache_that_overflows_gives_the_same_ids(tokenizer, pairs):
+    splitter = tokenizer.splitter
+    space_id = splitter.tokens.index(SPACE_MARK)
+    cache = WordCache(splitter.processor.encode, space_id, SPACE_MARK, capacity=500)
+    assert_same_ids_as_sentencepiece(cache.encode, splitter, pairs)
+
+
+def test_an_unknown_kind_of_tokenizer_is_named(tokenizer):
+    with pytest.raises(ValueError, match="unknown kind 'morphs'"):
+        xlm.Tokenizer.from_state(tokenizer.to_state() | {"kind": "morphs"})
 
 
 def test_turkish_capitals_find_their_words_and_english_keeps_its_own():

@@ -9,25 +9,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xlm.finetune.editors import Editor, editor_for, learn_merges
+from xlm.finetune.editors import Editor, editor_for
+from xlm.finetune.merges import learn_merges
 from xlm.text.splitters import SPACE_MARK
 from xlm.text.tokenizer import Tokenizer
 
-_MOST_WORDS = 200_000  # merges are learnt from this many of the most frequent words
-_LONGEST_RUN = 50  # pieces; keeps merging quick in scripts that have no spaces
+_MAX_WORDS = 200_000  # merges are learnt from the most frequent words, to bound time and memory
+_MAX_RUN_LENGTH = 50  # pieces; keeps merging quick in scripts that have no spaces
 
 
 @dataclass(frozen=True)
 class Reshaped:
+    """A changed vocabulary, and how to make its embeddings from those of the original one."""
+
     tokenizer: Tokenizer
     spellings: list[list[int]]  # for each token, its ids in the original vocabulary
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "Reshaped":
-        return cls(tokenizer, [[i] for i in range(len(tokenizer))])
+        """Return the original vocabulary, unchanged: each token is spelt as itself."""
+        return cls(tokenizer, [[token_id] for token_id in range(len(tokenizer))])
 
 
 def without_accents(tokenizer: Tokenizer) -> Tokenizer:
+    """Return a tokenizer with the same tokens, which drops a text's accents before splitting."""
     editor = editor_for(tokenizer.splitter)
     editor.strip_accents()
     return Tokenizer(editor.result(), tokenizer.added)
@@ -39,65 +44,92 @@ def extended(tokenizer: Tokenizer, sample: Sequence[str], count: int) -> Reshape
     Merging what the old vocabulary gives, rather than learning a second one, makes every new
     piece reachable and leaves the old boundaries where they were.
     """
-    words = dict(Counter(w for text in sample for w in text.split()).most_common(_MOST_WORDS))
+    word_counts = _most_frequent_words(sample)
     editor = editor_for(tokenizer.splitter)
-    for name in tokenizer.added:  # they follow the splitter's tokens, and must keep their ids
+    # These follow the splitter's tokens, and must keep their ids when more tokens follow them.
+    for name in tokenizer.added:
         editor.add_control(name)
     spellings = Reshaped.of(tokenizer).spellings
-    by_token = dict(zip(tokenizer.tokens, spellings, strict=True))
-    size = len(spellings) + count
+    spelling_of = dict(zip(tokenizer.tokens, spellings, strict=True))
+    final_size = len(tokenizer) + count
 
-    symbols: Counter[str] = Counter()
-    for word, occurrences in words.items():
-        for symbol in editor.symbols(word):
-            symbols[symbol] += occurrences
-    missing = [s for s, n in symbols.most_common() if s not in by_token and n > 1]
-    for symbol in missing[:count]:
+    for symbol in _missing_symbols(editor, word_counts, spelling_of)[:count]:
         editor.add(symbol)
-        in_bytes = tokenizer.splitter.byte_ids
-        by_token[symbol] = (
-            [in_bytes[b] for b in symbol.encode()] if in_bytes else [tokenizer.unk_id]
-        )
-        spellings.append(by_token[symbol])
+        spelling_of[symbol] = _fallback_spelling(tokenizer, symbol)
+        spellings.append(spelling_of[symbol])
 
     if editor.joins_pieces:
-        runs = _runs(Tokenizer(editor.result()), words, editor)
+        runs = _count_runs(editor, word_counts)
         for left, right in learn_merges(runs, editor.joined):
-            if len(spellings) == size:
+            if len(spellings) == final_size:
                 break
-            if (piece := editor.joined(left, right)) not in by_token:
-                editor.add(piece, (left, right))
-                by_token[piece] = by_token[left] + by_token[right]
-                spellings.append(by_token[piece])
+            piece = editor.joined(left, right)
+            if piece not in spelling_of:
+                editor.add(piece, parts=(left, right))
+                spelling_of[piece] = spelling_of[left] + spelling_of[right]
+                spellings.append(spelling_of[piece])
     return Reshaped(Tokenizer(editor.result(), tokenizer.added), spellings)
 
 
-def _runs(tokenizer: Tokenizer, words: dict[str, int], editor: Editor) -> Counter[tuple[str, ...]]:
-    """Count the sequences of pieces within which merges are allowed."""
-    barriers = {*tokenizer.splitter.byte_ids, *tokenizer.controls.values()}
-    runs: Counter[tuple[str, ...]] = Counter()
+def _most_frequent_words(sample: Sequence[str]) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for text in sample:
+        counts.update(text.split())
+    return dict(counts.most_common(_MAX_WORDS))
 
-    def is_lettered(token_id: int) -> bool:
+
+def _missing_symbols(
+    editor: Editor, word_counts: dict[str, int], known: Collection[str]
+) -> list[str]:
+    """Return the symbols that recur in the words but are not `known`, the most frequent first."""
+    counts: Counter[str] = Counter()
+    for word, count in word_counts.items():
+        for symbol in editor.symbols(word):
+            counts[symbol] += count
+    return [symbol for symbol, count in counts.most_common() if count > 1 and symbol not in known]
+
+
+def _fallback_spelling(tokenizer: Tokenizer, symbol: str) -> list[int]:
+    """Return the ids that a symbol had so far, without a token of its own."""
+    byte_ids = tokenizer.splitter.byte_ids
+    if not byte_ids:
+        return [tokenizer.unk_id]
+    return [byte_ids[byte] for byte in symbol.encode()]
+
+
+def _count_runs(editor: Editor, word_counts: dict[str, int]) -> Counter[tuple[str, ...]]:
+    """Count the sequences of pieces within which merges are allowed: those made of letters."""
+    tokenizer = Tokenizer(editor.result())
+    never_merged = {*tokenizer.splitter.byte_ids, *tokenizer.controls.values()}
+
+    def may_merge(token_id: int) -> bool:
+        if token_id in never_merged:
+            return False
+        # Letters cannot be told among bytes, but such a tokenizer splits off punctuation itself.
+        if editor.spells_bytes:
+            return True
         last = tokenizer.tokens[token_id][-1]
-        is_letter = last == SPACE_MARK or unicodedata.category(last)[0] in "LM"
-        return token_id not in barriers and (is_letter or editor.spells_bytes)
+        return last == SPACE_MARK or unicodedata.category(last)[0] in "LM"  # a letter or a mark
 
-    for word, count in words.items():
-        for part in tokenizer.splitter.encode_parts(" " + word):
-            for lettered, ids in itertools.groupby(part, is_lettered):
-                for run in _cut([tokenizer.tokens[i] for i in ids]) if lettered else ():
-                    runs[run] += count
+    runs: Counter[tuple[str, ...]] = Counter()
+    for word, count in word_counts.items():
+        for pre_token in tokenizer.splitter.encode_parts(" " + word):
+            for is_mergeable, ids in itertools.groupby(pre_token, may_merge):
+                if is_mergeable:
+                    for run in _cut_into_runs([tokenizer.tokens[i] for i in ids]):
+                        runs[run] += count
     return runs
 
 
-def _cut(pieces: list[str]) -> Iterator[tuple[str, ...]]:
-    return (tuple(pieces[n : n + _LONGEST_RUN]) for n in range(0, len(pieces), _LONGEST_RUN))
+def _cut_into_runs(pieces: list[str]) -> Iterator[tuple[str, ...]]:
+    for start in range(0, len(pieces), _MAX_RUN_LENGTH):
+        yield tuple(pieces[start : start + _MAX_RUN_LENGTH])
 
 
 def spelt_alike(tokenizer: Tokenizer, used: Collection[int]) -> set[int]:
     """Return the ids of all tokens that the characters of the `used` ones spell, in any case."""
     characters = "".join(tokenizer.tokens[i] for i in used)
-    alphabet = {*characters, *characters.swapcase()}
+    alphabet = set(characters + characters.swapcase())
     return {i for i, token in enumerate(tokenizer.tokens) if alphabet.issuperset(token)}
 
 
@@ -105,11 +137,14 @@ def trimmed(reshaped: Reshaped, used: Iterable[int]) -> Reshaped:
     """Keep only the `used` ids and those they depend on. Their text tokenizes as before."""
     old = reshaped.tokenizer
     editor = editor_for(old.splitter)
-    editor.keep({old.tokens[i] for i in (*used, *old.controls.values())})
+    kept_ids = [*used, *old.controls.values()]
+    editor.keep({old.tokens[i] for i in kept_ids})
     new = Tokenizer(editor.result(), old.added)
-    by_token = dict(zip(old.tokens, reshaped.spellings, strict=True))
-    unknown = reshaped.spellings[old.unk_id]
-    return Reshaped(new, [by_token.get(token, unknown) for token in new.tokens])
+
+    # Trimming can add byte tokens. They stand for unknown text, so they start as <unk>.
+    spelling_of = dict(zip(old.tokens, reshaped.spellings, strict=True))
+    unk_spelling = reshaped.spellings[old.unk_id]
+    return Reshaped(new, [spelling_of.get(token, unk_spelling) for token in new.tokens])
 
 
 def respelt(embed: Tensor, spellings: Sequence[Sequence[int]], size: int) -> Tensor:
@@ -119,14 +154,20 @@ def respelt(embed: Tensor, spellings: Sequence[Sequence[int]], size: int) -> Ten
     and so takes almost no probability from the trained tokens.
     """
     rows = torch.empty(size, *embed.shape[1:])
-    rows[: len(spellings)] = embed[torch.tensor([spelling[0] for spelling in spellings])]
-    for index, spelling in enumerate(spellings):
+    # Nearly all tokens are spelt with one id, so copy every first row at once and then correct.
+    first_ids = torch.tensor([spelling[0] for spelling in spellings])
+    rows[: len(spellings)] = embed[first_ids]
+    for token_id, spelling in enumerate(spellings):
         if len(spelling) > 1:
-            rows[index] = embed[list(spelling)].mean(0, dtype=rows.dtype)
+            rows[token_id] = embed[list(spelling)].mean(0, dtype=rows.dtype)
     if size > len(spellings):
         rows[len(spellings) :] = embed.mean(0, dtype=rows.dtype)
     return rows
 
 
 def resized(embed: Tensor, size: int) -> Tensor:
-    return embed[:size] if size <= len(embed) else respelt(embed, [*zip(range(len(embed)))], size)
+    """Return the first `size` rows of an embedding matrix. Any new row is the mean row."""
+    if size <= len(embed):
+        return embed[:size]
+    unchanged = [[row] for row in range(len(embed))]
+    return respelt(embed, unchanged, size)

@@ -6,93 +6,143 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
+from torch import Tensor
 
 from xlm.data.files import find_files, read_lines
 from xlm.errors import DataError
 from xlm.tasks.multitask import MultiTaskModel
-from xlm.text.splitters import lower_case
+from xlm.text.splitters import Words, lower_case
 from xlm.text.tokenizer import Tokenizer
+
+Vector = NDArray[np.float32]
 
 
 class VectorFile:
+    """A text file with a word and its numbers on each line."""
+
     def __init__(self, name: str, encoding: str | None = None) -> None:
-        self.path, *others = find_files(name)
-        if others or Path(name).is_dir():
+        """Read only the first lines, to learn the `width` and to refuse a wrong file early."""
+        paths = find_files(name)
+        if len(paths) > 1 or Path(name).is_dir():
             raise DataError(f"--embed-path {name} must be one file.")
+        self.path = paths[0]
         self._encoding = encoding
-        head = list(itertools.islice(self._rows(), 2))
-        fields = head[0][1] if head else []
-        # word2vec and fastText begin with the number of words and the width.
-        is_header = len(fields) == 2 and all(map(str.isdecimal, fields))
-        self._promised = int(fields[0]) if is_header else None
-        self.width = int(fields[1]) if is_header else len(fields) - 1
-        if self.width < 1 or len(head) <= is_header:
+        self._promised_count: int | None = None  # of vectors, if the file has a header
+        self.width = 0
+
+        first_rows = list(itertools.islice(self._rows(), 2))
+        if first_rows:
+            _, fields = first_rows[0]
+            # word2vec and fastText begin with the number of words and the width; GloVe does not.
+            if len(fields) == 2 and fields[0].isdecimal() and fields[1].isdecimal():
+                self._promised_count = int(fields[0])
+                self.width = int(fields[1])
+                del first_rows[0]
+            else:
+                self.width = len(fields) - 1
+        if self.width < 1 or not first_rows:
             raise DataError(f"{self.path} holds no vectors. Each line is a word and its numbers.")
-        self._parse(*head[is_header])
+        line_number, fields = first_rows[0]
+        self._parse(line_number, fields)
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        for number, line in enumerate(read_lines(self.path, self._encoding), start=1):
-            # Not str.split(): a word can be, or hold, a no-break space.
-            if fields := list(filter(None, line.replace("\t", " ").split(" "))):
-                yield number, fields
+        """Yield the number and the fields of each line that is not blank."""
+        for line_number, line in enumerate(read_lines(self.path, self._encoding), start=1):
+            # str.split() would be wrong: a word can be, or hold, a no-break space.
+            fields = list(filter(None, line.replace("\t", " ").split(" ")))
+            if fields:
+                yield line_number, fields
 
-    def _parse(self, number: int, fields: list[str]) -> NDArray[np.float32]:
+    def _parse(self, line_number: int, fields: list[str]) -> Vector:
+        """Return the vector that ends a line. What precedes it may be a phrase of several words."""
         try:
             vector = np.array(fields[1:][-self.width :], np.float32)
         except ValueError:
-            vector = np.zeros(0, np.float32)
-        too_many = len(fields) > self.width + 1 and _is_fraction(fields[-self.width - 1])
-        if len(vector) != self.width or too_many or not np.isfinite(vector).all():
-            raise DataError(
-                f"{self.path}, line {number}: expected a word and {self.width} finite numbers, "
-                "separated by spaces, as in GloVe's and fastText's text files."
-            )
+            raise self._malformed(line_number) from None
+        if len(vector) != self.width or not np.isfinite(vector).all():
+            raise self._malformed(line_number)
+        # A "phrase" that ends in a fraction is really a word with too many numbers.
+        if len(fields) > self.width + 1 and _is_fraction(fields[-self.width - 1]):
+            raise self._malformed(line_number)
         return vector
 
-    def read(self, tokenizer: Tokenizer) -> dict[int, NDArray[np.float32]]:
-        """Return the vectors by token id. An exact match is preferred to a capitalised form."""
-        controls = set(tokenizer.controls.values())
-        ids = {token: i for i, token in enumerate(tokenizer.tokens) if i not in controls}
-        exact: dict[int, NDArray[np.float32]] = {}
-        cased: dict[int, NDArray[np.float32]] = {}
-        rows, capitals = 0, getattr(tokenizer.splitter, "capitals", "")
-        for number, fields in itertools.islice(self._rows(), self._promised is not None, None):
-            rows += 1
-            word = fields[0]
-            found, token = (exact, word) if word in ids else (cased, lower_case(word, capitals))
-            if len(fields) != self.width + 1:
-                self._parse(number, fields)  # a phrase, which is skipped, or a corrupt line
-            elif token in ids and ids[token] not in found:
-                found[ids[token]] = self._parse(number, fields)
-        if self._promised is not None and rows < self._promised:
+    def _malformed(self, line_number: int) -> DataError:
+        return DataError(
+            f"{self.path}, line {line_number}: expected a word and {self.width} finite numbers, "
+            "separated by spaces, as in GloVe's and fastText's text files."
+        )
+
+    def _word_rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Yield the rows that have one word and a vector, and check the others."""
+        rows = self._rows()
+        if self._promised_count is not None:
+            next(rows, None)  # Skip the header.
+        count = 0
+        for line_number, fields in rows:
+            count += 1
+            if len(fields) == self.width + 1:
+                yield line_number, fields
+            else:
+                # This is a phrase, which is skipped, or a corrupt line, which raises.
+                self._parse(line_number, fields)
+        if self._promised_count is not None and count < self._promised_count:
             raise DataError(
-                f"{self.path} is cut short: it has {rows:,} of the {self._promised:,} vectors "
-                "that its first line promises. Fetch it again, or correct that line."
+                f"{self.path} is cut short: it has {count:,} of the {self._promised_count:,} "
+                "vectors that its first line promises. Fetch it again, or correct that line."
             )
-        return cased | exact
+
+    def read(self, tokenizer: Tokenizer) -> dict[int, Vector]:
+        """Return the vectors by token id. An exact match is preferred to a capitalised form."""
+        special_ids = set(tokenizer.controls.values())
+        id_of = {token: i for i, token in enumerate(tokenizer.tokens) if i not in special_ids}
+        capitals = tokenizer.splitter.capitals if isinstance(tokenizer.splitter, Words) else ""
+
+        exact: dict[int, Vector] = {}
+        capitalised: dict[int, Vector] = {}
+        for line_number, fields in self._word_rows():
+            word = fields[0]
+            if word in id_of:
+                matches = exact
+            else:
+                matches = capitalised
+                word = lower_case(word, capitals)
+            # These files list frequent words first, so the first match has the best vector.
+            if word in id_of and id_of[word] not in matches:
+                matches[id_of[word]] = self._parse(line_number, fields)
+        return capitalised | exact
 
     @torch.no_grad()
     def initialize(self, network: MultiTaskModel) -> str:
         """Copy the vectors, resized and rescaled, into the embedding matrix. Return a note."""
-        found = self.read(network.tokenizer)
-        if not found:
+        vector_of_id = self.read(network.tokenizer)
+        if not vector_of_id:
             raise DataError(f"{self.path} has no vector for any word of the vocabulary.")
-        vectors = torch.from_numpy(np.stack(list(found.values())))
+        vectors = torch.from_numpy(np.stack(list(vector_of_id.values())))  # [words, width]
+
         config = network.transformer.config
-        fitting = ""
+        changes = "rescaled"
         if self.width > config.embed_dim:
-            axes = torch.linalg.eigh(vectors.T @ vectors).eigenvectors  # least important first
-            vectors = vectors @ axes[:, -config.embed_dim :]
-            fitting = f", projected to {config.embed_dim} dimensions"
+            vectors = _project_to_main_axes(vectors, config.embed_dim)
+            changes += f", projected to {config.embed_dim} dimensions"
         elif self.width < config.embed_dim:
-            vectors = torch.nn.functional.pad(vectors, (0, config.embed_dim - self.width))
-            fitting = f", padded to {config.embed_dim} dimensions"
+            vectors = F.pad(vectors, (0, config.embed_dim - self.width))
+            changes += f", padded to {config.embed_dim} dimensions"
+
+        # The vectors get the default initialization's spread, and its mean, which attention uses.
         scale = config.embed_std / vectors.square().mean().sqrt().clamp(min=1e-12)
-        shared = config.embed_std  # the default initialization's mean, which attention relies on
-        network.transformer.embedding.weight[list(found)] = vectors * scale + shared
+        mean = config.embed_std
+        network.transformer.embedding.weight[list(vector_of_id)] = vectors * scale + mean
+
         words = len(network.tokenizer) - len(network.tokenizer.controls)
-        return f"{len(found):,} of {words:,} words start from {self.path} (rescaled{fitting})"
+        return f"{len(vector_of_id):,} of {words:,} words start from {self.path} ({changes})"
+
+
+def _project_to_main_axes(vectors: Tensor, width: int) -> Tensor:
+    """Keep the `width` directions along which `vectors` are largest, as a truncated SVD does."""
+    axes: Tensor = torch.linalg.eigh(vectors.T @ vectors).eigenvectors  # least important first
+    return vectors @ axes[:, -width:]
 
 
 def _is_fraction(field: str) -> bool:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from xlm.errors import require
-from xlm.finetune.editors import UNLIKELY
+from xlm.finetune.editors import UNLIKELY, ImportedEditor
 from xlm.huggingface.convert import Unsupported
-from xlm.text.imported import Imported, ImportedEditor, special_token
+from xlm.text.imported import Imported, special_token
 from xlm.text.splitters import SPACE_MARK, TURKIC, Characters, Subwords, Words
 from xlm.text.tokenizer import Tokenizer
 

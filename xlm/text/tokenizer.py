@@ -8,13 +8,15 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from xlm import registry
 from xlm.errors import DataError, OptionError
-from xlm.text.learn import LISTED_KINDS, check_size, learn_listed, learn_subwords
+from xlm.text.imported import Imported
+from xlm.text.learn import LISTED_KINDS, SUBWORD_KINDS, check_size, learn_listed, learn_subwords
 from xlm.text.splitters import SPECIALS, Characters, Splitter, Subwords, Words
 
 MASK = "<mask>"
-_LINE_BREAKS = {ord(c): repr(c)[1:-1] for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
+
+_LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # all that str.splitlines splits at
+_ESCAPED_LINE_BREAKS = {ord(character): repr(character)[1:-1] for character in _LINE_BREAKS}
 
 
 def normalise(text: str) -> str:
@@ -38,32 +40,41 @@ def checked(text: object) -> str:
 
 def on_one_line(text: str) -> str:
     r"""Write line breaks as escapes such as \n, for files that hold one entry a line."""
-    return text.translate(_LINE_BREAKS)
+    return text.translate(_ESCAPED_LINE_BREAKS)
 
 
 class Tokenizer:
     """Encodes text to token ids and back. Text that looks like a special token stays text."""
 
     def __init__(self, splitter: Splitter, added: Iterable[str] = ()) -> None:
+        """Append to the splitter's tokens those of SPECIALS and `added` that it lacks."""
         self.splitter = splitter
-        missing = [name for name in SPECIALS if name not in splitter.roles]
-        self.added = list(dict.fromkeys(n for n in [*missing, *added] if n not in splitter.roles))
-        self.tokens: list[str] = splitter.tokens + self.added
-        self.controls: dict[str, int] = splitter.roles | {
-            name: i for i, name in enumerate(self.added, start=len(splitter.tokens))
-        }
-        self.unk_id, self.pad_id, self.bos_id, self.eos_id, self.sep_id, self.mask_id = (
-            self.controls[name] for name in SPECIALS
-        )
+        self.tokens: list[str] = list(splitter.tokens)
+        self.controls: dict[str, int] = dict(splitter.roles)  # every special token's id, by name
+        self.added: list[str] = []
+        for name in [*SPECIALS, *added]:
+            if name not in self.controls:
+                self.controls[name] = len(self.tokens)
+                self.tokens.append(name)
+                self.added.append(name)
+
+        self.unk_id = self.controls["<unk>"]
+        self.pad_id = self.controls["<pad>"]
+        self.bos_id = self.controls["<bos>"]
+        self.eos_id = self.controls["<eos>"]
+        self.sep_id = self.controls["<sep>"]
+        self.mask_id = self.controls[MASK]
 
     @classmethod
     def learn(cls, lines: Iterable[str], *, kind: str = "bpe", size: int = 8000) -> "Tokenizer":
         """Learn a bpe, unigram, word or char vocabulary of at most `size` types, in memory."""
-        if kind not in ("bpe", "unigram", *LISTED_KINDS):
+        if kind not in SUBWORD_KINDS + LISTED_KINDS:
             raise OptionError(f"kind must be bpe, unigram, word or char, not {kind!r}.")
         check_size(kind, size)
-        learn = learn_listed if kind in LISTED_KINDS else learn_subwords
-        return cls(learn([normalise(line).strip() for line in lines], kind, size))
+        texts = [normalise(line).strip() for line in lines]
+        if kind in LISTED_KINDS:
+            return cls(learn_listed(texts, kind, size))
+        return cls(learn_subwords(texts, kind, size))
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -79,21 +90,29 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text. <eos> becomes a newline; other special tokens but <unk> are dropped."""
         hidden = set(self.controls.values()) - {self.unk_id, self.eos_id}
-        shown = (int(i) for i in ids if int(i) not in hidden)
-        return "".join(
-            "\n" * len(list(run)) if is_end else self.splitter.decode(list(run))
-            for is_end, run in itertools.groupby(shown, key=lambda i: i == self.eos_id)
-        )
+        shown = [int(i) for i in ids if int(i) not in hidden]
+        parts = []
+        for is_eos, run in itertools.groupby(shown, key=lambda i: i == self.eos_id):
+            run_ids = list(run)
+            if is_eos:
+                parts.append("\n" * len(run_ids))
+            else:
+                parts.append(self.splitter.decode(run_ids))
+        return "".join(parts)
 
     def starts_word(self, token_id: int) -> bool:
+        """Return whether the token includes a leading space."""
         return self.splitter.starts_word(token_id)
 
     @property
     def fallback_ids(self) -> Sequence[int]:
-        """The ids that encode out-of-vocabulary text: <unk> and the byte-fallback tokens."""
-        byte_ids = self.splitter.byte_ids
-        # Tabs and newlines are always encoded as bytes, so they do not count.
-        return [self.unk_id, *(i for byte, i in enumerate(byte_ids) if byte not in b"\t\n")]
+        """The ids that encode out-of-vocabulary text: <unk>, then the byte-fallback tokens."""
+        ids = [self.unk_id]
+        for byte, token_id in enumerate(self.splitter.byte_ids):
+            # Tabs and newlines are always encoded as bytes, so they do not count.
+            if byte not in b"\t\n":
+                ids.append(token_id)
+        return ids
 
     @cached_property
     def fingerprint(self) -> str:
@@ -102,6 +121,7 @@ class Tokenizer:
         return hashlib.sha256(listing + self.splitter.to_bytes()).hexdigest()
 
     def to_state(self) -> dict[str, Any]:
+        """Return the tokenizer as plain data, which is how a checkpoint stores it."""
         return {
             "kind": self.splitter.kind,
             "tokens": self.splitter.tokens,
@@ -120,9 +140,10 @@ class Tokenizer:
 def _restore_splitter(kind: str, tokens: Sequence[str], model: bytes) -> Splitter:
     if kind == Subwords.kind:
         return Subwords(model)
-    if kind == "huggingface":
-        imported: Splitter = registry.hook("imported_splitter")(model)
-        return imported
+    if kind == Imported.kind:
+        return Imported(model)
     if kind == Characters.kind:
         return Characters(tokens)
-    return Words(tokens, {"word": True, "cased-word": False}[kind], model.decode())
+    if kind in ("word", "cased-word"):
+        return Words(tokens, lower=kind == "word", capitals=model.decode())
+    raise ValueError(f"its tokenizer is of the unknown kind {kind!r}")
