@@ -5,6 +5,7 @@ import json
 import pytest
 import sacrebleu
 
+from tests.support import write
 from xlm.metrics.translation import translation_scores
 
 SOURCES = ["Go.", "It rains today.", "No.", "We eat at noon.", "Go."]
@@ -33,12 +34,10 @@ def test_one_source_has_no_wrong_one():
 
 
 def test_evaluate_prints_them_unasked_and_each_by_name(models, pairs, cli):
-    with open("a.tsv", "w", encoding="utf-8") as file:  # noqa: PTH123
-        file.writelines(f"{en}\t{de}\n" for en, de in pairs[:6])
+    write("a.tsv", "".join(f"{en}\t{de}\n" for en, de in pairs[:6]))
     command = ["evaluate", models["translation"].path, "--data", "en,de=a.tsv", "--to", "de"]
     shown = cli(*command)[1]
     assert all(f"{n} " in shown for n in ("chrf++", "length ratio", "chrf copy", "wrong source"))
     scores = json.loads(cli(*command, "--metrics", "floors", "length_ratio", "--json")[1])
-    assert {name.rpartition("/")[2] for name in scores} == {
-        "chrf_copy", "chrf_wrong_source", "length_ratio"
-    }  # fmt: skip
+    metrics = {name.rpartition("/")[2] for name in scores}
+    assert metrics == {"chrf_copy", "chrf_wrong_source", "length_ratio"}

@@ -1,25 +1,25 @@
 import dataclasses
+import hashlib
 
 import pytest
 
-from xlm.sample import sample_files
-from xlm.sample.grammar import Clause, Phrase, sentence
+from xlm.sample import sample_files, sample_tagged
+from xlm.sample.clauses import Clause, Phrase
+from xlm.sample.grammar import sentence
 from xlm.sample.lexicon import ADJECTIVES, NOUNS, PLACES, TIMES, VERBS
+
+NOUN = {noun.english.singular: noun for noun in NOUNS}
+ADJECTIVE = {adjective.english: adjective for adjective in ADJECTIVES}
+VERB = {verb.english.base: verb for verb in VERBS}
 
 
 def phrase(determiner, noun, adjective=None, plural=False):
-    noun = next(each for each in NOUNS if each.english[0] == noun)
-    adjective = next((each for each in ADJECTIVES if each.english == adjective), None)
-    return Phrase(determiner, plural, noun, adjective)
+    return Phrase(determiner, plural, NOUN[noun], ADJECTIVE.get(adjective))
 
 
-def verb(english):
-    return next(each for each in VERBS if each.english[0] == english)
-
-
-BUYING = Clause(phrase("the", "man", "old"), verb("buy"), phrase("a", "scarf", "red"), "present")
-EATING = Clause(phrase("my", "horse", plural=True), verb("eat"), phrase("this", "egg"), "past")
-WAITING = Clause(Phrase("I", False), verb("wait"), None, "present", place=PLACES[0])
+BUYING = Clause(phrase("the", "man", "old"), VERB["buy"], phrase("a", "scarf", "red"), "present")
+EATING = Clause(phrase("my", "horse", plural=True), VERB["eat"], phrase("this", "egg"), "past")
+WAITING = Clause(Phrase("I", False), VERB["wait"], None, "present", place=PLACES[0])
 
 
 @pytest.mark.parametrize(
@@ -55,8 +55,26 @@ def test_agreement_tense_and_word_order(clause, expected):
     assert " ".join(sentence(clause, language) for language in ("en", "de", "fr")) == expected
 
 
-def test_the_sample_is_seeded_and_varied():
-    files = sample_files()
-    assert files == sample_files.__wrapped__()
-    lines = [line for text in files.values() for line in text.splitlines()]
+def test_the_sample_never_changes():
+    """A stored run on the sample resumes only if it finds the same text."""
+    text = "".join(sample_files().values())
+    assert hashlib.sha256(text.encode()).hexdigest().startswith("949eef5f45f9043b")
+
+
+def test_the_sample_is_varied():
+    lines = "".join(sample_files().values()).splitlines()
     assert len(set(lines)) > 0.98 * len(lines)
+
+
+def test_the_tagged_spans_are_places_and_times():
+    spans = {"LOC": [], "DATE": []}
+    for words in sample_tagged(500, seed=0):
+        for word, tag in words:
+            position, _, kind = tag.partition("-")
+            if position == "B":
+                spans[kind].append(word.lower())
+            elif position == "I":
+                spans[kind][-1] += f" {word}"
+    times = [*TIMES["present"], *TIMES["past"], *TIMES["future"]]
+    assert set(spans["LOC"]) == {place.english for place in PLACES}
+    assert set(spans["DATE"]) == {time.english for time in times}

@@ -6,45 +6,65 @@ It shows that the tool works. Its scores say nothing about real text.
 import functools
 import re
 
-from xlm.sample.grammar import Imagination, sentence
+from xlm.sample.clauses import Clause, ClauseSampler
+from xlm.sample.grammar import sentence
 
 PAIRS = (("en", "de"), ("en", "fr"), ("de", "fr"))
-PAIRS_EACH = 2500
+PAIRS_EACH = 2500  # rows of each file: enough to learn the grammar, and quick to train on
+
+_WORD_OR_PUNCTUATION = re.compile(r"[\w'-]+|\S")
+
+
+def _clauses(count: int, seed: int) -> list[Clause]:
+    sampler = ClauseSampler(seed)
+    return [sampler.clause() for _ in range(count)]
 
 
 def sample_pairs(languages: tuple[str, str], count: int, seed: int) -> list[tuple[str, str]]:
-    imagination = Imagination(seed)
-    clauses = (imagination.clause() for _ in range(count))
-    return [(sentence(clause, languages[0]), sentence(clause, languages[1])) for clause in clauses]
+    """Return sentences with their translations."""
+    source, target = languages
+    clauses = _clauses(count, seed)
+    return [(sentence(clause, source), sentence(clause, target)) for clause in clauses]
 
 
 def sample_labelled(language: str, count: int, seed: int) -> list[tuple[str, str]]:
     """Return sentences, each labelled with its tense."""
-    imagination = Imagination(seed)
-    clauses = (imagination.clause() for _ in range(count))
-    return [(sentence(clause, language), clause.tense) for clause in clauses]
+    return [(sentence(clause, language), clause.tense) for clause in _clauses(count, seed)]
 
 
 def sample_tagged(count: int, seed: int) -> list[list[tuple[str, str]]]:
     """Return English sentences as words with BIO tags, for their places and times."""
-    imagination, tagged = Imagination(seed), []
-    for clause in (imagination.clause() for _ in range(count)):
-        words = re.findall(r"[\w'-]+|\S", sentence(clause, "en"))
-        tags, folded = ["O"] * len(words), [word.lower() for word in words]
-        for kind, phrase in (("LOC", clause.place), ("DATE", clause.time)):
-            if part := phrase and phrase[0].lower().split():
-                start = max(n for n in range(len(words)) if folded[n : n + len(part)] == part)
-                tags[start : start + len(part)] = [f"B-{kind}"] + [f"I-{kind}"] * (len(part) - 1)
-        tagged.append(list(zip(words, tags, strict=True)))
-    return tagged
+    sentences = []
+    for clause in _clauses(count, seed):
+        words = _WORD_OR_PUNCTUATION.findall(sentence(clause, "en"))
+        tags = ["O"] * len(words)
+        if clause.place:
+            _tag_phrase(words, tags, clause.place.english, "LOC")
+        if clause.time:
+            _tag_phrase(words, tags, clause.time.english, "DATE")
+        sentences.append(list(zip(words, tags, strict=True)))
+    return sentences
+
+
+def _tag_phrase(words: list[str], tags: list[str], phrase: str, kind: str) -> None:
+    """Set the `tags` of the last occurrence of `phrase` in `words`, whatever its case."""
+    lower_words = [word.lower() for word in words]
+    phrase_words = phrase.lower().split()
+    for start in reversed(range(len(words))):
+        end = start + len(phrase_words)
+        if lower_words[start:end] == phrase_words:
+            tags[start] = f"B-{kind}"
+            for index in range(start + 1, end):
+                tags[index] = f"I-{kind}"
+            return
 
 
 @functools.cache
 def sample_files() -> dict[str, str]:
     """Return the text of each parallel file, keyed by LANG,LANG=NAME."""
-    return {
-        f"{a},{b}=synthetic.{a}-{b}.tsv": "".join(
-            f"{first}\t{second}\n" for first, second in sample_pairs((a, b), PAIRS_EACH, seed)
-        )
-        for seed, (a, b) in enumerate(PAIRS)
-    }
+    files = {}
+    for seed, (source, target) in enumerate(PAIRS):
+        pairs = sample_pairs((source, target), PAIRS_EACH, seed)
+        name = f"{source},{target}=synthetic.{source}-{target}.tsv"
+        files[name] = "".join(f"{text}\t{translation}\n" for text, translation in pairs)
+    return files

@@ -1,238 +1,273 @@
-"""A synthetic sentence: drawn at random, and rendered in English, German and French."""
+"""Writing a clause as a sentence of English, German or French."""
 
-import random
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
 
-from xlm.sample.lexicon import ADJECTIVES, NOUNS, PLACES, TIMES, VERBS, Adjective, Noun, Verb
-
-T = TypeVar("T")
+from xlm.sample.clauses import Clause, Phrase
+from xlm.sample.lexicon import Adjective, Conjugation, NounForms
 
 
-@dataclass(frozen=True)
-class Phrase:
-    """A noun phrase; or, without a noun, the pronoun I, we, he, she or they."""
-
-    word: str  # the English determiner (the, a, this, my, our) or pronoun
-    plural: bool
-    noun: Noun | None = None
-    adjective: Adjective | None = None
-
-    @property
-    def first_person(self) -> bool:
-        return self.word in ("I", "we")
-
-
-@dataclass(frozen=True)
-class Clause:
-    subject: Phrase
-    verb: Verb
-    object: Phrase | None
-    tense: str
-    negated: bool = False
-    question: bool = False
-    place: Sequence[str] | None = None
-    time: Sequence[str] | None = None
-    time_first: bool = False
-    reason: "Clause | None" = None
-
-
-class Imagination:
-    """Samples random clauses. It uses only `random()`, which is stable across Python versions."""
-
-    def __init__(self, seed: int) -> None:
-        self._random = random.Random(seed).random
-
-    def _bernoulli(self, probability: float) -> bool:
-        return self._random() < probability
-
-    def _pick(self, choices: Sequence[T]) -> T:
-        return choices[int(self._random() * len(choices))]
-
-    def _phrase(self, kinds: frozenset[str], determiners: Sequence[str]) -> Phrase:
-        noun = self._pick([noun for noun in NOUNS if noun.kind in kinds])
-        suitable = [adjective for adjective in ADJECTIVES if noun.kind in adjective.kinds]
-        adjective = self._pick(suitable) if self._bernoulli(0.4) else None
-        return Phrase(self._pick(determiners), self._bernoulli(0.3), noun, adjective)
-
-    def clause(self, tense: str | None = None) -> Clause:
-        """Sample a main clause or, given the main clause's `tense`, one to follow "because"."""
-        is_main = tense is None
-        tense = tense or self._pick(["present", "present", "past", "past", "future"])
-        verb = self._pick(VERBS)
-        if self._bernoulli(0.25):
-            pronoun = self._pick(["I", "we", "he", "she", "they"])
-            subject = Phrase(pronoun, plural=pronoun in ("we", "they"))
-        else:
-            subject = self._phrase(verb.subjects, ["the", "the", "the", "this", "my", "our"])
-        determiners = ["the", "the", "the", "a", "a", "this", "my", "our"]
-        thing = self._phrase(verb.objects, determiners) if verb.objects else None
-        question = is_main and self._bernoulli(0.15)
-        has_reason = is_main and not question and self._bernoulli(0.1)
-        has_detail = is_main and not has_reason
-        return Clause(
-            subject,
-            verb,
-            thing,
-            tense,
-            negated=not question and self._bernoulli(0.2),
-            question=question,
-            place=self._pick(PLACES)
-            if has_detail and self._bernoulli(0.25 if thing else 0.8)
-            else None,
-            time=self._pick(TIMES[tense]) if has_detail and self._bernoulli(0.4) else None,
-            time_first=not question and self._bernoulli(0.5),
-            reason=self.clause(tense) if has_reason else None,
-        )
+def sentence(clause: Clause, language: str) -> str:
+    """Return the clause in `language` (en, de or fr), capitalised and punctuated."""
+    write_clause = {"en": _english, "de": _german, "fr": _french}[language]
+    text = write_clause(clause)
+    if not clause.question:
+        closing = "."
+    elif language == "fr":
+        closing = " ?"
+    else:
+        closing = "?"
+    return text[0].upper() + text[1:] + closing
 
 
 def _joined(*words: str) -> str:
+    """Join the words with spaces. An empty one stands for a part that the sentence lacks."""
     return " ".join(filter(None, words))
 
 
-def _details(clause: Clause, language: int) -> tuple[str, str, str]:
-    """Return the fronted time, the later time and the place; "" where there is none."""
-    time, place = (each[language] if each else "" for each in (clause.time, clause.place))
-    return (time, "", place) if clause.time_first else ("", time, place)
+def _time_slots(clause: Clause, time: str) -> tuple[str, str]:
+    """Return the time that opens the sentence, and the one that comes later. One is empty."""
+    if clause.time_first:
+        return time, ""
+    return "", time
 
 
-def _person(subject: Phrase, forms: Sequence[str]) -> str:
-    """Pick among the forms for I, he, we and they."""
-    return forms[2 * subject.plural + (not subject.first_person)]
+def _noun_form(phrase: Phrase, forms: NounForms) -> str:
+    return forms.plural if phrase.plural else forms.singular
 
 
-def _english_phrase(phrase: Phrase | None) -> str:
-    if phrase is None or phrase.noun is None:
-        return phrase.word if phrase else ""
+def _verb_form(subject: Phrase, forms: Conjugation) -> str:
+    if subject.plural:
+        return forms.we if subject.first_person else forms.they
+    return forms.i if subject.first_person else forms.he
+
+
+# English
+
+
+def _english_phrase(phrase: Phrase) -> str:
+    if phrase.noun is None:
+        return phrase.word
     adjective = phrase.adjective.english if phrase.adjective else ""
-    rest = _joined(adjective, phrase.noun.english[phrase.plural])
-    changed = {"a": "", "this": "these"} if phrase.plural else {}
-    if not phrase.plural and rest[0] in "aeiou":
-        changed = {"a": "an"}
-    return _joined(changed.get(phrase.word, phrase.word), rest)
+    words = _joined(adjective, _noun_form(phrase, phrase.noun.english))
+    determiner = phrase.word
+    if determiner == "this" and phrase.plural:
+        determiner = "these"
+    elif determiner == "a" and phrase.plural:
+        determiner = ""
+    elif determiner == "a" and words[0] in "aeiou":
+        determiner = "an"
+    return _joined(determiner, words)
+
+
+def _english_subject_and_verb(clause: Clause) -> str:
+    # A question or a negation needs the auxiliary, and a plain statement has the finite form.
+    verb = clause.verb.english
+    if clause.tense == "future":
+        auxiliary = "will"
+        finite = f"will {verb.base}"
+    elif clause.tense == "past":
+        auxiliary = "did"
+        finite = verb.past
+    elif clause.subject.plural or clause.subject.first_person:
+        auxiliary = "do"
+        finite = verb.base
+    else:
+        auxiliary = "does"
+        finite = verb.third_person
+
+    subject = _english_phrase(clause.subject)
+    if clause.question:
+        return f"{auxiliary} {subject} {verb.base}"
+    if clause.negated:
+        return f"{subject} {auxiliary} not {verb.base}"
+    return f"{subject} {finite}"
 
 
 def _english(clause: Clause) -> str:
-    base, third, past = clause.verb.english
-    subject = _english_phrase(clause.subject)
-    helper, alone = {
-        "present": _person(clause.subject, [f"do {base}", f"does {third}", *[f"do {base}"] * 2]),
-        "past": f"did {past}",
-        "future": f"will will {base}",
-    }[clause.tense].split(" ", 1)
-    if clause.question:
-        core = _joined(helper, subject, base)
-    else:
-        core = _joined(subject, f"{helper} not {base}" if clause.negated else alone)
-    opening, time, place = _details(clause, 0)
-    reason = f"because {_english(clause.reason)}" if clause.reason else ""
-    return _joined(opening, core, _english_phrase(clause.object), place, time, reason)
+    opening, time = _time_slots(clause, clause.time.english if clause.time else "")
+    return _joined(
+        opening,
+        _english_subject_and_verb(clause),
+        _english_phrase(clause.object) if clause.object else "",
+        clause.place.english if clause.place else "",
+        time,
+        f"because {_english(clause.reason)}" if clause.reason else "",
+    )
+
+
+# German
+
+_GERMAN_PRONOUNS = {"I": "ich", "we": "wir", "he": "er", "she": "sie", "they": "sie"}
+# The strong ending shows gender, number and case. The definite article goes with it.
+_STRONG_ENDINGS = {"m": "er", "f": "e", "n": "es"}
+_DEFINITE_ARTICLES = {"er": "der", "en": "den", "e": "die", "es": "das"}
+_HABEN = Conjugation("habe", "hat", "haben", "haben")
+_WERDEN = Conjugation("werde", "wird", "werden", "werden")
 
 
 def _german_phrase(phrase: Phrase, accusative: bool = False, negated: bool = False) -> str:
     if phrase.noun is None:
-        return {"I": "ich", "we": "wir", "he": "er"}.get(phrase.word, "sie")
-    gender = "p" if phrase.plural else phrase.noun.german_gender
-    strong = {"m": "en" if accusative else "er", "f": "e", "n": "es", "p": "e"}[gender]
-    ending = "en" if gender == "p" or strong == "en" else "e"
-    if phrase.word == "the":
-        determiner = {"e": "die", "es": "das"}.get(strong, "d" + strong)
-    elif phrase.word == "this":
-        determiner = "dies" + strong
+        return _GERMAN_PRONOUNS[phrase.word]
+    if phrase.plural:
+        strong_ending = "e"
+    elif accusative and phrase.noun.german_gender == "m":
+        strong_ending = "en"
     else:
-        determiner = {"a": "kein" if negated else "ein", "my": "mein", "our": "unser"}[phrase.word]
-        # Where the determiner shows no ending, the adjective does.
-        if determiner == "ein" and phrase.plural:
-            determiner, ending = "", strong
-        elif strong in ("er", "es"):
-            ending = strong
-        else:
-            determiner += strong
+        strong_ending = _STRONG_ENDINGS[phrase.noun.german_gender]
+
+    # The adjective takes the strong ending if the determiner does not show it.
+    determiner, shows_ending = _german_determiner(phrase, strong_ending, negated)
+    if not shows_ending:
+        ending = strong_ending
+    elif phrase.plural or strong_ending == "en":
+        ending = "en"
+    else:
+        ending = "e"
     adjective = phrase.adjective.german + ending if phrase.adjective else ""
-    return _joined(determiner, adjective, phrase.noun.german[phrase.plural])
+    return _joined(determiner, adjective, _noun_form(phrase, phrase.noun.german))
+
+
+def _german_determiner(phrase: Phrase, strong_ending: str, negated: bool) -> tuple[str, bool]:
+    """Return the determiner, and whether it shows the `strong_ending`."""
+    if phrase.word == "the":
+        return _DEFINITE_ARTICLES[strong_ending], True
+    if phrase.word == "this":
+        return "dies" + strong_ending, True
+    stem = {"a": "kein" if negated else "ein", "my": "mein", "our": "unser"}[phrase.word]
+    if stem == "ein" and phrase.plural:
+        return "", False
+    if strong_ending in ("er", "es"):
+        return stem, False
+    return stem + strong_ending, True
+
+
+def _german_verbs(clause: Clause) -> tuple[str, str]:
+    """Return the finite verb, and the participle or infinitive that ends the clause, if any."""
+    infinitive, third_person, participle = clause.verb.german
+    noun = clause.subject.noun
+    if infinitive == "essen" and noun and noun.kind == "animal":
+        infinitive = "fressen"
+        third_person = "frisst"
+        participle = "gefressen"
+
+    if clause.tense == "past":
+        return _verb_form(clause.subject, _HABEN), participle
+    if clause.tense == "future":
+        return _verb_form(clause.subject, _WERDEN), infinitive
+    stem = infinitive.removesuffix("n").removesuffix("e")  # kauf-en, but fütter-n
+    present = Conjugation(i=stem + "e", he=third_person, we=infinitive, they=infinitive)
+    return _verb_form(clause.subject, present), ""
 
 
 def _german(clause: Clause, subordinate: bool = False) -> str:
-    infinitive, third, participle = clause.verb.german
-    noun = clause.subject.noun
-    if infinitive == "essen" and noun and noun.kind == "animal":
-        infinitive, third, participle = "fressen", "frisst", "gefressen"
-    first = infinitive[:-1].removesuffix("e") + "e"
-    forms, last = {
-        "present": ((first, third, infinitive, infinitive), ""),
-        "past": (("habe", "hat", "haben", "haben"), participle),
-        "future": (("werde", "wird", "werden", "werden"), infinitive),
-    }[clause.tense]
-    finite, subject = _person(clause.subject, forms), _german_phrase(clause.subject)
-    thing = _german_phrase(clause.object, True, clause.negated) if clause.object else ""
-    opening, time, place = _details(clause, 1)
-    if clause.object and clause.object.word == "a":
-        middle = _joined(time, place, thing)
-    else:
-        middle = _joined(thing, time, "nicht" if clause.negated else "", place)
-    if subordinate:
-        return _joined(subject, middle, last, finite)
-    start = (opening, finite, subject) if opening or clause.question else (subject, finite)
-    reason = f", weil {_german(clause.reason, subordinate=True)}" if clause.reason else ""
-    return _joined(*start, middle, last) + reason
+    subject = _german_phrase(clause.subject)
+    finite, nonfinite = _german_verbs(clause)
+    opening, time = _time_slots(clause, clause.time.german if clause.time else "")
+    place = clause.place.german if clause.place else ""
+    direct_object = ""
+    if clause.object:
+        direct_object = _german_phrase(clause.object, accusative=True, negated=clause.negated)
 
+    # An indefinite object comes late, and its "kein" negates the clause in place of "nicht".
+    if clause.object and clause.object.word == "a":
+        middle = _joined(time, place, direct_object)
+    else:
+        middle = _joined(direct_object, time, "nicht" if clause.negated else "", place)
+
+    # The finite verb is last in a subordinate clause, first in a question, and otherwise second.
+    if subordinate:
+        return _joined(subject, middle, nonfinite, finite)
+    if opening or clause.question:
+        text = _joined(opening, finite, subject, middle, nonfinite)
+    else:
+        text = _joined(subject, finite, middle, nonfinite)
+    if clause.reason:
+        text += f", weil {_german(clause.reason, subordinate=True)}"
+    return text
+
+
+# French
 
 _FRENCH_VOWELS = "aeiouéèâœh"  # no word in the lexicon has an aspirated h
-_FRENCH_DETERMINERS = {  # masculine, the same before a vowel, feminine, the same, plural
-    "the": ("le", "le", "la", "la", "les"),
-    "a": ("un", "un", "une", "une", "des"),
-    "this": ("ce", "cet", "cette", "cette", "ces"),
-    "my": ("mon", "mon", "ma", "mon", "mes"),
-    "our": ("notre", "notre", "notre", "notre", "nos"),
+_FRENCH_PRONOUNS = {"I": "je", "we": "nous", "he": "il", "she": "elle", "they": "ils"}
+_FRENCH_DETERMINERS = {  # masculine, feminine, plural
+    "the": ("le", "la", "les"),
+    "a": ("un", "une", "des"),
+    "this": ("ce", "cette", "ces"),
+    "my": ("mon", "ma", "mes"),
+    "our": ("notre", "notre", "nos"),
 }
+_DETERMINERS_BEFORE_VOWEL = {"ce": "cet", "ma": "mon"}
+# These words lose their own vowel before another: l'ami, j'attends, qu'il.
+_ELIDED = re.compile(rf"\b(le|la|je|ne|de|que) (?=[{_FRENCH_VOWELS}])")
+_AVOIR = Conjugation("ai", "a", "avons", "ont")
+_FUTURE_ENDINGS = Conjugation("ai", "a", "ons", "ont")
+
+
+def _french_adjective(adjective: Adjective, feminine: bool, plural: bool, noun: str) -> str:
+    forms = adjective.french
+    if feminine:
+        word = forms.feminine
+    elif adjective.french_first and not plural and noun[0] in _FRENCH_VOWELS:
+        word = forms.before_vowel
+    else:
+        word = forms.masculine
+    if plural and not word.endswith(("s", "x")):
+        word += "x" if word.endswith("eau") else "s"
+    return word
 
 
 def _french_phrase(phrase: Phrase, negated: bool = False) -> str:
     if phrase.noun is None:
-        return {"I": "je", "we": "nous", "he": "il", "she": "elle", "they": "ils"}[phrase.word]
-    feminine = phrase.noun.french_gender == "f"
-    rest = phrase.noun.french[phrase.plural]
-    leads = bool(phrase.adjective and phrase.adjective.french_first)
+        return _FRENCH_PRONOUNS[phrase.word]
+    is_feminine = phrase.noun.french_gender == "f"
+    words = _noun_form(phrase, phrase.noun.french)
+    adjective_first = False
     if phrase.adjective:
-        before_vowel = leads and not phrase.plural and rest[0] in _FRENCH_VOWELS
-        adjective = phrase.adjective.french[1 if feminine else 2 * before_vowel]
-        if phrase.plural and adjective[-1] not in "sx":
-            adjective += "x" if adjective.endswith("eau") else "s"
-        rest = f"{adjective} {rest}" if leads else f"{rest} {adjective}"
-    if phrase.word == "a" and (negated or (phrase.plural and leads)):
-        return f"de {rest}"
-    form = 4 if phrase.plural else 2 * feminine + (rest[0] in _FRENCH_VOWELS)
-    return f"{_FRENCH_DETERMINERS[phrase.word][form]} {rest}"
+        adjective = _french_adjective(phrase.adjective, is_feminine, phrase.plural, noun=words)
+        adjective_first = phrase.adjective.french_first
+        words = f"{adjective} {words}" if adjective_first else f"{words} {adjective}"
+
+    masculine, feminine, plural = _FRENCH_DETERMINERS[phrase.word]
+    if phrase.word == "a" and (negated or (phrase.plural and adjective_first)):
+        determiner = "de"  # as in "pas de pommes" and "de petites pommes"
+    elif phrase.plural:
+        determiner = plural
+    else:
+        determiner = feminine if is_feminine else masculine
+        if words[0] in _FRENCH_VOWELS:
+            determiner = _DETERMINERS_BEFORE_VOWEL.get(determiner, determiner)
+    return f"{determiner} {words}"
+
+
+def _french_verbs(clause: Clause) -> str:
+    verb = clause.verb.french
+    participle = ""
+    if clause.tense == "past":
+        finite = _verb_form(clause.subject, _AVOIR)
+        participle = verb.participle
+    elif clause.tense == "future":
+        finite = verb.future_stem + _verb_form(clause.subject, _FUTURE_ENDINGS)
+    else:
+        finite = _verb_form(clause.subject, verb.present)
+    if clause.negated:
+        finite = f"ne {finite} pas"
+    return _joined(finite, participle)
 
 
 def _french(clause: Clause) -> str:
-    *present, participle, stem = clause.verb.french
-    forms, last = {
-        "present": (present, ""),
-        "past": (["ai", "a", "avons", "ont"], participle),
-        "future": ([stem + ending for ending in ("ai", "a", "ons", "ont")], ""),
-    }[clause.tense]
-    finite = _person(clause.subject, forms)
-    opening, time, place = _details(clause, 2)
+    opening, time = _time_slots(clause, clause.time.french if clause.time else "")
+    if clause.question:
+        opening = "est-ce que"
+    elif opening:
+        opening += ","
     text = _joined(
-        "est-ce que" if clause.question else opening and opening + ",",
+        opening,
         _french_phrase(clause.subject),
-        f"ne {finite} pas" if clause.negated else finite,
-        last,
+        _french_verbs(clause),
         _french_phrase(clause.object, clause.negated) if clause.object else "",
-        place,
+        clause.place.french if clause.place else "",
         time,
         f"parce que {_french(clause.reason)}" if clause.reason else "",
     )
-    return re.sub(rf"\b(l(?=[ea] )|[jnd](?=e )|qu(?=e ))[ea] (?=[{_FRENCH_VOWELS}])", r"\1'", text)
-
-
-_GRAMMARS: dict[str, Callable[[Clause], str]] = {"en": _english, "de": _german, "fr": _french}
-
-
-def sentence(clause: Clause, language: str) -> str:
-    text = _GRAMMARS[language](clause)
-    closing = (" ?" if language == "fr" else "?") if clause.question else "."
-    return text[0].upper() + text[1:] + closing
+    return _ELIDED.sub(lambda match: match[1][:-1] + "'", text)

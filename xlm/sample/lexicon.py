@@ -1,34 +1,84 @@
-"""The words of the synthetic sample, in English, German and French."""
+"""The words of the synthetic sample, in English, German and French.
+
+Words are drawn by their position, so adding or moving one changes the whole sample.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class NounForms(NamedTuple):
+    singular: str
+    plural: str
 
 
 @dataclass(frozen=True)
 class Noun:
-    kind: str
-    english: tuple[str, str]  # singular, plural
-    german: tuple[str, str]
+    kind: str  # such as person or food; verbs and adjectives say which kinds they suit
+    english: NounForms
+    german: NounForms
     german_gender: str
-    french: tuple[str, str]
+    french: NounForms
     french_gender: str
+
+
+class FrenchAdjective(NamedTuple):
+    masculine: str
+    feminine: str
+    before_vowel: str  # the masculine there, as in "vieil homme"
 
 
 @dataclass(frozen=True)
 class Adjective:
     kinds: frozenset[str]  # of the nouns that it suits
     english: str
-    german: str
-    french: tuple[str, str, str]  # masculine, feminine, masculine before a vowel
-    french_first: bool
+    german: str  # without an ending
+    french: FrenchAdjective
+    french_first: bool  # whether it stands before its noun
+
+
+class Conjugation(NamedTuple):
+    """A verb's form for each of these subjects. The sample has no second person."""
+
+    i: str
+    he: str
+    we: str
+    they: str
+
+
+class EnglishVerb(NamedTuple):
+    base: str
+    third_person: str
+    past: str
+
+
+class GermanVerb(NamedTuple):
+    infinitive: str
+    third_person: str
+    participle: str
+
+
+class FrenchVerb(NamedTuple):
+    present: Conjugation
+    participle: str
+    future_stem: str
 
 
 @dataclass(frozen=True)
 class Verb:
-    subjects: frozenset[str]
+    subjects: frozenset[str]  # kinds of nouns
     objects: frozenset[str]  # empty if it takes none
-    english: tuple[str, str, str]  # base, third person, past
-    german: tuple[str, str, str]  # infinitive, third person, participle
-    french: tuple[str, ...]  # je, il, nous, ils, participle, stem of the future
+    english: EnglishVerb
+    german: GermanVerb
+    french: FrenchVerb
+
+
+class Adverbial(NamedTuple):
+    """A place or a time."""
+
+    english: str
+    german: str
+    french: str
 
 
 # English (plural if not -s) | gender, German, plural | gender, French (plural if not -s)
@@ -172,6 +222,7 @@ _ADJECTIVES = f"""
     animal building {_OBJECTS} | grey | grau | gris grise"""
 
 # subjects > objects | English | German | French: a regular infinitive, or all six forms
+# (je, il, nous, ils, the participle, and the stem of the future)
 _VERBS = f"""
     person > food {_OBJECTS} | buy buys bought | kaufen kauft gekauft |
         achète achète achetons achètent acheté achèter
@@ -225,6 +276,7 @@ _VERBS = f"""
     person > | work works worked | arbeiten arbeitet gearbeitet | travailler
     person > | cry cries cried | weinen weint geweint | pleurer"""
 
+# English | German | French
 _PLACES = """
     in the garden | im Garten | dans le jardin
     in the park | im Park | dans le parc
@@ -242,48 +294,101 @@ _PLACES = """
     near the lake | am See | près du lac"""
 
 _TIMES = {
-    "present": "today | heute | aujourd'hui\nnow | jetzt | maintenant\n"
-    "every day | jeden Tag | chaque jour\nin summer | im Sommer | en été",
-    "past": "yesterday | gestern | hier\nlast week | letzte Woche | la semaine dernière\n"
-    "last year | letztes Jahr | l'année dernière\nthis morning | heute Morgen | ce matin",
-    "future": "tomorrow | morgen | demain\nnext week | nächste Woche | la semaine prochaine\n"
-    "next year | nächstes Jahr | l'année prochaine\ntonight | heute Abend | ce soir",
+    "present": """
+        today | heute | aujourd'hui
+        now | jetzt | maintenant
+        every day | jeden Tag | chaque jour
+        in summer | im Sommer | en été""",
+    "past": """
+        yesterday | gestern | hier
+        last week | letzte Woche | la semaine dernière
+        last year | letztes Jahr | l'année dernière
+        this morning | heute Morgen | ce matin""",
+    "future": """
+        tomorrow | morgen | demain
+        next week | nächste Woche | la semaine prochaine
+        next year | nächstes Jahr | l'année prochaine
+        tonight | heute Abend | ce soir""",
 }
 
 
 def _rows(table: str) -> list[list[str]]:
     """Split a table into rows of cells. A line that ends in | continues on the next."""
-    lines = table.strip().replace("|\n", "|").split("\n")
-    return [[cell.strip() for cell in line.split("|")] for line in lines]
+    rows = []
+    for line in table.strip().replace("|\n", "|").split("\n"):
+        rows.append([cell.strip() for cell in line.split("|")])
+    return rows
 
 
-def _numbers(singular: str, plural: str = "") -> tuple[str, str]:
-    return singular, plural or singular + "s"
+def _noun_forms(text: str) -> NounForms:
+    singular, _, plural = text.partition(" ")
+    return NounForms(singular, plural or singular + "s")
 
 
-def _noun(kind: str, english: str, german: str, french: str) -> Noun:
-    german_forms, french_forms = _numbers(*german.split()[1:]), _numbers(*french.split()[1:])
-    return Noun(kind, _numbers(*english.split()), german_forms, german[0], french_forms, french[0])
+def _read_nouns() -> list[Noun]:
+    nouns = []
+    for kind, table in _NOUNS.items():
+        for english, german, french in _rows(table):
+            german_gender, german_forms = german.split(maxsplit=1)
+            french_gender, french_forms = french.split(maxsplit=1)
+            noun = Noun(
+                kind=kind,
+                english=_noun_forms(english),
+                german=_noun_forms(german_forms),
+                german_gender=german_gender,
+                french=_noun_forms(french_forms),
+                french_gender=french_gender,
+            )
+            nouns.append(noun)
+    return nouns
 
 
-def _adjective(kinds: str, english: str, german: str, french: str) -> Adjective:
-    masculine, feminine, *before_vowel = french.lstrip("<").split()
-    forms = (masculine, feminine, before_vowel[0] if before_vowel else masculine)
-    return Adjective(frozenset(kinds.split()), english, german, forms, french.startswith("<"))
+def _read_adjectives() -> list[Adjective]:
+    adjectives = []
+    for kinds, english, german, french in _rows(_ADJECTIVES):
+        forms = french.removeprefix("<").split()
+        before_vowel = forms[2] if len(forms) > 2 else forms[0]
+        adjective = Adjective(
+            kinds=frozenset(kinds.split()),
+            english=english,
+            german=german,
+            french=FrenchAdjective(forms[0], forms[1], before_vowel),
+            french_first=french.startswith("<"),
+        )
+        adjectives.append(adjective)
+    return adjectives
 
 
-def _verb(roles: str, english: str, german: str, french: str) -> Verb:
-    subjects, objects = (frozenset(side.split()) for side in roles.split(">"))
-    endings = ("e", "e", "ons", "ent", "é", "er")
-    forms = french.split() if " " in french else [french[:-2] + ending for ending in endings]
-    (base, third, past), (infinitive, er_form, participle) = english.split(), german.split()
-    return Verb(
-        subjects, objects, (base, third, past), (infinitive, er_form, participle), (*forms,)
-    )
+def _french_verb(text: str) -> FrenchVerb:
+    if " " in text:
+        je, il, nous, ils, participle, future_stem = text.split()
+        return FrenchVerb(Conjugation(je, il, nous, ils), participle, future_stem)
+    stem = text.removesuffix("er")
+    present = Conjugation(stem + "e", stem + "e", stem + "ons", stem + "ent")
+    return FrenchVerb(present, participle=stem + "é", future_stem=text)
 
 
-NOUNS = [_noun(kind, *row) for kind, table in _NOUNS.items() for row in _rows(table)]
-ADJECTIVES = [_adjective(*row) for row in _rows(_ADJECTIVES)]
-VERBS = [_verb(*row) for row in _rows(_VERBS)]
-PLACES = _rows(_PLACES)  # each in English, German and French
-TIMES = {tense: _rows(table) for tense, table in _TIMES.items()}
+def _read_verbs() -> list[Verb]:
+    verbs = []
+    for roles, english, german, french in _rows(_VERBS):
+        subjects, objects = roles.split(">")
+        verb = Verb(
+            subjects=frozenset(subjects.split()),
+            objects=frozenset(objects.split()),
+            english=EnglishVerb(*english.split()),
+            german=GermanVerb(*german.split()),
+            french=_french_verb(french),
+        )
+        verbs.append(verb)
+    return verbs
+
+
+def _read_adverbials(table: str) -> list[Adverbial]:
+    return [Adverbial(english, german, french) for english, german, french in _rows(table)]
+
+
+NOUNS = _read_nouns()
+ADJECTIVES = _read_adjectives()
+VERBS = _read_verbs()
+PLACES = _read_adverbials(_PLACES)
+TIMES = {tense: _read_adverbials(table) for tense, table in _TIMES.items()}

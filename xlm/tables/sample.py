@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 
-from xlm.sample.grammar import Clause, Imagination
+from xlm.sample.clauses import Clause, ClauseSampler
 from xlm.sample.lexicon import Noun
 
 _COLUMNS: dict[str, Callable[[Clause, float], str]] = {
@@ -23,11 +23,11 @@ def _word(noun: Noun | None) -> str:
 
 
 def sample_tables(count: int, seed: int) -> list[dict[str, object]]:
-    imagination, uniform = Imagination(seed), random.Random(seed).random
+    sampler, uniform = ClauseSampler(seed), random.Random(seed).random
     tables: list[dict[str, object]] = []
     for _ in range(count):
         header = sorted(_COLUMNS, key=lambda _: uniform())[: 3 + int(3 * uniform())]
-        clauses = [imagination.clause() for _ in range(4 + int(6 * uniform()))]
+        clauses = [sampler.clause() for _ in range(4 + int(6 * uniform()))]
         rows = [[_COLUMNS[name](clause, uniform()) for name in header] for clause in clauses]
         who, action = (_COLUMNS[name](clauses[0], 0) for name in ("who", "action"))
         tables.append({"context": f"Why did {who} {action}?", "header": header, "rows": rows})
