@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import write
+from xlm.check.base import Rows
+from xlm.check.slow import Duplicates
 from xlm.sample import sample_pairs
 
 PAIRS = sample_pairs(("en", "de"), 1500, seed=3)
@@ -29,10 +31,16 @@ def test_sizes_lengths_and_duplicates(check, cli):
     assert "1 line(s) that repeat an earlier one: a.txt, line 5" in cli("check", "a.txt")[1]
 
 
-def test_duplicates_are_estimated_in_bounded_memory(check, monkeypatch):
-    monkeypatch.setattr("xlm.check.statistics.MOST_REMEMBERED", 2000)
-    report = check(write("a.txt", "".join(f"line {n % 30_000}\n" for n in range(40_000))))
-    assert report["check/und/duplicates"] == pytest.approx(10_000, rel=0.15)
+def test_duplicates_are_estimated_in_bounded_memory():
+    duplicates = Duplicates(capacity=2000)
+    for start in range(0, 40_000, 5000):
+        lines = range(start, start + 5000)
+        texts = [f"line {n % 30_000}" for n in lines]
+        duplicates.add(Rows(file=0, lines=lines, sides=[texts], ends=[True] * len(lines)))
+    (problem,) = duplicates.problems()
+    assert "estimated from a sample" in problem.description
+    # The sample holds some 600 of the repeats, so its standard error is about 4%.
+    assert problem.count == pytest.approx(10_000, rel=0.15)
 
 
 def test_overlap_with_validation(check):
@@ -44,8 +52,8 @@ def test_overlap_with_validation(check):
 def test_blank_identical_and_unequal_sides(check):
     rows = [*PAIRS[:50], ("Same.", "Same."), ("Alone.", ""), ("Hi.", "Sehr lang. " * 9)]
     report = check("en,de=" + write("a.tsv", "".join(f"{a}\t{b}\n" for a, b in rows)))
-    found = [report[f"check/en-de/{n}_sides_at"] for n in ("identical", "blank", "unequal")]
-    assert found == [["a.tsv:51"], ["a.tsv:52"], ["a.tsv:53"]]
+    places = [report[f"check/en-de/{n}_sides_at"] for n in ("identical", "blank", "unequal")]
+    assert places == [["a.tsv:51"], ["a.tsv:52"], ["a.tsv:53"]]
     assert report["check/en-de/pairs"] == 52
 
 

@@ -1,10 +1,14 @@
 """Scores mean the same in every script."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import xlm
-from tests.support import needs, write
+from tests.support import write
 from xlm.metrics.translation import bleu_and_chrf, without_subwords
+from xlm.prompted.metrics import record_scores
+from xlm.prompted.records import Case
 from xlm.tasks.batch import Output
 
 TEXTS = {
@@ -35,14 +39,14 @@ def test_the_signature_names_the_tokenizer(text, tokenizer):
     assert f"tok:{tokenizer}|" in bleu_and_chrf([text], [[text]])["bleu_signature"]
 
 
-@needs("prompted")
 @pytest.mark.parametrize("script", TEXTS)
 def test_rouge_and_answer_f1_count_parts_of_a_sentence(script):
-    from xlm.prompted.metrics import _shares
-
-    text, metrics = TEXTS[script], ["rouge", "answer_f1"]
-    assert {*_shares([text], [[text]], metrics).values()} == {1}
-    assert all(0.3 < x < 1 for x in _shares([text[: len(text) // 2]], [[text]], metrics).values())
+    text = TEXTS[script]
+    cases = [Case(question=SimpleNamespace(record={}), references=[(text,)])]
+    metrics = ["rouge", "answer_f1"]
+    assert set(record_scores([text], cases, metrics).values()) == {100}
+    first_half = text[: len(text) // 2]
+    assert all(30 < score < 100 for score in record_scores([first_half], cases, metrics).values())
 
 
 @pytest.mark.parametrize(

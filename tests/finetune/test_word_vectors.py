@@ -23,8 +23,8 @@ WORDS = xlm.Tokenizer.learn(["the the dog dog cat"], kind="word")
     ],
 )
 def test_text_formats(content):
-    found = VectorFile(write("vectors.txt", content)).read(WORDS)
-    assert {WORDS.tokens[i]: v.tolist() for i, v in found.items()} == {
+    vectors = VectorFile(write("vectors.txt", content)).read(WORDS)
+    assert {WORDS.tokens[i]: v.tolist() for i, v in vectors.items()} == {
         "the": [1, 0, 2],
         "dog": [0, 1, -1],
     }
@@ -57,5 +57,7 @@ def test_embeddings_start_with_the_vectors_angles(corpus, width):
     ids = trainer.run().tokenizer.encode(" ".join(words))
     learnt = state_of("checkpoints")["weights"]["transformer.embedding.weight"][ids]
     learnt -= TransformerConfig(**state_of("checkpoints")["model"]).embed_std  # what all share
-    ours, theirs = (torch.nn.functional.normalize(each) for each in (learnt, vectors))
+    ours = torch.nn.functional.normalize(learnt)
+    theirs = torch.nn.functional.normalize(vectors)
+    # The projection is an eigendecomposition in float32, which errs by about 1e-6.
     torch.testing.assert_close(ours @ ours.T, theirs @ theirs.T, atol=1e-4, rtol=0)

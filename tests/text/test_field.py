@@ -16,13 +16,13 @@ SCRIPT = """
 import json, sys
 sys.modules["xlm"] = None  # importing it now fails
 import dill, torchtext
-found = []
+reports = []
 for path in sys.argv[2:]:
     field = dill.load(open(path, "rb"))
     assert type(field) is torchtext.data.Field
     ids = field.process([field.preprocess(sys.argv[1])])[0].tolist()
-    found.append([ids, field.vocab.itos, field.vocab.stoi["<mask>"], field.vocab.freqs["<eos>"]])
-print(json.dumps(found))
+    reports.append([ids, field.vocab.itos, field.vocab.stoi["<mask>"], field.vocab.freqs["<eos>"]])
+print(json.dumps(reports))
 """
 KINDS = ["bpe", "unigram", "word", "char"]
 
@@ -31,8 +31,8 @@ def test_a_script_without_xlm_gets_the_models_ids(train):
     text = "The Zebra sieht die schöne Tür, né?"
     models = [train(task="translation", tokenizer=k, savedir=k, max_update=1) for k in KINDS]
     command = [sys.executable, "-c", SCRIPT, text, *(f"{kind}/text.field" for kind in KINDS)]
-    found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    for kind, model, (ids, itos, mask, sentences) in zip(KINDS, models, found, strict=True):
+    reports = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    for kind, model, (ids, itos, mask, sentences) in zip(KINDS, models, reports, strict=True):
         assert ids == model.tokenizer.encode(text)
         assert itos == model.tokenizer.tokens
         assert itos == Path(kind, "vocab.txt").read_text("utf-8").splitlines()

@@ -1,1 +1,1 @@
-"""`xlm check`, and the warnings that `xlm train` gives about its data."""
+"""`xlm check`, `xlm clean`, and the warnings that `xlm train` gives about its data."""

@@ -4,100 +4,131 @@ import itertools
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import regex
 
-from xlm.check.inspection import DAMAGE, PADDING, UNEQUAL
-from xlm.check.statistics import digest_of, script_of
+from xlm.check.alignment import LENGTH_PADDING, MAX_LOG_RATIO
+from xlm.check.quick import DAMAGE
+from xlm.check.slow import digest_of, script_of
 from xlm.data.reader import Findings, read_source
 from xlm.data.sources import Source, few_pairs
 
-_SAMPLE = 20_000  # rows, from which the usual lengths and scripts are taken
-_USUAL_SCRIPT = 0.2  # the least share of a language's letters, and of a line's in such scripts
-_JAPANESE = {"Hiragana": "Han", "Katakana": "Han"}
-_DAMAGED = regex.compile("|".join(pattern for _, pattern in DAMAGE.values()))
-_NOT_WORDS = regex.compile(r"[\s\p{P}]+")
+_SAMPLE_ROWS = 20_000  # The first rows show a source's scripts and its ratios of lengths.
+# A script is a language's own if it has this share of the letters, and a line is foreign if such
+# scripts have less of its letters. The share is low because names keep their Latin letters.
+_SCRIPT_SHARE = 0.2
+_JAPANESE = {"Hiragana": "Han", "Katakana": "Han"}  # A Japanese line may use any one of the three.
+_DAMAGED = regex.compile("|".join(symptom.pattern for symptom in DAMAGE))
+_SPACE_AND_PUNCTUATION = regex.compile(r"[\s\p{P}]+")
 
 
-def whole_rows(
-    source: Source, findings: Findings | None = None
-) -> Iterator[tuple[Path, int, Sequence[str]]]:
-    """Yield each row's file, line number and sides. A long line's pieces are joined again."""
-    paths, start = source.paths, ""
+class WholeRow(NamedTuple):
+    path: Path
+    line: int
+    texts: Sequence[str]  # one for each side
+
+
+def whole_rows(source: Source, findings: Findings | None = None) -> Iterator[WholeRow]:
+    """Yield each row of a source. The reader cuts a long line into pieces, which are joined."""
+    paths = source.paths
+    first_side = ""  # Only text that has a single side is ever cut.
     for block in read_source(source, findings):
-        for line, ends, (first, *rest) in zip(
-            block.lines, block.ends, zip(*block.sides, strict=True), strict=True
-        ):
-            start += first
-            if ends:
-                yield paths[block.file], line, (start, *rest)
-                start = ""
+        rows = zip(*block.sides, strict=True)
+        for line, ends_line, texts in zip(block.lines, block.ends, rows, strict=True):
+            first_side += texts[0]
+            if ends_line:
+                yield WholeRow(paths[block.file], line, (first_side, *texts[1:]))
+                first_side = ""
 
 
 def _wording(text: str) -> str:
     """Return what two copies of a sentence share, whatever their case, spacing and punctuation."""
-    return _NOT_WORDS.sub("", text.casefold()) or text
+    return _SPACE_AND_PUNCTUATION.sub("", text.casefold()) or text
 
 
-def _scripts(texts: Iterable[str]) -> Counter[str]:
-    scripts: Counter[str] = Counter()
+def _letters_by_script(texts: Iterable[str]) -> Counter[str]:
+    letters: Counter[str] = Counter()
     for character, count in Counter("".join(texts)).items():
-        if script := script_of(character):
-            scripts[_JAPANESE.get(script, script)] += count
-    return scripts
+        script = script_of(character)
+        if script:
+            letters[_JAPANESE.get(script, script)] += count
+    return letters
 
 
 def _log_ratio(first: str, second: str) -> float:
-    return math.log((len(first) + PADDING) / (len(second) + PADDING))
+    return math.log((len(first) + LENGTH_PADDING) / (len(second) + LENGTH_PADDING))
+
+
+class Profile:
+    """What a source's rows are normally like: each side's scripts, and their ratios of lengths."""
+
+    def __init__(self, source: Source) -> None:
+        self.languages = source.languages
+        sample = [row.texts for row in itertools.islice(whole_rows(source), _SAMPLE_ROWS)]
+
+        self._scripts: list[set[str]] = []  # for each side
+        for side in zip(*sample, strict=True):
+            letters = _letters_by_script(side)
+            least = _SCRIPT_SHARE * letters.total()
+            self._scripts.append({script for script, count in letters.items() if count >= least})
+
+        self._median_log_ratios: dict[tuple[int, int], float] = {}  # for each pair of sides
+        for first, second in few_pairs(source.parallel_sides):
+            ratios = []
+            for texts in sample:
+                if texts[first] and texts[second]:
+                    ratios.append(_log_ratio(texts[first], texts[second]))
+            self._median_log_ratios[first, second] = statistics.median(ratios) if ratios else 0
+
+    def has_wrong_script(self, texts: Sequence[str]) -> bool:
+        for text, scripts in zip(texts, self._scripts, strict=True):
+            letters = _letters_by_script([text])
+            in_own_scripts = sum(letters[script] for script in scripts)
+            if in_own_scripts < _SCRIPT_SHARE * letters.total():
+                return True
+        return False
+
+    def has_unequal_sides(self, texts: Sequence[str]) -> bool:
+        for (first, second), median in self._median_log_ratios.items():
+            if not texts[first] or not texts[second]:
+                continue
+            if abs(_log_ratio(texts[first], texts[second]) - median) > MAX_LOG_RATIO:
+                return True
+        return False
 
 
 class Cleaner:
-    """Remembers a digest of each excluded text and each kept row, and no text."""
+    """Judges rows. It remembers a digest of each excluded text and each kept row, and no text."""
 
     def __init__(self, excluded: Sequence[Source]) -> None:
-        rows = (texts for source in excluded for _, _, texts in whole_rows(source))
-        self._excluded = {digest_of(_wording(text)) for texts in rows for text in texts if text}
         self._kept: set[int] = set()
+        self._excluded: set[int] = set()
+        for source in excluded:
+            for row in whole_rows(source):
+                self._excluded.update(digest_of(_wording(text)) for text in row.texts if text)
 
-    def judge_for(self, source: Source) -> Callable[[Sequence[str]], str | None]:
-        """Return a function from a row's sides to the reason for dropping it, if there is one."""
-        sample = [texts for _, _, texts in itertools.islice(whole_rows(source), _SAMPLE)]
-        usual_scripts = [
-            {name for name, count in found.items() if count >= _USUAL_SCRIPT * found.total()}
-            for found in map(_scripts, zip(*sample, strict=True))
-        ]
-        usual_ratios = {
-            (a, b): statistics.median(
-                [_log_ratio(r[a], r[b]) for r in sample if r[a] and r[b]] or [0]
-            )
-            for a, b in few_pairs(source.parallel_sides)
-        }
-
-        def is_foreign(text: str, usual: set[str]) -> bool:
-            found = _scripts([text])
-            return sum(found[name] for name in usual) < _USUAL_SCRIPT * found.total()
-
-        def judge(texts: Sequence[str]) -> str | None:
-            wordings = [_wording(text) for text in texts if text]
-            if len(wordings) < min(2, len(texts)):
-                return "blank_side"
-            if not self._excluded.isdisjoint(map(digest_of, wordings)):
-                return "excluded"
-            if any(map(_DAMAGED.search, texts)):
-                return "damaged"
-            if len(wordings) > len({*wordings}) == 1:
-                return "copy"
-            if any(map(is_foreign, texts, usual_scripts)):
-                return "wrong_script"
-            for (a, b), usual in usual_ratios.items():
-                if texts[a] and texts[b] and abs(_log_ratio(texts[a], texts[b]) - usual) > UNEQUAL:
-                    return "unequal"
-            row = digest_of(repr(sorted(zip(source.languages, texts, strict=True))))
-            if row in self._kept:
-                return "duplicate"
-            self._kept.add(row)
-            return None
-
-        return judge
+    def judge(self, texts: Sequence[str], profile: Profile) -> str | None:
+        """Return the reason for dropping a row. If there is none, remember the row as kept."""
+        wordings = [_wording(text) for text in texts if text]
+        # Parallel text needs two sides, however many languages it has.
+        if len(wordings) < min(2, len(texts)):
+            return "blank_side"
+        if any(digest_of(wording) in self._excluded for wording in wordings):
+            return "excluded"
+        if any(_DAMAGED.search(text) for text in texts):
+            return "damaged"
+        if len(wordings) > 1 and len(set(wordings)) == 1:
+            return "copy"
+        if profile.has_wrong_script(texts):
+            return "wrong_script"
+        if profile.has_unequal_sides(texts):
+            return "unequal"
+        # Sorting makes a row of en,de equal to the same row of de,en.
+        digest = digest_of(repr(sorted(zip(profile.languages, texts, strict=True))))
+        if digest in self._kept:
+            return "duplicate"
+        self._kept.add(digest)
+        return None

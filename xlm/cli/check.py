@@ -1,4 +1,4 @@
-"""`xlm check`."""
+"""`xlm check`: print the sizes and the problems of a corpus."""
 
 import json
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,7 @@ from xlm.cli.parser import Parser
 from xlm.errors import DataError
 
 if TYPE_CHECKING:
-    from xlm.check.inspection import Inspection
+    from xlm.check.inspection import Inspection, Section
 
 
 def add_arguments(parser: Parser) -> None:
@@ -16,66 +16,95 @@ def add_arguments(parser: Parser) -> None:
         "data", metavar="DATA", nargs="+", help="text or pairs, named as for --train"
     )
     parser.add_argument(
-        "--valid", nargs="+", action="extend", default=[], metavar="DATA",
+        "--valid",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="DATA",
         help="validation data, which is also compared with the training data",
-    )  # fmt: skip
+    )
     add_reading_arguments(parser)
 
 
 def run(flags: dict[str, Any]) -> int:
     from xlm.check.inspection import Inspection
-    from xlm.check.statistics import slow_checks
     from xlm.data.sources import named_alike
 
-    inspection, failure = Inspection(slow_checks), None
+    inspection = Inspection(thorough=True)
     with named_sources(flags, pairs=True) as find:
         train = find(flags["data"])
-        known = [source.languages for source in train]
-        valid = [named_alike(source, known) for source in find(flags["valid"])]
+        train_languages = [source.languages for source in train]
+        valid = [named_alike(source, train_languages) for source in find(flags["valid"])]
         try:
             inspection.read(train, valid)
-        except DataError as error:
-            failure = error  # the data read so far may show where the fault lies
-    if not failure or any(figures.get("lines") for figures in inspection.figures().values()):
-        as_json = flags["json"] and json.dumps(_flat(inspection), ensure_ascii=False)
-        print(as_json or _readable(inspection, is_whole=not failure))
-    if failure:
-        raise failure
+        except DataError:
+            # The data read so far may show where the fault lies.
+            if any(section.figures().get("lines") for section in inspection.sections()):
+                _print_report(inspection, as_json=flags["json"], is_complete=False)
+            raise
+    _print_report(inspection, as_json=flags["json"], is_complete=True)
     return 0
 
 
-def _flat(inspection: "Inspection") -> dict[str, Any]:
+def _print_report(inspection: "Inspection", as_json: bool, is_complete: bool) -> None:
+    if as_json:
+        print(json.dumps(_json_report(inspection), ensure_ascii=False))
+    else:
+        print(_text_report(inspection, is_complete))
+
+
+def _json_report(inspection: "Inspection") -> dict[str, Any]:
+    """Return one flat object, whose keys are [valid/]check/LANG/NAME."""
     report: dict[str, Any] = {"notes": inspection.notes}
-    problems = inspection.problems()
-    for name, figures in inspection.figures().items():
-        report |= {f"{name}/{key}": value for key, value in figures.items()}
-        for problem in problems[name]:
-            report[f"{name}/{problem.key}"] = problem.count
-            places = [f"{inspection.files[file]}:{line}" for file, line in problem.places]
-            report |= {f"{name}/{problem.key}_at": places} if places else {}
+    for section in inspection.sections():
+        prefix = f"check/{section.name}"
+        if section.is_validation:
+            prefix = f"valid/{prefix}"
+        for key, value in section.figures().items():
+            report[f"{prefix}/{key}"] = value
+        for problem in section.problems():
+            report[f"{prefix}/{problem.key}"] = problem.count
+            if problem.places:
+                places = [f"{inspection.files[file]}:{line}" for file, line in problem.places]
+                report[f"{prefix}/{problem.key}_at"] = places
     return report
 
 
-def _readable(inspection: "Inspection", is_whole: bool) -> str:
+def _text_report(inspection: "Inspection", is_complete: bool) -> str:
     lines = list(inspection.notes)
-    problems = inspection.problems()
-    for name, figures in inspection.figures().items():
-        title = name.rpartition("/")[2] + (" (validation)" if name.startswith("valid/") else "")
-        sizes = (
-            f"{figures[k]:,} {k}" for k in ("pairs", "lines", "words", "characters") if k in figures
-        )
-        lines.append(f"{title}: {', '.join(sizes)}")
-        for label, prefix, style in (
-            ("words a line", "words_per_line_", ","),
-            ("scripts", "script_", ".1%"),
-        ):
-            keys = [key for key in figures if key.startswith(prefix)]
-            if listed := ", ".join(f"{k.removeprefix(prefix)} {figures[k]:{style}}" for k in keys):
-                lines.append(f"  {label}: {listed}")
-        lines += [f"  ! {each.describe(inspection.files)}" for each in problems[name] if each.count]
-    training = [name for name in problems if not name.startswith("valid/")]
-    if len(training) > 1 and not any("-" in name for name in training):
+    has_problems = False
+    for section in inspection.sections():
+        lines += _figure_lines(section)
+        for problem in section.problems():
+            if problem.count:
+                lines.append(f"  ! {problem.describe(inspection.files)}")
+                has_problems = True
+
+    names = [section.name for section in inspection.sections() if not section.is_validation]
+    has_pairs = any("-" in name for name in names)
+    if len(names) > 1 and not has_pairs:
         lines.append("No files were read as pairs. To align two: en,de=FILE,FILE")
-    if is_whole and not any(each.count for some in problems.values() for each in some):
+    if is_complete and not has_problems:
         lines.append("Found no problems.")
     return "\n".join(lines)
+
+
+def _figure_lines(section: "Section") -> list[str]:
+    sizes = []
+    line_lengths = []
+    scripts = []
+    for key, value in section.figures().items():
+        if key.startswith("words_per_line_"):
+            line_lengths.append(f"{key.removeprefix('words_per_line_')} {value:,}")
+        elif key.startswith("script_"):
+            scripts.append(f"{key.removeprefix('script_')} {value:.1%}")
+        else:
+            sizes.append(f"{value:,} {key}")
+
+    title = f"{section.name} (validation)" if section.is_validation else section.name
+    lines = [f"{title}: {', '.join(sizes)}"]
+    if line_lengths:
+        lines.append(f"  words a line: {', '.join(line_lengths)}")
+    if scripts:
+        lines.append(f"  scripts: {', '.join(scripts)}")
+    return lines

@@ -1,12 +1,12 @@
-"""`xlm clean`."""
+"""`xlm clean`: write a corpus without its bad rows, and those rows with the reason for each."""
 
 import json
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from xlm.cli.common import add_reading_arguments, named_sources
 from xlm.cli.output import output_file
@@ -15,6 +15,7 @@ from xlm.errors import StorageError
 from xlm.paths import shell_line, user_path
 
 if TYPE_CHECKING:
+    from xlm.check.cleaning import Cleaner
     from xlm.data.sources import Source
 
 log = logging.getLogger(__name__)
@@ -23,72 +24,120 @@ _DROPPED = "dropped.jsonl"
 
 
 def add_arguments(parser: Parser) -> None:
-    add = parser.add_argument
-    add("data", metavar="DATA", nargs="+", help="text or pairs, named as for --train")
-    add("--output", required=True, metavar="DIR",
-        help=f"a new or empty folder, for a file of each language and {_DROPPED}")  # fmt: skip
-    add("--exclude", nargs="+", action="extend", default=[], metavar="DATA",
-        help="validation or test data: drop every row that shares a text with it")  # fmt: skip
+    parser.add_argument(
+        "data", metavar="DATA", nargs="+", help="text or pairs, named as for --train"
+    )
+    parser.add_argument(
+        "--output",
+        required=True,
+        metavar="DIR",
+        help=f"a new or empty folder, for a file of each language and {_DROPPED}",
+    )
+    parser.add_argument(
+        "--exclude",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="DATA",
+        help="validation or test data: drop every row that shares a text with it",
+    )
     add_reading_arguments(parser)
 
 
 def run(flags: dict[str, Any]) -> int:
-    from xlm.check.cleaning import Cleaner, whole_rows
-    from xlm.data.reader import Findings
+    from xlm.check.cleaning import Cleaner
 
     folder = user_path(flags["output"])
-    if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
-        raise StorageError(
-            f"{folder} is not an empty folder, and nothing is replaced. Name another."
-        )
-    counts, specs = Counter[str](), []
+    _require_empty(folder)
+    # For each language or pair: how many rows were kept, and how many dropped for each reason.
+    verdicts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    train_arguments = []
+
     # No file appears before all are whole, so a failure leaves no corpus that looks complete.
-    with named_sources(flags, pairs=True) as find, ExitStack() as files:
-        sources, cleaner = find(flags["data"]), Cleaner(find(flags["exclude"]))
-        dropped = files.enter_context(output_file(str(folder / _DROPPED)))
-        for source, paths in zip(sources, _outputs(sources, folder), strict=True):
-            sides = [files.enter_context(output_file(str(path))) for path in paths]
-            judge, findings = cleaner.judge_for(source), Findings()
-            name = f"clean/{'-'.join(source.languages)}"
-            counts[f"{name}/kept"] += 0
-            for path, line, texts in whole_rows(source, findings):
-                counts[f"{name}/{(reason := judge(texts)) or 'kept'}"] += 1
-                if reason:
-                    row = {"reason": reason, "file": str(path), "line": line}
-                    row["texts"] = dict(zip(source.languages, texts, strict=True))
-                    dropped.write(_encoded(json.dumps(row, ensure_ascii=False)))
-                    continue
-                for side, text in zip(sides, texts, strict=True):
-                    side.write(_encoded(text))
-            for note in findings.describe(source.name, source.paths):
-                log.info("%s", note)
-            specs.append(f"{','.join(source.languages)}={','.join(map(str, paths))}")
-    print(json.dumps(counts) if flags["json"] else _readable(counts))
-    log.info("The dropped rows are in %s. Train with: %s", folder / _DROPPED,
-             shell_line(["--train", *specs]))  # fmt: skip
+    with named_sources(flags, pairs=True) as find, ExitStack() as outputs:
+        sources = find(flags["data"])
+        cleaner = Cleaner(find(flags["exclude"]))
+        dropped_file = outputs.enter_context(output_file(str(folder / _DROPPED)))
+        for number, source in enumerate(sources, start=1):
+            stem = "clean" if len(sources) == 1 else f"clean-{number}"
+            paths = _output_paths(folder, stem, source.languages)
+            side_files = [outputs.enter_context(output_file(path)) for path in paths]
+            counts = _clean_source(source, cleaner, side_files, dropped_file)
+            verdicts["-".join(source.languages)].update(counts)
+            train_arguments.append(f"{','.join(source.languages)}={','.join(paths)}")
+
+    if flags["json"]:
+        print(json.dumps(_json_report(verdicts)))
+    else:
+        print(_text_report(verdicts))
+    train_flag = shell_line(["--train", *train_arguments])
+    log.info("The dropped rows are in %s. Train with: %s", folder / _DROPPED, train_flag)
     return 0
 
 
-def _encoded(line: str) -> bytes:
-    return f"{line}\n".encode(errors="backslashreplace")  # a file's name may be no valid text
+def _require_empty(folder: Path) -> None:
+    if not folder.exists():
+        return
+    # Hidden files, such as .gitkeep, do not count.
+    if not folder.is_dir() or any(folder.glob("[!.]*")):
+        raise StorageError(
+            f"{folder} is not an empty folder, and nothing is replaced. Name another."
+        )
 
 
-def _outputs(sources: Sequence["Source"], folder: Path) -> Iterator[list[Path]]:
-    """Yield each source's aligned files, named so that `--train DIR/clean*` pairs them up."""
-    for number, source in enumerate(sources, start=1):
-        stem = "clean" + f"-{number}" * (len(sources) > 1)
-        suffixes = ("txt" if name == "und" else name for name in source.languages)
-        yield [folder / f"{stem}.{suffix}" for suffix in suffixes]
+def _output_paths(folder: Path, stem: str, languages: Sequence[str]) -> list[str]:
+    """Return a file for each language, named so that `--train DIR/clean*` pairs them up."""
+    paths = []
+    for language in languages:
+        suffix = "txt" if language == "und" else language  # und is text of no named language
+        paths.append(str(folder / f"{stem}.{suffix}"))
+    return paths
 
 
-def _readable(counts: Counter[str]) -> str:
-    by_language: dict[str, Counter[str]] = {}
-    for key, count in counts.items():
-        _, language, reason = key.split("/")
-        by_language.setdefault(language, Counter())[reason] = count
+def _clean_source(
+    source: "Source", cleaner: "Cleaner", side_files: Sequence[IO[bytes]], dropped_file: IO[bytes]
+) -> Counter[str]:
+    """Write each row to the `side_files` or to the `dropped_file`, and count the verdicts."""
+    from xlm.check.cleaning import Profile, whole_rows
+    from xlm.data.reader import Findings
+
+    profile = Profile(source)
+    findings = Findings()
+    counts = Counter(kept=0)
+    for row in whole_rows(source, findings):
+        reason = cleaner.judge(row.texts, profile)
+        if reason is None:
+            counts["kept"] += 1
+            for file, text in zip(side_files, row.texts, strict=True):
+                _write_line(file, text)
+        else:
+            counts[reason] += 1
+            texts = dict(zip(source.languages, row.texts, strict=True))
+            record = {"reason": reason, "file": str(row.path), "line": row.line, "texts": texts}
+            _write_line(dropped_file, json.dumps(record, ensure_ascii=False))
+    for note in findings.describe(source.name, source.paths):
+        log.info("%s", note)
+    return counts
+
+
+def _write_line(file: IO[bytes], line: str) -> None:
+    # A dropped row's record holds its file's name, which may not be valid Unicode.
+    file.write(f"{line}\n".encode(errors="backslashreplace"))
+
+
+def _json_report(verdicts: dict[str, Counter[str]]) -> dict[str, int]:
+    report = {}
+    for name, counts in verdicts.items():
+        for verdict, count in counts.items():
+            report[f"clean/{name}/{verdict}"] = count
+    return report
+
+
+def _text_report(verdicts: dict[str, Counter[str]]) -> str:
     lines = []
-    for language, own in by_language.items():
-        total = own.total()
-        lines.append(f"{language}: kept {own.pop('kept'):,} of {total:,}")
-        lines += [f"  {reason.replace('_', ' ')}: {count:,}" for reason, count in own.most_common()]
+    for name, counts in verdicts.items():
+        lines.append(f"{name}: kept {counts['kept']:,} of {counts.total():,}")
+        for verdict, count in counts.most_common():
+            if verdict != "kept":
+                lines.append(f"  {verdict.replace('_', ' ')}: {count:,}")
     return "\n".join(lines)

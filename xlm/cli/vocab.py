@@ -1,13 +1,18 @@
-"""`xlm vocab`."""
+"""`xlm vocab`: describe a vocabulary, show how it splits sentences, and measure it on a text."""
 
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from xlm.cli.common import add_reading_arguments, named_sources
 from xlm.cli.parser import Parser
 
-_SHOWN = 15
-_FORMATS = {
+if TYPE_CHECKING:
+    from xlm.text.tokenizer import Tokenizer
+
+_SHOWN_TOKENS = 15  # of the commonest and of the rarest, which is about a line of each
+# The rows of the table for --data, each with the format of its numbers.
+_USAGE_FORMATS = {
     "words": ",",
     "tokens": ",",
     "types": ",",
@@ -18,45 +23,80 @@ _FORMATS = {
 
 
 def add_arguments(parser: Parser) -> None:
-    add = parser.add_argument
-    add("checkpoint", metavar="CKPT", nargs="?", default="./checkpoints",
+    parser.add_argument(
+        "checkpoint",
+        metavar="CKPT",
+        nargs="?",
+        default="./checkpoints",
         help="a checkpoint, run folder, text.field, sentencepiece model or Hugging Face model "
-        "(default: %(default)s)")  # fmt: skip
-    add(
+        "(default: %(default)s)",
+    )
+    parser.add_argument(
         "--text", action="append", default=[], help="show how this sentence splits; may be repeated"
     )
-    add("--data", nargs="+", action="extend", default=[], metavar="DATA",
-        help="measure the vocabulary on this text, named as for --train")  # fmt: skip
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="DATA",
+        help="measure the vocabulary on this text, named as for --train",
+    )
     add_reading_arguments(parser)
 
 
 def run(flags: dict[str, Any]) -> int:
     from xlm.evaluation.vocabulary import usage_by_language
     from xlm.loading import load_vocabulary
-    from xlm.text.tokenizer import checked
 
     tokenizer, counts = load_vocabulary(flags["checkpoint"])
-    special = sorted({*tokenizer.controls.values()})
+    special_ids = sorted(set(tokenizer.controls.values()))
     report: dict[str, Any] = {
         "size": len(tokenizer),
         "kind": tokenizer.splitter.kind,
-        "special_tokens": [tokenizer.tokens[i] for i in special],
+        "special_tokens": [tokenizer.tokens[i] for i in special_ids],
     }
     if counts:
-        seen = [(tokenizer.tokens[i], n) for i, n in enumerate(counts) if n and i not in special]
-        seen.sort(key=lambda entry: -entry[1])
-        report["unused"] = len(tokenizer) - len(special) - len(seen)
-        report |= {"commonest": seen[:_SHOWN], "rarest": seen[::-1][:_SHOWN]}
+        report |= _training_frequencies(tokenizer, counts)
     if flags["text"]:
-        report["ids"] = [tokenizer.encode(checked(text)) for text in flags["text"]]
-        report["tokens"] = [[tokenizer.tokens[i] for i in ids] for ids in report["ids"]]
+        report |= _split_texts(tokenizer, flags["text"])
     with named_sources(flags, pairs=False) as find:
-        report |= usage_by_language(tokenizer, find(flags["data"]))
-    print(json.dumps(report, ensure_ascii=False) if flags["json"] else _readable(report))
+        usage = usage_by_language(tokenizer, find(flags["data"]))
+
+    if flags["json"]:
+        print(json.dumps(report | usage, ensure_ascii=False))
+    else:
+        print("\n".join(_summary_lines(report) + _usage_lines(usage)))
     return 0
 
 
-def _readable(report: dict[str, Any]) -> str:
+def _training_frequencies(tokenizer: "Tokenizer", counts: Sequence[int]) -> dict[str, Any]:
+    special_ids = set(tokenizer.controls.values())
+    used = []
+    for token_id, count in enumerate(counts):
+        if count and token_id not in special_ids:
+            used.append((tokenizer.tokens[token_id], count))
+    used.sort(key=lambda token_and_count: token_and_count[1], reverse=True)
+    return {
+        "unused": len(tokenizer) - len(special_ids) - len(used),
+        "commonest": used[:_SHOWN_TOKENS],
+        "rarest": used[::-1][:_SHOWN_TOKENS],
+    }
+
+
+def _split_texts(tokenizer: "Tokenizer", texts: Sequence[str]) -> dict[str, Any]:
+    from xlm.text.tokenizer import checked
+
+    ids_by_text = []
+    tokens_by_text = []
+    for text in texts:
+        ids = tokenizer.encode(checked(text))
+        ids_by_text.append(ids)
+        tokens_by_text.append([tokenizer.tokens[i] for i in ids])
+    return {"ids": ids_by_text, "tokens": tokens_by_text}
+
+
+def _summary_lines(report: dict[str, Any]) -> list[str]:
     from xlm.text.tokenizer import on_one_line
 
     rows = [
@@ -64,22 +104,36 @@ def _readable(report: dict[str, Any]) -> str:
         ("Special", " ".join(report["special_tokens"])),
     ]
     if "unused" in report:
-        for name in ("commonest", "rarest"):
-            rows.append((name.title(), "  ".join(f"{token} {n:,}" for token, n in report[name])))
+        for key in ("commonest", "rarest"):
+            entries = [f"{token} {count:,}" for token, count in report[key]]
+            rows.append((key.title(), "  ".join(entries)))
         rows.append(("Unused", f"{report['unused']:,} types do not occur in the training text"))
-    for tokens, ids in zip(report.get("tokens", ()), report.get("ids", ()), strict=True):
-        rows += [("Tokens", " ".join(tokens)), ("Ids", " ".join(map(str, ids)))]
-    lines = [f"{title:10} {on_one_line(text)}" for title, text in rows]
+    if "tokens" in report:
+        for tokens, ids in zip(report["tokens"], report["ids"], strict=True):
+            rows.append(("Tokens", " ".join(tokens)))
+            rows.append(("Ids", " ".join(map(str, ids))))
+    return [f"{title:10} {on_one_line(text)}" for title, text in rows]
 
-    scores = [(*name.split("/")[1:], value) for name, value in report.items() if "/" in name]
-    if languages := [name for name, metric, _ in scores if metric == "words"]:
-        lines += ["", " " * 20 + "".join(f"{language:>12}" for language in languages)]
-        for metric, style in _FORMATS.items():
-            cells = (f"{report[f'vocab/{language}/{metric}']:>12{style}}" for language in languages)
-            lines.append(f"{metric.replace('_', ' '):20}" + "".join(cells))
-    lines += [
-        f"{name} overlap: {value:.1%} of the types that either uses"
-        for name, metric, value in scores
-        if metric == "overlap"
-    ]
-    return "\n".join(lines)
+
+def _usage_lines(usage: dict[str, Any]) -> list[str]:
+    """Return a table with a column for each language, and then a line for each two of them."""
+    if not usage:
+        return []
+    languages = []
+    overlaps = []
+    for key, value in usage.items():
+        _, name, metric = key.split("/")
+        if metric == "words":
+            languages.append(name)
+        elif metric == "overlap":
+            overlaps.append(f"{name} overlap: {value:.1%} of the types that either uses")
+
+    lines = ["", _table_row("", languages)]
+    for metric, style in _USAGE_FORMATS.items():
+        cells = [format(usage[f"vocab/{language}/{metric}"], style) for language in languages]
+        lines.append(_table_row(metric.replace("_", " "), cells))
+    return lines + overlaps
+
+
+def _table_row(title: str, cells: Sequence[str]) -> str:
+    return f"{title:20}" + "".join(f"{cell:>12}" for cell in cells)
