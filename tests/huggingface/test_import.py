@@ -14,7 +14,7 @@ import xlm
 from tests.huggingface.published import CAUSAL, MODELS, TEXT, assert_same_logits, open_folder, save
 from tests.support import as_flags, metrics_of, needs, same_weights, snapshot, state_of, write
 from xlm.config import GenerateOptions
-from xlm.nn.decode_step import KVCache
+from xlm.nn.kv_cache import KVCache
 
 BRIEF = {"max_update": 4, "batch_tokens": 128, "bptt_len": 32, "device": "cpu", "threads": 1}
 

@@ -8,15 +8,19 @@ import torch
 from tests.support import randomised
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import Search, generate
-from xlm.nn import decode_kernel
-from xlm.nn.decode_kernel import CompiledDecodeStep, load_kernel
-from xlm.nn.decode_step import KVCache, decode_step
+from xlm.decoding.states import read_prompts
+from xlm.nn.decode_kernel import KernelStep, load_kernel
+from xlm.nn.decode_step import Inputs, PlainStep, TorchStep
+from xlm.nn.kv_cache import KVCache
 from xlm.nn.transformer import Transformer, TransformerConfig
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"),
     reason="the kernel needs gcc and Linux on x86",
 )
+
+# The kernel has only float32, and sums in another order than torch does.
+ROUNDING = {"atol": 5e-5, "rtol": 1e-4}
 
 
 def model(vocab=50, dim=16, gated=24, heads=2, **more):
@@ -61,13 +65,13 @@ def test_it_equals_the_plain_step_at_any_shape(shape, rows, width, window, count
     threads(count)
     transformer = model(**shape)
     (plain, at), (own, _) = (prefilled(transformer, rows, width, window) for _ in range(2))
-    step = CompiledDecodeStep(transformer, own)
+    step = KernelStep(transformer, own)
     for n in range(4):
         tokens = torch.randint(transformer.config.vocab_size, (rows, width))
         added = torch.randint(-1, 5, (rows, 1, 2))
         hidden = transformer(tokens, positions=at + n, segments=at % 2, added=added, cache=plain)
-        logits = step(tokens, at + n, at % 2, added)
-        torch.testing.assert_close(logits, transformer.logits(hidden), atol=5e-5, rtol=1e-4)
+        logits = step(Inputs(tokens, at + n, at % 2, added))
+        torch.testing.assert_close(logits, transformer.logits(hidden), **ROUNDING)
 
 
 @torch.no_grad()
@@ -81,30 +85,29 @@ def test_its_prefill_equals_the_plain_pass(lengths, prefix, count, threads):
     tokens, positions = torch.randint(50, (2, len(lengths), max(lengths)))
     plain, own = KVCache(lengths, 2), KVCache(lengths, 2)
     hidden = transformer(tokens, prefix=prefix, positions=positions, cache=plain)
-    embedded = transformer.embed(tokens, positions, None, None)
-    logits = CompiledDecodeStep(transformer, own).prefill(embedded, positions, prefix, lengths)
+    logits = KernelStep(transformer, own).prefill(Inputs(tokens, positions), prefix, lengths)
     last = hidden[torch.arange(len(lengths)), lengths - 1, None]
     stored = (torch.stack(each.layers)[..., : plain.filled, :] for each in (own, plain))
-    torch.testing.assert_close(logits, transformer.logits(last), atol=5e-5, rtol=1e-4)
-    torch.testing.assert_close(*stored, atol=5e-5, rtol=1e-4)
+    torch.testing.assert_close(logits, transformer.logits(last), **ROUNDING)
+    torch.testing.assert_close(*stored, **ROUNDING)
 
 
 @torch.no_grad()
 @pytest.mark.parametrize(
-    ("shape", "dtype", "is_compiled"),
+    ("shape", "dtype", "kind"),
     [
-        ({}, torch.float32, True),
-        ({}, torch.float64, False),
-        ({"heads": 4}, torch.float32, False),
-        ({"gated": 20}, torch.float32, False),
-        ({"kv_heads": 1}, torch.float32, False),
-        ({"adapters": (("a", 4),)}, torch.float32, False),
+        ({}, torch.float32, KernelStep),
+        ({}, torch.float64, TorchStep),
+        ({"heads": 4}, torch.float32, TorchStep),
+        ({"gated": 20}, torch.float32, TorchStep),
+        ({"kv_heads": 1}, torch.float32, PlainStep),
+        ({"adapters": (("a", 4),)}, torch.float32, PlainStep),
     ],
 )
-def test_it_takes_only_the_models_that_it_can_run(shape, dtype, is_compiled):
+def test_it_takes_only_the_models_that_it_can_run(shape, dtype, kind):
     transformer = model(**shape).to(dtype)
-    step = decode_step(transformer, prefilled(transformer)[0])
-    assert isinstance(step, CompiledDecodeStep) == is_compiled
+    state = read_prompts(transformer, [Prompt([7, 8], max_new=2)], beam=1, window=None)
+    assert type(state.step) is kind
 
 
 @torch.no_grad()
@@ -120,7 +123,11 @@ def test_without_it_the_outputs_are_the_same(lack, beam, monkeypatch, unloaded, 
         (tmp_path / "file").touch()
         monkeypatch.setenv("XLM_CACHE", str(tmp_path / "file"))
     else:
-        monkeypatch.setattr(decode_kernel, "_COMMAND", ["false" if "fail" in lack else "no-gcc"])
+        monkeypatch.setenv("XLM_CACHE", str(tmp_path / "empty"))
+        monkeypatch.setenv("PATH", str(tmp_path))
+    if lack == "failing compiler":
+        (tmp_path / "gcc").write_text("#!/bin/sh\nexit 1\n")
+        (tmp_path / "gcc").chmod(0o755)
     plain = generate(transformer, prompts, search, 4)
     assert load_kernel() is None
     assert [each[0].ids for each in plain] == [each[0].ids for each in compiled]

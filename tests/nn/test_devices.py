@@ -58,7 +58,8 @@ def test_keys_are_repeated_where_no_kernel_shares_them(
 
 def test_repeated_keys_and_the_layout_for_mps_give_the_same_attention(monkeypatch):
     inputs = [torch.randn(2, 5, heads, 8).transpose(1, 2) for heads in (4, 2, 2)]
-    expected = attention.attend(*inputs, mask := attention.AttentionMask(causal=True), 0)
+    mask = attention.AttentionMask(causal=True)
+    expected = attention.attend(*inputs, mask, 0)
 
     def kernel(*parts, enable_gqa, real=F.scaled_dot_product_attention):
         assert not enable_gqa and all(part.is_contiguous() for part in parts[:3])

@@ -6,10 +6,11 @@ import xlm
 from tests.support import randomised
 from xlm.decoding.search import best_tokens
 from xlm.nn import loss as loss_module
-from xlm.nn.decode_kernel import CompiledDecodeStep, load_kernel
-from xlm.nn.decode_step import FastDecodeStep, KVCache
+from xlm.nn.decode_kernel import KernelStep, load_kernel
+from xlm.nn.decode_step import Inputs, PlainStep, TorchStep
+from xlm.nn.kv_cache import KVCache
 from xlm.nn.ops import RMSNorm, dropout
-from xlm.nn.transformer import Transformer, TransformerConfig
+from xlm.nn.transformer import Block, Transformer, TransformerConfig
 from xlm.training.optim import Muon, orthogonalise
 
 
@@ -26,8 +27,8 @@ def plain_llama(transformer, tokens):
         return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * layer.weight
 
     def rotate(x):
-        angles = torch.arange(len(tokens))[:, None] / 10_000 ** (torch.arange(4) / 4)
-        turned = torch.complex(x[..., :4], x[..., 4:]) * torch.polar(torch.ones(1), angles)
+        angles = torch.arange(len(tokens))[:, None] / 10_000 ** (torch.arange(4).double() / 4)
+        turned = torch.complex(x[..., :4], x[..., 4:]) * (1j * angles).exp()
         return torch.cat([turned.real, turned.imag], -1)
 
     x = transformer.embedding.weight[tokens]
@@ -43,14 +44,14 @@ def plain_llama(transformer, tokens):
 
 
 def test_the_block_is_llamas(transformer):
+    transformer.double()
     tokens = torch.randint(50, (9,))
     ours, plain = transformer(tokens[None])[0], plain_llama(transformer, tokens)
     torch.testing.assert_close(ours, plain)
     direction, parameters = torch.randn_like(ours), list(transformer.parameters())
     torch.testing.assert_close(
-        *(torch.autograd.grad(each, parameters, direction) for each in (ours, plain)),
-        atol=1e-4,
-        rtol=1e-4,
+        torch.autograd.grad(ours, parameters, direction),
+        torch.autograd.grad(plain, parameters, direction),
     )
 
 
@@ -66,6 +67,7 @@ def test_the_attention_mask(transformer, prefix):
 
 
 def test_padding_changes_nothing_and_an_empty_row_is_finite(transformer):
+    transformer.double()
     tokens = torch.randint(50, (3, 8))
     together = transformer(tokens, prefix=torch.tensor([8, 5, 0]))
     torch.testing.assert_close(
@@ -83,33 +85,40 @@ def test_a_model_can_be_cast(transformer, dtype, tolerance):
     torch.testing.assert_close(cast.float(), expected, atol=tolerance, rtol=0)
 
 
-def test_selecting_positions_equals_indexing(transformer):
+@pytest.mark.parametrize("takes_shortcuts", [True, False])
+def test_selecting_positions_equals_indexing(transformer, takes_shortcuts):
+    transformer.double().takes_shortcuts = takes_shortcuts
     tokens, select = torch.randint(50, (3, 8)), torch.rand(3, 8) < 0.3
     torch.testing.assert_close(transformer(tokens, select=select), transformer(tokens)[select])
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("fast", [None, FastDecodeStep, CompiledDecodeStep])
-def test_cached_steps_equal_one_pass_while_hypotheses_change_places(transformer, fast):
-    if fast is CompiledDecodeStep and not load_kernel():
+@pytest.mark.parametrize("kind", [PlainStep, TorchStep, KernelStep])
+def test_cached_steps_equal_one_pass_while_hypotheses_change_places(transformer, kind):
+    if kind is not KernelStep:
+        transformer.double()
+    elif not load_kernel():
         pytest.skip("it needs gcc and Linux on x86")
-    prompts, lengths = torch.randint(50, (3, 6)), torch.tensor([6, 2, 3])
-    cache, rows = KVCache(lengths, 5, width=3), torch.tensor([2, 0])
-    transformer(prompts, prefix=lengths, cache=cache)
+    # The kernel has only float32, in which logits of about 3 agree to five or six digits.
+    tolerance = 5e-5 if kind is KernelStep else 1e-9
+    prompts = torch.randint(50, (3, 6))
+    lengths = torch.tensor([6, 2, 3])
+    cache = KVCache(lengths, 5, width=3)
+    step = kind(transformer, cache)
+    step.prefill(Inputs(prompts, torch.arange(6).expand(3, 6)), lengths, lengths)
+    rows = torch.tensor([2, 0])
     cache.select(rows)
     texts = [[prompts[row, : lengths[row]].tolist()] * 3 for row in rows]
-    for step in range(5):
-        tokens, parents = torch.randint(50, (2, 3)), torch.randint(3, (2, 3))
+    for written in range(5):
+        tokens = torch.randint(50, (2, 3))
+        parents = torch.randint(3, (2, 3))
         cache.follow(parents)
-        at = lengths[rows, None] + step
-        if fast:
-            logits = fast(transformer, cache)(tokens, at, None)
-        else:
-            logits = transformer.logits(transformer(tokens, positions=at, cache=cache))
+        logits = step(Inputs(tokens, lengths[rows, None] + written))
         for n, row in enumerate(rows):
             texts[n] = [[*texts[n][p], int(t)] for p, t in zip(parents[n], tokens[n], strict=True)]
             whole = transformer(torch.tensor(texts[n]), prefix=lengths[row].expand(3))
-            torch.testing.assert_close(logits[n], transformer.logits(whole[:, -1]))
+            expected = transformer.logits(whole[:, -1])
+            torch.testing.assert_close(logits[n], expected, atol=tolerance, rtol=0)
 
 
 def test_a_window_hides_older_tokens():
@@ -145,7 +154,7 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_the_chunked_loss_equals_the_plain_one(smoothing, monkeypatch):
-    monkeypatch.setitem(loss_module._CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(loss_module, "CPU_CHUNK_LOGITS", 1)
     hidden, weight = (torch.randn(n, 8, dtype=torch.float64, requires_grad=True) for n in (300, 40))
     targets = torch.randint(40, (300,))
     ours = loss_module.output_loss(hidden, weight, targets, smoothing)
@@ -158,6 +167,8 @@ def test_the_chunked_loss_equals_the_plain_one(smoothing, monkeypatch):
     with torch.no_grad():
         scored = loss_module.output_loss(hidden, weight, targets, smoothing)
     torch.testing.assert_close(scored.total, plain)
+    unchunked = loss_module.loss_of_logits(logits, targets, smoothing)
+    torch.testing.assert_close((unchunked.total, unchunked.logged), (ours.total, ours.logged))
 
 
 @pytest.mark.parametrize("rows", [16, 264])
@@ -188,6 +199,25 @@ def test_muon_is_nesterov_momentum_on_each_matrix_alone():
             plain.mul_(0.98).sub_(0.1 * step)
         optimizer.step()
     torch.testing.assert_close(matrices, [plain for plain, _ in expected])
+
+
+def test_the_standard_initialization_has_no_tricks():
+    torch.manual_seed(0)
+    config = TransformerConfig(1000, 64, 64, layers=3, heads=4)
+    new = Transformer(config, weight_init="standard", far_heads=True, target_position=512)
+    assert abs(new.embedding.weight.mean()) < 0.02 * config.embed_std
+    for name, weight in new.named_parameters():
+        if weight.dim() == 1:
+            assert (weight == 1).all(), name
+        elif name.startswith("blocks."):
+            # torch's default is uniform within 1 / √inputs.
+            assert 0.12 < weight.abs().max() <= 0.125, name
+
+
+def test_a_block_that_is_built_alone_has_random_weights():
+    block = Block(TransformerConfig(50, 64, 64, layers=1, heads=4), layer=0)
+    for weight in block.parameters():
+        assert weight.dim() == 1 or 0.12 < weight.abs().max() <= 0.125
 
 
 @pytest.mark.parametrize(("width", "heads"), [(128, 4), (256, 8), (256, 4)])

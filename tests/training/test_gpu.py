@@ -23,7 +23,7 @@ from xlm.distributed.single import Strategy
 from xlm.nn import attention, transformer
 from xlm.nn.compile import compile_blocks
 from xlm.nn.device import has_bfloat16, peak_rate, pick_device
-from xlm.nn.loss import _into_gradient, output_loss
+from xlm.nn.loss import output_loss, turn_into_gradient
 from xlm.nn.transformer import TransformerConfig
 from xlm.training import logging as training_log
 from xlm.training.optim import Optimizer
@@ -195,7 +195,7 @@ def test_the_loss_keeps_its_types_under_a_gpus_autocast(dtype):
         torch.set_autocast_enabled("cuda", True)
         stack.enter_context(FakeTensorMode())
         logits = torch.empty(5, 43, dtype=dtype, device="cuda")
-        picked = _into_gradient(logits, torch.zeros(5, 1, dtype=torch.long, device="cuda"))
+        picked = turn_into_gradient(logits, torch.zeros(5, 1, dtype=torch.long, device="cuda"))
     assert (logits.dtype, picked.dtype) == (dtype, torch.float32)
 
 
@@ -295,9 +295,25 @@ def graphs(device, monkeypatch):
 
 def test_a_compiled_block_computes_the_same(device, graphs):
     plain, tokens = small_transformer(device), torch.randint(50, (3, 9), device=device)
-    compile_blocks(compiled := copy.deepcopy(plain))
+    compiled = copy.deepcopy(plain)
+    compile_blocks(compiled)
     assert_near(*(states_and_gradients(model, tokens) for model in (compiled, plain)), 1e-4)
     assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_compiling_keeps_a_changed_block(device, graphs):
+    class Doubled(transformer.Block):
+        def forward(self, x, context):
+            return 2 * super().forward(x, context)
+
+    plain = small_transformer(device)
+    plain.blocks[0].__class__ = Doubled
+    compiled = copy.deepcopy(plain)
+    compile_blocks(compiled)
+    tokens = torch.randint(50, (3, 9), device=device)
+    assert_near(states_and_gradients(compiled, tokens), states_and_gradients(plain, tokens), 1e-4)
+    assert graphs
 
 
 def test_compiling_is_not_repeated_for_each_shape(device, flags, graphs, monkeypatch):

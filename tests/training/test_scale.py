@@ -10,7 +10,7 @@ import xlm
 from tests.support import metrics_of, write
 from xlm.data import files
 from xlm.data.languages import Languages
-from xlm.nn.decode_step import KVCache
+from xlm.nn.kv_cache import KVCache
 from xlm.training.run_dir import summary_of
 
 
@@ -108,6 +108,6 @@ def test_a_wide_beam_takes_memory_in_proportion_and_finds_the_same(models, pairs
     monkeypatch.setattr(KVCache, "advance", advance)
     wide = translated()
     assert 0 < max(masks) < 512 * 40
-    monkeypatch.setattr("xlm.decoding.search._WIDEST_SHARED_BEAM", 60)
+    monkeypatch.setattr("xlm.decoding.states.WIDEST_SHARED_BEAM", 60)
     assert translated() == wide
     assert max(masks) > 512 * 40 * 5

@@ -261,7 +261,7 @@ class BackTranslationLM(TranslationLM):
             for row, end in enumerate(joined.prefix.tolist())
         ]
         search = dataclasses.replace(
-            plan_search(_GREEDY, self), bias=self._bias(direction, _GREEDY)
+            plan_search(_GREEDY, self.tokenizer), bias=self._bias(direction, _GREEDY)
         )
         self.transformer.eval()
         try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from xlm.decoding.prompts import Prompt, in_batches, prompt_tensors
+from xlm.decoding.prompts import Prompt, in_batches, prompt_inputs
 from xlm.nn.transformer import Transformer
 from xlm.text.splitters import Characters
 from xlm.text.tokenizer import MASK, Tokenizer
@@ -28,13 +28,16 @@ class Filled:
 
 
 def encode_masked(tokenizer: Tokenizer, text: str, continued: bool = False) -> list[int]:
-    *leading, last = text.split(MASK)
+    """Encode `text`, with each <mask> in it as the mask token."""
+    *before_masks, after_last_mask = text.split(MASK)
     ids: list[int] = []
-    for part in leading:
+    for part in before_masks:
         if not isinstance(tokenizer.splitter, Characters):
-            part = part.removesuffix(" ")  # a word's first subword includes its space
-        ids += [*tokenizer.encode(part, continued=continued or bool(ids)), tokenizer.mask_id]
-    return ids + tokenizer.encode(last, continued=continued or bool(ids))
+            part = part.removesuffix(" ")  # A word's first subword includes its space.
+        ids += tokenizer.encode(part, continued=continued)
+        ids.append(tokenizer.mask_id)
+        continued = True
+    return ids + tokenizer.encode(after_last_mask, continued=continued)
 
 
 def rank_masks(
@@ -45,37 +48,41 @@ def rank_masks(
     batch_size: int,
 ) -> list[list[Ranking]]:
     """Return the `count` likeliest non-special tokens at each mask of each prompt."""
-    special = {*tokenizer.controls.values()}
-    count = min(count, len(tokenizer) - len(special))
+    special_ids = set(tokenizer.controls.values())
+    count = min(count, len(tokenizer) - len(special_ids))
 
-    def run(batch: list[Prompt]) -> list[list[Ranking]]:
-        tokens, positions, segments = prompt_tensors(batch, transformer.device)
+    def rank_batch(batch: list[Prompt]) -> list[list[Ranking]]:
+        inputs = prompt_inputs(batch, transformer.device)
         lengths = torch.tensor([len(prompt.ids) for prompt in batch])
-        masks = tokens == tokenizer.mask_id
-        hidden = transformer(
-            tokens, prefix=lengths, positions=positions, segments=segments, select=masks
-        )
-        probs = transformer.logits(hidden).softmax(-1)
-        probs[:, [i for i in special if i < probs.size(1)]] = -1  # adapter tokens lack logits
-        probs, ids = probs.topk(count)
-        rankings = (
-            list(zip(row_ids, row_probs, strict=True))
-            for row_ids, row_probs in zip(ids.tolist(), probs.tolist(), strict=True)
-        )
-        return [[next(rankings) for _ in range(total)] for total in masks.sum(1).tolist()]
+        is_mask = inputs.tokens == tokenizer.mask_id
+        hidden = transformer(**vars(inputs), prefix=lengths, select=is_mask)
+        probs = transformer.logits(hidden).softmax(-1)  # [masks, vocabulary]
+        # An adapter's special tokens may have no logits.
+        probs[:, [i for i in special_ids if i < probs.size(1)]] = -1
+        best_probs, best_ids = probs.topk(count)
 
-    return in_batches(prompts, batch_size, run)
+        rankings: list[list[Ranking]] = [[] for _ in batch]
+        rows = is_mask.nonzero()[:, 0].tolist()
+        for row, ids, id_probs in zip(rows, best_ids.tolist(), best_probs.tolist(), strict=True):
+            rankings[row].append(list(zip(ids, id_probs, strict=True)))
+        return rankings
+
+    return in_batches(prompts, batch_size, rank_batch)
 
 
 def fill_text(tokenizer: Tokenizer, text: str, rankings: Sequence[Ranking]) -> Filled:
     """Put the best candidates into `text`, leaving all else as the user wrote it."""
-    candidates = tuple(
-        tuple(Candidate(tokenizer.decode([i]), probability) for i, probability in ranking)
-        for ranking in rankings
-    )
-    filled, *rest = text.split(MASK)
-    for ranking, (best, *_), after in zip(rankings, candidates, rest, strict=True):
-        word = best.token if isinstance(tokenizer.splitter, Characters) else best.token.lstrip(" ")
-        needs_space = tokenizer.starts_word(ranking[0][0]) and filled[-1:].strip()
-        filled += (" " if needs_space else "") + word + after
-    return Filled(filled, candidates)
+    filled, *after_masks = text.split(MASK)
+    all_candidates = []
+    for ranking, following_text in zip(rankings, after_masks, strict=True):
+        candidates = tuple(Candidate(tokenizer.decode([i]), prob) for i, prob in ranking)
+        all_candidates.append(candidates)
+
+        word = candidates[0].token
+        if not isinstance(tokenizer.splitter, Characters):
+            word = word.lstrip(" ")
+        best_id, _ = ranking[0]
+        if tokenizer.starts_word(best_id) and filled and not filled[-1].isspace():
+            filled += " "
+        filled += word + following_text
+    return Filled(filled, tuple(all_candidates))

@@ -15,6 +15,7 @@ from xlm.huggingface.card import limits_of, model_card
 from xlm.huggingface.convert import Unsupported, to_theirs, write_config
 from xlm.huggingface.families import FAMILIES, LABELLING_TASKS
 from xlm.huggingface.tokenizer_json import Template, tokenizer_json
+from xlm.nn.stock import find_change
 from xlm.nn.transformer import LANGUAGE_HEAD, VOCABULARY_WEIGHTS
 from xlm.tasks.base import Task
 from xlm.tasks.multitask import MultiTaskModel
@@ -46,6 +47,13 @@ def export(
         raise OptionError(
             "transformers has no place for this model's adapter. Export that alone, --as adapter."
         )
+    for task in network.by_name.values():
+        change = find_change(task.transformer)
+        if change:
+            raise CheckpointError(
+                f"this model has been changed: {change}. transformers would run the stock "
+                "architecture with its weights, so it cannot be exported. Use it with xlm.load."
+            )
     task_kind = _choose_task_kind(network, task_kind)
     _check_folder(folder, overwrite)
     tasks = [task for task in network.by_name.values() if task.exports_as == task_kind]

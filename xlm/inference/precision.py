@@ -8,6 +8,7 @@ import torch
 
 from xlm.config import TrainOptions
 from xlm.nn.device import pick_precision
+from xlm.nn.stock import EquivalentForward
 from xlm.tasks.multitask import MultiTaskModel
 
 
@@ -24,5 +25,5 @@ def in_precision(
             for matrix in (each for each in block.parameters() if each.dim() == 2):
                 matrix.data = matrix.data.to(dtype)
             mixed = torch.autocast(device.type, dtype)
-            block.forward = mixed(block.forward)  # type: ignore[method-assign]
+            EquivalentForward.install(block, mixed(block.forward))
     return network.to(device).eval()

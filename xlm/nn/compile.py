@@ -9,35 +9,46 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from xlm.nn.stock import EquivalentForward
 from xlm.nn.transformer import Block, Context, Transformer
 
-_SETTINGS = {
-    "recompile_limit": 32,  # a graph for each kind of attention mask, and for the last block
-    "optimize_ddp": False,  # a block is already about one bucket of gradients
+_DYNAMO_SETTINGS = {
+    "recompile_limit": 32,  # Each kind of attention mask has a graph, and so has the last block.
+    "optimize_ddp": False,  # A block is already about one bucket of gradients.
 }
+
+Forward = Callable[[Tensor, Context], Tensor]
 
 
 def compile_blocks(transformer: Transformer) -> None:
-    torch._dynamo.eval_frame.remove_from_cache(Block.forward)  # an earlier run's graphs
-    compiled = torch._dynamo.config.patch(_SETTINGS)(torch.compile(Block.forward, fullgraph=True))
     for block in transformer.layers:
-        block.forward = functools.partial(_run, compiled, block)  # type: ignore[method-assign]
+        # An earlier run's graphs would count towards the limit.
+        torch._dynamo.eval_frame.remove_from_cache(type(block).forward)
+        eager = block.forward
+        with_settings = torch._dynamo.config.patch(_DYNAMO_SETTINGS)
+        compiled = with_settings(torch.compile(eager, fullgraph=True))
+        EquivalentForward.install(block, functools.partial(_run, block, eager, compiled))
 
 
-def _run(
-    compiled: Callable[..., Tensor],
-    block: Block,
-    x: Tensor,
-    context: Context,
-    select: Tensor | None = None,
-) -> Tensor:
+def _run(block: Block, eager: Forward, compiled: Forward, x: Tensor, context: Context) -> Tensor:
+    sizes = list(x.shape[:2])
+    if context.select is not None:
+        sizes.append(len(context.select))
     # Sizes below two would each get a graph of their own.
-    if not block.training or min(x.shape[:2]) < 2 or (select is not None and len(select) < 2):
-        return Block.forward(block, x, context, select)
-    mask = context.mask
-    varying = [(x, [0, 1]), (context.freqs_cis, [0, 1]), (select, [0])]
-    varying += [(mask.bias, [0, 2, 3]), (mask.spans, [0]), (mask.in_span, [0, 1])]
-    for tensor, axes in varying:
-        if tensor is not None:
-            torch._dynamo.maybe_mark_dynamic(tensor, axes)
-    return compiled(block, x, context, select)
+    if not block.training or min(sizes) < 2:
+        return eager(x, context)
+
+    _mark_varying(x, [0, 1])
+    _mark_varying(context.select, [0])
+    _mark_varying(context.mask.bias, [0, 2, 3])
+    _mark_varying(context.mask.spans, [0])
+    _mark_varying(context.mask.in_span, [0, 1])
+    if context.rotation is not None:
+        _mark_varying(context.rotation.cos, [0, 1])
+        _mark_varying(context.rotation.signed_sin, [0, 1])
+    return compiled(x, context)
+
+
+def _mark_varying(tensor: Tensor | None, axes: list[int]) -> None:
+    if tensor is not None:
+        torch._dynamo.maybe_mark_dynamic(tensor, axes)

@@ -1,193 +1,278 @@
 /* One decoding step of the default block, or the pass over a few prompts, in float32 on a CPU.
-   decode_kernel.py builds and calls it.
+   decode_kernel.py builds and calls it. Begin with `decode_step`, at the end.
 
    It reads the model's own weights, in torch's layout. All threads run `decode_step`, and share
    out each of its loops. Every inner width is a multiple of LANES. */
 
 #include <string.h>
 
-#define LANES 8
+#define LANES 8        /* floats in an AVX2 register */
 #define TILE_ROWS 3    /* 3 x 4 sums and their operands fill AVX2's 16 registers */
+#define TILE_COLUMNS 4
 #define BLOCK_ROWS 48  /* inputs that stay in the L2 cache while the weights pass by */
-#define LINE 16        /* floats in a cache line */
+#define CACHE_LINE 16  /* floats; no two threads write to the same line */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define INLINE static inline __attribute__((always_inline))
 
-typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
-typedef int lanes __attribute__((vector_size(4 * LANES)));
-typedef const float *weight;
+typedef float float8 __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float float4 __attribute__((vector_size(16), aligned(4), may_alias));
+typedef int int8 __attribute__((vector_size(4 * LANES)));
 
-__attribute__((simd("notinbranch"))) float expf(float); /* glibc has a vectorized one */
+enum { OVERWRITE, ACCUMULATE };
+
+__attribute__((simd("notinbranch"))) float expf(float); /* glibc has a vectorized one. */
 
 typedef struct {
-    long threads, layers, dim, intermediate_size, heads, vocab_size, rows, width, slots, filled;
+    long threads, layers, dim, intermediate_size, heads, vocab_size;
+    long rows;   /* prompts */
+    long width;  /* new tokens in a row: its hypotheses, or the padded prompt's length */
+    long slots;  /* in a row of the KV cache */
+    long filled; /* slots in use, with the new tokens' */
 } Sizes;
 
 typedef struct {
-    weight attention_norm, query, key, value, output, feed_forward_norm, gate, up, down;
+    const float *attention_norm, *query, *key, *value, *output;
+    const float *feed_forward_norm, *gate, *up, *down;
 } Block;
 
 /* Return the sum of each of four vectors' lanes. */
-INLINE quad totals(const vector v[4]) {
-    const lanes even = {0, 8, 1, 9, 4, 12, 5, 13}, low = {0, 1, 8, 9, 4, 5, 12, 13};
-    vector a = __builtin_shuffle(v[0], v[1], even) + __builtin_shuffle(v[0], v[1], even + 2);
-    vector b = __builtin_shuffle(v[2], v[3], even) + __builtin_shuffle(v[2], v[3], even + 2);
-    vector c = __builtin_shuffle(a, b, low) + __builtin_shuffle(a, b, low + 2);
-    return (quad){c[0], c[1], c[2], c[3]} + (quad){c[4], c[5], c[6], c[7]};
+INLINE float4 sum_lanes(const float8 v[TILE_COLUMNS]) {
+    const int8 singles = {0, 8, 1, 9, 4, 12, 5, 13};
+    const int8 pairs = {0, 1, 8, 9, 4, 5, 12, 13};
+    /* Each round halves the number of partial sums, and packs two vectors into one. */
+    float8 first = __builtin_shuffle(v[0], v[1], singles) + __builtin_shuffle(v[0], v[1], singles + 2);
+    float8 second = __builtin_shuffle(v[2], v[3], singles) + __builtin_shuffle(v[2], v[3], singles + 2);
+    float8 all = __builtin_shuffle(first, second, pairs) + __builtin_shuffle(first, second, pairs + 2);
+    return (float4){all[0], all[1], all[2], all[3]} + (float4){all[4], all[5], all[6], all[7]};
 }
 
-/* Dot `rows` rows of x with the four vectors w. Inlined with constant `rows`, it is unrolled. */
-INLINE void tile(float *y, const float *x, const weight w[4], int rows, long in, long out, int add) {
-    vector sums[TILE_ROWS][4] = {0};
-    for (long k = 0; k < in; k += LANES)
-        for (int j = 0; j < 4; j++) {
-            vector part = *(const vector *)(w[j] + k);
-            __asm__("" : "+x"(part)); /* load it once, and not for each row */
-            for (int i = 0; i < rows; i++) sums[i][j] += *(const vector *)(x + i * in + k) * part;
+/* Dot `rows` rows of x with four weight vectors. Inlined with constant `rows`, it is unrolled. */
+INLINE void multiply_tile(float *y, const float *x, const float *const weights[TILE_COLUMNS],
+                          int rows, long inputs, long outputs, int mode) {
+    float8 sums[TILE_ROWS][TILE_COLUMNS] = {0};
+    for (long k = 0; k < inputs; k += LANES) {
+        for (int column = 0; column < TILE_COLUMNS; column++) {
+            float8 weight = *(const float8 *)(weights[column] + k);
+            __asm__("" : "+x"(weight)); /* Load it once, and not for each row. */
+            for (int row = 0; row < rows; row++)
+                sums[row][column] += *(const float8 *)(x + row * inputs + k) * weight;
         }
-    for (int i = 0; i < rows; i++) {
-        quad *target = (quad *)(y + i * out), result = totals(sums[i]);
-        if (add) result += *target;
+    }
+    for (int row = 0; row < rows; row++) {
+        float4 *target = (float4 *)(y + row * outputs);
+        float4 result = sum_lanes(sums[row]);
+        if (mode == ACCUMULATE) result += *target;
         *target = result;
     }
 }
 
-/* y [rows, out] = x [rows, in] w [out, in]^T, or with `add` +=. The caller sets the barrier. */
-static void linear(float *y, const float *x, weight w, long rows, long in, long out, int add) {
-    for (long first = 0; first < rows; first += BLOCK_ROWS)
+/* y [rows, outputs] = x [rows, inputs] weight [outputs, inputs]^T. It does not wait for the other
+   threads: whatever reads y begins with a barrier. */
+static void linear(float *y, const float *x, const float *weight, long rows, long inputs,
+                   long outputs, int mode) {
+    for (long first_row = 0; first_row < rows; first_row += BLOCK_ROWS) {
 #pragma omp for schedule(static) nowait
-        for (long line = 0; line < out; line += LINE) {
-            weight next = w + MIN(line + LINE, out) * in, end = w + MIN(line + 2 * LINE, out) * in;
-            for (long i = first; i < MIN(first + BLOCK_ROWS, rows); i += TILE_ROWS)
-                for (long start = line; start < MIN(line + LINE, out); start += 4) {
-                    /* Fetch the next weights bit by bit, while these are multiplied. */
-                    for (long k = 0; k < in && next < end; k += LANES, next += LINE)
-                        __builtin_prefetch(next, 0, 2);
-                    long j = MIN(start, out - 4); /* a vocabulary's last tiles may overlap */
-                    weight own = w + j * in, four[] = {own, own + in, own + 2 * in, own + 3 * in};
-                    float *target = y + i * out + j;
-                    if (rows - i >= 3) tile(target, x + i * in, four, 3, in, out, add);
-                    else if (rows - i == 2) tile(target, x + i * in, four, 2, in, out, add);
-                    else tile(target, x + i * in, four, 1, in, out, add);
+        for (long line = 0; line < outputs; line += CACHE_LINE) {
+            long line_end = MIN(line + CACHE_LINE, outputs);
+            const float *upcoming = weight + line_end * inputs;
+            const float *upcoming_end = weight + MIN(line + 2 * CACHE_LINE, outputs) * inputs;
+            for (long row = first_row; row < MIN(first_row + BLOCK_ROWS, rows); row += TILE_ROWS) {
+                for (long start = line; start < line_end; start += TILE_COLUMNS) {
+                    /* Fetch the next line's weights bit by bit, while these are multiplied. */
+                    for (long k = 0; k < inputs && upcoming < upcoming_end; k += LANES) {
+                        __builtin_prefetch(upcoming, 0, 2);
+                        upcoming += CACHE_LINE;
+                    }
+                    /* A vocabulary of any size works, since its last two tiles may overlap. */
+                    long column = MIN(start, outputs - TILE_COLUMNS);
+                    const float *w = weight + column * inputs;
+                    const float *weights[] = {w, w + inputs, w + 2 * inputs, w + 3 * inputs};
+                    const float *source = x + row * inputs;
+                    float *target = y + row * outputs + column;
+                    if (rows - row >= 3)
+                        multiply_tile(target, source, weights, 3, inputs, outputs, mode);
+                    else if (rows - row == 2)
+                        multiply_tile(target, source, weights, 2, inputs, outputs, mode);
+                    else
+                        multiply_tile(target, source, weights, 1, inputs, outputs, mode);
                 }
+            }
         }
+    }
 }
 
-static void rms_norm(float *y, const float *x, weight scales, long rows, long dim, float eps) {
+static void rms_norm(float *y, const float *x, const float *scales, long rows, long dim, float eps) {
 #pragma omp barrier
 #pragma omp for
-    for (long i = 0; i < rows * dim; i += dim) {
+    for (long start = 0; start < rows * dim; start += dim) {
         float squares = 0;
 #pragma omp simd reduction(+ : squares)
-        for (long k = 0; k < dim; k++) squares += x[i + k] * x[i + k];
+        for (long k = 0; k < dim; k++) squares += x[start + k] * x[start + k];
         float factor = 1 / __builtin_sqrtf(squares / dim + eps);
-        for (long k = 0; k < dim; k++) y[i + k] = x[i + k] * factor * scales[k];
+        for (long k = 0; k < dim; k++) y[start + k] = x[start + k] * factor * scales[k];
     }
 }
 
-/* Write each token's cosines and sines, as [rows, half, 2]. */
-static void rotary_phases(float *y, const long *positions, weight inv_freq, long rows, long half) {
+/* Write each token's rotation, as [tokens, head_dim]: the cosines, and then the sines. */
+static void compute_rotations(float *rotations, const long *positions, const float *inv_freq,
+                              long tokens, long half) {
 #pragma omp for nowait
-    for (long n = 0; n < rows * half; n++) {
-        float angle = positions[n / half] * inv_freq[n % half];
-        y[2 * n] = __builtin_cosf(angle), y[2 * n + 1] = __builtin_sinf(angle);
+    for (long n = 0; n < tokens * half; n++) {
+        long token = n / half;
+        long pair = n % half;
+        float angle = positions[token] * inv_freq[pair];
+        rotations[2 * half * token + pair] = __builtin_cosf(angle);
+        rotations[2 * half * token + half + pair] = __builtin_sinf(angle);
     }
 }
 
-/* Apply RoPE to one head, and interleave its halves as `Attention.projection` does. */
-static void rotate(float *restrict y, const float *x, const float *freqs_cis, long half) {
+/* Apply RoPE to one head. */
+static void rotate(float *restrict y, const float *x, const float *rotation, long half) {
     for (long k = 0; k < half; k++) {
-        float cosine = freqs_cis[2 * k], sine = freqs_cis[2 * k + 1];
-        y[2 * k] = x[k] * cosine - x[half + k] * sine;
-        y[2 * k + 1] = x[half + k] * cosine + x[k] * sine;
+        float cosine = rotation[k];
+        float sine = rotation[half + k];
+        y[k] = x[k] * cosine - x[half + k] * sine;
+        y[half + k] = x[half + k] * cosine + x[k] * sine;
     }
 }
 
 /* Attend with one query to the slots where `mask` is zero. */
 static void attend(float *restrict y, const float *query, const float *keys, const float *values,
                    const float *mask, long filled, long head_dim) {
-    int seen[filled + 3], count = 0;
-    float scores[filled + 3], top = -__builtin_inff(), sum = 0, scale = 1 / __builtin_sqrtf(head_dim);
-    for (int slot = 0; slot < filled; slot++) seen[count] = slot, count += mask[slot] == 0;
-    for (int n = 0; n < count; n += 4) {
-        weight four[4];
-        for (int j = 0; j < 4; j++) four[j] = keys + seen[MIN(n + j, count - 1)] * head_dim;
-        tile(scores + n, query, four, 1, head_dim, 0, 0);
+    /* List the visible slots without a branch, which the CPU would often mispredict. */
+    int visible[filled + TILE_COLUMNS - 1];
+    int count = 0;
+    for (int slot = 0; slot < filled; slot++) {
+        visible[count] = slot;
+        count += mask[slot] == 0;
     }
-    for (int n = 0; n < count; n++) top = scores[n] > top ? scores[n] : top;
+
+    float scores[filled + TILE_COLUMNS - 1]; /* The last tile may run over the end. */
+    for (int n = 0; n < count; n += TILE_COLUMNS) {
+        const float *tile_keys[TILE_COLUMNS];
+        for (int column = 0; column < TILE_COLUMNS; column++)
+            tile_keys[column] = keys + visible[MIN(n + column, count - 1)] * head_dim;
+        multiply_tile(scores + n, query, tile_keys, 1, head_dim, 0, OVERWRITE);
+    }
+
+    /* Softmax. The division by the sum comes last, where it takes fewer operations. */
+    float highest = -__builtin_inff();
+    for (int n = 0; n < count; n++) highest = scores[n] > highest ? scores[n] : highest;
+    float scale = 1 / __builtin_sqrtf(head_dim);
+    float sum = 0;
 #pragma omp simd reduction(+ : sum)
-    for (int n = 0; n < count; n++) sum += scores[n] = expf((scores[n] - top) * scale);
+    for (int n = 0; n < count; n++) {
+        scores[n] = expf((scores[n] - highest) * scale);
+        sum += scores[n];
+    }
+
     for (long k = 0; k < head_dim; k += LANES) {
-        vector mean = {0};
+        float8 weighted = {0};
         for (int n = 0; n < count; n++)
-            mean += scores[n] * *(const vector *)(values + seen[n] * head_dim + k);
-        *(vector *)(y + k) = mean / sum;
+            weighted += scores[n] * *(const float8 *)(values + visible[n] * head_dim + k);
+        *(float8 *)(y + k) = weighted / sum;
     }
 }
 
 /* Store the new keys and values in `cache` [2, rows, heads, slots, head_dim], and attend. */
-static void attention(const Sizes *s, float *y, const float *q, const float *k, const float *v,
-                      float *cache, const float *freqs_cis, const float *mask) {
-    long head_dim = s->dim / s->heads, per_head = s->slots * head_dim;
+static void attention(const Sizes *sizes, float *y, const float *queries, const float *keys,
+                      const float *values, float *cache, const float *rotations, const float *mask) {
+    long head_dim = sizes->dim / sizes->heads;
+    long all_heads = sizes->rows * sizes->heads;
+    long floats_per_head = sizes->slots * head_dim;
+    long first_new_slot = sizes->filled - sizes->width;
 #pragma omp barrier
 #pragma omp for
-    for (long n = 0; n < s->rows * s->heads; n++) {
-        long first = n / s->heads * s->width, own = n % s->heads * head_dim;
-        float *keys = cache + n * per_head, *values = keys + s->rows * s->heads * per_head;
-        float query[head_dim];
-        for (long i = first; i < first + s->width; i++) {
-            long slot = (s->filled - s->width + i - first) * head_dim;
-            rotate(keys + slot, k + i * s->dim + own, freqs_cis + i * head_dim, head_dim / 2);
-            memcpy(values + slot, v + i * s->dim + own, head_dim * sizeof(float));
+    for (long n = 0; n < all_heads; n++) {
+        long first_token = n / sizes->heads * sizes->width;
+        long head_start = n % sizes->heads * head_dim;
+        float *cached_keys = cache + n * floats_per_head;
+        float *cached_values = cached_keys + all_heads * floats_per_head;
+        /* All keys are stored first, since a prefix's tokens attend to later ones. */
+        for (long token = first_token; token < first_token + sizes->width; token++) {
+            long source = token * sizes->dim + head_start;
+            long slot = (first_new_slot + token - first_token) * head_dim;
+            rotate(cached_keys + slot, keys + source, rotations + token * head_dim, head_dim / 2);
+            memcpy(cached_values + slot, values + source, head_dim * sizeof(float));
         }
-        for (long i = first; i < first + s->width; i++) {
-            rotate(query, q + i * s->dim + own, freqs_cis + i * head_dim, head_dim / 2);
-            attend(y + i * s->dim + own, query, keys, values, mask + i * s->filled, s->filled, head_dim);
+        float query[head_dim];
+        for (long token = first_token; token < first_token + sizes->width; token++) {
+            long source = token * sizes->dim + head_start;
+            rotate(query, queries + source, rotations + token * head_dim, head_dim / 2);
+            attend(y + source, query, cached_keys, cached_values, mask + token * sizes->filled,
+                   sizes->filled, head_dim);
         }
     }
 }
 
+/* Overwrite `gate` with silu(gate) * up. */
 static void swiglu(float *restrict gate, const float *up, long rows, long dim) {
 #pragma omp barrier
 #pragma omp for
-    for (long i = 0; i < rows * dim; i += dim)
+    for (long start = 0; start < rows * dim; start += dim) {
 #pragma omp simd
-        for (long k = i; k < i + dim; k++) gate[k] *= up[k] / (1 + expf(-gate[k]));
+        for (long k = start; k < start + dim; k++) gate[k] *= up[k] / (1 + expf(-gate[k]));
+    }
 }
 
-/* Turn the embeddings x [rows * width, dim] into logits: of all tokens or, given the rows' `lengths`,
-   of each row's last. `scratch` is [5, rows * width, any dim]. */
-void decode_step(const Sizes *s, const Block *blocks, float *const *caches, weight norm, weight head,
-                 weight inv_freq, float *x, const long *positions, const float *mask, float *scratch,
-                 float *logits, const long *lengths, float eps) {
-    long n = s->rows * s->width, dim = s->dim, gated = s->intermediate_size;
-    long part = n * (dim > gated ? dim : gated);
-    float *h = scratch, *a = h + part, *b = a + part, *c = b + part, *freqs_cis = c + part;
-#pragma omp parallel num_threads(s->threads)
-    {
-        rotary_phases(freqs_cis, positions, inv_freq, n, dim / s->heads / 2);
-        for (long layer = 0; layer < s->layers; layer++) {
-            const Block *block = blocks + layer;
-            rms_norm(h, x, block->attention_norm, n, dim, eps);
-            linear(a, h, block->query, n, dim, dim, 0);
-            linear(b, h, block->key, n, dim, dim, 0);
-            linear(c, h, block->value, n, dim, dim, 0);
-            attention(s, h, a, b, c, caches[layer], freqs_cis, mask);
-            linear(x, h, block->output, n, dim, dim, 1);
-            rms_norm(h, x, block->feed_forward_norm, n, dim, eps);
-            linear(a, h, block->gate, n, dim, gated, 0);
-            linear(b, h, block->up, n, dim, gated, 0);
-            swiglu(a, b, n, gated);
-            linear(x, a, block->down, n, gated, dim, 1);
-        }
-        if (lengths) {
+/* Copy the state of each row's last token into y [rows, dim]. */
+static void gather_last(const Sizes *sizes, float *y, const float *x, const long *lengths) {
 #pragma omp barrier
 #pragma omp for nowait
-            for (long i = 0; i < s->rows; i++)
-                memcpy(b + i * dim, x + (i * s->width + lengths[i] - 1) * dim, dim * sizeof(float));
+    for (long row = 0; row < sizes->rows; row++) {
+        long token = row * sizes->width + lengths[row] - 1;
+        memcpy(y + row * sizes->dim, x + token * sizes->dim, sizes->dim * sizeof(float));
+    }
+}
+
+/* Turn the embeddings x [rows * width, dim] into logits: of all tokens or, given the rows'
+   `lengths`, of each row's last. `scratch` is [5, rows * width, the widest layer's width]. */
+void decode_step(const Sizes *sizes, const Block *blocks, float *const *caches,
+                 const float *final_norm, const float *head, const float *inv_freq, float *x,
+                 const long *positions, const float *mask, float *scratch, float *logits,
+                 const long *lengths, float eps) {
+    long tokens = sizes->rows * sizes->width;
+    long dim = sizes->dim;
+    long inner = sizes->intermediate_size;
+    long buffer = tokens * (dim > inner ? dim : inner);
+    float *normed = scratch;
+    float *queries = scratch + buffer;
+    float *keys = scratch + 2 * buffer;
+    float *values = scratch + 3 * buffer;
+    float *rotations = scratch + 4 * buffer;
+    /* These reuse a buffer whose contents are no longer needed. */
+    float *attended = normed;
+    float *gate = queries;
+    float *up = keys;
+    float *last_states = keys;
+
+#pragma omp parallel num_threads(sizes->threads)
+    {
+        compute_rotations(rotations, positions, inv_freq, tokens, dim / sizes->heads / 2);
+        for (long layer = 0; layer < sizes->layers; layer++) {
+            const Block *block = blocks + layer;
+            rms_norm(normed, x, block->attention_norm, tokens, dim, eps);
+            linear(queries, normed, block->query, tokens, dim, dim, OVERWRITE);
+            linear(keys, normed, block->key, tokens, dim, dim, OVERWRITE);
+            linear(values, normed, block->value, tokens, dim, dim, OVERWRITE);
+            attention(sizes, attended, queries, keys, values, caches[layer], rotations, mask);
+            linear(x, attended, block->output, tokens, dim, dim, ACCUMULATE);
+
+            rms_norm(normed, x, block->feed_forward_norm, tokens, dim, eps);
+            linear(gate, normed, block->gate, tokens, dim, inner, OVERWRITE);
+            linear(up, normed, block->up, tokens, dim, inner, OVERWRITE);
+            swiglu(gate, up, tokens, inner);
+            linear(x, gate, block->down, tokens, inner, dim, ACCUMULATE);
         }
-        rms_norm(h, lengths ? b : x, norm, lengths ? s->rows : n, dim, eps);
-        linear(logits, h, head, lengths ? s->rows : n, dim, s->vocab_size, 0);
+
+        const float *states = x;
+        long outputs = tokens;
+        if (lengths) {
+            gather_last(sizes, last_states, x, lengths);
+            states = last_states;
+            outputs = sizes->rows;
+        }
+        rms_norm(normed, states, final_norm, outputs, dim, eps);
+        linear(logits, normed, head, outputs, dim, sizes->vocab_size, OVERWRITE);
     }
 }

@@ -1,4 +1,4 @@
-"""Weight initialization that skips the early loss plateau, without changing the architecture.
+"""The tuned initialization, which skips the early loss plateau without changing the architecture.
 
 From random weights, a masked model stays at the unigram loss until attention finds a token's
 neighbours. The default block starts out attending to them. All embeddings share one direction,
@@ -10,82 +10,140 @@ With `far_heads`, half of the heads above the first block keep their random init
 A translation mostly follows its source's order. With a `target_position`, the n-th source token
 is always that far behind the n-th target token, and the far heads start out attending around it.
 In the last two blocks they also start out copying what they see, as names and numbers need.
+
+In a changed block, only the layers that kept their usual names and shapes are touched.
 """
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from xlm.nn.transformer import Transformer
 
-_OFFSETS = (-1, 1, -2, 2)  # relative positions that successive heads attend to
-# The rotary frequencies used, in radians per position, and the peak's score. Slower pairs are left
-# for content, and faster ones make the peak sharp.
-_LOCAL = (0.05, math.inf, 24)
-_DIAGONAL = (0.005, 0.35, 6)
-_COPY_GAIN = 3  # of a copied embedding, over the token's own
+@dataclass(frozen=True)
+class _Peak:
+    """The shape of a head's initial scores around the offset that it attends to."""
+
+    # The rotary frequencies that build the peak, in radians per position. Slower pairs are left
+    # for content, and faster ones make the peak sharp.
+    slowest: float
+    fastest: float
+    score: float
+
+
+_NEIGHBOUR_PEAK = _Peak(slowest=0.05, fastest=math.inf, score=24)  # one token wide
+_DIAGONAL_PEAK = _Peak(slowest=0.005, fastest=0.35, score=6)  # broad, as word order varies
+_NEIGHBOURS = (-1, 1, -2, 2)  # the relative positions that successive heads attend to
+_COPY_GAIN = 3  # A copied embedding outweighs the token's own by this much.
+
+
+@dataclass(frozen=True)
+class _Projections:
+    """The four weights of one attention layer, each [width, width]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    output: Tensor
 
 
 @torch.no_grad()
-def init_weights(
-    transformer: "Transformer", weight_init: str, far_heads: bool, target_position: int
+def tune_weights(
+    *,
+    embedding: nn.Embedding,
+    blocks: Sequence[nn.Module],
+    final_norm: nn.Module,
+    inv_freq: Tensor,
+    embed_std: float,
+    far_heads: bool,
+    target_position: int,
 ) -> None:
-    config = transformer.config
-    for layer in transformer.modules():
-        if isinstance(layer, nn.Embedding):
-            nn.init.normal_(layer.weight, std=config.embed_std)
-        elif isinstance(layer, nn.Linear):
-            nn.Linear.reset_parameters(layer)
-    if weight_init == "tuned" and config.is_fused:
-        _init_attention(transformer, far_heads or target_position > 0, target_position)
-
-
-def _init_attention(transformer: "Transformer", far_heads: bool, target_position: int) -> None:
-    config = transformer.config
-    transformer.embedding.weight += config.embed_std  # the shared direction: all ones
+    """Shape the random weights of a new model. This draws no random numbers itself."""
+    signs = getattr(final_norm, "weight", None)
+    if signs is None:
+        return  # Without its scales, a tied head would be swamped by the shared direction.
+    embedding.weight += embed_std  # The shared direction is all ones.
     # With equal signs, a tied head would begin by predicting each token to be its own input.
-    transformer.norm.weight[1::2] = -1
+    signs[1::2] *= -1
 
-    inv_freq = transformer.inv_freq[0]  # [1, head_dim / 2]
-    offsets = torch.tensor(_OFFSETS).repeat(config.heads)[: config.heads, None]
-    to_source = torch.full_like(offsets, -target_position)
-    for layer, block in enumerate(transformer.layers):
-        near = config.head_dim * (config.heads // 2 if far_heads and layer else config.heads)
-        for weight, moves in ((block.attention.query.weight, 1), (block.attention.key.weight, 0)):
-            weight[:near] += _bias(inv_freq, moves * offsets, *_LOCAL)[:near]
-            if target_position:
-                weight[near:] += _bias(inv_freq, moves * to_source, *_DIAGONAL)[near:]
+    width = embedding.embedding_dim
+    head_dim = 2 * len(inv_freq)
+    heads = width // head_dim
+    half_of_heads = head_dim * (heads // 2)  # in rows of a projection
+    has_far_heads = far_heads or target_position > 0
+    attentions = [_projections(block, width) for block in blocks]
+
+    for layer, attention in enumerate(attentions):
+        if attention is None:
+            continue
+        near_rows = half_of_heads if has_far_heads and layer > 0 else width
+        neighbours = torch.tensor(_NEIGHBOURS).repeat(heads)[:heads]
+        _aim(attention, slice(near_rows), neighbours, _NEIGHBOUR_PEAK, inv_freq)
+        if target_position:
+            source = torch.full([heads], -target_position)
+            _aim(attention, slice(near_rows, None), source, _DIAGONAL_PEAK, inv_freq)
         # Each block starts as the identity, so depth does not slow the first updates.
-        block.attention.output.weight.zero_()
-        block.feed_forward.down.weight.zero_()
+        attention.output.zero_()
+    for block in blocks:
+        down = _weight(block, "feed_forward.down")
+        if down is not None and len(down) == width:
+            down.zero_()
+
     if target_position:
-        _init_copying(transformer)
+        _start_copying(attentions[1:], half_of_heads, _COPY_GAIN * embed_std * signs)
 
 
-def _init_copying(transformer: "Transformer") -> None:
-    """Make the far heads raise the tied logits of the tokens that they attend to."""
-    config, width = transformer.config, transformer.config.embed_dim
-    near = config.head_dim * (config.heads // 2)
-    read = torch.eye(width) - 1 / width  # without the shared direction
-    write = _COPY_GAIN * config.embed_std * transformer.norm.weight.diag()
-    # Half of the heads carry half of an embedding, so it takes two blocks.
-    halves = slice(width - near), slice(near, None)
-    for block, half in zip(transformer.layers[:0:-1], halves, strict=False):
-        block.attention.value.weight[near:] = read[half]
-        block.attention.output.weight[:, near:] = write[:, half]
+def _weight(block: nn.Module, name: str) -> Tensor | None:
+    layer = dict(block.named_modules()).get(name)
+    return layer.weight if isinstance(layer, nn.Linear) else None
 
 
-def _bias(inv_freq: Tensor, offsets: Tensor, slowest: float, fastest: float, peak: float) -> Tensor:
+def _projections(block: nn.Module, width: int) -> _Projections | None:
+    """Return the block's attention weights, or None if it has other ones than usual."""
+    weights = {}
+    for name in ("query", "key", "value", "output"):
+        weight = _weight(block, f"attention.{name}")
+        if weight is None or weight.shape != (width, width):
+            return None
+        weights[name] = weight
+    return _Projections(**weights)
+
+
+def _aim(
+    attention: _Projections, rows: slice, offsets: Tensor, peak: _Peak, inv_freq: Tensor
+) -> None:
+    """Make the heads in `rows` attend to their `offsets` [heads] from the current token."""
+    attention.query[rows] += _phase_bias(offsets, peak, inv_freq)[rows]
+    attention.key[rows] += _phase_bias(torch.zeros_like(offsets), peak, inv_freq)[rows]
+
+
+def _phase_bias(offsets: Tensor, peak: _Peak, inv_freq: Tensor) -> Tensor:
     """Return [width, 1], which added to every weight column gives each head its offset's phases."""
-    used, head_dim = (slowest < inv_freq) & (inv_freq < fastest), 2 * inv_freq.size(1)
+    head_dim = 2 * len(inv_freq)
     # With very few heads, a sharp peak can keep all of them from learning to look further.
-    peak *= min(1, len(offsets) / len(_OFFSETS))
-    radius = used * (peak / used.sum().clamp(min=1) * head_dim**0.5) ** 0.5
-    phases = torch.cat(
-        [radius * (inv_freq * offsets).cos(), radius * (inv_freq * offsets).sin()], 1
-    )
+    score = peak.score * min(1, len(offsets) / len(_NEIGHBOURS))
+    is_used = (peak.slowest < inv_freq) & (inv_freq < peak.fastest)
+    # Each used pair adds radius² / √head_dim to the score at the peak.
+    radius = (score / is_used.sum().clamp(min=1) * head_dim**0.5) ** 0.5
+    radii = torch.where(is_used, radius, 0)
+    angles = inv_freq * offsets[:, None]  # [heads, head_dim / 2]
+    phases = torch.cat([radii * angles.cos(), radii * angles.sin()], 1)
     width = phases.numel()
-    return phases.view(width, 1) * math.sqrt(2) / width  # a normed embedding sums to width / √2
+    return phases.view(width, 1) * math.sqrt(2) / width  # A normed embedding sums to width / √2.
+
+
+def _start_copying(
+    attentions: Sequence[_Projections | None], near_rows: int, gains: Tensor
+) -> None:
+    """Make the far heads raise the tied logits of the tokens that they attend to."""
+    width = len(gains)
+    read = torch.eye(width) - 1 / width  # This leaves out the shared direction.
+    write = gains.diag()
+    # Half of the heads carry half of an embedding, so it takes the last two blocks.
+    halves = (slice(width - near_rows), slice(near_rows, None))
+    for attention, half in zip(reversed(attentions), halves, strict=False):
+        if attention is not None:
+            attention.value[near_rows:] = read[half]
+            attention.output[:, near_rows:] = write[:, half]

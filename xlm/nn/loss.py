@@ -13,9 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
-_MIN_CHUNK_ROWS = 256  # below this, the matrix multiplications become slow
-_ALIGNMENT = 8  # 16-bit matmuls on a GPU are fastest at multiples of this
+# The logits of one chunk: 32 MB for a CPU's cache, and enough to keep a GPU busy.
+CPU_CHUNK_LOGITS = 2**23
+GPU_CHUNK_LOGITS = 2**27
+_MIN_CHUNK_ROWS = 256  # Below this, the matrix multiplications become slow.
+_ALIGNMENT = 8  # 16-bit matmuls on a GPU are fastest at multiples of this.
+_PADDING_LOGIT = -1e4  # It gives no probability, and still fits in float16.
+_LARGEST_EXPONENT = 700  # math.exp overflows soon after this.
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,19 @@ class Loss:
 
 
 def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))
+    return math.exp(min(loss, _LARGEST_EXPONENT))
+
+
+def loss_of_logits(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Loss:
+    """Cross-entropy of `logits` [n, vocab] against `targets` [n]: what `output_loss` speeds up."""
+    counts = {}
+    if not torch.is_grad_enabled():
+        counts["correct"] = _is_argmax(logits, targets).sum()
+    plain = F.cross_entropy(logits, targets, reduction="sum")
+    if not smoothing:
+        return Loss(plain, len(targets), counts=counts)
+    smoothed = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    return Loss(smoothed, len(targets), reported=plain, counts=counts)
 
 
 def output_loss(
@@ -48,99 +64,120 @@ def output_loss(
     if torch.is_grad_enabled():
         plain = _ChunkedLoss.apply(hidden, weight, bias, targets)  # type: ignore[no-untyped-call]
     else:
-        plain, counts["correct"] = weight.new_zeros(()), targets.new_zeros(())
+        plain = weight.new_zeros(())
+        counts["correct"] = targets.new_zeros(())
         for rows in _chunks(hidden, weight):
-            logits = F.linear(hidden[rows], weight, bias)
-            plain += F.cross_entropy(logits, targets[rows], reduction="sum")
-            counts["correct"] += _is_argmax(logits, targets[rows]).sum()
+            chunk_loss = loss_of_logits(F.linear(hidden[rows], weight, bias), targets[rows])
+            plain += chunk_loss.total
+            counts["correct"] += chunk_loss.counts["correct"]
     if not smoothing:
         return Loss(plain, len(targets), counts=counts)
+
     # Label smoothing: the loss on a uniform target is the plain loss + target logit - mean logit.
-    above = (hidden * (F.embedding(targets, weight) - weight.mean(0))).sum()
+    above_mean = (hidden * (F.embedding(targets, weight) - weight.mean(0))).sum()
     if bias is not None:
-        above = above + (bias.gather(0, targets) - bias.mean()).sum()
-    return Loss(plain + smoothing * above, len(targets), plain, counts)
+        above_mean = above_mean + (bias.gather(0, targets) - bias.mean()).sum()
+    return Loss(plain + smoothing * above_mean, len(targets), reported=plain, counts=counts)
 
 
 def _is_argmax(logits: Tensor, targets: Tensor) -> Tensor:
-    if logits.is_cpu and logits.dtype == torch.float32:  # where argmax is slow, and ties are rare
+    if logits.is_cpu and logits.dtype == torch.float32:
+        # A CPU's argmax is slow, and in 32 bits ties are rare.
         return logits.gather(1, targets[:, None])[:, 0] == logits.amax(1)
     return logits.argmax(1) == targets
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     """Split the rows into equal chunks, since a small last one would cost nearly as much."""
-    logits_at_once = _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS["cuda"])
+    chunk_logits = CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS
     rows = len(hidden)
-    count = -(-rows // max(_MIN_CHUNK_ROWS, logits_at_once // len(weight)))
+    count = math.ceil(rows / max(_MIN_CHUNK_ROWS, chunk_logits // len(weight)))
     return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 
 
-def _into_gradient(logits: Tensor, wanted: Tensor) -> Tensor:
-    """Overwrite `logits` with the loss's gradient. Return the log-probabilities of `wanted`."""
-    if logits.element_size() > 2:
-        picked = torch.softmax(logits, -1, out=logits).gather(1, wanted)
-        logits.scatter_(1, wanted, picked - 1)
-        # One token's loss is capped, at 87 in float32, but its gradient is not.
-        return picked.clamp(min=torch.finfo(picked.dtype).tiny).log()
-    # In 16 bits, a probability near one would round to one, but its logarithm keeps its digits.
-    picked = torch.log_softmax(logits, -1, out=logits).gather(1, wanted)
-    logits.exp_().scatter_(1, wanted, picked.expm1().to(logits.dtype))
-    return picked.float()
-
-
-def _autocast(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> list[Any]:
-    """Cast to the autocast dtype once for all chunks. Padded vocabulary rows get no probability."""
-    kind = hidden.device.type
-    if not torch.amp.is_autocast_available(kind) or not torch.is_autocast_enabled(kind):
-        return [hidden, weight, bias]
-    low, extra = torch.get_autocast_dtype(kind), -len(weight) % _ALIGNMENT
-    hidden, weight = hidden.to(low), weight.to(low)
-    if extra:
-        bias = F.pad(
-            weight.new_zeros(len(weight)) if bias is None else bias, (0, extra), value=-1e4
-        )
-        weight = F.pad(weight, (0, 0, 0, extra))
-    return [hidden, weight, None if bias is None else bias.to(low)]
-
-
-def _headroom(hidden: Tensor) -> Tensor:
-    """Return a power of two to divide `hidden` by, so that no sum over its rows overflows."""
-    bound = hidden.abs().sum(0, dtype=torch.float32).amax()  # a gradient is at most 1
-    return (2 * bound / torch.finfo(hidden.dtype).max).clamp(min=1).log2().ceil().exp2()
-
-
 class _ChunkedLoss(torch.autograd.Function):
+    """The summed loss. The forward pass computes its gradients, and the backward scales them."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> Tensor:
-        total, hidden_grad, size = weight.new_zeros(()), torch.empty_like(hidden), len(weight)
+        vocab_size = len(weight)
+        total = weight.new_zeros(())
+        hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight) if weight.requires_grad else None
         bias_grad = None if bias is None else torch.zeros_like(bias)
+
         hidden, weight, bias = _autocast(hidden, weight, bias)
         chunks = _chunks(hidden, weight)
-        # One buffer for all chunks: repeated large allocations would fragment the heap.
-        scratch = weight.new_empty(-(-len(hidden) // max(1, len(chunks))), len(weight))
+        # One buffer serves all chunks: repeated large allocations would fragment the heap.
+        most_rows = math.ceil(len(hidden) / max(1, len(chunks)))
+        buffer = weight.new_empty(most_rows, len(weight))
         for rows in chunks:
-            wanted = targets[rows, None]
-            grad = torch.mm(hidden[rows], weight.T, out=scratch[: len(wanted)])
-            total -= _into_gradient(grad if bias is None else grad.add_(bias), wanted).sum()
-            hidden_grad[rows] = grad @ weight
-            if weight_grad is not None and weight_grad.dtype == grad.dtype:
-                weight_grad.addmm_(grad[:, :size].T, hidden[rows])
-            elif weight_grad is not None:
-                shrink = _headroom(hidden[rows])
-                weight_grad.addcmul_((grad.T @ (hidden[rows] / shrink))[:size], shrink)
+            chunk = hidden[rows]
+            logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
+            if bias is not None:
+                logits += bias
+            total -= turn_into_gradient(logits, targets[rows, None]).sum()
+            logits_grad = logits
+
+            hidden_grad[rows] = logits_grad @ weight
+            if weight_grad is not None:
+                _add_weight_gradient(weight_grad, logits_grad, chunk)
             if bias_grad is not None:
-                bias_grad += grad[:, :size].sum(0, dtype=bias_grad.dtype)
+                bias_grad += logits_grad[:, :vocab_size].sum(0, dtype=bias_grad.dtype)
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if saved is None else saved * grad for saved in ctx.saved_tensors), None
+        gradients = [None if saved is None else saved * grad for saved in ctx.saved_tensors]
+        return *gradients, None  # The targets have no gradient.
+
+
+def turn_into_gradient(logits: Tensor, targets: Tensor) -> Tensor:
+    """Overwrite `logits` with the loss's gradient. Return the log-probabilities of `targets`."""
+    if logits.element_size() > 2:
+        probs = torch.softmax(logits, -1, out=logits).gather(1, targets)
+        logits.scatter_(1, targets, probs - 1)
+        # One token's loss is capped, at 87 in float32, but its gradient is not.
+        return probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
+    # In 16 bits, a probability near one would round to one, but its logarithm keeps its digits.
+    log_probs = torch.log_softmax(logits, -1, out=logits).gather(1, targets)
+    logits.exp_().scatter_(1, targets, log_probs.expm1().to(logits.dtype))
+    return log_probs.float()
+
+
+def _autocast(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Cast to the autocast dtype once for all chunks, and pad the vocabulary to a fast size."""
+    device_type = hidden.device.type
+    if not (
+        torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    ):
+        return hidden, weight, bias
+    dtype = torch.get_autocast_dtype(device_type)
+    weight = weight.to(dtype)
+    padding = -len(weight) % _ALIGNMENT
+    if padding:
+        if bias is None:
+            bias = weight.new_zeros(len(weight))
+        bias = F.pad(bias, (0, padding), value=_PADDING_LOGIT)
+        weight = F.pad(weight, (0, 0, 0, padding))
+    return hidden.to(dtype), weight, None if bias is None else bias.to(dtype)
+
+
+def _add_weight_gradient(weight_grad: Tensor, logits_grad: Tensor, hidden: Tensor) -> None:
+    vocab_size = len(weight_grad)  # The logits may be padded beyond it.
+    if weight_grad.dtype == logits_grad.dtype:
+        weight_grad.addmm_(logits_grad[:, :vocab_size].T, hidden)
+        return
+    # A sum over the rows could overflow 16 bits, so `hidden` is first divided by a power of two.
+    largest_sum = hidden.abs().sum(0, dtype=torch.float32).amax()  # A logit's gradient is ≤ 1.
+    divisor = (2 * largest_sum / torch.finfo(hidden.dtype).max).clamp(min=1).log2().ceil().exp2()
+    weight_grad.addcmul_((logits_grad.T @ (hidden / divisor))[:vocab_size], divisor)
 
 
 @dataclass
@@ -151,15 +188,17 @@ class LossMeter:
 
     def add(self, name: str, total: float, count: int) -> None:
         if count:
-            so_far, counted = self.sums.get(name, (0.0, 0))
-            self.sums[name] = (so_far + total, counted + count)
+            earlier_total, earlier_count = self.sums.get(name, (0.0, 0))
+            self.sums[name] = (earlier_total + total, earlier_count + count)
 
     @classmethod
     def of(cls, meters: Iterable["LossMeter"]) -> "LossMeter":
-        whole = cls()
-        for name, (total, count) in (entry for each in meters for entry in each.sums.items()):
-            whole.add(name, total, count)
-        return whole
+        """Return the sum of several meters."""
+        combined = cls()
+        for meter in meters:
+            for name, (total, count) in meter.sums.items():
+                combined.add(name, total, count)
+        return combined
 
     @property
     def targets(self) -> int:
@@ -174,4 +213,6 @@ class LossMeter:
 
     def mean(self) -> float:
         """Return the mean loss over all targets, or NaN if there are none."""
-        return sum(total for total, _ in self.sums.values()) / (self.targets or math.nan)
+        if not self.targets:
+            return math.nan
+        return sum(total for total, _ in self.sums.values()) / self.targets

@@ -1,23 +1,46 @@
-"""torch's layers, with faster paths for a CPU. Initialization is left to `xlm.nn.init`."""
+"""torch's layers, with faster paths for a CPU."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# A CPU multiplies up to about this many rows on one core alone, unless the weight is split.
 _FEW_ROWS = 64
-_PARTS = 8
+WEIGHT_PARTS = 8  # enough to keep a laptop's cores busy
+
+_skips_init = ContextVar("skips_init", default=False)
+
+
+@contextmanager
+def skipping_init(skip: bool = True) -> Iterator[None]:
+    """Leave new `Embedding` and `Linear` layers unfilled, as their weights will be loaded."""
+    token = _skips_init.set(skip)
+    try:
+        yield
+    finally:
+        _skips_init.reset(token)
 
 
 class Embedding(nn.Embedding):
+    def __init__(self, rows: int, width: int, *, std: float = 1.0) -> None:
+        self.std = std
+        super().__init__(rows, width)
+
     def reset_parameters(self) -> None:
-        """Skip initialization: most models are built only to load weights."""
+        if not _skips_init.get():
+            nn.init.normal_(self.weight, std=self.std)
 
 
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
-        """Skip initialization: most models are built only to load weights."""
+        if not _skips_init.get():
+            super().reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
@@ -28,11 +51,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     if torch.is_grad_enabled() or not x.is_cpu or not 0 < x.numel() <= _FEW_ROWS * inputs:
         return F.linear(x, weight, bias)
-    rows, even = x.reshape(-1, inputs), outputs - outputs % _PARTS
-    parts = weight[:even].view(_PARTS, even // _PARTS, inputs).mT
-    pieces = torch.bmm(rows.expand(_PARTS, -1, -1), parts).unbind()
-    result = torch.cat([*pieces, rows @ weight[even:].T], 1).view(*x.shape[:-1], outputs)
+    rows = x.reshape(-1, inputs)
+    divisible = outputs - outputs % WEIGHT_PARTS
+    products = multiply_by_parts(rows, split_weight(weight[:divisible], WEIGHT_PARTS))
+    remainder = rows @ weight[divisible:].T
+    result = torch.cat([*products.unbind(), remainder], 1).view(*x.shape[:-1], outputs)
     return result if bias is None else result.add_(bias)
+
+
+def split_weight(weight: Tensor, parts: int) -> Tensor:
+    """View a weight [outputs, inputs] as [parts, inputs, outputs / parts]."""
+    outputs, inputs = weight.shape
+    return weight.view(parts, outputs // parts, inputs).mT
+
+
+def multiply_by_parts(x: Tensor, parts: Tensor) -> Tensor:
+    """Multiply `x` [rows, inputs] by a split weight. Return [parts, rows, outputs / parts]."""
+    return torch.bmm(x.expand(parts.size(0), -1, -1), parts)
 
 
 def mean_where(states: Tensor, chosen: Tensor) -> Tensor:
@@ -40,24 +75,26 @@ def mean_where(states: Tensor, chosen: Tensor) -> Tensor:
     return (states * chosen[..., None]).sum(1) / chosen.sum(1, keepdim=True).clamp(min=1)
 
 
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        weight = _upcast(self.weight, x)
+        bias = None if self.bias is None else _upcast(self.bias, x)
+        return F.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
+
+
 def _upcast(weight: Tensor, x: Tensor) -> Tensor:
     """Upcast `weight` to match `x`: --shard gathers weights in 16 bits, but `x` stays in 32."""
     return weight.to(x.dtype) if weight.element_size() < x.element_size() else weight
 
 
-class LayerNorm(nn.LayerNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        weight, bias = _upcast(self.weight, x), None if self.bias is None else _upcast(self.bias, x)
-        return F.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
-
-
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
         super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.to(x.dtype)  # under mixed precision, either may have 16 bits
+        weight = self.weight.to(x.dtype)  # Under mixed precision, either may have 16 bits.
         if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             normed: Tensor = _RMSNorm.apply(x, weight, self.eps)  # type: ignore[no-untyped-call]
             return normed
@@ -79,23 +116,27 @@ class _RMSNorm(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         unit, scale, weight = ctx.saved_tensors
+        width = len(weight)
         product = grad * unit
-        along = product @ weight[:, None]  # the component along x, which the norm cancels
-        x_grad = (grad * weight).addcmul_(unit, along, value=-1 / len(weight)).mul_(scale)
-        return x_grad, product.view(-1, len(weight)).sum(0), None
+        weight_grad = product.reshape(-1, width).sum(0)
+        # The norm cancels any change along x, so that component leaves the gradient.
+        along_x = product @ weight[:, None]
+        x_grad = (grad * weight).addcmul_(unit, along_x, value=-1 / width).mul_(scale)
+        return x_grad, weight_grad, None
 
 
-def dropout(x: Tensor, rate: float) -> Tensor:
-    """Apply dropout. On a CPU, sampling is the main cost, so one draw serves four units."""
-    if not rate:
+def dropout(x: Tensor, rate: float, training: bool = True) -> Tensor:
+    """Apply dropout. On a CPU, sampling is the main cost, so one 64-bit draw serves four units."""
+    if not rate or not training:
         return x
     if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, rate)
-    numbers = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    draws = numbers.view(torch.int16)[: x.numel()].view(x.shape)
-    dropped = min(round(rate * 2**16), 2**16 - 1)
-    kept = draws.ge_(dropped - 2**15).to(x.dtype)
-    return x * kept.mul_(2**16 / (2**16 - dropped))
+    random_bits = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+    draws = random_bits.view(torch.int16)[: x.numel()].view(x.shape)
+    # A draw is one of 2**16 values, from -2**15 up. The lowest of them drop the unit.
+    dropping_values = min(round(rate * 2**16), 2**16 - 1)
+    kept = draws.ge_(dropping_values - 2**15).to(x.dtype)
+    return x * kept.mul_(2**16 / (2**16 - dropping_values))
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -269,7 +269,9 @@ class PromptedLM(Task):
     ) -> list[list[Output]]:
         """Generate the targets for each (input, random seed) in `questions`."""
         prompting = self.promptings[self.template_name(data)]
-        search = plan_search(options, self, prompting.template.beam)
+        search = plan_search(
+            options, self.tokenizer, self.ensemble(options), prompting.template.beam
+        )
         banned = [i for i in search.banned if i not in prompting.target_markers[1:]]
         prompts = [self._prompt(data, *question, options) for question in questions]
         search = dataclasses.replace(search, banned=banned)

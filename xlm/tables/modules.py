@@ -24,8 +24,6 @@ class AcrossRows(nn.Module):
             config = dataclasses.replace(config, architecture="gpt2")
         blocks = [Block(config, layer) for layer in range(layers)]
         self.blocks = nn.ModuleList(blocks)
-        for linear in (module for module in self.modules() if isinstance(module, nn.Linear)):
-            nn.Linear.reset_parameters(linear)
         for block in blocks:
             attention, feed_forward = block.attention.output, block.feed_forward.down
             for weight in (*attention.parameters(), *feed_forward.parameters()):

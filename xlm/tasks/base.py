@@ -208,6 +208,14 @@ class Task(TextLayout, ReleasedTask, nn.Module):
                 f"control tokens included. Lower {flags} by {longest - limit}."
             )
 
+    def ensemble(self, options: GenerateOptions) -> list[Transformer]:
+        """Return the transformers that --ensemble adds to this task's own."""
+        if not options.ensemble:
+            return []
+        from xlm.inference.ensemble import partners_of  # It opens checkpoints, which import tasks.
+
+        return partners_of(self, options.ensemble)
+
     def describe(self) -> str:
         """Return this task's settings as a line for the run's header."""
         return ""

@@ -71,7 +71,9 @@ class CausalLM(Task):
             segments = [self.segment(self.language_of(ids, options))] * len(ids)
             prompts.append(Prompt(ids, longest, segments=segments, seed=request.seed))
         search = dataclasses.replace(
-            plan_search(options, self), runs_on=not is_record, window=self.context
+            plan_search(options, self.tokenizer, self.ensemble(options)),
+            runs_on=not is_record,
+            window=self.context,
         )
         if is_record and options.min_new_tokens == 1:
             search = dataclasses.replace(search, min_new=0)  # a whole record has no continuation

@@ -11,6 +11,7 @@ from xlm.config import TrainOptions
 from xlm.data.formats import DataFormat
 from xlm.data.languages import Languages
 from xlm.metrics.base import Metrics
+from xlm.nn.stock import check_shortcuts
 from xlm.nn.transformer import Transformer, TransformerConfig
 from xlm.registry import task_classes
 from xlm.tasks.base import transformer_config
@@ -64,6 +65,8 @@ class MultiTaskModel(nn.Module):
             for name, task in classes.items()
         }
         self.tasks = nn.ModuleDict({n.replace(".", "_"): task for n, task in self.by_name.items()})
+        for task in self.by_name.values():
+            check_shortcuts(task.transformer)  # A task's __init__ may have changed the model.
 
     @property
     def metrics(self) -> Metrics:

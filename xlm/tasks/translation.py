@@ -312,7 +312,7 @@ class TranslationLM(MaskingTask):
                 )
                 for row in rows
             ]
-            search = plan_search(chosen, self, DEFAULT_BEAM)
+            search = plan_search(chosen, self.tokenizer, self.ensemble(chosen), DEFAULT_BEAM)
             search = dataclasses.replace(search, bias=self._bias(direction, chosen))
             found = generate(self.transformer, prompts, search, options.batch_size)
             for row, some in zip(rows, found, strict=True):

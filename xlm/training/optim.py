@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from xlm.config import TrainOptions
+from xlm.nn.adapters import Adapter
 from xlm.nn.device import has_bfloat16
-from xlm.nn.transformer import Adapter, Block
+from xlm.nn.transformer import Block
 from xlm.training.state import Progress
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ class Optimizer:
     def __init__(self, strategy: "Strategy") -> None:
         network, options = strategy.trained, strategy.trained.options
         self._strategy, self._parameters = strategy, strategy.parameters
-        blocks = (module for module in network.modules() if isinstance(module, Block | Adapter))
+        blocks = [module for module in network.modules() if isinstance(module, Block | Adapter)]
+        blocks += network.transformer.layers  # A researcher's own blocks may be of any class.
         named = (each for block in blocks for each in block.named_parameters())
         in_blocks = {p for name, p in named if p.dim() == 2 and not name.endswith("rows.weight")}
         matrices = [p for p in self._parameters if p in in_blocks]
