@@ -2,11 +2,11 @@
 
 import functools
 import multiprocessing
-import operator
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from multiprocessing.pool import Pool
 from pathlib import Path
 
 import torch
@@ -21,10 +21,15 @@ from xlm.huggingface.families import FAMILIES
 from xlm.nn.transformer import Transformer
 from xlm.tasks.base import transformer_config
 
-_PROMPT, _NEW, _EOS = 16, 48, 3  # together they fit the context of `tiny`
+# The prompt and the new tokens together fit the context of `tiny`.
+_PROMPT = 16
+_NEW = 48
+_EOS = 3
+_FIRST_WORD = 6  # The ids below it are special tokens.
 _CASES = ((1, 1), (32, 1), (256, 1), (1, 5), (32, 5))  # prompts, beam
 
 Decode = Callable[[list[list[int]], int], list[list[int]]]  # prompts and a beam, to the new ids
+Contender = Callable[[Path], Decode]  # loads the model in a folder
 
 
 def _transformer(preset: str) -> Transformer:
@@ -61,8 +66,8 @@ def _with_xlm(folder: Path) -> Decode:
 
     def decode(prompts: list[list[int]], beam: int) -> list[list[int]]:
         search = Search(_EOS, min_new=_NEW, beam=beam if beam > 1 else 0)
-        found = generate(ours, [Prompt(ids, _NEW) for ids in prompts], search, len(prompts))
-        return [hypotheses[0].ids for hypotheses in found]
+        outputs = generate(ours, [Prompt(ids, _NEW) for ids in prompts], search, len(prompts))
+        return [hypotheses[0].ids for hypotheses in outputs]
 
     return decode
 
@@ -76,9 +81,13 @@ def _with_transformers(folder: Path) -> Decode:
 
     def decode(prompts: list[list[int]], beam: int) -> list[list[int]]:
         written = model.generate(
-            torch.tensor(prompts), num_beams=beam, do_sample=False, use_cache=True,
-            min_new_tokens=_NEW, max_new_tokens=_NEW,
-        )  # fmt: skip
+            torch.tensor(prompts),
+            num_beams=beam,
+            do_sample=False,
+            use_cache=True,
+            min_new_tokens=_NEW,
+            max_new_tokens=_NEW,
+        )
         return written[:, _PROMPT:].tolist()
 
     return decode
@@ -95,53 +104,80 @@ def _with_ctranslate2(folder: Path) -> Decode:
 
     def decode(prompts: list[list[int]], beam: int) -> list[list[int]]:
         results = generator.generate_batch(
-            [[str(i) for i in ids] for ids in prompts], beam_size=beam,
-            min_length=_NEW, max_length=_NEW, include_prompt_in_result=False,
-        )  # fmt: skip
+            [[str(i) for i in ids] for ids in prompts],
+            beam_size=beam,
+            min_length=_NEW,
+            max_length=_NEW,
+            include_prompt_in_result=False,
+        )
         return [result.sequences_ids[0] for result in results]
 
     return decode
 
 
 def _timed(
-    contender: Callable[[Path], Decode], folder: Path, prompts: list[list[int]], beam: int
+    contender: Contender, folder: Path, prompts: list[list[int]], beam: int
 ) -> tuple[float, list[list[int]]]:
     """Tokens a second, and the ids written."""
     decode = contender(folder)
-    time.sleep(0.3)  # the last contender's threads spin for a while
+    time.sleep(0.3)  # The last contender's threads spin for a while.
     with torch.inference_mode():
         written = decode(prompts, beam)
-        began, tokens = time.perf_counter(), 0
+        began = time.perf_counter()
+        tokens = 0
         while time.perf_counter() - began < 0.5:
-            tokens += sum(map(len, decode(prompts, beam)))
+            tokens += sum(len(ids) for ids in decode(prompts, beam))
     return tokens / (time.perf_counter() - began), written
+
+
+def _compare(
+    workers: dict[Contender, Pool], folder: Path, prompts: list[list[int]], beam: int, rounds: int
+) -> None:
+    """Time the contenders in turn, and print one row of the table."""
+    rates: dict[Contender, list[float]] = {contender: [] for contender in workers}
+    outputs = {}
+    for _ in range(rounds):
+        for contender, worker in workers.items():
+            rate, outputs[contender] = worker.apply(_timed, (contender, folder, prompts, beam))
+            rates[contender].append(rate)
+
+    def lead_over(peer: Contender) -> str:
+        pairs = zip(rates[_with_xlm], rates[peer], strict=True)
+        return spread([ours / theirs for ours, theirs in pairs], ".2f")
+
+    output_pairs = zip(outputs[_with_xlm], outputs[_with_transformers], strict=True)
+    equal = [ours for ours, theirs in output_pairs if ours == theirs]
+    row(
+        f"`{folder.name}`",
+        len(prompts),
+        beam,
+        f"{statistics.median(rates[_with_xlm]):,.0f}",
+        lead_over(_with_transformers),
+        lead_over(_with_ctranslate2),
+        f"{len(equal)} of {len(prompts)}",
+    )
 
 
 def decoding(bench: Bench) -> None:
     table(
         f"Decoding tokens/s in float32: {_NEW} new tokens after {_PROMPT}",
-        "Preset", "Batch", "Beam", "xlm", "Against transformers", "Against CTranslate2",
+        "Preset",
+        "Batch",
+        "Beam",
+        "xlm",
+        "Against transformers",
+        "Against CTranslate2",
         "Outputs equal to transformers'",
-    )  # fmt: skip
+    )
     with ExitStack() as stack:
         # A process each: in a shared one, the libraries' thread pools slow one another.
-        workers = {
-            contender: stack.enter_context(multiprocessing.get_context("spawn").Pool(1))
-            for contender in (_with_xlm, _with_transformers, _with_ctranslate2)
-        }
+        workers: dict[Contender, Pool] = {}
+        for contender in (_with_xlm, _with_transformers, _with_ctranslate2):
+            workers[contender] = stack.enter_context(multiprocessing.get_context("spawn").Pool(1))
         for preset in ("tiny", "small"):
-            _save_llama(preset, folder := bench.scratch / preset)
-            vocab_size = for_new_run(UserOptions.read({"preset": preset})).vocab_size
+            folder = bench.scratch / preset
+            _save_llama(preset, folder)
+            vocab_size = _transformer(preset).config.vocab_size
             for batch, beam in _CASES:
-                case = (folder, torch.randint(6, vocab_size, (batch, _PROMPT)).tolist(), beam)
-                rounds = [
-                    [worker.apply(_timed, (each, *case)) for each, worker in workers.items()]
-                    for _ in range(bench.rounds)
-                ]
-                own, *peers = zip(*([rate for rate, _ in each] for each in rounds), strict=True)
-                (_, ours), (_, theirs), _ = rounds[0]
-                row(
-                    f"`{preset}`", batch, beam, f"{statistics.median(own):,.0f}",
-                    *(spread(list(map(operator.truediv, own, peer)), ".2f") for peer in peers),
-                    f"{sum(map(operator.eq, ours, theirs))} of {batch}",
-                )  # fmt: skip
+                prompts = torch.randint(_FIRST_WORD, vocab_size, (batch, _PROMPT)).tolist()
+                _compare(workers, folder, prompts, beam, bench.rounds)

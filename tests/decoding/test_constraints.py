@@ -20,10 +20,11 @@ def greedy(transformers, prompt, eos, size=0):
     written = []
     while len(written) < prompt.max_new:
         tokens = torch.tensor([[*prompt.ids, *written]])
-        probs = sum(each.logits(each(tokens))[0, -1].softmax(-1) for each in transformers)
-        for start in range(len(written) - size + 1) if size else ():
-            if written[start : start + size - 1] == written[len(written) - size + 1 :]:
-                probs[written[start + size - 1]] = 0
+        probs = sum(model.logits(model(tokens))[0, -1].softmax(-1) for model in transformers)
+        if size:
+            for start in range(len(written) - size + 1):
+                if written[start : start + size - 1] == written[len(written) - size + 1 :]:
+                    probs[written[start + size - 1]] = 0
         probs[eos] = 0
         written.append(int(probs.argmax()))
     return written
@@ -53,8 +54,10 @@ def test_every_hypothesis_keeps_its_own_limits(models, second, search):
     prompts = [Prompt([7, 8], max_new=least + 3, min_new=least) for least in (2, 40, 11)]
     others = [second.tasks["causal"].transformer]
     search = Search(eos, samples=4, no_repeat_ngram=2, ensemble=others, **search)
-    for prompt, some in zip(prompts, generate(task.transformer, prompts, search, 32), strict=True):
-        for ids in (each.ids for each in some):
+    outputs = generate(task.transformer, prompts, search, 32)
+    for prompt, hypotheses in zip(prompts, outputs, strict=True):
+        for hypothesis in hypotheses:
+            ids = hypothesis.ids
             assert prompt.min_new <= len(ids) <= prompt.max_new
             assert len({*itertools.pairwise(ids)}) == max(0, len(ids) - 1)
 
@@ -128,6 +131,7 @@ def test_the_blocked_ngram_is_one_that_real_text_does_not_repeat():
     assert unrepeated_ngram([[1] * 30]) == 0
 
 
+@pytest.mark.slow
 def test_calibrating_fits_the_length_and_the_best_checkpoint_keeps_it(train, corpus):
     flags = {"task": "translation", "directions": "en-de", "valid": corpus, "valid_pairs": 0}
     model = train(**flags, max_update=40, calibrate=True)
