@@ -334,6 +334,15 @@ def test_a_block_of_another_class_trains_with_muon_resumes_and_loads(train):
 
 
 @pytest.mark.usefixtures("_own_modules")
+@pytest.mark.parametrize("tasks", [("causal", "own_block:Mixed"), ("own_block:Mixed", "causal")])
+def test_fine_tuning_with_other_blocks_is_refused(train, corpus, tasks):
+    write("own_block.py", OWN_BLOCK)
+    train(task=tasks[0], max_update=1, savedir="base")
+    with pytest.raises(xlm.OptionError, match=r"blocks of --init .* differ.*blocks\.0\."):
+        xlm.train(init="base", task=tasks[1], train=corpus, max_update=1, device="cpu")
+
+
+@pytest.mark.usefixtures("_own_modules")
 def test_the_example_in_the_docs_decodes_as_its_forward_and_is_not_exported(train, corpus):
     page = (ROOT / "docs/extending.md").read_text("utf-8")
     section = page.split("## Changing the block")[1]

@@ -35,7 +35,7 @@ SPANS_AND_MASKS = {
     "padding": {"prefix": torch.tensor([9, 4, 1]), "select": STEPS < 1},
     "prefix": {"prefix": torch.tensor([9, 4, 0])},
     "parts": {"prefix": torch.full([3], 9), "parts": STEPS // torch.tensor([[3], [5], [9]])},
-}  # fmt: skip
+}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

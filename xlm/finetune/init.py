@@ -77,6 +77,7 @@ def init_from(
             f"the data's language, as in LANG=FILE, if it is one of: {', '.join(known)}."
         )
     with init.unpacking():
+        _check_same_blocks(init, network)
         network.earlier_adapters = _earlier_adapters(init, options.task)
         network.load_weights(_weights(init, network, reshaped))
     notes += _keep_other_adapters(network)
@@ -99,6 +100,20 @@ def _check_window(init: Checkpoint, network: MultiTaskModel) -> None:
         raise OptionError(
             f"this model attends within a window of {window} tokens, and an input could have "
             f"{longest}. Lower {flags} by {longest - window}."
+        )
+
+
+def _check_same_blocks(init: Checkpoint, network: MultiTaskModel) -> None:
+    """Refuse blocks with other weights than the checkpoint's, which would be lost or left out."""
+    layers = range(network.transformer.config.layers)
+    in_blocks = tuple(f"transformer.blocks.{layer}." for layer in layers)
+    ours = {name for name in network.weights() if name.startswith(in_blocks)}
+    stored = {name for name in init.state["weights"] if name.startswith(in_blocks)}
+    if ours != stored:
+        raise OptionError(
+            f"the blocks of --init {init.path} differ from this run's: only one of the two has "
+            f"{min(ours ^ stored)}. Use the code that it was trained with, and --task "
+            f"{init.options.task} or a task that changes the model in the same way."
         )
 
 

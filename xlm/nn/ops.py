@@ -53,9 +53,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, weight, bias)
     rows = x.reshape(-1, inputs)
     divisible = outputs - outputs % WEIGHT_PARTS
-    products = multiply_by_parts(rows, split_weight(weight[:divisible], WEIGHT_PARTS))
-    remainder = rows @ weight[divisible:].T
-    result = torch.cat([*products.unbind(), remainder], 1).view(*x.shape[:-1], outputs)
+    if divisible == outputs:
+        products = multiply_by_parts(rows, split_weight(weight, WEIGHT_PARTS)).transpose(0, 1)
+    else:
+        parts = multiply_by_parts(rows, split_weight(weight[:divisible], WEIGHT_PARTS))
+        products = torch.cat([*parts.unbind(), rows @ weight[divisible:].T], 1)
+    result = products.contiguous().view(*x.shape[:-1], outputs)
     return result if bias is None else result.add_(bias)
 
 
