@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from xlm.config import flag
+from xlm.data.blocks import Findings
 from xlm.data.formats import ReadOptions
-from xlm.data.reader import Findings, read_source
+from xlm.data.reader import read_source
 from xlm.data.sources import find_sources
 from xlm.registry import TASKS as TASKS_THERE
 

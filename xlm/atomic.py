@@ -9,11 +9,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from filelock import FileLock
+
 from xlm.errors import StorageError
 from xlm.paths import failure_advice
 
 PARTIAL_SUFFIX = ".partial"
-_WINDOWS_TRIES = 240  # two minutes
+# On Windows, wait up to two minutes for a reader, which is enough to load a large checkpoint.
+_WINDOWS_TRIES = 240
+_SECONDS_BETWEEN_TRIES = 0.5
+# How file systems without locks, as on some clusters, refuse one.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 @contextmanager
@@ -27,9 +33,11 @@ def writing_to(path: Path, way_out: str = "") -> Iterator[None]:
         if not isinstance(cause, OSError):
             raise
         advice = failure_advice(cause).rstrip(".") or "Check the path and its permissions"
+        if way_out:
+            advice += f", or {way_out}"
         raise StorageError(
             f"cannot write {path}: {cause.strerror or cause}. Earlier files are unchanged. "
-            f"{advice}{way_out and ', or ' + way_out}."
+            f"{advice}."
         ) from error
 
 
@@ -51,12 +59,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _replace(new: Path, path: Path) -> None:
-    """Windows cannot replace a file while another process reads it, so wait for that."""
-    for _ in range(_WINDOWS_TRIES * (sys.platform == "win32")):
-        with suppress(PermissionError):
-            new.replace(path)
-            return
-        time.sleep(0.5)
+    if sys.platform == "win32":
+        # Windows cannot replace a file while another process reads it.
+        for _ in range(_WINDOWS_TRIES):
+            with suppress(PermissionError):
+                new.replace(path)
+                return
+            time.sleep(_SECONDS_BETWEEN_TRIES)
     new.replace(path)
 
 
@@ -66,14 +75,13 @@ def locking(path: Path, *, wait: bool) -> Iterator[bool]:
 
     A marker file is no substitute: a job that is requeued on another node could never break it.
     """
-    from filelock import FileLock
-
-    lock = FileLock(path, -1 if wait else 0, thread_local=False, fallback_to_soft=False)
+    timeout = -1 if wait else 0
+    lock = FileLock(path, timeout, thread_local=False, fallback_to_soft=False)
     with ExitStack() as stack:
         try:
             stack.enter_context(lock)
         except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            if error.errno not in _NO_LOCKS:
                 raise
         yield lock.is_locked
 

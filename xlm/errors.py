@@ -37,29 +37,38 @@ class XLMWarning(UserWarning):
 
 def is_out_of_memory(error: Exception) -> bool:
     """torch reports it as a RuntimeError, which is worded differently on a CPU and a GPU."""
-    signs = "can't allocate memory", "out of memory"
-    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+    if isinstance(error, MemoryError):
+        return True
+    return "can't allocate memory" in str(error) or "out of memory" in str(error)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
-    return f" Did you mean {close[0]}?" if close else ""
+    """Return a sentence to append to a message, if `word` looks like a slip for a known one."""
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    if not matches:
+        return ""
+    return f" Did you mean {matches[0]}?"
 
 
 def listed(items: Iterable[str], most: int = 24) -> str:
     """Join items with commas, but count the rest of a long list."""
-    shown = list(items)
-    return ", ".join(shown[:most]) + f" and {len(shown) - most:,} more" * (len(shown) > most)
+    all_items = list(items)
+    text = ", ".join(all_items[:most])
+    if len(all_items) > most:
+        text += f" and {len(all_items) - most:,} more"
+    return text
 
 
 def require(
     module: str, purpose: str, extra: str = "hub", error: type[XLMError] = OptionError
 ) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as cause:
+        package = module.partition(".")[0]
         raise error(
-            f"{purpose} needs the package {module.partition('.')[0]}, from the `{extra}` extra. "
+            f"{purpose} needs the package {package}, from the `{extra}` extra. "
             f"In xlm's folder, run: pip install '.[{extra}]'"
         ) from cause
 

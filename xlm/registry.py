@@ -59,7 +59,6 @@ HOOKS = {
     "quick_check": "check.inspection:quick_check",
     "minimal_pairs": "evaluation.minimal_pairs",
     "aligner": "align.aligner",
-    "sample": "sample:sample_files",
 }
 
 _PAPERS_NAMES = {"clm": "causal", "mlm": "masked", "tlm": "translation", "mt": "translation"}

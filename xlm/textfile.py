@@ -2,9 +2,9 @@
 
 import codecs
 import functools
+import hashlib
 import io
 import math
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,7 +47,7 @@ _SAMPLE_BYTES = 2560
 # The sample begins this far before the first byte that is not ASCII, to hold its whole word.
 _LEAD_BYTES = 256
 # Large enough that Python's overhead for each read is nothing.
-_CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,12 @@ def _damaged(path: Path, error: Exception) -> DataError:
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
     """Open a file for reading. Its content, not its name, says whether to decompress it."""
-    # xopen would trust the suffix, so it gets a file whose name is only a descriptor.
-    with reading(path), path.open("rb") as named, os.fdopen(os.dup(named.fileno()), "rb") as raw:
+    with (
+        reading(path),
+        path.open("rb", buffering=0) as named,
+        # xopen would trust the suffix, so it gets a file whose name is only a descriptor.
+        open(named.fileno(), "rb", closefd=False) as raw,
+    ):
         head = raw.peek()
         for magic, description in _NOT_TEXT.items():
             if head.startswith(magic):
@@ -105,6 +109,11 @@ def read_text(path: Path, longest: int) -> str:
     with open_bytes(path) as raw:
         text = io.TextIOWrapper(raw, form.encoding).read(longest)
     return text.removeprefix("\ufeff")
+
+
+def content_digest(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def file_version(path: Path) -> tuple[int, ...]:
@@ -163,9 +172,9 @@ def guess_encoding(path: Path, file: BinaryIO, named_encoding: str | None) -> tu
 
 def _telling_sample(file: BinaryIO) -> bytes:
     """Return the bytes around the first that is not ASCII, since ASCII fits every encoding."""
-    chunk = file.read(_CHUNK_BYTES)
+    chunk = file.read(CHUNK_BYTES)
     while chunk and chunk.isascii() and b"\0" not in chunk:
-        chunk = file.read(_CHUNK_BYTES)
+        chunk = file.read(CHUNK_BYTES)
     first = re.search(rb"[^\x01-\x7f]", chunk)
     if not first:
         return b""
@@ -195,7 +204,7 @@ def _find_newline(path: Path, encoding: str) -> str:
     line_feeds = 0
     returns = 0
     with open_bytes(path) as file:
-        chunks = iter(functools.partial(file.read, _CHUNK_BYTES), b"")
+        chunks = iter(functools.partial(file.read, CHUNK_BYTES), b"")
         try:
             for text in codecs.iterdecode(chunks, encoding):
                 line_feeds += text.count("\n")

@@ -60,7 +60,7 @@ def test_blank_identical_and_unequal_sides(check):
 @pytest.mark.parametrize(("line", "lost"), [(1, 1), (700, 1), (1000, 3), (400, 40)])
 @pytest.mark.parametrize("block", [3000, 1 << 18])
 def test_a_slipped_alignment_is_found_where_it_begins(check, monkeypatch, line, lost, block):
-    monkeypatch.setattr("xlm.data.reader.BLOCK_CHARACTERS", block)
+    monkeypatch.setattr("xlm.data.blocks.BLOCK_CHARACTERS", block)
     english, german = map(list, zip(*PAIRS, strict=True))
     assert check(*aligned(english, german))["check/en-de/slipped_alignment"] == 0
     del german[line - 1 : line - 1 + lost]

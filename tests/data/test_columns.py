@@ -8,7 +8,7 @@ import pytest
 
 import xlm
 from tests.support import jsonl, read_rows, write
-from xlm.data.reader import Findings
+from xlm.data.blocks import Findings
 
 ENGLISH = [
     "The child reads {} books.",

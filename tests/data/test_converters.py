@@ -15,6 +15,7 @@ import xlm
 from tests.support import read_rows, write
 from xlm.data.files import read_lines
 from xlm.data.formats import ReadOptions
+from xlm.data.sniff import sniff_text
 from xlm.data.sources import find_sources
 
 PAIRS = [("Salt & pepper, please.", "Salz & Pfeffer, bitte."), ("Is 1 < 2?", "Stimmt 1 < 2, Jörg?")]
@@ -168,10 +169,10 @@ def test_an_entity_never_reads_another_file():
 
 
 def test_xml_is_streamed(monkeypatch, tmp_path):
-    for size in ("_CHUNK", "_HEAD_BYTES"):
-        monkeypatch.setattr(f"xlm.data.files.{size}", 1 << 12)
+    monkeypatch.setattr("xlm.data.files.CHUNK_CHARACTERS", 1 << 12)
     write("a.tmx", content := tmx(PAIRS * 2000))
-    lines = read_lines(tmp_path / "a.tmx")
+    path = tmp_path / "a.tmx"
+    lines = read_lines(path, sniff_text(path, None))
     next(lines)
     tracemalloc.start()
     count, peak = sum(1 for _ in lines), tracemalloc.get_traced_memory()[1]

@@ -12,8 +12,9 @@ import pytest
 import xlm
 from tests.support import needs, write
 from xlm.config import TrainOptions
+from xlm.data.arrays import mapped
 from xlm.data.cache import Cache
-from xlm.data.dataset import encode_source, mapped
+from xlm.data.dataset import encode_source
 from xlm.data.formats import ReadOptions
 from xlm.data.holdout import HeldOut
 from xlm.data.sources import find_sources
@@ -94,9 +95,14 @@ def test_a_very_long_line_gives_the_tokens_of_the_whole(pairs, kind):
 
 @pytest.mark.parametrize("separator", ["\n", " "])
 def test_memory_is_flat_from_one_to_ten_times_the_corpus(separator, monkeypatch):
-    for size in ("_CHUNK", "_HEAD_BYTES", "LONGEST_LINE"):
-        monkeypatch.setattr(f"xlm.data.files.{size}", 1 << 14)
-    monkeypatch.setattr("xlm.data.reader.BLOCK_CHARACTERS", 1 << 14)
+    for size in (
+        "textfile.CHUNK_BYTES",
+        "data.files.CHUNK_CHARACTERS",
+        "data.sniff.HEAD_BYTES",
+        "data.sniff.LONGEST_LINE",
+        "data.blocks.BLOCK_CHARACTERS",
+    ):
+        monkeypatch.setattr(f"xlm.{size}", 1 << 14)
     monkeypatch.setattr("xlm.data.holdout.MOST_ROWS", 10)
     peaks = []
     for count in (3000, 30_000):

@@ -4,13 +4,15 @@ import lzma
 import random
 import tarfile
 import unicodedata
+from pathlib import Path
 
 import pytest
 
 import xlm
 from tests.support import read_rows, write
 from xlm.data import files
-from xlm.data.reader import Findings
+from xlm.data.blocks import Findings
+from xlm.data.sniff import sniff_text
 
 LINES = ["Die Größe zählt.", "Ein Café für 3 €.", "„Schön“, sagte er."]
 TEXT = "\n".join(LINES) + "\n"
@@ -100,7 +102,7 @@ def test_a_named_encoding_wins_where_the_bytes_could_be_ascii(encoding):
 def test_the_encoding_is_found_after_much_ascii_and_wherever_the_sample_ends(
     encoding, lead, monkeypatch
 ):
-    monkeypatch.setattr("xlm.textfile._CHUNK_BYTES", 4096)
+    monkeypatch.setattr("xlm.textfile.CHUNK_BYTES", 4096)
     lines = ["plain text"] * 1000 + ["x" * (lead + 1)] + LINES * 100
     path = write("a.txt", "\n".join(lines).encode(encoding))
     assert read_rows(path) == [(line,) for line in lines]
@@ -166,12 +168,13 @@ def test_blank_lines_keep_their_place_in_aligned_files():
 @pytest.mark.parametrize("seed", range(20))
 def test_chunk_borders_change_nothing(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(files, "_CHUNK", rng.randrange(8, 40))
+    monkeypatch.setattr(files, "CHUNK_CHARACTERS", rng.randrange(8, 40))
     lines = ["".join(rng.choices("ab éñ😀", k=rng.randrange(90))) for _ in range(25)]
     text = rng.choice(["\n", "\r\n", "\r"]).join([*lines, "end"])
     text = unicodedata.normalize(rng.choice(["NFC", "NFD"]), text)
     path = write("a.txt", text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
-    assert list(files.read_lines(files.Path(path))) == [*lines, "end"]
+    layout = sniff_text(Path(path), None)
+    assert list(files.read_lines(Path(path), layout)) == [*lines, "end"]
     document = "".join(side for (side,) in read_rows(path, lines="document"))
     assert document == "\n".join([*lines, "end\n"])
 

@@ -5,14 +5,14 @@ import pytest
 
 import xlm
 from tests.support import read_rows, write
-from xlm.data.files import find_files
 from xlm.data.formats import ReadOptions
 from xlm.data.sources import absolute, find_sources
+from xlm.paths import find_files
 
 
 def found(*specs, pairs=True):
     sources = find_sources(specs, ReadOptions(), pairs=pairs)
-    return [(s.languages, s.layout, [str(path) for path in s.paths]) for s in sources]
+    return [(s.languages, s.kind, [str(path) for path in s.paths]) for s in sources]
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def test_the_ways_to_name_data():
 
 
 def test_files_pair_up_only_where_the_task_needs_pairs():
-    assert [layout for _, layout, _ in found("train.en", "train.de", pairs=False)] == ["text"] * 2
+    assert [kind for _, kind, _ in found("train.en", "train.de", pairs=False)] == ["text"] * 2
     write("sheet.txt", "Go.;Geh.\n")
     assert found("sheet.txt")[0][1] == "table"
     assert found("sheet.txt", pairs=False)[0][1] == "text"

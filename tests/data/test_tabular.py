@@ -7,7 +7,7 @@ import pytest
 
 import xlm
 from tests.support import read_rows, write
-from xlm.data.reader import Findings
+from xlm.data.blocks import Findings
 
 PAIRS = [
     ("Hello, world.", "Hallo, Welt."),

@@ -8,8 +8,9 @@ import xlm
 from tests.records import RECORDS
 from tests.support import jsonl, write
 from xlm.config.resolve import shipped_names
+from xlm.data.blocks import Findings
 from xlm.data.formats import ReadOptions
-from xlm.data.reader import Findings, read_source
+from xlm.data.reader import read_source
 from xlm.data.sources import find_sources
 from xlm.loading import load_vocabulary
 from xlm.prompted.data import RecordFormat, with_tag_values

@@ -12,16 +12,17 @@ import pytest
 import xlm
 from tests.support import read_rows, write
 from tests.tables.examples import CITIES
+from xlm.data.blocks import Findings
 from xlm.data.formats import ReadOptions
-from xlm.data.reader import Findings, read_source
+from xlm.data.reader import read_source
 from xlm.data.sources import find_sources
-from xlm.tables.csv_table import CsvTable
+from xlm.tables.csv_table import open_csv_table
 from xlm.tables.data import TableFormat, given_table
 from xlm.tables.table import Table, holds_numbers, is_number, snapshot
 
 
 def spreadsheet(text, name="a.csv"):
-    return CsvTable(Path(write(name, text)), None)
+    return open_csv_table(Path(write(name, text)), None)
 
 
 def read(*specs, findings=None, **options):
@@ -141,10 +142,10 @@ def test_a_rare_long_row_adds_no_column_and_is_named():
 
 def test_the_header_s_line_can_be_named():
     path = Path(write("a.csv", ",,\nOslo,x,y\nLyon,x,y\n"))
-    assert CsvTable(path, None).notes == ["line 2 is taken as the header: 'Oslo | x | y'"]
-    assert CsvTable(path, None, 1).renamed({0: "a"}) == "a,,\nOslo,x,y\nLyon,x,y\n"
+    assert open_csv_table(path, None).notes == ["line 2 is taken as the header: 'Oslo | x | y'"]
+    assert open_csv_table(path, None, 1).renamed({0: "a"}) == "a,,\nOslo,x,y\nLyon,x,y\n"
     with pytest.raises(xlm.DataError, match="starts on line 9"):
-        CsvTable(path, None, 9)
+        open_csv_table(path, None, 9)
 
 
 def test_a_table_inside_a_record_leaves_the_record_what_it_is():

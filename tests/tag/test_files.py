@@ -126,7 +126,7 @@ def test_a_bad_line_is_named(name, text, fault):
 )
 def test_the_name_may_tell_the_language(name, language):
     (source,) = sources(write(name, CONLLU if "conllu" in name else conll()))
-    assert (source.languages, source.layout) == ((language,), "tagged")
+    assert (source.languages, source.kind) == ((language,), "tagged")
 
 
 @pytest.mark.parametrize(
@@ -155,4 +155,4 @@ def test_a_feature_is_written_to_feats():
 
 
 def test_plain_text_is_left_to_other_tasks(pairs):
-    assert sources(write("a.txt", "\n".join(en for en, _ in pairs)))[0].layout == "text"
+    assert sources(write("a.txt", "\n".join(en for en, _ in pairs)))[0].kind == "text"

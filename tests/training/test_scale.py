@@ -59,15 +59,17 @@ def few_files():
 
 @pytest.mark.parametrize("buffer", [1, 1 << 17], ids=["mapped", "small"])
 def test_more_languages_than_open_files(train, few_files, monkeypatch, buffer):
-    monkeypatch.setattr("xlm.data.dataset._BUFFER_BYTES", buffer)
+    monkeypatch.setattr("xlm.data.arrays.BUFFER_BYTES", buffer)
     data = multi_way(60)
     few_files()
     assert len(train(train=data, max_update=1, valid_pairs=0).languages) == 60
 
 
-def test_too_many_aligned_files_name_the_limit(train, few_files):
+def test_too_many_aligned_files_name_the_limit(train, few_files, monkeypatch):
+    # A file that fits in one chunk does not stay open.
+    monkeypatch.setattr("xlm.data.files.CHUNK_CHARACTERS", 12)
     names = [f"x{n}" for n in range(60)]
-    data = ",".join(names) + "=" + ",".join(write(name, "Some text.\n") for name in names)
+    data = ",".join(names) + "=" + ",".join(write(name, "Some text.\n" * 3) for name in names)
     few_files()
     with pytest.raises(xlm.DataError, match="ulimit -n"):
         train(train=data)

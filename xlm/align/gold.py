@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xlm.data.files import read_lines
+from xlm.data.sniff import sniff_text
 from xlm.errors import DataError
 
 Link = tuple[int, int]
@@ -16,7 +17,7 @@ class Gold:
     def __init__(self, path: Path, sizes: Sequence[tuple[int, int]], base: int | None) -> None:
         """`sizes` are each pair's numbers of words. `base` is the first word's number, if known."""
         self._path = path
-        lines = list(read_lines(path))
+        lines = list(read_lines(path, sniff_text(path, None)))
         if any(map(sum, sizes[len(lines) :])) or any(map(str.strip, lines[len(sizes) :])):
             raise DataError(
                 f"{path} has {len(lines):,} lines, but there are {len(sizes):,} pairs. Give a line "

@@ -10,11 +10,11 @@ from xlm.backtranslation.diacritics import with_diacritics
 from xlm.config import TrainOptions
 from xlm.data.cache import Cache
 from xlm.data.dataset import pairs_of
-from xlm.data.formats import DataFormat
+from xlm.data.formats import DataFormat, Source
 from xlm.data.languages import UNDETERMINED, likeness
-from xlm.data.sources import Source
 from xlm.errors import DataError
 from xlm.metrics.base import CHRF
+from xlm.sample import sample_pairs
 from xlm.tasks.translation import directions_of
 from xlm.training.loader import find_data
 
@@ -85,7 +85,7 @@ class PlainText(DataFormat):
         return {"best_metric": f"valid/{CHRF.name if has_references else 'round_trip_gain'}"}
 
     def sample(self) -> dict[str, str]:
-        pairs = registry.load("sample:sample_pairs")(("en", "de"), 2 * _SAMPLE_LINES, seed=3)
+        pairs = sample_pairs(("en", "de"), 2 * _SAMPLE_LINES, seed=3)
         return {
             f"{name}=synthetic.{name}": "".join(f"{pair[side]}\n" for pair in pairs[side::2])
             for side, name in enumerate(("en", "de"))

@@ -14,10 +14,10 @@ from functools import cached_property
 
 import regex
 
+from xlm.data.blocks import Block, Findings
 from xlm.data.cache import Cache
-from xlm.data.formats import DataFormat
-from xlm.data.reader import Block, Findings, read_source
-from xlm.data.sources import Source
+from xlm.data.formats import DataFormat, Source
+from xlm.data.reader import read_source
 
 _WORD, _LETTER = regex.compile(r"\p{L}[\p{L}\p{M}]*"), regex.compile(r".\p{M}*")
 _SAMPLE_BLOCKS = 64  # of a source; about 16 million characters

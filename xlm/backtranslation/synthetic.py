@@ -13,8 +13,8 @@ from torch import Tensor
 from xlm.backtranslation.guards import warn_if_swapped
 from xlm.config import TrainOptions
 from xlm.data.dataset import Corpus, pairs_of
-from xlm.data.formats import ParallelText, ReadOptions
-from xlm.data.sources import SYNTHETIC, Source, find_sources, named_alike
+from xlm.data.formats import ParallelText, ReadOptions, Source
+from xlm.data.sources import SYNTHETIC, find_sources, named_alike
 from xlm.errors import DataError, OptionError
 from xlm.tasks.batch import Batch, Feed
 from xlm.tasks.multitask import MultiTaskModel

@@ -13,8 +13,10 @@ import regex
 from xlm.check.alignment import LENGTH_PADDING, MAX_LOG_RATIO
 from xlm.check.quick import DAMAGE
 from xlm.check.slow import digest_of, script_of
-from xlm.data.reader import Findings, read_source
-from xlm.data.sources import Source, few_pairs
+from xlm.data.blocks import Findings
+from xlm.data.formats import Source
+from xlm.data.reader import read_source
+from xlm.data.sources import few_pairs
 
 _SAMPLE_ROWS = 20_000  # The first rows show a source's scripts and its ratios of lengths.
 # A script is a language's own if it has this share of the letters, and a line is foreign if such

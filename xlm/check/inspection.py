@@ -9,9 +9,11 @@ from xlm.check.alignment import Alignment
 from xlm.check.base import Check, Problem, Rows
 from xlm.check.quick import Damage, Markup, OneValue, Overlap
 from xlm.check.slow import Duplicates, Scripts, Sizes
+from xlm.data.blocks import Block, Findings
 from xlm.data.cache import Cache
-from xlm.data.reader import Block, Findings, read_source
-from xlm.data.sources import Source, few_pairs
+from xlm.data.formats import Source
+from xlm.data.reader import read_source
+from xlm.data.sources import few_pairs
 
 Sides = tuple[int, ...]  # the index of one of a source's languages, or the two of a pair
 
@@ -121,7 +123,7 @@ class Inspection:
 def _select_rows(source: Source, block: Block, sides: Sides, first_file: int) -> Rows:
     file = first_file + block.file
     # Aligned text has a file for each side. A pair's lines are named after the first one's.
-    if source.layout == "aligned":
+    if source.kind == "aligned":
         file += sides[0]
     texts = [block.sides[side] for side in sides]
     return Rows(file=file, lines=block.lines, sides=texts, ends=block.ends)

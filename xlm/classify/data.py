@@ -9,14 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from xlm.data.columns import TEXT_WORDS, ColumnChoice, Kind, Sample, words_in
-from xlm.data.dataset import Side, array_writer, mapped, spans_of
-from xlm.data.formats import Claim, DataFormat, ReadOptions, is_table
+from xlm.data.arrays import Side, array_writer, mapped, spans_of
+from xlm.data.blocks import Block, Findings, TextRow, blocks_of
+from xlm.data.columns import ColumnChoice
+from xlm.data.formats import Claim, DataFormat, ReadOptions, Source
 from xlm.data.iterators import Ids, Spans
-from xlm.data.reader import Block, Findings, TextRow, blocks_of, table_rows
-from xlm.data.sources import Source
-from xlm.data.tabular import open_table
+from xlm.data.layout import FileLayout
+from xlm.data.reader import table_rows
+from xlm.data.sniff_table import count_columns, sniff_table
+from xlm.data.table_sample import TEXT_WORDS, Kind, Sample, words_in
 from xlm.errors import DataError
+from xlm.sample import PAIRS, PAIRS_EACH, sample_labelled
 from xlm.text.tokenizer import Tokenizer
 
 # In order of preference: a table of pairs may have a topic column beside its label.
@@ -45,23 +48,26 @@ class LabelFormat(DataFormat):
     has_fields = True
 
     def claim(self, path: Path, language: str, options: ReadOptions) -> Claim:
-        return Claim.BY_SHAPE if is_table(path, options) else Claim.NONE
+        return Claim.BY_SHAPE if options.is_table(path) else Claim.NONE
 
     def source(self, path: Path, language: str, options: ReadOptions) -> Source:
-        table = open_table(path, options.encoding, _choice(options), head_only=True)
-        return Source(
-            (language,) * (len(table.columns) - 1), self.layout, ((path,),), options, self
-        )
+        stored = options.stored_readings(path, [self.layout])
+        if stored:
+            texts = len(stored[0].languages)
+        else:
+            texts = count_columns(path, options.encoding, _choice(options)) - 1
+        return Source((language,) * texts, self.layout, ((path,),), options, self)
+
+    def sniff(self, source: Source, path: Path) -> FileLayout:
+        return sniff_table(path, source.options.encoding, _choice(source.options))
 
     def sample(self) -> dict[str, str]:
-        from xlm.sample import PAIRS, PAIRS_EACH, sample_labelled
-
         rows = [("text", "label"), *sample_labelled("en", PAIRS_EACH, len(PAIRS))]
         return {"en=synthetic.tenses.tsv": "".join(f"{text}\t{label}\n" for text, label in rows)}
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
         def whole_rows() -> Iterator[TextRow]:
-            for row in table_rows(source, file, findings, _choice(source.options)):
+            for row in table_rows(source, file, findings):
                 if all(cells := row[1]) and cells[-1] != "-":  # SNLI's mark for no label
                     yield row
                 else:
@@ -120,8 +126,7 @@ class _LabelColumns(ColumnChoice):
                 raise DataError(f"classifying needs one or two texts and a label. {hint}")
             return columns
         names = list(map(_name, table.names))
-        known = (name for name in _LABEL_NAMES if not (self.settled and name == "stance"))
-        labels = [names.index(name) for name in known if names.count(name) == 1][:1]
+        labels = [names.index(name) for name in _LABEL_NAMES if names.count(name) == 1][:1]
         if not labels:
             labels = [c for c in range(table.width) if _repeats(table.cells(c))]
             labels = [c for c in labels if table.kinds[c] < Kind.SENTENCES] or labels
@@ -129,18 +134,16 @@ class _LabelColumns(ColumnChoice):
         # COPA's `question` is only ever "cause" or "effect".
         prose = [column for column in texts if table.kinds[column] >= Kind.PHRASES]
         chosen = [column for column in prose or texts if _is_text_name(names[column])]
-        if len(chosen) < 2 and not self.settled:
+        if len(chosen) < 2:
             more = _PARTNER_NAMES if chosen else _LESSER_TEXT_WORDS
             chosen = sorted(chosen + [column for column in prose if names[column] in more])
         # Without names, or with that of half a pair, the content decides.
-        if not chosen or (
-            len(chosen) == 1 and _is_half(table.names[chosen[0]]) and not self.settled
-        ):
+        if not chosen or (len(chosen) == 1 and _is_half(table.names[chosen[0]])):
             # sentence1_parse is another form of sentence1.
             prefixes = tuple(table.names[column] for column in chosen)
             others = [c for c in texts if not table.names[c].startswith(prefixes)]
             halves = table.best([column for column in others if column in prose], 1)
-            chosen = sorted(chosen + halves) if chosen else table.best(texts, 1, True)
+            chosen = sorted(chosen + halves) if chosen else table.best(texts, 1, phrases_too=True)
         if all(_number(table.names[column]) for column in chosen):
             chosen.sort(key=lambda column: _number(table.names[column]))
         chosen.sort(key=lambda column: (names[column] != "premise", names[column] == "hypothesis"))
@@ -150,7 +153,7 @@ class _LabelColumns(ColumnChoice):
 
 
 def _choice(options: ReadOptions) -> ColumnChoice:
-    return _LabelColumns((), options.column_names, bool(options.settled))
+    return _LabelColumns(asked=options.column_names)
 
 
 def _name(cell: str) -> str:

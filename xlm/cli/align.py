@@ -20,7 +20,7 @@ from xlm.cli.parser import Parser
 from xlm.errors import DataError, OptionError
 
 if TYPE_CHECKING:
-    from xlm.data.sources import Source
+    from xlm.data.formats import Source
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +83,9 @@ def run(flags: dict[str, Any]) -> int:
 
 def _pairs(source: "Source") -> list[tuple[str, str]]:
     """Return the pairs, with a blank one for each blank line, so that the links keep in step."""
+    from xlm.data.blocks import Findings
     from xlm.data.files import read_lines
-    from xlm.data.reader import JOINED_LINES, Findings, read_source
+    from xlm.data.reader import JOINED_LINES, read_source
 
     findings, rows = Findings(), dict[tuple[int, int], tuple[str, str]]()
     for block in read_source(source, findings):
@@ -100,8 +101,8 @@ def _pairs(source: "Source") -> list[tuple[str, str]]:
     spans_lines = any(note.startswith(JOINED_LINES) for _, note in findings.notes)
     for file in {file for file, _ in rows}:
         path = source.paths[file]
-        for number, text in enumerate(read_lines(path, source.options.encoding), 1):
-            lone = _LONE_QUOTE.findall(text) if source.layout == "table" and "\t" in text else ()
+        for number, text in enumerate(read_lines(path, source.file_layout(file)), 1):
+            lone = _LONE_QUOTE.findall(text) if source.kind == "table" and "\t" in text else ()
             if lone and "".join(rows.get((file, number), ())).count('"') < text.count('"'):
                 raise DataError(
                     f"{path}, line {number}: a quotation mark could be a word, or a spreadsheet's. "

@@ -16,7 +16,7 @@ from xlm.paths import shell_line, user_path
 
 if TYPE_CHECKING:
     from xlm.check.cleaning import Cleaner
-    from xlm.data.sources import Source
+    from xlm.data.formats import Source
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def _clean_source(
 ) -> Counter[str]:
     """Write each row to the `side_files` or to the `dropped_file`, and count the verdicts."""
     from xlm.check.cleaning import Profile, whole_rows
-    from xlm.data.reader import Findings
+    from xlm.data.blocks import Findings
 
     profile = Profile(source)
     findings = Findings()

@@ -14,7 +14,7 @@ from xlm.config.fields import Options
 from xlm.errors import OptionError
 
 if TYPE_CHECKING:
-    from xlm.data.sources import Source
+    from xlm.data.formats import Source
     from xlm.model import Model
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,8 @@ def open_model(flags: dict[str, Any]) -> "Model":
 def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
     """Yield the input's paths. A pipe is copied to a temporary file, to be read twice."""
     from xlm.data.cache import copy_pipe, is_pipe
-    from xlm.data.files import encoding_note, find_files
+    from xlm.data.sniff import sniff_text
+    from xlm.paths import find_files
 
     with tempfile.TemporaryDirectory() as scratch:
         if is_pipe(name):
@@ -89,19 +90,20 @@ def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
         else:
             paths = find_files(name)
         for path in paths:
-            if note := encoding_note(path, encoding):
+            for note in sniff_text(path, encoding).notes:
                 log.warning("%s: %s", path, note)
         yield paths
 
 
 def warn_of_tables(paths: Iterable[Path], encoding: str | None, fields: bool = False) -> None:
     """Warn of a file with columns or keys, unless the model takes inputs with `fields`."""
-    from xlm.data.files import unpacked_name
-    from xlm.data.formats import ReadOptions, is_json, is_table
+    from xlm.data.files import file_type
+    from xlm.data.sniff import is_json
+    from xlm.data.sniff_table import is_table
 
     for path in paths:
-        is_tabbed = unpacked_name(path).suffix.lower() != ".csv" and not is_json(path, encoding)
-        if is_table(path, ReadOptions(encoding=encoding)) and not (fields and is_tabbed):
+        is_tabbed = file_type(path) != ".csv" and not is_json(path, encoding)
+        if is_table(path, encoding) and not (fields and is_tabbed):
             log.warning(
                 "%s looks like a table or JSON, but each whole line of it is taken as one text, a "
                 "header too. Give only the text, one a line.",
@@ -112,8 +114,10 @@ def warn_of_tables(paths: Iterable[Path], encoding: str | None, fields: bool = F
 
 def lines_of(paths: Iterable[Path], encoding: str | None, *longest: int) -> Iterator[str]:
     from xlm.data.files import read_lines
+    from xlm.data.sniff import sniff_text
 
-    return (line for path in paths for line in read_lines(path, encoding, *longest))
+    for path in paths:
+        yield from read_lines(path, sniff_text(path, encoding), *longest)
 
 
 def add_json_flag(parser: Parser) -> None:

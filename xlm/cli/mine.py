@@ -36,8 +36,8 @@ def add_arguments(parser: Parser) -> None:
 
 def run(flags: dict[str, Any]) -> int:
     from xlm.check.cleaning import whole_rows
+    from xlm.data.blocks import Findings
     from xlm.data.languages import UNDETERMINED
-    from xlm.data.reader import Findings
 
     options, output = options_in(flags, MineOptions), flags["output"]
     if re.search(r"(?i)\.(csv|jsonl?|ndjson|parquet|xlsx|gz|bz2|xz|zst)$", output or ""):

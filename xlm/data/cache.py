@@ -8,36 +8,41 @@ import shutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 from filelock import Timeout
 
 from xlm.atomic import PARTIAL_SUFFIX, locking, writing_to
-from xlm.data.files import content_digest
 from xlm.paths import user_path
+from xlm.textfile import content_digest
 
-_VERSION = 5  # raise it when the same files would give other entries
+# Part of every key. Raise it when the same files would give other entries.
+_VERSION = 6
+# Lists an entry's files with their sizes. It is written last, so it shows that the entry is whole.
 _MANIFEST = "manifest.json"
 
 
 def is_pipe(path: str) -> bool:
     """Return whether the path is a pipe or a device, which can be read only once."""
-    found = Path(path)
-    return path in ("-", "/dev/stdin") or found.is_fifo() or found.is_char_device()
+    return path in ("-", "/dev/stdin") or Path(path).is_fifo() or Path(path).is_char_device()
 
 
 def copy_pipe(path: str, target: Path) -> None:
-    opened = nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb")  # noqa: SIM115
-    with opened as pipe, target.open("wb") as file:
-        shutil.copyfileobj(pipe, file)
+    with target.open("wb") as file:
+        if path == "-":
+            shutil.copyfileobj(sys.stdin.buffer, file)
+        else:
+            with Path(path).open("rb") as pipe:
+                shutil.copyfileobj(pipe, file)
 
 
 class Cache:
     def __init__(self, folder: str | None = None) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "xlm"
-        self.folder = user_path(folder or os.environ.get("XLM_CACHE") or default).absolute()
+        default = os.environ.get("XLM_CACHE") or platformdirs.user_cache_dir("xlm", appauthor=False)
+        self.folder = user_path(folder or default).absolute()
 
     def entry(self, kind: str, inputs: Any, build: Callable[[Path], object]) -> Path:
         """Return the entry's folder, calling `build` under a file lock if it is missing."""
@@ -46,21 +51,14 @@ class Cache:
         if _is_complete(entry):
             return entry
         with self._writing(), locking(entry.with_suffix(".lock"), wait=True) as is_locked:
-            partial = _partial(entry, is_locked)
+            # Another run may have built it while this one waited for the lock.
             if not _is_complete(entry):
-                shutil.rmtree(partial, ignore_errors=True)
-                partial.mkdir()
-                try:
-                    build(partial)
-                    _write_manifest(partial)
-                    if not _is_complete(entry):  # without a lock, another run may have built it
-                        shutil.rmtree(entry, ignore_errors=True)
-                        partial.rename(entry)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+                _build_entry(entry, _partial(entry, is_locked), build)
         return entry
 
     def json(self, kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
+        """Return a cached value, which always comes back as JSON has it: lists for tuples."""
+
         def build(folder: Path) -> None:
             (folder / "value.json").write_bytes(json.dumps(compute()).encode())
 
@@ -74,7 +72,8 @@ class Cache:
         with self._writing(), self._scratch_file() as copy:
             copy_pipe(path, copy)
             inputs = [name, content_digest(copy)]
-            return str(self.entry("pipe", inputs, lambda to: copy.rename(to / name)) / name)
+            entry = self.entry("pipe", inputs, lambda folder: copy.rename(folder / name))
+        return str(entry / name)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -89,16 +88,34 @@ class Cache:
             with ExitStack() as stack:
                 try:
                     lock = locking(self.folder / f"pipe-{slot}.lock", wait=False)
-                    path = _partial(self.folder / f"pipe-{slot}", stack.enter_context(lock))
+                    is_locked = stack.enter_context(lock)
                 except Timeout:
                     continue
+                path = _partial(self.folder / f"pipe-{slot}", is_locked)
                 stack.callback(path.unlink, missing_ok=True)
                 yield path
                 return
 
 
 def _partial(path: Path, is_locked: bool) -> Path:
-    return path.with_suffix(PARTIAL_SUFFIX if is_locked else f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    """Return a name to write under. Without a lock, it must be one that no other run has."""
+    if is_locked:
+        return path.with_suffix(PARTIAL_SUFFIX)
+    return path.with_suffix(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+
+
+def _build_entry(entry: Path, partial: Path, build: Callable[[Path], object]) -> None:
+    shutil.rmtree(partial, ignore_errors=True)  # a killed run may have left it
+    partial.mkdir()
+    try:
+        build(partial)
+        _write_manifest(partial)
+        # On a file system without locks, another run may have built it meanwhile.
+        if not _is_complete(entry):
+            shutil.rmtree(entry, ignore_errors=True)
+            partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write_manifest(folder: Path) -> None:

@@ -1,48 +1,79 @@
-"""Data formats: which one a file is in, and how a task's own gets from files into a `Corpus`."""
+"""A source of data, and the format by which a task's own data gets from files into a `Corpus`."""
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import json
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from xlm import registry
-from xlm.data.files import LONGEST_LINE, converter_of, head_lines, unpacked_name
+from xlm.config import TrainOptions
+from xlm.data.blocks import Block, Findings
+from xlm.data.columns import ColumnChoice
+from xlm.data.files import LONGEST_LINE
+from xlm.data.layout import FileLayout, StoredFile
+from xlm.data.sniff import sniff_text
+from xlm.data.sniff_table import is_table, sniff_table
+from xlm.sample import sample_files
+from xlm.text.tokenizer import Tokenizer
+from xlm.textfile import content_digest
 
-if TYPE_CHECKING:
-    from xlm.config import TrainOptions
-    from xlm.data.dataset import Side
-    from xlm.data.reader import Block, Findings
-    from xlm.data.sources import Source
-    from xlm.text.tokenizer import Tokenizer
+if TYPE_CHECKING:  # commands that only read files start without torch
+    from xlm.data.arrays import Side
 
-# How programs write a missing value. `None`, `nan` and `Null` are words in some language.
-MISSING = frozenset(("__NULL__", "NULL", "NaN", "\\N", "#N/A", "<NA>"))
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".tsv", ".tab", ".csv", *JSON_SUFFIXES)
+# The kinds of source that every task reads. Checkpoints hash these names.
+TEXT = "text"
+TABLE = "table"
+ALIGNED = "aligned"
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """What the user said about reading files."""
+
     lines: str = "sentences"
     columns: tuple[str, ...] = ()
     encoding: str | None = None
-    # The languages of a resumed run of the first release, whose files keep their old meaning.
     settled: tuple[str, ...] = ()
+    # For a resumed run: how it has read its files, by the digest of their content.
+    stored_files: Mapping[str, Sequence[StoredFile]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     @property
     def column_names(self) -> list[str]:
-        return [name.strip() for written in self.columns for name in written.split(",")]
+        """--columns takes `a b` and `a,b` alike."""
+        names: list[str] = []
+        for written in self.columns:
+            names += [name.strip() for name in written.split(",")]
+        return names
+
+    def is_table(self, path: Path) -> bool:
+        is_document = self.lines == "document"
+        return is_table(
+            path, self.encoding, has_columns=bool(self.columns), is_document=is_document
+        )
+
+    def stored_readings(self, path: Path, kinds: Sequence[str]) -> list[StoredFile]:
+        """Return each way in which a resumed run has read this content as one of `kinds`."""
+        if not self.stored_files:
+            return []
+        readings = self.stored_files.get(content_digest(path), ())
+        return [stored for stored in readings if stored.kind in kinds]
 
 
 class Claim(IntEnum):
     """How sure a data format is that a file is its own. The highest claim gets the file."""
 
-    NONE, BY_NAME, BY_SHAPE, BY_CONTENT = range(4)
+    NONE = 0
+    BY_NAME = 1
+    BY_SHAPE = 2
+    BY_CONTENT = 3
 
 
 class DataFormat:
@@ -52,7 +83,8 @@ class DataFormat:
     as labels. The text feeds the tokenizer, the checks and other tasks; `encode` gets the payload.
     """
 
-    layout: ClassVar[str] = ""  # the format's name. Checkpoints hash it, so never rename one
+    # The format's name, and so the `kind` of its sources. Checkpoints hash it: never rename one.
+    layout: ClassVar[str] = ""
     aligned: ClassVar[bool] = False  # whether files that share a stem are read as pairs
     parallel: ClassVar[bool] = False  # whether the task cannot train without sentence pairs
     # Whether a row's sides are fields, such as a text and its label, and not languages.
@@ -86,27 +118,41 @@ class DataFormat:
 
     def language_pairs(self, sources: Sequence[Source]) -> list[tuple[str, str]]:
         """Return the pairs of languages that the task relates, given the training sources."""
-        return [(s.languages[a], s.languages[b]) for s in sources for a, b in s.parallel_sides]
+        pairs = []
+        for source in sources:
+            for first, second in source.parallel_sides:
+                pairs.append((source.languages[first], source.languages[second]))
+        return pairs
 
     def reads(self, source: Source) -> bool:
         """Return whether a task with this format trains on `source`."""
-        if self.parallel and self.layout != source.layout:
+        if source.kind == self.layout:
+            return True
+        if self.parallel:
             return bool(source.parallel_sides)
-        return self.layout in ("", source.layout)
+        # Every source has text, which is all that a format without a name needs.
+        return not self.layout
 
     def sample(self) -> dict[str, str]:
         """Return the sample data for a run without --train: file contents, by LANG=NAME."""
-        files: dict[str, str] = registry.hook("sample")()
-        return files
+        return sample_files()
 
     # Reading
+
+    def sniff(self, source: Source, path: Path) -> FileLayout:
+        """Guess all that `read` needs to know about a file. Checkpoints store the result."""
+        options = source.options
+        if source.kind == TABLE:
+            choice = ColumnChoice(source.languages, options.column_names)
+            return sniff_table(path, options.encoding, choice)
+        return sniff_text(path, options.encoding)
 
     def digest(self, source: Source) -> list[object]:
         """Return what else the cache key needs, beside file contents and `ReadOptions`."""
         return []
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
-        """Yield the blocks of the part of `source` that starts at path number `file`."""
+        """Yield the blocks of the part that starts at path number `file`, by its `file_layout`."""
         raise NotImplementedError
 
     def edit(self, source: Source, block: Block, findings: Findings) -> Block:
@@ -115,7 +161,9 @@ class DataFormat:
 
     def count_rows(self, block: Block) -> int:
         """Count rows, to size the validation split. Rows that share a key count once."""
-        return len(set(block.keys)) or len(block)
+        if block.keys:
+            return len(set(block.keys))
+        return len(block)
 
     def distill(self, source: Source, block: Block, write: Callable[..., Any]) -> Block:
         """Return the block with its targets replaced by the teacher's, which `write` gives."""
@@ -142,53 +190,90 @@ class DataFormat:
 class ParallelText(DataFormat):
     """Sentence pairs, in tables or in line-aligned files."""
 
-    aligned = parallel = True
+    aligned = True
+    parallel = True
 
 
-def start_of(path: Path, encoding: str | None) -> str:
-    """Return the start of a file, without its leading whitespace."""
-    return "\n".join(head_lines(path, encoding)).lstrip()
+@dataclass(frozen=True)
+class Source:
+    """Files that are read as one dataset, whose rows have a side (a text) for each language."""
 
+    languages: tuple[str, ...]
+    kind: str  # TEXT, TABLE, ALIGNED, or the name of its `format`
+    parts: tuple[tuple[Path, ...], ...]  # read in turn; an aligned part has a file for each side
+    options: ReadOptions
+    format: DataFormat = field(default=DataFormat(), compare=False)
+    role: str = ""  # marks an aid to training, such as a dictionary, of which nothing is held out
 
-def is_json(path: Path, encoding: str | None) -> bool:
-    """Detect JSON by the file's suffix or its first line, which may be broken or cut short."""
-    if unpacked_name(path).suffix.lower() in JSON_SUFFIXES:
-        return True
-    first = (start := start_of(path, encoding)).partition("\n")[0]
-    return _is_json_row(first) or (bool(re.match(r'\{\s*"', start)) and "\t" not in first)
+    @cached_property
+    def paths(self) -> list[Path]:
+        return list(itertools.chain.from_iterable(self.parts))
 
+    @property
+    def name(self) -> str:
+        """Its first few files, for messages."""
+        first_part = self.parts[0]
+        name = ",".join(str(path) for path in first_part[:3])
+        if len(first_part) > 3:
+            name += ",…"
+        if len(self.parts) > 1:
+            name += f" and {len(self.parts) - 1} more"
+        return name
 
-def _is_json_row(line: str) -> bool:
-    return line.startswith(("{", "[")) and bool(parse_json(line))
+    @property
+    def parallel_sides(self) -> list[tuple[int, int]]:
+        """The index pairs of the sides that are translations of each other."""
+        sides = range(len(set(self.languages)))
+        return list(itertools.combinations(sides, 2))
 
+    def text_key(self, side: int) -> object:
+        """Return a key that deduplicates sides, as when one file is aligned with several."""
+        files = tuple(part[side % len(part)] for part in self.parts)
+        # Fields share their language and their file, so only their place tells them apart.
+        place = side if self.format.has_fields else 0
+        return self.languages[side], files, place
 
-def parse_json(line: str) -> Any:
-    """Return the parsed value, or None if the line is not JSON."""
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
+    def file_layout(self, file: int) -> FileLayout:
+        """Return how path number `file` is read: as a resumed run has read it, or by a guess."""
+        if file not in self._file_layouts:
+            layout = self._stored_layout(file) or self.format.sniff(self, self.paths[file])
+            self._file_layouts[file] = layout
+        return self._file_layouts[file]
+
+    @cached_property
+    def _file_layouts(self) -> dict[int, FileLayout]:
+        """Those that were asked for so far. Guessing takes a pass over the file."""
+        return {}
+
+    def _stored_layout(self, file: int) -> FileLayout | None:
+        if not self.options.stored_files:
+            return None
+        for stored in self.options.stored_files.get(self.content_digests[file], ()):
+            # One table may be read twice, with other columns for other languages.
+            if stored.languages == self.languages and stored.kind == self.kind:
+                return stored.layout
         return None
 
+    @cached_property
+    def content_digests(self) -> list[str]:
+        return [content_digest(path) for path in self.paths]
 
-def parse_record(line: str) -> dict[str, Any] | None:
-    return record if isinstance(record := parse_json(line), dict) else None
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the contents and read options, but not the paths. Checkpoints store it."""
+        options = [self.options.lines, self.options.columns, self.options.encoding]
+        described: list[object] = [self.languages, self.kind, self.content_digests, options]
+        if self.role:
+            described.append(self.role)
+        described += self.format.digest(self)
+        return _hash(described)
+
+    @cached_property
+    def cache_key(self) -> str:
+        """A hash of all that decides the rows: the digest, and how each file is read."""
+        layouts = [self.file_layout(file).to_state() for file in range(len(self.paths))]
+        return _hash([self.digest, layouts])
 
 
-def is_table(path: Path, options: ReadOptions) -> bool:
-    if converter := converter_of(path, options.encoding):
-        return converter.is_table
-    if unpacked_name(path).suffix.lower() in TABLE_SUFFIXES:
-        return True
-    may_be_one = options.columns or options.lines != "document"
-    return bool(may_be_one) and _looks_like_table(path, options.encoding, bool(options.columns))
-
-
-def _looks_like_table(path: Path, encoding: str | None, any_delimiter: bool) -> bool:
-    """Detect a table by its content. Prose has commas, so they count only with `any_delimiter`."""
-    sample = list(filter(None, map(str.strip, head_lines(path, encoding))))[:200]
-    fitting = sum("\t" in line or " ||| " in line or _is_json_row(line) for line in sample)
-    if fitting >= 0.9 * len(sample) or not any_delimiter:
-        return fitting >= 0.9 * len(sample) > 0
-    from xlm.data.tabular import find_delimiter
-
-    return bool(find_delimiter(sample, False))
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -1,107 +1,56 @@
-"""What `--train`, `--valid` and `--data` name: files, their languages and their layout."""
+"""From what `--train`, `--valid` and `--data` name to sources: files, and their languages."""
 
 import dataclasses
 import glob
-import hashlib
 import itertools
-import json
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from xlm import registry
+from xlm.data.columns import ColumnChoice
 from xlm.data.file_names import languages_by_suffix, split_name, table_language
-from xlm.data.files import content_digest, converter_of, find_files, read_lines, unpacked_name
-from xlm.data.formats import TABLE_SUFFIXES, Claim, DataFormat, ReadOptions, is_json, is_table
+from xlm.data.files import read_lines
+from xlm.data.formats import ALIGNED, TABLE, TEXT, Claim, DataFormat, ReadOptions, Source
 from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR, language_name
+from xlm.data.sniff import declared_languages, is_json, sniff_text
+from xlm.data.sniff_table import count_columns
 from xlm.errors import DataError, listed, warn
-from xlm.paths import user_path
+from xlm.paths import find_files, user_path
 
 T = TypeVar("T")
 
-_FEW_LANGUAGES = 6  # up to here, all their pairs are validated and checked
-SYNTHETIC = "synthetic"  # the role of pairs whose first side a machine wrote
+# The role of pairs whose first side a machine wrote.
+SYNTHETIC = "synthetic"
+# Six languages have 15 pairs, which can still all be validated and checked.
+_FEW_LANGUAGES = 6
 
 
-@dataclass(frozen=True)
-class Source:
-    """Files that are read as one dataset, whose rows have a side (a text) for each language."""
-
-    languages: tuple[str, ...]
-    layout: str  # text, table, aligned, or that of its `format`
-    parts: tuple[tuple[Path, ...], ...]  # read in turn; an aligned part has a file for each side
-    options: ReadOptions
-    format: DataFormat = dataclasses.field(default=DataFormat(), compare=False)
-    role: str = ""  # marks an aid to training, such as a dictionary, of which nothing is held out
-
-    @property
-    def paths(self) -> list[Path]:
-        return [path for part in self.parts for path in part]
-
-    @property
-    def name(self) -> str:
-        more = f" and {len(self.parts) - 1} more" if len(self.parts) > 1 else ""
-        return ",".join(map(str, self.parts[0][:3])) + ",…" * (len(self.parts[0]) > 3) + more
-
-    @property
-    def parallel_sides(self) -> list[tuple[int, int]]:
-        """The index pairs of the sides that are translations of each other."""
-        sides = range(len(set(self.languages)))
-        return list(itertools.combinations(sides, 2))
-
-    def text_key(self, side: int) -> object:
-        """Return a key that deduplicates sides, as when one file is aligned with several."""
-        files = tuple(part[side % len(part)] for part in self.parts)
-        return self.languages[side], files, side * self.format.has_fields
-
-    @cached_property
-    def digest(self) -> str:
-        """A hash of the contents and read options, but not the paths. Checkpoints store it."""
-        contents = [content_digest(path) for path in self.paths]
-        options = self.options.lines, self.options.columns, self.options.encoding
-        described = [self.languages, self.layout, contents, options, *filter(None, [self.role])]
-        return hashlib.sha256(
-            json.dumps([*described, *self.format.digest(self)]).encode()
-        ).hexdigest()
-
-    @property
-    def cache_key(self) -> list[object]:
-        """The digest, and what else decides how the files are parsed."""
-        suffixes = [unpacked_name(path).suffix.lower() for path in self.paths]
-        return [self.digest, [s * (s in TABLE_SUFFIXES) for s in suffixes], self.options.settled]
-
-
-def few_pairs(pairs: Sequence[tuple[T, T]]) -> list[tuple[T, T]]:
-    """Return all pairs of a few languages; of many, each language's first and last pair.
-
-    A multi-way corpus has a pair for every two languages, too many to validate or check.
-    """
-    first = {side: pair for pair in reversed(pairs) for side in pair}
-    kept = {*first.values(), *{side: pair for pair in pairs for side in pair}.values()}
-    is_few = len(first) <= _FEW_LANGUAGES or len(pairs) <= 2 * len(first)
-    return [pair for pair in pairs if is_few or pair in kept]
+# Data arguments, such as `en,de=train.en,train.de`
 
 
 def split_spec(spec: str) -> tuple[tuple[str, ...], list[str]]:
-    """Split a data argument such as `en,de=a,b` into its languages and its path patterns."""
-    names, equals, rest = spec.partition("=")
+    """Split a data argument into its languages and its path patterns."""
+    names, equals, paths = spec.partition("=")
+    # A path may have an equals sign of its own, as in runs/lr=1/text.txt.
     if not equals or os.path.lexists(spec) or re.search(r"[/\\*]", names):
         return (), [spec]
     languages = tuple(language_name(name) for name in names.split(","))
     if len(set(languages)) < len(languages):
         raise DataError(f"{spec} names one language twice. Give each side its own name.")
-    if len(languages) == 1 or "," not in rest or os.path.lexists(rest):
-        patterns = [rest]
-    elif len(patterns := _split_paths(rest)) != len(languages):
-        raise DataError(
-            f"{spec} names {len(languages)} languages but {len(patterns)} files. "
-            "Give one table, or one file for each language."
-        )
+    if len(languages) == 1 or "," not in paths or os.path.lexists(paths):
+        patterns = [paths]
+    else:
+        patterns = _split_paths(paths)
+        if len(patterns) != len(languages):
+            raise DataError(
+                f"{spec} names {len(languages)} languages but {len(patterns)} files. "
+                "Give one table, or one file for each language."
+            )
     if not all(patterns):
         raise DataError(f"{spec} lacks a path.")
     return languages, patterns
@@ -109,25 +58,50 @@ def split_spec(spec: str) -> tuple[tuple[str, ...], list[str]]:
 
 def _split_paths(joined: str) -> list[str]:
     """Split at commas, but not at those within the name of an existing file."""
-    pieces, paths = joined.split(","), []
+    pieces = joined.split(",")
+    paths = []
     while pieces:
-        ends = range(len(pieces), 1, -1)
-        end = next((end for end in ends if os.path.lexists(",".join(pieces[:end]))), 1)
+        end = len(pieces)
+        while end > 1 and not os.path.lexists(",".join(pieces[:end])):
+            end -= 1
         paths.append(",".join(pieces[:end]))
         del pieces[:end]
     return paths
 
 
 def map_paths(spec: str, change: Callable[[str], str]) -> str:
+    """Return a data argument with each of its path patterns changed."""
     languages, patterns = split_spec(spec)
-    return (",".join(languages) + "=" if languages else "") + ",".join(map(change, patterns))
+    paths = ",".join(map(change, patterns))
+    if not languages:
+        return paths
+    return f"{','.join(languages)}={paths}"
 
 
 def absolute(pattern: str) -> str:
     """Return a path or glob pattern as an absolute one."""
-    expanded = user_path(pattern)
-    here = Path.cwd() if os.path.lexists(expanded) else Path(glob.escape(str(Path.cwd())))
-    return os.path.normpath(here / expanded)
+    path = user_path(pattern)
+    folder = Path.cwd()
+    if not os.path.lexists(path):  # it is a glob, in which the folder's name must mean itself
+        folder = Path(glob.escape(str(folder)))
+    return os.path.normpath(folder / path)
+
+
+@dataclass(frozen=True)
+class _Argument:
+    """A data argument, with the files that it matches."""
+
+    spec: str
+    languages: tuple[str, ...]
+    matches: list[list[Path]]  # the files of each pattern
+
+    @classmethod
+    def of(cls, spec: str) -> "_Argument":
+        languages, patterns = split_spec(spec)
+        return cls(spec, languages, [find_files(pattern) for pattern in patterns])
+
+
+# Sources
 
 
 def find_sources(
@@ -143,119 +117,223 @@ def find_sources(
     With `pairs`, files that share a stem are aligned, and plain files may turn out to be tables.
     With `scoring`, such files are aligned only if their lines match up.
     """
-    needs_pairs = any(each.aligned for each in formats)
-    pairs = pairs or needs_pairs
-    named = [(spec, *split_spec(spec)) for spec in specs]
-    found = [(spec, names, list(map(find_files, patterns))) for spec, names, patterns in named]
-    unnamed = [path for _, languages, groups in found if not languages for path in groups[0]]
-    by_suffix = languages_by_suffix(unnamed, options, scoring)
-    sources: list[Source] = []
-    stems: dict[Path, dict[str, Path]] = {}
-    _warn_of_repeats([(n, part) for _, n, groups in found for part in zip(*groups, strict=False)])
-    for spec, languages, groups in found:
-        if len(groups) > 1:
-            if len(set(map(len, groups))) > 1:
-                counts = " and ".join(str(len(group)) for group in groups)
-                raise DataError(f"{spec}: the sides match {counts} files, so they cannot align.")
-            sources.append(Source(languages, "aligned", tuple(zip(*groups, strict=True)), options))
+    arguments = [_Argument.of(spec) for spec in specs]
+    unnamed_files = []
+    for argument in arguments:
+        if not argument.languages:
+            unnamed_files += argument.matches[0]
+    suffix_languages = languages_by_suffix(unnamed_files, options.encoding)
+    _warn_of_repeats(arguments)
+
+    finder = _SourceFinder(options, formats, pairs=pairs, scoring=scoring)
+    for argument in arguments:
+        if len(argument.matches) > 1:
+            finder.add_aligned(argument)
             continue
-        for path in (path for path in groups[0] if languages or path in by_suffix):
-            own = None if languages else by_suffix[path]
-            language = languages[0] if languages else own or table_language(path, options)
-            if len(languages) < 2 and (owner := _claiming_format(path, language, options, formats)):
-                sources.append(owner.source(path, language, options))
-            elif not own:
-                sources.append(_single_file(path, languages, options, pairs, needs_pairs))
-            elif (twin := stems.setdefault(split_name(path)[0], {}).setdefault(own, path)) != path:
-                raise DataError(f"{path} and {twin} look like one file twice.")
-    for files in stems.values():
-        if len(files) > 1 and (pairs or (scoring and _could_align(files.values(), options))):
-            sources.append(Source(tuple(files), "aligned", (tuple(files.values()),), options))
-        else:
-            sources += [
-                Source((name,), "text", ((path,),), options) for name, path in files.items()
-            ]
-    sources = _merged(sources)
-    for each in formats:
-        sources = each.arrange(sources)
+        for path in argument.matches[0]:
+            if argument.languages:
+                finder.add_file(path, argument.languages)
+            elif path in suffix_languages:
+                finder.add_unnamed_file(path, suffix_languages[path])
+
+    sources = _merged(finder.sources())
+    for data_format in formats:
+        sources = data_format.arrange(sources)
     return sources
 
 
-def _warn_of_repeats(parts: list[tuple[tuple[str, ...], tuple[Path, ...]]]) -> None:
-    if twice := [str(files[0]) for (_, files), count in Counter(parts).items() if count > 1]:
-        warn(f"named more than once, but read once: {listed(twice, 3)}")
+def _warn_of_repeats(arguments: Sequence[_Argument]) -> None:
+    mentions: Counter[tuple[tuple[str, ...], tuple[Path, ...]]] = Counter()
+    for argument in arguments:
+        for part in zip(*argument.matches, strict=False):
+            mentions[argument.languages, part] += 1
+    repeated = [str(part[0]) for (_, part), count in mentions.items() if count > 1]
+    if repeated:
+        warn(f"named more than once, but read once: {listed(repeated, 3)}")
 
 
-def _claiming_format(
-    path: Path, language: str, options: ReadOptions, formats: Sequence[DataFormat]
-) -> DataFormat | None:
-    claims = {each: each.claim(path, language, options) for each in formats}
-    if any(claims.values()):
-        return max(claims, key=claims.__getitem__)
-    # JSON is self-describing, so every task and `xlm check` can read its text.
-    if not options.columns and is_json(path, options.encoding):
-        for other in (kind() for kind in registry.json_formats()):
-            if other.claim(path, language, options) == Claim.BY_CONTENT:
-                return cast(DataFormat, other)
-    return None
+class _SourceFinder:
+    """Makes a source of each file. Those such as train.en wait until their partners are known."""
+
+    def __init__(
+        self, options: ReadOptions, formats: Sequence[DataFormat], *, pairs: bool, scoring: bool
+    ) -> None:
+        self._options = options
+        self._formats = formats
+        self._needs_pairs = any(data_format.aligned for data_format in formats)
+        self._looks_for_pairs = pairs or self._needs_pairs
+        self._is_scoring = scoring
+        self._sources: list[Source] = []
+        self._files_by_stem: dict[Path, dict[str, Path]] = {}  # and then by language
+
+    def add_aligned(self, argument: _Argument) -> None:
+        counts = [str(len(files)) for files in argument.matches]
+        if len(set(counts)) > 1:
+            raise DataError(
+                f"{argument.spec}: the sides match {' and '.join(counts)} files, "
+                "so they cannot align."
+            )
+        parts = tuple(zip(*argument.matches, strict=True))
+        self._sources.append(Source(argument.languages, ALIGNED, parts, self._options))
+
+    def add_file(self, path: Path, languages: tuple[str, ...]) -> None:
+        """Add a file that the user gave these languages, or none."""
+        source = self._stored_source(path, languages)
+        if not source and len(languages) < 2:
+            language = languages[0] if languages else table_language(path)
+            source = self._claimed_source(path, language)
+        self._sources.append(source or self._text_or_table(path, languages))
+
+    def add_unnamed_file(self, path: Path, suffix_language: str | None) -> None:
+        if not suffix_language:
+            self.add_file(path, ())
+            return
+        source = self._claimed_source(path, suffix_language)
+        if source:
+            self._sources.append(source)
+            return
+        stem, _ = split_name(path)
+        files = self._files_by_stem.setdefault(stem, {})
+        earlier_file = files.setdefault(suffix_language, path)
+        if earlier_file != path:
+            raise DataError(f"{path} and {earlier_file} look like one file twice.")
+
+    def sources(self) -> list[Source]:
+        sources = list(self._sources)
+        for files in self._files_by_stem.values():
+            paths = tuple(files.values())
+            if self._are_aligned(paths):
+                sources.append(Source(tuple(files), ALIGNED, (paths,), self._options))
+            else:
+                for language, path in files.items():
+                    sources.append(self._source(path, (language,), TEXT))
+        return sources
+
+    def _source(self, path: Path, languages: tuple[str, ...], kind: str) -> Source:
+        return Source(languages, kind, ((path,),), self._options)
+
+    def _are_aligned(self, paths: Sequence[Path]) -> bool:
+        if len(paths) < 2:
+            return False
+        return self._looks_for_pairs or (self._is_scoring and _could_align(paths, self._options))
+
+    def _stored_source(self, path: Path, languages: tuple[str, ...]) -> Source | None:
+        """A resumed run does not guess again whether a file is a table, or of how many sides."""
+        readings = self._options.stored_readings(path, (TEXT, TABLE))
+        if languages:
+            readings = [stored for stored in readings if stored.languages == languages]
+        if len(readings) != 1:
+            return None
+        return self._source(path, readings[0].languages, readings[0].kind)
+
+    def _claimed_source(self, path: Path, language: str) -> Source | None:
+        options = self._options
+        owner = None
+        highest_claim = Claim.NONE
+        for data_format in self._formats:
+            claim = data_format.claim(path, language, options)
+            if claim > highest_claim:
+                owner = data_format
+                highest_claim = claim
+        if owner:
+            return owner.source(path, language, options)
+        # JSON describes itself, so every task and `xlm check` can read the text of another task's.
+        if not options.columns and is_json(path, options.encoding):
+            for format_class in registry.json_formats():
+                other_format: DataFormat = format_class()
+                if other_format.claim(path, language, options) == Claim.BY_CONTENT:
+                    return other_format.source(path, language, options)
+        return None
+
+    def _text_or_table(self, path: Path, languages: tuple[str, ...]) -> Source:
+        options = self._options
+        is_table = len(languages) > 1 or options.is_table(path)
+        if not languages and not options.columns:
+            languages = tuple(map(language_name, declared_languages(path, options.encoding)))
+        if not languages and self._count_sides(path, is_table) == 2:
+            return self._source(path, UNNAMED_PAIR, TABLE)
+        return self._source(path, languages or (UNDETERMINED,), TABLE if is_table else TEXT)
+
+    def _count_sides(self, path: Path, is_table: bool) -> int:
+        """Return whether a file without named languages has one text a row, or two."""
+        if not is_table and not self._looks_for_pairs:
+            return 1
+        choice = ColumnChoice(asked=self._options.column_names, needs_pairs=self._needs_pairs)
+        try:
+            sides = count_columns(path, self._options.encoding, choice)
+        except DataError:
+            if is_table:
+                raise
+            return 1  # it was only tried as a table
+        if sides > 2:
+            raise DataError(f"name the languages of {sides} columns, as in en,de,fr={path}.")
+        return sides
 
 
 def _could_align(paths: Iterable[Path], options: ReadOptions) -> bool:
     """Return whether the files are line-aligned, judging by which lines are blank."""
-    rows = itertools.zip_longest(*(read_lines(p, options.encoding) for p in paths), fillvalue="")
+    if options.lines == "document":
+        return False
     try:
-        return options.lines != "document" and all(
-            len({bool(line.strip()) for line in row}) == 1 for row in rows
-        )
+        readers = [read_lines(path, sniff_text(path, options.encoding)) for path in paths]
+        for lines in itertools.zip_longest(*readers, fillvalue=""):
+            texts = [line.strip() for line in lines]
+            if any(texts) and not all(texts):
+                return False
     except DataError:  # as for a very long line, which plain text may have
         return False
+    return True
+
+
+def _merged(sources: list[Source]) -> list[Source]:
+    """Merge sources of equal languages and kind, so that many shards make one cache entry."""
+    groups: dict[tuple[tuple[str, ...], str], list[Source]] = {}
+    for source in sources:
+        groups.setdefault((source.languages, source.kind), []).append(source)
+    merged = []
+    for group in groups.values():
+        parts = itertools.chain.from_iterable(source.parts for source in group)
+        merged.append(dataclasses.replace(group[0], parts=tuple(dict.fromkeys(parts))))
+    return merged
+
+
+# Languages and their pairs
 
 
 def named_alike(valid: Source, known: Iterable[tuple[str, ...]]) -> Source:
     """Give `valid` the only `known` language or pair, if one of the two has no language name."""
-    own = tuple(dict.fromkeys(valid.languages))
-    matches = {tuple(dict.fromkeys(each)) for each in known if len(set(each)) == len(own)}
-    # A classifier is validated in languages that it was not trained in.
-    either = {own} if valid.format.has_fields else {own, *matches}
-    if len(matches) == 1 and either & {(UNDETERMINED,), UNNAMED_PAIR}:
-        return dataclasses.replace(
-            valid, languages=matches.pop() * (len(valid.languages) // len(own))
-        )
-    return valid
+    # Fields repeat their language: a pair of texts to classify is in (en, en).
+    valid_languages = tuple(dict.fromkeys(valid.languages))
+    candidates = set()
+    for languages in known:
+        if len(set(languages)) == len(valid_languages):
+            candidates.add(tuple(dict.fromkeys(languages)))
+    if len(candidates) != 1:
+        return valid
+    known_languages = candidates.pop()
+
+    unnamed = ((UNDETERMINED,), UNNAMED_PAIR)
+    # A classifier is validated in languages that it was not trained in, so those keep their names.
+    loses_its_names = known_languages in unnamed and not valid.format.has_fields
+    if valid_languages not in unnamed and not loses_its_names:
+        return valid
+    repeats = len(valid.languages) // len(valid_languages)
+    return dataclasses.replace(valid, languages=known_languages * repeats)
 
 
-def _single_file(
-    path: Path, languages: tuple[str, ...], options: ReadOptions, pairs: bool, needs_pairs: bool
-) -> Source:
-    tabular = len(languages) > 1 or is_table(path, options)
-    if not languages and not options.columns and (kind := converter_of(path, options.encoding)):
-        languages = tuple(map(language_name, kind.languages()))
-    if not languages and (tabular or pairs):
-        from xlm.data.columns import ColumnChoice
-        from xlm.data.tabular import open_table
+def few_pairs(pairs: Sequence[tuple[T, T]]) -> list[tuple[T, T]]:
+    """Return all pairs of a few languages; of many, each language's first and last pair.
 
-        choice = ColumnChoice((), options.column_names, bool(options.settled), needs_pairs)
-        try:
-            sides = len(open_table(path, options.encoding, choice, head_only=True).columns)
-        except DataError:
-            if tabular:
-                raise
-            sides = 1
-        if sides > 2:
-            raise DataError(f"name the languages of {sides} columns, as in en,de,fr={path}.")
-        if sides == 2:
-            languages, tabular = UNNAMED_PAIR, True
-    return Source(languages or (UNDETERMINED,), "table" if tabular else "text", ((path,),), options)
-
-
-def _merged(sources: list[Source]) -> list[Source]:
-    """Merge sources of equal languages and layout, so that many shards make one cache entry."""
-    groups: dict[tuple[tuple[str, ...], str], list[Source]] = {}
-    for source in sources:
-        groups.setdefault((source.languages, source.layout), []).append(source)
-    return [
-        dataclasses.replace(
-            group[0], parts=tuple(dict.fromkeys(part for each in group for part in each.parts))
-        )
-        for group in groups.values()
-    ]
+    A multi-way corpus has a pair for every two languages, too many to validate or check.
+    """
+    first_pair_of: dict[T, tuple[T, T]] = {}
+    last_pair_of: dict[T, tuple[T, T]] = {}
+    for pair in pairs:
+        for language in pair:
+            first_pair_of.setdefault(language, pair)
+            last_pair_of[language] = pair
+    languages = len(first_pair_of)
+    if languages <= _FEW_LANGUAGES or len(pairs) <= 2 * languages:
+        return list(pairs)
+    kept = {*first_pair_of.values(), *last_pair_of.values()}
+    return [pair for pair in pairs if pair in kept]

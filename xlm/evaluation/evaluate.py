@@ -12,11 +12,11 @@ from xlm.config import EvaluateOptions
 from xlm.config.inference import Evaluation
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, encode_source
-from xlm.data.formats import ReadOptions
+from xlm.data.formats import ReadOptions, Source
 from xlm.data.holdout import HeldOut
 from xlm.data.languages import UNDETERMINED
 from xlm.data.reader import read_source
-from xlm.data.sources import Source, find_sources, map_paths, named_alike
+from xlm.data.sources import find_sources, map_paths, named_alike
 from xlm.errors import DataError, OptionError
 from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
 from xlm.evaluation.losses import validation_scores
@@ -37,7 +37,7 @@ def evaluate(
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         cache = Cache(scratch)
         sources = _sources(network, [map_paths(spec, cache.keep_pipe) for spec in data], options)
-        contrasts = [each for each in sources if each.layout == _MINIMAL_PAIRS]
+        contrasts = [each for each in sources if each.kind == _MINIMAL_PAIRS]
         others = [each for each in sources if each not in contrasts]
         encoded = [encode_source(each, network.tokenizer, HeldOut(), cache) for each in others]
         for note in (note for each in encoded for note in each.notes):

@@ -9,11 +9,15 @@ from pathlib import Path
 from tqdm import tqdm
 
 from xlm.config import EvaluateOptions, GenerateOptions
-from xlm.data.columns import ColumnChoice, Sample
-from xlm.data.files import head_lines
-from xlm.data.formats import Claim, DataFormat, ReadOptions, parse_record
-from xlm.data.reader import Block, Findings, blocks_of, read_source, table_rows
-from xlm.data.sources import Source
+from xlm.data.blocks import Block, Findings, blocks_of
+from xlm.data.columns import ColumnChoice
+from xlm.data.formats import Claim, DataFormat, ReadOptions, Source
+from xlm.data.layout import FileLayout
+from xlm.data.reader import read_source, table_rows
+from xlm.data.sniff import head_lines
+from xlm.data.sniff_table import sniff_table
+from xlm.data.table_sample import Sample
+from xlm.data.tabular import parse_record
 from xlm.errors import DataError, warn
 from xlm.inference.scoring import score_texts
 from xlm.tasks.multitask import MultiTaskModel
@@ -56,10 +60,13 @@ class MinimalPairs(DataFormat):
     def source(self, path: Path, language: str, options: ReadOptions) -> Source:
         return Source((language,) * 2, self.layout, ((path,),), options, self)
 
+    def sniff(self, source: Source, path: Path) -> FileLayout:
+        encoding = source.options.encoding
+        return sniff_table(path, encoding, _Named(asked=_columns(path, encoding)))
+
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
         path = source.paths[file]
-        choice = _Named((), _columns(path, source.options.encoding))
-        for block in blocks_of(table_rows(source, file, findings, choice), file):
+        for block in blocks_of(table_rows(source, file, findings), file):
             good, bad, *group = block.sides
             for line, *pair in zip(block.lines, good, bad, strict=True):
                 if not all(pair):

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from xlm.data.blocks import Block
 from xlm.data.dataset import encode_rows
-from xlm.data.reader import Block, read_source
-from xlm.data.sources import Source
+from xlm.data.formats import Source
+from xlm.data.reader import read_source
 from xlm.text.tokenizer import Tokenizer
 
 

@@ -9,16 +9,16 @@ from typing import TypeVar
 
 from xlm.checkpoint import Checkpoint
 from xlm.config import GenerateOptions, TrainOptions
+from xlm.data.blocks import Block
 from xlm.data.cache import Cache
-from xlm.data.files import content_digest
-from xlm.data.reader import Block
-from xlm.data.sources import Source
+from xlm.data.formats import Source
 from xlm.errors import DataError, OptionError
 from xlm.inference.dispatch import Dispatcher
 from xlm.nn.device import pick_device
 from xlm.tasks.batch import Output
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TRANSLATE, directions_of
+from xlm.textfile import content_digest
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from xlm.config.resolve import UserOptions
 from xlm.config.train import TOKENIZER_KINDS, VOCABULARY_CHANGES
 from xlm.data.cache import Cache
 from xlm.data.dataset import encode_source
-from xlm.data.sources import Source
+from xlm.data.formats import Source
 from xlm.data.vocabulary import balanced_sample
 from xlm.errors import OptionError
 from xlm.finetune.adapters import State, base_fingerprint, take_out

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xlm.data.files import find_files, read_lines
+from xlm.data.files import read_lines
+from xlm.data.sniff import sniff_text
 from xlm.errors import DataError
+from xlm.paths import find_files
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.splitters import Words, lower_case
 from xlm.text.tokenizer import Tokenizer
@@ -49,7 +51,8 @@ class VectorFile:
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         """Yield the number and the fields of each line that is not blank."""
-        for line_number, line in enumerate(read_lines(self.path, self._encoding), start=1):
+        layout = sniff_text(self.path, self._encoding)
+        for line_number, line in enumerate(read_lines(self.path, layout), start=1):
             # str.split() would be wrong: a word can be, or hold, a no-break space.
             fields = list(filter(None, line.replace("\t", " ").split(" ")))
             if fields:

@@ -11,15 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from xlm.config import GenerateOptions, TrainOptions
-from xlm.data.columns import Kind, Sample
-from xlm.data.dataset import SPLITS, Corpus, Side, array_writer, mapped
-from xlm.data.files import head_lines, read_lines, unpacked_name
-from xlm.data.formats import Claim, DataFormat, ReadOptions, is_json, parse_record
+from xlm.data.arrays import Side, array_writer, mapped
+from xlm.data.blocks import BadRows, Block, Findings
+from xlm.data.dataset import SPLITS, Corpus
+from xlm.data.files import file_type, read_lines
+from xlm.data.formats import Claim, DataFormat, ReadOptions, Source
+from xlm.data.header import MOST_TITLE_ROWS
 from xlm.data.iterators import Spans
 from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR
-from xlm.data.reader import BadRows, Block, Findings, aligned_rows, read_source, table_rows
-from xlm.data.sources import Source
-from xlm.data.tabular import MOST_TITLE_ROWS, Dialect, Lines, detect_dialect
+from xlm.data.layout import Dialect, FileLayout
+from xlm.data.reader import aligned_rows, read_source, table_rows
+from xlm.data.sniff import head_lines, is_json, sniff_text
+from xlm.data.sniff_table import Lines, detect_dialect
+from xlm.data.table_sample import Kind, Sample
+from xlm.data.tabular import filled_rows, parse_record
 from xlm.errors import CheckpointError, DataError
 from xlm.prompted.prompting import Prompting
 from xlm.prompted.records import WRITE, Case, RecordError, Reference, cases_of
@@ -77,7 +82,7 @@ class RecordFormat(DataFormat):
 
     def arrange(self, sources: list[Source]) -> list[Source]:
         """Put record sources first, and convert parallel text to records. Keep plain text."""
-        ordered = sorted(sources, key=lambda source: source.layout != self.layout)
+        ordered = sorted(sources, key=lambda source: source.kind != self.layout)
         return [self._of_pairs(each) if len({*each.languages}) == 2 else each for each in ordered]
 
     def _of_pairs(self, pairs: Source) -> Source:
@@ -95,6 +100,16 @@ class RecordFormat(DataFormat):
         train = find()
         texts = (with_tag_values(template, train).text for template in self._templates.values())
         return {"template_text": tuple(dict.fromkeys(texts))}
+
+    def sniff(self, source: Source, path: Path) -> FileLayout:
+        assert isinstance(source, RecordSource)
+        if source.pairs:
+            return source.pairs.format.sniff(source.pairs, path)
+        options = source.options
+        layout = _sniff_records(path, options.encoding, source.template, options.column_names)
+        if not options.columns:
+            _check_aliases(path, layout, source.template)
+        return layout
 
     def digest(self, source: Source) -> list[object]:
         assert isinstance(source, RecordSource)
@@ -189,24 +204,22 @@ class RecordFormat(DataFormat):
 
 
 def _records(source: RecordSource, file: int, findings: Findings) -> Iterator[RecordRow]:
-    options, pairs, width = source.options, source.pairs, len(source.parts[0])
-    if pairs is None:
-        path = source.paths[file]
-        if not options.columns:
-            _check_aliases(source, file, findings)
-        yield from read_records(path, options.encoding, source.template, options.column_names)
+    options = source.options
+    if source.pairs is None:
+        layout = source.file_layout(file)
+        yield from read_records(source.paths[file], layout, source.template, options.column_names)
         return
-    part = source.parts[file // width]
-    where = file, findings
-    rows = aligned_rows(part, options.encoding, *where) if width > 1 else table_rows(pairs, *where)
+    if len(source.parts[0]) > 1:
+        rows = aligned_rows(source, file, findings)
+    else:
+        rows = table_rows(source, file, findings, keep_line_breaks=options.lines == "document")
     for number, sides, _, _ in rows:
         yield number, " | ".join(sides), dict(zip(source.template.needed, sides, strict=True))
 
 
-def _check_aliases(source: RecordSource, file: int, findings: Findings) -> None:
+def _check_aliases(path: Path, layout: FileLayout, template: Template) -> None:
     """Ask if an input's second name, such as `source`, holds no text while another field does."""
-    path, template = source.paths[file], source.template
-    rows = itertools.islice(_rows(path, source.options.encoding, template, ()), _CHECKED_RECORDS)
+    rows = itertools.islice(_rows(path, layout), _CHECKED_RECORDS)
     records = [record for _, _, record in rows if isinstance(record, dict)]
     names = list(dict.fromkeys(n for each in records for n in each if isinstance(each[n], str)))
     cells = [[v if isinstance(v := each.get(n), str) else "" for n in names] for each in records]
@@ -222,10 +235,8 @@ def _check_aliases(source: RecordSource, file: int, findings: Findings) -> None:
             and table.kinds[names.index(name)] < Kind.SENTENCES
         ):
             doubt = f"has no sentences in {name!r}, which would be the {field.name[0]}"
-            if not source.options.settled:
-                needed = ", ".join(template.needed)
-                raise table.question(doubt, f"Name the columns for {needed} with --columns.")
-            findings.notes.append((file, doubt))
+            needed = ", ".join(template.needed)
+            raise table.question(doubt, f"Name the columns for {needed} with --columns.")
 
 
 def cases_in(corpus: Corpus, name: str) -> list[Case]:
@@ -261,17 +272,34 @@ def with_tag_values(template: Template, sources: Sequence[Source]) -> Template:
 def holds_records(
     path: Path, encoding: str | None, template: Template, columns: Sequence[str]
 ) -> bool:
-    return is_json(path, encoding) or bool(_header(path, encoding, template, columns, True))
+    if is_json(path, encoding):
+        return True
+    return bool(_header(path, partial(head_lines, path, encoding), template, columns))
+
+
+def _sniff_records(
+    path: Path, encoding: str | None, template: Template, columns: Sequence[str]
+) -> FileLayout:
+    layout = sniff_text(path, encoding)
+    header = None
+    if not is_json(path, encoding):
+        header = _header(path, partial(read_lines, path, layout), template, columns)
+    if header is None:
+        return dataclasses.replace(layout, is_json=True)
+    dialect, line, cells, names = header
+    return dataclasses.replace(
+        layout, dialect=dialect, header_line=line, header=tuple(cells), fields=tuple(names)
+    )
 
 
 def read_records(
-    path: Path, encoding: str | None, template: Template, columns: Sequence[str]
+    path: Path, layout: FileLayout, template: Template, columns: Sequence[str]
 ) -> Iterator[RecordRow]:
     """Yield a file's records. `columns` are its names for `template.needed`, in that order."""
     fields = template.needed
     if columns and len(columns) != len(fields):
         raise DataError(f"--columns must name one column for each of {', '.join(fields)}.")
-    for number, line, record in _rows(path, encoding, template, columns):
+    for number, line, record in _rows(path, layout):
         if isinstance(record, dict) and columns:
             lacking = [f"lacks the field {name!r}" for name in columns if name not in record]
             renamed = {field: record.get(name) for field, name in zip(fields, columns, strict=True)}
@@ -279,39 +307,33 @@ def read_records(
         yield number, line, record
 
 
-def _rows(
-    path: Path, encoding: str | None, template: Template, columns: Sequence[str]
-) -> Iterator[RecordRow]:
-    lines = read_lines(path, encoding)
-    if is_json(path, encoding) or not (found := _header(path, encoding, template, columns)):
+def _rows(path: Path, layout: FileLayout) -> Iterator[RecordRow]:
+    lines = read_lines(path, layout)
+    if layout.is_json:
         for number, line in enumerate(lines, start=1):
             if line.strip():
                 record = parse_record(line)
                 yield number, line, "is not a JSON object on one line" if record is None else record
         return
-    dialect, first, written, names = found
-    for number, cells in dialect.rows(lines):
-        if number > first and cells != written:  # concatenated files repeat their header
-            line, named = dialect.delimiter.join(cells), len(names)
-            spills = any(map(str.strip, cells[named:]))
-            record = dict(zip(names, cells, strict=False))
+    header = list(layout.header)
+    for number, cells in filled_rows(lines, layout.dialect):
+        # Files that were concatenated repeat their header.
+        if number > layout.header_line and cells != header:
+            line = layout.dialect.delimiter.join(cells)
+            spills = any(map(str.strip, cells[len(layout.fields) :]))
+            record = dict(zip(layout.fields, cells, strict=False))
             yield number, line, "has more cells than the header" if spills else record
 
 
 def _header(
-    path: Path,
-    encoding: str | None,
-    template: Template,
-    columns: Sequence[str],
-    head_only: bool = False,
+    path: Path, read: Lines, template: Template, columns: Sequence[str]
 ) -> tuple[Dialect, int, list[str], list[str]] | None:
     """Return the dialect and the header's line number, cells and field names, if it has one."""
-    read: Lines = partial(head_lines if head_only else read_lines, path, encoding)
-    dialect = detect_dialect(read, unpacked_name(path).suffix.lower() == ".csv")
+    dialect = detect_dialect(read, file_type(path) == ".csv")
     fields = (*template.inputs, *template.targets)
     known = columns or [name for field in fields for name in field.name]
     spellings = {name.casefold(): name for name in known}
-    for number, cells in itertools.islice(dialect.rows(read()), MOST_TITLE_ROWS):
+    for number, cells in itertools.islice(filled_rows(read(), dialect), MOST_TITLE_ROWS):
         names = [spellings.get(cell.strip().casefold(), cell.strip()) for cell in cells]
         while not names[-1]:
             names.pop()

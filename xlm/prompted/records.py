@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xlm.data.formats import MISSING
+from xlm.data.tabular import MISSING
 from xlm.errors import DataError
 from xlm.prompted.templates import Field, Template
 from xlm.text.tokenizer import is_unicode, normalise

@@ -13,8 +13,9 @@ from xlm.config import GenerateOptions, TrainOptions
 from xlm.config.inference import Evaluation
 from xlm.config.resolve import shipped_names
 from xlm.data.dataset import Corpus
-from xlm.data.formats import ReadOptions, parse_record
+from xlm.data.formats import ReadOptions
 from xlm.data.iterators import BucketIterator
+from xlm.data.tabular import parse_record
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import generate, plan_search
 from xlm.errors import DataError, OptionError, XLMWarning, warn

@@ -14,11 +14,11 @@ from tqdm import tqdm
 from xlm.config import EmbedOptions, GenerateOptions
 from xlm.data.cache import is_pipe
 from xlm.data.files import read_lines
-from xlm.data.formats import is_json
+from xlm.data.sniff import is_json, sniff_text
 from xlm.errors import DataError, OptionError
 from xlm.inference.embedding import RowsOnDisk, Vectors, save_array
 from xlm.paths import user_path
-from xlm.tables.csv_table import CsvTable
+from xlm.tables.csv_table import CsvTable, open_csv_table
 from xlm.tables.data import LONGEST_TABLE, given_table, table_in_file
 from xlm.tables.inference import EncodedTable, encode_tables, name_columns
 from xlm.tables.table import Table, lacks_name
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def _open(path: Path, flags: Mapping[str, Any]) -> CsvTable:
-    csv_table = CsvTable(path, flags["encoding"], flags["header_line"])
+    csv_table = open_csv_table(path, flags["encoding"], flags["header_line"])
     for note in csv_table.notes if flags["header_line"] is None else ():
         log.info("%s: %s; --header-line picks another.", path.name, note)
     if is_pipe(flags["input"] or "-"):
@@ -73,7 +73,8 @@ def _tables(paths: Sequence[Path], flags: Mapping[str, Any]) -> Iterator[Table]:
         if not is_json(path, flags["encoding"]):
             yield given_table(_open(path, flags))
             continue
-        for number, line in enumerate(read_lines(path, flags["encoding"], LONGEST_TABLE), start=1):
+        layout = sniff_text(path, flags["encoding"])
+        for number, line in enumerate(read_lines(path, layout, LONGEST_TABLE), start=1):
             try:
                 if line.strip():
                     yield given_table(line)

@@ -1,6 +1,9 @@
 """A CSV or TSV file as one table: finding its header, and writing new names into it."""
 
 import codecs
+import csv
+import dataclasses
+import io
 import itertools
 import re
 from collections import Counter
@@ -8,14 +11,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from xlm.data.file_names import suffix_language
-from xlm.data.files import read_lines, unpacked_name
-from xlm.data.tabular import QUOTED_CELL, Dialect, Row, detect_dialect, filled_width
+from xlm.data.files import file_type, read_lines, unpacked_name
+from xlm.data.layout import Dialect, FileLayout
+from xlm.data.sniff import SAMPLE_ROWS, sniff_text
+from xlm.data.sniff_table import detect_dialect
+from xlm.data.tabular import QUOTED_CELL, Row, all_rows, filled_rows, filled_width
 from xlm.errors import DataError
 from xlm.tables.table import has_value, holds_numbers, is_number
 from xlm.text.tokenizer import MASK
-from xlm.textfile import open_bytes, text_form
+from xlm.textfile import open_bytes
 
-_SAMPLE = 200
 _DECLARATION = re.compile(r"sep=([,;\t|]) *")  # a first line that tells Excel the delimiter
 _FENCE = re.compile(r"```\w*")  # around a table that was copied from Markdown
 # Another program may split the line at another delimiter, so a cell can start after any.
@@ -30,11 +35,11 @@ def file_context(path: Path) -> str:
     return stem.encode(errors="ignore").decode().replace("_", " ")
 
 
-def _dialect_of(path: Path, encoding: str | None) -> Dialect:
+def _dialect_of(path: Path, layout: FileLayout) -> Dialect:
     """Detect the CSV dialect. A table may be very ragged, and may quote only its header."""
-    is_csv = unpacked_name(path).suffix.lower() == ".csv"
-    found = detect_dialect(lambda: read_lines(path, encoding), is_csv)
-    lines = list(itertools.islice(filter(str.strip, read_lines(path, encoding)), _SAMPLE))
+    is_csv = file_type(path) == ".csv"
+    found = detect_dialect(lambda: read_lines(path, layout), is_csv)
+    lines = list(itertools.islice(filter(str.strip, read_lines(path, layout)), SAMPLE_ROWS))
     delimiter, (first, *others) = found.delimiter, lines or [""]
     if is_csv and not any(delimiter in line for line in lines):
         delimiter = max(",;", key=lambda mark: sum(mark in line for line in lines))
@@ -47,72 +52,104 @@ def _dialect_of(path: Path, encoding: str | None) -> Dialect:
     return Dialect(delimiter, quoted and len(delimiter) == 1)
 
 
+def _lines(path: Path, layout: FileLayout) -> Iterator[str]:
+    """Yield the lines, with `sep=` and Markdown fences blanked so that line numbers stay."""
+    for line in read_lines(path, layout):
+        yield "" if _DECLARATION.fullmatch(line) or _FENCE.fullmatch(line) else line
+
+
+def _rows_below_header(path: Path, layout: FileLayout) -> Iterator[Row]:
+    for number, cells in filled_rows(_lines(path, layout), layout.dialect):
+        if number > layout.header_line:
+            yield number, cells
+
+
+def sniff_csv_table(path: Path, encoding: str | None, header_line: int | None = None) -> FileLayout:
+    """Guess the dialect and, unless the user names its line, the header."""
+    layout = sniff_text(path, encoding)
+    layout = dataclasses.replace(layout, dialect=_dialect_of(path, layout))
+    found = all_rows(_lines(path, layout), layout.dialect)
+    # Delimiters alone are a row, since they may be a header without names.
+    found = (row for row in found if row[1][1:] or row[1][0].strip() or row[0] == header_line)
+    sample = list(itertools.islice(found, SAMPLE_ROWS + (header_line or 0)))
+    lines = [number for number, _ in sample]
+    rows = [[cell.strip() for cell in cells] for _, cells in sample]
+    if not any(map(any, rows)):
+        raise DataError(f"{path} is empty.")
+    if header_line is not None and header_line not in lines:
+        raise DataError(f"no row of {path} starts on line {header_line}. Check --header-line.")
+    start = lines.index(header_line) if header_line else find_header(rows)
+    below = list(filter(any, rows[start + 1 :]))
+    if not below:
+        raise DataError(f"{path} has a header but no rows.")
+    layout = dataclasses.replace(layout, header_line=lines[start])
+    header = rows[start]
+
+    widths = Counter(map(filled_width, below))
+    usual = max(width for width, n in widths.items() if 2 * n > max(widths.values()))
+    # R leaves its row numbers unnamed.
+    counts_rows = all(row[0] == str(n) for n, row in enumerate(below, start=1))
+    unwritten_names = [""] if len(header) == usual - 1 and counts_rows else []
+    header = [*unwritten_names, *header]
+    used = max(filled_width(header), usual)
+    if used < len(header):  # padding, or sparse columns
+        widest = max(filled_width(row) for _, row in _rows_below_header(path, layout))
+        used = max(used, min(len(header), widest))
+
+    above = [" ".join(filter(None, cells)) for cells in rows[:start]]
+    extras = {
+        "titles": list(filter(None, above)),
+        "unwritten_names": unwritten_names,
+        "is_header_doubtful": bool(above or looks_like_data(header, below)),
+    }
+    return dataclasses.replace(layout, header=tuple([*header, *[""] * used][:used]), extras=extras)
+
+
+def open_csv_table(path: Path, encoding: str | None, header_line: int | None = None) -> "CsvTable":
+    return CsvTable(path, sniff_csv_table(path, encoding, header_line))
+
+
 class CsvTable:
-    """A CSV or TSV file with its detected dialect, header and context. Rows are streamed."""
+    """A CSV or TSV file with its header and context, as its layout says. Rows are streamed."""
 
-    def __init__(self, path: Path, encoding: str | None, header_line: int | None = None) -> None:
-        self.path, self._encoding, self._dialect = path, encoding, _dialect_of(path, encoding)
-        found = self._dialect.all_rows(self._lines())
-        # Delimiters alone are a row, since they may be a header without names.
-        found = (row for row in found if row[1][1:] or row[1][0].strip() or row[0] == header_line)
-        sample = list(itertools.islice(found, _SAMPLE + (header_line or 0)))
-        lines, rows = [n for n, _ in sample], [[c.strip() for c in cells] for _, cells in sample]
-        if not any(map(any, rows)):
-            raise DataError(f"{path} is empty.")
-        if header_line is not None and header_line not in lines:
-            raise DataError(f"no row of {path} starts on line {header_line}. Check --header-line.")
-        start = lines.index(header_line) if header_line else find_header(rows)
-        if not (below := list(filter(any, rows[start + 1 :]))):
-            raise DataError(f"{path} has a header but no rows.")
-        self._line, header = lines[start], rows[start]
-
-        widths = Counter(map(filled_width, below))
-        usual = max(width for width, n in widths.items() if 2 * n > max(widths.values()))
-        # R leaves its row numbers unnamed.
-        counts_rows = all(row[0] == str(n) for n, row in enumerate(below, start=1))
-        self._unwritten = [""] * (len(header) == usual - 1 and counts_rows)
-        header = [*self._unwritten, *header]
-        if (used := max(filled_width(header), usual)) < len(header):  # padding, or sparse columns
-            used = max(used, min(len(header), max(filled_width(row) for _, row in self.rows())))
-        self.header = [*header, *[""] * used][:used]
-
-        above = [" ".join(filter(None, cells)) for cells in rows[:start]]
-        self.titles = list(filter(None, above))
+    def __init__(self, path: Path, layout: FileLayout) -> None:
+        self.path = path
+        self._layout = layout
+        self._dialect = layout.dialect
+        self.header = list(layout.header)
+        self.titles: list[str] = layout.extras["titles"]
         self.context = " - ".join([file_context(path), *self.titles])
-        is_doubtful = above or looks_like_data(header, below)
-        shown = " | ".join(self.header)[:80]
-        self.notes = [f"line {self._line} is taken as the header: {shown!r}"] * bool(is_doubtful)
-
-    def _lines(self) -> Iterator[str]:
-        """Yield the lines, with `sep=` and Markdown fences blanked so that line numbers stay."""
-        for line in read_lines(self.path, self._encoding):
-            yield "" if _DECLARATION.fullmatch(line) or _FENCE.fullmatch(line) else line
+        self.notes = []
+        if layout.extras["is_header_doubtful"]:
+            shown = " | ".join(self.header)[:80]
+            self.notes.append(f"line {layout.header_line} is taken as the header: {shown!r}")
 
     def rows(self) -> Iterator[Row]:
-        return (row for row in self._dialect.rows(self._lines()) if row[0] > self._line)
+        return _rows_below_header(self.path, self._layout)
 
     @property
     def is_marked(self) -> bool:
         """Whether the file has a byte-order mark, or is not UTF-8."""
         with open_bytes(self.path) as file:
             has_mark = file.read(3) == codecs.BOM_UTF8
-        return has_mark or text_form(self.path, self._encoding).encoding != "utf-8"
+        return has_mark or self._layout.encoding != "utf-8"
 
     def renamed(self, names: Mapping[int, str]) -> str:
         """Return the file's text with new `names` by column index, and nothing else changed."""
-        form, delimiter = text_form(self.path, self._encoding), self._dialect.delimiter
+        layout = self._layout
+        delimiter = self._dialect.delimiter
         with open_bytes(self.path) as file:
-            lines = file.read().decode(form.encoding).removeprefix("\ufeff").split(form.newline)
-        first = self._line - 1
-        rows = self._dialect.all_rows(line.removesuffix("\r") for line in lines[first:])
+            lines = file.read().decode(layout.encoding).removeprefix("\ufeff").split(layout.newline)
+        first = layout.header_line - 1
+        rows = all_rows((line.removesuffix("\r") for line in lines[first:]), self._dialect)
         end = first + next(itertools.islice(rows, 1, None))[0] - 1
-        written = form.newline.join(lines[first:end])
-        cells = [*self._unwritten, *self._as_written(written.removesuffix("\r"))]
+        written = layout.newline.join(lines[first:end])
+        cells = [*layout.extras["unwritten_names"], *self._as_written(written.removesuffix("\r"))]
         cells += [""] * (len(self.header) - len(cells))
         for index, name in names.items():
             cells[index] = self._cell(name)
         lines[first:end] = [delimiter.join(cells) + "\r" * written.endswith("\r")]
-        return form.newline.join(lines)
+        return layout.newline.join(lines)
 
     def _as_written(self, row: str) -> list[str]:
         delimiter = re.escape(self._dialect.delimiter)
@@ -124,7 +161,11 @@ class CsvTable:
         if not self._dialect.quoted:
             name = name.replace(delimiter, " ").replace('"', "'").strip()
         name = _FORMULA.sub(r"\1'", name)
-        return '"' + name.replace('"', '""') + '"' if delimiter in name or '"' in name else name
+        if not self._dialect.quoted or not name:
+            return name
+        cell = io.StringIO()
+        csv.writer(cell, delimiter=delimiter).writerow([name])
+        return cell.getvalue().removesuffix("\r\n")
 
 
 def find_header(rows: Sequence[list[str]]) -> int:

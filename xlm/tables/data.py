@@ -1,5 +1,6 @@
 """The data format of whole tables: JSON Lines with one a line, or a CSV or TSV file each."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -12,22 +13,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xlm.data.dataset import SPLITS, Side, array_writer, mapped
+from xlm.data.arrays import Side, array_writer, mapped
+from xlm.data.blocks import BLOCK_CHARACTERS, LONGEST_PIECE, BadRows, Block, Findings, pieces_of
+from xlm.data.dataset import SPLITS
 from xlm.data.files import read_lines, unpacked_name
-from xlm.data.formats import (
-    TABLE_SUFFIXES,
-    Claim,
-    DataFormat,
-    ReadOptions,
-    is_json,
-    parse_record,
-    start_of,
-)
+from xlm.data.formats import Claim, DataFormat, ReadOptions, Source
 from xlm.data.iterators import Ids
-from xlm.data.reader import BLOCK_CHARACTERS, LONGEST_PIECE, BadRows, Block, Findings, pieces_of
-from xlm.data.sources import Source
+from xlm.data.layout import FileLayout
+from xlm.data.sniff import TABLE_SUFFIXES, is_json, sniff_text, start_of
+from xlm.data.tabular import parse_record
 from xlm.errors import DataError, warn
-from xlm.tables.csv_table import CsvTable, file_context
+from xlm.sample import PAIRS, PAIRS_EACH
+from xlm.tables.csv_table import CsvTable, file_context, open_csv_table, sniff_csv_table
+from xlm.tables.sample import sample_tables
 from xlm.tables.table import SPILLING, Table, chosen_columns, spills, table_of
 from xlm.text.tokenizer import Tokenizer
 
@@ -112,11 +110,14 @@ class TableFormat(DataFormat):
         return Source((language,), self.layout, ((path,),), options, self)
 
     def sample(self) -> dict[str, str]:
-        from xlm.sample import PAIRS, PAIRS_EACH
-        from xlm.tables.sample import sample_tables
-
         lines = (json.dumps(table) + "\n" for table in sample_tables(PAIRS_EACH, len(PAIRS)))
         return {"en=synthetic.tables.jsonl": "".join(lines)}
+
+    def sniff(self, source: Source, path: Path) -> FileLayout:
+        encoding = source.options.encoding
+        if is_json(path, encoding):
+            return dataclasses.replace(sniff_text(path, encoding), is_json=True)
+        return sniff_csv_table(path, encoding)
 
     def digest(self, source: Source) -> list[object]:
         """Return the CSV files' contexts for the cache key, since those come from file names."""
@@ -132,12 +133,11 @@ class TableFormat(DataFormat):
         path, options, key = source.paths[file], source.options, ""
         hint = 'Write one table a line, as {"context": …, "header": […], "rows": [[…], …]}.'
         rows = BadRows(path, file, findings, hint)
-        if is_json(path, options.encoding):
-            parts = _json_parts(path, options, file, findings, rows)
+        layout = source.file_layout(file)
+        if layout.is_json:
+            parts = _json_parts(path, layout, options.column_names, file, findings, rows)
         else:
-            parts = _csv_parts(
-                CsvTable(path, options.encoding), options.column_names, file, findings
-            )
+            parts = _csv_parts(CsvTable(path, layout), options.column_names, file, findings)
         for number, part, index in parts:
             rows.good += index == 0
             cells = " ".join(filter(None, itertools.chain(part.header, *part.rows)))
@@ -195,10 +195,14 @@ def holds_tables(path: Path, encoding: str | None) -> bool:
 
 
 def _json_parts(
-    path: Path, options: ReadOptions, file: int, findings: Findings, rows: BadRows
+    path: Path,
+    layout: FileLayout,
+    columns: Sequence[str],
+    file: int,
+    findings: Findings,
+    rows: BadRows,
 ) -> Iterator[_Part]:
-    columns = options.column_names
-    for number, line in enumerate(read_lines(path, options.encoding, LONGEST_TABLE), start=1):
+    for number, line in enumerate(read_lines(path, layout, LONGEST_TABLE), start=1):
         if not line.strip():
             continue
         try:
@@ -262,7 +266,7 @@ def table_in_file(path: Path, encoding: str | None, header_line: int | None) -> 
     """Read a CSV or TSV file for the Python API, which reports by warnings and not by the log."""
     if is_json(path, encoding):
         raise DataError(f"{path} is JSON, not CSV or TSV. Pass its tables as dicts.")
-    csv_table = CsvTable(path, encoding, header_line)
+    csv_table = open_csv_table(path, encoding, header_line)
     for note in csv_table.notes if header_line is None else ():
         warn(f"{path}: {note}; header_line picks another")
     return given_table(csv_table)

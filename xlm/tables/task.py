@@ -14,7 +14,7 @@ from torch import Tensor
 from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
 from xlm.data.cache import is_pipe
 from xlm.data.dataset import Corpus
-from xlm.data.formats import is_json
+from xlm.data.sniff import is_json
 from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.metrics.base import Metric
 from xlm.nn.loss import Loss

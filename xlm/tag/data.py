@@ -9,20 +9,21 @@ from pathlib import Path
 
 import numpy as np
 
-from xlm import registry
-from xlm.data.converters import Conllu
-from xlm.data.dataset import Side, array_writer, mapped
+from xlm.data.arrays import Side, array_writer, mapped
+from xlm.data.blocks import Block, Findings, TextRow, blocks_of
+from xlm.data.converters import CONLLU
 from xlm.data.file_names import suffix_language
-from xlm.data.files import converter_of, unpacked_name
-from xlm.data.formats import Claim, DataFormat, ReadOptions, is_json
+from xlm.data.files import file_type, unpacked_name
+from xlm.data.formats import Claim, DataFormat, ReadOptions, Source
 from xlm.data.iterators import Ids
 from xlm.data.languages import UNDETERMINED
-from xlm.data.reader import Block, Findings, TextRow, blocks_of
-from xlm.data.sources import Source
+from xlm.data.layout import FileLayout
+from xlm.data.sniff import is_json, sniff_text
 from xlm.errors import DataError, OptionError
 from xlm.inference.words import split_words
-from xlm.tag.conll import SUFFIXES, Conll
-from xlm.tag.files import ConllU, JsonLines, TaggedFile
+from xlm.sample import sample_tagged
+from xlm.tag.conll import SUFFIXES, Conll, sniff_conll
+from xlm.tag.files import ConllU, JsonLines, TaggedFile, sniff_json_lines
 from xlm.tag.spans import in_span, mark_spans, to_bio
 from xlm.tasks.batch import NO_TARGET
 from xlm.text.tokenizer import Tokenizer
@@ -44,18 +45,35 @@ class TaggedText:
         return +Counter(dict(zip(self.names, counts, strict=True)))
 
 
+def sniff_tagged(
+    path: Path, options: ReadOptions, labels: Collection[str] | None = None
+) -> FileLayout | None:
+    """Return the file's layout, or None for other text. `labels` are a trained tagger's."""
+    layout = sniff_text(path, options.encoding)
+    asked = options.column_names
+    if layout.converter == CONLLU or file_type(path) == ".conllu":
+        return dataclasses.replace(layout, converter=CONLLU, fields=tuple(asked))
+    if is_json(path, options.encoding):
+        return sniff_json_lines(path, layout, asked, needs_tags=labels is None)
+    if layout.converter:
+        return None
+    return sniff_conll(path, layout, asked, labels)
+
+
+def _tagged_file(path: Path, layout: FileLayout) -> TaggedFile:
+    if layout.converter == CONLLU:
+        return ConllU(path, layout)
+    if layout.is_json:
+        return JsonLines(path, layout)
+    return Conll(path, layout)
+
+
 def open_tagged(
     path: Path, options: ReadOptions, labels: Collection[str] | None = None
 ) -> TaggedFile | None:
-    """Return the file's reader, or None for other text. `labels` are a trained tagger's."""
-    converter = converter_of(path, options.encoding)
-    if isinstance(converter, Conllu) or unpacked_name(path).suffix.lower() == ".conllu":
-        return ConllU(path, options)
-    if is_json(path, options.encoding):
-        records = JsonLines(path, options, needs_tags=labels is None)
-        return records if records.word_key else None
-    columns = None if converter else Conll(path, options)
-    return columns if columns and columns.is_conll(labels) else None
+    """Return the file's reader, or None for other text."""
+    layout = sniff_tagged(path, options, labels)
+    return _tagged_file(path, layout) if layout else None
 
 
 class TagFormat(DataFormat):
@@ -67,7 +85,8 @@ class TagFormat(DataFormat):
     def claim(self, path: Path, language: str, options: ReadOptions) -> Claim:
         if len(options.column_names) > 2:
             raise OptionError("for tagging, --columns takes the tags' column, or WORDS TAGS.")
-        return Claim.BY_CONTENT if open_tagged(path, options) else Claim.NONE
+        is_tagged = options.stored_readings(path, [self.layout]) or sniff_tagged(path, options)
+        return Claim.BY_CONTENT if is_tagged else Claim.NONE
 
     def source(self, path: Path, language: str, options: ReadOptions) -> Source:
         name = unpacked_name(path)
@@ -78,17 +97,25 @@ class TagFormat(DataFormat):
             language = suffix_language(written) or UNDETERMINED
         return Source((language,), self.layout, ((path,),), options, self)
 
+    def sniff(self, source: Source, path: Path) -> FileLayout:
+        layout = sniff_tagged(path, source.options)
+        assert layout is not None  # or the file would not have been claimed
+        return layout
+
     def digest(self, source: Source) -> list[object]:
-        return [type(open_tagged(path, source.options)).__name__ for path in source.paths]
+        """Checkpoints hash the names of the readers' classes, so never rename one."""
+        names: list[object] = []
+        for file, path in enumerate(source.paths):
+            names.append(type(_tagged_file(path, source.file_layout(file))).__name__)
+        return names
 
     def sample(self) -> dict[str, str]:
-        sentences = registry.load("sample:sample_tagged")(_SAMPLE_SENTENCES, seed=5)
+        sentences = sample_tagged(_SAMPLE_SENTENCES, seed=5)
         blocks = ("".join(f"{word} {tag}\n" for word, tag in each) for each in sentences)
         return {"en=synthetic.conll": "\n".join(blocks)}
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
-        tagged = open_tagged(source.paths[file], source.options)
-        assert tagged is not None
+        tagged = _tagged_file(source.paths[file], source.file_layout(file))
         has_spans, converted = _check_tags(tagged), 0
         payloads: list[tuple[list[str], list[str]]] = []
 
@@ -105,8 +132,8 @@ class TagFormat(DataFormat):
                 findings.notes.append((file, "first tags: " + " ".join(map("/".join, shown))))
             yield dataclasses.replace(block, payload=payloads[: len(block)])
             del payloads[: len(block)]
-        notes = tagged.note, f"{converted:,} tag(s) are rewritten as BIO" * bool(converted)
-        findings.notes += [(file, note) for note in notes if note]
+        if converted:
+            findings.notes.append((file, f"{converted:,} tag(s) are rewritten as BIO"))
 
     def encode(
         self, source: Source, blocks: Iterable[tuple[str, Block]], tokenizer: Tokenizer, to: Path

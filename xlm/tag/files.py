@@ -1,5 +1,6 @@
 """Reading and writing files of tagged words: what all share, CoNLL-U and JSON Lines."""
 
+import dataclasses
 import io
 import itertools
 import re
@@ -9,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from xlm.data.files import raw_chunks, read_lines
-from xlm.data.formats import ReadOptions, parse_record
+from xlm.data.layout import FileLayout
+from xlm.data.tabular import parse_record
 from xlm.errors import DataError, listed
 from xlm.tag.spans import in_span
 from xlm.text.tokenizer import checked
@@ -38,14 +40,23 @@ class Sentence:
         self.tags.append(tag)
 
 
+def raw_lines(path: Path, layout: FileLayout) -> Iterator[str]:
+    """Yield the file's own lines, which for CoNLL-U the reader would turn into sentences."""
+    for chunk in raw_chunks(path, layout):
+        for line in io.StringIO(chunk):
+            yield line.removesuffix("\n")
+
+
+def is_break(line: str) -> bool:
+    return not line.strip() or line.lstrip().startswith("-DOCSTART-")
+
+
 class TaggedFile:
     """A file with a line for each word, and a blank one between sentences."""
 
-    note = ""  # which columns are read, if there was a choice
-
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path, self._encoding = path, options.encoding
-        self._asked = options.column_names  # the tag's, perhaps after the word's
+    def __init__(self, path: Path, layout: FileLayout) -> None:
+        self.path = path
+        self._layout = layout
 
     def sentences(self) -> Iterator[Sentence]:
         sentence, is_closed = Sentence(), False
@@ -73,11 +84,10 @@ class TaggedFile:
         return DataError(f"{self.path}, line {number}: {fault}")
 
     def _lines(self) -> Iterator[str]:
-        chunks = raw_chunks(self.path, self._encoding)
-        return (line.removesuffix("\n") for chunk in chunks for line in io.StringIO(chunk))
+        return raw_lines(self.path, self._layout)
 
     def _is_break(self, line: str) -> bool:
-        return not line.strip() or line.lstrip().startswith("-DOCSTART-")
+        return is_break(line)
 
     def _begins_sentence(self, line: str) -> bool:
         return False
@@ -91,6 +101,8 @@ class TaggedFile:
 
 
 class ConllU(TaggedFile):
+    """The layout's `fields` name the tags' column, perhaps after the words'."""
+
     def _parse(self, number: int, line: str, in_sentence: bool) -> tuple[str, str] | None:
         if line.startswith("#"):
             return None
@@ -100,7 +112,7 @@ class ConllU(TaggedFile):
             raise self.error(number, f"{line[:80]!r} {fault}.")
         if not cells[0].isdecimal():  # a multiword token, or an empty node
             return None
-        *word, name = self._asked or ["upos"]
+        *word, name = self._layout.fields or ["upos"]
         if (column := conllu_column(name)) is None:
             features = dict(
                 each.partition("=")[::2] for each in f"{cells[5]}|{cells[9]}".split("|")
@@ -128,24 +140,41 @@ def conllu_column(name: str) -> int | None:
     return CONLLU_COLUMNS.index(name.casefold()) if name.casefold() in CONLLU_COLUMNS else None
 
 
-class JsonLines(TaggedFile):
-    def __init__(self, path: Path, options: ReadOptions, needs_tags: bool) -> None:
-        super().__init__(path, options)
-        head = itertools.islice(filter(str.strip, self._lines()), 10)
-        first = next(filter(None, map(parse_record, head)), {})
-        self._lists = [key for key, value in first.items() if isinstance(value, list)]
-        *word, tag = self._asked or [""]
-        self.word_key = self._find(word or WORD_NAMES)
-        self._tag_key = (self._find([tag] if tag else TAG_NAMES) or tag) * needs_tags
-        if len(self._lists) > 2 and not self._asked:
-            self.note = f"{self._tag_key} has the tags; --columns picks among {listed(self._lists)}"
+def sniff_json_lines(
+    path: Path, layout: FileLayout, asked: Sequence[str], needs_tags: bool
+) -> FileLayout | None:
+    """Find the keys of the words and of the tags. Return None if there is no list of words."""
+    head = itertools.islice(filter(str.strip, read_lines(path, layout)), 10)
+    first = next(filter(None, map(parse_record, head)), {})
+    lists = [key for key, value in first.items() if isinstance(value, list)]
+    *word, tag = asked or [""]
+    word_key = _find_key(lists, word or WORD_NAMES)
+    if not word_key:
+        return None
+    tag_key = ""
+    if needs_tags:
+        tag_key = _find_key(lists, [tag] if tag else TAG_NAMES) or tag
+    layout = dataclasses.replace(layout, is_json=True, fields=(word_key, tag_key))
+    if len(lists) > 2 and not asked:
+        return layout.with_notes([f"{tag_key} has the tags; --columns picks among {listed(lists)}"])
+    return layout
 
-    def _find(self, names: Sequence[str]) -> str:
-        keys = {key.casefold(): key for key in self._lists}
-        return next((keys[name.casefold()] for name in names if name.casefold() in keys), "")
+
+def _find_key(keys: Sequence[str], names: Sequence[str]) -> str:
+    spellings = {key.casefold(): key for key in keys}
+    for name in names:
+        if name.casefold() in spellings:
+            return spellings[name.casefold()]
+    return ""
+
+
+class JsonLines(TaggedFile):
+    def __init__(self, path: Path, layout: FileLayout) -> None:
+        super().__init__(path, layout)
+        self._word_key, self._tag_key = layout.fields
 
     def _lines(self) -> Iterator[str]:
-        return read_lines(self.path, self._encoding)  # Parquet comes as JSON Lines too
+        return read_lines(self.path, self._layout)  # Parquet comes as JSON Lines too
 
     def sentences(self) -> Iterator[Sentence]:
         for number, line in enumerate(self._lines(), start=1):
@@ -157,8 +186,8 @@ class JsonLines(TaggedFile):
                 yield Sentence(words, tags, [number] * len(words), {number: line})
 
     def _fields(self, record: dict[str, Any] | None) -> tuple[list[str], list[str]]:
-        if record is None or not isinstance(words := record.get(self.word_key), list):
-            raise DataError(f'expected one JSON object, with a list as "{self.word_key}".')
+        if record is None or not isinstance(words := record.get(self._word_key), list):
+            raise DataError(f'expected one JSON object, with a list as "{self._word_key}".')
         tags = record.get(self._tag_key, [""] * len(words))
         if not isinstance(tags, list) or len(tags) != len(words):
             count = len(tags) if isinstance(tags, list) else "no list of"

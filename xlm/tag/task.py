@@ -16,8 +16,9 @@ from tqdm import tqdm
 
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.data.dataset import Corpus
-from xlm.data.formats import ReadOptions, is_json
+from xlm.data.formats import ReadOptions
 from xlm.data.iterators import BucketIterator, Spans
+from xlm.data.sniff import is_json
 from xlm.errors import DataError, OptionError, listed, warn
 from xlm.inference.words import Pieces, in_windows, split_words
 from xlm.metrics.base import ACCURACY, Metric

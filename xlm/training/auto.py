@@ -16,8 +16,9 @@ from xlm.config import TrainOptions, flag
 from xlm.config.resolve import laid_over
 from xlm.config.train import BUDGETS
 from xlm.data.cache import Cache
+from xlm.data.formats import Source
 from xlm.data.reader import read_source
-from xlm.data.sources import SYNTHETIC, Source
+from xlm.data.sources import SYNTHETIC
 from xlm.nn.device import pick_device
 from xlm.registry import AUTO_TASKS, task_classes
 from xlm.training.loader import find_data

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from xlm.data.sources import Source
+from xlm.data.formats import Source
 from xlm.tasks.translation import directions_of
 from xlm.training.loader import Data
 

@@ -9,8 +9,8 @@ import torch
 
 from xlm.checkpoint import Checkpoint
 from xlm.config import TrainOptions
-from xlm.data.files import converter_of
-from xlm.data.sources import Source
+from xlm.data.formats import Source
+from xlm.data.sniff import converter_of
 from xlm.errors import DataError, listed
 from xlm.training.loader import Data, find_data
 

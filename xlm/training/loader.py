@@ -14,19 +14,11 @@ from xlm.checkpoint import Checkpoint
 from xlm.config import TrainOptions
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, distinct_pairs, encode_source, pairs_of
-from xlm.data.formats import DataFormat, ReadOptions
+from xlm.data.formats import DataFormat, ReadOptions, Source
 from xlm.data.holdout import HeldOut, choose_held_out
 from xlm.data.iterators import BPTTIterator, Mixture
 from xlm.data.languages import Languages
-from xlm.data.sources import (
-    SYNTHETIC,
-    Source,
-    absolute,
-    few_pairs,
-    find_sources,
-    map_paths,
-    named_alike,
-)
+from xlm.data.sources import SYNTHETIC, absolute, few_pairs, find_sources, map_paths, named_alike
 from xlm.data.vocabulary import VocabularyOptions, learn_vocabulary
 from xlm.errors import DataError, OptionError, listed
 from xlm.evaluation.losses import TaskFeed
@@ -147,7 +139,7 @@ def _unused(options: TrainOptions, train: Sequence[Source], valid: Sequence[Sour
                 f"--task {options.task} does not read {listed(idle, 3)}, which {use}. To train on "
                 f"plain text too, use --task {options.task}+masked."
             )
-    if options.columns and all(source.layout in ("text", "aligned") for source in (*train, *valid)):
+    if options.columns and all(source.kind in ("text", "aligned") for source in (*train, *valid)):
         found.append("--columns has no effect, since no file is read as a table.")
     return found
 
