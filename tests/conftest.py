@@ -73,8 +73,7 @@ def train(corpus):
 
     def run(**options):
         budget = {} if any(name.startswith("max_") for name in options) else {"max_epoch": 1}
-        quick = {"best_metric": "valid/loss", "calibrate": False}  # decoding is slow
-        return xlm.train(**SPECK | quick | {"train": [corpus]} | budget | options)
+        return xlm.train(**SPECK | {"train": [corpus]} | budget | options)
 
     return run
 

@@ -13,7 +13,6 @@ from xlm.errors import (
     XLMError,
     XLMWarning,
 )
-from xlm.registry import get_model
 
 if TYPE_CHECKING:
     from xlm.classify.task import Classifier
@@ -32,10 +31,12 @@ if TYPE_CHECKING:
     from xlm.tasks.base import Task
     from xlm.tasks.batch import Batch
     from xlm.tasks.causal import CausalLM
+    from xlm.tasks.lookup import get_model
     from xlm.tasks.masked import MaskedLM
     from xlm.tasks.translation import TranslationLM
     from xlm.text.tokenizer import Tokenizer
-    from xlm.training.trainer import Trainer, train
+    from xlm.training.stages import train
+    from xlm.training.trainer import Trainer
 
 __version__ = "0.2.0"
 __all__ = [
@@ -50,9 +51,9 @@ __all__ = [
 _LAZY = {
     "classify.task": ("Classifier",),
     "data.iterators": ("BPTTIterator", "BucketIterator"),
-    "metrics.base": ("Metric",),
     "decoding.filling": ("Candidate", "Filled"),
     "inference.scoring": ("Score",),
+    "metrics.base": ("Metric",),
     "mine.margin": ("Mined",),
     "model": ("Classified", "Model", "load"),
     "nn.loss": ("Loss",),
@@ -64,10 +65,12 @@ _LAZY = {
     "tasks.base": ("Task",),
     "tasks.batch": ("Batch",),
     "tasks.causal": ("CausalLM",),
+    "tasks.lookup": ("get_model",),
     "tasks.masked": ("MaskedLM",),
     "tasks.translation": ("TranslationLM",),
     "text.tokenizer": ("Tokenizer",),
-    "training.trainer": ("Trainer", "train"),
+    "training.stages": ("train",),
+    "training.trainer": ("Trainer",),
 }
 
 

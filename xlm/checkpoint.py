@@ -15,19 +15,20 @@ from typing import Any
 
 import torch
 
-from xlm.config import TrainOptions
-from xlm.config.resolve import options_class, options_for, refuse_unnamed_code
+from xlm.config import TrainOptions, options_class
+from xlm.config.train import refuse_unnamed_code
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError
 from xlm.nn.transformer import TransformerConfig
 from xlm.paths import user_path
-from xlm.tasks.multitask import MultiTaskModel
+from xlm.tasks.lookup import options_for
+from xlm.tasks.multitask import MultiTaskModel, WeightMismatch
 from xlm.text.tokenizer import Tokenizer
 from xlm.upgrade import FORMAT, upgrade
 
-BEST, LAST = "checkpoint_best.pt", "checkpoint_last.pt"
-_ZIP = b"PK\x03\x04"
-_KEYS = {"epoch", "iteration", "best_loss", "args", "weights", "model", "tokenizer", "languages"}
+BEST = "checkpoint_best.pt"
+LAST = "checkpoint_last.pt"
+_ZIP_MAGIC = b"PK\x03\x04"  # torch.save writes a zip archive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,20 +39,31 @@ class FileKind:
     way_out: str  # advice for a user who names a file of another kind
     format_key: str
     format: int
-    keys: set[str]
+    keys: set[str]  # that every such file has
 
 
 _CHECKPOINT = FileKind(
-    "checkpoint",
-    "Name a checkpoint_*.pt that `xlm train` wrote. An adapter's file goes after --adapter.",
-    "format", FORMAT, _KEYS,
-)  # fmt: skip
+    name="checkpoint",
+    way_out=(
+        "Name a checkpoint_*.pt that `xlm train` wrote. An adapter's file goes after --adapter."
+    ),
+    format_key="format",
+    format=FORMAT,
+    keys={"epoch", "iteration", "best_loss", "args", "weights", "model", "tokenizer", "languages"},
+)
+
+
+# Finding checkpoints
 
 
 def periodic_checkpoints(folder: Path) -> list[Path]:
     """Return the files checkpoint_N.pt, oldest first."""
-    matches = (re.fullmatch(r"checkpoint_(\d+)\.pt", path.name) for path in folder.glob("*.pt"))
-    return [folder / m[0] for m in sorted(filter(None, matches), key=lambda m: int(m[1]))]
+    numbered = []
+    for path in folder.glob("*.pt"):
+        match = re.fullmatch(r"checkpoint_(\d+)\.pt", path.name)
+        if match:
+            numbered.append((int(match[1]), path))
+    return [path for _, path in sorted(numbered)]
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -63,10 +75,19 @@ def is_hub_folder(path: Path) -> bool:
     return (path / "config.json").is_file() and not checkpoints_in(path)
 
 
+# Writing one
+
+
 def describe_network(network: MultiTaskModel, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
-    parts = network.tokenizer, network.languages, network.imported
-    model = describe_model(network.options, network.transformer.config, weights, *parts)
-    return model | {"adapters": network.earlier_adapters}
+    state = describe_model(
+        options=network.options,
+        config=network.transformer.config,
+        weights=weights,
+        tokenizer=network.tokenizer,
+        languages=network.languages,
+        imported=network.imported,
+    )
+    return state | {"adapters": network.earlier_adapters}
 
 
 def describe_model(
@@ -87,6 +108,7 @@ def describe_model(
         "vocabulary_digest": _vocabulary_digest(tokenizer),
         "languages": languages.to_state(),
         "imported": imported,
+        "adapters": {},
     }
 
 
@@ -95,29 +117,32 @@ def describe_options(options: TrainOptions) -> dict[str, Any]:
     return {"args": options.to_dict(), "task_options": task_options}
 
 
-def stored_options(state: Mapping[str, Any], kind: type[TrainOptions]) -> TrainOptions:
-    """Return the saved options, less the task options that `kind` does not declare."""
-    # The first release had no upper bound.
-    args = {k: min(v, 10**9) if k == "vocab_size" else v for k, v in state["args"].items()}
-    task_options = state.get("task_options", args)  # older checkpoints lack this key
-    return kind.of({k: v for k, v in args.items() if k in kind.declared() or k not in task_options})
-
-
 def _vocabulary_digest(tokenizer: Tokenizer) -> str:
     return hashlib.sha256(json.dumps(tokenizer.tokens).encode()).hexdigest()
+
+
+# Reading one
+
+
+def stored_options(state: Mapping[str, Any], kind: type[TrainOptions]) -> TrainOptions:
+    """Return the saved options, less the task options that `kind` does not declare."""
+    unknown = set(state["task_options"]) - kind.declared().keys()
+    return kind.of({name: value for name, value in state["args"].items() if name not in unknown})
 
 
 class Checkpoint:
     def __init__(self, path: Path, *, whole: bool = False) -> None:
         """Open a checkpoint. Its tensors are memory-mapped, unless it is read `whole`."""
         self.path = path
-        self.state: dict[str, Any] = read_state(path, _CHECKPOINT, not whole and _can_map(path))
+        self.state = read_state(path, _CHECKPOINT, mapped=not whole and _can_map(path))
 
     @classmethod
     def in_memory(cls, path: Path, state: dict[str, Any], tokenizer: Tokenizer) -> "Checkpoint":
         """Wrap a `state` that is in memory. Its `tokenizer` is passed, as rebuilding is slow."""
         checkpoint = cls.__new__(cls)
-        checkpoint.path, checkpoint.state, checkpoint.tokenizer = path, state, tokenizer
+        checkpoint.path = path
+        checkpoint.state = state
+        checkpoint.tokenizer = tokenizer
         return checkpoint
 
     @classmethod
@@ -131,16 +156,18 @@ class Checkpoint:
             )
         if not path.is_dir():
             return cls(path, whole=latest)
-        for preferred in (LAST,) if latest else (BEST, LAST):
-            if (path / preferred).is_file():
-                return cls(path / preferred, whole=latest)
-        if not checkpoints_in(path):
-            hint = " A Hugging Face model starts a new run with --init." * is_hub_folder(path)
-            raise CheckpointError(
-                f"{name} holds no checkpoint. Name a run's --savedir, or a file.{hint}"
-            )
-        newest = max(checkpoints_in(path), key=lambda file: peek(file)["iteration"])
-        return cls(newest, whole=latest)
+        preferred = [LAST] if latest else [BEST, LAST]
+        for file_name in preferred:
+            if (path / file_name).is_file():
+                return cls(path / file_name, whole=latest)
+
+        others = checkpoints_in(path)
+        if not others:
+            message = f"{name} holds no checkpoint. Name a run's --savedir, or a file."
+            if is_hub_folder(path):
+                message += " A Hugging Face model starts a new run with --init."
+            raise CheckpointError(message)
+        return cls(max(others, key=lambda file: peek(file)["iteration"]), whole=latest)
 
     def unpacking(self) -> AbstractContextManager[None]:
         return unpacking(self.path)
@@ -180,17 +207,23 @@ class Checkpoint:
     @property
     def imported(self) -> dict[str, Any] | None:
         """Metadata of the Hugging Face model that the weights come from, if any."""
-        return self.state.get("imported")
+        with self.unpacking():
+            metadata: dict[str, Any] | None = self.state["imported"]
+            return metadata
 
     @property
     def earlier_adapters(self) -> dict[str, dict[str, Any]]:
         """The adapters of earlier runs, copied out of the memory-mapped file."""
-        return copy.deepcopy(dict(self.state.get("adapters", {})))
+        with self.unpacking():
+            return copy.deepcopy(dict(self.state["adapters"]))
 
     @property
     def scores(self) -> dict[str, float]:
         """The validation scores of these weights, if they were validated."""
-        return dict(self.state.get("progress", {}).get("scores", {}))
+        if "progress" not in self.state:  # as in a model that has just been imported
+            return {}
+        with self.unpacking():
+            return dict(self.state["progress"]["scores"])
 
     def network(self, task: str | None = None) -> MultiTaskModel:
         """Build the trained model. A custom task is imported only if `task` names it too."""
@@ -200,10 +233,17 @@ class Checkpoint:
             raise OptionError(f"{self.path} was trained with --task {self.options.task}.")
         options = self.options_as(options_for(self.options.task))
         with self.unpacking(), torch.random.fork_rng(devices=[]):
-            parts = (options, self.config, self.tokenizer, self.languages)
-            network = MultiTaskModel(*parts, skip_init=True, imported=self.imported)
+            network = MultiTaskModel(
+                options,
+                self.config,
+                self.tokenizer,
+                self.languages,
+                skip_init=True,
+                imported=self.imported,
+            )
             network.load_weights(self.state["weights"])
         network.earlier_adapters = self.earlier_adapters
+        # Only the best checkpoint of a finished run is calibrated.
         for name, calibration in self.state.get("calibration", {}).items():
             network.by_name[name].calibration = calibration
         return network
@@ -219,44 +259,48 @@ def unpacking(path: Path) -> Iterator[None]:
     """Turn errors from missing or inconsistent entries into a CheckpointError about `path`."""
     try:
         yield
-    except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise CheckpointError(f"{path} is damaged: {reason}. Use another.") from error
+    except WeightMismatch as error:
+        raise CheckpointError(
+            f"the weights in {path} do not fit the model that this code builds, as in {error}. If "
+            "the model's code has changed since it was trained, use the code that trained it. "
+            "Otherwise the file is damaged."
+        ) from error
+    except KeyError as error:
+        raise CheckpointError(f"{path} is damaged: it lacks {error}. Use another.") from error
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}. Use another.") from error
 
 
 def peek(path: Path) -> dict[str, Any]:
     """Return a checkpoint's entries, without reading or verifying its tensors."""
-    return read_state(path, _CHECKPOINT, _can_map(path), tensors=False)
+    return read_state(path, _CHECKPOINT, mapped=_can_map(path), verify_tensors=False)
 
 
 def read_state(
-    path: Path, kind: FileKind, mapped: bool = False, tensors: bool = True
+    path: Path, kind: FileKind, mapped: bool = False, verify_tensors: bool = True
 ) -> dict[str, Any]:
+    """Return a file's entries, in today's format."""
     foreign = CheckpointError(f"{path} is not an xlm {kind.name}. {kind.way_out}")
-    cut_short = CheckpointError(
-        f"{path} is cut short or damaged. Copy it again, or use another {kind.name} of that run."
-    )
     try:
         with path.open("rb") as file:
-            if not _ZIP.startswith(file.read(4)):
-                raise foreign
+            head = file.read(len(_ZIP_MAGIC))
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}.") from None
-    try:
-        with zipfile.ZipFile(path) as archive:
-            # torch.load does not verify the checksums, and reading an entry does.
-            damaged = tensors and archive.testzip()
-            archive.read(archive.namelist()[0])
-    except Exception as error:
-        raise cut_short from error
-    if damaged:
-        raise cut_short
+    if not _ZIP_MAGIC.startswith(head):  # a file with only part of the magic is cut short
+        raise foreign
+    if not _is_intact(path, verify_tensors):
+        raise CheckpointError(
+            f"{path} is cut short or damaged. Copy it again, or use another {kind.name} of that "
+            "run."
+        )
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:  # a pickle can fail in any way
         raise foreign from error
-    if not isinstance(state, dict) or not isinstance(version := state.get(kind.format_key), int):
+
+    if not isinstance(state, dict) or not isinstance(state.get(kind.format_key), int):
         raise foreign
+    version = state[kind.format_key]
     if version > kind.format:
         raise CheckpointError(
             f"{path} has the newer format {version}, and this xlm reads up to {kind.format}. "
@@ -266,3 +310,13 @@ def read_state(
         raise foreign
     with unpacking(path):
         return upgrade(state)
+
+
+def _is_intact(path: Path, verify_tensors: bool) -> bool:
+    """torch.load does not verify the archive's checksums, and reading an entry does."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            archive.read(archive.namelist()[0])  # the pickle, which describes the rest
+            return not verify_tensors or archive.testzip() is None
+    except Exception:  # a damaged archive can fail in any way
+        return False

@@ -20,8 +20,8 @@ from xlm.inference.scoring import Score, score_texts
 from xlm.loading import load_checkpoint
 from xlm.nn.device import pick_device
 from xlm.paths import refuse_replacing, user_path
-from xlm.registry import task_name
 from xlm.tasks.base import Task
+from xlm.tasks.lookup import task_name
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import MASK, checked
 

@@ -13,7 +13,6 @@ State = dict[str, Any]
 
 # What a run did if its options lack one of these, which later versions added.
 _ABSENT_OPTIONS: dict[str, Any] = {
-    "activation_dropout": 0.0,
     "architecture": "llama",
     "calibrate": False,
     "count_init": False,
@@ -26,6 +25,7 @@ _ABSENT_OPTIONS: dict[str, Any] = {
     "target_position": 0,
     "valid_pairs": 1000,
     "valid_share": 1.0,
+    "weight_init": "tuned",
 }
 _UNSET_BATCH_TOKENS = 2048
 _LARGEST_VOCABULARY = 10**9  # --vocab-size once had no upper bound
@@ -34,6 +34,8 @@ _LARGEST_VOCABULARY = 10**9  # --vocab-size once had no upper bound
 _STAGE_DEFAULTS: dict[str, Any] = {
     "calibrate": False,
     "reverse_share": 0.5,
+    "src_maxlen": 128,
+    "tgt_maxlen": 128,
     "translate_share": 0.75,
     "valid_pairs": 1000,
     "valid_share": 1.0,
@@ -70,6 +72,7 @@ def _from_format_1(state: State) -> None:
     state.setdefault("imported", None)
     state.setdefault("adapters", {})
     state.setdefault("inherited_rows", 0)
+    state.pop("reader", None)
     if "progress" in state:
         state["progress"] = _renamed(state["progress"], _RENAMED_IN_PROGRESS)
         state["progress"].setdefault("scores", {})
@@ -93,8 +96,8 @@ def _upgrade_options(options: Mapping[str, Any]) -> State:
     return upgraded
 
 
-def upgrade_preset(options: Mapping[str, Any]) -> State:
-    """Return the options of a TOML file that does not say which version wrote it.
+def upgrade_preset(options: Mapping[str, Any], is_current: bool) -> State:
+    """Return a preset's options. `is_current` if the file says that this version wrote it.
 
     An old run's options.toml describes the whole run, so what it leaves out must not be fitted to
     the data now. Any other preset sets only what it names.
@@ -102,16 +105,18 @@ def upgrade_preset(options: Mapping[str, Any]) -> State:
     upgraded = dict(options)
     if upgraded.get("preset") == "auto":  # every preset now builds on the fitted defaults
         del upgraded["preset"]
-    if len(upgraded) < _FEWEST_RECORDED_OPTIONS:
+    if is_current or len(upgraded) < _FEWEST_RECORDED_OPTIONS:
         return upgraded
     return _upgrade_options(upgraded)
 
 
 def upgrade_plan(plan: Mapping[str, Any]) -> State:
     """Return a recipe's stages.json, so that the stages to come train as they were planned."""
-    if "version" in plan:
+    if "format" in plan:
         return dict(plan)
     stages = []
+    # A stage took its --target-position from the model before it, which only a translator has.
+    may_follow_translator = "init" in plan["stages"][0]
     for stage in plan["stages"]:
         tasks = stage.get("task", "").split("+")
         defaults = dict(_STAGE_DEFAULTS)
@@ -119,5 +124,9 @@ def upgrade_plan(plan: Mapping[str, Any]) -> State:
             del defaults["calibrate"]
         elif "translation" in tasks and "tag" not in tasks:
             defaults["best_metric"] = "valid/loss"
+        if not may_follow_translator:
+            defaults["target_position"] = 0
+        if "translation" in tasks or "backtranslation" in tasks:
+            may_follow_translator = True
         stages.append(defaults | stage)
-    return {**plan, "stages": stages}
+    return {**plan, "format": 2, "stages": stages}

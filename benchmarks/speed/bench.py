@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from xlm.config import flag
-from xlm.config.resolve import UserOptions
 from xlm.evaluation.losses import validation_batches
 from xlm.tasks.batch import Batch
 from xlm.training.loader import Loader
+from xlm.training.resolve import UserOptions
 from xlm.training.setup import set_up_run
 from xlm.training.state import Progress
 

@@ -10,10 +10,10 @@ from multiprocessing.pool import Pool
 from pathlib import Path
 
 import torch
+from xlm.config.resolve import UserOptions, for_new_run
 
 from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import Bench
-from xlm.config.resolve import UserOptions, for_new_run
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import Search, generate
 from xlm.huggingface.convert import to_theirs

@@ -9,7 +9,7 @@ from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import CORPORA, Bench
 from xlm.config import TrainOptions
 from xlm.text.tokenizer import Tokenizer
-from xlm.training.loader import find_data, prepare_data
+from xlm.training.data import find_data, prepare_data
 
 
 def preparing(bench: Bench) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import TASKS, Bench, Flags, Run
-from xlm.config.resolve import UserOptions
 from xlm.training.count_init import embed_counts
+from xlm.training.resolve import UserOptions
 from xlm.training.setup import set_up_run
 
 Rates = tuple[float, ...]  # AdamW's learning rate, then Muon's if it trains the blocks

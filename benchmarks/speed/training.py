@@ -10,7 +10,7 @@ from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import TASKS, Bench, batches_at, feeds_of
 from xlm.nn.transformer import TransformerConfig
 from xlm.tasks.batch import Batch
-from xlm.training.logging import operations
+from xlm.training.throughput import operations
 
 _PAD = 1
 PAIR_FILES = ("multi30k/train.en", "multi30k/train.de")

@@ -28,10 +28,10 @@ def trained(folder):
 def batches_of(**flags):
     """The tokenizer, and the batches of each update."""
     trainer, seen = Trainer(**SPECK | flags), []
-    step = trainer._gradient_step
-    trainer._gradient_step = lambda task, batches, f: seen.extend(batches) or step(task, batches, f)
-    trainer._train()
-    return trainer._setup.network.tokenizer, seen
+    step = trainer.train_step
+    trainer.train_step = lambda task, batches, f: seen.extend(batches) or step(task, batches, f)
+    trainer.fit()
+    return trainer.network.tokenizer, seen
 
 
 def test_a_cipher_is_learnt_with_no_pairs():
@@ -227,7 +227,7 @@ def test_a_dictionary_matches_phrases_and_words_without_spaces(kind):
     words = "en,zh=" + write("words.tsv", "hot dog\t热狗\nso\t这\n")
     flags = {"tokenizer": kind, "vocab_size": 290, "train": [*train, words], "valid": train}
     trainer = Trainer(**SPECK | flags, preset="unsupervised")
-    task = trainer._setup.network.by_name["backtranslation"]
+    task = trainer.network.by_name["backtranslation"]
     (listed,) = task._word_lists.values()
     for language, ending in (("en", "热狗"), ("zh", " hot dog")):
         tokens = torch.tensor([task.tokenizer.encode(texts[language])])
@@ -236,7 +236,7 @@ def test_a_dictionary_matches_phrases_and_words_without_spaces(kind):
 
 
 def task_of(**flags):
-    return Trainer(**SPECK | flags)._setup.network.by_name["backtranslation"]
+    return Trainer(**SPECK | flags).network.by_name["backtranslation"]
 
 
 @pytest.mark.parametrize("kind", ["bpe", "char"])

@@ -65,7 +65,7 @@ def plain_text_of(corpus, tokenizer):
 def test_training_reads_the_plain_text_with_the_marks_and_says_so(flags, restores):
     before = Path("plain.txt").read_bytes()
     valid = [flags["train"][0], f"xx={lines('dev.txt', english(200, seed=3))}"]
-    data = xlm.Trainer(**flags, valid=valid, restore_diacritics=restores)._setup.data
+    data = xlm.Trainer(**flags, valid=valid, restore_diacritics=restores).data
     text = plain_text_of(data.train, data.tokenizer)
     assert (text.count("é") > 10 * text.count("e")) if restores else "é" not in text
     assert any("plain.txt: lacks most of the diacritics" in n for n in data.notes) == restores

@@ -31,8 +31,8 @@ def test_synthetic_pairs_are_tagged_go_one_way_and_are_balanced(data, share):
 
 def test_validation_is_the_same_with_them_and_they_do_not_leak_it(data):
     def validated(**flags):
-        corpus = (trainer := xlm.Trainer(**SPECK | FLAGS | flags))._setup.data
-        trainer._run_dir.close()
+        corpus = (trainer := xlm.Trainer(**SPECK | FLAGS | flags)).data
+        trainer.close()
         return [list(each.pair_texts("en", "xx")) for each in [corpus.valid]], corpus
 
     (held,), _ = validated(train=data["train"], savedir="a")

@@ -23,7 +23,7 @@ MISTAKES = [
     (["--task", "mlm"], "Did you mean masked?"),
     (["--bidirectional"], "--task masked"),
     (["--optimizer", "lion"], "one of muon"),
-    (["--preset", "huge"], "auto, base, large, multi30k, small, tiny"),
+    (["--preset", "huge"], "auto, base, large, multi30k, plain, small, tiny"),
     (["--train", "missing.txt"], "missing.txt: no such file"),
     (["--valid", "missing.txt"], "missing.txt: no such file"),
     (["--train", "plain.txt", "--task", "translation"], "needs sentence pairs"),

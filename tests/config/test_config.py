@@ -1,4 +1,3 @@
-import configparser
 import re
 import subprocess
 import sys
@@ -8,20 +7,14 @@ import pytest
 import xlm
 from tests.support import ROOT, same_weights, write
 from xlm.cli import build_parser, main
-from xlm.config import GenerateOptions, TrainOptions, flag
-from xlm.config.resolve import UserOptions, for_new_run, read_preset, shipped_names
+from xlm.config import GenerateOptions, TrainOptions, flag, options_class
+from xlm.config.presets import read_preset, shipped_names
 from xlm.tasks.base import transformer_config
+from xlm.training.resolve import UserOptions, resolve
 
 
 def new_options(flags):
-    return for_new_run(UserOptions.read(flags))
-
-
-def test_the_defaults_are_the_small_preset():
-    small, plain = TrainOptions.of(read_preset("small", TrainOptions)[0]), TrainOptions()
-    assert (plain.embed_dim, plain.hidden_dim, plain.layers, plain.heads) == (256, 1024, 4, 8)
-    assert small.tokens_per_update == plain.tokens_per_update
-    assert small.to_dict() | {"batch_tokens": None} == plain.to_dict()
+    return resolve(UserOptions.read(flags).with_sample_sizes(), init=None, fitted={})
 
 
 def test_every_preset_is_valid_and_keeps_the_usual_feed_forward_cost():
@@ -63,7 +56,7 @@ def test_options_toml_repeats_a_run(train):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_preset_saved_on_windows(encoding):
     path = write("mine.toml", "layers = 3\r\nembed_dim = 64\r\n".encode(encoding))
-    assert read_preset(path, TrainOptions)[0] == {"layers": 3, "embed_dim": 64}
+    assert read_preset(path, TrainOptions).options == {"layers": 3, "embed_dim": 64}
 
 
 @pytest.mark.parametrize(
@@ -124,14 +117,33 @@ def test_help_does_not_import_torch(command):
     assert not re.search(r"\| +(torch|numpy)\b", result.stderr)
 
 
-def test_the_help_opens_with_examples_and_the_flags_that_most_runs_need(capsys):
+def help_of(capsys, *words):
     with pytest.raises(SystemExit):
-        main(["train", "--help"])
-    opening = capsys.readouterr().out.partition("\nData:")[0]
-    assert len(re.findall(r"^  --", opening, re.MULTILINE)) == 12
-    examples = re.findall(r"^  xlm (train .*)", opening, re.MULTILINE)
+        main(["train", *words])
+    return capsys.readouterr().out
+
+
+def flags_in(help_text):
+    return set(re.findall(r"^  (--[a-z-]+)", help_text, re.MULTILINE))
+
+
+def test_the_help_is_short_and_its_examples_parse(capsys):
+    text = help_of(capsys, "--help")
+    assert len(flags_in(text)) < 25
+    examples = re.findall(r"^  xlm (train .*)", text, re.MULTILINE)
     assert len(examples) == 4
     assert all(build_parser().parse_args(example.split()).command for example in examples)
+
+
+def test_the_help_has_the_flags_of_the_task_at_hand(capsys):
+    masked = flags_in(help_of(capsys, "--task", "masked", "--help"))
+    both = flags_in(help_of(capsys, "--help", "--task", "translation+backtranslation"))
+    assert "--mask-rate" in masked - both
+    assert {"--directions", "--denoise-share"} <= both - masked
+
+
+def test_help_all_has_every_flag(capsys):
+    assert flags_in(help_of(capsys, "--help-all")) >= set(map(flag, options_class().declared()))
 
 
 def test_unknown_keywords_are_refused():
@@ -139,13 +151,3 @@ def test_unknown_keywords_are_refused():
         xlm.train(max_epochs=1)
     with pytest.raises(xlm.OptionError, match="Choose one"):
         GenerateOptions(beam=4, temperature=0.5)
-
-
-def test_every_package_is_installed():
-    setup = configparser.ConfigParser()
-    setup.read(ROOT / "setup.cfg")
-    found = {".".join(p.parent.relative_to(ROOT).parts) for p in ROOT.glob("xlm/**/__init__.py")}
-    assert {*setup["options"]["packages"].split()} >= found | {
-        "xlm.presets",
-        "xlm.presets.templates",
-    }

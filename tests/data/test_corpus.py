@@ -20,7 +20,7 @@ from xlm.data.holdout import HeldOut
 from xlm.data.sources import find_sources
 from xlm.data.vocabulary import balanced_sample
 from xlm.text.splitters import SPECIALS, Words
-from xlm.training.loader import find_data, prepare_data
+from xlm.training.data import find_data, learn_tokenizer, prepare_data
 
 
 def encoded(path, tokenizer, **options):
@@ -30,7 +30,8 @@ def encoded(path, tokenizer, **options):
 
 def prepared(**flags):
     options = TrainOptions.of(flags)
-    return prepare_data(options, *find_data(options))
+    sources = find_data(options)
+    return prepare_data(options, sources, learn_tokenizer(options, sources, options.vocab_size))
 
 
 def text_of(data, corpus, language):
@@ -142,9 +143,9 @@ def test_held_out_text_is_trained_on_through_no_source_pair_or_tokenizer():
         "fr=" + write("c.txt", "".join(f"fr{n}!\n" for n in rows)),
     ]
     options = TrainOptions.of({"train": sources, "task": "translation", "tokenizer": "word"})
-    learnt = prepare_data(options, *find_data(options)).tokenizer
+    learnt = learn_tokenizer(options, find_data(options), 0)
     knows_all = xlm.Tokenizer.learn([f"en{n}! de{n}! fr{n}!" for n in rows], kind="word")
-    data = prepare_data(options, *find_data(options), knows_all)
+    data = prepare_data(options, find_data(options), knows_all)
     for language in ("en", "de", "fr"):
         held = set(text_of(data, data.valid, language).split())
         assert len(held) >= 6

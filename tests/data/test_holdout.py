@@ -5,15 +5,15 @@ import random
 import pytest
 
 from tests.support import needs, write
-from xlm.config.resolve import options_class
+from xlm.config import options_class
 from xlm.data.holdout import MOST_SHARE, SPARE_ROWS, HeldOut, choose_held_out, split_block
 from xlm.data.reader import read_source
-from xlm.training.loader import find_data
+from xlm.training.data import find_data
 
 
 def splits(*specs, task="translation"):
     """Each source's training rows and validation rows."""
-    sources, _ = find_data(options_class()(task=task, train=specs))
+    sources = find_data(options_class()(task=task, train=specs)).train
     texts, by_any_side = choose_held_out(sources)
     held = HeldOut(frozenset(texts), by_any_side)
     blocks = [[split_block(block, held) for block in read_source(each)] for each in sources]

@@ -51,7 +51,7 @@ def test_a_fresh_adapter_changes_no_logit(models, published, corpus, family):
     template = "translation" if family == "ours" else None  # whose markers the adapter embeds
     trainer = xlm.Trainer(init=path, adapter="new", template=template, train=corpus, device="cpu")
     (ours,), (plain,) = (
-        trainer._setup.network.eval().by_name.values(),
+        trainer.network.eval().by_name.values(),
         xlm.load(path, device="cpu").tasks.values(),
     )
     tokens = torch.randint(10, 200, (2, 9))

@@ -19,7 +19,7 @@ TEXTS = [*TEXT[:20], *ODD]
 
 def framed(task, text):
     ids, opening = task.tokenizer.encode(text, continued=task.verbatim), task.opening()
-    if task.reads_pairs:
+    if isinstance(task, xlm.TranslationLM):
         return [*ids, task.tokenizer.eos_id]
     return opening + ids + (opening if task.exports_as == "masked" else [])
 

@@ -11,7 +11,7 @@ from xlm.nn.decode_step import Inputs, PlainStep, TorchStep
 from xlm.nn.kv_cache import KVCache
 from xlm.nn.ops import RMSNorm, dropout
 from xlm.nn.transformer import Block, Transformer, TransformerConfig
-from xlm.training.optim import Muon, orthogonalise
+from xlm.training.muon import Muon, orthogonalise
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import xlm
 from tests.records import RECORDS
 from tests.support import jsonl, write
-from xlm.config.resolve import shipped_names
+from xlm.config.presets import shipped_names
 from xlm.data.blocks import Findings
 from xlm.data.formats import ReadOptions
 from xlm.data.reader import read_source

@@ -1,15 +1,13 @@
-"""Record what a release offers and stores, for the tests beside this file.
+"""Record what a release stores, for the tests beside this file.
 
-Run it once, with the released code on the path, and commit the folder that it writes:
+Run it once, with the released code on the path and the names of the new runs, and commit what it
+writes. A recorded run is never written again.
 
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/release/freeze.py tests/format1/runs
+    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/release/freeze.py tests/format1/runs NAME...
 
 The tests call the same functions on today's code and compare.
 """
 
-import argparse
-import dataclasses
-import inspect
 import json
 import os
 import shutil
@@ -21,7 +19,6 @@ from pathlib import Path
 import torch
 
 import xlm
-from xlm.cli import build_parser
 
 _WORDS = {"red": "rot", "big": "groß", "old": "alt"}, {"dog": "Hund", "cat": "Katze", "cow": "Kuh"}
 _PAIRS = [(f"{a} {n}", f"{_WORDS[0][a]} {_WORDS[1][n]}") for a in _WORDS[0] for n in _WORDS[1]]
@@ -37,7 +34,14 @@ _STAGES = (
     'task = "translation"\nmax-update = 60',
     'task = "classify"\ntrain = "en=labels.tsv"\nmax-update = 10',
 )
+_SENTENCES = [(f"{a} sees {b}", f"{x} sieht {y}") for a, x in _PAIRS for b, y in _PAIRS]
 FILES = {
+    "sentences.tsv": "".join(f"{en}\t{de}\n" for en, de in _SENTENCES[1::2]),
+    "references.tsv": "".join(f"{en}\t{de}\n" for en, de in _SENTENCES[::4]),
+    "plain.de": "".join(f"{de}\n" for _, de in _SENTENCES[2::4]),
+    "names.conll": "".join(
+        "{} B-PET\n{} I-PET\n{} O\n{} O\n{} B-PREY\n\n".format(*en.split()) for en, _ in _SENTENCES
+    ),
     "pairs.tsv": "".join(f"{en}\t{de}\n" for en, de in _PAIRS),
     "labels.tsv": "text\tlabel\n" + "".join(f"{en}\t{en[-3:]}\n" for en, _ in _PAIRS),
     "records.jsonl": "".join(json.dumps({"source": a, "target": b}) + "\n" for a, b in _PAIRS),
@@ -53,7 +57,12 @@ FILES = {
 }
 _TEXT, _RECORDS = {"train": "en,de=pairs.tsv"}, {"train": "records.jsonl"}
 _UNNAMED = {"context": "red dog", "header": ["cat", "<mask>"], "rows": [["red", "dog"]]}
-# Each run's flags, and a prompt for it. All are paused halfway.
+# What `auto` chose for a translator, but for its size.
+_TRANSLATOR = _NEW | {
+    "valid": "en,de=references.tsv", "target_position": 512, "translate_share": 0.9,
+    "reverse_share": 0.3, "best_metric": "valid/chrf", "calibrate": True, "valid_share": 0.1,
+}  # fmt: skip
+# Each run's flags, and a prompt for it. All are paused halfway, or finished and then extended.
 RUNS = {
     "causal": (_NEW | _TEXT | {"task": "causal"}, "red"),
     "masked": (_NEW | _TEXT | {"task": "masked", "optimizer": "adamw"}, "big <mask>"),
@@ -69,39 +78,19 @@ RUNS = {
         "big cat",
     ),
     "recipe": ({"preset": "recipe.toml"}, "red dog"),
+    "tag": (_NEW | {"task": "tag", "train": "en=names.conll"}, "red dog sees old cow"),
+    "calibrated": (
+        _TRANSLATOR | {"task": "translation", "train": "en,de=sentences.tsv", "max_update": 30},
+        "red dog sees old cow",
+    ),
+    "backtranslation": (
+        _TRANSLATOR
+        | {"task": "translation+backtranslation", "finetune_share": 0.6, "synthetic_share": 0.5}
+        | {"train": ["en,de=sentences.tsv", "de=plain.de"]},
+        "big cat sees red cow",
+    ),
 }
-PAUSE = 30
-
-
-def interface():
-    """Every command's flags, and every public name with its members and their parameters."""
-    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
-    found = {}
-    for command, parser in commands.choices.items():
-        for action in parser._actions:
-            for name in action.option_strings or [action.dest]:
-                found[f"xlm {command} {name}"] = [action.nargs, action.required]
-    for name in xlm.__all__:
-        public = getattr(xlm, name)
-        found[name] = _parameters(public)
-        if inspect.isclass(public):
-            ours = [base for base in public.__mro__ if base.__module__.startswith("xlm.")]
-            members = {member for base in ours for member in vars(base) if member[0] != "_"}
-            found |= {f"{name}.{m}": _parameters(getattr(public, m)) for m in sorted(members)}
-    options = xlm.CausalLM(xlm.Tokenizer.learn(["a"], kind="char"), **_SHAPE).options
-    for field in dataclasses.fields(options):
-        found[f"options.{field.name}"] = [repr(field.default)]
-    return found
-
-
-def _parameters(function):
-    """In order, each with its kind and its default."""
-    if not callable(function) or (inspect.isclass(function) and issubclass(function, Exception)):
-        return []
-    parameters = inspect.signature(function).parameters.values()
-    return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters
-    ]
+PAUSE, END = 30, 60
 
 
 def write_files():
@@ -127,25 +116,33 @@ def ending(folder):
     return sizes | losses | {"updates": state["iteration"]}
 
 
+def data_of(name):
+    """The flags that name a run's files."""
+    return {key: value for key, value in RUNS[name][0].items() if key in ("train", "valid")}
+
+
+def resume(name, folder):
+    budget = {"max_update": END} if name == "calibrated" else {}
+    xlm.train(re_training=folder, **data_of(name), **budget, device="cpu")
+
+
 def paused_run(name):
     return f"{name}/stage-2" if name == "recipe" else name
 
 
-def freeze(target):
-    expected = {}
+def freeze(target, names):
+    expected = json.loads((target / "expected.json").read_text())
     write_files()
-    for name, (flags, _) in RUNS.items():
-        xlm.train(**flags, savedir=name, stop_after=PAUSE, device="cpu", threads=1)
+    for name in names:
+        xlm.train(**RUNS[name][0], savedir=name, stop_after=PAUSE, device="cpu", threads=1)
         ignored = shutil.ignore_patterns(".lock", "text.field", "vocab.txt")
         shutil.copytree(name, target / name, ignore=ignored)
         expected[name] = {"answers": answers(name, paused_run(name))}
-        shutil.copytree(name, resumed := f"{name}, resumed")
-        xlm.train(re_training=resumed, device="cpu")
+        resumed = shutil.copytree(name, f"{name}, resumed")
+        resume(name, resumed)
         expected[name]["ending"] = ending(resumed)
-    for name, content in {"expected": expected, "interface": interface()}.items():
-        rows = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-        (target / f"{name}.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
-    (target / "made_in.txt").write_text(str(Path.cwd()))
+    rows = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in expected.items())
+    (target / "expected.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 
 if __name__ == "__main__":
@@ -153,4 +150,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ["XLM_CACHE"] = "cache"
-        freeze(destination)
+        freeze(destination, sys.argv[2:])

@@ -4,7 +4,6 @@ PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/release/readings.py tests/format
 """
 
 import contextlib
-import json
 import shutil
 import sys
 import tempfile
@@ -51,17 +50,9 @@ def write_files(name):
     return data
 
 
-def last_loss(folder):
-    return json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["valid/loss"]
-
-
 if __name__ == "__main__":
     (target := Path(sys.argv[1]).absolute()).mkdir()
-    endings = {}
     for name in READINGS:
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             xlm.train(**FLAGS, train=write_files(name), stop_after=3, savedir="run")
             shutil.copy("run/checkpoint_last.pt", target / f"{name.replace(' ', '-')}.pt")
-            xlm.train(re_training="run", device="cpu")
-            endings[name] = last_loss("run")
-    (target / "endings.json").write_text(json.dumps(endings, indent=1) + "\n")

@@ -7,10 +7,17 @@ from pathlib import Path
 import pytest
 
 import xlm
-from tests.release.freeze import PAUSE, RUNS, answers, ending, paused_run, write_files
-from tests.support import ROOT, metrics_of, needs, state_of
-
-pytestmark = needs("classify", "prompted", "table")
+from tests.release.freeze import (
+    PAUSE,
+    RUNS,
+    answers,
+    data_of,
+    ending,
+    paused_run,
+    resume,
+    write_files,
+)
+from tests.support import ROOT, metrics_of, state_of
 
 FORMAT_1 = ROOT / "tests" / "format1"
 EXPECTED = json.loads((FORMAT_1 / "runs/expected.json").read_text())
@@ -39,20 +46,50 @@ def test_a_run_resumes_to_the_same_end(name, caplog):
         plan, made_in = Path("run/stages.json"), (FORMAT_1 / "runs/made_in.txt").read_text()
         plan.write_text(plan.read_text().replace(f"{made_in}/", ""))
         xlm.train(re_training=paused, train="en,de=pairs.tsv", stop_after=PAUSE + 1, device="cpu")
-    moved = {key: value for key, value in RUNS[name][0].items() if key == "train"}
-    xlm.train(re_training="run", **moved, device="cpu")
+    resume(name, "run")
     assert ending("run") == alike(EXPECTED[name]["ending"])
     assert metrics_of(paused)[: len(history)] == history
     assert "changed" not in caplog.text
 
 
-@pytest.mark.parametrize("name", ["masked", "classify", "prompted", "table"])
+@pytest.mark.parametrize("name", sorted(RUNS.keys() - {"adapter", "recipe"}))
 def test_a_runs_options_are_still_a_preset(name):
     write_files()
     preset = FORMAT_1 / "runs" / name / "options.toml"
     Path("template.toml").unlink()  # the preset holds its text
-    xlm.train(preset=preset, train=RUNS[name][0]["train"], stop_after=PAUSE, device="cpu")
+    xlm.train(preset=preset, **data_of(name), stop_after=PAUSE, device="cpu")
     assert ending("checkpoints") == alike(ending(preset.parent))
+
+
+def test_a_calibrated_translator_decodes_by_its_stored_settings():
+    model = xlm.load(FORMAT_1 / "runs/calibrated", device="cpu")
+    stored = state_of(model.path)["calibration"]["translation"]["en-de"]
+    source = RUNS["calibrated"][1]
+    assert model.translate(source, to="de") == model.translate(source, to="de", **stored)
+    uncalibrated = {"min_length_ratio": 0, "no_repeat_ngram": 0, "off_target_penalty": 0}
+    assert model.translate(source, to="de") != model.translate(source, to="de", **uncalibrated)
+
+
+@pytest.mark.parametrize("preset", ["options.toml", "runs/translation/options.toml"])
+def test_an_old_runs_options_get_none_of_the_defaults_that_came_later(preset):
+    write_files()
+    data = {"train": "en,de=pairs.tsv", "valid": "en,de=pairs.tsv"}
+    options = xlm.Trainer(preset=FORMAT_1 / preset, **data, device="cpu").options
+    assert (options.target_position, options.reverse_share, options.calibrate) == (0, 0.5, False)
+    assert options.best_metric == "valid/loss"
+    assert (options.valid_share, options.valid_pairs) == (1, 1000)
+    assert not (options.count_init or options.spread_masks or options.subword_dropout)
+    assert options.tokens_per_update == (2048 if preset == "options.toml" else 3 * 32)
+
+
+def test_an_old_recipes_coming_stages_train_as_they_were_planned():
+    write_files()
+    shutil.copytree(FORMAT_1 / "runs/recipe/stage-1", "run/stage-1")
+    plan = json.loads((FORMAT_1 / "runs/recipe/stages.json").read_text()) | {"done": 1}
+    made_in = (FORMAT_1 / "runs/made_in.txt").read_text()
+    Path("run/stages.json").write_text(json.dumps(plan).replace(f"{made_in}/", ""))
+    xlm.train(re_training="run", stop_after=PAUSE, device="cpu")
+    assert ending("run/stage-2") == alike(ending(FORMAT_1 / "runs/recipe/stage-2"))
 
 
 def test_format_1_loads_generates_and_resumes(caplog):

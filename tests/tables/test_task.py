@@ -202,7 +202,7 @@ def test_only_several_rows_solve_a_task_that_needs_them():
 def test_each_pass_draws_other_rows_and_validation_the_same():
     rows = [[f"a{n}", f"b{n}" * (n == 7)] for n in range(50)]
     path = jsonl("a.jsonl", [{"header": ["a", "b"], "rows": rows}])
-    feeds = Trainer(**SMALL, train=path, valid=path)._loader
+    feeds = Trainer(**SMALL, train=path, valid=path).loader
     for ((task, feed),), varies in ((feeds.train, True), (feeds.valid, False)):
         drawn = [list(map(task.tokenizer.decode, feed.sides(n)[3][0, 0])) for n in range(8)]
         assert (len({a for a, _ in drawn}) > 1) == varies

@@ -10,8 +10,8 @@ import torch
 import xlm
 from tests.support import SPECK, metrics_of, same_weights, state_of
 from xlm.distributed.single import Strategy
-from xlm.training.background import BackgroundWriter
 from xlm.training.optim import Optimizer
+from xlm.training.run_dir import BackgroundWriter
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ def text(pairs):
 
 
 def begun(**flags):
-    return xlm.Trainer(**SPECK | flags)._setup.network
+    return xlm.Trainer(**SPECK | flags).network
 
 
 def test_tokens_with_the_same_neighbours_start_alike():

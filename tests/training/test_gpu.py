@@ -25,7 +25,7 @@ from xlm.nn.compile import compile_blocks
 from xlm.nn.device import has_bfloat16, peak_rate, pick_device
 from xlm.nn.loss import output_loss, turn_into_gradient
 from xlm.nn.transformer import TransformerConfig
-from xlm.training import logging as training_log
+from xlm.training import throughput
 from xlm.training.optim import Optimizer
 from xlm.training.state import Progress
 
@@ -173,14 +173,14 @@ def test_the_scale_grows_again_and_has_a_floor():
 def test_computing_a_gradient_never_reads_the_device(flags, task):
     """A meta tensor has no values, so reading one, or mixing it with the CPU's, fails."""
     trainer = xlm.Trainer(**flags(task, layers=1, micro_batch_size=12))
-    trainer._strategy = strategy = Strategy(trainer._setup.network, torch.device("meta"))
-    loader = trainer._loader
+    trainer.strategy = strategy = Strategy(trainer.network, torch.device("meta"))
+    loader = trainer.loader
     updates = (loader.next_batches(Progress(n)) for n in range(loader.epoch_length))
     by_objective = {batch.name.split("/")[0]: (t, [batch]) for t, some in updates for batch in some}
     assert len(by_objective) == (3 if task == "translation" else 1)
     for update in by_objective.values():
         with pytest.raises(NotImplementedError, match="meta tensor") as caught:
-            trainer._gradient_step(*update, 1.0)
+            trainer.train_step(*update, 1.0)
         assert "norm, *totals =" in str(caught.traceback[-1].statement)  # the one read
     assert all(parameter.grad.is_meta for parameter in strategy.parameters)
 
@@ -353,7 +353,7 @@ def test_the_operations_are_those_that_torch_counts(tokenizer, kind):
         task.losses(batch)[batch.name].total.backward()
     seen = batch.tokens.size(1) / (2 if kind is xlm.CausalLM else 1)
     attending = 12 * 3 * 32 * seen * batch.tokens.numel()  # which torch does not count on a CPU
-    ours = training_log.operations(task.transformer.config, batch, tokenizer.pad_id)
+    ours = throughput.operations(task.transformer.config, batch, tokenizer.pad_id)
     assert ours == pytest.approx(counter.get_total_flops() + attending, rel=5e-3)
 
 
@@ -374,8 +374,8 @@ def test_a_cards_peak_is_known_or_not_guessed(card, rate):
 def test_memory_and_utilisation_are_logged(device, train, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "xlm")
     if device == "cpu":
-        monkeypatch.setattr(training_log.Throughput, "peak_gigabytes", lambda _: 1.5)
-        monkeypatch.setattr(training_log.Throughput, "least_seconds", lambda *_: 1e-4)
+        monkeypatch.setattr(throughput.Throughput, "peak_gigabytes", lambda _: 1.5)
+        monkeypatch.setattr(throughput.Throughput, "least_seconds", lambda *_: 1e-4)
     else:
         monkeypatch.setattr("xlm.nn.device.peak_rate", lambda _: 1e11)
     train(device=device)

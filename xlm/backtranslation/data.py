@@ -2,10 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from xlm import registry
 from xlm.backtranslation.diacritics import with_diacritics
 from xlm.config import TrainOptions
 from xlm.data.cache import Cache
@@ -13,19 +11,16 @@ from xlm.data.dataset import pairs_of
 from xlm.data.formats import DataFormat, Source
 from xlm.data.languages import UNDETERMINED, likeness
 from xlm.errors import DataError
-from xlm.metrics.base import CHRF
 from xlm.sample import sample_pairs
-from xlm.tasks.translation import directions_of
-from xlm.training.loader import find_data
+from xlm.tasks.lookup import task_classes
 
-BY_DATA = "auto"  # a --best-metric that the validation data decides
 DICTIONARY = "dictionary"
 _SAMPLE_LINES = 2500
 
 
 def has_real_pairs(options: TrainOptions) -> bool:
     """Whether the run also learns from sentence pairs. If not, its pairs are a dictionary."""
-    return any(task.data_format().parallel for task in registry.task_classes(options.task).values())
+    return any(task.data_format().parallel for task in task_classes(options.task).values())
 
 
 def is_plain(source: Source) -> bool:
@@ -72,17 +67,6 @@ class PlainText(DataFormat):
                 f"text in {names[0] if names else 'no language'}."
             )
         return list(itertools.combinations(names, 2))
-
-    def options_from_files(self, find: Callable[[], list[Source]]) -> dict[str, Any]:
-        """Choose the checkpoint by chrF where there are references, and else by the round trip."""
-        options = self._options
-        if options.best_metric != BY_DATA:
-            return {}
-        train, valid = find_data(options)
-        real = pairs_of(train) * has_real_pairs(options)
-        directions = directions_of(options, real + self.language_pairs(train))
-        has_references = {*directions} & {*(pairs_of(valid) if valid else real)}
-        return {"best_metric": f"valid/{CHRF.name if has_references else 'round_trip_gain'}"}
 
     def sample(self) -> dict[str, str]:
         pairs = sample_pairs(("en", "de"), 2 * _SAMPLE_LINES, seed=3)

@@ -33,5 +33,8 @@ class BackTranslationOptions(TrainOptions):
 
     @classmethod
     def refuse_unused(cls, flags: Mapping[str, Any], values: Mapping[str, Any]) -> None:
-        for name in sorted(flags.keys() & cls.declared().keys() - TrainOptions.declared().keys()):
-            raise OptionError(f"{flag(name)} is for --task backtranslation, not {values['task']}.")
+        for name in cls.__annotations__:
+            if name in flags and flags[name] != getattr(cls, name):
+                raise OptionError(
+                    f"{flag(name)} is for --task backtranslation, not {values['task']}."
+                )

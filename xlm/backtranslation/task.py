@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from xlm.backtranslation import guards
-from xlm.backtranslation.data import BY_DATA, DICTIONARY, PlainText, has_real_pairs, is_plain
+from xlm.backtranslation.data import DICTIONARY, PlainText, has_real_pairs, is_plain
 from xlm.backtranslation.options import BackTranslationOptions
 from xlm.backtranslation.synthetic import tagged
 from xlm.backtranslation.word_list import WordList, is_entry
@@ -27,14 +27,23 @@ from xlm.config import GenerateOptions, TrainOptions
 from xlm.config.inference import Evaluation
 from xlm.config.train import BUDGETS
 from xlm.data.cache import Cache
-from xlm.data.dataset import Corpus
+from xlm.data.dataset import Corpus, pairs_of
+from xlm.data.formats import Source
 from xlm.data.iterators import BucketIterator, Spans
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import generate, plan_search
 from xlm.errors import OptionError, listed, warn
+from xlm.metrics.base import CHRF
 from xlm.tasks.batch import Batch, Example, Feed
+from xlm.tasks.defaults import Data
 from xlm.tasks.layout import lay_out
-from xlm.tasks.translation import TRANSLATE, Direction, TranslationLM, directions_of
+from xlm.tasks.translation import (
+    TRANSLATE,
+    Direction,
+    TranslationLM,
+    diagonal_defaults,
+    directions_of,
+)
 from xlm.text.splitters import SYNTHETIC_TAG
 
 log = logging.getLogger(__name__)
@@ -45,6 +54,16 @@ _GUARDED_LINES = 200  # of all directions together, in validation
 _EARLY = 0.25  # of the budget; before that, copying is only a stage of learning
 
 
+def _has_unpaired_direction(sources: Sequence[Source]) -> bool:
+    """Whether back-translation alone teaches some direction."""
+    plain_languages = {source.languages[0] for source in sources if is_plain(source)}
+    paired = [set(source.languages) for source in sources if not is_plain(source)]
+    for both in itertools.combinations_with_replacement(plain_languages, 2):
+        if not any(set(both) <= languages for languages in paired):
+            return True
+    return False
+
+
 class BackTranslationLM(TranslationLM):
     Options = BackTranslationOptions
     options: BackTranslationOptions
@@ -52,9 +71,23 @@ class BackTranslationLM(TranslationLM):
     metrics = (  # type: ignore[assignment]
         guards.COPIED, guards.WRONG_LANGUAGE, guards.ROUND_TRIP, guards.ROUND_TRIP_GAIN,
     )  # fmt: skip
-    defaults = {"best_metric": BY_DATA, "calibrate": True}  # noqa: RUF012
     usage = "translate (--prompt TEXT --to LANG)"
     decodes_batches = True
+
+    @classmethod
+    def defaults_for(
+        cls, options: TrainOptions, data: Data, init: TrainOptions | None
+    ) -> dict[str, Any]:
+        defaults = diagonal_defaults(options)
+        defaults["calibrate"] = True
+        # The checkpoint is chosen by chrF where there are references, else by the round trip.
+        directions = directions_of(options, data.languages.pairs)
+        has_references = set(directions) & set(pairs_of(data.valid.sources))
+        metric = CHRF if has_references else guards.ROUND_TRIP_GAIN
+        defaults["best_metric"] = f"valid/{metric.name}"
+        if has_real_pairs(options) and _has_unpaired_direction(data.train.sources):
+            defaults["finetune_share"] = 0.0  # an ending on the pairs alone would forget it
+        return defaults
 
     @classmethod
     def check(cls, options: TrainOptions) -> None:

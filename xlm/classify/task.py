@@ -26,6 +26,7 @@ from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, mean_where, to_device
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch, Example, Feed, Output, Request
+from xlm.tasks.defaults import Data
 from xlm.tasks.layout import lay_out
 from xlm.tasks.masked import split_pair
 from xlm.text.tokenizer import MASK
@@ -70,7 +71,11 @@ class Classifier(Task):
     predicts_tokens = False
     answers_with = "label"
     usage = "label a text (--prompt TEXT) or a pair (--prompt FIRST<TAB>SECOND)"
-    defaults: ClassVar[Mapping[str, Any]] = {"batch_size": 16, "lines": "sentences"}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "batch_size": 16,
+        "lines": "sentences",
+        "valid_share": 1,
+    }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -83,11 +88,15 @@ class Classifier(Task):
         self.output = nn.Linear(config.embed_dim, len(self.labels))
 
     @classmethod
-    def options_from_data(
-        cls, options: TrainOptions, train: Corpus, init: TrainOptions | None
+    def auto_rules(cls, options: TrainOptions) -> None:
+        return None
+
+    @classmethod
+    def defaults_for(
+        cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
         assert isinstance(options, ClassifyOptions)
-        if not (tables := _labelled(train)):
+        if not (tables := _labelled(data.train)):
             raise DataError(
                 "--task classify needs a table with a text and a label in each row, but --train "
                 "names none. Give TSV, CSV or JSON Lines in one language, as in en=train.tsv."

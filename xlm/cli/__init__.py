@@ -1,6 +1,7 @@
 """The `xlm` command. Nothing here imports torch until a command runs."""
 
 import errno
+import importlib
 import io
 import logging
 import os
@@ -10,6 +11,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+
+from tqdm import tqdm
 
 from xlm import __version__, registry
 from xlm.cli.parser import Parser
@@ -21,21 +24,30 @@ def build_parser(argv: Sequence[str] | None = None) -> Parser:
     parser = Parser(prog="xlm", description="Pretrain language models on raw text, and use them.")
     parser.add_argument("--version", action="version", version=f"xlm {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, (target, summary) in registry.COMMANDS.items():
+    for name, summary in registry.COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if argv is None or name == next((word for word in argv if word[:1] != "-"), None):
-            module, command.argv = registry.load(target), argv or ()
+        if argv is None or name == _command_in(argv):
+            module = importlib.import_module(f"xlm.cli.{name}")
+            command.argv = argv or ()
             module.add_arguments(command)
             command.set_defaults(command=module.run, parser=command)
     return parser
 
 
+def _command_in(argv: Sequence[str]) -> str | None:
+    for word in argv:
+        if not word.startswith("-"):
+            return word
+    return None
+
+
 def _write_utf8() -> None:
     """Write UTF-8 in any locale. A path that the locale cannot decode keeps its bytes."""
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper) and (
-            stream is sys.stdout or stream.encoding in ("ascii", "utf-8")
-        ):
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        # Results are always UTF-8. Notes are read on the terminal, which may have its own encoding.
+        if stream is sys.stdout or stream.encoding in ("ascii", "utf-8"):
             stream.reconfigure(encoding="utf-8", errors="surrogateescape")
 
 
@@ -45,8 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         namespace, unknown = build_parser(argv).parse_known_args(argv)
         arguments = vars(namespace)
-        command, parser = arguments.pop("command"), arguments.pop("parser")
-        parser.refuse(unknown)
+        command = arguments.pop("command")
+        arguments.pop("parser").refuse(unknown)
         with _logging_to_stderr():
             status: int = command(arguments)
         sys.stdout.flush()
@@ -72,24 +84,25 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would retry
         if error.errno == errno.EPIPE:  # as in `xlm generate … | head`
-            return 141
+            return 141  # a shell's status for a death by SIGPIPE
         print(f"xlm: error: {error.strerror}. Free some space.", file=sys.stderr)
         return 2
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm  # tqdm.write does not garble a progress bar
-
         prefix = "Note: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # a closed terminal must not prevent the last checkpoint
+            # Unlike print, this does not garble a progress bar.
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
 @contextmanager
 def _logging_to_stderr() -> Iterator[None]:
-    log, handler = logging.getLogger("xlm"), _Handler()
-    level, shown = log.level, set()
+    log = logging.getLogger("xlm")
+    level = log.level
+    handler = _Handler()
+    shown: set[str] = set()  # a warning may come up for every line of a file
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         if str(message) not in shown:

@@ -12,7 +12,7 @@ _METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
     def __init__(self, prog: str) -> None:
-        super().__init__(prog, max_help_position=30)
+        super().__init__(prog, max_help_position=30)  # most flags then share a line with their help
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,13 +26,16 @@ class Parser(argparse.ArgumentParser):
         raise OptionError(f"{message}. See `{self.prog} --help`.")
 
     def refuse(self, unknown: Sequence[str]) -> None:
-        if unknown:
-            hint = did_you_mean(unknown[0].partition("=")[0], self._option_string_actions)
-            if not unknown[0].startswith("-"):
-                hint = " A value needs its flag before it."
-            elif not hint and self.peek("--re-training") and not self.peek("--task"):
-                hint = " If it is a flag of your own task, repeat --task."
-            raise OptionError(f"unknown argument {unknown[0]!r}.{hint} See `{self.prog} --help`.")
+        if not unknown:
+            return
+        word = unknown[0]
+        hint = did_you_mean(word.partition("=")[0], self._option_string_actions)
+        if not word.startswith("-"):
+            hint = " A value needs its flag before it."
+        elif not hint and self.peek("--re-training") and not self.peek("--task"):
+            hint = " If it is a flag of your own task, repeat --task."
+        full_help = "--help-all" if "--help-all" in self._option_string_actions else "--help"
+        raise OptionError(f"unknown argument {word!r}.{hint} See `{self.prog} {full_help}`.")
 
     def peek(self, name: str) -> str:
         """Return a flag's value in `argv`, ahead of the full parse."""
@@ -40,19 +43,29 @@ class Parser(argparse.ArgumentParser):
         parser.add_argument(name, dest="value", default="")
         return str(parser.parse_known_args(self.argv)[0].value)
 
-    def add_options(self, options: type[Options], only: Collection[str] | None = None) -> None:
-        """Add a flag per option. Omitted flags stay unset, for a preset or checkpoint to fill."""
+    def add_options(
+        self,
+        options: type[Options],
+        only: Collection[str] | None = None,
+        shown: Collection[str] | None = None,
+    ) -> None:
+        """Add a flag for each option, or for those in `only`. --help lists those in `shown`.
+
+        An omitted flag stays unset, for a preset or a checkpoint to fill.
+        """
         groups: dict[str, Any] = {}
         for name, option in options.declared().items():
-            if only is None or name in only:
-                if option.group not in groups:
-                    groups[option.group] = self.add_argument_group(option.group)
-                groups[option.group].add_argument(
-                    flag(name),
-                    default=argparse.SUPPRESS,
-                    help=help_text(option).replace("%", "%%"),
-                    **_value_settings(option),
-                )
+            if only is not None and name not in only:
+                continue
+            if option.group not in groups:
+                groups[option.group] = self.add_argument_group(option.group)
+            is_shown = shown is None or name in shown
+            groups[option.group].add_argument(
+                flag(name),
+                default=argparse.SUPPRESS,
+                help=help_text(option).replace("%", "%%") if is_shown else argparse.SUPPRESS,
+                **_value_settings(option),
+            )
 
 
 class _Once(argparse.Action):
@@ -65,9 +78,13 @@ class _Once(argparse.Action):
 
 
 def help_text(option: Option) -> str:
-    if option.default is None or option.default == ():
+    default = option.default
+    if isinstance(default, bool):
+        default = "on" if default else "off"
+    if option.default_help:
+        default = option.default_help.format(default)
+    if default is None or default == ():
         return option.help
-    default = {True: "on", False: "off"}[option.default] if option.kind is bool else option.default
     return f"{option.help} (default: {default})"
 
 
@@ -76,8 +93,13 @@ def _value_settings(option: Option) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if option.name == "preset":
         return {"action": _Once, "metavar": option.metavar}
-    choices = "{" + ",".join(option.choices) + "}" if option.choices else None
-    settings = {"type": option.kind, "metavar": option.metavar or choices or _METAVARS[option.kind]}
-    return (
-        settings | {"nargs": "+", "action": "extend"} if option.many or option.several else settings
-    )
+    if option.metavar:
+        metavar = option.metavar
+    elif option.choices:
+        metavar = "{" + ",".join(option.choices) + "}"
+    else:
+        metavar = _METAVARS[option.kind]
+    settings = {"type": option.kind, "metavar": metavar}
+    if option.many or option.several:
+        settings |= {"nargs": "+", "action": "extend"}
+    return settings

@@ -10,11 +10,25 @@ import os
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 from xlm.errors import OptionError, did_you_mean
 
 T = TypeVar("T")
+
+# For each type of option: the values that it accepts, and its name in an error message.
+_TYPES: dict[type, tuple[type, str]] = {
+    bool: (bool, "true or false"),
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a number"),
+    str: (str, "text"),
+}
+
+
+class Bound(NamedTuple):
+    description: str  # such as "at least 1"
+    limit: float
+    holds: Callable[[Any, Any], bool]
 
 
 @dataclass(frozen=True)
@@ -33,29 +47,33 @@ class Option:
     derived: bool = False  # computed by the run, which keeps its saved value when it resumes
     several: bool = False  # the flag takes several values, and each makes its own `Options`
     numbered: bool = False  # its text may be a number, which a preset need not quote
+    default_help: str | None = None  # describes a default that depends on the task or the data
     # Filled in from the dataclass field:
     name: str = ""
     default: Any = None
     kind: type = str
-    many: bool = False
+    many: bool = False  # its value is a tuple
 
     def convert(self, value: Any) -> Any:
         """Return `value` in this option's type, or raise OptionError."""
         if value is None:
             return self.default
-        if self.many:
-            values = value if isinstance(value, list | tuple) else [value]
-            return tuple(self._convert_one(each) for each in values)
-        return self._convert_one(value)
+        if not self.many:
+            return self._convert_one(value)
+        if not isinstance(value, list | tuple):
+            value = [value]
+        return tuple(self._convert_one(item) for item in value)
 
     def _convert_one(self, value: Any) -> Any:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if self.numbered and type(value) is int:
             value = str(value)
-        accepted, wanted = _TYPES[self.kind]
-        if not isinstance(value, accepted) or isinstance(value, bool) != (self.kind is bool):
-            raise self._error(wanted, value)
+        accepted, type_name = _TYPES[self.kind]
+        # To Python, True is also a number.
+        is_bool_as_number = isinstance(value, bool) and self.kind is not bool
+        if not isinstance(value, accepted) or is_bool_as_number:
+            raise self._error(type_name, value)
         value = self.kind(value)
         if self.choices and value not in self.choices:
             raise self._error("one of " + ", ".join(self.choices), value)
@@ -63,31 +81,26 @@ class Option:
             raise self._error("more than an empty string", value)
         if self.kind is float and not math.isfinite(value):
             raise self._error("a finite number", value)
-        for words, bound, holds in self.bounds:
-            if not holds(value, bound):
-                raise self._error(words, value)
+        for bound in self.bounds:
+            if not bound.holds(value, bound.limit):
+                raise self._error(bound.description, value)
         return value
 
     @property
-    def bounds(self) -> list[tuple[str, float, Callable[[Any, Any], bool]]]:
-        every = (
+    def bounds(self) -> list[Bound]:
+        bounds = []
+        for words, limit, holds in (
             ("at least", self.least, operator.ge),
             ("above", self.above, operator.gt),
             ("at most", self.most, operator.le),
             ("below", self.below, operator.lt),
-        )
-        return [(f"{words} {n:g}", n, holds) for words, n, holds in every if n is not None]
+        ):
+            if limit is not None:
+                bounds.append(Bound(f"{words} {limit:g}", limit, holds))
+        return bounds
 
     def _error(self, wanted: str, value: Any) -> OptionError:
         return OptionError(f"{flag(self.name)} must be {wanted}, not {value!r}.")
-
-
-_TYPES: dict[type, tuple[type, str]] = {
-    bool: (bool, "true or false"),
-    int: (numbers.Integral, "a whole number"),
-    float: (numbers.Real, "a number"),
-    str: (str, "text"),
-}
 
 
 def option(default: T, help: str, metavar: str | None = None, **rules: Any) -> T:
@@ -114,49 +127,66 @@ class Options(_FrozenDataclass):
 
     def __post_init__(self) -> None:
         for name, declared in self.declared().items():
+            # A frozen dataclass refuses plain assignment, even here.
             object.__setattr__(self, name, declared.convert(getattr(self, name)))
 
     @classmethod
     @functools.cache
     def declared(cls) -> dict[str, Option]:
+        """Return every option by name, those of the base classes first."""
         declared: dict[str, Option] = {}
-        for part in reversed(cls.__mro__):
+        for owner in reversed(cls.__mro__):
             group = "Task"
-            for name, hint in inspect.get_annotations(part, eval_str=True).items():
+            for name, annotation in inspect.get_annotations(owner, eval_str=True).items():
                 if name in declared:
                     raise OptionError(
-                        f"{part.__qualname__} declares {flag(name)}, which is a flag already. "
+                        f"{owner.__qualname__} declares {flag(name)}, which is a flag already. "
                         "Choose another name, or set its default in the task's `defaults`."
                     )
-                field = vars(part)["__dataclass_fields__"][name]
-                kind = (typing.get_args(hint) or [hint])[0]
-                if kind not in _TYPES or field.default is dataclasses.MISSING:
-                    raise OptionError(
-                        f"{part.__qualname__}.{name} needs a default, and one of the types bool, "
-                        "int, float and str, perhaps as `int | None` or `tuple[int, ...]`."
-                    )
-                rules = field.metadata.get("option", Option())
-                group, many = rules.group or group, getattr(hint, "__origin__", None) is tuple
-                declared[name] = dataclasses.replace(
-                    rules, name=name, group=group, default=field.default, kind=kind, many=many
-                )
+                declared[name] = _read_declaration(owner, name, annotation, group)
+                group = declared[name].group
         return declared
 
     @classmethod
     def convert(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Check each of `values` alone, and drop those that are None."""
         declared = cls.declared()
-        for name in values:
+        converted = {}
+        for name, value in values.items():
             if name not in declared:
                 raise OptionError(f"unknown option {name!r}.{did_you_mean(name, declared)}")
-        return {name: declared[name].convert(v) for name, v in values.items() if v is not None}
+            if value is not None:
+                converted[name] = declared[name].convert(value)
+        return converted
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         return cls(**cls.convert(values))
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in dataclasses.asdict(self).items()
-        }
+        values = dataclasses.asdict(self)
+        for name, value in values.items():
+            if isinstance(value, tuple):
+                values[name] = list(value)
+        return values
+
+
+def _read_declaration(owner: type, name: str, annotation: Any, group_before: str) -> Option:
+    field = vars(owner)["__dataclass_fields__"][name]
+    # The first argument of `int | None` or `tuple[int, ...]` is the type of one value.
+    arguments = typing.get_args(annotation)
+    kind = arguments[0] if arguments else annotation
+    if kind not in _TYPES or field.default is dataclasses.MISSING:
+        raise OptionError(
+            f"{owner.__qualname__}.{name} needs a default, and one of the types bool, "
+            "int, float and str, perhaps as `int | None` or `tuple[int, ...]`."
+        )
+    rules: Option = field.metadata.get("option", Option())
+    return dataclasses.replace(
+        rules,
+        name=name,
+        group=rules.group or group_before,
+        default=field.default,
+        kind=kind,
+        many=typing.get_origin(annotation) is tuple,
+    )

@@ -8,7 +8,8 @@ from xlm.config.train import COLUMNS_HELP, ENCODING_HELP, check_encoding
 from xlm.errors import OptionError
 
 DEFAULT_TEMPERATURE = 0.8
-DEFAULT_BEAM, MOST_BEAM = 5, 1000
+DEFAULT_BEAM = 5
+MOST_BEAM = 1000  # each hypothesis has a KV cache of its own
 DEFAULT_NEW_TOKENS = 100
 
 ADAPTER_HELP = (
@@ -32,8 +33,8 @@ class SearchOptions(Options):
         None, f"a translation has at least R times its source's tokens {_CALIBRATED}", "R", least=0,
         most=100)
     max_length_ratio: float | None = option(
-        None, f"a translation has at most R times its source's tokens {_CALIBRATED}", "R", above=0,
-        most=100)
+        None, "a translation has at most R times its source's tokens", "R", above=0, most=100,
+        default_help="three times, and ten more")
     off_target_penalty: float | None = option(
         None, "keep a translation from tokens that are commoner in the source's language; 1 is "
         f"usual {_CALIBRATED}", "W", least=0, most=100)
@@ -94,9 +95,13 @@ class GenerateOptions(SearchOptions):
     @classmethod
     def each_of(cls, values: Mapping[str, Any]) -> list[Self]:
         """Return one set of options for each temperature in `values`."""
-        given = values.get("temperature")
-        temperatures = (given or [None]) if isinstance(given, list | tuple) else [given]
-        return [cls.of({**values, "temperature": each}) for each in temperatures]
+        """Return the options once for each value of --temperature, which may be a list."""
+        temperatures = values.get("temperature")
+        if not isinstance(temperatures, list | tuple):
+            temperatures = [temperatures]
+        if not temperatures:
+            temperatures = [None]
+        return [cls.of({**values, "temperature": value}) for value in temperatures]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,7 +111,10 @@ class GenerateOptions(SearchOptions):
             )
         if self.max_new_tokens and self.min_new_tokens > self.max_new_tokens:
             raise OptionError("--min-new-tokens is above --max-new-tokens.")
-        if self.num_samples > (self.beam or (1 if self.temperature == 0 else self.num_samples)):
+        most_outputs = self.beam
+        if not self.beam and self.temperature == 0:  # greedy
+            most_outputs = 1
+        if most_outputs and self.num_samples > most_outputs:
             raise OptionError(
                 f"this search cannot give --num-samples {self.num_samples} different outputs. "
                 f"Use --beam {self.num_samples}, or sample with a --temperature above 0."

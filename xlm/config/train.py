@@ -1,26 +1,37 @@
-"""The options of `xlm train`. The defaults are `small`'s, and `auto` replaces some of them."""
+"""The options of `xlm train`.
 
+A default here is the last resort. `training/resolve.py` lays over it what is fitted to the data,
+the task's defaults, --init, the preset and the flags.
+"""
+
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from xlm import registry
 from xlm.config.fields import Options, flag, option
 from xlm.errors import OptionError
-from xlm.registry import TASKS
+
+AUTO = "auto"  # the preset that sets nothing, so that `training/auto.py` fits all that it can
+BUDGETS = ("max_epoch", "max_update", "max_minutes")
+TOKENIZER_KINDS = ("bpe", "unigram", "word", "char")
+VOCABULARY_CHANGES = ("extend_vocab", "trim_vocab", "strip_accents")
 
 DEFAULT_EPOCHS = 10
 DEFAULT_BATCH_TOKENS = 2048
 DEFAULT_CONTRASTIVE = 2.0
-BUDGETS = ("max_epoch", "max_update", "max_minutes")
-TOKENIZER_KINDS = ("bpe", "unigram", "word", "char")
+DEFAULT_ADAPTER_WIDTH = 64
 DEFAULT_RATES = {"muon": 0.01, "adamw": 0.002, "adam": 0.002, "sgd": 0.2, "adagrad": 0.01}
+_ADAM_REFERENCE_WIDTH = 256  # Adam's best rate falls in proportion to the width beyond this
 # Lower rates for a pretrained Hugging Face model, to limit catastrophic forgetting.
 FINE_TUNING_RATES = {"muon": 2e-4, "adamw": 5e-5, "adam": 5e-5, "sgd": 2e-3, "adagrad": 5e-4}
+# An adapter starts from nothing, and so takes a rate between those two.
 ADAPTER_RATES = {"muon": 3e-3, "adamw": 1e-3, "adam": 1e-3, "sgd": 0.02, "adagrad": 5e-3}
-DEFAULT_ADAPTER_WIDTH = 64
-VOCABULARY_CHANGES = ("extend_vocab", "trim_vocab", "strip_accents")
+
 COLUMNS_HELP = "columns of a table to read, by name or by number from 1; a label comes last"
 ENCODING_HELP = "text encoding of the files that are not UTF-8 (default: detected)"
+_FITTED = "fitted to the data, else {}"
 
 
 class TrainOptions(Options):
@@ -28,7 +39,7 @@ class TrainOptions(Options):
 
     # fmt: off
     task: str = option(
-        "causal", f"{', '.join(TASKS)} or my_module:MyTask; join with + to mix", "TASK",
+        "causal", f"{', '.join(registry.TASKS)} or my_module:MyTask; join with + to mix", "TASK",
         group="Most runs", fixed=True)
     train: tuple[str, ...] = option(
         (), "training data: text (corpus.txt, en=wiki.txt) or pairs (en,de=pairs.tsv, train.en "
@@ -37,25 +48,24 @@ class TrainOptions(Options):
         (), "validation data (default: a small slice held out of --train)", "DATA")
     savedir: str = option("./checkpoints", "the run folder", "DIR", once=True)
     preset: str | None = option(
-        None, "model size or recipe: auto, tiny, small, base, large, xlm-paper, multi30k, "
-        "unsupervised or a TOML file; flags override it (default: auto, which fits the sizes and "
-        "the regularisation to the text, the budget and the device; tiny on the built-in sample)",
-        "NAME|FILE")
+        None, "a size (tiny, small, base, large), a recipe (plain, unsupervised, multi30k, "
+        "xlm-paper) or a TOML file; flags override it", "NAME|FILE",
+        default_help="auto, which fits the model to the data; tiny on the built-in sample")
     max_epoch: int | None = option(
-        None, "epochs to train, resumes included; 0 is no limit "
-        f"(default, if no other budget is given: auto's choice, else {DEFAULT_EPOCHS})", least=0)
+        None, "epochs to train, resumes included; 0 is no limit", least=0,
+        default_help="without another budget, " + _FITTED.format(DEFAULT_EPOCHS))
     max_minutes: float | None = option(
         None, "minutes to train, without start-up, validation and saving; 0 is no limit", least=0)
     re_training: str | None = option(
         None, "resume from a checkpoint, from a run folder's last one, or with 'auto' from "
         "--savedir if it holds a run", "CKPT", once=True)
     init: str | None = option(
-        None, "fine-tune a checkpoint, or a Hugging Face folder or name. The latter defaults to "
-        f"its own task, adamw at {FINE_TUNING_RATES['adamw']:g} and 15% masking", "CKPT",
-        fixed=True)
+        None, "fine-tune a checkpoint, or a Hugging Face folder or name, by default on its own "
+        f"task. The latter defaults to adamw at {FINE_TUNING_RATES['adamw']:g} and 15% masking",
+        "CKPT", fixed=True)
     vocab_size: int = option(
-        8000, "largest size of a new vocabulary; 0 is no limit, the default for words", least=0,
-        most=1e9, fixed=True)
+        8000, "largest size of a new vocabulary; 0 is no limit", least=0, most=1e9, fixed=True,
+        inherited=True, default_help=_FITTED + "; 0 for words")
     device: str = option(
         "auto", "auto (a CUDA GPU if there is one), cpu, cuda, cuda:N or mps", "DEVICE", once=True)
     seed: int = option(1, "random seed", least=0, fixed=True)
@@ -78,9 +88,13 @@ class TrainOptions(Options):
         128, "sequence length (context window), in tokens", least=2, most=1e18, fixed=True,
         inherited=True)
     src_minlen: int = option(1, "drop pairs with fewer source tokens", least=1, fixed=True)
-    src_maxlen: int = option(128, "drop pairs with more source tokens", least=1, fixed=True)
+    src_maxlen: int = option(
+        256, "drop pairs with more source tokens", least=1, fixed=True,
+        default_help="{}, or as many as learned positions allow")
     tgt_minlen: int = option(1, "drop pairs with fewer target tokens", least=1, fixed=True)
-    tgt_maxlen: int = option(128, "drop pairs with more target tokens", least=1, fixed=True)
+    tgt_maxlen: int = option(
+        256, "drop pairs with more target tokens", least=1, fixed=True,
+        default_help="{}, or as many as learned positions allow")
 
     tokenizer: str | None = option(
         None, "bpe, unigram, word, char, or the path of a sentencepiece model, text.field, "
@@ -91,26 +105,33 @@ class TrainOptions(Options):
         fixed=True)
     subword_dropout: float = option(
         0.0, "split each training token into smaller ones with this probability, anew at each pass",
-        "P", least=0, most=1)
+        "P", least=0, most=1, default_help="fitted to the data for causal, else {}")
     embed_path: str | None = option(
         None, "initialize embeddings from GloVe, word2vec or fastText text vectors; implies "
         "--tokenizer word", "VECTORS", fixed=True)
-    count_init: bool | None = option(
-        None, "initialize a new llama model's embeddings from the text's bigram counts (default: "
-        "for causal or masked with muon, on one language of up to 4M tokens)", fixed=True)
+    count_init: bool = option(
+        False, "initialize a new llama model's embeddings from the text's bigram counts",
+        fixed=True,
+        default_help="on for causal or masked with muon, on one language of up to 4M tokens")
 
     architecture: str = option(
         "llama", "transformer block; only llama has the fast kernels and the tuned initialization",
         group="Model", choices=("llama", "gpt2", "bert", "xlm", "distilbert", "modernbert"),
         fixed=True)
-    embed_dim: int = option(256, "model width (embedding size)", least=2, most=1e9, fixed=True)
+    weight_init: str = option(
+        "tuned", "tuned starts attention at the neighbouring tokens; standard is plain random "
+        "weights", choices=("tuned", "standard"), fixed=True)
+    embed_dim: int = option(
+        256, "model width (embedding size)", least=2, most=1e9, fixed=True, default_help=_FITTED)
     hidden_dim: int = option(
         1024, "feed-forward size; SwiGLU is two thirds as wide, at the same cost", least=2,
-        most=1e9, fixed=True)
+        most=1e9, fixed=True, default_help="four times --embed-dim")
     layers: int = option(
         4, "number of transformer blocks; with --init, how many of its lowest to keep", least=1,
-        most=1e4, fixed=True)
-    heads: int = option(8, "number of attention heads", least=1, fixed=True)
+        most=1e4, fixed=True, default_help=_FITTED)
+    heads: int = option(
+        8, "number of attention heads", least=1, fixed=True,
+        default_help="--embed-dim / 32, or / 64 above a width of 256")
     tied_embed: bool = option(True, "tie the input and output embeddings", fixed=True)
     lang_embed: bool = option(
         False, "add XLM's language embeddings, and restart positions at a pair's second sentence",
@@ -118,7 +139,8 @@ class TrainOptions(Options):
     bidirectional: bool | None = option(
         None, "bidirectional attention: masked tasks always have it, and causal ones refuse it")
     dropout: float = option(
-        0.1, "dropout on embeddings and sub-layer outputs", least=0, below=1, inherited=True)
+        0.1, "dropout on embeddings and sub-layer outputs", least=0, below=1, inherited=True,
+        default_help=_FITTED)
     attention_dropout: float = option(
         0.0, "dropout on attention weights; slow on a CPU", least=0, below=1, inherited=True)
     activation_dropout: float = option(
@@ -131,13 +153,15 @@ class TrainOptions(Options):
         0.0, "mask tokens by count^-alpha in training: above 0 favours rare ones", least=0, most=1)
     spread_masks: bool = option(
         False, "keep masks apart, at the same --mask-rate, to learn sooner; not in TLM or with "
-        "--mask-alpha. tiny takes it, as does auto for up to three passes over the text")
+        "--mask-alpha", default_help="on for masked, up to three passes over the text")
     translate_share: float = option(
         0.75, "share of the translation task's batches that translate: 0 is pure TLM, 1 is plain "
-        "supervised translation; auto takes 0.9", least=0, most=1, fixed=True)
+        "supervised translation", least=0, most=1, fixed=True,
+        default_help="0.9, or {} in a mixture with other objectives")
     reverse_share: float = option(
         0.5, "share of a pair's translation batches that go from its second language to its "
-        "first; auto takes 0.3", above=0, below=1, fixed=True)
+        "first", above=0, below=1, fixed=True,
+        default_help="0.3, or {} in a mixture with other objectives or on a multi-way corpus")
     directions: tuple[str, ...] = option(
         (), "translate only in these directions, as in en-de (default: all)", "FROM-TO", fixed=True)
     synthetic: tuple[str, ...] = option(
@@ -145,14 +169,14 @@ class TrainOptions(Options):
         "the source, and is never validated on", "DATA")
     synthetic_share: float = option(
         0.7, "the largest share of updates for --synthetic and backtranslation; the other data is "
-        "repeated to fill the rest; auto takes 0.3 to 0.7", above=0, most=1, fixed=True)
+        "repeated to fill the rest", above=0, most=1, fixed=True, default_help=_FITTED)
     finetune_share: float = option(
         0.0, "share of the budget to end on the real pairs alone, without --synthetic and "
-        "backtranslation; auto takes 0 or 0.3", least=0, below=1, fixed=True)
+        "backtranslation", least=0, below=1, fixed=True, default_help=_FITTED)
     target_position: int = option(
         0, "position at which every translation begins, so that attention soon finds the source's "
-        "diagonal; 0 is right after its source (default: auto's 512, else 0)", "N", least=0,
-        most=1e5, fixed=True, inherited=True)
+        "diagonal; 0 is right after its source", "N", least=0, most=1e5, fixed=True, inherited=True,
+        default_help="512 for a translator with xlm's own llama weights, else {}")
     contrastive: float | None = option(
         None, "weight of a contrastive loss between translations' sentence embeddings "
         f"(default: {DEFAULT_CONTRASTIVE:g}, but 0 with --translate-share 0 or 1)", "W", least=0)
@@ -163,8 +187,8 @@ class TrainOptions(Options):
         None, "sequences per update, instead of --batch-tokens (default: classify 16, tag 8)",
         group="Optimization", least=1, fixed=True)
     batch_tokens: int | None = option(
-        None, f"tokens per update, padding included (default: {DEFAULT_BATCH_TOKENS})", least=1,
-        fixed=True)
+        None, "tokens per update, padding included", least=1, fixed=True,
+        default_help=_FITTED.format(DEFAULT_BATCH_TOKENS))
     micro_batch_size: int | None = option(
         None, "sequences per forward pass: gradient accumulation, to save memory", least=1,
         most=1e18)
@@ -183,7 +207,8 @@ class TrainOptions(Options):
     warmup: float = option(
         0.05, "learning-rate warm-up: a share of the budget if below 1, else updates", least=0)
     weight_decay: float = option(
-        0.01, "weight decay on the blocks' matrices, with muon and adamw", least=0)
+        0.01, "weight decay on the blocks' matrices, with muon and adamw", least=0,
+        default_help="fitted to the data for muon, else {}")
     clip: float = option(1.0, "gradient clipping: the largest norm; 0 is none", least=0)
 
     max_update: int | None = option(
@@ -196,17 +221,21 @@ class TrainOptions(Options):
     best_metric: str = option(
         "valid/loss", "the validation score that chooses checkpoint_best.pt, such as "
         "valid/retrieval/en-de/accuracy@4; chrf, f1 or accuracy alone is the mean over the "
-        "languages, as translation and tag take it", "NAME", fixed=True)
+        "languages", "NAME", fixed=True,
+        default_help="chrf for a translator, f1 or accuracy for a tagger, else {}")
     calibrate: bool = option(
         False, "at the end, fit a translator's output length, n-gram blocking and off-target "
-        "penalty to the validation references, and store them in checkpoint_best.pt; auto does")
+        "penalty to the validation references, and store them in checkpoint_best.pt",
+        default_help="on for a translator")
     valid_share: float = option(
-        1.0, "leave out some epochs' validations, to keep them within about this share of the "
-        "work; auto takes 0.1", above=0, most=1)
+        0.1, "leave out some epochs' validations, to keep them within about this share of the "
+        "work; 1 leaves out none", above=0, most=1,
+        default_help="{}; 1 for classify, tag, prompted and table, with --patience, and with the "
+        "plateau schedule")
     valid_updates: int = option(
         0, "also validate every N updates; 0 is only after each epoch", least=0)
     valid_pairs: int = option(
-        1000, "validate retrieval and the TLM gain on up to N sentence pairs for each language "
+        200, "validate retrieval and the TLM gain on up to N sentence pairs for each language "
         "pair; 0 is not at all", least=0)
 
     extend_vocab: int = option(
@@ -263,6 +292,8 @@ class TrainOptions(Options):
         False, "activation checkpointing: the same result in less memory and more time")
     # fmt: on
 
+    # A task's options class may override these three.
+
     @classmethod
     def implied_task(cls, values: Mapping[str, Any]) -> str | None:
         """Return the task that these values imply when --task is not given, if any."""
@@ -271,14 +302,24 @@ class TrainOptions(Options):
     @classmethod
     def inherited_from(cls, init: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the options that a new run inherits from its --init checkpoint."""
-        return {name: init[name] for name in init if cls.declared()[name].inherited}
+        return {name: value for name, value in init.items() if cls.declared()[name].inherited}
 
     @classmethod
     def refuse_unused(cls, flags: Mapping[str, Any], values: Mapping[str, Any]) -> None:
         """Raise if a task's options are set in a run without it. `values` include the preset."""
 
+    # Checks of options against each other
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_model()
+        self._check_data()
+        self._check_optimization()
+        self._check_fine_tuning()
+        self._check_adapters()
+
+    def _check_model(self) -> None:
+        # Rotary positions turn a head's dimensions in pairs.
         if self.embed_dim % (2 * self.heads):
             raise OptionError(
                 f"--embed-dim {self.embed_dim} does not split into {self.heads} heads of even "
@@ -286,10 +327,12 @@ class TrainOptions(Options):
             )
         if self.target_position and self.architecture != "llama":
             raise OptionError("--target-position needs the rotary positions of a llama model.")
-        if self.count_init and (self.init or self.architecture != "llama"):
-            raise OptionError("--count-init is for a new llama model. Leave it out.")
-        if self.batch_size and self.batch_tokens:
-            raise OptionError("give --batch-size or --batch-tokens, not both.")
+        if self.count_init and not self.allows_count_init:
+            raise OptionError(
+                "--count-init is for a new llama model with --weight-init tuned. Leave it out."
+            )
+
+    def _check_data(self) -> None:
         for side in ("src", "tgt"):
             if getattr(self, f"{side}_minlen") > getattr(self, f"{side}_maxlen"):
                 raise OptionError(f"--{side}-minlen is above --{side}-maxlen: no pair would fit.")
@@ -303,13 +346,15 @@ class TrainOptions(Options):
                 "--lines document keeps spacing, which a word vocabulary drops. "
                 "Use --tokenizer bpe or char."
             )
-        if self.min_lr > self.peak_lr:
-            raise OptionError(f"--min-lr {self.min_lr:g} is above the rate, --lr {self.peak_lr:g}.")
         if len(set(self.labels)) < len(self.labels):
             raise OptionError("--labels names a label twice.")
         check_encoding(self.encoding)
-        self._check_fine_tuning()
-        self._check_adapters()
+
+    def _check_optimization(self) -> None:
+        if self.batch_size and self.batch_tokens:
+            raise OptionError("give --batch-size or --batch-tokens, not both.")
+        if self.min_lr > self.peak_lr:
+            raise OptionError(f"--min-lr {self.min_lr:g} is above the rate, --lr {self.peak_lr:g}.")
 
     def _check_fine_tuning(self) -> None:
         counts = [part for part in self.freeze if part != "embeddings"]
@@ -319,72 +364,147 @@ class TrainOptions(Options):
             )
         if self.frozen_layers > self.layers:
             raise OptionError(f"--freeze {self.frozen_layers}: the model has {self.layers} layers.")
-        freezes_vectors = self.embed_path and not self.frozen_layers
-        for name in (*VOCABULARY_CHANGES, *(() if freezes_vectors else ["freeze"])):
-            if getattr(self, name) and not self.init:
+        if self.init:
+            return
+        needs_init = list(VOCABULARY_CHANGES)
+        # Word vectors are trained embeddings, so a new model may freeze those.
+        if self.frozen_layers or not self.embed_path:
+            needs_init.append("freeze")
+        for name in needs_init:
+            if getattr(self, name):
                 raise OptionError(f"{flag(name)} is for a trained model. Name one with --init.")
 
     def _check_adapters(self) -> None:
-        for written in self.adapter:
-            if not re.fullmatch(r"[A-Za-z][\w-]*(:[1-9]\d{0,4})?", written, re.ASCII):
+        for adapter in self.adapter:
+            if not re.fullmatch(r"[A-Za-z][\w-]*(:[1-9]\d{0,4})?", adapter, re.ASCII):
                 raise OptionError(
-                    f"--adapter takes a name and perhaps a width, as in chat:64, not {written!r}."
+                    f"--adapter takes a name and perhaps a width, as in chat:64, not {adapter!r}."
                 )
         if len(self.adapters) < len(self.adapter):
             raise OptionError("--adapter names one twice.")
         if self.train_base and not self.adapter:
             raise OptionError("--train-base is for --adapter. Without one, all is trained anyway.")
-        if self.freezes_base and not self.init:
+        if not self.freezes_base:
+            return
+        if not self.init:
             raise OptionError("--adapter is for a trained model. Name one with --init.")
         for name in (*VOCABULARY_CHANGES, "freeze"):
-            if self.freezes_base and getattr(self, name):
+            if getattr(self, name):
                 raise OptionError(
                     f"{flag(name)} is for training the model's own weights, which --adapter "
                     "freezes. Leave it out, or add --train-base."
                 )
 
+    # Values that follow from the options
+
     @property
     def adapters(self) -> dict[str, int]:
         """The bottleneck width of each adapter, by name."""
-        split = (written.replace("-", "_").partition(":") for written in self.adapter)
-        return {name: int(width or DEFAULT_ADAPTER_WIDTH) for name, _, width in split}
+        widths = {}
+        for adapter in self.adapter:
+            name, _, width = adapter.replace("-", "_").partition(":")
+            widths[name] = int(width) if width else DEFAULT_ADAPTER_WIDTH
+        return widths
 
     @property
     def freezes_base(self) -> bool:
         return bool(self.adapter) and not self.train_base
 
     @property
-    def contrastive_weight(self) -> float:
-        if self.contrastive is None:
-            return DEFAULT_CONTRASTIVE if 0 < self.translate_share < 1 else 0.0
-        return self.contrastive
-
-    @property
-    def best_score_name(self) -> str:
-        return "valid/" + self.best_metric.removeprefix("valid/")
-
-    @property
     def frozen_layers(self) -> int:
         return sum(int(part) for part in self.freeze if part != "embeddings")
 
     @property
-    def tokenizer_name(self) -> str:
-        return self.tokenizer or ("word" if self.min_freq or self.embed_path else "bpe")
+    def allows_count_init(self) -> bool:
+        """Counted embeddings build on the direction that tuned initial embeddings share."""
+        return not self.init and self.architecture == "llama" and self.weight_init == "tuned"
 
     @property
-    def usual_lr(self) -> float:
+    def best_score_name(self) -> str:
+        return score_name(self.best_metric)
+
+    @property
+    def default_contrastive(self) -> float:
+        """Pure TLM and plain supervised translation stay as they were published."""
+        return DEFAULT_CONTRASTIVE if 0 < self.translate_share < 1 else 0.0
+
+    @property
+    def contrastive_weight(self) -> float:
+        return self.default_contrastive if self.contrastive is None else self.contrastive
+
+    @property
+    def default_tokenizer(self) -> str:
+        return "word" if self.min_freq or self.embed_path else "bpe"
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer or self.default_tokenizer
+
+    @property
+    def default_lr(self) -> float:
         rate = DEFAULT_RATES[self.optimizer]
-        return rate * min(1, 256 / self.embed_dim) if "adam" in self.optimizer else rate
+        if self.optimizer in ("adam", "adamw"):
+            rate *= min(1, _ADAM_REFERENCE_WIDTH / self.embed_dim)
+        return rate
 
     @property
     def peak_lr(self) -> float:
-        return self.lr or self.usual_lr
+        return self.lr or self.default_lr
 
     @property
     def tokens_per_update(self) -> int:
         if self.batch_size:
             return self.batch_size * self.bptt_len
         return self.batch_tokens or DEFAULT_BATCH_TOKENS
+
+    def implied_values(self) -> dict[str, Any]:
+        """Return what the options that follow from others mean when they are unset."""
+        implied: dict[str, Any] = {"contrastive": self.default_contrastive}
+        # With --init, the vocabulary and the default rate depend on the model.
+        if not self.init:
+            implied["lr"] = self.default_lr
+            implied["tokenizer"] = self.default_tokenizer
+        return implied
+
+
+def options_class(custom_options: Iterable[type[TrainOptions]] = ()) -> type[TrainOptions]:
+    """Return one class with the core's options, every built-in task's, and `custom_options`."""
+    classes = [*registry.task_options(), *custom_options]
+    # A class may not follow its subclass among the bases, so only the most derived ones are
+    # listed. They are reversed, since the fields of the last base come first.
+    bases: list[type] = []
+    for candidate in reversed(classes):
+        has_subclass = any(c is not candidate and issubclass(c, candidate) for c in classes)
+        if not has_subclass and candidate not in bases:
+            bases.append(candidate)
+    return _combined_class(tuple(bases))
+
+
+@functools.cache
+def _combined_class(bases: tuple[type, ...]) -> type[TrainOptions]:
+    def reduce(options: TrainOptions) -> tuple[Any, ...]:
+        """The class has no importable name, so a pickle describes it by its bases."""
+        return _unpickle_options, (bases, vars(options))
+
+    return type("TrainOptions", bases, {"__reduce__": reduce})
+
+
+def _unpickle_options(bases: tuple[type, ...], values: Mapping[str, Any]) -> TrainOptions:
+    return _combined_class(bases)(**values)
+
+
+def score_name(best_metric: str) -> str:
+    """Return the full name of a --best-metric: `chrf` is `valid/chrf`."""
+    return "valid/" + best_metric.removeprefix("valid/")
+
+
+def refuse_unnamed_code(task: str, origin: str) -> None:
+    """Raise if a file names a custom task: only the user's --task may import a module."""
+    if ":" in task:
+        raise OptionError(
+            f"{origin} names the task {task}, and code is never imported on a file's word. "
+            f"If you trust that module, add --task {task}."
+        )
 
 
 def check_encoding(name: str | None) -> None:

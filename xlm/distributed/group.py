@@ -4,6 +4,7 @@ DDP or FSDP communicates the tensors. Everything else uses gloo, which does not 
 fails at once when a rank has died.
 """
 
+import logging
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +18,10 @@ import torch.distributed as dist
 from xlm.distributed.single import Launch, PeerError, ProcessGroup, Strategy
 from xlm.distributed.strategies import Replicated, Sharded
 from xlm.errors import OptionError
+from xlm.nn.device import pick_device
 from xlm.tasks.multitask import MultiTaskModel
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,11 +33,24 @@ _CONNECTING = (
 )
 
 
+def join_processes(values: Mapping[str, Any]) -> ProcessGroup:
+    """Return the run's processes for the user's options: several, if torchrun started them."""
+    device = pick_device(values.get("device", "auto"), require_gpu=values.get("gpu", False))
+    launch = Launch.read()
+    if launch.world_size > 1:
+        return TorchrunGroup(device, launch)
+    if values.get("shard"):
+        log.warning("--shard does nothing in one process. Start several with torchrun.")
+    return ProcessGroup(device)
+
+
 class TorchrunGroup(ProcessGroup):
     def __init__(self, device: torch.device, launch: Launch) -> None:
         super().__init__(_own_device(device, launch))
-        self.rank, self.world_size, self.is_main = launch.rank, launch.world_size, launch.rank == 0
+        self.rank = launch.rank
+        self.world_size = launch.world_size
         self._gloo: Any = None
+        # A program that calls xlm may have set up torch's default group itself.
         self._owns_default = not dist.is_initialized()
         with self.closing_on_error():
             if self._owns_default:
@@ -41,10 +58,11 @@ class TorchrunGroup(ProcessGroup):
             self._gloo = dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
     def strategy(self, network: MultiTaskModel) -> Strategy:
-        return (Sharded if network.options.shard else Replicated)(self, network)
+        if network.options.shard:
+            return Sharded(self, network)
+        return Replicated(self, network)
 
     def all_gather(self, value: T) -> list[T]:
-        """Return every rank's `value`, in rank order."""
         values = [value] * self.world_size
         dist.all_gather_object(values, value, self._gloo)
         return values
@@ -55,11 +73,17 @@ class TorchrunGroup(ProcessGroup):
         return values.tolist()
 
     def map(self, work: Callable[[T], R], jobs: Sequence[T]) -> list[R]:
-        done = self.all_gather([work(job) for job in jobs[self.rank :: self.world_size]])
-        return [done[n % self.world_size][n // self.world_size] for n in range(len(jobs))]
+        # The jobs are dealt out in turn, like cards, and their results collected in that order.
+        by_rank = self.all_gather([work(job) for job in jobs[self.rank :: self.world_size]])
+        results = []
+        for number in range(len(jobs)):
+            turn, rank = divmod(number, self.world_size)
+            results.append(by_rank[rank][turn])
+        return results
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
+        # The others wait at a barrier, which the main process reaches only after the block.
         if not self.is_main:
             self.all_max(0)
         yield
@@ -70,7 +94,8 @@ class TorchrunGroup(ProcessGroup):
         everyone = self.all_gather(facts)
         with self.main_first():
             for rank, theirs in enumerate(everyone):
-                if differing := [name for name in facts if theirs[name] != facts[name]]:
+                differing = [name for name in facts if theirs[name] != facts[name]]
+                if differing:
                     raise OptionError(
                         f"processes 0 and {rank} differ in {', '.join(differing)}. Give all "
                         "machines the same command and files, and a shared --savedir and "
@@ -84,8 +109,9 @@ class TorchrunGroup(ProcessGroup):
             yield
         except BaseException as error:
             # NCCL would wait for work that the others will never do; it ends with the process.
-            self._owns_default &= self.device.type != "cuda"
-            advice = _CONNECTING * (self._gloo is None)
+            if self.device.type == "cuda":
+                self._owns_default = False
+            advice = _CONNECTING if self._gloo is None else ""
             self.close()
             is_lost = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
             if is_lost or isinstance(error, dist.DistError):
@@ -100,7 +126,8 @@ class TorchrunGroup(ProcessGroup):
             dist.destroy_process_group()
         elif self._gloo is not None:
             dist.destroy_process_group(self._gloo)
-        self._gloo, self._owns_default = None, False
+        self._gloo = None
+        self._owns_default = False
 
 
 def _own_device(device: torch.device, launch: Launch) -> torch.device:
@@ -111,7 +138,8 @@ def _own_device(device: torch.device, launch: Launch) -> torch.device:
             f"--device {device} is one device, but each process needs its own. Use cpu or cuda, "
             "and choose cards with CUDA_VISIBLE_DEVICES."
         )
-    if launch.local_size > (gpus := torch.cuda.device_count()):
+    gpus = torch.cuda.device_count()
+    if launch.local_size > gpus:
         raise OptionError(
             f"{launch.local_size} processes need a GPU each, and this machine has {gpus}. "
             "Lower torchrun's --nproc-per-node, or use --device cpu."
@@ -138,7 +166,7 @@ def _new_prefix(store: Any, launch: Launch) -> str:
     Each node has its own restart count, so rank 0 picks a random prefix and tells the others.
     """
     name = uuid.uuid4().hex
-    if launch.rank:
+    if launch.rank > 0:
         store.set(f"xlm/process/{launch.rank}", name)
         prefix: str = store.get(f"xlm/prefix/{name}").decode()
         store.add(f"xlm/told/{prefix}", 1)
@@ -148,6 +176,8 @@ def _new_prefix(store: Any, launch: Launch) -> str:
         if time.monotonic() > deadline:
             raise dist.DistStoreError("not every process has started")
         for rank in range(1, launch.world_size):
-            store.set(f"xlm/prefix/{store.get(f'xlm/process/{rank}').decode()}", name)
+            # The name may still be that of a process from before the restart, hence the loop.
+            process = store.get(f"xlm/process/{rank}").decode()
+            store.set(f"xlm/prefix/{process}", name)
         time.sleep(0.02)
     return name

@@ -5,22 +5,21 @@ depend on the world size.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xlm.distributed.single import Strategy
+from xlm.distributed.single import MicroBatch, ProcessGroup, Strategy
 from xlm.nn.loss import LossMeter
 from xlm.tasks.batch import Batch
 from xlm.tasks.multitask import MultiTaskModel
-
-if TYPE_CHECKING:
-    from xlm.distributed.group import TorchrunGroup
 
 
 class _Root(nn.Module):
@@ -35,30 +34,39 @@ class _Root(nn.Module):
 
 
 class _DataParallel(Strategy):
-    allows_sparse = False
+    allows_sparse_gradients = False
 
-    def __init__(self, group: "TorchrunGroup", network: MultiTaskModel) -> None:
+    def __init__(self, group: ProcessGroup, network: MultiTaskModel) -> None:
         self._group = group
         super().__init__(network, group.device)
 
-    def micro_batches(self, batches: Sequence[Batch]) -> list[tuple[Batch, bool]]:
+    def micro_batches(self, batches: Sequence[Batch]) -> list[MicroBatch]:
         """Give all ranks equally many passes of each objective, padding with uncounted repeats."""
-        rank, size, local = self._group.rank, self._group.world_size, []
-        for _, alike in itertools.groupby(batches, lambda batch: batch.name):
-            chunks = []
-            for batch in alike:
-                share = -(-len(batch.tokens) // size)
-                passes = -(-share // (self._options.micro_batch_size or share))
-                chunks += batch.split(-(-share // passes))
-            for place in range(rank, len(chunks) + -len(chunks) % size, size):
-                local.append((chunks[min(place, len(chunks) - 1)], place < len(chunks)))
-        return local
+        world_size = self._group.world_size
+        micro_batches = []
+        for _, same_objective in itertools.groupby(batches, lambda batch: batch.name):
+            pieces = []
+            for batch in same_objective:
+                rows_per_rank = math.ceil(len(batch.tokens) / world_size)
+                most_rows = self._options.micro_batch_size or rows_per_rank
+                passes = math.ceil(rows_per_rank / most_rows)
+                pieces += batch.split(math.ceil(rows_per_rank / passes))
+            for turn in range(math.ceil(len(pieces) / world_size)):
+                place = turn * world_size + self._group.rank
+                if place < len(pieces):
+                    micro_batches.append(MicroBatch(pieces[place]))
+                else:
+                    micro_batches.append(MicroBatch(pieces[-1], is_filler=True))
+        return micro_batches
 
     def halve_micro_batches(self, batches: Sequence[Batch]) -> bool:
         return False  # the other ranks are already waiting for this one's gradients
 
-    def seeded(self, seed: int) -> AbstractContextManager[None]:
-        return super().seeded((seed + self._group.rank) % 2**32)
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        # Each rank drops other units. A CPU generator uses only a seed's low 32 bits.
+        with super().seeded((seed + self._group.rank) % 2**32):
+            yield
 
     def to_save(self, tensor: Tensor) -> Tensor:
         return super().to_save(tensor) if self._group.is_main else torch.empty(0)
@@ -77,22 +85,25 @@ class _TouchParameters(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad, *[None] * ctx.count
+        no_gradients = [None] * ctx.count
+        return grad, *no_gradients
 
 
 class Replicated(_DataParallel):
     """DDP: each rank holds the whole model."""
 
-    def __init__(self, group: "TorchrunGroup", network: MultiTaskModel) -> None:
+    def __init__(self, group: ProcessGroup, network: MultiTaskModel) -> None:
         super().__init__(group, network)
         self._root = nn.parallel.DistributedDataParallel(
             _Root(network), gradient_as_bucket_view=True
         )
-        self._used: set[int] = set()
+        self._used: set[int] = set()  # the parameters that this rank's update gave a gradient
         for index, parameter in enumerate(self.parameters):
-            parameter.register_post_accumulate_grad_hook(
-                lambda p, index=index: None if p.grad is None else self._used.add(index)
-            )
+            parameter.register_post_accumulate_grad_hook(partial(self._note_use, index))
+
+    def _note_use(self, index: int, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            self._used.add(index)
 
     def gradient_sync(self, is_last: bool) -> AbstractContextManager[None]:
         return nullcontext() if is_last else self._root.no_sync()
@@ -109,10 +120,12 @@ class Replicated(_DataParallel):
         return LossMeter.of(meters), norms[0]
 
     def by_owner(self, work: Callable[[Tensor], Tensor], stack: Tensor, rows: int) -> Tensor:
-        each = -(-len(stack) // self._group.world_size)
-        own = _padded(work(stack[self._group.rank * each :][:each]), each, rows)
-        whole = own.new_empty(self._group.world_size, *own.shape)
-        dist.all_gather(list(whole), own)
+        # Each rank works on its share of the matrices, and all exchange the results.
+        per_rank = math.ceil(len(stack) / self._group.world_size)
+        start = self._group.rank * per_rank
+        share = _padded(work(stack[start : start + per_rank]), per_rank, rows)
+        whole = share.new_empty(self._group.world_size, *share.shape)
+        dist.all_gather(list(whole), share)
         return whole.flatten(0, 1)[: len(stack)]
 
 
@@ -126,17 +139,18 @@ class Sharded(_DataParallel):
     def _place(self) -> MultiTaskModel:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
-        network, sharded = self._network, self._network.empty_copy()
-        for ours, theirs in zip(_tensors(network), _tensors(sharded), strict=True):
-            theirs.requires_grad_(ours.requires_grad).data = ours.data
+        sharded = self._network.empty_copy()
+        for original, copy in zip(_tensors(self._network), _tensors(sharded), strict=True):
+            copy.requires_grad_(original.requires_grad)
+            copy.data = original.data
         self._free_weights()
         mesh = dist.device_mesh.init_device_mesh(self.device.type, (self._group.world_size,))
         # Autocast's own copies of the weights would all be kept for the backward pass.
         policy = MixedPrecisionPolicy(self.precision, torch.float32, cast_forward_inputs=False)
         for block in sharded.transformer.layers:
             fully_shard(block, mesh=mesh, mp_policy=policy)
-        fully_shard(root := _Root(sharded), mesh=mesh)
-        self._root = root
+        self._root = _Root(sharded)
+        fully_shard(self._root, mesh=mesh)
         return sharded
 
     def _free_weights(self) -> None:
@@ -152,12 +166,12 @@ class Sharded(_DataParallel):
 
     def reduce(self, losses: LossMeter, norm: float) -> tuple[LossMeter, float]:
         meters, norms = zip(*self._group.all_gather((losses, norm)), strict=True)
-        return LossMeter.of(meters), sum(n * n for n in norms) ** 0.5
+        return LossMeter.of(meters), math.hypot(*norms)  # each is the norm of a shard
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        for ours, theirs in zip(_tensors(self._network), _tensors(self.trained), strict=True):
-            ours.data = _unsharded(theirs)
+        for original, shard in zip(_tensors(self._network), _tensors(self.trained), strict=True):
+            original.data = _unsharded(shard)
         yield
         self._free_weights()
 
@@ -168,27 +182,34 @@ class Sharded(_DataParallel):
     def to_load(self, tensor: Tensor, parameter: Any) -> Tensor:
         from torch.distributed.tensor import distribute_tensor
 
-        if tensor.shape != parameter.shape:
+        if tensor.shape != parameter.shape:  # such as Adam's step count
             return tensor
-        mesh, placements = parameter.device_mesh, parameter.placements
-        return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+        mesh = parameter.device_mesh
+        return distribute_tensor(tensor, mesh, parameter.placements, src_data_rank=None)
 
     def local(self, tensor: Any) -> Tensor:
         rows: Tensor = tensor.to_local()
         return rows
 
     def first_rows(self, tensor: Tensor, count: int) -> Tensor:
-        offset = self._group.rank * -(-len(tensor) // self._group.world_size)
+        offset = self._group.rank * math.ceil(len(tensor) / self._group.world_size)
         return self.local(tensor)[: max(0, count - offset)]
 
     def by_owner(self, work: Callable[[Tensor], Tensor], stack: Tensor, rows: int) -> Tensor:
-        size, rank = self._group.world_size, self._group.rank
-        each, part = -(-len(stack) // size), -(-rows // size)
-        # [owner, matrix, rows, columns] goes out, and [holder, matrix, rows, columns] comes in.
-        parts = _all_to_all(_padded(stack, size * each, part).unflatten(0, (size, each)))
-        owned = parts.transpose(0, 1).flatten(1, 2)[: max(0, len(stack) - rank * each), :rows]
-        done = _padded(work(owned), each, size * part).unflatten(1, (size, part))
-        return _all_to_all(done.transpose(0, 1)).flatten(0, 1)[: len(stack), : stack.size(1)]
+        ranks = self._group.world_size
+        per_rank = math.ceil(len(stack) / ranks)  # matrices that each rank owns
+        shard_rows = math.ceil(rows / ranks)
+
+        # Each rank sends its rows of every matrix to that matrix's owner.
+        outgoing = _padded(stack, ranks * per_rank, shard_rows).unflatten(0, (ranks, per_rank))
+        shards = _all_to_all(outgoing)  # [holder, matrix, shard_rows, columns]
+        owned = max(0, len(stack) - self._group.rank * per_rank)
+        matrices = shards.transpose(0, 1).flatten(1, 2)[:owned, :rows]
+
+        # The owner cuts its results into shards again, and sends them back.
+        results = _padded(work(matrices), per_rank, ranks * shard_rows)
+        outgoing = results.unflatten(1, (ranks, shard_rows)).transpose(0, 1)
+        return _all_to_all(outgoing).flatten(0, 1)[: len(stack), : stack.size(1)]
 
 
 def _tensors(network: MultiTaskModel) -> list[Tensor]:

@@ -21,6 +21,7 @@ from xlm.errors import DataError, OptionError
 from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
 from xlm.evaluation.losses import validation_scores
 from xlm.metrics.base import GAIN, RETRIEVAL, Metric, Metrics
+from xlm.tasks.lookup import get_model
 from xlm.tasks.multitask import MultiTaskModel, data_formats
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def evaluate(
 
 def _foreign_metric(name: str, own: Metrics) -> Metric:
     """Look up a metric of a task that the model lacks, so the error can say what it needs."""
-    known = Metrics(map(registry.get_model, registry.TASKS)) | own
+    known = Metrics(map(get_model, registry.TASKS)) | own
     if name not in known:
         raise OptionError(f"--metrics must be one of {', '.join(known)}, not {name!r}.")
     return known[name]

@@ -12,11 +12,12 @@ import torch
 
 from xlm.atomic import replacing, writing_to
 from xlm.checkpoint import FileKind, describe_options, read_state, stored_options, unpacking
-from xlm.config.resolve import options_for, refuse_unnamed_code
+from xlm.config.train import refuse_unnamed_code
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError, StorageError
 from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
 from xlm.paths import refuse_replacing, user_path
+from xlm.tasks.lookup import options_for
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import Tokenizer
 

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from xlm import registry
 from xlm.checkpoint import Checkpoint, describe_model
-from xlm.config import TrainOptions
-from xlm.config.resolve import options_class
+from xlm.config import TrainOptions, options_class
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError, require
 from xlm.finetune.vocabulary import resized

@@ -16,6 +16,7 @@ from xlm.errors import CheckpointError
 from xlm.paths import shell_line
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Output, Request
+from xlm.tasks.lookup import get_model
 from xlm.text.tokenizer import checked
 
 
@@ -56,7 +57,7 @@ class Dispatcher:
             if (job := job_of(type(task))) and task.trained_for(job):
                 return task, job
         # Prefer a task that the model has, which then lacks only the right settings.
-        known = {name: registry.get_model(name) for name in registry.TASKS}
+        known = {name: get_model(name) for name in registry.TASKS}
         for name in sorted(known, key=lambda n: (-known[n].priority(prompt), n not in tasks)):
             if job := job_of(known[name]):
                 break

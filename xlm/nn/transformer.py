@@ -242,7 +242,7 @@ class Transformer(nn.Module):
         self,
         config: TransformerConfig,
         *,
-        weight_init: Literal["tuned", "standard"] = "tuned",
+        weight_init: str = "tuned",
         skip_init: bool = False,
         far_heads: bool = False,
         target_position: int = 0,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.config.inference import Evaluation
-from xlm.config.resolve import shipped_names
+from xlm.config.presets import shipped_names
 from xlm.data.dataset import Corpus
 from xlm.data.formats import ReadOptions
 from xlm.data.iterators import BucketIterator
@@ -39,15 +39,18 @@ class PromptedLM(Task):
     options: PromptedOptions
     data = RecordFormat
     metrics = RECORD_METRICS
-    kept_by_init = True
     exports_as = "causal"
     usage = "write the target of a record, given as a JSON object"
-    defaults: ClassVar[Mapping[str, Any]] = {"lines": "sentences"}
+    defaults: ClassVar[Mapping[str, Any]] = {"lines": "sentences", "valid_share": 1}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         templates = templates_of(self.options)
         self.promptings = {name: Prompting(t, self.tokenizer) for name, t in templates.items()}
+
+    @classmethod
+    def auto_rules(cls, options: TrainOptions) -> None:
+        return None
 
     @classmethod
     def check(cls, options: TrainOptions) -> None:

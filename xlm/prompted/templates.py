@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xlm.config.inference import DEFAULT_BEAM
-from xlm.config.resolve import read_toml
+from xlm.config.presets import read_toml
 from xlm.config.train import TrainOptions
 from xlm.errors import OptionError, did_you_mean
 from xlm.prompted.metrics import RECORD_METRICS

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 import torch
@@ -39,6 +39,7 @@ from xlm.tables.options import TableOptions
 from xlm.tables.table import Table
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
+from xlm.tasks.defaults import Data
 from xlm.tasks.masked import MaskingTask
 from xlm.text.tokenizer import MASK
 
@@ -51,7 +52,7 @@ class TableLM(MaskingTask):
     options: TableOptions
     data = TableFormat
     metrics = (Metric("name_accuracy", scale=1, title="names", needs="a table model, and tables"),)
-    kept_by_init = True
+    defaults: ClassVar[Mapping[str, Any]] = {"valid_share": 1}
     usage = f"name a table's blank or {MASK} columns (--input table.csv)"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -87,11 +88,15 @@ class TableLM(MaskingTask):
         return True
 
     @classmethod
-    def options_from_data(
-        cls, options: TrainOptions, train: Corpus, init: TrainOptions | None
+    def auto_rules(cls, options: TrainOptions) -> None:
+        return None
+
+    @classmethod
+    def defaults_for(
+        cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
         assert isinstance(options, TableOptions)
-        lengths = [tables.name_lengths for _, tables in train.encoded(TableFormat.layout)]
+        lengths = [tables.name_lengths for _, tables in data.train.encoded(TableFormat.layout)]
         if not lengths:
             raise DataError(
                 "--task table needs tables, but --train names none. Give files that end in .csv or "

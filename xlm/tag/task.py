@@ -28,11 +28,11 @@ from xlm.tag.data import TagFormat, TaggedText, open_tagged
 from xlm.tag.spans import Span, Viterbi, mark_spans, spans_in, to_bio
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
+from xlm.tasks.defaults import Data
 from xlm.text.splitters import Characters
 from xlm.text.tokenizer import MASK, checked
 
 TAG = "tag words"
-_BY_TAGS = "auto"  # a --best-metric that the tags decide
 _NEEDS = "a tagger, and tags such as B-PER and I-PER"
 F1 = Metric("f1", scale=1, by_type=True, needs=_NEEDS)
 _UPOS = "ADJ ADP ADV AUX CCONJ DET INTJ NOUN NUM PART PRON PROPN PUNCT SCONJ SYM VERB X"
@@ -72,10 +72,9 @@ class Tagger(Task):
     exports_as = "tagger"
     predicts_tokens = False
     max_fertility = 2
-    kept_by_init = True
     usage = "tag the words of a sentence (--prompt TEXT)"
     defaults: ClassVar[Mapping[str, Any]] = {
-        "batch_size": 8, "lines": "sentences", "best_metric": _BY_TAGS, "trim_keep": "alphabet",
+        "batch_size": 8, "lines": "sentences", "valid_share": 1, "trim_keep": "alphabet",
     }  # fmt: skip
     tuning_defaults: ClassVar[Mapping[str, Any]] = {
         "lr": 0.003, "dropout": 0.3, "subword_dropout": 0.15,
@@ -100,10 +99,14 @@ class Tagger(Task):
             raise OptionError("a model has one set of --labels. Train classify and tag apart.")
 
     @classmethod
-    def options_from_data(
-        cls, options: TrainOptions, train: Corpus, init: TrainOptions | None
+    def auto_rules(cls, options: TrainOptions) -> None:
+        return None
+
+    @classmethod
+    def defaults_for(
+        cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
-        if not (texts := _tagged(train)):
+        if not (texts := _tagged(data.train)):
             raise DataError(
                 "--task tag needs tagged words, but --train names none. Give CoNLL (a word and its "
                 "tag a line, split by a space or a tab, and a blank line between sentences), "
@@ -111,9 +114,7 @@ class Tagger(Task):
             )
         labels = options.labels or _labels_of(texts, init)
         best = f"valid/{(F1 if mark_spans(labels) else ACCURACY).name}"
-        return {"labels": labels} | (
-            {"best_metric": best} if options.best_metric == _BY_TAGS else {}
-        )
+        return {"labels": labels, "best_metric": best}
 
     def keeps_weights(self, earlier: Mapping[str, Any]) -> bool:
         return tuple(earlier.get("labels", ())) == self.labels

@@ -10,10 +10,8 @@ from typing import Any, BinaryIO, ClassVar
 import torch
 from torch import Tensor, nn
 
-from xlm.compat import ReleasedTask
-from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
+from xlm.config import EmbedOptions, GenerateOptions, TrainOptions, options_class
 from xlm.config.inference import Evaluation
-from xlm.config.resolve import options_class
 from xlm.data.dataset import Corpus
 from xlm.data.formats import DataFormat
 from xlm.data.iterators import BPTTIterator, BucketIterator
@@ -24,14 +22,15 @@ from xlm.nn.loss import Loss, perplexity
 from xlm.nn.ops import to_device
 from xlm.nn.transformer import ARCHITECTURES, Transformer, TransformerConfig
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
+from xlm.tasks.defaults import AutoRules, Data
 from xlm.tasks.layout import TextLayout
 from xlm.text.tokenizer import Tokenizer
 
 # Validation is batched and masked alike in every run, whatever the batch size and seed.
 _VALIDATION_TOKENS = 2048
 _LONGEST_EXAMPLE = 200  # characters
-_MIN_POSITIONS = 512
-_MOST_CONTROLS = 4  # special tokens around and between the two sides of a pair
+MIN_POSITIONS = 512
+MOST_CONTROLS = 4  # special tokens around and between the two sides of a pair
 
 
 def transformer_config(
@@ -60,7 +59,7 @@ def transformer_config(
 
 def _new_config(options: TrainOptions) -> TransformerConfig:
     switches, inner = ARCHITECTURES[options.architecture], options.hidden_dim
-    longest = max(options.bptt_len, options.src_maxlen + options.tgt_maxlen) + _MOST_CONTROLS
+    longest = max(options.bptt_len, options.src_maxlen + options.tgt_maxlen) + MOST_CONTROLS
     return TransformerConfig(
         vocab_size=0,
         embed_dim=options.embed_dim,
@@ -72,7 +71,7 @@ def _new_config(options: TrainOptions) -> TransformerConfig:
         tied_embed=options.tied_embed,
         norm_eps=1e-12 if switches.post_norm else 1e-5,
         architecture=options.architecture,
-        positions=max(_MIN_POSITIONS, longest) if switches.positions == "learned" else 0,
+        positions=max(MIN_POSITIONS, longest) if switches.positions == "learned" else 0,
     )
 
 
@@ -80,7 +79,7 @@ def _extends(value: object, base: type) -> bool:
     return isinstance(value, type) and issubclass(value, base)
 
 
-class Task(TextLayout, ReleasedTask, nn.Module):
+class Task(TextLayout, nn.Module):
     """An objective on a transformer, which it may share with other tasks.
 
     A subclass must define `batches`. It may add parameters, flags (`Options`) and `metrics`, and
@@ -94,7 +93,6 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     defaults: ClassVar[Mapping[str, Any]] = {}  # for options that no flag or preset sets
     tuning_defaults: ClassVar[Mapping[str, Any]] = {}  # for --init of our own model, with Muon
     overlap: ClassVar[int] = 0  # tokens that each window of a stream repeats from the one before
-    kept_by_init: ClassVar[bool] = False  # whether --init of such a model implies this task
     usage: ClassVar[str] = ""  # completes "It can …" when a prompt fits no task
     answers_with: ClassVar[str] = "text"  # the output's key in a jsonl row
     exports_as: ClassVar[str | None] = None  # kind of transformers model to export it as
@@ -114,7 +112,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
     ) -> None:
         """`flags` are those of `xlm train`. Without a `transformer`, they size a new one."""
         super().__init__()
-        kind = options_class([type(self)])
+        kind = options_class(self.option_classes())
         if options is None or not options.declared().keys() >= kind.declared().keys():
             options = kind.of(vars(options) if options else {})
         self.options = dataclasses.replace(options, **options.convert(flags))
@@ -127,6 +125,7 @@ class Task(TextLayout, ReleasedTask, nn.Module):
         self.tokenizer = tokenizer.with_controls(self.control_tokens(self.options, languages.pairs))
         self.transformer = transformer or Transformer(
             transformer_config(self.options, len(self.tokenizer), len(languages.names)),
+            weight_init=self.options.weight_init,
             far_heads=self.needs_far_heads(self.options),
             target_position=self.options.target_position,
         )
@@ -185,10 +184,15 @@ class Task(TextLayout, ReleasedTask, nn.Module):
         return False
 
     @classmethod
-    def options_from_data(
-        cls, options: TrainOptions, train: Corpus, init: TrainOptions | None
+    def auto_rules(cls, options: TrainOptions) -> AutoRules | None:
+        """Return the numbers that fit a new model to its text, or None to leave it unfitted."""
+        return AutoRules()
+
+    @classmethod
+    def defaults_for(
+        cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
-        """Return the options derived from the data. `init` holds those of the --init model."""
+        """Return a new run's defaults that depend on its data. `init` is the --init model's."""
         return {}
 
     def longest_input(self) -> tuple[int, str]:

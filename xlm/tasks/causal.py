@@ -13,6 +13,7 @@ from xlm.decoding.search import generate, plan_search
 from xlm.errors import OptionError, warn
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request
+from xlm.tasks.defaults import AutoRules
 from xlm.text.splitters import Characters
 from xlm.text.tokenizer import MASK
 
@@ -21,6 +22,13 @@ class CausalLM(Task):
     overlap = 1
     exports_as = "causal"
     usage = 'continue text (--prompt "Once upon a")'
+
+    @classmethod
+    def auto_rules(cls, options: TrainOptions) -> AutoRules:
+        # With a target at every token it memorizes soonest, so its tokens are small and vary.
+        return AutoRules(
+            types=1400, subword_dropout=0.18, count_init=True, slow_counted_embeddings=True
+        )
 
     @classmethod
     def check(cls, options: TrainOptions) -> None:

@@ -14,6 +14,7 @@ from xlm.decoding.prompts import Prompt
 from xlm.errors import OptionError
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request
+from xlm.tasks.defaults import AutoRules
 from xlm.text.tokenizer import MASK, Tokenizer
 
 VALIDATION_RATE = 0.15
@@ -144,6 +145,11 @@ class MaskingTask(Task):
 class MaskedLM(MaskingTask):
     usage = f'fill masks (--prompt "The {MASK} is here.")'
     _can_spread = True
+
+    @classmethod
+    def auto_rules(cls, options: TrainOptions) -> AutoRules:
+        # An update has few targets, so it gains sooner from more tokens.
+        return AutoRules(large_batch_from=2e6, spread_masks=True, count_init=True)
 
     def describe(self) -> str:
         return f"{self.options.mask_rate:.0%} of tokens are predicted (15% in validation)"

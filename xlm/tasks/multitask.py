@@ -11,10 +11,11 @@ from xlm.config import TrainOptions
 from xlm.data.formats import DataFormat
 from xlm.data.languages import Languages
 from xlm.metrics.base import Metrics
+from xlm.nn.adapters import Adapter
 from xlm.nn.stock import check_shortcuts
-from xlm.nn.transformer import Transformer, TransformerConfig
-from xlm.registry import task_classes
+from xlm.nn.transformer import Block, Transformer, TransformerConfig
 from xlm.tasks.base import transformer_config
+from xlm.tasks.lookup import task_classes
 from xlm.text.tokenizer import Tokenizer
 
 
@@ -31,6 +32,10 @@ def network_config(
     writes = any(task.writes_controls(options) for task in task_classes(options.task).values())
     config = transformer_config(options, vocab_size, languages, trained)
     return dataclasses.replace(config, adapter_writes=writes)
+
+
+class WeightMismatch(ValueError):
+    """A stored weight, named by the argument, is missing or does not fit the model."""
 
 
 class MultiTaskModel(nn.Module):
@@ -54,6 +59,7 @@ class MultiTaskModel(nn.Module):
         self.transformer = Transformer(
             config,
             skip_init=skip_init,
+            weight_init=options.weight_init,
             far_heads=far_heads,
             target_position=options.target_position,
         )
@@ -77,16 +83,31 @@ class MultiTaskModel(nn.Module):
         with torch.random.fork_rng(devices=[]):
             return MultiTaskModel(*parts, skip_init=True, imported=self.imported)
 
+    def block_matrices(self) -> set[Tensor]:
+        """Return the matrices of all blocks and adapters, but no embeddings."""
+        blocks = [module for module in self.modules() if isinstance(module, Block | Adapter)]
+        blocks += self.transformer.layers  # a researcher's own blocks may be of any class
+        matrices: set[Tensor] = set()
+        for block in blocks:
+            for name, weight in block.named_parameters():
+                if weight.dim() == 2 and not name.endswith("rows.weight"):
+                    matrices.add(weight)
+        return matrices
+
     def weights(self) -> dict[str, Tensor]:
         """Return the state dict with `transformer.*` only once, then each `tasks.NAME.*`."""
-        named = self.state_dict().items()
-        return {n: w for n, w in named if n.split(".")[0:3:2] != ["tasks", "transformer"]}
+        # Every task refers to the shared transformer; store it once.
+        duplicates = tuple(f"tasks.{name}.transformer." for name in self.tasks)
+        state = self.state_dict()
+        return {name: weight for name, weight in state.items() if not name.startswith(duplicates)}
 
     def load_weights(self, weights: dict[str, Tensor], shared: Mapping[str, Tensor] = {}) -> None:
         """Copy `weights` into the model. The `shared` tensors are aliased instead of copied."""
-        ours, given = self.weights(), {**weights, **shared}
-        if {n: t.shape for n, t in ours.items()} != {n: t.shape for n, t in given.items()}:
-            raise ValueError("its weights do not fit the model that it describes")
+        ours = self.weights()
+        stored = {**weights, **shared}
+        for name in sorted(ours.keys() | stored.keys()):
+            if name not in ours or name not in stored or ours[name].shape != stored[name].shape:
+                raise WeightMismatch(name)
         for name, tensor in weights.items():
             ours[name].copy_(tensor)
         for name, tensor in shared.items():

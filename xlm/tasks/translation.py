@@ -32,8 +32,10 @@ from xlm.nn.loss import Loss
 from xlm.nn.ops import mean_where, to_device
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
+from xlm.tasks.defaults import AutoRules, Data
 from xlm.tasks.layout import lay_out
-from xlm.tasks.masked import MaskingTask, split_pair
+from xlm.tasks.lookup import task_classes
+from xlm.tasks.masked import MaskedLM, MaskingTask, split_pair
 from xlm.text.splitters import SYNTHETIC_TAG, language_tag
 from xlm.text.tokenizer import MASK
 
@@ -42,6 +44,9 @@ log = logging.getLogger(__name__)
 TRANSLATE, FILL_PAIR = "translate", "fill masks in a pair"
 LONGEST_SOURCE = 1024  # tokens, or --src-maxlen and --tgt-maxlen if those are more
 MOST_PAIRS = 10_000  # of languages; each has its own batches, and a multi-way corpus has n² / 2
+
+_TARGET_POSITION = 512  # twice the longest source, so that a target never overlaps it
+_MOST_CALIBRATED = 24  # directions; each takes some seconds
 
 Direction = tuple[str, str]
 # The contrastive term pulls a sentence's embedding to its translation's, with in-batch negatives.
@@ -64,6 +69,35 @@ def directions_of(options: TrainOptions, pairs: Sequence[Direction]) -> list[Dir
     return list(dict.fromkeys(chosen)) if options.translate_share else []
 
 
+def diagonal_defaults(options: TrainOptions) -> dict[str, Any]:
+    """Return the fixed position of the target, if the model's positions allow one."""
+    if options.architecture != "llama" or options.lang_embed:
+        return {}
+    return {"target_position": _TARGET_POSITION}
+
+
+def _wants_both_directions(train: Corpus, back_translates: bool) -> bool:
+    """Whether the data asks for both directions alike, and not mainly for the one named first."""
+    named = {source.languages for source in train.sources}
+    for languages in named:
+        if len(languages) > 2:
+            return True
+        # Plain text in the source language is back-translated for the reverse direction.
+        if back_translates and len(languages) == 2 and languages[:1] in named:
+            return True
+    return False
+
+
+def _has_references(options: TrainOptions, data: Data, directions: Sequence[Direction]) -> bool:
+    """Whether validation has a pair whose source is short enough to translate."""
+    longest = max(options.src_maxlen, options.tgt_maxlen)
+    for origin, target in directions:
+        for source, _ in data.valid.pair_texts(origin, target):
+            if len(data.tokenizer.encode(source)) <= longest:
+                return True
+    return False
+
+
 class TranslationLM(MaskingTask):
     data = ParallelText
     metrics = (BLEU, CHRF, CHRF_PLUS, LENGTH_RATIO, FLOORS)
@@ -71,6 +105,38 @@ class TranslationLM(MaskingTask):
         f'translate (--prompt TEXT --to LANG) or fill masks in a pair (--prompt "A {MASK}.<TAB>'
         'Ein Hund."), as far as --translate-share let it learn each'
     )
+
+    @classmethod
+    def auto_rules(cls, options: TrainOptions) -> AutoRules:
+        if not options.translate_share:  # pure TLM is a masked model
+            return MaskedLM.auto_rules(options)
+        # A word's counterpart is found soonest if the word is whole, so the tokens are large.
+        # The bound keeps a tiny text's rare words in pieces.
+        return AutoRules(types=5800, type_growth=0.25, tokens_per_type=19)
+
+    @classmethod
+    def defaults_for(
+        cls, options: TrainOptions, data: Data, init: TrainOptions | None
+    ) -> dict[str, Any]:
+        if not options.translate_share:
+            return {}
+        tasks = task_classes(options.task).values()
+        defaults = diagonal_defaults(options)
+        if all(issubclass(task, TranslationLM) for task in tasks):
+            # With no other objective to serve, TLM is only an aid to translating.
+            defaults["translate_share"] = 0.9
+            back_translates = any(task.decodes_batches for task in tasks)
+            if not _wants_both_directions(data.train, back_translates):
+                defaults["reverse_share"] = 0.3
+
+        directions = directions_of(options, data.languages.pairs)
+        if _has_references(options, data, directions):
+            defaults["calibrate"] = len(directions) <= _MOST_CALIBRATED
+            # A translator's loss turns long before its translations get worse. Beside a
+            # classifier or a tagger, though, translating is not what the model is for.
+            if all(task.predicts_tokens for task in tasks):
+                defaults["best_metric"] = f"valid/{CHRF.name}"
+        return defaults
 
     @classmethod
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[Direction]) -> list[str]:

@@ -1,165 +1,263 @@
-"""--preset auto: a run's settings, from the size of its text, its budget and its device.
+"""Fitting a new model's sizes and regularization to its text, its budget and its device.
 
 The rules count and never time, so a command gives the same settings on every machine of a kind.
+They do not look at the flags that they choose: a sweep over one of them leaves the others alone.
 """
 
-import dataclasses
 import itertools
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from xlm.config import TrainOptions, flag
-from xlm.config.resolve import laid_over
+from xlm.config import TrainOptions
 from xlm.config.train import BUDGETS
 from xlm.data.cache import Cache
 from xlm.data.formats import Source
 from xlm.data.reader import read_source
 from xlm.data.sources import SYNTHETIC
-from xlm.nn.device import pick_device
-from xlm.registry import AUTO_TASKS, task_classes
-from xlm.training.loader import find_data
+from xlm.nn.device import peak_rate
+from xlm.tasks.defaults import AutoRules
+from xlm.tasks.lookup import task_classes
 
-_SHAPE = {"architecture", "embed_dim", "hidden_dim", "layers", "heads"}
-_BYTES_PER_TOKEN = 3.5
+_BYTES_PER_TOKEN = 3.5  # as these vocabularies split text
 _MOST_BYTES = 2e9  # no rule changes beyond this, so counting stops
-_TOKENS_PER_MINUTE = 600_000  # at width 128 on two CPU cores
+
+_CPU_TOKENS_PER_MINUTE = 600_000  # for four layers of width 128, on two cores
 _GPU_SPEEDUP = 1.25e-12  # over that, for each FLOP/s of a card's peak: a tenth of it is reached
-_USUAL_CARD = 24e12  # FLOP/s, if its peak is not known
-_HOST_MINUTES = 0.007 / 60  # of Python, for an update of four layers
-_LEAST_UPDATES = 10_000  # updates are enlarged for a GPU only while a run keeps so many
-# How much less text a budget covers if the model writes each line's source: a row is twice as long
-# as its line, and decoding takes about as long as training.
-_DECODING = {"max_update": 2, "max_minutes": 4}
-_REAL_PASSES = 25  # over the real pairs, before synthetic ones get more than the least share
-_TARGET_POSITION = 512  # twice the longest source
+_UNKNOWN_CARD = 24e12  # FLOP/s that a card is credited with if its peak is not known
+_HOST_MINUTES = 0.007 / 60  # that Python takes to launch an update of four layers
+
+# A budget covers less text if the model writes each line's source: a row is twice as long as its
+# line, and decoding takes about as long again as training.
+_UPDATES_PER_DECODED_UPDATE = 2
+_MINUTES_PER_DECODED_MINUTE = 4
 
 
-def rules(
-    size: float, budget: Mapping[str, Any], card: float, task: str = "masked", real: float = 0
-) -> dict[str, Any]:
-    """Return the settings for `size` bytes of text. `budget` has the user's flags.
+@dataclass(frozen=True)
+class TextSize:
+    bytes: int
+    paired_bytes: int  # of the real sentence pairs among them
+    alphabet: int  # distinct characters
 
-    `card` is the GPU's peak FLOP/s, or 0 on a CPU.
-    `real` is the bytes of the real pairs, if the rest has synthetic sources.
-    A causal model has a target at every token and memorises soonest, so it gets smaller tokens.
-    A translator finds a word's counterpart soonest if the word is whole, so it gets larger ones.
-    """
-    tokens, speed = size / _BYTES_PER_TOKEN, _TOKENS_PER_MINUTE * (_GPU_SPEEDUP * card or 1)
-    minutes, updates = (budget.get(name) or math.inf for name in ("max_minutes", "max_update"))
-    usual: dict[str, Any] = {"max_epoch": round(_within(1, 10 * (2e6 / tokens) ** 0.5, 40))}
-    usual = {} if budget.keys() & {*BUDGETS} else usual
-    epochs = usual.get("max_epoch") or budget.get("max_epoch") or math.inf
+    @property
+    def tokens(self) -> float:
+        return self.bytes / _BYTES_PER_TOKEN
 
-    # Width and vocabulary grow with the distinct tokens that the budget lets the model see.
-    distinct = min(tokens, speed * minutes / 4, 4096 * updates)
-    width = 64 * round(_within(2, 2 * (distinct / 2e6) ** 0.25, 12 if card else 4))
-    layers = max(4, width // 64)
-    types = (1400 if task == "causal" else 2600) * (distinct / 1e5) ** 0.35
-    if task == "translation":  # the second bound keeps a tiny text's rare words in pieces
-        types = min(5800 * (distinct / 1e5) ** 0.25, distinct / 19)
-    speed *= (128 / width) ** 1.5 * 4 / layers
-    seen, host = min(tokens * epochs, speed * minutes), _HOST_MINUTES * layers / 4
-    useful = min(seen, distinct * 10)
-    busy = min(speed * host, useful / _LEAST_UPDATES) if card else 0  # as long as the host takes
-    # A masked update has fewer targets, so it gains sooner from more tokens.
-    least = 11 if task == "masked" and min(tokens, seen, 1024 * updates) >= 2e6 else 10
-    batch = 2 ** round(_within(least, math.log2(max(busy, 1024 * (useful / 1e7) ** 0.5)), 15))
-    updates = min(updates, minutes / host) if card else updates
-    given = budget.get("batch_tokens") or (budget.get("batch_size") or 0) * TrainOptions.bptt_len
-    seen = min(seen, updates * (given or batch), 1000 * tokens)
-
-    passes = seen / tokens
-    if real:  # they teach most, so they are repeated, and are what the model would memorise
-        alone = passes * size / real
-        share = round(_within(0.3, 1 - _REAL_PASSES / alone, 0.7), 1)
-        usual["finetune_share"] = 0.3 * (share < 0.7)  # while the pairs have more to teach
-        usual["synthetic_share"] = share = budget.get("synthetic_share", share)
-        passes = max(passes, alone * (1 - share))
-    # Regularisation grows with the passes. Weight decay acts over a share of the whole run.
-    repetition = _within(0, math.log10(passes / 3), 1.5)
-    decay = _within(0.01, repetition * 700 * (given or batch) / seen, 0.5)
-    return usual | {
-        "embed_dim": width,
-        "hidden_dim": 4 * width,
-        "layers": layers,
-        "heads": width // (32 if width <= 256 else 64),
-        "vocab_size": 100 * round(_within(10, types / 100, 320)),
-        "batch_tokens": batch,
-        "dropout": round(0.22 * repetition, 2),
-        "subword_dropout": round(0.18 * repetition * (task == "causal"), 2),
-        "weight_decay": round(decay, 2),
-        "spread_masks": task == "masked" and not repetition,  # it gains little on repeated text
-    }
+    def __str__(self) -> str:
+        megabytes = f"{self.bytes / 1e6:,.2f} MB"
+        return f"over {megabytes}" if self.bytes >= _MOST_BYTES else megabytes
 
 
-def _within(least: float, value: float, most: float) -> float:
-    return min(most, max(least, value))
+@dataclass(frozen=True)
+class Budget:
+    """A run's limits. Infinity is none."""
+
+    epochs: float
+    updates: float
+    minutes: float
 
 
-def _peak_of(device: torch.device) -> float:
-    if device.type != "cuda":
-        return _USUAL_CARD * (device.type != "cpu")
-    from xlm.nn.device import peak_rate
-
-    return peak_rate(torch.cuda.get_device_name(device)) or _USUAL_CARD
-
-
-def sized(options: TrainOptions, flags: Mapping[str, Any]) -> tuple[TrainOptions, list[str]]:
-    """Return the options with what `flags` leave open filled in, and a line for the header."""
-    kinds = dict.fromkeys(AUTO_TASKS[name] for name in options.task.split("+"))
-    translates = "translation" in kinds and options.translate_share
-    if translates and options.architecture == "llama" and not options.lang_embed:
-        position = flags.get("target_position", _TARGET_POSITION)
-        options = dataclasses.replace(options, target_position=position)
-    if flags.keys() & _SHAPE:
-        return options, ["--preset auto: the shape is set, so the other sizes are small's"]
-    sources = find_data(options)[0]
+def measure(sources: Sequence[Source], cache: Cache) -> TextSize:
     keys = [[source.cache_key, source.role] for source in sources]
-    size, paired, alphabet = Cache(options.cache_dir).json("sizes", keys, lambda: _sizes(sources))
-    task = "+".join(kinds)
-    task = "masked" if task == "translation" and not translates else task
-    budget, real = dict(flags), 0.0
-    if decodes := any(each.decodes_batches for each in task_classes(options.task).values()):
-        budget |= {name: flags[name] / cost for name, cost in _DECODING.items() if name in flags}
-    if "translation" in options.task.split("+") and (decodes or options.synthetic):
-        real = paired / (1 + decodes)  # their rows are not doubled
-    chosen = rules(size, budget, _peak_of(pick_device(options.device)), task, real)
-    if "translation" in options.task.split("+"):
-        from xlm.training.auto_translation import has_unpaired_direction, shares
-
-        chosen |= shares(sources, decodes) if task == "translation" else {}
-        if decodes and has_unpaired_direction(sources):  # fine-tuning would forget it
-            chosen["finetune_share"] = 0.0
-    # Without room for its characters and some words, Chinese would be spelt in bytes.
-    chosen["vocab_size"] = max(chosen["vocab_size"], round(300 + 1.5 * alphabet))
-    if options.tokenizer_name not in ("bpe", "unigram"):
-        chosen = {k: v for k, v in chosen.items() if k not in ("vocab_size", "subword_dropout")}
-    if options.optimizer != "muon":  # the decay is fitted to its rate
-        del chosen["weight_decay"]
-    chosen = {name: value for name, value in laid_over(chosen, flags).items() if name not in flags}
-    pairs = (word for name, value in chosen.items() if value for word in (flag(name), value))
-    shown = " ".join(str(word) for word in pairs if word is not True)
-    fixed: dict[str, Any] = {"src_maxlen": 256, "tgt_maxlen": 256}  # few types make long rows
-    fixed["valid_pairs"] = 200
-    if not options.patience and options.schedule != "plateau":  # those count validations
-        fixed["valid_share"] = 0.1
-    chosen |= {name: value for name, value in fixed.items() if name not in flags}
-    amount = f"{'over ' * (size >= _MOST_BYTES)}{size / 1e6:,.2f} MB"
-    return dataclasses.replace(options, **chosen), [f"--preset auto, for {amount} of text: {shown}"]
+    return TextSize(*cache.json("sizes", keys, lambda: _count(sources)))
 
 
-def _sizes(sources: Sequence[Source]) -> list[int]:
-    """Return the bytes of all text and of real pairs, and the characters in the first blocks."""
-    sizes, alphabet = Counter[bool](), set[str]()
+def _count(sources: Sequence[Source]) -> list[int]:
+    total = 0
+    paired = 0
+    alphabet: set[str] = set()
     for source in sources:
         for number, block in enumerate(read_source(source)):
             text = "\n".join(itertools.chain(*block.sides))
-            sizes[len(block.sides) > 1 and source.role != SYNTHETIC] += len(text.encode()) + 1
-            alphabet.update(() if number else text)
-            if sizes.total() >= _MOST_BYTES:
+            size = len(text.encode()) + 1
+            total += size
+            if len(block.sides) > 1 and source.role != SYNTHETIC:
+                paired += size
+            if number == 0:  # a source's first block shows enough of its script
+                alphabet.update(text)
+            if total >= _MOST_BYTES:
                 break
-    return [sizes.total(), sizes[True], len(alphabet)]
+    return [total, paired, len(alphabet)]
+
+
+def rules_of(options: TrainOptions) -> AutoRules | None:
+    """Return the numbers for a run's tasks, or None if one of them is not fitted."""
+    rules = {task.auto_rules(options) for task in task_classes(options.task).values()}
+    if None in rules:
+        return None
+    return rules.pop() if len(rules) == 1 else AutoRules()
+
+
+def peak_flops(device: torch.device) -> float:
+    """Return a GPU's peak FLOP/s, or 0 for a CPU."""
+    if device.type == "cpu":
+        return 0
+    if device.type == "cuda":
+        return peak_rate(torch.cuda.get_device_name(device)) or _UNKNOWN_CARD
+    return _UNKNOWN_CARD
+
+
+def fit(
+    options: TrainOptions,
+    rules: AutoRules,
+    text: TextSize,
+    gpu_flops: float,
+    *,
+    has_budget: bool,
+    preset: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Return the settings for a run. The regularization suits any sizes that `preset` sets."""
+    tasks = task_classes(options.task).values()
+    decodes = any(task.decodes_batches for task in tasks)
+    fitted: dict[str, Any] = {}
+    if has_budget:
+        budget = _budget_of(options, decodes)
+    else:
+        fitted["max_epoch"] = default_epochs(text.tokens)
+        budget = Budget(fitted["max_epoch"], math.inf, math.inf)
+
+    distinct = distinct_tokens(text.tokens, budget, gpu_flops)
+    fitted["embed_dim"] = model_width(distinct, max_width=768 if gpu_flops else 256)
+    fitted["layers"] = max(4, fitted["embed_dim"] // 64)
+    has_subwords = options.tokenizer_name in ("bpe", "unigram")
+    if has_subwords:
+        fitted["vocab_size"] = vocab_size(distinct, text.alphabet, rules)
+
+    sizes = fitted | dict(preset)
+    pace = Pace.of(sizes["embed_dim"], sizes["layers"], gpu_flops)
+    fitted["batch_tokens"] = batch_tokens(text.tokens, distinct, budget, pace, rules)
+    batch = preset.get("batch_tokens", fitted["batch_tokens"])
+    if "batch_size" in preset:
+        batch = preset["batch_size"] * preset.get("bptt_len", TrainOptions.bptt_len)
+
+    trained = training_tokens(text.tokens, budget, pace, batch)
+    passes = trained / text.tokens
+    has_real_pairs = text.paired_bytes and any(task.data_format().parallel for task in tasks)
+    if has_real_pairs and (decodes or options.synthetic):
+        # Real pairs teach most, so they are repeated, and are what the model would memorize.
+        # Beside decoded rows, which are twice their text, they take half of their share.
+        pair_bytes = text.paired_bytes / 2 if decodes else text.paired_bytes
+        passes_if_alone = passes * text.bytes / pair_bytes
+        fitted |= synthetic_shares(passes_if_alone)
+        passes = max(passes, passes_if_alone * (1 - fitted["synthetic_share"]))
+
+    fitted |= regularization(passes, trained / batch, rules)
+    if not has_subwords:
+        del fitted["subword_dropout"]
+    if options.optimizer != "muon":  # the decay is fitted to Muon's learning rate
+        del fitted["weight_decay"]
+    return fitted
+
+
+def has_budget(values: Mapping[str, Any]) -> bool:
+    return any(name in values for name in BUDGETS)
+
+
+def _budget_of(options: TrainOptions, decodes: bool) -> Budget:
+    updates = options.max_update or math.inf
+    minutes = options.max_minutes or math.inf
+    if decodes:
+        updates /= _UPDATES_PER_DECODED_UPDATE
+        minutes /= _MINUTES_PER_DECODED_MINUTE
+    return Budget(options.max_epoch or math.inf, updates, minutes)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How fast a model trains on a device."""
+
+    tokens_per_minute: float
+    host_minutes: float  # the least that an update takes on a GPU, however small; 0 on a CPU
+
+    @classmethod
+    def of(cls, width: int, layers: int, gpu_flops: float) -> "Pace":
+        speed = _CPU_TOKENS_PER_MINUTE * (_GPU_SPEEDUP * gpu_flops if gpu_flops else 1)
+        # The work grows with the square of the width, but wider products run more efficiently.
+        speed *= (128 / width) ** 1.5 * 4 / layers
+        return cls(speed, _HOST_MINUTES * layers / 4 if gpu_flops else 0)
+
+
+def default_epochs(tokens: float) -> int:
+    """Ten epochs at 2M tokens, doubling for a quarter of the text, from 1 to 40."""
+    return round(_clamp(10 * (2e6 / tokens) ** 0.5, 1, 40))
+
+
+def distinct_tokens(tokens: float, budget: Budget, gpu_flops: float) -> float:
+    """Return how much of the text the budget lets the smallest model see about four times."""
+    by_time = Pace.of(128, 4, gpu_flops).tokens_per_minute * budget.minutes / 4
+    # With a budget in updates, the batch can grow as well.
+    by_updates = 4096 * budget.updates
+    return min(tokens, by_time, by_updates)
+
+
+def model_width(distinct: float, max_width: int) -> int:
+    """128 at 2M distinct tokens, doubling for 16 times the text, in steps of 64."""
+    width = 128 * (distinct / 2e6) ** 0.25
+    return 64 * round(_clamp(width, 128, max_width) / 64)
+
+
+def vocab_size(distinct: float, alphabet: int, rules: AutoRules) -> int:
+    """The task's rule, from 1,000 to 32,000 types in steps of 100."""
+    types = rules.types * (distinct / 1e5) ** rules.type_growth
+    types = min(types, distinct / rules.tokens_per_type)
+    size = 100 * round(_clamp(types, 1000, 32_000) / 100)
+    # Without room for the bytes, its characters and some words, Chinese would be spelt in bytes.
+    return max(size, round(300 + 1.5 * alphabet))
+
+
+def batch_tokens(
+    tokens: float, distinct: float, budget: Budget, pace: Pace, rules: AutoRules
+) -> int:
+    """1,024 for a run of 10M tokens, doubling for four times as many, up to 32,768."""
+    trained = min(tokens * budget.epochs, pace.tokens_per_minute * budget.minutes)
+    useful = min(trained, 10 * distinct)  # further passes do not earn a larger batch
+    size = 1024 * (useful / 1e7) ** 0.5
+    # A GPU idles if an update is over before the host has launched it. So updates grow to fill
+    # that time, as long as the run keeps 10,000 of them.
+    size = max(size, min(pace.tokens_per_minute * pace.host_minutes, useful / 10_000))
+
+    is_long = min(tokens, trained, 1024 * budget.updates) >= rules.large_batch_from
+    smallest = 2048 if is_long else 1024
+    power: int = 2 ** round(math.log2(_clamp(size, smallest, 32_768)))
+    return power
+
+
+def training_tokens(tokens: float, budget: Budget, pace: Pace, batch: int) -> float:
+    """Return how many tokens a run trains on. One without a limit counts as 1,000 passes."""
+    updates = budget.updates
+    if pace.host_minutes:
+        updates = min(updates, budget.minutes / pace.host_minutes)
+    by_epochs = tokens * min(budget.epochs, 1000)
+    return min(by_epochs, pace.tokens_per_minute * budget.minutes, updates * batch)
+
+
+def synthetic_shares(passes_if_alone: float) -> dict[str, float]:
+    """Give synthetic data what is left once each real pair is seen about 25 times: 30% to 70%.
+
+    `passes_if_alone` is how often the budget would show the real pairs without other data.
+    """
+    share = round(_clamp(1 - 25 / passes_if_alone, 0.3, 0.7), 1)
+    # Below the largest share, the pairs have more to teach, so the run ends on them alone.
+    return {"synthetic_share": share, "finetune_share": 0.3 if share < 0.7 else 0.0}
+
+
+def regularization(passes: float, updates: float, rules: AutoRules) -> dict[str, Any]:
+    """None up to three passes; then it grows with their logarithm, up to about 100 passes.
+
+    At 30 passes, dropout is 0.22, and weight decay forgets in a seventh of the run: at Muon's
+    rate of 0.01, a decay of 700 / updates takes 1 / (0.01 * decay) updates to do so.
+    """
+    repetition = _clamp(math.log10(passes / 3), 0, 1.5)
+    return {
+        "dropout": round(0.22 * repetition, 2),
+        "subword_dropout": round(rules.subword_dropout * repetition, 2),
+        "weight_decay": round(_clamp(700 * repetition / updates, 0.01, 0.5), 2),
+        "spread_masks": rules.spread_masks and repetition == 0,
+    }
+
+
+def _clamp(value: float, least: float, most: float) -> float:
+    return min(most, max(least, value))

@@ -1,4 +1,4 @@
-"""What a run reports: its header, progress bar, metrics rows, throughput and TensorBoard."""
+"""What a run reports as it trains: a progress bar, summaries, and the rows of metrics.jsonl."""
 
 import logging
 import math
@@ -7,180 +7,53 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
-from xlm.config import flag
-from xlm.config.train import BUDGETS, DEFAULT_EPOCHS
-from xlm.data.dataset import Corpus
-from xlm.distributed.single import Strategy
 from xlm.errors import listed
-from xlm.evaluation.losses import TaskFeed
 from xlm.metrics.base import ACCURACY, LOSSES, Metrics
-from xlm.nn.device import describe_device
 from xlm.nn.loss import LossMeter, perplexity
-from xlm.nn.transformer import TransformerConfig
-from xlm.tasks.batch import NO_TARGET, Batch
-from xlm.tasks.multitask import MultiTaskModel
-from xlm.training.loader import Loader
-from xlm.training.setup import RunSetup
+from xlm.tasks.batch import Batch
 from xlm.training.state import Progress
+from xlm.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
 
 _ROW_UPDATES = 100  # the most updates between two rows of metrics.jsonl
-_MOST_FEEDS = 50  # in the header
-_LINE_SECONDS = 30  # between plain progress lines
-_GPU_STATS = {"train/peak_gigabytes": ", {:.1f} GB", "train/flop_utilisation": ", MFU {:.0%}"}
-
-
-def log_header(setup: RunSetup, loader: Loader, strategy: Strategy, processes: int) -> None:
-    options, network = setup.options, strategy.trained
-    config, tokenizer = network.transformer.config, network.tokenizer
-    budgets = [f"{flag(n)} {value:g}" for n in BUDGETS if (value := getattr(options, n))]
-    budget = ", ".join(budgets) or "no limit"
-    if budgets == [f"--max-epoch {DEFAULT_EPOCHS}"]:
-        budget += " (the default)"
-    batch = f"{options.batch_size} sequences" if options.batch_size else None
-    updates = loader.epoch_length
-    device = f"{processes} processes, the first on " * (processes > 1) + describe_device(
-        strategy.device
-    )
-    longest = max(task.longest_input()[0] for task in network.by_name.values())
-    best = [f"the best checkpoint is chosen by {options.best_score_name}"]
-    sections = {
-        "Data": _data(setup, loader.train),
-        "Vocabulary": [f"{len(tokenizer):,} types, {tokenizer.splitter.kind}"],
-        "Task": [": ".join(filter(None, [n, t.describe()])) for n, t in network.by_name.items()],
-        "Model": [
-            f"{sum(p.numel() for p in network.parameters()):,} parameters: {config.layers} "
-            f"{config.architecture} layers of width {config.embed_dim}, {config.heads} heads, "
-            f"inputs of up to {longest} tokens"
-        ],
-        "Training": [
-            f"{options.optimizer} at {options.peak_lr:g}, {options.schedule} schedule, {budget}",
-            f"{updates:,} update{'s' * (updates > 1)} an epoch, of "
-            + (batch or f"{options.tokens_per_update:,} tokens"),
-            *best * (options.best_score_name != "valid/loss"),
-            *setup.notes,
-        ],
-        "Device": [", ".join([device, *strategy.describe()])],
-        "Folder": [options.savedir],
-    }
-    for title, lines in sections.items():
-        for index, line in enumerate(lines):
-            log.info("%-11s %s", "" if index else title, line)
-    for warning in setup.data.warnings:
-        log.warning("%s", warning)
-
-
-def _data(setup: RunSetup, feeds: Sequence[TaskFeed]) -> list[str]:
-    options, data = setup.options, setup.data
-    lines = []
-    if not options.train:
-        lines.append("no --train: using the built-in synthetic sample; its scores mean nothing")
-
-    def amount(corpus: Corpus, language: str) -> str:
-        return " and ".join(f"{n:,} {unit}" for unit, n in corpus.sizes(language).items() if n)
-
-    for language in data.train.languages:
-        counts = data.train.counts(language)
-        tokens = counts.sum()
-        text_tokens = max(1, tokens - counts[data.tokenizer.eos_id])
-        coverage = 1 - counts[data.tokenizer.fallback_ids].sum() / text_tokens
-        lines.append(
-            f"{language}: {amount(data.train, language)}, {tokens:,} tokens, "
-            f"{(counts > 0).sum():,} types, {coverage:.2%} coverage"
-        )
-    for _, feed in feeds[:_MOST_FEEDS]:
-        dropped = [f"dropped {count:,} {reason}" for reason, count in feed.dropped.items()]
-        if feed.summary or dropped:
-            lines.append(f"{feed.name}: {'; '.join(filter(None, [feed.summary, *dropped]))}")
-    if rest := [feed for _, feed in feeds[_MOST_FEEDS:] if feed.summary or feed.dropped]:
-        left = sum(sum(feed.dropped.values()) for feed in rest)
-        lines.append(f"and {len(rest):,} more, of which {left:,} rows are dropped")
-    if sizes := [f"{name} {amount(data.valid, name)}" for name in data.valid.languages]:
-        origin = "validation" if options.valid else "no --valid: held out for validation"
-        lines.append(f"{origin}: {listed(sizes)}")
-    return lines + data.notes
-
-
-def operations(config: TransformerConfig, batch: Batch, pad_id: int) -> float:
-    """Return a batch's matmul FLOPs, forward and backward, without padding and skipped work."""
-    tokens, time = int((batch.tokens != pad_id).sum()), batch.tokens.size(-1)
-    targets = int((batch.targets != NO_TARGET).sum())
-    width, shared = config.embed_dim, config.head_dim * (config.kv_heads or config.heads)
-    seen = time / 2 if batch.prefix is None else time
-    inner = config.heads * config.head_dim
-    attending = width * (inner + 2 * shared) + 2 * seen * inner
-    rest = width * (inner + (2 + config.switches.is_gated) * config.intermediate_size)
-    head = width * config.vocab_size if batch.targets.shape == batch.tokens.shape else 0
-    return 6 * (tokens * (config.layers * (attending + rest) - rest) + targets * (rest + head))
-
-
-class Throughput:
-    """Counts an update's tokens and, on a GPU, its memory and its FLOP utilization (MFU)."""
-
-    def __init__(self, network: MultiTaskModel, precision: torch.dtype, processes: int) -> None:
-        self._config, self._pad_id = network.transformer.config, network.tokenizer.pad_id
-        self._device, self._flops = network.transformer.device, 0.0
-        all_trainable = all(parameter.requires_grad for parameter in network.parameters())
-        if self._device.type == "cuda" and precision != torch.float32 and all_trainable:
-            from xlm.nn.device import peak_rate
-
-            self._flops = processes * (peak_rate(torch.cuda.get_device_name(self._device)) or 0)
-
-    def tokens(self, batches: Sequence[Batch]) -> int:
-        return sum(int((batch.tokens != self._pad_id).sum()) for batch in batches)
-
-    def least_seconds(self, batches: Sequence[Batch]) -> float:
-        """Return the time that an update would take at peak FLOP/s, or 0 if that is unknown."""
-        if not self._flops:
-            return 0.0
-        return sum(operations(self._config, batch, self._pad_id) for batch in batches) / self._flops
-
-    def peak_gigabytes(self) -> float:
-        """Return the peak memory allocated on this rank's GPU, or 0 on other devices."""
-        is_gpu = self._device.type == "cuda"
-        return torch.cuda.max_memory_allocated(self._device) / 1e9 if is_gpu else 0.0
-
-
-def _highlights(scores: Mapping[str, float], metrics: Metrics) -> dict[str, dict[str, str]]:
-    """Format the scores other than losses, by title and language. Keep only the best layer's."""
-    found: dict[str, dict[str, str]] = {}
-    for name, score in sorted(scores.items(), key=lambda each: each[1] * ("@" in each[0])):
-        subject, _, last = name.rpartition("/")
-        metric, layer, language = metrics.of(name), last.partition("@")[2], subject.split("/")[-1]
-        language = "mean" if language == "valid" else language
-        is_of_tokens = metric == ACCURACY and f"{subject}/perplexity" in scores
-        if metric not in LOSSES and not is_of_tokens and last not in ("seconds", "chance"):
-            title = metric.title or (metric.name if layer else last).replace("_", " ")
-            entry = f"{language} {metric.shown(score)}" + f" at layer {layer}" * bool(layer)
-            if metric.by_type and (kind := last.removeprefix(metric.name)[1:]):
-                title, entry = f"{metric.name} by type", entry.replace(" ", f" {kind} ", 1)
-            found.setdefault(title, {})[f"{language} {last * (not layer)}"] = entry
-    return {title: dict(sorted(entries.items())) for title, entries in found.items()}
+_LINE_SECONDS = 30  # between progress lines, where there is no terminal for a bar
+_PEAK_GIGABYTES = "train/peak_gigabytes"
+_UTILIZATION = "train/flop_utilisation"
 
 
 class TrainingLog:
-    """The progress bar, the summary at each validation, and the rows of metrics.jsonl."""
-
-    def __init__(
-        self, epoch_length: int, throughput: Throughput, metrics: Metrics, state: Mapping[str, Any]
-    ) -> None:
-        self._epoch_length, self._throughput, self._metrics = epoch_length, throughput, metrics
-        # Totals since the last row.
-        self._losses = LossMeter(dict(state.get("sums", {})))
-        self._tokens: int = state.get("tokens", 0)
-        self._seconds: float = state.get("seconds", 0.0)
-        self._least_seconds: float = state.get("least_seconds", 0.0)
+    def __init__(self, epoch_length: int, throughput: Throughput, metrics: Metrics) -> None:
+        self._epoch_length = epoch_length
+        self._throughput = throughput
+        self._metrics = metrics
         self._lr = 0.0
         self._bar: tqdm[Any] | None = None
-        self._last_line = time.monotonic()
+        self._last_line_time = time.monotonic()
+        self._reset_totals()
+
+    def _reset_totals(self) -> None:
+        """These run from one row to the next."""
+        self._losses = LossMeter()
+        self._tokens = 0
+        self._seconds = 0.0
+        self._least_seconds = 0.0
 
     def state(self) -> dict[str, Any]:
-        times = {"seconds": self._seconds, "least_seconds": self._least_seconds}
-        return {"sums": {**self._losses.sums}, "tokens": self._tokens, **times}
+        return {
+            "sums": dict(self._losses.sums),
+            "tokens": self._tokens,
+            "seconds": self._seconds,
+            "least_seconds": self._least_seconds,
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._losses = LossMeter(dict(state["sums"]))
+        self._tokens = state["tokens"]
+        self._seconds = state["seconds"]
+        self._least_seconds = state["least_seconds"]
 
     def record(
         self,
@@ -188,14 +61,17 @@ class TrainingLog:
         batches: Sequence[Batch],
         losses: LossMeter,
         seconds: float,
-        rate: float,
+        lr: float,
     ) -> None:
-        self._losses, self._lr = LossMeter.of([self._losses, losses]), rate
+        self._losses = LossMeter.of([self._losses, losses])
+        self._lr = lr
         self._tokens += self._throughput.tokens(batches)
         self._seconds += seconds
         self._least_seconds += self._throughput.least_seconds(batches)
-        if not log.isEnabledFor(logging.INFO):
-            return
+        if log.isEnabledFor(logging.INFO):
+            self._show_progress(progress)
+
+    def _show_progress(self, progress: Progress) -> None:
         title = f"epoch {progress.epoch + 1}"
         if sys.stderr.isatty():
             if self._bar is None:
@@ -209,21 +85,31 @@ class TrainingLog:
                 )
             self._bar.set_postfix_str(self._status(), refresh=False)
             self._bar.update()
-        elif time.monotonic() - self._last_line > _LINE_SECONDS:
+        elif time.monotonic() - self._last_line_time > _LINE_SECONDS:
             log.info("%s, %d/%d: %s", title, progress.step, self._epoch_length, self._status())
-            self._last_line = time.monotonic()
+            self._last_line_time = time.monotonic()
 
     def _status(self) -> str:
         loss = self._losses.mean()
-        return (
+        status = (
             f"loss {loss:.3f}, ppl {perplexity(loss):.1f}, lr {self._lr:.2g}, "
             f"{self._tokens / self._seconds:,.0f} tokens/s"
-            + "".join(_GPU_STATS[name].format(n) for name, n in self._gpu_stats().items())
         )
+        gpu_stats = self._gpu_stats()
+        if _PEAK_GIGABYTES in gpu_stats:
+            status += f", {gpu_stats[_PEAK_GIGABYTES]:.1f} GB"
+        if _UTILIZATION in gpu_stats:
+            status += f", MFU {gpu_stats[_UTILIZATION]:.0%}"
+        return status
 
     def _gpu_stats(self) -> dict[str, float]:
-        figures = self._throughput.peak_gigabytes(), self._least_seconds / self._seconds
-        return {name: round(n, 3) for name, n in zip(_GPU_STATS, figures, strict=True) if n}
+        stats = {}
+        gigabytes = self._throughput.peak_gigabytes()
+        if gigabytes:
+            stats[_PEAK_GIGABYTES] = round(gigabytes, 3)
+        if self._least_seconds:
+            stats[_UTILIZATION] = round(self._least_seconds / self._seconds, 3)
+        return stats
 
     def row_is_due(self, step: int) -> bool:
         """Rows divide an epoch evenly, so that the last one does not rest on a few updates."""
@@ -241,14 +127,17 @@ class TrainingLog:
             "train/lr": self._lr,
             "train/tokens_per_second": round(self._tokens / self._seconds),
             **self._gpu_stats(),
-            **({"train/loss": self._losses.mean()} if self._losses.sums else {}),
-            **{f"train/{name}/loss": loss for name, loss in self._losses.means().items()},
-            **{f"train/{name}/passes": round(count, 3) for name, count in passes.items()},
-            **scores,
         }
+        if self._losses.sums:  # all its updates may have been skipped
+            row["train/loss"] = self._losses.mean()
+        for name, loss in self._losses.means().items():
+            row[f"train/{name}/loss"] = loss
+        for name, count in passes.items():
+            row[f"train/{name}/passes"] = round(count, 3)
+        row.update(scores)
         if scores:
             self._summarise(progress, passes, scores)
-        self._losses, self._tokens, self._seconds, self._least_seconds = LossMeter(), 0, 0.0, 0.0
+        self._reset_totals()
         return row
 
     def _summarise(
@@ -256,21 +145,58 @@ class TrainingLog:
     ) -> None:
         self.close()
         minutes, seconds = divmod(round(progress.seconds), 60)
-        loss, best = scores["valid/loss"], "" if progress.stalled else " (best)"
+        loss = scores["valid/loss"]
+        best = "" if progress.stalled else " (best)"
         log.info(
             f"epoch {progress.epoch + 1} | update {progress.update} | {minutes}:{seconds:02} | "
             f"train {self._status()} | valid loss {loss:.3f}, ppl {perplexity(loss):.1f}{best}"
         )
-        parts = [name for name in scores if name.endswith("/loss") and name != "valid/loss"]
-        if len(parts) > 1:
-            log.info("  valid: %s", listed(f"{name[6:-5]} {scores[name]:.3f}" for name in parts))
+        losses = []
+        for name, score in scores.items():
+            if name.endswith("/loss") and name != "valid/loss":
+                losses.append(f"{name.removeprefix('valid/').removesuffix('/loss')} {score:.3f}")
+        if len(losses) > 1:
+            log.info("  valid: %s", listed(losses))
         for title, entries in _highlights(scores, self._metrics).items():
-            log.info("  %s: %s", title, listed(entries.values()))
+            log.info("  %s: %s", title, listed(entries))
         if len(passes) > 1:
             log.info("  passes: %s", listed(f"{name} {n:.1f}" for name, n in passes.items()))
-        self._last_line = time.monotonic()
+        self._last_line_time = time.monotonic()
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+def _highlights(scores: Mapping[str, float], metrics: Metrics) -> dict[str, list[str]]:
+    """Format the scores other than losses, such as "en-de 41.2", under their metrics' titles."""
+    # A score such as accuracy@4 is a layer's. The best comes last, and replaces the others.
+    by_layer = sorted((name for name in scores if "@" in name), key=scores.__getitem__)
+    names = [name for name in scores if "@" not in name] + by_layer
+
+    entries: dict[str, dict[tuple[str, str], str]] = {}
+    for name in names:
+        subject, _, score_name = name.rpartition("/")
+        metric = metrics.of(name)
+        is_token_accuracy = metric == ACCURACY and f"{subject}/perplexity" in scores
+        if metric in LOSSES or is_token_accuracy or score_name in ("seconds", "chance"):
+            continue
+        language = "mean" if subject == "valid" else subject.rpartition("/")[2]
+        shown = metric.shown(scores[name])
+        layer = score_name.partition("@")[2]
+        label_type = score_name.removeprefix(f"{metric.name}_")  # as in f1_PER
+        if layer:
+            title = metric.title or metric.name.replace("_", " ")
+            entries.setdefault(title, {})[language, ""] = f"{language} {shown} at layer {layer}"
+        elif metric.by_type and label_type != score_name:
+            title = f"{metric.name} by type"
+            entries.setdefault(title, {})[language, score_name] = f"{language} {label_type} {shown}"
+        else:
+            title = metric.title or score_name.replace("_", " ")
+            entries.setdefault(title, {})[language, score_name] = f"{language} {shown}"
+
+    highlights = {}
+    for title, by_language in entries.items():
+        highlights[title] = [by_language[key] for key in sorted(by_language)]
+    return highlights

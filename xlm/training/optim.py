@@ -1,206 +1,182 @@
-"""The optimizers, Muon among them, and the learning-rate schedule.
-
-Muon (Jordan et al., 2024) is momentum with each matrix's update made roughly orthogonal. torch's
-own works in bfloat16 only, which most CPUs emulate very slowly, and on one matrix at a time.
-"""
+"""The optimizer of a run, its loss scaling, and the learning-rate schedule."""
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from xlm.config import TrainOptions
-from xlm.nn.adapters import Adapter
-from xlm.nn.device import has_bfloat16
-from xlm.nn.transformer import Block
+from xlm.distributed.single import Strategy
+from xlm.training.count_init import has_slow_embeddings
+from xlm.training.muon import Muon
+from xlm.training.sparse_adam import SparseAdam
 from xlm.training.state import Progress
 
-if TYPE_CHECKING:
-    from xlm.distributed.single import Strategy
-
-_BETAS = (0.9, 0.98)
-_EMBEDDING_BETAS = (0.7, 0.99)  # for the AdamW that accompanies Muon
-# With Muon, AdamW's learning rate for embeddings and norms is this * --lr * the embeddings' std.
+_BETAS = (0.9, 0.98)  # the Transformer's
+_EMBEDDING_BETAS = (0.7, 0.99)  # beside Muon; a token's gradient comes seldom, and soon goes stale
+# Beside Muon, AdamW's learning rate is --lr times the embeddings' initial std times this.
 _EMBEDDING_LR_SCALE = 20
-_COUNTED_LR_SCALE = 4  # for a causal model with --count-init, see count_init.py
+_SLOW_EMBEDDING_LR_SCALE = 4  # keeps what --count-init has put there
+_SGD_MOMENTUM = 0.9
+
 _DECAY_SHARE = 0.7  # of the budget, for the linear schedule
 _WARMUP_WITHOUT_BUDGET = 200  # updates
-# Newton–Schulz steps x -> ax + bx³ + cx⁵. The quick ones are minimax fits that take singular values
-# down to 2% of the largest into 0.9–1.12; on narrow models they learn as well as the usual five.
-_QUICK = [(7.642, -21.491, 15.482), (3.199, -2.354, 0.479), (2.224, -1.581, 0.4)]
-_USUAL = [(3.4445, -4.7750, 2.0315)] * 5
-_MAX_QUICK_WIDTH = 256
+_LEAST_RAMP = 1e-4  # of a budget in minutes: the first update comes before any time has passed
+_SCALE_GROWTH_INTERVAL = 1000  # updates without overflow, after which the loss scale doubles
 
 
 class Optimizer:
     """One or two of torch's optimizers, as --optimizer says, behind one interface."""
 
-    def __init__(self, strategy: "Strategy") -> None:
-        network, options = strategy.trained, strategy.trained.options
-        self._strategy, self._parameters = strategy, strategy.parameters
-        blocks = [module for module in network.modules() if isinstance(module, Block | Adapter)]
-        blocks += network.transformer.layers  # A researcher's own blocks may be of any class.
-        named = (each for block in blocks for each in block.named_parameters())
-        in_blocks = {p for name, p in named if p.dim() == 2 and not name.endswith("rows.weight")}
-        matrices = [p for p in self._parameters if p in in_blocks]
-        others = {"params": [p for p in self._parameters if p not in in_blocks], "weight_decay": 0}
-        groups = [{"params": matrices, "weight_decay": options.weight_decay}, others]
-        lr, optim = options.peak_lr, torch.optim
-        self._inner: list[optim.Optimizer]
-        match options.optimizer:
-            case "muon":
-                is_slow = options.count_init and options.task == "causal"
-                scale = _COUNTED_LR_SCALE if is_slow else _EMBEDDING_LR_SCALE
-                adamw_lr = lr * scale * network.transformer.config.embed_std
-                self._inner = [
-                    Muon([{"params": matrices}], lr, options.weight_decay, layout=strategy),
-                    optim.AdamW([others], adamw_lr, _EMBEDDING_BETAS, fused=True),
-                ]
-            case "adamw":
-                self._inner = [optim.AdamW(groups, lr, _BETAS, fused=True)]
-            case "adam":
-                self._inner = [optim.Adam([{"params": self._parameters}], lr, _BETAS, fused=True)]
-            case "sgd":
-                self._inner = [optim.SGD(self._parameters, lr, momentum=0.9)]
-            case _:
-                self._inner = [optim.Adagrad(self._parameters, lr)]
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self.parts = _make_optimizers(strategy)
         self._peak_lrs = [group["lr"] for group in self._groups()]
-        self._sparse = None
-        if (embedding := network.transformer.embedding).sparse:
-            from xlm.training.sparse_adam import SparseAdam
-
-            self._sparse = SparseAdam(self._inner[-1], embedding.weight)
+        self._sparse_adam = None
+        embedding = strategy.trained.transformer.embedding
+        if embedding.sparse:
+            self._sparse_adam = SparseAdam(self.parts[-1], embedding.weight)
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._inner for group in optimizer.param_groups]
+        groups = []
+        for optimizer in self.parts:
+            groups += optimizer.param_groups
+        return groups
 
     def __repr__(self) -> str:
-        return "\n".join(map(repr, self._inner))
+        return "\n".join(repr(optimizer) for optimizer in self.parts)
 
-    def step(self, factor: float) -> None:
-        """Take an optimizer step, with each group's learning rate at `factor` times its peak."""
+    def step(self, lr_factor: float) -> None:
+        """Take an optimizer step, with each group's learning rate at `lr_factor` times its peak."""
         for group, peak in zip(self._groups(), self._peak_lrs, strict=True):
-            group["lr"] = peak * factor
-        if self._sparse:
-            self._sparse.step()
-        for optimizer in self._inner:
+            group["lr"] = peak * lr_factor
+        if self._sparse_adam:
+            self._sparse_adam.step()
+        for optimizer in self.parts:
             optimizer.step()
 
     def zero_grad(self) -> None:
-        for parameter in self._parameters:
+        for parameter in self._strategy.parameters:
             parameter.grad = None
 
     def state(self) -> list[dict[int, Any]]:
-        """Return the per-parameter optimizer state. Hyperparameters come from the options."""
-        return [
-            {
-                index: {name: self._strategy.to_save(entry) for name, entry in entries.items()}
-                for index, entries in sorted(optimizer.state_dict()["state"].items())
-            }
-            for optimizer in self._inner
-        ]
+        """Return each optimizer's state by parameter. Hyperparameters come from the options."""
+        to_save = self._strategy.to_save
+        states = []
+        for optimizer in self.parts:
+            state = {}
+            for index, tensors in sorted(optimizer.state_dict()["state"].items()):
+                state[index] = {name: to_save(tensor) for name, tensor in tensors.items()}
+            states.append(state)
+        return states
 
     def load_state(self, states: list[dict[int, Any]]) -> None:
-        for optimizer, saved in zip(self._inner, states, strict=True):
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            state = {
-                index: {n: self._strategy.to_load(m, parameters[index]) for n, m in entries.items()}
-                for index, entries in saved.items()
-            }
+        to_load = self._strategy.to_load
+        for optimizer, saved in zip(self.parts, states, strict=True):
+            parameters = []
+            for group in optimizer.param_groups:
+                parameters += group["params"]
+            state = {}
+            for index, tensors in saved.items():
+                parameter = parameters[index]
+                state[index] = {name: to_load(value, parameter) for name, value in tensors.items()}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _make_optimizers(strategy: Strategy) -> list[torch.optim.Optimizer]:
+    """State is saved by a parameter's place in its optimizer, so these orders must stay."""
+    network = strategy.trained
+    options = network.options
+    parameters = strategy.parameters
+    lr = options.peak_lr
+
+    # Only the blocks' matrices have weight decay, and only they go to Muon.
+    block_matrices = network.block_matrices()
+    matrices = [parameter for parameter in parameters if parameter in block_matrices]
+    others = [parameter for parameter in parameters if parameter not in block_matrices]
+    matrix_group = {"params": matrices, "weight_decay": options.weight_decay}
+    other_group = {"params": others, "weight_decay": 0}
+
+    match options.optimizer:
+        case "muon":
+            is_slow = has_slow_embeddings(options)
+            scale = _SLOW_EMBEDDING_LR_SCALE if is_slow else _EMBEDDING_LR_SCALE
+            adamw_lr = lr * scale * network.transformer.config.embed_std
+            return [
+                Muon([matrix_group], lr, options.weight_decay, layout=strategy),
+                torch.optim.AdamW([other_group], adamw_lr, _EMBEDDING_BETAS, fused=True),
+            ]
+        case "adamw":
+            return [torch.optim.AdamW([matrix_group, other_group], lr, _BETAS, fused=True)]
+        case "adam":
+            return [torch.optim.Adam(parameters, lr, _BETAS, fused=True)]
+        case "sgd":
+            return [torch.optim.SGD(parameters, lr, momentum=_SGD_MOMENTUM)]
+        case _:
+            return [torch.optim.Adagrad(parameters, lr)]
+
+
+class LossScaler:
+    """Keeps float16's gradients from underflowing. In any other precision, it changes nothing."""
+
+    def __init__(self, strategy: Strategy, progress: Progress) -> None:
+        is_float16 = strategy.precision == torch.float16
+        # Losses are sums. In float16, they are first brought to about the size of a mean.
+        self.unit = 1 / strategy.trained.options.tokens_per_update if is_float16 else 1.0
+        self._scaler = torch.amp.GradScaler(
+            strategy.device.type, growth_interval=_SCALE_GROWTH_INTERVAL, enabled=is_float16
+        )
+        saved = {"scale": progress.loss_scale, "_growth_tracker": progress.steady}
+        self._scaler.load_state_dict(self._scaler.state_dict() | saved)
+
+    def backward(self, total: Tensor, weight: float) -> None:
+        self._scaler.scale(total).backward(torch.full_like(total, weight * self.unit))
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        """Leave the gradients as those of the loss times `unit`, and adjust the scale."""
+        for part in optimizer.parts:
+            self._scaler.unscale_(part)
+        self._scaler.update()
+
+    def can_cure_overflow(self) -> bool:
+        """Whether a gradient that was not finite may just have had too large a scale."""
+        return self._scaler.is_enabled() and self._scaler.get_scale() >= 1
+
+    def store_in(self, progress: Progress) -> None:
+        """Reading the scale waits for the GPU, so it is done only for a checkpoint."""
+        if self._scaler.is_enabled():
+            state = self._scaler.state_dict()
+            progress.loss_scale = state["scale"]
+            progress.steady = state["_growth_tracker"]
 
 
 def lr_factor(options: TrainOptions, progress: Progress, epoch_length: int) -> float:
     """Return the next update's learning rate over the peak. The budget ending first sets it."""
-    done = progress.update - progress.leg_update
-    updates = progress.last_update(options, epoch_length) - progress.leg_update
-    seconds = 60 * (options.max_minutes or math.inf) - progress.leg_seconds
-    by_time = (progress.seconds - progress.leg_seconds) / seconds
+    ramp = _warmup_ramp(options, progress, epoch_length)
     spent = progress.share_spent(options, epoch_length)
-
-    if options.warmup >= 1 or not options.warmup:
-        ramp = (done + 1) / max(1, options.warmup)
-    elif updates == seconds == math.inf:
-        ramp = (done + 1) / _WARMUP_WITHOUT_BUDGET
-    else:
-        ramp = max((done + 1) / updates, by_time, 1e-4) / options.warmup
-
-    decay = {
-        "linear": min(1, (1 - spent) / _DECAY_SHARE),
-        "cosine": (1 + math.cos(math.pi * spent)) / 2,
-        "inverse-sqrt": max(1, ramp) ** -0.5,
-        "constant": 1,
-        "plateau": 0.5**progress.halvings,
-    }[options.schedule]
+    match options.schedule:
+        case "linear":
+            decay = min(1, (1 - spent) / _DECAY_SHARE)
+        case "cosine":
+            decay = (1 + math.cos(math.pi * spent)) / 2
+        case "inverse-sqrt":
+            decay = max(1, ramp) ** -0.5
+        case "plateau":
+            decay = 0.5**progress.halvings
+        case _:
+            decay = 1
     return float(min(ramp, max(decay, options.min_lr / options.peak_lr)))
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push the singular values of `matrices` [n, rows, columns] to about 1, by Newton–Schulz."""
-    if matrices.size(1) > matrices.size(2):
-        return orthogonalise(matrices.mT).mT
-    is_quick = matrices.size(1) <= _MAX_QUICK_WIDTH
-    x: Tensor = matrices.bfloat16() if not is_quick and has_bfloat16(matrices.device) else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    for step, (a, b, c) in enumerate(_QUICK if is_quick else _USUAL):
-        gram, scale = x @ x.mT, None
-        if step == 0:  # its norm bounds the largest singular value more tightly than x's does
-            scale = gram.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12).rsqrt()
-            gram *= scale.square()
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        x = (factor if scale is None else factor.mul_(scale)) @ x
-    return x
-
-
-class ShardLayout:
-    """How weights are sharded across ranks. This base class keeps them whole in one process."""
-
-    def local(self, tensor: Tensor) -> Tensor:
-        """Return this rank's shard of `tensor`."""
-        return tensor
-
-    def by_owner(self, work: Callable[[Tensor], Tensor], stack: Tensor, rows: int) -> Tensor:
-        """Apply `work` to full matrices of `rows` rows; `stack` holds this rank's shards."""
-        return work(stack)
-
-
-class Muon(torch.optim.Optimizer):
-    def __init__(
-        self,
-        matrices: ParamsT,
-        lr: float,
-        weight_decay: float,
-        momentum: float = 0.85,
-        layout: ShardLayout | None = None,
-    ) -> None:
-        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
-        self._layout = layout or ShardLayout()
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            by_shape: dict[tuple[int, int], list[Tensor]] = {}
-            for matrix in group["params"]:
-                if matrix.grad is not None:
-                    by_shape.setdefault(matrix.shape, []).append(matrix)
-            for (rows, columns), matrices in by_shape.items():
-                directions = self._nesterov(matrices, group["momentum"])
-                steps = self._layout.by_owner(orthogonalise, directions, rows)
-                weights = [self._layout.local(matrix) for matrix in matrices]
-                steps = steps.to(weights[0].dtype).contiguous()
-                lr = group["lr"] * max(1, rows / columns) ** 0.5
-                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(weights, steps.unbind(), alpha=-lr)
-
-    def _nesterov(self, matrices: list[Tensor], momentum: float) -> Tensor:
-        for matrix in matrices:
-            if not self.state[matrix]:
-                self.state[matrix]["momentum"] = torch.zeros_like(matrix)
-        gradients = [self._layout.local(m.grad) for m in matrices if m.grad is not None]
-        averages = [self._layout.local(self.state[matrix]["momentum"]) for matrix in matrices]
-        torch._foreach_lerp_(averages, gradients, 1 - momentum)
-        return torch.stack(torch._foreach_lerp(gradients, averages, momentum))
+def _warmup_ramp(options: TrainOptions, progress: Progress, epoch_length: int) -> float:
+    """Return how far the warm-up is: it ends at 1, and the ramp goes on rising."""
+    update = progress.update - progress.leg_update + 1
+    is_share = 0 < options.warmup < 1
+    if not is_share:
+        return update / max(1, options.warmup)
+    planned_updates = progress.planned_updates(options, epoch_length)
+    if planned_updates == math.inf and not options.max_minutes:
+        return update / _WARMUP_WITHOUT_BUDGET
+    spent = max(update / planned_updates, progress.share_of_time(options), _LEAST_RAMP)
+    return spent / options.warmup

@@ -1,15 +1,17 @@
-"""The run directory: locking, metrics.jsonl, and saving checkpoints."""
+"""The run folder: its lock, metrics.jsonl, saving checkpoints, and moving an earlier run aside."""
 
 import json
 import logging
 import math
 import os
 import shutil
+import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from filelock import Timeout
@@ -24,23 +26,28 @@ from xlm.checkpoint import (
     peek,
     periodic_checkpoints,
 )
-from xlm.config.resolve import to_toml
+from xlm.config.presets import to_toml
 from xlm.errors import CheckpointError, StorageError
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.field import dump_field
 from xlm.text.tokenizer import on_one_line
 
-if TYPE_CHECKING:
-    from xlm.training.background import BackgroundWriter, Files
-
 log = logging.getLogger(__name__)
 
+FIELD = "text.field"
+VOCAB = "vocab.txt"
+OPTIONS = "options.toml"
 METRICS = "metrics.jsonl"
-_FIELD, _VOCAB, OPTIONS = "text.field", "vocab.txt", "options.toml"
-SAMPLES, STAGES = "samples.json", "stages.json"
-OUTPUTS = (_FIELD, _VOCAB, OPTIONS, METRICS, SAMPLES)
-_ADVICE = "choose another --savedir"
+SAMPLES = "samples.json"
+STAGES = "stages.json"
+OUTPUTS = (FIELD, VOCAB, OPTIONS, METRICS, SAMPLES)  # what a run writes beside its checkpoints
 MOVING = ".moving.json"  # the journal of an earlier run's move
+_LOCK = ".lock"
+_ADVICE = "choose another --savedir"
+# The best, a periodic and the last checkpoint. Each that waits may hold its own snapshot in memory.
+_MOST_WAITING = 3
+
+Files = dict[str, dict[str, Any]]  # checkpoints by file name, in the order of writing
 
 
 class MetricsFile:
@@ -48,7 +55,8 @@ class MetricsFile:
 
     def __init__(self, folder: Path, history: bytes) -> None:
         self._path = folder / METRICS
-        self._size, self._checksum = len(history), zlib.crc32(history)
+        self._size = len(history)
+        self._checksum = zlib.crc32(history)
         with replacing(self._path) as file:
             file.write(history)
 
@@ -60,11 +68,12 @@ class MetricsFile:
     @staticmethod
     def history(folder: Path, mark: list[int]) -> bytes:
         """Return the rows up to `mark`, or none if the file belongs to another run."""
+        size, checksum = mark
         try:
-            rows = (folder / METRICS).read_bytes()[: mark[0]]
+            rows = (folder / METRICS).read_bytes()[:size]
         except OSError:
             return b""
-        return rows if zlib.crc32(rows) == mark[1] else b""
+        return rows if zlib.crc32(rows) == checksum else b""
 
     def append(self, row: Mapping[str, float]) -> None:
         line = (json.dumps(row, allow_nan=False) + "\n").encode()
@@ -76,63 +85,102 @@ class MetricsFile:
             except OSError:
                 file.truncate(self._size)
                 raise
-        self._size, self._checksum = self._size + len(line), zlib.crc32(line, self._checksum)
+        self._size += len(line)
+        self._checksum = zlib.crc32(line, self._checksum)
+
+
+class BackgroundWriter:
+    """Writes checkpoints on a thread, one save at a time, so that a GPU does not wait for them."""
+
+    def __init__(self, write: Callable[[Files], None]) -> None:
+        self._write = write
+        self._thread = ThreadPoolExecutor(1, "xlm-save")
+        self._job: Future[None] | None = None
+        self._writing: Files = {}
+        self._waiting: Files = {}
+
+    def add(self, files: Files) -> None:
+        self._waiting = _followed_by(self._waiting, files)
+        self.poll(wait=len(self._waiting) > _MOST_WAITING)
+
+    def poll(self, wait: bool) -> None:
+        """Start what waits, and raise what has failed. A failed save is tried again next time."""
+        while self._job or self._waiting:
+            if self._job is None:
+                self._writing = self._waiting
+                self._waiting = {}
+                self._job = self._thread.submit(self._write, self._writing)
+            if not (wait or self._job.done()):
+                return
+            error = self._job.exception()
+            if error:
+                self._waiting = _followed_by(self._writing, self._waiting)
+            self._job = None
+            self._writing = {}
+            if error:
+                raise error
+
+
+def _followed_by(earlier: Files, later: Files) -> Files:
+    """Queue `later` after `earlier`. A file that is in both is written once, in its later place."""
+    return {name: state for name, state in earlier.items() if name not in later} | later
 
 
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: ExitStack | None = None
-        self._best_score = math.inf  # on disk; after a kill, it may be newer than the resumed run
-        self._keep_last, self._last_update = 0, 0
         self._writer: BackgroundWriter | None = None
+        self._best_score = math.inf  # on disk; after a kill, it may be newer than the resumed run
+        self._keep_last = 0
+        self._last_update = 0  # of the last checkpoint on disk
 
     def open(self) -> None:
         """Refuse a folder that is in use or cannot be written, and change nothing in it."""
-        nearest = next(p for p in (self.path, *self.path.absolute().parents) if os.path.lexists(p))
+        nearest = self.path
+        while not os.path.lexists(nearest):
+            nearest = nearest.absolute().parent
         if not nearest.is_dir():
             raise StorageError(f"--savedir {self.path}: {nearest} is a file. Name a folder.")
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise StorageError(f"{nearest} is read-only. Change that, or {_ADVICE}.")
         if is_hub_folder(self.path) and (self.path / "tokenizer.json").exists():
             raise StorageError(f"{self.path} holds a Hugging Face model: {_ADVICE}.")
-        if (self.path / ".lock").exists() or (self.path / MOVING).exists():
+        if (self.path / _LOCK).exists() or (self.path / MOVING).exists():
             self._claim()
 
     def _claim(self) -> None:
         if self._lock:
             return
+        lock = ExitStack()
         with writing_to(self.path, _ADVICE):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                stack = ExitStack()
-                is_locked = stack.enter_context(locking(self.path / ".lock", wait=False))
+                is_locked = lock.enter_context(locking(self.path / _LOCK, wait=False))
             except Timeout:
                 raise StorageError(
                     f"another run is writing to {self.path}. Wait for it, stop it, or {_ADVICE}."
                 ) from None
-        self._lock = stack
+        self._lock = lock
         if not is_locked:
             log.warning("%s cannot be locked, so keep other runs out of it yourself.", self.path)
-        if (self.path / MOVING).is_file():
-            from xlm.training.archive import finish_archiving
-
-            finish_archiving(self.path)
+        _finish_moving(self.path)
 
     def close(self) -> None:
-        lock, self._lock = self._lock, None
-        if lock:
-            with lock:
-                try:
-                    self.poll(wait=True)
-                except StorageError as error:  # the run is ending on another error, or on this one
-                    log.warning("The last save is not complete: %s", error)
+        if not self._lock:
+            return
+        lock = self._lock
+        self._lock = None
+        with lock:
+            try:
+                self.poll(wait=True)
+            except StorageError as error:  # the run is ending on another error, or on this one
+                log.warning("The last save is not complete: %s", error)
 
     def reopen(self, run_id: str) -> None:
         """Take the folder back after a pause, unless another run has written to it since."""
         self._claim()
-        last = summary_of(self.path / LAST)
-        if (last.get("run"), last.get("update")) != (run_id, self._last_update):
+        if not _is_at(self.path / LAST, run_id, self._last_update):
             raise StorageError(f"{self.path} has changed since the pause. Make a new Trainer.")
 
     def begin(
@@ -142,63 +190,68 @@ class RunDirectory:
         resumed: Checkpoint | None,
         origins: Sequence[Path],
     ) -> MetricsFile:
-        """Archive an earlier run's files, and write the files that describe this one."""
+        """Move an earlier run's files aside, and write the files that describe this one."""
         self._claim()
         history = b""
         if resumed:
             history = MetricsFile.history(resumed.path.parent, resumed.state["metrics"])
-        if checkpoints_in(self.path) or any((self.path / name).is_file() for name in OUTPUTS):
-            from xlm.training.archive import make_room
-
-            make_room(self.path, run_id, resumed, origins, network.options.overwrite)
-        self._keep_last = network.options.keep_last
+        _make_room(self.path, run_id, resumed, origins, network.options.overwrite)
         with writing_to(self.path, _ADVICE):
             for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
+
+        # A run that resumes into a new folder takes its best checkpoint along.
         if resumed and not (self.path / BEST).exists():
-            self._inherit_best(run_id, resumed)
+            earlier_best = resumed.path.parent / BEST
+            if _precedes(earlier_best, run_id, resumed.state["iteration"]):
+                _copy(earlier_best, self.path / BEST)
         best = summary_of(self.path / BEST)
         self._best_score = best["score"] if best.get("run") == run_id else math.inf
+        self._keep_last = network.options.keep_last
 
-        tokenizer, counts = network.tokenizer, network.languages.counts
+        tokenizer = network.tokenizer
+        counts = network.languages.counts
         assert counts is not None
         write_text(self.path / OPTIONS, to_toml(network.options))
-        write_text(self.path / _VOCAB, "".join(f"{on_one_line(t)}\n" for t in tokenizer.tokens))
-        with replacing(self.path / _FIELD) as file:
+        write_text(self.path / VOCAB, "".join(f"{on_one_line(t)}\n" for t in tokenizer.tokens))
+        with replacing(self.path / FIELD) as file:
             file.write(dump_field(tokenizer, counts.sum(0).tolist()))
         return MetricsFile(self.path, history)
-
-    def _inherit_best(self, run_id: str, resumed: Checkpoint) -> None:
-        best = resumed.path.parent / BEST
-        if precedes(best, run_id, resumed.state["iteration"]):
-            with best.open("rb") as original, replacing(self.path / BEST) as duplicate:
-                shutil.copyfileobj(original, duplicate)
 
     def save(self, state: dict[str, Any], periodic: bool, in_background: bool) -> None:
         """Save `state`, which must not change any more if it is written `in_background`."""
         score = state["progress"]["score"]
         is_best = score is not None and score < self._best_score
-        # LAST is written last, so that a resume redoes all of an interrupted save.
-        names = [BEST] * is_best + [f"checkpoint_{state['epoch']}.pt"] * periodic + [LAST]
-        if in_background:
-            from xlm.training.background import BackgroundWriter
+        files: Files = {}
+        if is_best:
+            files[BEST] = state
+        if periodic:
+            files[f"checkpoint_{state['epoch']}.pt"] = state
+        # The last checkpoint is written last, so that a resume redoes all of an interrupted save.
+        files[LAST] = state
 
-            self._writer = self._writer or BackgroundWriter(self._write_all)
-        (self._writer.add if self._writer else self._write_all)(dict.fromkeys(names, state))
-        self._best_score = score if is_best else self._best_score
+        if in_background:
+            if self._writer is None:
+                self._writer = BackgroundWriter(self._write_all)
+            self._writer.add(files)
+        else:
+            self._write_all(files)
+        if is_best:
+            self._best_score = score
 
     def poll(self, wait: bool = False) -> None:
         """Keep saving in the background, and raise if that has failed."""
         if self._writer:
             self._writer.poll(wait)
 
-    def _write_all(self, files: "Files") -> None:
+    def _write_all(self, files: Files) -> None:
         for name, state in files.items():
             self.write(name, state)
         self._last_update = files[LAST]["iteration"]
-        with writing_to(self.path):
-            for old in periodic_checkpoints(self.path)[: -self._keep_last or 0]:
-                old.unlink()
+        if self._keep_last:
+            with writing_to(self.path):
+                for old in periodic_checkpoints(self.path)[: -self._keep_last]:
+                    old.unlink()
 
     def write(self, name: str, state: dict[str, Any]) -> None:
         with replacing(self.path / name) as file:
@@ -214,6 +267,89 @@ def summary_of(path: Path) -> dict[str, Any]:
         return {}
 
 
-def precedes(path: Path, run_id: str, update: int) -> bool:
+def _is_at(path: Path, run_id: str, update: int) -> bool:
+    summary = summary_of(path)
+    return summary.get("run") == run_id and summary["update"] == update
+
+
+def _precedes(path: Path, run_id: str, update: int) -> bool:
     summary = summary_of(path)
     return summary.get("run") == run_id and summary["update"] <= update
+
+
+def _copy(original: Path, duplicate: Path) -> None:
+    with original.open("rb") as source, replacing(duplicate) as target:
+        shutil.copyfileobj(source, target)
+
+
+# Moving an earlier run aside, in a way that a kill cannot lose any of it
+
+
+def _make_room(
+    folder: Path, run_id: str, resumed: Checkpoint | None, origins: Sequence[Path], overwrite: bool
+) -> None:
+    """Move aside what in `folder` is not of this run's past. `origins` are never deleted."""
+    outputs = [folder / name for name in OUTPUTS if (folder / name).is_file()]
+    displaced = checkpoints_in(folder)
+    staying = []
+    # Only checkpoints of the same folder share a history; another folder's may have diverged.
+    if resumed and resumed.path.parent.samefile(folder):
+        update = resumed.state["iteration"]
+        if _is_at(folder / LAST, run_id, update):
+            return
+        displaced = [path for path in displaced if not _precedes(path, run_id, update)]
+        staying = [path for path in displaced if path.name == resumed.path.name]
+    if not displaced and (resumed or not outputs):
+        return
+
+    # What a resumed run needs must stay in place in case of a kill, so the archive gets a copy.
+    copy = staying + outputs if resumed else []
+    move = [path for path in displaced + outputs if path not in copy]
+    drop = []
+    if overwrite:
+        spared = [path.resolve() for path in origins]
+        drop = [path for path in move if path.resolve() not in spared]
+        move = [path for path in move if path not in drop]
+        copy = staying
+
+    # The plan is written down first, so that a restart can finish it.
+    target = _new_subfolder_name(folder)
+    plan: dict[str, Any] = {"target": target}
+    for step, paths in (("move", move), ("copy", copy), ("drop", drop)):
+        plan[step] = [path.name for path in paths]
+    write_text(folder / MOVING, json.dumps(plan))
+    _finish_moving(folder)
+    if move or copy:
+        log.warning("Moved earlier files of %s to %s.", folder, folder / target)
+
+
+def _new_subfolder_name(folder: Path) -> str:
+    stamp = time.strftime("earlier-%Y-%m-%d-%H%M%S")
+    name = stamp
+    number = 1
+    while (folder / name).exists():
+        number += 1
+        name = f"{stamp}-{number}"
+    return name
+
+
+def _finish_moving(folder: Path) -> None:
+    """Carry out the written plan, if there is one. Each step can be repeated safely."""
+    if not (folder / MOVING).is_file():
+        return
+    plan = json.loads((folder / MOVING).read_bytes())
+
+    def still_to(step: str) -> list[Path]:
+        return [path for path in folder.iterdir() if path.name in plan[step]]
+
+    target = folder / Path(plan["target"]).name
+    with writing_to(folder):
+        if plan["move"] or plan["copy"]:
+            target.mkdir(exist_ok=True)
+        for path in still_to("copy"):
+            _copy(path, target / path.name)
+        for path in still_to("move"):
+            path.replace(target / path.name)
+        for path in still_to("drop"):
+            path.unlink()
+        (folder / MOVING).unlink()

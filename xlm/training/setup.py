@@ -1,35 +1,61 @@
-"""Setting up a new or resumed run: its options, data and model. The run directory is untouched."""
+"""Setting up a new or resumed run: its options, data and model. The run folder is untouched."""
 
 import dataclasses
 import logging
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from xlm import registry
 from xlm.checkpoint import Checkpoint, checkpoints_in
 from xlm.config import TrainOptions, flag
-from xlm.config.resolve import AUTO, UserOptions, for_new_run
-from xlm.config.train import ADAPTER_RATES, FINE_TUNING_RATES, TOKENIZER_KINDS
-from xlm.errors import CheckpointError, OptionError
+from xlm.config.train import (
+    ADAPTER_RATES,
+    FINE_TUNING_RATES,
+    TOKENIZER_KINDS,
+    refuse_unnamed_code,
+)
+from xlm.data.languages import Languages
+from xlm.errors import CheckpointError, DataError, OptionError, listed
+from xlm.finetune import init as finetune
+from xlm.finetune.freezing import freeze
+from xlm.finetune.word_vectors import VectorFile
 from xlm.loading import load_checkpoint, load_vocabulary
+from xlm.nn.device import pick_device
 from xlm.paths import user_path
-from xlm.registry import task_classes
+from xlm.tasks.defaults import Data
+from xlm.tasks.lookup import task_classes
 from xlm.tasks.multitask import MultiTaskModel, network_config
 from xlm.text.tokenizer import Tokenizer
-from xlm.training import auto
-from xlm.training.count_init import embed_counts, with_default
-from xlm.training.loader import Data, find_data, pin_paths, prepare_data, with_options_from_files
-from xlm.training.run_dir import RunDirectory
+from xlm.training import auto, count_init
+from xlm.training.data import (
+    Sources,
+    find_data,
+    learn_tokenizer,
+    options_from_files,
+    pinned_paths,
+    prepare_data,
+)
+from xlm.training.resolve import (
+    InitModel,
+    UserOptions,
+    draft_options,
+    resolve,
+    resolve_resumed,
+    stated_values,
+)
 from xlm.training.state import Progress
 
 log = logging.getLogger(__name__)
 
+# Options that may differ between the machines of one run: their own settings, and paths.
 _PER_MACHINE = {"device", "gpu", "threads", "verbose", "savedir", "cache_dir", "re_training"}
-_PER_MACHINE |= {"train", "valid", "preset", "init", "tokenizer", "embed_path", "teacher"}  # paths
-_PER_MACHINE |= {"synthetic"}
+_PATHS = {"train", "valid", "synthetic", "preset", "init", "tokenizer", "embed_path", "teacher"}
+# Outside these multiples of its default, a learning rate is likely meant for another optimizer.
+_LOWEST_LIKELY_RATE = 1 / 30
+_HIGHEST_LIKELY_RATE = 10
 
 
 @dataclass
@@ -37,111 +63,320 @@ class RunSetup:
     options: TrainOptions
     data: Data
     network: MultiTaskModel
-    progress: Progress
-    run_id: str
-    resumed: Checkpoint | None
-    origins: list[Path]  # files that the run starts from, which --overwrite must not delete
-    notes: list[str]
-    inherited_rows: int  # how many of the first tokens had embeddings before this run
-    partly_frozen: list[str] = dataclasses.field(default_factory=list)  # frozen in those rows
+    notes: list[str] = field(default_factory=list)  # for the header
+    inherited_rows: int = 0  # how many of the first tokens had embeddings before this run
+    partly_frozen: list[str] = field(default_factory=list)  # weights frozen only in those rows
+    origins: list[Path] = field(default_factory=list)  # inputs that --overwrite must not delete
+    progress: Progress = field(default_factory=Progress)
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    resumed: Checkpoint | None = None
 
     def essentials(self) -> dict[str, object]:
         """Return what must be equal on all ranks, keyed by its name in the error message."""
-        settings = self.options.to_dict().items()
-        return {
+        resumed_from = (self.run_id, self.progress.update) if self.resumed else None
+        facts: dict[str, object] = {
             "their data": self.data.digests,
             "their vocabulary": self.data.tokenizer.fingerprint,
-            "the checkpoint that they resume": self.resumed and (self.run_id, self.progress.update),
-            **{flag(name): value for name, value in settings if name not in _PER_MACHINE},
+            "the checkpoint that they resume": resumed_from,
         }
+        for name, value in self.options.to_dict().items():
+            if name not in _PER_MACHINE | _PATHS:
+                facts[flag(name)] = value
+        return facts
 
 
-def run_directory(user: UserOptions) -> RunDirectory:
+def run_folder(user: UserOptions) -> Path:
+    """Return --savedir, which for a resumed run defaults to its checkpoint's folder."""
     values = user.values
     resume = values.get("re_training", "auto")
     if "savedir" in values or resume == "auto":
-        return RunDirectory(user_path(values.get("savedir", TrainOptions.savedir)))
+        return user_path(values.get("savedir", TrainOptions.savedir))
     path = user_path(resume)
-    return RunDirectory(path if path.is_dir() else path.parent)
+    return path if path.is_dir() else path.parent
 
 
 def set_up_run(user: UserOptions, folder: Path) -> RunSetup:
     """Resolve the options, prepare the data and build the model, anew or from a checkpoint."""
-    user = dataclasses.replace(user, flags=user.flags | {"savedir": str(folder)})
+    user = user.with_flags({"savedir": str(folder)})
     resume = user.values.get("re_training")
     if resume == "auto":
         resume = folder if checkpoints_in(folder) else None
-    if resume:
-        from xlm.training.resuming import resumed_run  # it imports this module
-
-        setup = resumed_run(user, Checkpoint.find(resume, latest=True))
-    else:
-        setup = _begin(user)
+    # Building a model draws random numbers. The caller's own sequence is left as it was.
+    with torch.random.fork_rng(devices=[]):
+        if resume:
+            setup = _resume(user, Checkpoint.find(resume, latest=True))
+        else:
+            setup = _begin(user.with_sample_sizes())
     if setup.options.freeze or setup.options.freezes_base:
-        note, setup.partly_frozen = registry.hook("freeze")(setup.network, setup.inherited_rows)
+        note, setup.partly_frozen = freeze(setup.network, setup.inherited_rows)
         setup.notes.append(note)
     return setup
 
 
+# A new run
+
+
 def _begin(user: UserOptions) -> RunSetup:
-    init = load_checkpoint(user.values["init"]) if "init" in user.values else None
-    imported = bool(init and init.imported)
-    options = for_new_run(user, init.options_as(user.kind) if init else None, imported)
-    options = with_options_from_files(checked(options, imported))
-    is_auto = options.preset == AUTO
-    options, chosen = auto.sized(options, user.flags) if is_auto else (options, [])
-    vectors = options.embed_path and registry.hook("word_vectors")(
-        options.embed_path, options.encoding
-    )
-    tokenizer = named_tokenizer(options.tokenizer)
-    origins = [
-        user_path(name) for name in (options.tokenizer, options.preset, options.embed_path) if name
-    ]
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(options.seed % 2**63)
-        if init:
-            check_vocabulary(tokenizer, init)
-            origins.append(init.path)
-            data, network, inherited_rows, notes = registry.hook("init")(init, options, user)
-        else:
-            inherited_rows, notes = 0, chosen
-            data = with_default(prepare_data(options, *find_data(options), tokenizer))
-            if is_auto and "translation" in options.task.split("+"):
-                from xlm.training.auto_translation import selecting
+    checkpoint = load_checkpoint(user.values["init"]) if "init" in user.values else None
+    init = InitModel.of(checkpoint, user.kind) if checkpoint else None
+    user = check_and_pin(user, init)
+    draft = draft_options(user, init)
+    _apply_threads(draft)
+    _warn_of_rate(draft, imported=init is not None and init.imported)
+    vectors = VectorFile(draft.embed_path, draft.encoding) if draft.embed_path else None
 
-                data = selecting(data, user.flags)
-            config = network_config(options, len(data.tokenizer), len(data.languages.names))
-            network = MultiTaskModel(data.options, config, data.tokenizer, data.languages)
-            if data.options.count_init:
-                embed_counts(network.transformer, data)
+    torch.default_generator.manual_seed(draft.seed % 2**63)
+    if checkpoint and init:
+        setup = _from_trained_model(user, draft, checkpoint, init)
+    else:
+        setup = _from_scratch(user, draft)
     if vectors:
-        notes.append(vectors.initialize(network))
-        inherited_rows = len(data.tokenizer)
-    run_id, options = uuid.uuid4().hex, data.options
+        setup.notes.append(vectors.initialize(setup.network))
+        setup.inherited_rows = len(setup.data.tokenizer)
+    for name in (draft.tokenizer, draft.preset, draft.embed_path):
+        if name:
+            setup.origins.append(user_path(name))
+    return setup
+
+
+def check_and_pin(user: UserOptions, init: InitModel | None) -> UserOptions:
+    """Run the checks that need no data, and fix what the user's files are: paths and templates."""
+    _check_tasks(draft_options(user, init))
+    user = user.with_flags(pinned_paths(user.values, user.values.get("cache_dir")))
+    draft = draft_options(user, init)
+    _check_teacher(draft)
+    return user.with_flags(options_from_files(draft))
+
+
+def _from_scratch(user: UserOptions, draft: TrainOptions) -> RunSetup:
+    tokenizer = _named_tokenizer(draft.tokenizer)
+    sources = find_data(draft)
+    stated = stated_values(user, init=None)
+
+    fitted: dict[str, Any] = {}
+    rules = auto.rules_of(draft)
+    text_size = auto.measure(sources.train, sources.cache) if rules else None
+    if rules and text_size:
+        gpu_flops = auto.peak_flops(pick_device(draft.device))
+        has_budget = auto.has_budget(stated)
+        fitted = auto.fit(
+            draft, rules, text_size, gpu_flops, has_budget=has_budget, preset=user.preset
+        )
+    if tokenizer is None:
+        size = (fitted | stated).get("vocab_size", draft.vocab_size)
+        tokenizer = learn_tokenizer(draft, sources, size)
+    data = prepare_data(draft, sources, tokenizer)
+    fitted["count_init"] = count_init.is_suited(draft, data.train)
+    fitted |= _task_defaults(draft, data, init=None)
+    options = resolve(user, None, fitted)
+
+    config = network_config(options, len(data.tokenizer), len(data.languages.names))
+    network = MultiTaskModel(options, config, data.tokenizer, data.languages)
+    if options.count_init:
+        count_init.embed_counts(network.transformer, data.train, options)
+    setup = RunSetup(options, data, network)
+    if text_size:
+        chosen = _as_flags(options, [name for name in fitted if name not in stated])
+        if chosen:
+            setup.notes.append(f"fitted to {text_size} of text: {chosen}")
+    return setup
+
+
+def _from_trained_model(
+    user: UserOptions, draft: TrainOptions, checkpoint: Checkpoint, init: InitModel
+) -> RunSetup:
+    _check_vocabulary(_named_tokenizer(draft.tokenizer), checkpoint)
+    notes = finetune.check_start(checkpoint, draft, user.flags)
+    sources = find_data(draft)
+
+    text = finetune.TrainingText(sources.train, sources.held_out, sources.cache, draft.lang_alpha)
+    fitted = finetune.vocabulary_defaults(checkpoint.tokenizer, draft, text)
+    chosen = fitted | user.values
+    reshaped, vocabulary_notes = finetune.reshape_vocabulary(
+        checkpoint.tokenizer,
+        text,
+        strip_accents=chosen.get("strip_accents", draft.strip_accents),
+        extend_by=chosen.get("extend_vocab", draft.extend_vocab),
+        trim_to=draft.trim_keep if draft.trim_vocab else None,
+    )
+    # Languages that have embeddings keep their places.
+    known_languages = checkpoint.languages.names if draft.lang_embed else ()
+    data = prepare_data(draft, sources, reshaped.tokenizer, known_languages)
+    fitted |= _task_defaults(draft, data, checkpoint.options)
+    options = resolve(user, init, fitted)
+
+    network = _empty_network(options, data, checkpoint)
+    adapter_notes = finetune.load_weights(network, checkpoint, reshaped)
     return RunSetup(
-        options, data, network, Progress(), run_id, None, origins, notes, inherited_rows
+        options,
+        data,
+        network,
+        notes=notes + vocabulary_notes + adapter_notes,
+        inherited_rows=finetune.inherited_rows(network, checkpoint),
+        origins=[checkpoint.path],
     )
 
 
-def checked(options: TrainOptions, imported: bool) -> TrainOptions:
-    """Run the checks that need no data, so that they fail early, and pin the data paths."""
-    check_tasks(options)
-    if options.threads:
-        torch.set_num_threads(options.threads)
-    usual = FINE_TUNING_RATES[options.optimizer] if imported else options.usual_lr
-    usual = ADAPTER_RATES[options.optimizer] if options.freezes_base else usual
-    if not 1 / 30 <= options.peak_lr / usual <= 10:
-        log.warning("--lr %g is far from %s's usual %g.", options.lr, options.optimizer, usual)
-    return pin_paths(options)
+def _task_defaults(draft: TrainOptions, data: Data, init: TrainOptions | None) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    for task in task_classes(draft.task).values():
+        defaults |= task.defaults_for(draft, data, init)
+    return defaults
 
 
-def check_tasks(options: TrainOptions) -> None:
+def _as_flags(options: TrainOptions, names: list[str]) -> str:
+    """Write options as the user would type them, but not those that are off."""
+    words = []
+    for name in names:
+        value = getattr(options, name)
+        if value is True:
+            words.append(flag(name))
+        elif value:
+            words.append(f"{flag(name)} {value}")
+    return " ".join(words)
+
+
+def _empty_network(options: TrainOptions, data: Data, checkpoint: Checkpoint) -> MultiTaskModel:
+    """Build a model of the checkpoint's architecture, for its weights to be loaded into."""
+    languages = data.languages
+    config = network_config(options, len(data.tokenizer), len(languages.names), checkpoint.config)
+    return MultiTaskModel(
+        options, config, data.tokenizer, languages, skip_init=True, imported=checkpoint.imported
+    )
+
+
+# A resumed run
+
+
+def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
+    saved = checkpoint.options_as(user.kind)
+    if "task" not in user.flags:
+        refuse_unnamed_code(saved.task, str(checkpoint.path))
+    with checkpoint.unpacking():
+        progress = Progress(**checkpoint.state["progress"])
+        run_id = checkpoint.state["run"]
+    spent = progress.spent_budgets(saved)
+    options = _resumed_options(user, saved, spent, checkpoint)
+
+    sources = _find_data_again(options, checkpoint)
+    data = prepare_data(options, sources, checkpoint.tokenizer, checkpoint.languages.names)
+    _require_same_languages(data.languages, checkpoint)
+    notes = [
+        f"resuming {checkpoint.path} at update {progress.update}, in epoch {progress.epoch + 1}"
+    ]
+
+    changed = _changed_data(data, checkpoint)
+    is_finished = bool(progress.spent_budgets(options))
+    if changed and is_finished:
+        log.warning("The data has changed since the checkpoint.")
+        # Nothing will be trained on it yet, so a later resume must notice the change again.
+        data = dataclasses.replace(data, digests=_digests_before_change(data, checkpoint))
+    if "train" in changed and not is_finished:
+        log.warning("The training data has changed since the checkpoint; its epoch starts again.")
+        progress.epoch_start = progress.update
+    if "valid" in changed and not is_finished:
+        log.warning("The validation data has changed, so the best score starts afresh.")
+        progress.forget_validations()
+        run_id = uuid.uuid4().hex  # so that the earlier checkpoints are kept, in a subfolder
+    if spent and not is_finished:
+        notes.append("the run had finished: the rate warms up again and decays over the rest")
+        progress.extend()
+
+    with checkpoint.unpacking():
+        network = _empty_network(options, data, checkpoint)
+        network.load_weights(checkpoint.state["weights"])
+    network.earlier_adapters = checkpoint.earlier_adapters
+    return RunSetup(
+        options,
+        data,
+        network,
+        notes=notes,
+        inherited_rows=checkpoint.state["inherited_rows"],
+        origins=[checkpoint.path],
+        progress=progress,
+        run_id=run_id,
+        resumed=checkpoint,
+    )
+
+
+def _resumed_options(
+    user: UserOptions, saved: TrainOptions, spent: list[str], checkpoint: Checkpoint
+) -> TrainOptions:
+    values = vars(saved) | user.values
+    options = resolve_resumed(
+        user.with_flags(pinned_paths(user.values, values["cache_dir"])), saved, spent
+    )
+    _check_tasks(options)
+    _check_teacher(options)
+    _apply_threads(options)
+    _warn_of_rate(options, imported=bool(checkpoint.imported))
+    # A file that is named again may have been replaced since.
+    is_named_again = "tokenizer" in user.flags and Path(user.flags["tokenizer"]).is_file()
+    if is_named_again or options.tokenizer != saved.tokenizer:
+        _check_vocabulary(_named_tokenizer(options.tokenizer), checkpoint)
+    return options
+
+
+def _find_data_again(options: TrainOptions, checkpoint: Checkpoint) -> Sources:
+    try:
+        return find_data(options)
+    except DataError as error:
+        raise DataError(
+            f"resuming the {options.task} run of {checkpoint.path}: {error} If its data has moved, "
+            "name it again with --train and --valid. For a new run, choose another --savedir."
+        ) from None
+
+
+def _require_same_languages(languages: Languages, checkpoint: Checkpoint) -> None:
+    trained = checkpoint.languages
+    if languages.names == trained.names and set(languages.pairs) == set(trained.pairs):
+        return
+    specs = [f"{first},{second}=FILE,FILE" for first, second in trained.pairs]
+    paired = {name for pair in trained.pairs for name in pair}
+    specs += [f"{name}=FILE" for name in trained.names if name not in paired]
+    raise DataError(
+        f"the data's languages differ from those of {checkpoint.path} ({listed(trained.names)}). "
+        f"Name its files with them, as in --train {' '.join(specs[:3])}, or start a new run with "
+        "--init."
+    )
+
+
+def _changed_data(data: Data, checkpoint: Checkpoint) -> set[str]:
+    """Return which of "train" and "valid" differ from what the checkpoint was trained with."""
+    with checkpoint.unpacking():
+        stored = checkpoint.state["data"]
+        changed = {split for split in data.digests if data.digests[split] != stored[split]}
+    if not changed and _is_read_differently(data, checkpoint):
+        log.warning("The same files now give other rows than when the run began.")
+        return {"train", "valid"}
+    return changed
+
+
+def _is_read_differently(data: Data, checkpoint: Checkpoint) -> bool:
+    before = checkpoint.languages.counts
+    now = data.languages.counts
+    assert before is not None and now is not None
+    return not torch.equal(before, now)
+
+
+def _digests_before_change(data: Data, checkpoint: Checkpoint) -> dict[str, list[str]]:
+    stored: dict[str, list[str]] = checkpoint.state["data"]
+    if stored == data.digests:  # the files are the same, and only their reading has changed
+        return {"train": [], "valid": []}
+    return stored
+
+
+# Checks
+
+
+def _check_tasks(options: TrainOptions) -> None:
     tasks = task_classes(options.task)
-    for task in tasks.values():
+    slots: list[str] = []
+    for name, task in tasks.items():
         task.check(options)
+        slots += task.adapter_slots(name, options)
     if options.teacher and not any(task.data_format().aligned for task in tasks.values()):
         raise OptionError(f"--teacher is for --task prompted or translation, not {options.task}.")
-    slots = [slot for name, task in tasks.items() for slot in task.adapter_slots(name, options)]
     if len(options.adapters) > 1 and sorted(slots) != sorted(options.adapters):
         raise OptionError(
             "give one --adapter for the whole run, or one for each of its templates and other "
@@ -149,13 +384,38 @@ def check_tasks(options: TrainOptions) -> None:
         )
 
 
-def named_tokenizer(name: str | None) -> Tokenizer | None:
+def _check_teacher(options: TrainOptions) -> None:
+    if not options.teacher:
+        return
+    if Path(options.teacher).resolve().parent == user_path(options.savedir).resolve():
+        raise OptionError("the run would replace its --teacher. Choose another --savedir.")
+
+
+def _apply_threads(options: TrainOptions) -> None:
+    if options.threads:
+        torch.set_num_threads(options.threads)
+
+
+def _warn_of_rate(options: TrainOptions, imported: bool) -> None:
+    if options.freezes_base:
+        default = ADAPTER_RATES[options.optimizer]
+    elif imported:
+        default = FINE_TUNING_RATES[options.optimizer]
+    else:
+        default = options.default_lr
+    if not _LOWEST_LIKELY_RATE <= options.peak_lr / default <= _HIGHEST_LIKELY_RATE:
+        log.warning("--lr %g is far from %s's usual %g.", options.lr, options.optimizer, default)
+
+
+def _named_tokenizer(name: str | None) -> Tokenizer | None:
+    """Open the vocabulary of --tokenizer, unless it names a kind to learn."""
     if not name or name in TOKENIZER_KINDS:
         return None
-    return load_vocabulary(name)[0]
+    tokenizer, _ = load_vocabulary(name)
+    return tokenizer
 
 
-def check_vocabulary(tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> None:
+def _check_vocabulary(tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> None:
     if tokenizer and tokenizer.fingerprint != checkpoint.tokenizer.fingerprint:
         raise CheckpointError(
             f"--tokenizer names another vocabulary than the one that {checkpoint.path} was "

@@ -1,11 +1,12 @@
-"""Multi-stage recipes: a sequence of runs, each initialized from the previous best checkpoint.
+"""Training as one run, or as a recipe: stages that each start from the best of the one before.
 
 The last stage is the run in --savedir itself, and the others lie in its subfolders.
 """
 
+import dataclasses
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,18 @@ from typing import Any
 from xlm.atomic import write_text, writing_to
 from xlm.checkpoint import LAST
 from xlm.config import TrainOptions
-from xlm.config.resolve import UserOptions, for_new_run, laid_over, refuse_unnamed_code
-from xlm.config.train import BUDGETS, VOCABULARY_CHANGES
-from xlm.data.cache import Cache
-from xlm.distributed.single import Launch
+from xlm.config.train import BUDGETS, VOCABULARY_CHANGES, refuse_unnamed_code
+from xlm.distributed.single import Launch, refuse_blind_restart
 from xlm.errors import CheckpointError, OptionError, XLMError
 from xlm.loading import load_checkpoint
+from xlm.model import Model, load
 from xlm.paths import user_path
-from xlm.training.loader import check_data, find_data, pin_paths, with_options_from_files
+from xlm.training.data import find_data
+from xlm.training.resolve import InitModel, UserOptions, draft_options, laid_over
 from xlm.training.run_dir import STAGES, summary_of
-from xlm.training.setup import check_tasks
+from xlm.training.setup import check_and_pin
 from xlm.training.trainer import Trainer
+from xlm.upgrade import FORMAT, upgrade_plan
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +33,52 @@ log = logging.getLogger(__name__)
 _FIRST_ONLY = {"init", "tokenizer", "vocab_size", "min_freq", "embed_path", *VOCABULARY_CHANGES}
 # A stage that names no data takes these options from the previous stage.
 _DATA_OPTIONS = {"train", "valid", "synthetic", "columns", "directions"}
-_DATA_OPTIONS |= {"task", "template", "template_text"}
+_TASK_OPTIONS = {"task", "template", "template_text"}
 # A run pins these, so a plan does too.
-_PATHS = ("train", "valid", "synthetic", "teacher", "template_text")
+_PINNED = ("train", "valid", "synthetic", "teacher", "template_text")
 
 Flags = dict[str, Any]
+
+
+def train(**flags: Any) -> Model:
+    """Train with the flags of `xlm train` as keywords, and return the best model.
+
+    `task` may also be a subclass of `Task`, or a list of classes and names to mix.
+    """
+    for trainer, _ in trainers(flags):
+        folder = trainer.fit()
+        device = str(trainer.device)
+        task = trainer.options.task
+        del trainer  # so that two stages are never in memory at once
+    return load(folder, device=device, task=task)
+
+
+def trainers(
+    flags: Mapping[str, Any], *, dry_run: bool = False
+) -> Iterator[tuple[Trainer, Path | None]]:
+    """Yield the trainer, or one for each remaining stage with its recipe's folder.
+
+    Each must be run before the next is asked for. With `dry_run`, no plan is written.
+    """
+    user = UserOptions.read(flags)
+    resume = user.values.get("re_training")
+    savedir = user.values.get("savedir")
+    refuse_blind_restart(resume, savedir)
+    if resume in (None, "auto"):
+        folder = user_path(savedir or TrainOptions.savedir)
+    else:
+        folder = user_path(resume)
+
+    plan = _Plan.read(folder, user) if resume and (folder / STAGES).is_file() else None
+    # Once its last stage has begun, a recipe's folder is a run like any other.
+    if not user.stages and (plan is None or plan.has_begun(len(plan.stages) - 1)):
+        yield Trainer(**user.flags), None
+        return
+    if plan and user_path(user.flags.get("savedir", folder)) != folder:
+        raise OptionError("a recipe resumes in its own folder. Leave out --savedir.")
+    if not plan and resume not in (None, "auto"):
+        raise OptionError(f"{resume} holds no recipe. Name its --savedir, or leave out --preset.")
+    yield from _remaining_stages(plan or _new_plan(folder, user), user, dry_run)
 
 
 @dataclass
@@ -56,62 +99,59 @@ class _Plan:
         return self.run_in(number) not in (None, self.earlier[number])
 
     def write(self) -> None:
-        if not Launch.read().rank:
-            with writing_to(self.folder):
-                self.folder.mkdir(parents=True, exist_ok=True)
-            state = {"stages": self.stages, "earlier": self.earlier, "done": self.done}
-            write_text(self.folder / STAGES, json.dumps(state, indent=1))
+        if Launch.read().rank != 0:
+            return
+        with writing_to(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        state = {"stages": self.stages, "earlier": self.earlier, "done": self.done}
+        write_text(self.folder / STAGES, json.dumps({"format": FORMAT} | state, indent=1))
 
     @classmethod
     def read(cls, folder: Path, user: UserOptions) -> "_Plan":
+        path = folder / STAGES
+        damaged = CheckpointError(f"{path} is damaged. Resume a stage by its own folder.")
         try:
-            plan = cls(folder, **json.loads((folder / STAGES).read_bytes()))
-            for stage in plan.stages if "task" not in user.flags else ():
-                refuse_unnamed_code(stage.get("task", ""), str(folder / STAGES))
-            plan.stages = [user.kind.convert(stage) for stage in plan.stages]
-            if len(plan.earlier) == len(plan.stages) >= plan.done >= 0 < len(plan.stages):
-                return plan
-        except (OSError, ValueError, TypeError, AttributeError):
-            pass
-        raise CheckpointError(f"{folder / STAGES} is damaged. Resume a stage by its own folder.")
+            state = upgrade_plan(json.loads(path.read_bytes()))
+            if "task" not in user.flags:
+                for stage in state["stages"]:
+                    refuse_unnamed_code(stage.get("task", ""), str(path))
+            stages = [user.kind.convert(stage) for stage in state["stages"]]
+            plan = cls(folder, stages, state["earlier"], state["done"])
+            is_whole = len(plan.earlier) == len(stages) > 0 and 0 <= plan.done <= len(stages)
+        except (OSError, ValueError, TypeError, LookupError, AttributeError):
+            raise damaged from None
+        if not is_whole:
+            raise damaged
+        return plan
 
 
-def stage_trainers(user: UserOptions, folder: Path) -> Iterator[tuple[Trainer, Path | None]]:
-    """Yield a trainer for each remaining stage of a preset, or of the recipe in `folder`."""
-    flags, resume = user.flags, user.values.get("re_training")
-    plan = _Plan.read(folder, user) if resume and (folder / STAGES).is_file() else None
-    if plan and not user.stages and plan.has_begun(len(plan.stages) - 1):
-        yield Trainer(**flags), None  # the folder is now a run like any other
-        return
-    if plan and user_path(flags.get("savedir", folder)) != folder:
-        raise OptionError("a recipe resumes in its own folder. Leave out --savedir.")
-    if not plan and resume not in (None, "auto"):
-        raise OptionError(f"{resume} holds no recipe. Name its --savedir, or leave out --preset.")
-    yield from _remaining(plan or _new_plan(folder, user), user)
-
-
-def _remaining(plan: _Plan, user: UserOptions) -> Iterator[tuple[Trainer, Path]]:
-    flags, declared = user.flags, user.kind.declared()
-    shared = {k: v for k, v in flags.items() if k not in {"preset", "re_training", *_FIRST_ONLY}}
-    origin = user_path(plan.stages[0].get("init", "/")).resolve()
-    if origin.is_relative_to(plan.folder.resolve()):
+def _remaining_stages(
+    plan: _Plan, user: UserOptions, dry_run: bool
+) -> Iterator[tuple[Trainer, Path]]:
+    shared = _without(user.flags, {"preset", "re_training", *_FIRST_ONLY})
+    init = plan.stages[0].get("init")
+    if init and user_path(init).resolve().is_relative_to(plan.folder.resolve()):
         shared["overwrite"] = False  # a later stage would delete the first stage's --init
-    for number in range(min(plan.done, len(plan.stages) - 1), len(plan.stages)):
-        own = str(plan.folder_of(number))
+
+    last = len(plan.stages) - 1
+    for number in range(min(plan.done, last), last + 1):
+        savedir = str(plan.folder_of(number))
         if plan.has_begun(number):
-            stage = shared | {"re_training": own}
+            flags = shared | {"re_training": savedir}
         else:
-            stage = laid_over(plan.stages[number], shared)
-            stage |= {"init": str(plan.folder_of(number - 1))} if number else {}
-            if "init" not in stage:  # naming the shape keeps `auto` from fitting it to one stage
-                stage.setdefault("architecture", user.kind.architecture)
+            flags = laid_over(plan.stages[number], shared)
+            if number > 0:
+                flags["init"] = str(plan.folder_of(number - 1))
         log.info("Stage %d of %d", number + 1, len(plan.stages))
-        trainer = Trainer(**stage | {"savedir": own})
+        trainer = Trainer(**flags | {"savedir": savedir})
+
         # A flag holds for the stages to come too, also if they begin after another pause.
-        lasting = {k: v for k, v in shared.items() if not declared[k].once}
-        lasting |= {k: getattr(trainer._options, k) for k in lasting.keys() & _PATHS}
-        plan.stages[number:] = [laid_over(later, lasting) for later in plan.stages[number:]]
-        plan.write()
+        lasting = _lasting(shared, user)
+        for name in lasting.keys() & _PINNED:
+            lasting[name] = getattr(trainer.options, name)
+        plan.stages[number:] = [laid_over(stage, lasting) for stage in plan.stages[number:]]
+        if not dry_run:
+            plan.write()
         yield trainer, plan.folder
         if not trainer.finished:
             return
@@ -122,42 +162,64 @@ def _remaining(plan: _Plan, user: UserOptions) -> Iterator[tuple[Trainer, Path]]
 
 def _new_plan(folder: Path, user: UserOptions) -> _Plan:
     """Plan the stages and check them all now, so that a mistake in a late one fails early."""
-    lasting = {k: v for k, v in user.flags.items() if not user.kind.declared()[k].once}
-    preset = lasting.pop("preset")
-    common = {k: v for k, v in user.preset.items() if k not in ("re_training", "savedir")}
-    plan, before, imported = _Plan(folder, [], []), None, False
-    for number, stage in enumerate(user.stages):
-        lower = {k: v for k, v in common.items() if k not in BUDGETS or not stage.keys() & BUDGETS}
-        values = laid_over(laid_over(lower, stage), lasting)
+    flags = _without(_lasting(user.flags, user), {"preset"})
+    common = _without(user.preset, {"re_training", "savedir"})
+    stages: list[Flags] = []
+    init: InitModel | None = None
+    for number, stage in enumerate(user.stages, start=1):
+        # A stage's own budget replaces the recipe's, of whichever kind.
+        lower = _without(common, BUDGETS) if stage.keys() & BUDGETS else common
+        values = laid_over(laid_over(lower, stage), flags)
+        placement = {"savedir": str(folder)}
         try:
-            if number:
-                values = _following(plan.stages[-1], values, stage)
+            if stages:
+                values = _following(stages[-1], values, stage)
+                placement["init"] = "the stage before"
             elif "init" in values:
-                init = load_checkpoint(values["init"])
-                before, imported = init.options_as(user.kind), bool(init.imported)
-            where = {"savedir": str(folder)} | ({"init": "the stage before"} if number else {})
-            before = _checked(UserOptions(user.kind, values | where, {}, []), before, imported)
+                init = InitModel.of(load_checkpoint(values["init"]), user.kind)
+            options = _checked(UserOptions(user.kind, values | placement), init)
         except XLMError as error:
-            raise type(error)(f"stage {number + 1} of {preset}: {error}") from None
-        pinned = {n: vars(before).get(n) for n in _PATHS}
-        plan.stages.append(values | {name: value for name, value in pinned.items() if value})
-    plan.earlier = [plan.run_in(number) for number in range(len(user.stages))]
+            raise type(error)(f"stage {number} of {user.flags['preset']}: {error}") from None
+        for name in _PINNED:
+            if getattr(options, name):
+                values[name] = getattr(options, name)
+        stages.append(values)
+        if init:
+            init = dataclasses.replace(init, options=options)
+        else:
+            init = InitModel(options, imported=False)
+
+    plan = _Plan(folder, stages, earlier=[])
+    plan.earlier = [plan.run_in(number) for number in range(len(stages))]
     return plan
 
 
-def _following(before: Flags, values: Flags, own: Flags) -> Flags:
-    if "init" in own:
+def _following(before: Flags, values: Flags, stage: Flags) -> Flags:
+    """Return a later stage's options. `stage` has those that its own table names."""
+    if "init" in stage:
         raise OptionError("it starts from the stage before, so it takes no init.")
-    values = {k: v for k, v in values.items() if k not in _FIRST_ONLY or k in own}
-    carried = {name: before[name] for name in before if name in _DATA_OPTIONS}
-    if values.keys() & {"task", "template"}:
-        carried = {k: v for k, v in carried.items() if k in ("train", "valid")}
-    return values if "train" in values else carried | values
+    values = _without(values, _FIRST_ONLY - stage.keys())
+    if "train" in values:
+        return values
+    if values.keys() & {"task", "template"}:  # another task may read the same files otherwise
+        carried = {"train", "valid"}
+    else:
+        carried = _DATA_OPTIONS | _TASK_OPTIONS
+    return {name: value for name, value in before.items() if name in carried} | values
 
 
-def _checked(user: UserOptions, init: TrainOptions | None, imported: bool) -> TrainOptions:
-    options = for_new_run(user, init, imported)
-    check_tasks(options)
-    options = with_options_from_files(pin_paths(options))
-    check_data(*find_data(options), Cache(options.cache_dir))  # reads it all, once
+def _checked(user: UserOptions, init: InitModel | None) -> TrainOptions:
+    user = check_and_pin(user.with_sample_sizes(), init)
+    options = draft_options(user, init)
+    find_data(options).check()
     return options
+
+
+def _lasting(flags: Flags, user: UserOptions) -> Flags:
+    """Return the flags that are not just for this invocation."""
+    declared = user.kind.declared()
+    return {name: value for name, value in flags.items() if not declared[name].once}
+
+
+def _without(flags: Flags, names: Collection[str]) -> Flags:
+    return {name: value for name, value in flags.items() if name not in names}

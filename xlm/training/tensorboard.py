@@ -20,13 +20,16 @@ class TensorBoardLog:
     """The event files are rewritten at each start, so that they agree with metrics.jsonl."""
 
     def __init__(self, run: Path, wanted: bool) -> None:
-        self._run, self._folder, self._wanted = run, run / "tensorboard", wanted
+        self._run = run
+        self._folder = run / "tensorboard"
+        self._wanted = wanted
         self._writer: Any = None
         if wanted:
             require("tensorboard", "--tensorboard", "tensorboard")
 
     def begin(self) -> None:
         with writing_to(self._folder):
+            # Those of an earlier run go too, if this one has no --tensorboard.
             for outdated in self._folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
                 outdated.unlink()
             if not self._wanted:
@@ -38,9 +41,11 @@ class TensorBoardLog:
             self.add(json.loads(line))
 
     def add(self, row: Mapping[str, float]) -> None:
+        if self._writer is None:
+            return
         try:
-            for name, score in row.items() if self._writer else ():
-                if "/" in name:
+            for name, score in row.items():
+                if "/" in name:  # a score, and not the epoch, the update or the time
                     self._writer.add_scalar(name, score, row["update"])
         except OSError as error:  # a failed mirror must not stop training
             log.warning("Cannot write %s (%s); training goes on without it.", self._folder, error)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -26,22 +26,25 @@ from xlm.tasks.base import Task
 from xlm.tasks.batch import Example, Feed, Request
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import on_one_line
+from xlm.training.pair_validation import JobResult, PairValidation
 from xlm.training.run_dir import SAMPLES, RunDirectory
-
-if TYPE_CHECKING:
-    from xlm.training.pair_validation import Found
 
 log = logging.getLogger(__name__)
 
-_MAX_DECODED = 1000  # rows, for a slow --best-metric that names its languages
-_MEAN_DECODED, _FEWEST_DECODED = 200, 20  # for a mean: of all feeds together, and of each
-# What a token of validation costs, in tokens of training: read once, or decoded.
-_READING_COST, _DECODING_COST = 0.25, 1
-_GPU_UPDATES = (
-    15  # a GPU's validation, samples and snapshot take this long, however little the data
-)
-_SHOWN = 150  # characters at each end of a long prompt
-_NEW_TOKENS = 40
+# Decoding is slow, so a --best-metric that needs it is computed on some of the rows.
+_DECODED_FOR_ONE = 1000  # if it names one language or direction
+_DECODED_FOR_MEAN = 200  # of all feeds together, if it is their mean
+_FEWEST_DECODED = 20  # of each feed
+_PROBED_ROWS = 2  # enough to learn the names of the scores
+
+# What validation costs, in tokens of training.
+_COST_OF_READING = 0.25  # a token, without a backward pass
+_COST_OF_DECODING = 1
+_GPU_COST_IN_UPDATES = 15  # for validating, samples and a snapshot, however little the data
+_COST_MARGIN = 1.5  # keeps a third of --valid-share for the last validation and calibrating
+
+_SHOWN_CHARACTERS = 150  # at each end of a sample's long prompt
+_SAMPLE_TOKENS = 40  # keep a sample to about a line
 
 
 class Validation:
@@ -53,91 +56,121 @@ class Validation:
         autocast: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         """Run a trial validation on a few rows, so that errors show before the first update."""
-        self._network, self._feeds, self._autocast = network, feeds, autocast
-        self._options = options = network.options
-        self._pairs = None
-        if corpus.language_pairs:
-            from xlm.training.pair_validation import PairValidation
+        self._network = network
+        self._options = network.options
+        self._corpus = corpus
+        self._feeds = feeds
+        self._autocast = autocast
+        self._pairs = PairValidation(network, corpus, autocast) if corpus.language_pairs else None
+        self._maps: list[dict[str, Any]] = []  # of sentence embeddings, for `xlm report`
 
-            self._pairs = PairValidation(network, corpus, autocast)
-        self._maps: list[dict[str, Any]] = []
-        self._corpus, self._best = corpus, network.metrics.of(options.best_score_name)
-        self._is_mean = self._best.name != "loss" and options.best_score_name.count("/") == 1
-        self._decoded_rows = _MAX_DECODED
-        if self._is_mean:
-            paired = [feed for _, feed in feeds if feed.languages[1:]] or feeds
-            self._decoded_rows = max(_FEWEST_DECODED, _MEAN_DECODED // max(1, len(paired)))
+        best = self._options.best_score_name
+        self._best_metric = network.metrics.of(best)
+        # A name such as valid/chrf, without languages, is the mean over them.
+        self._best_is_mean = self._best_metric.name != "loss" and best.count("/") == 1
+        self._decoded_rows = _DECODED_FOR_ONE
+        if self._best_is_mean:
+            paired = [feed for _, feed in feeds if len(feed.languages) > 1]
+            decoded_feeds = len(paired) or len(feeds) or 1
+            self._decoded_rows = max(_FEWEST_DECODED, _DECODED_FOR_MEAN // decoded_feeds)
+
         names = [name for name in self.scores(probe=True) if not name.endswith("/chance")]
         if "valid/loss" not in names:
             raise DataError("the validation data has nothing to predict. Give other --valid data.")
-        if options.best_score_name not in names:
+        if best not in names:
             raise OptionError(
                 f"--best-metric must be one of this run's scores: {', '.join(names)}."
-                + did_you_mean(options.best_score_name, names)
+                + did_you_mean(best, names)
             )
 
     def scores(self, share: Map = map, probe: bool = False) -> dict[str, float]:
         """Return the validation scores. `share` maps jobs over ranks; `probe` uses a few rows."""
         self._network.eval()
-        most, rows = 2 if probe else None, self._options.micro_batch_size
         with self._autocast():
-            scores = validation_scores(self._feeds, rows, probe=probe, share=share)
-        jobs = self._pairs.jobs(most) if self._pairs else []
-        tasks = self._network.by_name.values()
-        for task in filter(self._decodes, tasks):
-            jobs.append(partial(self._decoded, task, most or self._decoded_rows))
+            scores = validation_scores(
+                self._feeds, self._options.micro_batch_size, probe=probe, share=share
+            )
         self._maps = []
-        for more, maps in share(operator.call, jobs):
-            scores |= more
-            self._maps += maps
-        parts = [score for name, score in scores.items() if name.endswith(f"/{self._best.name}")]
-        if self._is_mean and parts:
-            scores[self._best.name] = statistics.fmean(parts)
-        for warning in () if probe else (w for task in tasks for w in task.warnings(scores)):
-            log.warning("%s", warning)
+        for result in share(operator.call, self._slow_jobs(probe)):
+            scores |= result.scores
+            self._maps += result.maps
+
+        best = self._best_metric.name
+        by_language = [score for name, score in scores.items() if name.endswith(f"/{best}")]
+        if self._best_is_mean and by_language:
+            scores[best] = statistics.fmean(by_language)
+        if not probe:
+            for task in self._network.by_name.values():
+                for warning in task.warnings(scores):
+                    log.warning("%s", warning)
         return {f"valid/{name}": score for name, score in scores.items()}
+
+    def _slow_jobs(self, probe: bool) -> list[Callable[[], JobResult]]:
+        jobs = []
+        if self._pairs:
+            jobs += self._pairs.jobs(_PROBED_ROWS if probe else None)
+        rows = _PROBED_ROWS if probe else self._decoded_rows
+        for task in self._network.by_name.values():
+            if self._decodes(task):
+                jobs.append(partial(self._decoded_scores, task, rows))
+        return jobs
 
     def _decodes(self, task: Task) -> bool:
         """Decoding is slow, so it is done only to choose the best checkpoint, and for guards."""
-        return any(m.always or (m.slow and m == self._best) for m in task.all_metrics())
+        for metric in task.all_metrics():
+            if metric.always or (metric.slow and metric == self._best_metric):
+                return True
+        return False
+
+    @torch.no_grad()
+    def _decoded_scores(self, task: Task, rows: int) -> JobResult:
+        subject = self._options.best_score_name.removeprefix("valid/").rpartition("/")[0]
+        greedy = Evaluation(
+            metrics=(self._best_metric.name,), beam=1, subject=subject or None, limit=rows
+        )
+        scores = task.evaluate(self._corpus, greedy)
+        # The scores that are text are signatures, which metrics.jsonl leaves out.
+        return JobResult({name: x for name, x in scores.items() if not isinstance(x, str)})
 
     def epochs_between(self, epoch_length: int, device: torch.device) -> int:
         """Return how often to validate. Work is counted and not timed, so that runs repeat."""
-        if (share := self._options.valid_share) == 1:
+        if self._options.valid_share == 1:
             return 1
-        cost = float(_GPU_UPDATES * self._options.tokens_per_update * (device.type != "cpu"))
+        update_tokens = self._options.tokens_per_update
+        cost = 0.0
+        if device.type != "cpu":
+            cost += _GPU_COST_IN_UPDATES * update_tokens
+        if self._pairs:
+            cost += _COST_OF_READING * self._pairs.tokens_read
         for task, feed in self._feeds:
-            batches = validation_batches(task, feed, len(feed.batches) // 2)
-            cost += _READING_COST * len(feed.batches) * sum(b.tokens.numel() for b in batches)
-            if self._decodes(task):
-                rows, length = batches[0].tokens.shape
-                rows = min(self._decoded_rows, rows * len(feed.batches))
-                cost += _DECODING_COST * rows * length * min(2, len(batches))  # both directions
-        cost += _READING_COST * self._pairs.tokens_read if self._pairs else 0
-        # A third of the share is kept for the last validation, the samples and calibrating.
-        return max(
-            1, math.ceil(1.5 * cost / share / epoch_length / self._options.tokens_per_update)
-        )
+            cost += self._cost_of_feed(task, feed)
+        allowed_per_epoch = self._options.valid_share * epoch_length * update_tokens
+        return max(1, math.ceil(_COST_MARGIN * cost / allowed_per_epoch))
+
+    def _cost_of_feed(self, task: Task, feed: Feed) -> float:
+        """Estimate it from the feed's middle batch, which has rows of average length."""
+        batches = validation_batches(task, feed, len(feed.batches) // 2)
+        tokens = len(feed.batches) * sum(batch.tokens.numel() for batch in batches)
+        cost = _COST_OF_READING * tokens
+        if self._decodes(task):
+            rows, length = batches[0].tokens.shape
+            rows = min(self._decoded_rows, rows * len(feed.batches))
+            directions = min(2, len(batches))
+            cost += _COST_OF_DECODING * rows * length * directions
+        return cost
 
     @torch.no_grad()
     def calibrate(self, run: RunDirectory, device: torch.device) -> None:
         """Store each task's fitted decoding settings in the best checkpoint, once."""
         if not (run.path / BEST).is_file():
             return
-        if "calibration" not in (best := Checkpoint(run.path / BEST, whole=True)).state:
-            tasks = best.network(self._options.task).to(device).eval().by_name
-            with warnings.catch_warnings(action="ignore"):
-                found = {name: task.calibrate(self._corpus) for name, task in tasks.items()}
-            run.write(BEST, best.state | {"calibration": found})
-
-    @torch.no_grad()
-    def _decoded(self, task: Task, limit: int) -> "Found":
-        subject = self._options.best_score_name.removeprefix("valid/").rpartition("/")[0]
-        greedy = Evaluation(
-            metrics=(self._best.name,), beam=1, subject=subject or None, limit=limit
-        )
-        scores = task.evaluate(self._corpus, greedy)
-        return {name: score for name, score in scores.items() if not isinstance(score, str)}, []
+        best = Checkpoint(run.path / BEST, whole=True)
+        if "calibration" in best.state:
+            return
+        tasks = best.network(self._options.task).to(device).eval().by_name
+        with warnings.catch_warnings(action="ignore"):
+            calibration = {name: task.calibrate(self._corpus) for name, task in tasks.items()}
+        run.write(BEST, best.state | {"calibration": calibration})
 
     def show_samples(self, folder: Path, update: int) -> None:
         """Log sample generations, and save them for the report with the latest sentence maps."""
@@ -147,43 +180,57 @@ class Validation:
         samples = _samples(self._feeds, self._options.show_samples)
         for sample in samples:
             prompt = sample["prompt"]
-            prompt = (
-                prompt if len(prompt) <= 2 * _SHOWN else f"{prompt[:_SHOWN]}…{prompt[-_SHOWN:]}"
-            )
+            if len(prompt) > 2 * _SHOWN_CHARACTERS:
+                prompt = f"{prompt[:_SHOWN_CHARACTERS]}…{prompt[-_SHOWN_CHARACTERS:]}"
             log.info("  %s  →  %s", on_one_line(prompt), on_one_line(sample["output"]))
-        kept = {"update": update, "samples": samples, "maps": self._maps}
-        write_text(folder / SAMPLES, json.dumps(kept, ensure_ascii=False))
-
-
-def _examples(task: Task, feed: Feed) -> Iterator[tuple[Task, Feed, Example]]:
-    """Yield a feed's example prompts, from its middle batch on, as pairs come longest first."""
-    yield from ((task, feed, example) for example in feed.samples)
-    for index in range(len(feed.batches) // 2, len(feed.batches)):
-        for row in zip(*feed.sides(index), strict=True):
-            sides = [ids.tolist() for ids in row]
-            if (example := task.example(sides, feed.languages)) is None:
-                return
-            yield task, feed, example
+        content = {"update": update, "samples": samples, "maps": self._maps}
+        write_text(folder / SAMPLES, json.dumps(content, ensure_ascii=False))
 
 
 @torch.no_grad()
 def _samples(feeds: Sequence[TaskFeed], count: int) -> list[dict[str, str]]:
-    """Decode greedily the same prompts at every validation, taken from each feed in turn."""
-    turns = itertools.zip_longest(*itertools.starmap(_examples, feeds))
-    examples = filter(None, itertools.chain.from_iterable(turns))
-    return [
-        {"prompt": example.prompt, "output": output, "expected": example.expected}
-        for task, feed, example in itertools.islice(examples, count)
-        if (output := _answer(task, example, feed.languages)) is not None
-    ]
+    """Decode the same prompts greedily at every validation."""
+    samples = []
+    for task, feed, example in itertools.islice(_examples_in_turn(feeds), count):
+        output = _answer(task, example, feed.languages)
+        if output is not None:
+            sample = {"prompt": example.prompt, "output": output, "expected": example.expected}
+            samples.append(sample)
+    return samples
+
+
+def _examples_in_turn(feeds: Sequence[TaskFeed]) -> Iterator[tuple[Task, Feed, Example]]:
+    streams = [_examples(task, feed) for task, feed in feeds]
+    for turn in itertools.zip_longest(*streams):
+        for (task, feed), example in zip(feeds, turn, strict=True):
+            if example is not None:
+                yield task, feed, example
+
+
+def _examples(task: Task, feed: Feed) -> Iterator[Example]:
+    """Yield a feed's example prompts, from its middle batch on, as pairs come longest first."""
+    yield from feed.samples
+    for index in range(len(feed.batches) // 2, len(feed.batches)):
+        for row in zip(*feed.sides(index), strict=True):
+            example = task.example([ids.tolist() for ids in row], feed.languages)
+            if example is None:
+                return
+            yield example
 
 
 def _answer(task: Task, example: Example, languages: Sequence[str]) -> str | None:
     origin = next(name for name in languages if name != example.to)
-    known = origin if origin in task.languages.names else None
-    about = {"to": example.to, "lang": known, "template": example.template}
-    options = GenerateOptions.of(about | {"temperature": 0, "max_new_tokens": _NEW_TOKENS})
-    if not (job := task.job(example.prompt, options)) or not task.trained_for(job):
+    options = GenerateOptions.of(
+        {
+            "to": example.to,
+            "lang": origin if origin in task.languages.names else None,
+            "template": example.template,
+            "temperature": 0,
+            "max_new_tokens": _SAMPLE_TOKENS,
+        }
+    )
+    job = task.job(example.prompt, options)
+    if not job or not task.trained_for(job):
         return None
     with warnings.catch_warnings(action="ignore"):
         try:

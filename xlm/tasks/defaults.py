@@ -1,0 +1,41 @@
+"""What a task needs in order to choose a run's defaults, and what it tells `training/auto.py`."""
+
+import math
+from dataclasses import dataclass
+
+from xlm.data.dataset import Corpus
+from xlm.data.languages import Languages
+from xlm.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Data:
+    """A run's tokenized data."""
+
+    tokenizer: Tokenizer
+    languages: Languages
+    train: Corpus
+    valid: Corpus
+    synthetic: Corpus  # the pairs of --synthetic
+    digests: dict[str, list[str]]  # hashes of the "train" and "valid" sources
+    notes: list[str]  # what the reader dropped or assumed
+    warnings: list[str]  # what looks wrong with the text
+
+
+@dataclass(frozen=True)
+class AutoRules:
+    """A task's numbers for fitting a new model to its text. A mixture takes these defaults."""
+
+    # The vocabulary has `types` at 100,000 distinct tokens, and grows with their number to the
+    # power `type_growth`, but has at most one type for every `tokens_per_type` tokens.
+    types: int = 2600
+    type_growth: float = 0.35
+    tokens_per_type: int = 1
+    # From this many distinct tokens on, an update has at least 2,048 tokens instead of 1,024.
+    large_batch_from: float = math.inf
+    subword_dropout: float = 0.0  # at 30 passes over the text
+    spread_masks: bool = False  # for up to three passes; on repeated text it gains little
+    count_init: bool = False  # whether counted embeddings help it, on one language
+    # The usual learning rate would soon erase counted embeddings. Either it is lowered for them,
+    # or they are enlarged.
+    slow_counted_embeddings: bool = False
