@@ -157,6 +157,8 @@ def guess_encoding(path: Path, file: BinaryIO, named_encoding: str | None) -> tu
     if stray_bytes <= multibyte_characters and not is_wide:
         return "utf-8", ""
 
+    if is_wide:
+        sample = _without_half_pair(sample)
     matches = charset_normalizer.from_bytes(
         sample, threshold=math.inf, cp_isolation=_GUESSED_ENCODINGS, preemptive_behaviour=False
     )
@@ -189,6 +191,13 @@ def _is_wide_or_binary(text: str, stray_bytes: int) -> bool:
         return False
     control_characters = len(re.findall("[\0-\b\x0e-\x1f]", text))
     return stray_bytes > 0 or control_characters >= len(text) / 20
+
+
+def _without_half_pair(sample: bytes) -> bytes:
+    """Drop what may be the first half of a surrogate pair, in either byte order of UTF-16."""
+    while any(0xD8 <= byte <= 0xDB for byte in sample[-2:]):
+        sample = sample[:-2]
+    return sample
 
 
 def _guess_note(encoding: str, text: str) -> str:

@@ -7,6 +7,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
+from xopen import zstd
 
 import xlm
 from tests.support import read_rows, write
@@ -34,12 +35,44 @@ FORMS = {
     "gz": gzip.compress(TEXT.encode(), mtime=0),
     "bz2": bz2.compress(TEXT.encode("utf-16")),
     "xz": lzma.compress(TEXT.encode()),
+    "gz of several members": b"".join(gzip.compress(f"{line}\n".encode()) for line in LINES),
+    "pzstd": b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstd.compress(TEXT.encode()),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_as_the_clean_file(form):
     assert read_rows(write("a file ü.txt", FORMS[form])) == [(line,) for line in LINES]
+
+
+@pytest.mark.parametrize("form", ["utf-8", "xz"])
+def test_a_suffix_does_not_decide_the_packing(form):
+    assert read_rows(write("a.txt.gz", FORMS[form])) == [(line,) for line in LINES]
+
+
+def test_zstd_with_a_long_window():
+    packed = bytearray(
+        zstd.ZstdCompressor().compress(TEXT.encode(), zstd.ZstdCompressor.FLUSH_BLOCK)
+    )
+    # The frame's sixth byte gives its window: 2^(10 + 20) bytes, as `zstd --long=30` writes.
+    packed[5] = 20 << 3
+    last_block = b"\1\0\0"
+    assert read_rows(write("a.zst", bytes(packed) + last_block)) == [(line,) for line in LINES]
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+def test_damaged_packing_is_named(compress):
+    packed = compress(TEXT.encode() * 50)
+    with pytest.raises(xlm.DataError, match=r"a\.txt: it is damaged or cut short"):
+        read_rows(write("a.txt", packed[:12] + b"\xff" * 20 + packed[32:]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("lead", range(1, 12))
+def test_a_sample_that_ends_within_a_character_misleads_no_guess(encoding, lead):
+    lines = ["x" * lead, *["So good 😀"] * 400]
+    path = write("a.txt", "\n".join(lines).encode(encoding))
+    assert read_rows(path) == [(line,) for line in lines]
 
 
 def test_a_guessed_encoding_is_said():
