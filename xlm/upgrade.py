@@ -72,6 +72,7 @@ def _from_format_1(state: State) -> None:
     state.setdefault("imported", None)
     state.setdefault("adapters", {})
     state.setdefault("inherited_rows", 0)
+    state.setdefault("file_layouts", {})  # so its files are guessed at anew
     state.pop("reader", None)
     if "progress" in state:
         state["progress"] = _renamed(state["progress"], _RENAMED_IN_PROGRESS)

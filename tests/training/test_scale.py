@@ -8,7 +8,6 @@ import torch
 
 import xlm
 from tests.support import metrics_of, write
-from xlm.data import files
 from xlm.data.languages import Languages
 from xlm.nn.kv_cache import KVCache
 from xlm.training.run_dir import summary_of
@@ -83,12 +82,15 @@ def test_many_small_files_make_few_notes(cli):
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.tsv"])
-def test_resuming_with_a_warm_cache_decodes_no_whole_file(train, pairs, monkeypatch, name):
+def test_a_run_with_a_warm_cache_decodes_no_whole_file(train, pairs, monkeypatch, name):
     path = write(name, "\n".join((" " if name == "a.txt" else "\t").join(pair) for pair in pairs))
     train(train=path, max_update=2, stop_after=1)
-    monkeypatch.setattr(files, "_text_form", lambda *_: pytest.fail("it decodes the file"))
+    for decoder in ("xlm.data.sniff.text_form", "xlm.data.files.raw_chunks"):
+        monkeypatch.setattr(decoder, lambda *_: pytest.fail("it decodes the file"))
     xlm.train(re_training="checkpoints", device="cpu")
     assert metrics_of("checkpoints")[-1]["update"] == 2
+    train(train=path, max_update=1, savedir="another")
+    assert metrics_of("another")[-1]["update"] == 1
 
 
 def test_a_checkpoints_progress_is_read_without_its_tensors(models, monkeypatch):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from xlm.config import TrainOptions
 from xlm.data.blocks import Block, Findings
+from xlm.data.cache import Cache
 from xlm.data.columns import ColumnChoice
 from xlm.data.files import LONGEST_LINE
 from xlm.data.layout import FileLayout, StoredFile
@@ -39,7 +40,6 @@ class ReadOptions:
     lines: str = "sentences"
     columns: tuple[str, ...] = ()
     encoding: str | None = None
-    settled: tuple[str, ...] = ()
     # For a resumed run: how it has read its files, by the digest of their content.
     stored_files: Mapping[str, Sequence[StoredFile]] = field(
         default_factory=dict, compare=False, repr=False
@@ -240,6 +240,18 @@ class Source:
             self._file_layouts[file] = layout
         return self._file_layouts[file]
 
+    def load_file_layouts(self, cache: Cache) -> None:
+        """Take the guesses from the cache, which saves a new run a pass over a known corpus."""
+        # A format's own guesses may depend on more than is in this key.
+        if self.format.layout or self.options.stored_files:
+            return
+        key = [self.digest, [path.name for path in self.paths]]
+        for file, state in enumerate(cache.json("layouts", key, self._layout_states)):
+            self._file_layouts[file] = FileLayout.from_state(state)
+
+    def _layout_states(self) -> list[dict[str, Any]]:
+        return [self.file_layout(file).to_state() for file in range(len(self.paths))]
+
     @cached_property
     def _file_layouts(self) -> dict[int, FileLayout]:
         """Those that were asked for so far. Guessing takes a pass over the file."""
@@ -271,8 +283,27 @@ class Source:
     @cached_property
     def cache_key(self) -> str:
         """A hash of all that decides the rows: the digest, and how each file is read."""
-        layouts = [self.file_layout(file).to_state() for file in range(len(self.paths))]
-        return _hash([self.digest, layouts])
+        return _hash([self.digest, self._layout_states()])
+
+
+def stored_files_state(sources: Iterable[Source]) -> dict[str, list[dict[str, Any]]]:
+    """Describe how each file is read, for a checkpoint. It goes by content, as files may move."""
+    state: dict[str, list[dict[str, Any]]] = {}
+    for source in sources:
+        for file, content in enumerate(source.content_digests):
+            reading = StoredFile(source.languages, source.kind, source.file_layout(file)).to_state()
+            readings = state.setdefault(content, [])
+            if reading not in readings:
+                readings.append(reading)
+    return state
+
+
+def stored_files_from(state: Mapping[str, Any]) -> dict[str, list[StoredFile]]:
+    """Return `ReadOptions.stored_files`, given what `stored_files_state` returned."""
+    stored_files = {}
+    for content, readings in state.items():
+        stored_files[content] = [StoredFile.from_state(reading) for reading in readings]
+    return stored_files
 
 
 def _hash(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from xlm.data.dataset import Corpus
 from xlm.data.languages import Languages
@@ -18,6 +19,7 @@ class Data:
     valid: Corpus
     synthetic: Corpus  # the pairs of --synthetic
     digests: dict[str, list[str]]  # hashes of the "train" and "valid" sources
+    file_layouts: dict[str, Any]  # how each file is read, as a checkpoint stores it
     notes: list[str]  # what the reader dropped or assumed
     warnings: list[str]  # what looks wrong with the text
 

@@ -17,9 +17,10 @@ from xlm.checkpoint import Checkpoint
 from xlm.config import TrainOptions
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, EncodedSource, distinct_pairs, encode_source, pairs_of
-from xlm.data.formats import ALIGNED, TEXT, DataFormat, ReadOptions, Source
+from xlm.data.formats import ALIGNED, TEXT, DataFormat, ReadOptions, Source, stored_files_state
 from xlm.data.holdout import HeldOut, choose_held_out
 from xlm.data.languages import Languages
+from xlm.data.layout import StoredFile
 from xlm.data.sources import (
     SYNTHETIC,
     absolute,
@@ -85,9 +86,12 @@ def pinned_paths(values: Mapping[str, Any], cache_dir: str | None) -> dict[str, 
     return pinned
 
 
-def find_data(options: TrainOptions) -> Sources:
+def find_data(
+    options: TrainOptions, stored_files: Mapping[str, Sequence[StoredFile]] | None = None
+) -> Sources:
+    """Find a run's files. Those among a resumed run's `stored_files` are read as they were."""
     cache = Cache(options.cache_dir)
-    reading = ReadOptions(options.lines, options.columns, options.encoding)
+    reading = ReadOptions(options.lines, options.columns, options.encoding, stored_files or {})
     formats = data_formats(options)
 
     train = find_sources(options.train or _write_sample(formats, cache), reading, formats)
@@ -106,6 +110,8 @@ def find_data(options: TrainOptions) -> Sources:
             "Give a table (en,de=pairs.tsv) or two aligned files (en,de=train.en,train.de); "
             "unnamed files pair up only if they share a stem and end in two language codes."
         )
+    for source in train + valid:
+        source.load_file_layouts(cache)
     return Sources(train, valid, cache)
 
 
@@ -219,6 +225,7 @@ def prepare_data(
         valid=valid,
         synthetic=synthetic,
         digests=_digests(sources, teacher),
+        file_layouts=stored_files_state(sources.train + sources.valid),
         notes=notes,
         warnings=warnings,
     )

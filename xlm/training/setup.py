@@ -17,6 +17,7 @@ from xlm.config.train import (
     TOKENIZER_KINDS,
     refuse_unnamed_code,
 )
+from xlm.data.formats import stored_files_from
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, DataError, OptionError, listed
 from xlm.finetune import init as finetune
@@ -318,8 +319,14 @@ def _resumed_options(
 
 
 def _find_data_again(options: TrainOptions, checkpoint: Checkpoint) -> Sources:
+    # The run goes on reading its files as it did, unless the user now says how to read them.
+    stored_files = {}
+    saved = checkpoint.options
+    if (options.columns, options.encoding) == (saved.columns, saved.encoding):
+        with checkpoint.unpacking():
+            stored_files = stored_files_from(checkpoint.state["file_layouts"])
     try:
-        return find_data(options)
+        return find_data(options, stored_files)
     except DataError as error:
         raise DataError(
             f"resuming the {options.task} run of {checkpoint.path}: {error} If its data has moved, "

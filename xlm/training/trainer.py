@@ -301,6 +301,7 @@ class Trainer:
                 "monitor": self._log.state(),
                 "metrics": self._metrics_file.mark,
                 "data": self.data.digests,
+                "file_layouts": self.data.file_layouts,
                 "run": self._setup.run_id,
                 "inherited_rows": self._setup.inherited_rows,
             }
