@@ -87,7 +87,6 @@ def test_a_value_that_other_options_imply_may_be_given_too(runs, flags):
         ({"optimizer": "adamw"}, {"weight-decay"}),
         ({"patience": 2}, {"valid-share"}),
     ],
-    ids=str,
 )
 def test_another_value_changes_only_itself_and_what_follows_from_it(runs, flags, also):
     """The budget is in updates, so that a larger batch or model could have changed the passes."""
