@@ -130,3 +130,15 @@ def test_a_checkpoint_without_layouts_guesses_anew(stopped_run, caplog):
     xlm.train(re_training="checkpoints", device="cpu")
     assert stored_layout().columns == (0, 1)
     assert "changed" not in caplog.text
+
+
+def test_a_checkpoint_does_not_quote_a_tables_title(train, pairs, caplog):
+    caplog.set_level("INFO", "xlm")
+    rows = "".join(f"{en}\t{de}\n" for en, de in pairs)
+    path = write("a.tsv", f"Patient interviews, confidential\nen\tde\n{rows}")
+    train(train=f"en,de={path}", max_update=2, stop_after=1)
+    assert "confidential" in caplog.text
+    assert "confidential" not in str(state_of("checkpoints"))
+    caplog.clear()
+    xlm.train(re_training="checkpoints", device="cpu")
+    assert "Tokenizing" not in caplog.text

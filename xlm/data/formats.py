@@ -283,7 +283,8 @@ class Source:
     @cached_property
     def cache_key(self) -> str:
         """A hash of all that decides the rows: the digest, and how each file is read."""
-        return _hash([self.digest, self._layout_states()])
+        layouts = [self.file_layout(file).without_notes() for file in range(len(self.paths))]
+        return _hash([self.digest, [layout.to_state() for layout in layouts]])
 
 
 def stored_files_state(sources: Iterable[Source]) -> dict[str, list[dict[str, Any]]]:

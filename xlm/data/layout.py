@@ -48,6 +48,9 @@ class FileLayout:
     def with_notes(self, notes: Iterable[str]) -> "FileLayout":
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
+    def without_notes(self) -> "FileLayout":
+        return dataclasses.replace(self, notes=())
+
     def to_state(self) -> dict[str, Any]:
         """Return plain dicts and lists, which `torch.load` accepts with `weights_only`."""
         state = dataclasses.asdict(self)
@@ -78,7 +81,8 @@ class StoredFile:
         return {
             "languages": list(self.languages),
             "kind": self.kind,
-            "layout": self.layout.to_state(),
+            # Notes quote the text, and a checkpoint may be passed on without it.
+            "layout": self.layout.without_notes().to_state(),
         }
 
     @classmethod
