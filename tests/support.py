@@ -6,15 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 
+import xlm
 from xlm.config import flag
 from xlm.data.blocks import Findings
 from xlm.data.formats import ReadOptions
 from xlm.data.reader import read_source
 from xlm.data.sources import find_sources
-from xlm.registry import TASKS as TASKS_THERE
 
 ROOT = Path(__file__).parent.parent
 TASKS = ["causal", "masked", "translation"]
@@ -32,11 +31,6 @@ SPECK = {
 }
 
 
-def needs(*tasks):
-    """Marks a test of one package that uses other packages' tasks, which a user may delete."""
-    return pytest.mark.skipif(not {*tasks} <= TASKS_THERE.keys(), reason=f"needs {tasks}")
-
-
 class Trap:
     """Unpickling this makes a folder called sprung."""
 
@@ -50,6 +44,13 @@ def as_flags(**options):
         values = [] if value is True else value if isinstance(value, list) else [value]
         words += [flag(name), *map(str, values)]
     return words
+
+
+def options_of(**flags):
+    """The options that a run with these flags would have."""
+    trainer = xlm.Trainer(**{"device": "cpu", "threads": 1} | flags)
+    trainer.close()
+    return trainer.options
 
 
 def run_script(script, *arguments, **settings):

@@ -7,10 +7,8 @@ import sys
 import pytest
 
 import xlm
-from tests.support import ROOT, metrics_of, needs, same_weights, write
+from tests.support import ROOT, metrics_of, same_weights, write
 from xlm.cli import build_parser
-
-pytestmark = needs("classify", "prompted", "table")
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -91,7 +91,8 @@ def test_the_schedule_follows_the_budget_and_an_extension_only_back_translates()
 
 def test_text_in_the_target_language_alone_is_enough_beside_pairs_and_its_sources_are_tagged():
     data = [pairs_of("pairs.tsv", english(40, seed=5)), plain_texts(600)[1]]
-    tokenizer, seen = batches_of(task=MIXED, train=data, max_epoch=1, translate_share=1)
+    shares = {"translate_share": 1, "synthetic_share": 0.7, "finetune_share": 0}
+    tokenizer, seen = batches_of(task=MIXED, train=data, max_epoch=1, **shares)
     tag, counts = tokenizer.controls["<synthetic>"], Counter(batch.name for batch in seen)
     assert counts.keys() == {
         "translation/en-xx", "translation/xx-en", "backtranslation/en-xx", "denoising/xx",

@@ -8,7 +8,7 @@ from tests.backtranslation.cipher import english, lines, pairs_of
 from tests.backtranslation.test_backtranslation import batches_of
 from tests.support import SPECK, metrics_of, same_weights, write
 
-FLAGS = {"task": "translation", "best_metric": "loss", "calibrate": False}
+FLAGS = {"task": "translation", "best_metric": "loss", "calibrate": False, "finetune_share": 0}
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_swapped_columns_are_noticed(data, names, caplog):
 def test_a_run_can_end_on_the_real_pairs_and_counts_its_passes_so(data):
     flags = FLAGS | data | {"max_epoch": 1, "contrastive": 0, "translate_share": 1}
     _, mixed = batches_of(**flags, savedir="mixed")
-    _, seen = batches_of(**flags, finetune_share=0.5)
+    _, seen = batches_of(**flags | {"finetune_share": 0.5})
     planned, found = ([batch.name == "synthetic/en-xx" for batch in each] for each in (mixed, seen))
     half = (len(seen) + 1) // 2
     assert any(planned[half:]) and found == planned[:half] + [False] * (len(seen) - half)

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import xlm
 from tests.support import ROOT, SPECK, as_flags, run_script, snapshot, state_of, write
 
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -219,6 +218,8 @@ def test_a_table_as_input_draws_a_warning(cli, models, name, text):
     assert "each whole line" in cli("embed", *flags, "--output", "a.npy")[2]
 
 
-def test_init_without_a_task_says_that_the_task_changes(models, corpus):
-    with pytest.warns(xlm.XLMWarning, match="--task masked"):
-        xlm.Trainer(init=models["masked"].path, train=corpus, device="cpu")
+def test_init_without_a_task_keeps_the_models(cli, models, corpus):
+    status, printed, _ = cli(
+        "train", "--init", models["masked"].path, "--train", corpus, "--dry-run"
+    )
+    assert status == 0 and 'task = "masked"' in printed

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import xlm
-from tests.support import needs, write
+from tests.support import write
 from xlm.config import TrainOptions
 from xlm.data.arrays import mapped
 from xlm.data.cache import Cache
@@ -186,7 +186,7 @@ def test_the_same_bytes_as_tsv_and_as_csv_are_two_entries(tokenizer):
         encoded("en=" + write("a.csv", text), tokenizer)
 
 
-@pytest.mark.parametrize("task", ["translation", pytest.param("classify", marks=needs("classify"))])
+@pytest.mark.parametrize("task", ["translation", "classify"])
 def test_text_that_the_task_does_not_read_draws_a_warning(train, corpus, labelled, caplog, task):
     data = [corpus if task == "translation" else labelled, "en=" + write("plain.txt", "A dog.\n")]
     train(task=task, train=data, max_update=1)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support import needs, write
+from tests.support import write
 from xlm.config import options_class
 from xlm.data.holdout import MOST_SHARE, SPARE_ROWS, HeldOut, choose_held_out, split_block
 from xlm.data.reader import read_source
@@ -27,7 +27,6 @@ def table(name, rows):
     return write(name, "".join("\t".join(row) + "\n" for row in rows))
 
 
-@needs("classify")
 def test_a_hundred_questions_with_fifty_answers_each():
     rows = [
         (f"What is {q}?", f"It is {a} or so.", "ab"[a % 2]) for q in range(100) for a in range(50)

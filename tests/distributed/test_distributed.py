@@ -15,7 +15,6 @@ from tests.support import (
     as_flags,
     jsonl,
     metrics_of,
-    needs,
     same_weights,
     state_of,
     write,
@@ -138,7 +137,6 @@ def trained(tmp_path_factory, worker_id, corpus, labelled, models, monkeypatch):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.usefixtures("trained")
-@needs("classify", "prompted", "table")
 class TestTwoProcesses:
     @pytest.mark.parametrize("case", CASES)
     def test_they_train_as_one_does(self, strategy, case):
@@ -160,7 +158,6 @@ class TestTwoProcesses:
         assert_alike(f"{strategy}/paused {case}", f"one/{case}")
 
 
-@needs("classify", "prompted", "table")
 def test_gradients_travel_once_an_update(trained):
     assert Path("syncs.txt").read_text() == "x" * EXACT["max_update"]
 

@@ -45,7 +45,7 @@ def test_masked_accuracy_counts_the_likeliest_tokens(models):
 
 
 def test_it_gives_what_validation_gave_at_any_batch_size(train, files):
-    model = train(task="causal+masked+translation", valid=files, max_update=5)
+    model = train(task="causal+masked+translation", valid=files, max_update=5, best_metric="loss")
     logged = {n[6:]: v for n, v in metrics_of("checkpoints")[-1].items() if n.startswith("valid/")}
     assert {"tlm/en-de/gain", "retrieval/de-en/accuracy@1", "masked/de/accuracy"} < logged.keys()
     metrics = ["loss", "perplexity", "bits_per_byte", "accuracy", "retrieval", "gain"]

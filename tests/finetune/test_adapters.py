@@ -6,9 +6,7 @@ import torch
 
 import xlm
 from tests.records import RECORDS
-from tests.support import ROOT, jsonl, needs, same_weights, state_of, write
-
-pytestmark = needs("classify", "prompted")
+from tests.support import ROOT, jsonl, same_weights, state_of, write
 
 QUICK = {
     "device": "cpu",

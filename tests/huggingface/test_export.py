@@ -130,7 +130,7 @@ def test_the_card_and_the_command_say_what_it_is_and_cannot_do(models, cli):
     _, _, said = cli("export", models["translation"].path, "out")
     card = Path("out/README.md").read_text("utf-8")
     assert "does not translate" in said and "does not translate" in card
-    assert 'language: ["en", "de"]' in card and "75% of batches translate" in card
+    assert 'language: ["en", "de"]' in card and "90% of batches translate" in card
     loss = torch.load(models["translation"].path)["best_loss"]
     assert f"| `valid/loss` | {loss:.3f} |" in card and "valid/tlm/en-de/loss" in card
     assert "auto_map" not in json.loads(Path("out/config.json").read_bytes())

@@ -6,7 +6,6 @@ import transformers
 
 import xlm
 from tests.huggingface.published import assert_same_logits, open_folder
-from tests.support import needs
 
 pytestmark = pytest.mark.hub
 
@@ -66,7 +65,6 @@ def test_ids_logits_and_what_is_written_are_theirs(name):
     torch.testing.assert_close(again.state_dict(), theirs.state_dict(), atol=0, rtol=0)
 
 
-@needs("tag")
 def test_a_published_tagger_finds_their_entities():
     name, text = "dslim/bert-base-NER", "Amina Okonjo left Port Harcourt for the World Bank ."
     ours = xlm.load(name, device="cpu")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import xlm
 from tests.huggingface.published import CAUSAL, MODELS, TEXT, assert_same_logits, open_folder, save
-from tests.support import as_flags, metrics_of, needs, same_weights, snapshot, state_of, write
+from tests.support import as_flags, metrics_of, same_weights, snapshot, state_of, write
 from xlm.config import GenerateOptions
 from xlm.nn.kv_cache import KVCache
 
@@ -209,7 +209,6 @@ def test_a_bert_with_only_its_word_pieces_tokenizes_as_they_do(published, lower)
         xlm.load("old")
 
 
-@needs("classify")
 @pytest.mark.parametrize("name", ["distilbert", "modernbert"])
 def test_their_classifiers_come_and_go(name):
     pooling = {"classifier_pooling": "mean"} if name == "modernbert" else {}

@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import xlm
-from tests.support import metrics_of, needs, write
+from tests.support import metrics_of, write
 from xlm.report import page as pages
 from xlm.report.figures import Line
 
@@ -41,7 +41,7 @@ def test_runs_stand_side_by_side_on_a_page_that_needs_nothing_else(models, cli):
 
 @pytest.mark.parametrize(
     ("score", "is_share"),
-    [pytest.param("prompted/a/answer_f1", False, marks=needs("prompted")), ("a/b/accuracy", True)],
+    [("prompted/a/answer_f1", False), ("a/b/accuracy", True)],
 )
 def test_only_a_share_is_drawn_from_0_to_1(monkeypatch, score, is_share):
     options = SimpleNamespace(task="masked" if is_share else "prompted")

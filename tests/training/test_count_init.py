@@ -98,11 +98,13 @@ def test_resuming_keeps_the_embeddings_rate(train, text):
 
 @pytest.mark.parametrize(("task", "share"), [("causal", 0.2), ("masked", 1)])
 def test_only_a_causal_model_lowers_the_embeddings_rate(text, task, share):
-    flags = SPECK | {"train": text, "task": task}
-    counted, plain = (
-        xlm.Trainer(**flags, count_init=chosen, savedir=str(chosen))._optimizer._peak_lrs
-        for chosen in (True, False)
-    )
+    def peak_rates(**flags):
+        trainer = xlm.Trainer(**SPECK, train=text, task=task, **flags)
+        trainer.close()
+        return [optimizer.param_groups[0]["lr"] for optimizer in trainer.optimizer.parts]
+
+    counted = peak_rates(count_init=True)
+    plain = peak_rates(count_init=False)
     assert counted == pytest.approx([plain[0], share * plain[1]])
 
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import logging
+import shutil
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,7 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import xlm
 from benchmarks import gpu
 from tests.distributed.launching import train_together
-from tests.support import SPECK, TASKS, metrics_of, needs, randomised, same_weights, state_of
+from tests.support import SPECK, TASKS, metrics_of, randomised, same_weights, state_of
+from tests.training.mixed_precision import Overflowing, count_reads_per_update, edit_progress
 from xlm.distributed.single import Strategy
 from xlm.nn import attention, transformer
 from xlm.nn.compile import compile_blocks
@@ -27,9 +29,8 @@ from xlm.nn.loss import output_loss, turn_into_gradient
 from xlm.nn.transformer import TransformerConfig
 from xlm.training import throughput
 from xlm.training.optim import Optimizer
-from xlm.training.state import Progress
 
-EVERY_TASK = [*TASKS, *(pytest.param(name, marks=needs(name)) for name in ("classify", "table"))]
+EVERY_TASK = [*TASKS, "classify", "table"]
 STEPS = torch.arange(9).expand(3, 9)
 SPANS_AND_MASKS = {
     "padding": {"prefix": torch.tensor([9, 4, 1]), "select": STEPS < 1},
@@ -146,43 +147,81 @@ def test_16_bits_learn_as_32_do(device, flags, task, precision):
     )
 
 
-def test_float16_finds_its_scale_and_resumes_with_it(device, train, monkeypatch, caplog):
-    monkeypatch.setattr(
-        "xlm.training.setup.Progress", functools.partial(Progress, loss_scale=2.0**34)
-    )
-    settings = {"precision": "float16", "max_update": 30, "device": device, "batch_tokens": 128}
-    train(**settings, savedir="whole")
-    train(**settings, stop_after=5)
-    assert state_of("checkpoints")["progress"]["loss_scale"] == 2**29
-    assert not state_of("checkpoints")["optimizer"][0]  # no update has been made yet
+def loss_scale(folder="checkpoints"):
+    return state_of(folder)["progress"]["loss_scale"]
+
+
+def test_float16_finds_its_scale_and_resumes_with_it(device, train, caplog):
+    train(precision="float16", max_update=30, device=device, batch_tokens=128, stop_after=1)
+    edit_progress("checkpoints", loss_scale=2.0**34)
+    shutil.copytree("checkpoints", "start")
+    shutil.copytree("checkpoints", "whole")
+    xlm.train(re_training="whole", device=device)
+
+    xlm.train(re_training="checkpoints", device=device, stop_after=6)
+    assert loss_scale() == 2**29  # each of five updates has overflowed, and halved it
+    assert same_weights("start", "checkpoints")
     xlm.train(re_training="checkpoints", device=device)
-    assert 2**10 < state_of("checkpoints")["progress"]["loss_scale"] < 2**24
-    assert state_of("checkpoints")["optimizer"][0]
-    assert device == "cuda" or same_weights("whole", "checkpoints")
+    assert 2**10 < loss_scale() < 2**24
+    assert not same_weights("start", "checkpoints")
     assert "Skipped" not in caplog.text
+    if device == "cpu":  # a GPU adds in no fixed order
+        assert same_weights("whole", "checkpoints")
+        assert loss_scale("whole") == loss_scale()
 
 
-def test_the_scale_grows_again_and_has_a_floor():
-    progress = Progress(loss_scale=2.0)
-    assert [progress.rescale(overflowed=True) for _ in range(2)] == [True, False]
-    assert not any(progress.rescale(overflowed=False) for _ in range(2000))
-    assert progress.loss_scale == 4
+def test_the_scale_doubles_after_1000_steady_updates_also_across_a_pause(device, train):
+    train(precision="float16", max_update=30, device=device, batch_tokens=128, stop_after=1)
+    edit_progress("checkpoints", loss_scale=4.0, steady=997)
+    xlm.train(re_training="checkpoints", device=device, stop_after=3)
+    assert loss_scale() == 4
+    xlm.train(re_training="checkpoints", device=device, stop_after=4)
+    assert loss_scale() == 8
+
+
+def test_a_run_that_overflows_at_any_scale_ends_as_diverged(device, train):
+    flags = {"precision": "float16", "device": device, "batch_tokens": 128, "max_update": 100}
+    with pytest.raises(xlm.TrainingError, match=r"keep being skipped.*--precision float32"):
+        train(**flags, task=Overflowing)
+    assert all(weight.isfinite().all() for weight in state_of("checkpoints")["weights"].values())
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("task", TASKS)
+def test_an_update_reads_its_results_once(flags, task, precision):
+    """On a GPU, each read waits for the device."""
+    trainer = xlm.Trainer(**flags(task, precision=precision, micro_batch_size=5, stop_after=3))
+    reads = count_reads_per_update(trainer)
+    trainer.fit()
+    assert reads == [1, 1, 1]
 
 
 @pytest.mark.parametrize("task", EVERY_TASK)
 def test_computing_a_gradient_never_reads_the_device(flags, task):
     """A meta tensor has no values, so reading one, or mixing it with the CPU's, fails."""
     trainer = xlm.Trainer(**flags(task, layers=1, micro_batch_size=12))
-    trainer.strategy = strategy = Strategy(trainer.network, torch.device("meta"))
-    loader = trainer.loader
-    updates = (loader.next_batches(Progress(n)) for n in range(loader.epoch_length))
-    by_objective = {batch.name.split("/")[0]: (t, [batch]) for t, some in updates for batch in some}
-    assert len(by_objective) == (3 if task == "translation" else 1)
-    for update in by_objective.values():
-        with pytest.raises(NotImplementedError, match="meta tensor") as caught:
-            trainer.train_step(*update, 1.0)
-        assert "norm, *totals =" in str(caught.traceback[-1].statement)  # the one read
-    assert all(parameter.grad.is_meta for parameter in strategy.parameters)
+    trainer.close()
+    updates_by_objective = {}
+    for update in range(trainer.loader.epoch_length):
+        trainer.progress.update = update
+        its_task, batches = trainer.loader.next_batches()
+        for batch in batches:
+            updates_by_objective[batch.name.split("/")[0]] = (its_task, [batch])
+    assert len(updates_by_objective) == (3 if task == "translation" else 1)
+
+    class BackwardIsDoneError(Exception):
+        pass
+
+    class OnMeta(Strategy):
+        def gradients(self):
+            raise BackwardIsDoneError
+
+    trainer.progress.update = 0
+    trainer.strategy = OnMeta(trainer.network, torch.device("meta"))
+    for its_task, batches in updates_by_objective.values():
+        with pytest.raises(BackwardIsDoneError):
+            trainer.train_step(its_task, batches, 1.0)
+    assert all(parameter.grad.is_meta for parameter in trainer.strategy.parameters)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -200,20 +239,28 @@ def test_the_loss_keeps_its_types_under_a_gpus_autocast(dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "float16"])
 @pytest.mark.parametrize("task", EVERY_TASK)
-def test_an_update_waits_for_the_gpu_once(flags, task):
-    trainer = xlm.Trainer(**flags(task, device="cuda", micro_batch_size=5, batch_tokens=256))
-    trainer._saved_time = 0
-    for _ in range(2):  # they fill caches
-        trainer._update()
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
+def test_an_update_waits_for_the_gpu_once(flags, task, precision):
+    settings = flags(task, device="cuda", micro_batch_size=5, batch_tokens=256, stop_after=6)
+    trainer = xlm.Trainer(**settings, precision=precision)
+    train_step = trainer.train_step
+    waits = []
+
+    def counting_waits(*arguments):
         with warnings.catch_warnings(record=True, action="always") as caught:
-            for _ in range(4):
-                trainer._update()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(each.message) for each in caught) == 4
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                result = train_step(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        messages = [str(warning.message) for warning in caught]
+        waits.append(sum("called a synchronizing" in message for message in messages))
+        return result
+
+    trainer.train_step = counting_waits
+    trainer.fit()
+    assert waits[2:] == [1, 1, 1, 1]  # the first two updates fill caches
 
 
 @pytest.mark.parametrize("task", TASKS)

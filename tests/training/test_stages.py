@@ -6,9 +6,7 @@ import pytest
 
 import xlm
 from tests.records import RECORDS
-from tests.support import SPECK, jsonl, metrics_of, needs, same_weights, state_of, write
-
-pytestmark = needs("prompted")
+from tests.support import SPECK, jsonl, metrics_of, same_weights, state_of, write
 
 
 @pytest.fixture

@@ -219,8 +219,8 @@ def flipped(data):
         (lambda data, state: saved(state["weights"]), "not an xlm checkpoint"),
         (lambda data, state: saved(state | {"trap": Trap()}), "not an xlm checkpoint"),
         (lambda data, state: pickle.dumps(Trap()), "not an xlm checkpoint"),
-        (lambda data, state: saved(state | {"format": 2}), "newer format 2"),
-        (lambda data, state: saved(state | {"weights": {}}), "weights do not fit"),
+        (lambda data, state: saved(state | {"format": 99}), "newer format 99"),
+        (lambda data, state: saved(state | {"weights": {}}), "do not fit the model"),
         (lambda data, state: saved(state | {"args": {"novelty": 1}}), "upgrading xlm"),
     ],
 )

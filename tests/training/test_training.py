@@ -11,6 +11,7 @@ from xlm.config import TrainOptions
 from xlm.metrics.base import LOSSES
 from xlm.training.optim import lr_factor
 from xlm.training.state import Progress
+from xlm.upgrade import FORMAT
 
 
 def validations(folder="checkpoints"):
@@ -24,7 +25,7 @@ def test_a_run_folder(train):
         *("text.field", "vocab.txt", "options.toml", "metrics.jsonl", "samples.json"),
     }
     state, rows = state_of("deep/run"), validations("deep/run")
-    assert (state["format"], state["epoch"], state["iteration"]) == (1, 4, rows[-1]["update"])
+    assert (state["format"], state["epoch"], state["iteration"]) == (FORMAT, 4, rows[-1]["update"])
     assert state["args"]["task"] == "masked+translation"
     assert state["best_loss"] == min(row["valid/loss"] for row in rows) < rows[0]["valid/loss"]
     last = rows[-1]
@@ -39,7 +40,7 @@ def test_a_run_folder(train):
 def test_the_header(train, pairs, caplog):
     caplog.set_level(logging.INFO, "xlm")
     rows = (
-        "".join(f"{en}\t{de}\n" for en, de in pairs) + "Alone.\t\nno tab\n" + "x " * 200 + "\ty\n"
+        "".join(f"{en}\t{de}\n" for en, de in pairs) + "Alone.\t\nno tab\n" + "x " * 300 + "\ty\n"
     )
     train(task="translation", train="en,de=" + write("a.tsv", rows), max_update=1)
     for expected in (
@@ -49,7 +50,7 @@ def test_the_header(train, pairs, caplog):
         "a.tsv, line 202: 'no tab'",
         "held out for validation",
         "400 types",
-        "75% of batches translate (en-de, de-en)",
+        "90% of batches translate (en-de, de-en)",
         "8,240 parameters",
         "cpu (1 thread)",
     ):
