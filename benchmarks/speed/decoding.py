@@ -16,7 +16,7 @@ from benchmarks.command import row, spread, table
 from benchmarks.speed.bench import Bench
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import Search, generate
-from xlm.huggingface.convert import to_theirs
+from xlm.huggingface.convert import to_hf_weights
 from xlm.huggingface.families import FAMILIES
 from xlm.nn.transformer import Transformer
 from xlm.tasks.base import transformer_config
@@ -50,7 +50,7 @@ def _save_llama(preset: str, folder: Path) -> None:
 
     ours = _transformer(preset)
     llama = peer.build("Llama", vars(ours.config), {"bptt_len": _PROMPT + _NEW})
-    weights = to_theirs(ours.state_dict(), FAMILIES["llama"])
+    weights = to_hf_weights(ours.state_dict(), FAMILIES["llama"])
     llama.load_state_dict(weights | {"lm_head.weight": ours.output_weight})
     transformers.logging.disable_progress_bar()
     llama.save_pretrained(folder)

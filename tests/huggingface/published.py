@@ -1,5 +1,8 @@
 """Tiny random models of each family, saved by transformers as a published one would be."""
 
+import json
+from pathlib import Path
+
 import torch
 import transformers
 from tokenizers import (
@@ -12,7 +15,7 @@ from tokenizers import (
     trainers,
 )
 
-from tests.support import randomised
+from tests.support import randomised, write
 from xlm.sample import sample_pairs
 from xlm.text.imported import BYTE_TOKENS
 
@@ -140,6 +143,11 @@ def save(name, folder, head="ForMaskedLM", **more):
     config = model_class.config_class(vocab_size=backend.get_vocab_size(), **settings, **ids)
     randomised(model_class(config)).save_pretrained(folder)
     return str(folder)
+
+
+def edit_json(path, **changes):
+    content = json.loads(Path(path).read_bytes())
+    write(path, json.dumps(content | changes))
 
 
 def open_folder(folder):

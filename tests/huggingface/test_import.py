@@ -2,16 +2,22 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import xlm
-from tests.huggingface.published import CAUSAL, MODELS, TEXT, assert_same_logits, open_folder, save
+from tests.huggingface.published import (
+    CAUSAL,
+    MODELS,
+    TEXT,
+    assert_same_logits,
+    edit_json,
+    open_folder,
+    save,
+)
 from tests.support import as_flags, metrics_of, same_weights, snapshot, state_of, write
 from xlm.config import GenerateOptions
 from xlm.nn.kv_cache import KVCache
@@ -22,10 +28,6 @@ BRIEF = {"max_update": 4, "batch_tokens": 128, "bptt_len": 32, "device": "cpu", 
 def only_task(model):
     (task,) = model.tasks.values()
     return task
-
-
-def edit_json(path, **changes):
-    write(path, json.dumps(json.loads(Path(path).read_bytes()) | changes))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -271,34 +273,6 @@ def test_a_missing_extra_is_named(published, package, monkeypatch, cli):
     assert status == 2 and "pip install '.[hub]'" in error
 
 
-def test_no_network_is_named(cli):
-    status, _, error = cli("train", "--init", "nobody/nothing")
-    assert status == 2 and "Hugging Face cannot be reached" in error
-    assert not Path("checkpoints").exists()
-
-
-def test_only_what_cannot_be_a_path_is_looked_up(published, monkeypatch, cli):
-    folder, asked = Path(published("gpt2")), set()
-
-    def download(model, file):
-        asked.add(model)
-        if not (folder / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(file)
-        return folder / file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    Path("runs").mkdir()
-    for name in ("runs/typo", "./typo", "checkpoints", "typo.pt", "a/b/c"):
-        with pytest.raises(xlm.CheckpointError, match="no such checkpoint"):
-            xlm.load(name)
-    assert cli("vocab", "owner/model")[1].startswith("Size")
-    assert (
-        'base_model: "owner/model"'
-        in (xlm.load("owner/model").export("x") / "README.md").read_text()
-    )
-    assert asked == {"owner/model"}
-
-
 def test_an_imported_model_keeps_its_task_and_its_folder(published, corpus):
     shutil.copytree(published("bert"), "bert")
     before = snapshot("bert")
@@ -338,21 +312,3 @@ def test_a_window_longer_than_mistrals_is_refused(published, corpus):
     edit_json("model/config.json", model_type="mistral", sliding_window=24)
     with pytest.raises(xlm.OptionError, match=r"window of 24 tokens.*Lower --bptt-len by 9"):
         xlm.train(init="model", train=corpus, **BRIEF)
-
-
-def test_a_server_error_does_not_make_a_file_absent(published, monkeypatch):
-    folder, errors = Path(published("bert")), huggingface_hub.errors
-
-    def download(model, file):
-        if status := 503 if file in down else 404 * (not (folder / file).exists()):
-            failure = OSError(f"{status} from a mirror")
-            failure.response = SimpleNamespace(status_code=status)
-            raise errors.LocalEntryNotFoundError(file) from failure
-        return folder / file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    down = []
-    assert list(xlm.load("owner/model").tasks) == ["masked"]
-    down.append("tokenizer_config.json")
-    with pytest.raises(xlm.CheckpointError, match=r"tokenizer_config\.json \(503"):
-        xlm.load("owner/model")

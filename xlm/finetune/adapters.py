@@ -1,4 +1,7 @@
-"""Adapters apart from their base model: extracting one, its file format, and loading it."""
+"""Adapters apart from their base model: extracting one, its file format, and loading it.
+
+The layers themselves are in `xlm.nn.adapters`.
+"""
 
 import dataclasses
 import hashlib
@@ -12,6 +15,7 @@ import torch
 
 from xlm.atomic import replacing, writing_to
 from xlm.checkpoint import FileKind, describe_options, read_state, stored_options, unpacking
+from xlm.config import TrainOptions
 from xlm.config.train import refuse_unnamed_code
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError, StorageError
@@ -24,43 +28,46 @@ from xlm.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-_KEYS = {"name", "base", "args", "rows", "writes", "added", "languages", "weights"}
-_FILE = FileKind(
-    "adapter", "Write one with `xlm export --as adapter`.", "adapter_format", FORMAT, _KEYS
+_ADAPTER_FILE = FileKind(
+    name="adapter",
+    way_out="Write one with `xlm export --as adapter`.",
+    format_key="adapter_format",
+    format=FORMAT,
+    keys={"name", "base", "args", "rows", "writes", "added", "languages", "weights"},
 )
 
+# What `take_out` returns. An adapter's file holds one, and a checkpoint one for each earlier run.
 State = dict[str, Any]
 
 
 def base_fingerprint(network: MultiTaskModel) -> str:
-    """Hash the base model, but not the rows that importing appends, whose rounding may vary."""
-    digest = hashlib.sha256(json.dumps(tokens := network.tokenizer.splitter.tokens).encode())
+    """Hash the base model. Adapter files store the result, so what is hashed must not change."""
+    tokens = network.tokenizer.splitter.tokens
+    digest = hashlib.sha256(json.dumps(tokens).encode())
     for name, weight in sorted(network.transformer.state_dict().items()):
-        if not name.startswith(ADAPTERS):
-            weight = weight[: len(tokens)] if name in VOCABULARY_WEIGHTS else weight
-            digest.update(f"{name}{tuple(weight.shape)}".encode())
-            digest.update(weight.float().cpu().contiguous().numpy().data)
+        if name.startswith(ADAPTERS):
+            continue
+        if name in VOCABULARY_WEIGHTS:
+            # The rows that importing appends are computed, and their rounding varies by machine.
+            weight = weight[: len(tokens)]
+        digest.update(f"{name}{tuple(weight.shape)}".encode())
+        digest.update(weight.float().cpu().contiguous().numpy().data)
     return digest.hexdigest()
 
 
 def take_out(network: MultiTaskModel, name: str, fingerprint: str) -> State:
     """Return the state of one adapter that `network` trains, with its tasks and its template."""
-    options, config = network.options, network.transformer.config
-    changes: dict[str, Any] = {"adapter": (f"{name}:{options.adapters[name]}",)}
-    if len(options.adapters) > 1:
-        slots = {
-            slot: {"task": task, **own}
-            for task, each in network.by_name.items()
-            for slot, own in each.adapter_slots(task, options).items()
-        }
-        # Options that only the other adapters needed go back to their defaults.
-        unset = {key: options.declared()[key].default for own in slots.values() for key in own}
-        changes |= unset | slots[name]
-    options = dataclasses.replace(options, **changes)
-    own = (
-        f"transformer.{ADAPTERS}{name}.",
-        *(f"tasks.{t.replace('.', '_')}." for t in options.task.split("+")),
-    )
+    options = _options_of_adapter(network, name)
+    # Beside the adapter's layers go the weights of its tasks, such as a classifier's head.
+    prefixes = [f"transformer.{ADAPTERS}{name}."]
+    for task_name in options.task.split("+"):
+        prefixes.append(f"tasks.{task_name.replace('.', '_')}.")
+    weights = {}
+    for weight_name, weight in network.weights().items():
+        if weight_name.startswith(tuple(prefixes)):
+            weights[weight_name] = weight.cpu().clone()
+
+    config = network.transformer.config
     return {
         "adapter_format": FORMAT,
         "name": name,
@@ -70,24 +77,48 @@ def take_out(network: MultiTaskModel, name: str, fingerprint: str) -> State:
         "writes": config.adapter_writes,
         "added": network.tokenizer.added,
         "languages": network.languages.to_state(),
-        "weights": {n: w.cpu().clone() for n, w in network.weights().items() if n.startswith(own)},
+        "weights": weights,
     }
+
+
+def _options_of_adapter(network: MultiTaskModel, name: str) -> TrainOptions:
+    """Return the options of a run that had trained only this adapter."""
+    options = network.options
+    changes: dict[str, Any] = {"adapter": (f"{name}:{options.adapters[name]}",)}
+    if len(options.adapters) == 1:
+        return dataclasses.replace(options, **changes)
+
+    # Each of several adapters serves one task or one template, which some options select.
+    selections = {}
+    for task_name, task in network.by_name.items():
+        for adapter_name, selection in task.adapter_slots(task_name, options).items():
+            selections[adapter_name] = {"task": task_name, **selection}
+    # Options that only the other adapters needed go back to their defaults.
+    for selection in selections.values():
+        for option in selection:
+            changes[option] = options.declared()[option].default
+    changes |= selections[name]
+    return dataclasses.replace(options, **changes)
 
 
 class Adapters:
     """Builds and caches a network for each adapter of a model. All share the base weights."""
 
     def __init__(
-        self, network: MultiTaskModel, path: Path, stored: MultiTaskModel | None = None
+        self, network: MultiTaskModel, path: Path, unrounded: MultiTaskModel | None = None
     ) -> None:
-        """`stored` has the weights that adapters know, if those of `network` are rounded."""
-        if stored:
-            self._fingerprint = base_fingerprint(stored)
-        self._network, self._path = network, path
-        self._mounted: dict[object, MultiTaskModel] = {}
+        """If `network` was rounded for inference, `unrounded` has the weights as stored."""
+        self._network = network
+        self._path = path
+        if unrounded is not None:
+            # Hash it now, so that a second copy of the model need not stay in memory.
+            self._fingerprint = base_fingerprint(unrounded)
+        self._mounted_by_name: dict[str, MultiTaskModel] = {}
+        self._mounted_by_file: dict[tuple[Path, int], MultiTaskModel] = {}
 
     @property
     def names(self) -> list[str]:
+        """The adapters that the checkpoint holds: those of earlier runs, then its own run's."""
         return [*self._network.earlier_adapters, *self._network.options.adapters]
 
     @cached_property
@@ -96,40 +127,59 @@ class Adapters:
 
     def network(self, adapter: str) -> MultiTaskModel:
         """Return the network for an adapter, given by its name or by its file's path."""
-        name, path = adapter.replace("-", "_"), user_path(adapter)
-        if name not in self.names and not path.is_file():
-            own = f"one of this model's ({', '.join(self.names)}), nor " * bool(self.names)
-            raise OptionError(
-                f"--adapter {adapter} is not {own}a file from `xlm export --as adapter`."
-            )
-        key = name if name in self.names else (path.resolve(), path.stat().st_mtime_ns)
-        if key not in self._mounted:
-            state = self._state(name) if name in self.names else self._read(path)
-            with unpacking(self._path if name in self.names else path):
-                self._mounted[key] = self._mount(state)
-        return self._mounted[key]
+        name = _stored_name(adapter)
+        if name in self.names:
+            return self._network_by_name(name)
+        path = user_path(adapter)
+        if path.is_file():
+            return self._network_by_file(path)
+
+        expected = "a file from `xlm export --as adapter`"
+        if self.names:
+            expected = f"one of this model's ({', '.join(self.names)}), nor {expected}"
+        raise OptionError(f"--adapter {adapter} is not {expected}.")
+
+    def _network_by_name(self, name: str) -> MultiTaskModel:
+        if name not in self._mounted_by_name:
+            state = self._state(name)
+            with unpacking(self._path):
+                self._mounted_by_name[name] = self._mount(state)
+        return self._mounted_by_name[name]
+
+    def _network_by_file(self, path: Path) -> MultiTaskModel:
+        version = (path.resolve(), path.stat().st_mtime_ns)  # A rewritten file is read again.
+        if version not in self._mounted_by_file:
+            state = read_state(path, _ADAPTER_FILE)
+            with unpacking(path):
+                self._check_base(state, path)
+                self._mounted_by_file[version] = self._mount(state)
+        return self._mounted_by_file[version]
 
     def _state(self, name: str) -> State:
-        return self._network.earlier_adapters.get(name) or take_out(
-            self._network, name, self._fingerprint
+        if name in self._network.earlier_adapters:
+            return self._network.earlier_adapters[name]
+        return take_out(self._network, name, self._fingerprint)
+
+    def _check_base(self, state: State, path: Path) -> None:
+        if state["base"]["fingerprint"] == self._fingerprint:
+            return
+        if state["args"]["train_base"]:
+            how = "together with its base"
+        else:
+            how = f"on {state['base']['name']}"
+        raise CheckpointError(
+            f"{path} was trained {how}, and {self._path} has other weights. Use that base, "
+            "or the checkpoint that the adapter came from."
         )
 
-    def _read(self, path: Path) -> State:
-        state = read_state(path, _FILE)
-        with unpacking(path):
-            if state["base"]["fingerprint"] != self._fingerprint:
-                is_joint = state["args"]["train_base"]
-                was = "together with its base" if is_joint else f"on {state['base']['name']}"
-                raise CheckpointError(
-                    f"{path} was trained {was}, and {self._path} has other weights. Use that base, "
-                    "or the checkpoint that the adapter came from."
-                )
-        return state
-
+    # The network is cached, so it must not be made of tensors that only inference mode can use.
     @torch.inference_mode(False)
     def _mount(self, state: State) -> MultiTaskModel:
-        base, task = self._network, state["args"]["task"]
-        if not {*task.split("+")} <= {*base.by_name}:
+        """Build a network from the adapter's weights and the very tensors of the base."""
+        base = self._network
+        task = state["args"]["task"]
+        if not set(task.split("+")).issubset(base.by_name):
+            # A custom task's name is a module to import, which a file alone must not cause.
             refuse_unnamed_code(task, f"the adapter {state['name']}")
         options = stored_options(state, options_for(task))
         config = dataclasses.replace(
@@ -138,24 +188,26 @@ class Adapters:
             adapter_rows=state["rows"],
             adapter_writes=state["writes"],
         )
-        tokenizer = Tokenizer(base.tokenizer.splitter, state["added"])
-        with torch.random.fork_rng(devices=[]):
-            parts = options, config, tokenizer, Languages.from_state(state["languages"])
-            network = MultiTaskModel(*parts, skip_init=True, imported=base.imported)
-        weights = base.transformer.named_parameters()
-        shared = {f"transformer.{n}": w for n, w in weights if not n.startswith(ADAPTERS)}
+        with torch.random.fork_rng(devices=[]):  # Building it must not disturb a seeded caller.
+            network = MultiTaskModel(
+                options=options,
+                config=config,
+                tokenizer=Tokenizer(base.tokenizer.splitter, state["added"]),
+                languages=Languages.from_state(state["languages"]),
+                skip_init=True,
+                imported=base.imported,
+            )
+
+        shared = {}
+        for name, weight in base.transformer.named_parameters():
+            if not name.startswith(ADAPTERS):
+                shared[f"transformer.{name}"] = weight
         network.load_weights(state["weights"], shared)
         return network.to(base.transformer.device).eval()
 
     def export(self, adapter: str | None, path: Path, overwrite: bool) -> None:
-        trained = list(self._network.options.adapters)
-        name = adapter.replace("-", "_") if adapter else trained[0] if len(trained) == 1 else None
-        if not self.names:
-            raise CheckpointError(
-                f"{self._path} has no adapter. One is trained with --adapter NAME."
-            )
-        if name is None or name not in self.names:
-            raise OptionError(f"choose --adapter among this model's: {', '.join(self.names)}.")
+        """Write an adapter's file. Without a name, it is the one that the last run trained."""
+        name = self._name_to_export(adapter)
         with writing_to(path):
             if path.is_dir():
                 raise StorageError(f"{path} is a folder. Name a file, such as {name}.adapter.")
@@ -165,5 +217,22 @@ class Adapters:
             path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             torch.save(self._state(name), file)
-        size = path.stat().st_size / 1e6
-        log.info("Wrote %s (%.2f MB). Use it with its base: --adapter %s", path, size, path)
+        megabytes = path.stat().st_size / 1e6
+        log.info("Wrote %s (%.2f MB). Use it with its base: --adapter %s", path, megabytes, path)
+
+    def _name_to_export(self, adapter: str | None) -> str:
+        if not self.names:
+            raise CheckpointError(
+                f"{self._path} has no adapter. One is trained with --adapter NAME."
+            )
+        last_trained = list(self._network.options.adapters)
+        if adapter and _stored_name(adapter) in self.names:
+            return _stored_name(adapter)
+        if not adapter and len(last_trained) == 1:
+            return last_trained[0]
+        raise OptionError(f"choose --adapter among this model's: {', '.join(self.names)}.")
+
+
+def _stored_name(adapter: str) -> str:
+    """Spell a name as `TrainOptions.adapters` does: it names a module, so it has no hyphens."""
+    return adapter.replace("-", "_")

@@ -1,8 +1,10 @@
-"""Converting config.json and state dict keys between transformers' conventions and xlm's."""
+"""Converting config.json and state dicts between transformers' conventions and xlm's.
+
+Names that begin with `hf_` hold transformers' form of a thing.
+"""
 
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,184 +14,294 @@ from torch import Tensor
 from xlm.huggingface.families import FAMILIES, Family
 from xlm.nn.transformer import TransformerConfig
 
-_STRETCH = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-_GLOBAL, _LOCAL = "full_attention", "sliding_attention"  # ModernBERT's layer types
-_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+# The keys of Llama 3's RoPE scaling, in the order of TransformerConfig.rope_scaling.
+_ROPE_SCALING_KEYS = (
+    "factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "original_max_position_embeddings",
+)
+_DEFAULT_ROPE_THETA = 10_000  # transformers' default for Llama and its relatives
+_FEED_FORWARD_RATIO = 4  # to the model's width: GPT-2's default, and XLM's only choice
+_DISTILBERT_NORM_EPS = 1e-12  # It is fixed in transformers' code, so config.json lacks it.
+# ModernBERT's two types of layer.
+_GLOBAL = "full_attention"
+_LOCAL = "sliding_attention"
+# The first BERTs were converted from TensorFlow, and still have its names.
+_TENSORFLOW_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
 class Unsupported(Exception):
-    """A model that our transformer would compute differently. The message says why."""
+    """A model that xlm and transformers would compute differently. The message says why."""
 
 
-def read_config(given: Mapping[str, Any]) -> TransformerConfig:
-    kind = given.get("model_type")
-    if kind not in FAMILIES:
-        raise Unsupported(f"its model_type is {kind or 'not given'}")
-    family = FAMILIES[kind]
-    if given.get("quantization_config"):
-        raise Unsupported("its weights are quantised")
-    for key, accepted in family.required.items():
-        if given.get(key) not in (None, *accepted):
-            raise Unsupported(f"it has {key} = {json.dumps(given[key])}")
-    if given.get("is_causal") is False and next(iter(family.classes)) == "causal":
-        raise Unsupported("it has is_causal = false")
-    hf = family.defaults | {key: value for key, value in given.items() if value is not None}
-    width = hf[family.settings["embed_dim"]]
-    hf.setdefault("n_inner", 4 * width)
-    values = {"intermediate_size": 4 * width} | {
-        field: hf[key] for field, key in family.settings.items()
-    }
-    if family.base == "roberta.":  # its positions start after the padding id
-        values["first_position"] = hf.get("pad_token_id", 1) + 1
-        values["positions"] -= values["first_position"]
-    if kind == "xlm" and hf.get("use_lang_emb", True) and hf.get("n_langs", 1) > 1:
-        values["segments"] = hf["n_langs"]
-    values["context"] = values.get("positions") or hf["max_position_embeddings"]
+# Reading config.json
+
+
+def read_config(hf_config: Mapping[str, Any]) -> TransformerConfig:
+    """Return the config with which xlm computes the same. A missing key raises KeyError."""
+    family = _supported_family(hf_config)
+    model_type = hf_config["model_type"]
+    # In config.json, null stands for the default.
+    settings = family.defaults | {k: value for k, value in hf_config.items() if value is not None}
+
+    width = settings[family.config_keys["embed_dim"]]
+    settings.setdefault("n_inner", _FEED_FORWARD_RATIO * width)  # GPT-2 may leave it out.
+    fields = {"intermediate_size": _FEED_FORWARD_RATIO * width}  # XLM has no key for it.
+    for field, key in family.config_keys.items():
+        fields[field] = settings[key]
+
+    if family.base_prefix == "roberta.":
+        # RoBERTa's positions start after the padding id, and the rows before that are unused.
+        fields["first_position"] = settings.get("pad_token_id", 1) + 1
+        fields["positions"] -= fields["first_position"]
+    fields["context"] = fields.get("positions") or settings["max_position_embeddings"]
+
     if family.architecture == "llama":
-        values |= _read_attention(hf, width, values["heads"])
-    if kind == "modernbert":
-        values |= _read_local_attention(hf, values["layers"])
-    if kind == "distilbert":
-        values["norm_eps"] = 1e-12
-    if kind == "mistral":  # within its window, it is a Llama
-        values["context"] = min(values["context"], hf.get("sliding_window", values["context"]))
-    return TransformerConfig(**values, architecture=family.architecture)
+        fields |= _read_llama_attention(settings, width, fields["heads"])
+    if model_type == "mistral" and "sliding_window" in settings:
+        # Within its window, Mistral is a Llama.
+        fields["context"] = min(fields["context"], settings["sliding_window"])
+    if model_type == "modernbert":
+        fields |= _read_local_attention(settings, fields["layers"])
+    if model_type == "distilbert":
+        fields["norm_eps"] = _DISTILBERT_NORM_EPS
+    if model_type == "xlm" and settings.get("use_lang_emb", True):
+        languages = settings.get("n_langs", 1)
+        if languages > 1:
+            fields["segments"] = languages
+    return TransformerConfig(**fields, architecture=family.architecture)
 
 
-def _read_attention(hf: Mapping[str, Any], width: int, heads: int) -> dict[str, Any]:
-    rotary = {**hf.get("rope_scaling", {}), **hf.get("rope_parameters", {})}
-    scaling, base = _read_rotary(rotary, hf.get("rope_theta", 10_000), ("default", "llama3"))
-    shared, head_dim = hf.get("num_key_value_heads", heads), hf.get("head_dim", width // heads)
+def _supported_family(hf_config: Mapping[str, Any]) -> Family:
+    model_type = hf_config.get("model_type")
+    if model_type not in FAMILIES:
+        raise Unsupported(f"its model_type is {model_type or 'not given'}")
+    family = FAMILIES[model_type]
+    if hf_config.get("quantization_config"):
+        raise Unsupported("its weights are quantised")
+    for key, supported_values in family.supported.items():
+        value = hf_config.get(key)
+        if value is not None and value not in supported_values:
+            raise Unsupported(f"it has {key} = {json.dumps(value)}")
+    if hf_config.get("is_causal") is False and family.pretrained_as == "causal":
+        raise Unsupported("it has is_causal = false")
+    return family
+
+
+def _read_llama_attention(settings: Mapping[str, Any], width: int, heads: int) -> dict[str, Any]:
+    # transformers 4 writes `rope_scaling` and `rope_theta`; 5 writes `rope_parameters`.
+    rope = {**settings.get("rope_scaling", {}), **settings.get("rope_parameters", {})}
+    rope_type = _read_rope_type(rope, supported=("default", "llama3"))
+    rotary_base = _read_rope_theta(rope, settings.get("rope_theta", _DEFAULT_ROPE_THETA))
+    rope_scaling = None
+    if rope_type == "llama3":
+        rope_scaling = tuple(rope[key] for key in _ROPE_SCALING_KEYS)
+
+    kv_heads = settings.get("num_key_value_heads", heads)
+    head_dim = settings.get("head_dim", width // heads)
+    # In TransformerConfig, 0 stands for the size that follows from the width and the heads.
     return {
         "head_width": 0 if head_dim * heads == width else head_dim,
-        "qk_norm": hf["model_type"] == "qwen3",
-        "kv_heads": 0 if shared == heads else shared,
-        "projection_bias": hf["model_type"] == "qwen2",
-        "rotary_base": base,
-        "rope_scaling": tuple(rotary[key] for key in _STRETCH) if scaling == "llama3" else None,
+        "kv_heads": 0 if kv_heads == heads else kv_heads,
+        "qk_norm": settings["model_type"] == "qwen3",
+        "projection_bias": settings["model_type"] == "qwen2",
+        "rotary_base": rotary_base,
+        "rope_scaling": rope_scaling,
     }
 
 
-def _read_rotary(
-    rotary: Mapping[str, Any], base: float, supported: tuple[str, ...] = ("default",)
-) -> tuple[str, float]:
-    """Return RoPE's kind of scaling, and its base."""
-    if (scaling := rotary.get("rope_type", rotary.get("type", "default"))) not in supported:
-        raise Unsupported(f"its rotary positions are scaled by {scaling}")
-    if not 0 < (base := float(rotary.get("rope_theta", base))) < math.inf:
-        raise ValueError(f"its rope_theta is {base}")
-    return scaling, base
-
-
-def _read_local_attention(hf: Mapping[str, Any], layers: int) -> dict[str, Any]:
-    def base(layer_type: str, key: str) -> float:
-        own = hf.get("rope_parameters", {}).get(layer_type) or {}
-        return _read_rotary({**own, **hf.get("rope_scaling", {})}, hf[key])[1]
-
-    period = hf["global_attn_every_n_layers"]
-    types = hf.get("layer_types") or [_LOCAL if n % period else _GLOBAL for n in range(layers)]
+def _read_local_attention(settings: Mapping[str, Any], layers: int) -> dict[str, Any]:
+    """Read which of ModernBERT's layers see only their neighbours, and how far."""
+    layer_types = settings.get("layer_types")
+    if not layer_types:
+        period = settings["global_attn_every_n_layers"]
+        layer_types = [_GLOBAL if layer % period == 0 else _LOCAL for layer in range(layers)]
+    local_layers = [layer for layer, layer_type in enumerate(layer_types) if layer_type == _LOCAL]
     return {
-        "local_layers": tuple(n for n, each in enumerate(types) if each == _LOCAL),
-        "local_reach": hf["local_attention"] // 2,
-        "rotary_base": base(_GLOBAL, "global_rope_theta"),
-        "local_rotary_base": base(_LOCAL, "local_rope_theta"),
+        "local_layers": tuple(local_layers),
+        "local_reach": settings["local_attention"] // 2,  # The window spans both directions.
+        "rotary_base": _read_layer_theta(settings, _GLOBAL, settings["global_rope_theta"]),
+        "local_rotary_base": _read_layer_theta(settings, _LOCAL, settings["local_rope_theta"]),
+    }
+
+
+def _read_layer_theta(settings: Mapping[str, Any], layer_type: str, default: float) -> float:
+    layer_rope = settings.get("rope_parameters", {}).get(layer_type) or {}
+    rope = {**layer_rope, **settings.get("rope_scaling", {})}
+    _read_rope_type(rope, supported=("default",))
+    return _read_rope_theta(rope, default)
+
+
+def _read_rope_type(rope: Mapping[str, Any], supported: tuple[str, ...]) -> str:
+    rope_type = rope.get("rope_type", rope.get("type", "default"))  # `type` is the older key.
+    if rope_type not in supported:
+        raise Unsupported(f"its rotary positions are scaled by {rope_type}")
+    return str(rope_type)
+
+
+def _read_rope_theta(rope: Mapping[str, Any], default: float) -> float:
+    theta = float(rope.get("rope_theta", default))
+    if not 0 < theta < math.inf:
+        raise ValueError(f"its rope_theta is {theta}")
+    return theta
+
+
+# Writing config.json
+
+
+def write_config(
+    config: TransformerConfig, model_type: str, kind: str, context: int
+) -> dict[str, Any]:
+    """Return the config.json keys that determine what the class of this `kind` computes."""
+    family = FAMILIES[model_type]
+    hf_config: dict[str, Any] = {
+        "model_type": model_type,
+        "architectures": [family.classes[kind]],
+        "dtype": "float32",
+    }
+    for field, key in family.config_keys.items():
+        hf_config[key] = getattr(config, field)
+    for key, supported_values in family.supported.items():
+        hf_config[key] = supported_values[0]
+    if kind == "classifier":
+        hf_config |= family.pooling
+
+    if config.switches.positions == "rotary":
+        hf_config["max_position_embeddings"] = context
+    else:
+        hf_config[family.config_keys["positions"]] = config.first_position + config.positions
+
+    if family.architecture == "llama":
+        hf_config |= _write_llama_attention(config)
+    elif family.architecture == "modernbert":
+        hf_config |= _write_local_attention(config)
+    elif family.architecture == "bert":
+        hf_config["is_decoder"] = kind == "causal"
+    elif family.architecture == "xlm":
+        if config.intermediate_size != _FEED_FORWARD_RATIO * config.embed_dim:
+            raise Unsupported("XLMWithLMHeadModel needs a --hidden-dim of four times --embed-dim")
+        hf_config["causal"] = kind == "causal"
+        hf_config["n_langs"] = max(1, config.segments)
+    return hf_config
+
+
+def _write_llama_attention(config: TransformerConfig) -> dict[str, Any]:
+    rope: dict[str, Any] = {"rope_type": "default"}
+    if config.rope_scaling:
+        rope = dict(zip(_ROPE_SCALING_KEYS, config.rope_scaling, strict=True))
+        rope["rope_type"] = "llama3"
+    return {
+        "num_key_value_heads": config.kv_heads or config.heads,
+        "head_dim": config.head_dim,
+        "rope_parameters": rope | {"rope_theta": config.rotary_base},
+        # transformers 4 and most other readers know only these two.
+        "rope_theta": config.rotary_base,
+        "rope_scaling": rope if config.rope_scaling else None,
     }
 
 
 def _write_local_attention(config: TransformerConfig) -> dict[str, Any]:
-    bases = {_GLOBAL: config.rotary_base, _LOCAL: config.local_rotary_base}
-    types = [_LOCAL if n in config.local_layers else _GLOBAL for n in range(config.layers)]
+    layer_types = []
+    for layer in range(config.layers):
+        layer_types.append(_LOCAL if layer in config.local_layers else _GLOBAL)
+    # The period is the number of the second global layer, or past the end if there is none.
+    period = [*layer_types, _GLOBAL].index(_GLOBAL, 1)
     return {
-        "layer_types": types,
+        "layer_types": layer_types,
         "local_attention": 2 * config.local_reach,
-        "rope_parameters": {k: {"rope_type": "default", "rope_theta": v} for k, v in bases.items()},
+        "rope_parameters": {
+            _GLOBAL: {"rope_type": "default", "rope_theta": config.rotary_base},
+            _LOCAL: {"rope_type": "default", "rope_theta": config.local_rotary_base},
+        },
         # transformers 4 knows only these.
-        "global_attn_every_n_layers": [*types, _GLOBAL].index(_GLOBAL, 1),
+        "global_attn_every_n_layers": period,
         "global_rope_theta": config.rotary_base,
         "local_rope_theta": config.local_rotary_base,
     }
 
 
-def write_config(config: TransformerConfig, kind: str, task: str, context: int) -> dict[str, Any]:
-    """Return the config.json keys that determine what the class for `task` computes."""
-    family = FAMILIES[kind]
-    hf = {key: getattr(config, field) for field, key in family.settings.items()}
-    hf |= {"model_type": kind, "architectures": [family.classes[task]], "dtype": "float32"}
-    hf |= {key: accepted[0] for key, accepted in family.required.items()}
-    hf |= family.pooling if task == "classifier" else {}
-    if family.architecture == "llama":
-        stretch = dict(zip(_STRETCH, config.rope_scaling or (), strict=False))
-        rotary = {"rope_type": "llama3" if stretch else "default", **stretch}
-        return hf | {
-            "num_key_value_heads": config.kv_heads or config.heads,
-            "head_dim": config.head_dim,
-            "max_position_embeddings": context,
-            "rope_parameters": rotary | {"rope_theta": config.rotary_base},
-            # transformers 4 and most other readers know only these two.
-            "rope_theta": config.rotary_base,
-            "rope_scaling": rotary if stretch else None,
-        }
-    if kind == "modernbert":
-        return hf | _write_local_attention(config) | {"max_position_embeddings": context}
-    hf[family.settings["positions"]] = config.first_position + config.positions
-    if family.architecture == "bert":
-        hf["is_decoder"] = task == "causal"
-    if kind == "xlm":
-        if config.intermediate_size != 4 * config.embed_dim:
-            raise Unsupported("XLMWithLMHeadModel needs a --hidden-dim of four times --embed-dim")
-        hf |= {"causal": task == "causal", "n_langs": max(1, config.segments)}
-    return hf
+# Weights
 
 
-def their_name(name: str, family: Family) -> str:
-    if name in family.head:
-        return family.head[name]
-    module, _, kind = name.rpartition(".")
-    if module in family.head:
-        return f"{family.head[module]}.{kind}"
-    layer = re.search(r"\d+", module)
-    hf_module = family.modules[re.sub(r"\d+", "{}", module)].format(layer and layer[0])
-    return f"{family.base}{hf_module}.{kind}"
+def hf_weight_name(name: str, family: Family) -> str:
+    """Return transformers' state dict key for one of `Transformer`'s."""
+    if name in family.lm_head:  # The output bias belongs to no module.
+        return family.lm_head[name]
+    module, _, parameter = name.rpartition(".")
+    if module in family.lm_head:
+        return f"{family.lm_head[module]}.{parameter}"
+    if module.startswith("blocks."):
+        _, layer, module_in_block = module.split(".", 2)
+        hf_module = family.block_modules[module_in_block].format(layer)
+    else:
+        hf_module = family.stack_modules[module]
+    return f"{family.base_prefix}{hf_module}.{parameter}"
 
 
-def _is_transposed(name: str, weight: Tensor, family: Family) -> bool:
-    return family.architecture == "gpt2" and name.startswith("blocks.") and weight.dim() == 2
+def to_hf_weights(weights: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
+    hf_weights = {}
+    for hf_name, names in _group_by_hf_name(weights, family).items():
+        weight = weights[names[0]]
+        if len(names) > 1:
+            weight = torch.cat([weights[name] for name in names])
+        if _is_transposed(names[0], weight, family):
+            weight = weight.T
+        hf_weights[hf_name] = weight.contiguous()
+    if "head.weight" in weights and "output_bias" in weights:
+        # In transformers an untied head has a bias of its own. safetensors stores no tensor twice.
+        hf_weights[hf_weight_name("head.bias", family)] = weights["output_bias"].clone()
+    return hf_weights
 
 
-def _by_their_name(names: Iterable[str], family: Family) -> dict[str, list[str]]:
+def from_hf_weights(
+    hf_weights: Mapping[str, Tensor], names: list[str], family: Family
+) -> dict[str, Tensor]:
+    """Return those of the weights in `names` that `hf_weights` has, under xlm's names."""
+    stored = {_plain_name(hf_name, family): weight for hf_name, weight in hf_weights.items()}
+    is_tied = "head.weight" not in names
+    weights: dict[str, Tensor] = {}
+    for group in _group_by_hf_name(names, family).values():
+        weight = _find_weight(stored, group[0], family, is_tied)
+        if weight is None:
+            continue
+        if _is_transposed(group[0], weight, family):
+            weight = weight.T
+        for name, part in zip(group, weight.tensor_split(len(group)), strict=True):
+            weights[name] = part
+    return weights
+
+
+def _plain_name(hf_name: str, family: Family) -> str:
+    """Spell a key in one way. A model that was saved without a head lacks the base prefix."""
+    for tensorflow_name, torch_name in _TENSORFLOW_NAMES.items():
+        hf_name = hf_name.replace(tensorflow_name, torch_name)
+    return hf_name.removeprefix(family.base_prefix)
+
+
+def _find_weight(
+    stored: Mapping[str, Tensor], name: str, family: Family, is_tied: bool
+) -> Tensor | None:
+    candidates = [name]
+    if name == "output_bias" and not is_tied:
+        candidates = ["head.bias", name]  # An untied head uses its own bias, if it has one.
+    elif name == "embedding.weight" and is_tied:
+        candidates = [name, "head.weight"]  # Of tied weights, either may be the saved one.
+    for candidate in candidates:
+        key = _plain_name(hf_weight_name(candidate, family), family)
+        if key in stored:
+            return stored[key]
+    return None
+
+
+def _group_by_hf_name(names: Iterable[str], family: Family) -> dict[str, list[str]]:
     """Group the weights that transformers keeps in one matrix, such as query, key and value."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        groups.setdefault(their_name(name, family), []).append(name)
+        groups.setdefault(hf_weight_name(name, family), []).append(name)
     return groups
 
 
-def to_theirs(weights: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
-    state = {}
-    for key, names in _by_their_name(weights, family).items():
-        weight = torch.cat([weights[name] for name in names]) if names[1:] else weights[names[0]]
-        state[key] = (weight.T if _is_transposed(names[0], weight, family) else weight).contiguous()
-    if "head.weight" in weights and "output_bias" in weights:  # an untied head has its own bias
-        state[their_name("head.bias", family)] = weights["output_bias"].clone()
-    return state
-
-
-def to_ours(state: Mapping[str, Tensor], names: list[str], family: Family) -> dict[str, Tensor]:
-    """Return the weights in `names` that `state` has. Its keys may lack the `base` prefix."""
-    found = {}
-    for name, weight in state.items():
-        for old, new in _OLD_NAMES.items():
-            name = name.replace(old, new)
-        found[name.removeprefix(family.base)] = weight
-    weights: dict[str, Tensor] = {}
-    for group in _by_their_name(names, family).values():
-        aliases = group[:1]
-        if group == ["output_bias"] and "head.weight" in names:
-            aliases.insert(0, "head.bias")
-        elif group == ["embedding.weight"] and "head.weight" not in names:
-            aliases.append("head.weight")  # of tied weights, either may be the saved one
-        keys = [their_name(alias, family).removeprefix(family.base) for alias in aliases]
-        if key := next(filter(found.__contains__, keys), None):
-            weight = found[key].T if _is_transposed(group[0], found[key], family) else found[key]
-            weights |= zip(group, weight.tensor_split(len(group)), strict=True)
-    return weights
+def _is_transposed(name: str, weight: Tensor, family: Family) -> bool:
+    """GPT-2's blocks store their matrices as [in, out], where torch's Linear has [out, in]."""
+    return family.architecture == "gpt2" and name.startswith("blocks.") and weight.dim() == 2

@@ -12,7 +12,7 @@ from torch import Tensor
 from xlm.atomic import writing_to
 from xlm.errors import CheckpointError, OptionError, StorageError, require
 from xlm.huggingface.card import limits_of, model_card
-from xlm.huggingface.convert import Unsupported, to_theirs, write_config
+from xlm.huggingface.convert import Unsupported, to_hf_weights, write_config
 from xlm.huggingface.families import FAMILIES, LABELLING_TASKS
 from xlm.huggingface.tokenizer_json import Template, tokenizer_json
 from xlm.nn.stock import find_change
@@ -190,12 +190,14 @@ def _weights(task: Task, model_type: str, size: int) -> dict[str, Tensor]:
         if len(table) > 1:
             weights["segment_embedding.weight"] = table - table[0]
     if task.exports_as is None or task.exports_as not in LABELLING_TASKS:
-        return to_theirs(weights, FAMILIES[model_type])
+        return to_hf_weights(weights, FAMILIES[model_type])
     # ModernBERT's heads all begin with the same dense layer.
     unused = tuple(n for n in LANGUAGE_HEAD if (model_type, n) != ("modernbert", "before_head."))
     body = {name: w for name, w in weights.items() if not name.startswith(unused)}
-    own, names = task.state_dict(), FAMILIES[model_type].head_of(task.exports_as)
-    return to_theirs(body, FAMILIES[model_type]) | {names[name]: own[name].cpu() for name in names}
+    own, names = task.state_dict(), FAMILIES[model_type].label_head_names(task.exports_as)
+    return to_hf_weights(body, FAMILIES[model_type]) | {
+        names[name]: own[name].cpu() for name in names
+    }
 
 
 def _templates(tasks: list[Task], task_kind: str) -> tuple[Template, Template] | None:
