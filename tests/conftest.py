@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import xlm
-from tests.support import SPECK, randomised, write
+from tests.support import SPECK, TASKS, randomised, write
+from xlm.checkpoint import Checkpoint
 from xlm.cli import main
 from xlm.sample import sample_pairs
 
@@ -72,8 +73,10 @@ def train(corpus):
     """xlm.train on a small corpus with a tiny model, for one epoch unless told otherwise."""
 
     def run(**options):
-        budget = {} if any(name.startswith("max_") for name in options) else {"max_epoch": 1}
-        return xlm.train(**SPECK | {"train": [corpus]} | budget | options)
+        defaults = SPECK | {"train": [corpus]}
+        if not any(name.startswith("max_") for name in options):
+            defaults["max_epoch"] = 1
+        return xlm.train(**defaults | options)
 
     return run
 
@@ -81,10 +84,11 @@ def train(corpus):
 @pytest.fixture(scope="session")
 def models(tmp_path_factory, train):
     """A barely trained model for each task."""
-    tasks = ("causal", "masked", "translation")
-    return {
-        t: train(task=t, max_epoch=6, layers=2, savedir=tmp_path_factory.mktemp(t)) for t in tasks
-    }
+    by_task = {}
+    for task in TASKS:
+        folder = tmp_path_factory.mktemp(task)
+        by_task[task] = train(task=task, max_epoch=6, layers=2, savedir=folder)
+    return by_task
 
 
 @pytest.fixture(scope="session")
@@ -92,11 +96,14 @@ def encoder(tmp_path_factory, train):
     """A masked model whose layers are random enough to tell tokens and their contexts apart."""
     model = train(task="masked", layers=3, embed_dim=64, savedir=tmp_path_factory.mktemp("encoder"))
     state = torch.load(model.path, weights_only=True)
-    state["weights"] = randomised(model._trained).weights()
+    state["weights"] = randomised(Checkpoint(model.path).network()).weights()
     for name, weight in state["weights"].items():
-        weight *= 0.2 if name.endswith(("output.weight", "down.weight")) else 1
-        weight *= 8 if name.endswith("embedding.weight") else 1
-    torch.save(state, path := model.path.with_name("random.pt"))
+        if name.endswith(("output.weight", "down.weight")):
+            weight *= 0.2
+        elif name.endswith("embedding.weight"):
+            weight *= 8
+    path = model.path.with_name("random.pt")
+    torch.save(state, path)
     return xlm.load(path)
 
 

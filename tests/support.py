@@ -17,7 +17,7 @@ from xlm.data.sources import find_sources
 
 ROOT = Path(__file__).parent.parent
 TASKS = ["causal", "masked", "translation"]
-# A model that makes an update in a few milliseconds.
+# A model that makes an update in a few milliseconds. All else is fitted, as in a user's run.
 SPECK = {
     "embed_dim": 16,
     "hidden_dim": 24,
@@ -41,8 +41,11 @@ class Trap:
 def as_flags(**options):
     words = []
     for name, value in options.items():
-        values = [] if value is True else value if isinstance(value, list) else [value]
-        words += [flag(name), *map(str, values)]
+        words.append(flag(name))
+        if isinstance(value, list):
+            words += [str(item) for item in value]
+        elif value is not True:
+            words.append(str(value))
     return words
 
 
@@ -67,6 +70,16 @@ def state_of(path):
 def same_weights(first, second):
     a, b = state_of(first)["weights"], state_of(second)["weights"]
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def assert_same_sgd_steps(first, second):
+    """For two short runs of SGD that add up the same gradients in different orders.
+
+    Weights are about 1 at most, and float32 rounds them by 1e-7 a step. SGD passes a gradient's
+    rounding on in proportion, whereas Adam and Muon would magnify that of a small one.
+    """
+    ours, theirs = state_of(first)["weights"], state_of(second)["weights"]
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
 
 
 def metrics_of(folder):

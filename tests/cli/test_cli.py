@@ -80,6 +80,7 @@ def test_the_scripts_as_a_user_runs_them():
     assert result.stdout.endswith("\tÇa\n")
 
 
+@pytest.mark.slow
 def test_names_and_prompts_that_the_locale_cannot_spell():
     settings = {"env": os.environ | ASCII_LOCALE}
     data = write("größe.txt", "Größe zählt.\n" * 2)
@@ -91,6 +92,7 @@ def test_names_and_prompts_that_the_locale_cannot_spell():
     assert "größe.txt, line 2" in subprocess.check_output(command, encoding="utf-8", **settings)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_a_prompt_loop(corpus):
     def on_a_terminal(script, flags, typed=b""):
         ours, theirs = pty.openpty()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xlm
 from tests.support import ROOT, write
+from tests.training.mixed_precision import count_reads_per_update
 from xlm.training.run_dir import RunDirectory
 
 ALONE = ["--standalone", "--local-addr", "127.0.0.1"]
@@ -96,8 +97,26 @@ def _count_gradient_syncs():
     DistributedDataParallel.__init__ = init
 
 
+def _train(flags):
+    """Three more keywords ask for an observation, which is left in a file."""
+    if flags.pop("count_syncs", False):
+        _count_gradient_syncs()
+    counts_reads = flags.pop("count_reads", False)
+    should_fail = flags.pop("should_fail", False)
+    trainer = xlm.Trainer(**flags)
+    reads = count_reads_per_update(trainer) if counts_reads else None
+    folder = Path(trainer.options.savedir)
+    rank = os.environ["RANK"]
+    try:
+        trainer.fit()
+    except xlm.TrainingError as error:
+        if not should_fail:
+            raise
+        write(folder / f"error-{rank}.txt", str(error))
+    if counts_reads:
+        write(folder / f"reads-{rank}.json", json.dumps(reads))
+
+
 if __name__ == "__main__":
-    for flags in json.loads(Path(sys.argv[1]).read_bytes()):
-        if flags.pop("count_syncs", False):
-            _count_gradient_syncs()
-        xlm.train(**flags)
+    for run in json.loads(Path(sys.argv[1]).read_bytes()):
+        _train(run)

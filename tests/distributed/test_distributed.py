@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 from pathlib import Path
@@ -19,7 +20,8 @@ from tests.support import (
     state_of,
     write,
 )
-from xlm.distributed.group import TorchrunGroup, _own_device
+from tests.training.mixed_precision import edit_progress
+from xlm.distributed.group import TorchrunGroup
 from xlm.distributed.single import Launch
 
 EXACT = SPECK | {"dropout": 0, "layers": 2, "max_update": 8}
@@ -29,6 +31,8 @@ CASES = [
     "frozen rows", "adapters", "tables", "fewer rows than processes", "uneven micro-batches",
 ]  # fmt: skip
 SABOTAGED = "tests.distributed.launching:Sabotaged"
+OVERFLOWING = "tests.training.mixed_precision:Overflowing"
+TOO_LARGE_A_SCALE = 2.0**30
 
 
 def assert_same_but_for_rounding(ours, theirs, run):
@@ -39,6 +43,15 @@ def assert_same_but_for_rounding(ours, theirs, run):
     assert not [name for name, gap in gaps.items() if gap.median() > 3e-5], run
 
 
+def tolerance(score_name):
+    """Losses move with the weights. Scores that count choices jump if rounding flips a near tie."""
+    if "retrieval" in score_name or "accuracy" in score_name or "f1" in score_name:
+        return {"abs": 0.25}  # one of the few held-out rows
+    if "chrf" in score_name or "bleu" in score_name:
+        return {"abs": 1}
+    return {"rel": 1e-4, "abs": 1e-5}
+
+
 def assert_alike(first, second):
     ours, theirs = state_of(first), state_of(second)
     assert ours.keys() == theirs.keys()
@@ -47,7 +60,9 @@ def assert_alike(first, second):
         ours["optimizer"], theirs["optimizer"], atol=2e-4, rtol=1e-3, msg=lambda t: f"{first}: {t}"
     )
     for row, expected in zip(metrics_of(first), metrics_of(second), strict=True):
-        assert row == pytest.approx(expected, rel=1e-4, abs=1e-5), first
+        assert row.keys() == expected.keys(), first
+        for name, value in row.items():
+            assert value == pytest.approx(expected[name], **tolerance(name)), (first, name)
 
 
 def test_the_bound_notices_one_small_tensor_that_is_slightly_off():
@@ -97,6 +112,26 @@ def flags_of(case, corpus, labelled, models):
     return EXACT | {"train": corpus} | flags
 
 
+def float16_runs(flags, strategy):
+    """Runs that begin with too large a loss scale, and one that no scale can help."""
+    flags = flags | {"precision": "float16", "max_update": 24, "batch_tokens": 128}
+    whole = f"{strategy}/scaled"
+    paused = f"{strategy}/scaled, paused"
+    xlm.train(**flags, savedir=whole, stop_after=1)
+    edit_progress(whole, loss_scale=TOO_LARGE_A_SCALE)
+    shutil.copytree(whole, paused)
+    shutil.copytree(whole, f"{strategy}/scaled, at the start")
+
+    resume = {"device": "cpu", "re_training": "auto", "shard": STRATEGIES[strategy]}
+    hopeless = {"task": OVERFLOWING, "max_update": 100, "should_fail": True}
+    return [
+        resume | {"savedir": whole, "count_reads": True},
+        resume | {"savedir": paused, "stop_after": 3},  # while the scale is still falling
+        resume | {"savedir": paused},
+        flags | resume | hopeless | {"savedir": f"{strategy}/overflowing"},
+    ]
+
+
 def train_all(cases):
     """Each case alone and in both strategies, with as few launches as can be: they are slow."""
     noisy, paused = cases["translation"] | {"dropout": 0.2}, {"stop_after": 5}
@@ -108,15 +143,19 @@ def train_all(cases):
         "paused causal": cases["causal"] | paused,
         "paused masked": cases["masked"] | paused,
     }
-    resume, on_two, on_three = {"device": "cpu", "re_training": "auto"}, [], []
+    resume = {"device": "cpu", "re_training": "auto"}
+    on_two = []
+    on_three = []
     for strategy, shard in STRATEGIES.items():
         on_two += [runs[name] | {"savedir": f"{strategy}/{name}", "shard": shard} for name in runs]
         on_two.append(resume | {"savedir": f"{strategy}/noisy, paused"})
+        on_two += float16_runs(cases["causal"], strategy)
         on_three.append(resume | {"savedir": f"{strategy}/paused causal"})
         on_three.append(resume | {"savedir": f"{strategy}/paused masked", "shard": not shard})
     train_together(2, [*on_two, cases["uneven micro-batches"] | {"count_syncs": True}])
     for strategy in STRATEGIES:
-        shutil.copytree(f"{strategy}/paused causal", alone := f"{strategy}/resumed alone")
+        alone = f"{strategy}/resumed alone"
+        shutil.copytree(f"{strategy}/paused causal", alone)
         xlm.train(**resume, savedir=alone)
     train_together(3, on_three)
     for name, flags in cases.items():
@@ -126,8 +165,11 @@ def train_all(cases):
 @pytest.fixture
 def trained(tmp_path_factory, worker_id, corpus, labelled, models, monkeypatch):
     """Enter the folder of those runs, which pytest's workers share."""
-    own = tmp_path_factory.getbasetemp()
-    (folder := (own if worker_id == "master" else own.parent) / "together").mkdir(exist_ok=True)
+    root = tmp_path_factory.getbasetemp()
+    if worker_id != "master":
+        root = root.parent
+    folder = root / "together"
+    folder.mkdir(exist_ok=True)
     monkeypatch.chdir(folder)
     with FileLock("lock"):
         if not Path("tried").exists():
@@ -135,6 +177,7 @@ def trained(tmp_path_factory, worker_id, corpus, labelled, models, monkeypatch):
             train_all({case: flags_of(case, corpus, labelled, models) for case in CASES})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.usefixtures("trained")
 class TestTwoProcesses:
@@ -147,6 +190,23 @@ class TestTwoProcesses:
         expected = pytest.approx(state_of(f"one/{exact}")["best_loss"], abs=0.02)
         assert state_of(f"{strategy}/{precision}")["best_loss"] == expected
 
+    def test_float16_finds_its_scale_and_resumes_with_it(self, strategy):
+        progress = state_of(f"{strategy}/scaled")["progress"]
+        assert 2**10 < progress["loss_scale"] < TOO_LARGE_A_SCALE / 4
+        assert progress["skipped_updates"] == 0
+        assert not same_weights(f"{strategy}/scaled", f"{strategy}/scaled, at the start")
+        assert same_weights(f"{strategy}/scaled", f"{strategy}/scaled, paused")
+
+    def test_each_reads_an_updates_results_once(self, strategy):
+        for rank in (0, 1):
+            reads = json.loads(Path(f"{strategy}/scaled/reads-{rank}.json").read_text())
+            assert set(reads) == {1}
+
+    def test_overflowing_at_any_scale_ends_both(self, strategy):
+        folder = Path(strategy, "overflowing")
+        assert "diverged" in (folder / "error-0.txt").read_text()
+        assert "another process of this run has failed" in (folder / "error-1.txt").read_text()
+
     def test_they_resume_exactly_with_dropout(self, strategy):
         assert same_weights(f"{strategy}/noisy", f"{strategy}/noisy, paused")
 
@@ -158,6 +218,7 @@ class TestTwoProcesses:
         assert_alike(f"{strategy}/paused {case}", f"one/{case}")
 
 
+@pytest.mark.slow
 def test_gradients_travel_once_an_update(trained):
     assert Path("syncs.txt").read_text() == "x" * EXACT["max_update"]
 
@@ -177,6 +238,7 @@ def assert_as_one_process():
     ]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_recovers(command):
     options = [*ALONE, "--nproc-per-node", 2, "--max-restarts", 1]
     ((status, errors),) = finish(launch(options, *command, SABOTAGE="SIGKILL"))
@@ -185,6 +247,7 @@ def test_a_killed_worker_recovers(command):
     assert_as_one_process()
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_worker_saves_once_and_stops_all(command):
     options = [*ALONE, "--nproc-per-node", 2, "--max-restarts", 1]
     ((status, errors),) = finish(launch(options, *command, SABOTAGE="SIGTERM"))
@@ -197,6 +260,7 @@ def test_a_signal_to_one_worker_saves_once_and_stops_all(command):
     assert state_of("checkpoints")["iteration"] == 10
 
 
+@pytest.mark.slow
 def test_an_error_on_one_node_ends_both_and_they_then_resume(command):
     def program(node):
         return [*command, "--cache-dir", f"cache{node}"]
@@ -211,6 +275,7 @@ def test_an_error_on_one_node_ends_both_and_they_then_resume(command):
     assert_as_one_process()
 
 
+@pytest.mark.slow
 def test_nodes_that_differ_are_refused(corpus):
     flags = as_flags(**EXACT, train=corpus)
     (status, errors), (_, others) = on_two_nodes(lambda n: [ROOT / "train.py", *flags, "--seed", n])
@@ -236,20 +301,28 @@ def test_without_torchrun_there_is_one_process(train, monkeypatch, caplog):
     assert "--shard does nothing in one process" in caplog.text
 
 
-def test_each_process_takes_a_card_of_its_own(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+@pytest.fixture
+def connected(monkeypatch):
+    """As if the processes had met already."""
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "new_group", lambda **_: object())
+
+
+def test_each_process_takes_a_card_of_its_own(connected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert _own_device(torch.device("cuda"), Launch(3, 4, 1, 2, 0, 0)) == torch.device("cuda:1")
+    cuda = torch.device("cuda")
+    on_second_node = Launch(rank=3, world_size=4, local_rank=1, local_size=2)
+    assert TorchrunGroup(cuda, on_second_node).device == torch.device("cuda:1")
     with pytest.raises(xlm.OptionError, match="4 processes need a GPU each"):
-        _own_device(torch.device("cuda"), Launch(3, 4, 3, 4, 0, 0))
+        TorchrunGroup(cuda, Launch(rank=3, world_size=4, local_rank=3, local_size=4))
     with pytest.raises(xlm.OptionError, match="each process needs its own"):
-        _own_device(torch.device("cuda:0"), Launch(1, 2, 1, 2, 0, 0))
+        TorchrunGroup(torch.device("cuda:0"), on_second_node)
 
 
-def test_a_failure_to_connect_names_gloos_interface(monkeypatch):
-    def connect(*_):
+def test_a_failure_to_connect_names_gloos_interface(connected, monkeypatch):
+    def refuse(**_):
         raise RuntimeError("Gloo connectFullMesh failed with connection refused")
 
-    monkeypatch.setattr("xlm.distributed.group._connect", connect)
+    monkeypatch.setattr(torch.distributed, "new_group", refuse)
     with pytest.raises(xlm.XLMError, match="GLOO_SOCKET_IFNAME"):
-        TorchrunGroup(torch.device("cpu"), Launch.read())
+        TorchrunGroup(torch.device("cpu"), Launch(world_size=2))

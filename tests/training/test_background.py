@@ -2,6 +2,7 @@
 
 import errno
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support import SPECK, metrics_of, same_weights, state_of
 from xlm.distributed.single import Strategy
 from xlm.training.optim import Optimizer
 from xlm.training.run_dir import BackgroundWriter
+from xlm.training.validation import Validation
 
 
 @pytest.fixture
@@ -106,7 +108,9 @@ def test_waiting_saves_do_not_pile_up():
 
 
 def test_on_a_gpu_short_epochs_share_a_validation(corpus):
-    validation = xlm.Trainer(**SPECK, train=corpus, valid_share=0.1)._validation
+    trainer = xlm.Trainer(**SPECK, train=corpus)
+    trainer.close()
+    validation = Validation(trainer.network, trainer.data.valid, trainer.loader.valid, nullcontext)
     on_cpu, on_gpu = (validation.epochs_between(10, torch.device(d)) for d in ("cpu", "cuda"))
     assert on_cpu < 5 and 200 <= 10 * on_gpu <= 300
     assert validation.epochs_between(1000, torch.device("cuda")) == 1

@@ -49,6 +49,7 @@ def test_a_masked_model_starts_with_larger_embeddings_and_the_same_logits(text, 
     torch.testing.assert_close(*logits, atol=0.01, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["causal", "masked"])
 def test_it_learns_sooner(text, task):
     for chosen in (True, False):
@@ -76,7 +77,7 @@ def test_it_is_the_default_only_where_it_is_tuned(text, corpus, flags, expected)
 
 
 def test_a_large_corpus_is_counted_only_on_request(text, monkeypatch):
-    monkeypatch.setattr(count_init, "_MOST_TOKENS", 100)
+    monkeypatch.setattr(count_init, "MOST_TOKENS", 100)
     assert not begun(train=text).options.count_init
     assert begun(train=text, count_init=True, savedir="asked").options.count_init
 

@@ -19,7 +19,15 @@ from torch.utils.flop_counter import FlopCounterMode
 import xlm
 from benchmarks import gpu
 from tests.distributed.launching import train_together
-from tests.support import SPECK, TASKS, metrics_of, randomised, same_weights, state_of
+from tests.support import (
+    SPECK,
+    TASKS,
+    assert_same_sgd_steps,
+    metrics_of,
+    randomised,
+    same_weights,
+    state_of,
+)
 from tests.training.mixed_precision import Overflowing, count_reads_per_update, edit_progress
 from xlm.distributed.single import Strategy
 from xlm.nn import attention, transformer
@@ -73,6 +81,10 @@ def states_and_gradients(model, tokens, **arguments):
 
 
 def assert_near(ours, theirs, share):
+    """Norms are compared, since a single number near zero may be all rounding.
+
+    One rounding is 1e-7 of a float32 and 4e-3 of a bfloat16, and two layers make several.
+    """
     for a, b in zip([ours[0], *ours[1]], [theirs[0], *theirs[1]], strict=True):
         assert (a - b).norm() <= share * b.norm()
 
@@ -139,6 +151,7 @@ def test_16_bits_learn_as_32_do(device, flags, task, precision):
     xlm.train(**settings, savedir="exact")
     xlm.train(**settings | {"device": device}, precision=precision)
     ours, exact = metrics_of("checkpoints")[-1], metrics_of("exact")[-1]
+    # bfloat16 rounds a loss of about 6 by up to 0.02, and ten updates lower it by far more.
     assert ours["valid/loss"] == pytest.approx(exact["valid/loss"], abs=0.05)
     state = state_of("checkpoints")
     moments = [m for part in state["optimizer"] for each in part.values() for m in each.values()]
@@ -265,7 +278,7 @@ def test_an_update_waits_for_the_gpu_once(flags, task, precision):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_an_update_that_does_not_fit_is_split(flags, task, monkeypatch, caplog):
-    settings = flags(task, dropout=0, max_update=4, contrastive=0, show_samples=0)
+    settings = flags(task, dropout=0, max_update=4, contrastive=0, show_samples=0, optimizer="sgd")
     xlm.train(**settings, savedir="roomy")
     hidden = xlm.Task.hidden
 
@@ -282,9 +295,7 @@ def test_an_update_that_does_not_fit_is_split(flags, task, monkeypatch, caplog):
     monkeypatch.setattr(xlm.Task, "hidden", cramped)
     xlm.train(**settings)
     assert 2 <= caplog.text.count("split into micro-batches") <= 3
-    torch.testing.assert_close(
-        *(state_of(run)["weights"] for run in ("checkpoints", "roomy")), atol=1e-4, rtol=0
-    )
+    assert_same_sgd_steps("checkpoints", "roomy")
 
 
 def test_a_row_that_does_not_fit_names_the_way_out(train, monkeypatch):
@@ -317,11 +328,21 @@ def test_a_run_fits_itself_to_a_small_card(train, caplog):
 
 def test_the_next_batches_are_built_before_the_device_is_read(train, monkeypatch):
     events = []
-    for owner, name in ((xlm.CausalLM, "batches"), (torch, "_foreach_norm"), (Optimizer, "step")):
+
+    def record(owner, name):
         method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, f=method: events.append(f.__name__) or f(*a))
+
+        def recording(*arguments):
+            events.append(name)
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, name, recording)
+
+    record(xlm.CausalLM, "batches")
+    record(Strategy, "reduce")  # which gets the numbers that were read
+    record(Optimizer, "step")
     train(stop_after=2)
-    assert events[-6:] == ["batches", "_foreach_norm", "step"] * 2
+    assert events[-6:] == ["batches", "reduce", "step"] * 2
 
 
 @pytest.fixture
@@ -340,6 +361,7 @@ def graphs(device, monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_a_compiled_block_computes_the_same(device, graphs):
     plain, tokens = small_transformer(device), torch.randint(50, (3, 9), device=device)
     compiled = copy.deepcopy(plain)
@@ -363,6 +385,7 @@ def test_compiling_keeps_a_changed_block(device, graphs):
     assert graphs
 
 
+@pytest.mark.slow
 def test_compiling_is_not_repeated_for_each_shape(device, flags, graphs, monkeypatch):
     shapes, hidden = set(), xlm.Task.hidden
     monkeypatch.setattr(

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 import xlm
-from tests.support import SPECK, as_flags, write
+from tests.support import SPECK, as_flags, options_of, write
 from xlm.config.presets import to_toml
 from xlm.sample import sample_pairs
 
@@ -21,9 +21,7 @@ FOR_EVERY_TRANSLATOR = {
 
 
 def toml_of(**flags):
-    trainer = xlm.Trainer(**{"device": "cpu", "threads": 1} | flags)
-    trainer.close()
-    return to_toml(trainer.options)
+    return to_toml(options_of(**flags))
 
 
 def settings_of(**flags):

@@ -21,7 +21,7 @@ def subfolders(folder="checkpoints"):
     return [path for path in Path(folder).iterdir() if path.is_dir()]
 
 
-@pytest.mark.parametrize("task", [*TASKS, "causal+masked+translation"])
+@pytest.mark.parametrize("task", [*TASKS, pytest.param("+".join(TASKS), marks=pytest.mark.slow)])
 def test_a_run_resumes_bit_for_bit(train, task):
     settings = {"task": task, "max_epoch": 3, "dropout": 0.2, "attention_dropout": 0.1}
     train(**settings, savedir="whole")

@@ -32,6 +32,7 @@ from tests.support import (
 from xlm.training.optim import Optimizer
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_change_to_the_disk_loses_nothing(tmp_path):
     start, flags = soak.prepare(tmp_path, 30), ["--max-epoch", "2", "--keep-last", "1"]
     flags += ["--batch-tokens", "8192", "--show-samples", "1", "--valid-pairs", "0"]  # for speed
@@ -54,7 +55,9 @@ def test_a_kill_before_any_change_to_the_disk_loses_nothing(tmp_path):
     assert {"preparing data", "moving the earlier run aside", "saving", "training"} <= moments
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_signal_saves_and_prints_the_resume_command(train, corpus, number):
     flags = as_flags(**SPECK, train=corpus, max_epoch=0, savedir="my run")
     command = [sys.executable, "-m", "xlm", "train", *flags]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import xlm
-from tests.support import TASKS, metrics_of, same_weights, state_of, write
+from tests.support import TASKS, assert_same_sgd_steps, metrics_of, same_weights, state_of, write
 from xlm.config import TrainOptions
 from xlm.metrics.base import LOSSES
 from xlm.training.optim import lr_factor
@@ -73,9 +73,10 @@ def test_micro_batches_give_the_same_update(train, task):
     data = write("unequal.tsv", rows)
     settings = {"task": task, "train": data, "valid": data, "lines": "records", "bptt_len": 99}
     settings |= {"optimizer": "sgd", "clip": 0, "dropout": 0, "max_update": 3}
+    settings["best_metric"] = "loss"  # a near tie could change a translation, and so its chrF
     train(**settings, savedir="whole")
     train(**settings, savedir="split", micro_batch_size=1)
-    torch.testing.assert_close(state_of("whole")["weights"], state_of("split")["weights"])
+    assert_same_sgd_steps("whole", "split")
     # Rounding decides retrieval among such similar rows, and a gain is a difference of losses.
     whole, split = (
         {name: value for name, value in validations(run)[-1].items() if "retrieval" not in name}
@@ -90,8 +91,10 @@ def test_validation_is_the_same_at_any_batch_size_and_seed(train, models, task):
     train(**frozen, savedir="a")
     train(**frozen, savedir="b", batch_tokens=40, micro_batch_size=3, seed=9, mask_rate=0.5)
     (a,), (b,) = validations("a"), validations("b")
+    # The same few hundred float32 losses are added in another order.
     assert a["valid/loss"] == pytest.approx(b["valid/loss"], rel=1e-5)
-    assert a["valid/loss"] == pytest.approx(state_of(models[task].path)["best_loss"], rel=1e-5)
+    stored = state_of(models[task].path)["progress"]["scores"]
+    assert a["valid/loss"] == pytest.approx(stored["valid/loss"], rel=1e-5)
 
 
 def test_validation_does_not_disturb_training(train):

@@ -18,7 +18,7 @@ from xlm.data.iterators import Ids
 from xlm.nn.transformer import Transformer
 from xlm.training.auto import rules_of
 
-_MOST_TOKENS = 4_000_000  # are counted, to bound the time and the memory
+MOST_TOKENS = 4_000_000  # are counted, to bound the time and the memory
 _CONTEXTS = 1000  # the commonest tokens; rarer neighbours add more noise than they tell
 _HALF_RANDOM = 10  # a token seen this often keeps half of its random variance
 _SPARE_AXES = 8  # a randomized SVD finds its last axes better with a few more to work on
@@ -34,7 +34,7 @@ def is_suited(options: TrainOptions, corpus: Corpus) -> bool:
         return False
     if options.optimizer != "muon" or options.embed_path or len(corpus.languages) > 1:
         return False
-    return len(corpus.stream(corpus.languages[0])) <= _MOST_TOKENS
+    return len(corpus.stream(corpus.languages[0])) <= MOST_TOKENS
 
 
 def has_slow_embeddings(options: TrainOptions) -> bool:
@@ -47,7 +47,7 @@ def has_slow_embeddings(options: TrainOptions) -> bool:
 def embed_counts(transformer: Transformer, corpus: Corpus, options: TrainOptions) -> None:
     """Replace the random part of a new model's embeddings, and start it as the unigram model."""
     embeddings = transformer.embedding.weight  # [vocabulary, width]
-    per_language = _MOST_TOKENS // len(corpus.languages)
+    per_language = MOST_TOKENS // len(corpus.languages)
     tokens = np.concatenate([corpus.stream(name).head(per_language) for name in corpus.languages])
     counts = torch.from_numpy(np.bincount(tokens, minlength=len(embeddings))).float()
     vectors = _principal_vectors(_neighbour_counts(tokens, counts), embeddings.size(1))
