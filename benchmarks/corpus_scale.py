@@ -17,7 +17,8 @@ from pathlib import Path
 
 
 def write_corpus(path: Path, lines: list[list[str]], megabytes: int, separator: bytes) -> None:
-    rng, size = random.Random(0), 0
+    rng = random.Random(0)
+    size = 0
     with path.open("wb") as file:
         for words in itertools.cycle(lines):
             rng.shuffle(words)
@@ -44,9 +45,8 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[50, 500], metavar="MB")
     parser.add_argument("--one-line", action="store_true", help="join all lines into one")
     options = parser.parse_args()
-    lines = [
-        words for line in options.text.read_text("utf-8").split("\n") if (words := line.split())
-    ]
+    text = options.text.read_text("utf-8")
+    lines = [line.split() for line in text.split("\n") if line.split()]
     commands = {
         "train": "train --train corpus.txt --preset tiny --max-update 1 --cache-dir cache",
         "check": "check corpus.txt",

@@ -25,8 +25,10 @@ from xlm.data.formats import ReadOptions
 from xlm.tag.data import open_tagged
 from xlm.tag.spans import spans_in
 
-_XLMR, _MBERT = "FacebookAI/xlm-roberta-base", "google-bert/bert-base-multilingual-cased"
-_MINED_FROM, _UNPAIRED = 19_000, 5000  # Multi30k's lines that the model learns, and those after
+_XLMR = "FacebookAI/xlm-roberta-base"
+_MBERT = "google-bert/bert-base-multilingual-cased"
+_MINED_FROM = 19_000  # Multi30k's lines that the model learns
+_UNPAIRED = 5000  # of each language, from the lines after those
 
 
 def _report(row: str, metric: str, score: float, floor: str) -> None:
@@ -35,18 +37,28 @@ def _report(row: str, metric: str, score: float, floor: str) -> None:
 
 def _commonest_tags(train: Path, test: Path) -> dict[str, float]:
     """Score a lookup of each word's commonest tag in training, or else the commonest of all."""
-    known, scored = ([*open_tagged(path, ReadOptions()).sentences()] for path in (train, test))
-    counts, n = defaultdict(Counter), Counter()
-    for sentence in known:
+    by_word = defaultdict(Counter)
+    overall = Counter()
+    for sentence in open_tagged(train, ReadOptions()).sentences():
         for word, tag in zip(sentence.words, sentence.tags, strict=True):
-            counts[word][tag] += 1
-            counts[None][tag] += 1
-    for sentence in scored:
-        tags = [(counts[word] or counts[None]).most_common(1)[0][0] for word in sentence.words]
-        found, wanted = {*spans_in(tags)}, {*spans_in(sentence.tags)}
-        n.update(hits=len(found & wanted), spans=len(found) + len(wanted), words=len(tags))
-        n.update(correct=sum(map(str.__eq__, tags, sentence.tags)))
-    return {"f1": 2 * n["hits"] / max(1, n["spans"]), "accuracy": n["correct"] / n["words"]}
+            by_word[word][tag] += 1
+            overall[tag] += 1
+
+    totals = Counter()
+    for sentence in open_tagged(test, ReadOptions()).sentences():
+        tags = []
+        for word, true_tag in zip(sentence.words, sentence.tags, strict=True):
+            tag, _ = by_word.get(word, overall).most_common(1)[0]
+            tags.append(tag)
+            if tag == true_tag:
+                totals["correct"] += 1
+        guessed = set(spans_in(tags))
+        wanted = set(spans_in(sentence.tags))
+        totals.update(hits=len(guessed & wanted), spans=len(guessed) + len(wanted), words=len(tags))
+    return {
+        "f1": 2 * totals["hits"] / max(1, totals["spans"]),
+        "accuracy": totals["correct"] / totals["words"],
+    }
 
 
 def _names(lab: Lab, row: str, language: str, **flags: Any) -> None:
@@ -69,7 +81,8 @@ def _names_after_pretraining(
 
 
 def _parts_of_speech(lab: Lab, row: str, **flags: Any) -> None:
-    train, test = lab.data / "ud/en_ewt-ud-train.part.conllu", lab.data / "ud/te_mtg-ud-test.conllu"
+    train = lab.data / "ud/en_ewt-ud-train.part.conllu"
+    test = lab.data / "ud/te_mtg-ud-test.conllu"
     run = lab.train(row, task="tag", train=train, max_epoch=3, **flags)
     score = lab.evaluate(run, data=test)["tag/te/accuracy"]
     _report(row, "accuracy", score, f"lookup {100 * _commonest_tags(train, test)['accuracy']:.1f}")
@@ -112,16 +125,25 @@ def eflomal_links(folder: Path, pairs: list[Any]) -> list[list[set[tuple[int, ..
 
     paths = [folder / f"eflomal.{name}" for name in ("forward", "reverse")]
     eflomal.Aligner().align(*zip(*pairs, strict=True), *map(str, paths))
-    return [
-        [{tuple(map(int, link.split("-"))) for link in line.split()} for line in lines]
-        for lines in (path.read_text().splitlines() for path in paths)
-    ]
+    directions = []
+    for path in paths:
+        directions.append([_parse_links(line) for line in path.read_text().splitlines()])
+    return directions
+
+
+def _parse_links(line: str) -> set[tuple[int, ...]]:
+    links = set()
+    for link in line.split():
+        source, target = link.split("-")
+        links.add((int(source), int(target)))
+    return links
 
 
 def _mining(lab: Lab, row: str) -> None:
     train = lab.multi30k("train", "en", "de", lines=_MINED_FROM)
     run = lab.train(row, task="translation", train=train, max_minutes=10)
-    hidden, texts = [], {}
+    hidden = []
+    texts = {}
     for side, name in enumerate(("en", "de")):
         hidden.append(
             [line.strip() for line in lines_of(lab.data / f"multi30k/test_2016_flickr.{name}")]
@@ -129,28 +151,35 @@ def _mining(lab: Lab, row: str) -> None:
         unpaired = lines_of(lab.data / f"multi30k/train.{name}")[_MINED_FROM + side * _UNPAIRED :]
         texts[name] = hidden[side] + unpaired[:_UNPAIRED]
         random.Random(side).shuffle(texts[name])
-    found = {(pair.source, pair.target) for pair in xlm.load(run).mine(*texts.values())}
+    mined = {(pair.source, pair.target) for pair in xlm.load(run).mine(*texts.values())}
     wanted = {*zip(*hidden, strict=True)}
-    _report(row, "F1", 2 * len(found & wanted) / (len(found) + len(wanted)), "chance 0.0")
+    _report(row, "F1", 2 * len(mined & wanted) / (len(mined) + len(wanted)), "chance 0.0")
 
 
 @torch.no_grad()
 def _minimal_pairs(lab: Lab, row: str) -> None:
     import transformers
 
-    name, path = "openai-community/gpt2", lab.data / "blimp/blimp.sample.jsonl"
-    texts = [json.loads(line)[f"sentence_{k}"] for line in lines_of(path) for k in ("good", "bad")]
+    name = "openai-community/gpt2"
+    texts = []
+    for line in lines_of(lab.data / "blimp/blimp.sample.jsonl"):
+        pair = json.loads(line)
+        texts += [pair["sentence_good"], pair["sentence_bad"]]
     ours = torch.tensor([score.log_probability for score in xlm.load(name).score(texts)])
+
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
-    tokenizer, theirs = transformers.AutoTokenizer.from_pretrained(name), torch.zeros(len(texts))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     rows = [[tokenizer.bos_token_id, *ids] for ids in tokenizer(texts).input_ids]
-    lengths = torch.tensor(list(map(len, rows)))
-    for some in (s for n in lengths.unique() for s in (lengths == n).nonzero()[:, 0].split(32)):
-        ids = torch.tensor([rows[index] for index in some])
-        theirs[some] = (
-            model(ids[:, :-1]).logits.log_softmax(2).gather(2, ids[:, 1:, None]).sum((1, 2))
-        )
-    right, expected = (scores[::2] > scores[1::2] for scores in (ours, theirs))
+    lengths = torch.tensor([len(ids) for ids in rows])
+    theirs = torch.zeros(len(texts))
+    for length in lengths.unique():  # rows of one length need no padding
+        for indices in (lengths == length).nonzero()[:, 0].split(32):
+            ids = torch.tensor([rows[index] for index in indices])
+            log_probabilities = model(ids[:, :-1]).logits.log_softmax(2)
+            theirs[indices] = log_probabilities.gather(2, ids[:, 1:, None]).sum((1, 2))
+
+    right = ours[::2] > ours[1::2]
+    expected = theirs[::2] > theirs[1::2]
     agreement = f"chance 50; {(right == expected).sum()} of {len(right)} decided as by transformers"
     _report(row, "accuracy", float(right.float().mean()), agreement)
 
@@ -162,8 +191,14 @@ def _rows(precision: str) -> dict[str, Callable[[Lab, str], None]]:
         "names-hau": partial(_names, language="hau", **trimmed, max_minutes=30),
         "names-yor": partial(_names, language="yor", **trimmed, max_minutes=30),
         "names-yor-adapted": partial(
-            _names_after_pretraining, tagging={"max_minutes": 30, "precision": precision},
-            **trimmed, trim_keep="alphabet", strip_accents=True, extend_vocab=300, batch_tokens=512,
+            _names_after_pretraining,
+            tagging={"max_minutes": 30, "precision": precision},
+            **trimmed,
+            trim_keep="alphabet",
+            strip_accents=True,
+            extend_vocab=300,
+            batch_tokens=512,
+            valid_share=1,
         ),
         "names-yor-own": partial(_names_after_pretraining, tagging={"max_minutes": 5}),
         "pos-te": partial(_parts_of_speech, **published, freeze="embeddings"),
@@ -171,7 +206,7 @@ def _rows(precision: str) -> dict[str, Callable[[Lab, str], None]]:
         "align-own": _own_alignment,
         "mine": _mining,
         "blimp": _minimal_pairs,
-    }  # fmt: skip
+    }
 
 
 def main() -> None:

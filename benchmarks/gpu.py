@@ -19,11 +19,13 @@ from benchmarks.command import (
     add_rounds,
     describe_machine,
     parser_for,
+    ratios,
     require_data,
     row,
     spread,
     table,
 )
+from benchmarks.presets import fixed_preset
 from benchmarks.speed.bench import CORPORA, TASKS, Bench
 from xlm.nn.device import describe_device, has_bfloat16
 
@@ -34,14 +36,13 @@ _RECORDED = 20  # updates' batches, which the peers go through in a circle
 
 def time_task(bench: Bench, task: str, device: str, updates: int) -> None:
     warm_up = updates // 3  # not timed: with `base`, over an epoch, in which all shapes compile
-    flags = bench.with_short_validation(
-        bench.flags(
-            "wikitext-2", task=task, preset=bench.preset, device=device, precision="bfloat16",
-            compile=True, dropout=0, mask_rate=0.15, max_update=updates, valid_updates=warm_up,
-        )
-    )  # fmt: skip
+    flags = bench.flags("wikitext-2", task=task, device=device, **fixed_preset(bench.preset))
+    flags |= {"precision": "bfloat16", "compile": True, "dropout": 0, "mask_rate": 0.15}
+    flags |= {"max_update": updates, "valid_updates": warm_up}
+    flags = bench.with_short_validation(flags)
     batches = bench.record_batches(flags, updates=_RECORDED)
-    ours, theirs = {name: [] for name in _OPTIMIZERS}, {name: [] for name in TASKS[task]}
+    ours = {name: [] for name in _OPTIMIZERS}
+    theirs = {name: [] for name in TASKS[task]}
     for _ in range(bench.rounds):
         for name, runs in ours.items():
             runs.append(bench.ours(flags | {"optimizer": name}, warm_up))
@@ -50,13 +51,14 @@ def time_task(bench: Bench, task: str, device: str, updates: int) -> None:
             rates.append(run.tokens_per_second)
     best = max(theirs.values(), key=statistics.median)
     for name, runs in ours.items():
+        speeds = [run.tokens_per_second for run in runs]
         shares = [run.utilisation for run in runs]
         row(
             task,
             name,
-            spread([run.tokens_per_second for run in runs]),
+            spread(speeds),
             ", ".join(f"{peer} {spread(rates)}" for peer, rates in theirs.items()),
-            spread([run.tokens_per_second / b for run, b in zip(runs, best, strict=True)], ".2f"),
+            ratios(speeds, best),
             spread(shares, ".1%") if all(shares) else "the peak rate is not known",
         )
 
@@ -75,16 +77,25 @@ def main() -> None:
     print(describe_device(device), describe_machine("transformers"), flush=True)
     if "tests" in options.only:
         chosen = "gpu" if options.device == "cuda" else "not gpu"
-        if status := subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", chosen, TESTS]):
+        status = subprocess.call([sys.executable, "-m", "pytest", "-q", "-m", chosen, TESTS])
+        if status:
             sys.exit(status)
     table(
         f"Training tokens/s of `{options.preset}`: compiled, bfloat16, no dropout, 15% masking",
-        "Task", "Optimiser", "xlm", "Peers, on AdamW", "Against the best", "Model FLOP utilisation",
-    )  # fmt: skip
+        [
+            "Task",
+            "Optimiser",
+            "xlm",
+            "Peers, on AdamW",
+            "Against the best",
+            "Model FLOP utilisation",
+        ],
+    )
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(options.data, Path(scratch), options.rounds, preset=options.preset)
-        for task in (name for name in options.only if name in TASKS):
-            time_task(bench, task, options.device, options.updates)
+        for task in options.only:
+            if task in TASKS:
+                time_task(bench, task, options.device, options.updates)
 
 
 if __name__ == "__main__":

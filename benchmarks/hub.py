@@ -8,7 +8,6 @@ It downloads distilgpt2 and xlm-roberta-base.
 """
 
 import math
-import operator
 import statistics
 import tempfile
 import time
@@ -23,18 +22,22 @@ from benchmarks.command import (
     add_rounds,
     describe_machine,
     parser_for,
+    ratios,
     require_data,
     row,
-    spread,
     table,
 )
+from benchmarks.presets import fixed_preset
 from benchmarks.speed.bench import Bench, Run
-from benchmarks.speed.training import PAIR_FILES
+from benchmarks.speed.training import PAIR_FILES, multi30k_pairs
 
-GPT2, XLM_R = "distilbert/distilgpt2", "FacebookAI/xlm-roberta-base"
+GPT2 = "distilbert/distilgpt2"
+XLM_R = "FacebookAI/xlm-roberta-base"
 _PLAYS = "tinyshakespeare/input.txt"
-_WINDOW, _NEW = 128, 32
-_WARM_UP, _TIMED = 4, 4  # updates
+_WINDOW = 128  # tokens
+_NEW = 32
+_WARM_UP = 4  # updates
+_TIMED = 4
 
 
 @torch.inference_mode()
@@ -50,8 +53,8 @@ def _perplexity(name: str | Path, text: str) -> float:
 def fine_tuning(bench: Bench) -> None:
     table(
         "distilgpt2 on Tiny Shakespeare: perplexity of its last 1,000 lines",
-        "Before", "After", "Updates", "Training seconds",
-    )  # fmt: skip
+        ["Before", "After", "Updates", "Training seconds"],
+    )
     lines = (bench.data / _PLAYS).read_text("utf-8").splitlines(keepends=True)
     # Validation, which picks the checkpoint, has lines of its own.
     parts = {"train": lines[:-1200], "valid": lines[-1200:-1000]}
@@ -68,51 +71,67 @@ def fine_tuning(bench: Bench) -> None:
 def trimming(bench: Bench) -> None:
     table(
         f"TLM on Multi30k with xlm-roberta-base: {_TIMED} updates, after {_WARM_UP} to warm up",
-        "Contender", "Parameters", "Tokens/s", "Against transformers", "Peak MB", "Share",
-    )  # fmt: skip
-    sides = [(bench.data / name).read_text("utf-8").split("\n")[:8] for name in PAIR_FILES]
-    (valid := bench.scratch / "valid.tsv").write_text(
-        "".join(f"{a}\t{b}\n" for a, b in zip(*sides, strict=True)), "utf-8"
+        ["Contender", "Parameters", "Tokens/s", "Against transformers", "Peak MB", "Share"],
     )
+    english, german = [(bench.data / name).read_text("utf-8").split("\n") for name in PAIR_FILES]
+    valid = bench.scratch / "valid.tsv"
+    valid.write_text("".join(f"{english[n]}\t{german[n]}\n" for n in range(8)), "utf-8")
+    updates = _WARM_UP + _TIMED
     flags = bench.flags(
-        "multi30k", init=XLM_R, task="translation", translate_share=0, max_update=_WARM_UP + _TIMED,
-        train="en,de=" + ",".join(str(bench.data / name) for name in PAIR_FILES),
-        valid=f"en,de={valid}", batch_tokens=1024,
+        "multi30k",
+        init=XLM_R,
+        task="translation",
+        translate_share=0,
+        train=multi30k_pairs(bench),
+        valid=f"en,de={valid}",
+        batch_tokens=1024,
+        max_update=updates,
         valid_updates=_WARM_UP,  # so that a row of the log ends with the warm-up
-    )  # fmt: skip
-    batches = bench.record_batches(flags, updates=flags["max_update"])
-    runs: dict[str, list[Run]] = {"xlm, trimmed": [], "xlm, whole": [], "transformers, whole": []}
-    trimmed, whole, theirs = runs.values()
-    sizes = {}
+    )
+    batches = bench.record_batches(flags, updates=updates)
+    trimmed = []
+    whole = []
+    theirs = []
     for _ in range(bench.rounds):
-        for found, more in ((trimmed, {"trim_vocab": True}), (whole, {})):
-            found.append(bench.ours(flags | more, _WARM_UP))
-            weights = torch.load(Path(flags["savedir"]) / "checkpoint_last.pt", mmap=True)[
-                "weights"
-            ]
-            sizes[found is trimmed] = sum(weight.numel() for weight in weights.values())
-        theirs.append(bench.peer(XLM_R, batches, 5e-5, updates=_WARM_UP + _TIMED, warm_up=_WARM_UP))
-    for name, found in runs.items():
-        cells = [name, f"{sizes[found is trimmed] / 1e6:.1f}M"]
-        for figure in map(operator.attrgetter, ("tokens_per_second", "peak_megabytes")):
-            ratios = [figure(a) / figure(b) for a, b in zip(found, theirs, strict=True)]
-            cells += [f"{statistics.median(map(figure, found)):,.0f}", spread(ratios, ".2f")]
-        row(*cells)
+        trimmed.append(bench.ours(flags | {"trim_vocab": True}, _WARM_UP))
+        trimmed_size = _parameters(Path(flags["savedir"]))
+        whole.append(bench.ours(flags, _WARM_UP))
+        whole_size = _parameters(Path(flags["savedir"]))
+        theirs.append(bench.peer(XLM_R, batches, 5e-5, updates=updates, warm_up=_WARM_UP))
+    _print_contender("xlm, trimmed", trimmed_size, trimmed, theirs)
+    _print_contender("xlm, whole", whole_size, whole, theirs)
+    _print_contender("transformers, whole", whole_size, theirs, theirs)
+
+
+def _parameters(run: Path) -> int:
+    weights = torch.load(run / "checkpoint_last.pt", weights_only=True, mmap=True)["weights"]
+    return sum(weight.numel() for weight in weights.values())
+
+
+def _print_contender(name: str, parameters: int, runs: list[Run], theirs: list[Run]) -> None:
+    cells = [name, f"{parameters / 1e6:.1f}M"]
+    for figure in ("tokens_per_second", "peak_megabytes"):
+        values = [getattr(run, figure) for run in runs]
+        cells.append(f"{statistics.median(values):,.0f}")
+        cells.append(ratios(values, [getattr(run, figure) for run in theirs]))
+    row(*cells)
 
 
 def decoding(bench: Bench) -> None:
     table(
         f"Decoding distilgpt2 from text to text, {_NEW} new tokens",
-        "Batch", "Beam", "Tokens/s", "Against transformers",
-    )  # fmt: skip
-    ours, theirs = xlm.load(GPT2), transformers.AutoModelForCausalLM.from_pretrained(GPT2)
+        ["Batch", "Beam", "Tokens/s", "Against transformers"],
+    )
+    ours = xlm.load(GPT2)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     lines = (bench.data / PAIR_FILES[0]).read_text("utf-8").split("\n")
     lengths = {"min_new_tokens": _NEW, "max_new_tokens": _NEW}
 
     def with_xlm(prompts: list[str], beam: int) -> None:
-        ours.generate(prompts, **lengths, **({"beam": beam} if beam > 1 else {"temperature": 0}))
+        search = {"beam": beam} if beam > 1 else {"temperature": 0}
+        ours.generate(prompts, **lengths, **search)
 
     def with_transformers(prompts: list[str], beam: int) -> None:
         inputs = tokenizer(prompts, padding=True, return_tensors="pt")
@@ -123,47 +142,54 @@ def decoding(bench: Bench) -> None:
     for batch, beam in ((1, 1), (32, 1), (1, 5)):
         rates = {with_xlm: [], with_transformers: []}
         for _ in range(bench.rounds + 1):
-            for decode, found in rates.items():
+            for decode, by_round in rates.items():
                 began = time.perf_counter()
                 decode(lines[:batch], beam)
-                found.append(batch * _NEW / (time.perf_counter() - began))
-        own, peer = (found[1:] for found in rates.values())  # the first round warms up
-        ratios = list(map(operator.truediv, own, peer))
-        row(batch, beam, f"{statistics.median(own):,.0f}", spread(ratios, ".2f"))
+                by_round.append(batch * _NEW / (time.perf_counter() - began))
+        our_rates = rates[with_xlm][1:]  # the first round warms up
+        their_rates = rates[with_transformers][1:]
+        row(batch, beam, f"{statistics.median(our_rates):,.0f}", ratios(our_rates, their_rates))
 
 
 @torch.no_grad()
 def _differences(model: xlm.Model, folder: Path, lines: list[str]) -> tuple[int, float]:
     """How many lines get other ids from the export, and the largest difference of a logit."""
-    (task,), tokenizer = model.tasks.values(), transformers.AutoTokenizer.from_pretrained(folder)
+    (task,) = model.tasks.values()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     (kind,) = transformers.AutoConfig.from_pretrained(folder).architectures
-    theirs, largest = getattr(transformers, kind).from_pretrained(folder), 0.0
+    theirs = getattr(transformers, kind).from_pretrained(folder)
+    largest = 0.0
     rows = tokenizer(lines, add_special_tokens=False).input_ids
     for start in range(0, len(lines), 32):
         inputs = tokenizer(lines[start : start + 32], padding=True, return_tensors="pt")
         gaps = (task(inputs.input_ids) - theirs(**inputs).logits).abs().amax(-1)
         largest = max(largest, float(gaps[inputs.attention_mask.bool()].max()))
-    return sum(map(operator.ne, rows, map(model.tokenizer.encode, lines))), largest
+    wrong = 0
+    for line, ids in zip(lines, rows, strict=True):
+        if ids != model.tokenizer.encode(line):
+            wrong += 1
+    return wrong, largest
 
 
 def exports(bench: Bench) -> None:
     table(
         "Exports of `tiny`, trained on three of Tatoeba's pairs, on all of its lines",
-        "Task", "Lines", "With other ids", "Largest difference of a logit",
-    )  # fmt: skip
-    files = sorted((bench.data / "tatoeba").glob("tatoeba.*"))
-    lines = [line for path in files for line in path.read_text("utf-8").split("\n") if line]
+        ["Task", "Lines", "With other ids", "Largest difference of a logit"],
+    )
+    lines = []
+    for path in sorted((bench.data / "tatoeba").glob("tatoeba.*")):
+        lines += [line for line in path.read_text("utf-8").split("\n") if line]
     lines.sort(key=lambda line: len(line.encode()))
     stem = bench.data / "tatoeba" / "tatoeba"
     pairs = [f"{n},eng={stem}.{n}-eng.{n},{stem}.{n}-eng.eng" for n in ("deu", "rus", "cmn")]
     for task in ("causal", "masked", "translation"):
-        flags = bench.flags("multi30k", task=task, train=pairs, valid=None, preset="tiny")
+        flags = bench.flags("multi30k", task=task, train=pairs, valid=None, **fixed_preset("tiny"))
         model = xlm.train(**flags, max_update=100, overwrite=True)
         wrong, largest = _differences(model, model.export(bench.scratch / task), lines)
         row(task, f"{len(lines):,}", wrong, f"{largest:.1e}")
 
 
-MEASURES = {each.__name__: each for each in (exports, decoding, trimming, fine_tuning)}
+MEASURES = {measure.__name__: measure for measure in (exports, decoding, trimming, fine_tuning)}
 
 
 def main() -> None:

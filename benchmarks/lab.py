@@ -11,20 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from xlm.config import flag
+from benchmarks.command import as_words
 
 Scores = dict[str, Any]
 Row = TypeVar("Row")
 
 
 def run_xlm(*arguments: object, **flags: Any) -> str:
-    words = list(arguments)
-    for name, value in flags.items():
-        if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
-        else:
-            words += [flag(name), *(value if isinstance(value, list) else [value])]
-    command = [sys.executable, "-m", "xlm", *map(str, words)]
+    words = [str(argument) for argument in arguments] + as_words(flags)
+    command = [sys.executable, "-m", "xlm", *words]
     finished = subprocess.run(command, capture_output=True, encoding="utf-8")
     if finished.returncode:
         sys.exit(finished.stderr)
@@ -39,7 +34,8 @@ class Lab:
 
     def multi30k(self, split: str, *languages: str, lines: int | None = None) -> str:
         paths = [self.data / "multi30k" / f"{split}.{language}" for language in languages]
-        paths = [self.head(path, lines) if lines else path for path in paths]
+        if lines:
+            paths = [self.head(path, lines) for path in paths]
         return f"{','.join(languages)}={','.join(map(str, paths))}"
 
     def pair(self, folder: str, split: str, *languages: str) -> str:
@@ -56,7 +52,8 @@ class Lab:
         return cut
 
     def train(self, name: str, **flags: Any) -> Path:
-        if not (done := self.runs / f"{name}.done").exists():
+        done = self.runs / f"{name}.done"
+        if not done.exists():
             run_xlm("train", **flags, savedir=self.runs / name, re_training="auto")
             done.touch()
         return self.runs / name
@@ -69,8 +66,14 @@ class Lab:
     ) -> dict[str, list[Scores]]:
         """Each condition's scores by seed. Two runs go side by side, so give each one thread."""
         with ThreadPoolExecutor(2) as pool:
-            jobs = {(c, s): pool.submit(measure, c, s) for s in self.seeds for c in conditions}
-            return {c: [jobs[c, s].result() for s in self.seeds] for c in conditions}
+            jobs = {condition: [] for condition in conditions}
+            for seed in self.seeds:
+                for condition in conditions:
+                    jobs[condition].append(pool.submit(measure, condition, seed))
+            scores = {}
+            for condition in conditions:
+                scores[condition] = [job.result() for job in jobs[condition]]
+            return scores
 
 
 def choose_rows(
@@ -81,16 +84,18 @@ def choose_rows(
     parser.add_argument("--only", nargs="+", metavar="ROW")
     options = parser.parse_args()
     options.runs.mkdir(parents=True, exist_ok=True)
-    rows = rows_of(lab := Lab(options.data, options.runs))
-    if not {*(options.only or ())} <= rows.keys():
+    lab = Lab(options.data, options.runs)
+    rows = rows_of(lab)
+    names = options.only or list(rows)
+    if not set(names) <= rows.keys():
         parser.error(f"--only takes {', '.join(rows)}")
-    return options, lab, {name: rows[name] for name in options.only or rows}
+    return options, lab, {name: rows[name] for name in names}
 
 
 def run_rows(measure: Callable[[str], None], names: Iterable[str], side_by_side: bool) -> None:
     if side_by_side:
         os.environ["OMP_NUM_THREADS"] = "1"
-    with ThreadPoolExecutor(1 + side_by_side) as pool:
+    with ThreadPoolExecutor(2 if side_by_side else 1) as pool:
         list(pool.map(measure, names))
 
 
@@ -98,11 +103,20 @@ def by_seed(runs: Sequence[Scores], name: str, style: str) -> str:
     return ", ".join(f"{scores[name]:{style}}" for scores in runs)
 
 
+def logged_rows(run: Path) -> list[Scores]:
+    """The rows of metrics.jsonl. Each gets the `duration` of the training that it covers."""
+    rows = []
+    start = 0.0
+    for line in (run / "metrics.jsonl").read_bytes().splitlines():
+        row = json.loads(line)
+        row["duration"] = row["seconds"] - start
+        start = row["seconds"]
+        rows.append(row)
+    return rows
+
+
 def effort(run: Path) -> Scores:
-    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
-    starts = [0, *(row["seconds"] for row in rows)]
-    tokens = sum(
-        row["train/tokens_per_second"] * (row["seconds"] - start)
-        for row, start in zip(rows, starts, strict=False)
-    )
-    return {"millions": tokens / 1e6, "minutes": starts[-1] / 60, "updates": rows[-1]["update"]}
+    rows = logged_rows(run)
+    tokens = sum(row["train/tokens_per_second"] * row["duration"] for row in rows)
+    last = rows[-1]
+    return {"millions": tokens / 1e6, "minutes": last["seconds"] / 60, "updates": last["update"]}

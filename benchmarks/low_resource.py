@@ -37,7 +37,8 @@ def _works(lab: Lab) -> dict[str, Work]:
         )
         return Work(minutes, train, dev, dev)
 
-    captions, czech = [lab.multi30k("val", "en", "de")], [lab.multi30k("val", "cs")]
+    captions = [lab.multi30k("val", "en", "de")]
+    czech = [lab.multi30k("val", "cs")]
     first = [lab.multi30k("train", "en", "de", lines=3000)]
     test = [lab.multi30k("test_2016_flickr", "en", "de")]
     mafand = ([lab.pair("mafand", split, "en", "yor")] for split in ("train", "dev", "test"))
@@ -76,7 +77,7 @@ def _report_causal(lab: Lab, name: str, work: Work) -> None:
     (data,) = work.scored
     subject = f"causal/{data.partition('=')[0]}"
     bits = lab.evaluate(run, data=data)[f"{subject}/bits_per_byte"]
-    known, new = (_paths(each)[0].read_bytes() for each in (work.train[0], data))
+    known, new = (_paths(spec)[0].read_bytes() for spec in (work.train[0], data))
     floor = 8 * (len(lzma.compress(known + new)) - len(lzma.compress(known))) / len(new)
     _print_row(name, subject, work.minutes, f"{bits:.3f} bits per byte; xz takes {floor:.3f}")
 
@@ -117,7 +118,10 @@ def main() -> None:
     options, lab, works = choose_rows(parser, _works)
     print_header()
     for name, work in works.items():
-        (_report_causal if name == "czech" else _report_translation)(lab, name, work)
+        if name == "czech":
+            _report_causal(lab, name, work)
+        else:
+            _report_translation(lab, name, work)
         if options.eole and work.rival_types:
             _report_rival(lab, name, work, options.eole)
 

@@ -28,29 +28,32 @@ _SHORT_RUNS = {
 def _trained_share(run: Path) -> float:
     state = torch.load(run / "checkpoint_last.pt", weights_only=True, mmap=True)
     sizes = {name: weight.numel() for name, weight in state["weights"].items()}
-    return (sum(n for name, n in sizes.items() if "adapters" in name) / sum(sizes.values())) or 1
+    in_adapters = sum(size for name, size in sizes.items() if "adapters" in name)
+    return in_adapters / sum(sizes.values()) if in_adapters else 1
 
 
 def e2e(lab: Lab, minutes: float) -> None:
     table(
         f"E2E's test set, after {minutes:g} minutes",
-        "", "Parameters trained", "Updates", "BLEU", "ROUGE-L", "Signature",
-    )  # fmt: skip
+        ["", "Parameters trained", "Updates", "BLEU", "ROUGE-L", "Signature"],
+    )
     valid = lab.head(lab.data / "e2e/valid.jsonl", _CHOOSING)
     data = {"template": "data-to-text", "train": lab.data / "e2e/train.jsonl", "valid": valid}
     for way, flags in _WAYS.items():
         run = lab.train(f"e2e-{way}", **_BASE, **data, **flags, max_minutes=minutes)
         scores = lab.evaluate(run, data=lab.data / "e2e/test.jsonl", metrics=["bleu", "rouge"])
         row(
-            way, f"{_trained_share(run):.1%}", effort(run)["updates"],
+            way,
+            f"{_trained_share(run):.1%}",
+            effort(run)["updates"],
             *(f"{scores[f'prompted/und/{name}']:.1f}" for name in ("bleu", "rougeL")),
             scores["prompted/und/bleu_signature"].replace("|", r"\|"),
-        )  # fmt: skip
+        )
 
 
 def sparql(lab: Lab, minutes: float) -> None:
     names = ["exact_match", "parses", "bleu", "token_f1", "token_f1_floor"]
-    table(f"VQuAnDa's validation set, after {minutes:g} minutes", "Template", "Given", *names)
+    table(f"VQuAnDa's validation set, after {minutes:g} minutes", ["Template", "Given", *names])
     for template in ("sparql", "sparql-knowledge", "sparql-masked"):
         # With no --valid, a slice of the training set chooses the checkpoint.
         data = {"train": lab.data / "vquanda/train.jsonl", "template": template}
@@ -64,18 +67,18 @@ def sparql(lab: Lab, minutes: float) -> None:
 def short(lab: Lab, minutes: float) -> None:
     table(
         f"Perplexity of held-out targets, before and after {minutes / 10:g} minutes",
-        "Template", "Trained on", "Scored on", "Before", "After",
-    )  # fmt: skip
+        ["Template", "Trained on", "Scored on", "Before", "After"],
+    )
     budgets = {"before": {"max_update": 1, "lr": 1e-12}, "after": {"max_minutes": minutes / 10}}
     for template, (train, test, records) in _SHORT_RUNS.items():
         data = {"train": f"en={lab.data / train}", "template": template, "adapter": "task"}
-        found = []
+        perplexities = []
         for name, budget in budgets.items():
             run = lab.train(f"{template}-{name}", **_BASE, **data, **budget, show_samples=0)
             scored = f"en={lab.head(lab.data / test, records)}"
             scores = lab.evaluate(run, data=scored, metrics=["perplexity"])
-            found.append(f"{scores['prompted/en/perplexity']:.1f}")
-        row(f"`{template}`", train, f"{test}, first {records}", *found)
+            perplexities.append(f"{scores['prompted/en/perplexity']:.1f}")
+        row(f"`{template}`", train, f"{test}, first {records}", *perplexities)
 
 
 PARTS = {"e2e": (e2e, ["e2e"]), "sparql": (sparql, ["vquanda"])}

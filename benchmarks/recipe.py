@@ -20,7 +20,8 @@ import xlm
 
 def as_published(lines: list[str]) -> list[str]:
     """What Multi30k's own script does to make its `tok` files."""
-    normalise, tokenizer = MosesPunctNormalizer("de").normalize, MosesTokenizer("de")
+    normalise = MosesPunctNormalizer("de").normalize
+    tokenizer = MosesTokenizer("de")
     return [tokenizer.tokenize(normalise(line.lower()), return_str=True) for line in lines]
 
 
@@ -41,9 +42,8 @@ def main() -> None:
         (options.data / f"{options.split}.{suffix}").read_text("utf-8").splitlines()
         for suffix in ("en", "de", "tok.de")
     )
-    train, valid = (
-        [options.data / f"{n}.{side}" for side in ("en", "de")] for n in ("train", "val")
-    )
+    train = [options.data / "train.en", options.data / "train.de"]
+    valid = [options.data / "val.en", options.data / "val.de"]
     command = [sys.executable, "-m", "xlm", "train", "--preset", "multi30k", "--train", *train]
     command += ["--valid", *valid, "--savedir", options.run, "--re-training", "auto"]
     subprocess.run(command, check=True)

@@ -42,7 +42,8 @@ FLAGS = """--task masked+translation --train en,de=pairs.tsv --embed-dim 16 --hi
 
 def train(folder: Path, flags: list[str], on_change: Callable[[], object] | None = None) -> int:
     """Fork `xlm train` in `folder`; `on_change` is called before each change to the disk."""
-    if child := os.fork():
+    child = os.fork()
+    if child:
         return child
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -68,7 +69,9 @@ def wait(child: int) -> int:
 
 def prepare(root: Path, size: int = 100) -> Path:
     """A folder with data, and with an earlier run that has another seed."""
-    build_parser(["train"]), identify("German")  # what each fork would load again
+    # These load what each fork would otherwise load again.
+    build_parser(["train"])
+    identify("German")
     start = root / "start"
     start.mkdir()
     pairs = sample_pairs(("en", "de"), size, seed=0)
@@ -82,16 +85,19 @@ def prepare(root: Path, size: int = 100) -> Path:
 
 def outcome(folder: Path) -> dict[str, Any]:
     """All that must not depend on kills. Fails if a checkpoint or a row of metrics is torn."""
-    found: dict[str, Any] = {}
+    results: dict[str, Any] = {}
     for path in (folder / "checkpoints").rglob("*.pt"):
         state = torch.load(path, weights_only=True)
-        name = ("earlier/" if path.parent.name.startswith("earlier") else "") + path.name
-        found[name] = [weight.numpy().tobytes() for weight in state["weights"].values()]
+        name = f"earlier/{path.name}" if path.parent.name.startswith("earlier") else path.name
+        results[name] = [weight.numpy().tobytes() for weight in state["weights"].values()]
     for path in folder.glob("checkpoints/metrics.jsonl"):
-        rows = map(json.loads, path.read_text("utf-8").splitlines())
-        found["metrics"] = [{k: v for k, v in row.items() if "second" not in k} for row in rows]
-    found["temporary"] = [p.name for n in ("*.partial", ".moving*") for p in folder.rglob(n)]
-    return found
+        results["metrics"] = []
+        for line in path.read_text("utf-8").splitlines():
+            row = json.loads(line)
+            results["metrics"].append({name: row[name] for name in row if "second" not in name})
+    temporary = [*folder.rglob("*.partial"), *folder.rglob(".moving*")]
+    results["temporary"] = [path.name for path in temporary]
+    return results
 
 
 def moment(folder: Path) -> str:
@@ -113,20 +119,24 @@ def recover(folder: Path, expected: dict[str, Any], flags: list[str]) -> list[st
     if status == 2 and "--seed (2 in the checkpoint" in (folder / "log.txt").read_text("utf-8"):
         # Killed before it touched the folder, which still holds the earlier run: start again.
         status = wait(train(folder, flags))
-    found = outcome(folder)
-    differing = [name for name in {*found, *expected} if found.get(name) != expected.get(name)]
-    return differing + ([f"exit status {status}"] if status else [])
+    results = outcome(folder)
+    differing = [name for name in {*results, *expected} if results.get(name) != expected.get(name)]
+    if status:
+        differing.append(f"exit status {status}")
+    return differing
 
 
 def soak(kills: int, seed: int, root: Path) -> int:
     def pause() -> None:
         time.sleep(0.01)
 
-    start, rng = prepare(root), random.Random(seed)
+    start = prepare(root)
+    rng = random.Random(seed)
     flags = ["--save-minutes", "0.0005"]
     began = time.monotonic()
     wait(train(shutil.copytree(start, root / "unbroken"), flags, pause))
-    duration, expected = time.monotonic() - began, outcome(root / "unbroken")
+    duration = time.monotonic() - began
+    expected = outcome(root / "unbroken")
     moments: Counter[str] = Counter()
     failures = 0
     while moments.total() < kills:
@@ -135,8 +145,10 @@ def soak(kills: int, seed: int, root: Path) -> int:
         time.sleep(duration * rng.random() ** 1.5)  # the start has the most different steps
         os.kill(child, signal.SIGKILL)
         if wait(child) == -signal.SIGKILL:
-            moments[when := moment(folder)] += 1
-            if differing := recover(folder, expected, flags):
+            when = moment(folder)
+            moments[when] += 1
+            differing = recover(folder, expected, flags)
+            if differing:
                 failures += 1
                 print(f"kill {moments.total()}, while {when}: wrong {', '.join(differing)}")
         shutil.rmtree(folder)

@@ -174,7 +174,7 @@ def main() -> None:
     print(describe_machine("transformers"))
     new = sum(question.is_new for question in questions)
     heads = f"All {len(questions)}", f"The {new} with new headers"
-    table("Hidden columns of the validation tables that are named exactly", "", *heads)
+    table("Hidden columns of the validation tables that are named exactly", ["", *heads])
     if "baselines" in options.only:
         _baselines(sheets, questions)
     if "trained" in options.only:

@@ -22,17 +22,21 @@ def peer_runs(monkeypatch):
 
     def peer(_, name, batches, lr, seconds, muon_lr):
         runs.append(name)
-        mistuned = abs(math.log(lr / BEST_RATE)) + (name == "Llama" and not muon_lr)
-        mistuned += abs(math.log(muon_lr / BEST_MUON_RATE)) if muon_lr else 0
+        mistuned = abs(math.log(lr / BEST_RATE))
+        if muon_lr:
+            mistuned += abs(math.log(muon_lr / BEST_MUON_RATE))
+        elif name == "Llama":  # so that GPT-2 is the best on AdamW
+            mistuned += 1
         return after(seconds, mistuned - math.log(seconds / (2 if muon_lr else 6)))
 
     def ours(_, flags):
-        return after(seconds := 60 * flags["max_minutes"], -math.log(seconds))
+        seconds = 60 * flags["max_minutes"]
+        return after(seconds, -math.log(seconds))
 
     monkeypatch.setattr(Bench, "peer", peer)
     monkeypatch.setattr(Bench, "ours", ours)
     monkeypatch.setattr(Bench, "record_batches", lambda *_, **__: None)
-    monkeypatch.setattr(quality, "_counting_seconds", lambda _: 0)
+    monkeypatch.setattr(quality, "counting_seconds", lambda _: 0)
     return runs
 
 
@@ -51,7 +55,7 @@ def test_it_tunes_the_peers_once_and_finds_the_crossings(peer_runs, capsys):
 
 
 def test_counting_is_charged_to_xlm(peer_runs, capsys, monkeypatch):
-    monkeypatch.setattr(quality, "_counting_seconds", lambda _: 4)
+    monkeypatch.setattr(quality, "counting_seconds", lambda _: 4)
     assert race(capsys)[0][1] == pytest.approx(120 / (20 + 4), abs=0.1)
 
 

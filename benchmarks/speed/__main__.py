@@ -37,8 +37,11 @@ def main() -> None:
     add("--rates", type=Path, help="a JSON file that keeps the tuned peers, for later races")
     add("--seeds", nargs="+", type=int, default=[1, 2, 3], help="(default: 1 2 3)")
     options = vars(parser.parse_args())
-    measures, data = options.pop("only"), options.pop("data")
-    needed = [*(name for files in CORPORA.values() for name in files), *training.PAIR_FILES]
+    measures = options.pop("only")
+    data = options.pop("data")
+    needed = list(training.PAIR_FILES)
+    for files in CORPORA.values():
+        needed += files
     require_data(parser, data, needed)
     print(describe_machine("transformers", "ctranslate2", "sentencepiece"))
     with tempfile.TemporaryDirectory() as scratch:

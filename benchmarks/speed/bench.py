@@ -7,19 +7,20 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from xlm.config import flag
+from benchmarks.command import as_words
+from benchmarks.lab import logged_rows
 from xlm.evaluation.losses import validation_batches
 from xlm.tasks.batch import Batch
 from xlm.training.loader import Loader
 from xlm.training.resolve import UserOptions
-from xlm.training.setup import set_up_run
+from xlm.training.setup import RunSetup, set_up_run
 from xlm.training.state import Progress
 
 CORPORA = {
@@ -71,38 +72,39 @@ class Bench:
 
     def with_short_validation(self, flags: Flags) -> Flags:
         lines = Path(flags["valid"]).read_text("utf-8").splitlines(keepends=True)
-        (short := self.scratch / "short.txt").write_text("".join(lines[:30]), "utf-8")
+        short = self.scratch / "short.txt"
+        short.write_text("".join(lines[:30]), "utf-8")
         return flags | {"valid": str(short)}
 
     def ours(self, flags: Flags, warm_up: int = 0, processes: int = 1) -> Run:
         """Rates leave out the log's rows up to the update `warm_up`."""
-        pairs = (word for name, value in flags.items() for word in (flag(name), value))
-        words = [str(word) for word in pairs if word is not True]
-        launcher = ["torch.distributed.run", "--standalone", f"--nproc-per-node={processes}", "-m"]
-        command = ["xlm", "train", "--overwrite", *words]
-        _, seconds, peak = self._run(command if processes == 1 else launcher + command)
-        log = (Path(flags["savedir"]) / "metrics.jsonl").read_text("utf-8")
-        rows = [json.loads(line) for line in log.splitlines()]
-        ends = [row["seconds"] for row in rows]
-        times = [
-            (row["seconds"] - start) * (row["update"] > warm_up)
-            for row, start in zip(rows, [0, *ends], strict=False)
-        ]
-        rate, share = (
-            statistics.fmean([row.get(f"train/{name}", 0) for row in rows], times)
-            for name in ("tokens_per_second", "flop_utilisation")
+        command = ["xlm", "train", "--overwrite", *as_words(flags)]
+        if processes > 1:
+            launcher = ["torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+            command = [*launcher, "-m", *command]
+        _, seconds, peak = self._run(command)
+
+        rows = logged_rows(Path(flags["savedir"]))
+        timed = [row for row in rows if row["update"] > warm_up]
+        training_seconds = rows[-1]["seconds"]
+        validation_seconds = sum(row.get("valid/seconds", 0) for row in rows)
+        return Run(
+            loss=rows[-1]["valid/loss"],
+            tokens_per_second=_mean_over_time(timed, "train/tokens_per_second"),
+            training_seconds=training_seconds,
+            validation_seconds=validation_seconds,
+            other_seconds=seconds - training_seconds - validation_seconds,
+            peak_megabytes=peak,
+            utilisation=_mean_over_time(timed, "train/flop_utilisation"),
         )
-        validating = sum(row.get("valid/seconds", 0) for row in rows)
-        other = seconds - ends[-1] - validating
-        return Run(rows[-1]["valid/loss"], rate, ends[-1], validating, other, peak, share)
 
     def peer(self, name: str, batches: Path, lr: float, **more: Any) -> Run:
         """`more` are the other arguments of `peer.train`, such as its budget."""
         settings = json.dumps({"name": name, "batches": str(batches), "lr": lr, **more})
         output, seconds, peak = self._run(["benchmarks.speed.peer", settings])
-        found = json.loads(output)
-        other = seconds - found["training_seconds"] - found["validation_seconds"]
-        return Run(**found, other_seconds=other, peak_megabytes=peak)
+        figures = json.loads(output)
+        other = seconds - figures["training_seconds"] - figures["validation_seconds"]
+        return Run(**figures, other_seconds=other, peak_megabytes=peak)
 
     def _run(self, module: list[str]) -> tuple[str, float, float]:
         """A module's output, its seconds and its peak resident megabytes."""
@@ -120,36 +122,48 @@ class Bench:
 
     def record_batches(self, flags: Flags, *, tokens: int = 0, updates: int = 0) -> Path:
         """A file with the model's size, and with the very batches that `xlm train` would make."""
-        feeds = feeds_of(flags)
-        task = feeds.train[0][0]
-        valid = [
-            batch
-            for _, feed in feeds.valid
-            for index in range(len(feed.batches))
-            for batch in validation_batches(task.eval(), feed, index)
-        ]
-        task.train()
-        updates = updates or tokens // task.options.tokens_per_update
-        train = [batch for update in range(updates) for batch in batches_at(feeds, update)]
+        setup = set_up(flags)
+        updates = updates or tokens // setup.options.tokens_per_update
         recorded = {
-            "config": dataclasses.asdict(task.transformer.config),
-            "options": task.options.to_dict(),
-            "train": list(map(_compact, train)),
-            "valid": list(map(_compact, valid)),
+            "config": dataclasses.asdict(setup.network.transformer.config),
+            "options": setup.options.to_dict(),
+            "train": [_compact(batch) for batch in training_batches(setup, updates)],
+            "valid": [_compact(batch) for batch in _validation_batches(setup)],
         }
-        torch.save(recorded, path := self.scratch / f"{flags['task']}.batches")
+        path = self.scratch / f"{flags['task']}.batches"
+        torch.save(recorded, path)
         return path
+
+
+def _mean_over_time(rows: Sequence[dict[str, Any]], name: str) -> float:
+    values = [row.get(name, 0) for row in rows]
+    return statistics.fmean(values, weights=[row["duration"] for row in rows])
 
 
 def _compact(batch: Batch) -> torch.Tensor:
     return torch.stack([batch.tokens, batch.targets]).int()
 
 
-def feeds_of(flags: Flags) -> Loader:
-    setup = set_up_run(UserOptions.read(flags), Path(flags["savedir"]))
-    return Loader(setup.network, setup.data)
+def set_up(flags: Flags) -> RunSetup:
+    return set_up_run(UserOptions.read(flags), Path(flags["savedir"]))
 
 
-def batches_at(feeds: Loader, update: int) -> list[Batch]:
-    epoch, step = divmod(update, feeds.epoch_length)
-    return feeds.next_batches(Progress(update, epoch, update - step))[1]
+def training_batches(setup: RunSetup, updates: int = 0) -> Iterator[Batch]:
+    """Yield the batches of a new run's first `updates`, or else of its first epoch."""
+    progress = Progress()
+    loader = Loader(setup.network, setup.data, progress)
+    setup.network.train()
+    for _ in range(updates or loader.epoch_length):
+        _, batches = loader.next_batches()
+        yield from batches
+        progress.record_update(seconds=0, skipped=False)
+        if progress.step == loader.epoch_length:
+            progress.end_epoch()
+
+
+def _validation_batches(setup: RunSetup) -> Iterator[Batch]:
+    loader = Loader(setup.network, setup.data, Progress())
+    setup.network.eval()
+    for task, feed in loader.valid:
+        for index in range(len(feed.batches)):
+            yield from validation_batches(task, feed, index)

@@ -10,9 +10,9 @@ from multiprocessing.pool import Pool
 from pathlib import Path
 
 import torch
-from xlm.config.resolve import UserOptions, for_new_run
 
-from benchmarks.command import row, spread, table
+from benchmarks.command import ratios, row, table
+from benchmarks.presets import fixed_preset
 from benchmarks.speed.bench import Bench
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import Search, generate
@@ -20,6 +20,7 @@ from xlm.huggingface.convert import to_hf_weights
 from xlm.huggingface.families import FAMILIES
 from xlm.nn.transformer import Transformer
 from xlm.tasks.base import transformer_config
+from xlm.training.resolve import UserOptions, resolve
 
 # The prompt and the new tokens together fit the context of `tiny`.
 _PROMPT = 16
@@ -33,7 +34,7 @@ Contender = Callable[[Path], Decode]  # loads the model in a folder
 
 
 def _transformer(preset: str) -> Transformer:
-    options = for_new_run(UserOptions.read({"preset": preset}))
+    options = resolve(UserOptions.read(fixed_preset(preset)), init=None, fitted={})
     torch.manual_seed(0)
     transformer = Transformer(transformer_config(options, options.vocab_size, 1)).eval()
     for weight in transformer.parameters():
@@ -141,10 +142,6 @@ def _compare(
             rate, outputs[contender] = worker.apply(_timed, (contender, folder, prompts, beam))
             rates[contender].append(rate)
 
-    def lead_over(peer: Contender) -> str:
-        pairs = zip(rates[_with_xlm], rates[peer], strict=True)
-        return spread([ours / theirs for ours, theirs in pairs], ".2f")
-
     output_pairs = zip(outputs[_with_xlm], outputs[_with_transformers], strict=True)
     equal = [ours for ours, theirs in output_pairs if ours == theirs]
     row(
@@ -152,8 +149,8 @@ def _compare(
         len(prompts),
         beam,
         f"{statistics.median(rates[_with_xlm]):,.0f}",
-        lead_over(_with_transformers),
-        lead_over(_with_ctranslate2),
+        ratios(rates[_with_xlm], rates[_with_transformers]),
+        ratios(rates[_with_xlm], rates[_with_ctranslate2]),
         f"{len(equal)} of {len(prompts)}",
     )
 
@@ -161,13 +158,15 @@ def _compare(
 def decoding(bench: Bench) -> None:
     table(
         f"Decoding tokens/s in float32: {_NEW} new tokens after {_PROMPT}",
-        "Preset",
-        "Batch",
-        "Beam",
-        "xlm",
-        "Against transformers",
-        "Against CTranslate2",
-        "Outputs equal to transformers'",
+        [
+            "Preset",
+            "Batch",
+            "Beam",
+            "xlm",
+            "Against transformers",
+            "Against CTranslate2",
+            "Outputs equal to transformers'",
+        ],
     )
     with ExitStack() as stack:
         # A process each: in a shared one, the libraries' thread pools slow one another.

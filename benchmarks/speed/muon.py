@@ -10,7 +10,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-_COEFFICIENTS, _STEPS, _MOMENTUM, _WEIGHT_DECAY = (3.4445, -4.7750, 2.0315), 5, 0.95, 0.01
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_STEPS = 5
+_MOMENTUM = 0.95
+_WEIGHT_DECAY = 0.01
 _FUSED = {"Wqkv": 3, "Wi": 2}  # in ModernBERT
 
 
@@ -22,7 +25,8 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:
-        lr, by_shape = self.param_groups[0]["lr"], defaultdict(list)
+        lr = self.param_groups[0]["lr"]
+        by_shape = defaultdict(list)
         for matrix, count in self._parts.items():
             momentum = self._momenta[matrix].lerp_(matrix.grad, 1 - _MOMENTUM)
             nesterov = matrix.grad.lerp(momentum, _MOMENTUM)
@@ -38,7 +42,8 @@ class Muon(torch.optim.Optimizer):
 def _newton_schulz(x: Tensor) -> Tensor:
     if x.size(1) > x.size(2):
         return _newton_schulz(x.mT).mT
-    (a, b, c), x = _COEFFICIENTS, x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    a, b, c = _COEFFICIENTS
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

@@ -14,8 +14,11 @@ from torch import Tensor, nn
 
 from benchmarks.speed.muon import Muon
 
-PAD, NO_TARGET = 1, -100
-_WARMUP, _DECAY = 0.05, 0.7  # shares of the budget, as in xlm's default schedule
+PAD = 1
+NO_TARGET = -100
+# Shares of the budget, as in xlm's default schedule.
+_WARMUP = 0.05
+_DECAY = 0.7
 
 
 def build(name: str, config: dict[str, Any], options: dict[str, Any]) -> nn.Module:
@@ -46,21 +49,32 @@ def build(name: str, config: dict[str, Any], options: dict[str, Any]) -> nn.Modu
             return transformers.LlamaForCausalLM(llama)
         case "GPT-2":
             gpt2 = transformers.GPT2Config(
-                **shared, n_inner=options["hidden_dim"], use_cache=False,
+                **shared,
+                n_inner=options["hidden_dim"],
+                use_cache=False,
                 activation_function="gelu",  # its own is written in several slow steps
-                resid_pdrop=dropout, embd_pdrop=dropout, attn_pdrop=0.0,
-            )  # fmt: skip
+                resid_pdrop=dropout,
+                embd_pdrop=dropout,
+                attn_pdrop=0.0,
+            )
             return transformers.GPT2LMHeadModel(gpt2)
         case "ModernBERT":
             modern = transformers.ModernBertConfig(
-                **shared, **gated, sparse_prediction=True, cls_token_id=2, sep_token_id=4,
-                embedding_dropout=dropout, mlp_dropout=dropout,
-            )  # fmt: skip
+                **shared,
+                **gated,
+                sparse_prediction=True,
+                cls_token_id=2,
+                sep_token_id=4,
+                embedding_dropout=dropout,
+                mlp_dropout=dropout,
+            )
             return transformers.ModernBertForMaskedLM(modern)
     bert = transformers.BertConfig(
-        **shared, intermediate_size=options["hidden_dim"],
-        hidden_dropout_prob=dropout, attention_probs_dropout_prob=0.0,
-    )  # fmt: skip
+        **shared,
+        intermediate_size=options["hidden_dim"],
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=0.0,
+    )
     return transformers.BertForMaskedLM(bert)
 
 
@@ -73,9 +87,13 @@ def mean_loss(model: nn.Module, batch: Tensor, causal: bool, padded: bool = True
 
 def _optimizers(model: nn.Module, lr: float, muon_lr: float) -> list[torch.optim.Optimizer]:
     """With a `muon_lr`, Muon trains the blocks' matrices, and AdamW the rest."""
-    named = dict(model.named_parameters())
-    matrices = {n: p for n, p in named.items() if muon_lr and ".layers." in n and p.dim() == 2}
-    rest = [p for name, p in named.items() if name not in matrices]
+    matrices = {}
+    rest = []
+    for name, weight in model.named_parameters():
+        if muon_lr and ".layers." in name and weight.dim() == 2:
+            matrices[name] = weight
+        else:
+            rest.append(weight)
     groups = [
         {"params": [p for p in rest if p.dim() > 1], "weight_decay": 0.01},
         {"params": [p for p in rest if p.dim() == 1], "weight_decay": 0.0},
@@ -111,13 +129,18 @@ def train(
     loss_of = torch.compile(mean_loss) if options["compile"] else mean_loss
     ready = [(batch.to(device), int((batch[0] != PAD).sum())) for batch in recorded["train"]]
     if options["compile"]:  # another shape would compile again, on the clock
-        ready = [(batch, real) for batch, real in ready if real == max(n for _, n in ready)]
+        full = max(real for _, real in ready)
+        ready = [(batch, real) for batch, real in ready if real == full]
     optimizers = _optimizers(model, lr, muon_lr)
-    peaks = [(group, group["lr"]) for each in optimizers for group in each.param_groups]
-    began, tokens = time.perf_counter(), 0
+    peaks = []
+    for optimizer in optimizers:
+        peaks += [(group, group["lr"]) for group in optimizer.param_groups]
+    began = time.perf_counter()
+    tokens = 0
     for update, (batch, real) in enumerate(itertools.cycle(ready)):
         if update == warm_up:
-            began, tokens = _clock(device), 0
+            began = _clock(device)
+            tokens = 0
         spent = max((time.perf_counter() - began) / seconds, update / updates)
         if spent >= 1:
             break

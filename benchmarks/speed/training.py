@@ -6,16 +6,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.command import row, spread, table
-from benchmarks.speed.bench import TASKS, Bench, batches_at, feeds_of
+from benchmarks.command import ratios, row, spread, table
+from benchmarks.presets import fixed_preset
+from benchmarks.speed.bench import TASKS, Bench, set_up, training_batches
 from xlm.nn.transformer import TransformerConfig
 from xlm.tasks.batch import Batch
 from xlm.training.throughput import operations
 
-_PAD = 1
 PAIR_FILES = ("multi30k/train.en", "multi30k/train.de")
+_PAD = 1
 _UPDATES = 16
-_SHAPE = {"preset": "small", "heads": 4, "batch_tokens": 2048, "dropout": 0, "optimizer": "adamw"}
+_SHAPE = fixed_preset("small") | {"heads": 4, "dropout": 0, "optimizer": "adamw"}
 # A preset, a task, the tokens of an update, and the updates to make.
 _SHARED_RUNS = [
     ("small", "causal", 8192, 6),
@@ -29,11 +30,13 @@ def product_rate() -> float:
     """Float32 operations a second: the best of several sizes of torch's matrix product."""
     rates = []
     for rows, inner, columns in ((2048, 256, 1024), (1024, 1024, 1024), (2048, 2048, 2048)):
-        a, b = torch.randn(rows, inner), torch.randn(inner, columns)
-        result, times = a @ b, []
+        left = torch.randn(rows, inner)
+        right = torch.randn(inner, columns)
+        result = left @ right
+        times = []
         for _ in range(7):
             began = time.perf_counter()
-            torch.mm(a, b, out=result)
+            torch.mm(left, right, out=result)
             times.append(time.perf_counter() - began)
         rates.append(2 * rows * inner * columns / statistics.median(times))
     return max(rates)
@@ -43,21 +46,24 @@ def operations_per_token(batches: Path) -> float:
     """In the products that xlm needs, forward and backward. What it skips is not counted."""
     recorded = torch.load(batches, weights_only=True)
     tokens, targets = torch.cat(recorded["train"], 1)
-    prefix = None if recorded["options"]["task"] == "causal" else (tokens != _PAD).sum(1)
-    batch, config = Batch("", tokens, targets, prefix), TransformerConfig(**recorded["config"])
-    return operations(config, batch, _PAD) / int((tokens != _PAD).sum())
+    lengths = (tokens != _PAD).sum(1)
+    prefix = None if recorded["options"]["task"] == "causal" else lengths
+    config = TransformerConfig(**recorded["config"])
+    return operations(config, Batch("", tokens, targets, prefix), _PAD) / int(lengths.sum())
 
 
 def throughput(bench: Bench) -> None:
     table(
         "Training tokens/s on AdamW: `small` with 4 heads, 8,000 types, 2,048 tokens an update",
-        "Task", "xlm", "Peers", "Against the best", "Products, GFLOP/s", "xlm's share of that",
-    )  # fmt: skip
+        ["Task", "xlm", "Peers", "Against the best", "Products, GFLOP/s", "xlm's share of that"],
+    )
     for task, peers in TASKS.items():
         flags = bench.flags("multi30k", task=task, mask_rate=0.15, max_update=_UPDATES, **_SHAPE)
         flags = bench.with_short_validation(flags)
         batches = bench.record_batches(flags, updates=_UPDATES)
-        ours, theirs, peaks = [], {name: [] for name in peers}, []
+        peaks = []
+        ours = []
+        theirs = {name: [] for name in peers}
         for _ in range(bench.rounds):
             peaks.append(product_rate() / 1e9)
             ours.append(bench.ours(flags).tokens_per_second)
@@ -69,7 +75,7 @@ def throughput(bench: Bench) -> None:
             task,
             spread(ours),
             ", ".join(f"{name} {spread(rates)}" for name, rates in theirs.items()),
-            spread([a / b for a, b in zip(ours, best, strict=True)], ".2f"),
+            ratios(ours, best),
             spread(peaks),
             f"{statistics.median(ours) * work / statistics.median(peaks):.0%}",
         )
@@ -78,47 +84,65 @@ def throughput(bench: Bench) -> None:
 def processes(bench: Bench) -> None:
     table(
         "Tokens/s of two processes against one, with a thread each",
-        "Preset", "Task", "Tokens an update", "One", "Two", "Ratio", "Two with --shard", "Ratio",
-    )  # fmt: skip
+        ["Preset", "Task", "Tokens an update", "One", "Two", "Ratio", "Two with --shard", "Ratio"],
+    )
     for preset, task, tokens, updates in _SHARED_RUNS:
-        flags = bench.flags("multi30k", task=task, preset=preset, threads=1, max_update=updates)
-        flags |= {"batch_tokens": tokens}
-        flags = bench.with_short_validation(flags | {"valid_updates": updates // 3})
-        ways = [(flags, 1), (flags, 2), (flags | {"shard": True}, 2)]
-        rounds = [
-            [bench.ours(way, updates // 3, count).tokens_per_second for way, count in ways]
-            for _ in range(bench.rounds)
-        ]
-        one, two, sharded = map(spread, zip(*rounds, strict=True))
-        ratios = [spread([rates[n] / rates[0] for rates in rounds], ".2f") for n in (1, 2)]
-        row(f"`{preset}`", task, f"{tokens:,}", one, two, ratios[0], sharded, ratios[1])
+        warm_up = updates // 3
+        flags = bench.flags("multi30k", task=task, threads=1, **fixed_preset(preset))
+        flags |= {"batch_tokens": tokens, "max_update": updates, "valid_updates": warm_up}
+        flags = bench.with_short_validation(flags)
+        one = []
+        two = []
+        sharded = []
+        for _ in range(bench.rounds):
+            one.append(bench.ours(flags, warm_up).tokens_per_second)
+            two.append(bench.ours(flags, warm_up, processes=2).tokens_per_second)
+            run = bench.ours(flags | {"shard": True}, warm_up, processes=2)
+            sharded.append(run.tokens_per_second)
+        row(
+            f"`{preset}`",
+            task,
+            f"{tokens:,}",
+            spread(one),
+            spread(two),
+            ratios(two, one),
+            spread(sharded),
+            ratios(sharded, one),
+        )
 
 
 def memory(bench: Bench) -> None:
     table(
         "Peak resident MB of causal training at that shape, with 32,000 types",
-        "xlm", *TASKS["causal"], "Against the leanest",
-    )  # fmt: skip
+        ["xlm", *TASKS["causal"], "Against the leanest"],
+    )
     flags = bench.flags("wikitext-2", task="causal", vocab_size=32_000, max_update=4, **_SHAPE)
     flags = bench.with_short_validation(flags)
     batches = bench.record_batches(flags, updates=4)
-    rounds = []
+    ours = []
+    theirs = {name: [] for name in TASKS["causal"]}
+    leanest = []
     for _ in range(bench.rounds):  # where the heap puts its blocks differs from run to run
-        peers = (bench.peer(name, batches, 1e-3, updates=4) for name in TASKS["causal"])
-        rounds.append([run.peak_megabytes for run in (bench.ours(flags), *peers)])
-    shares = [ours / min(theirs) for ours, *theirs in rounds]
-    row(*map(spread, zip(*rounds, strict=True)), spread(shares, ".2f"))
+        ours.append(bench.ours(flags).peak_megabytes)
+        for name, peaks in theirs.items():
+            peaks.append(bench.peer(name, batches, 1e-3, updates=4).peak_megabytes)
+        leanest.append(min(peaks[-1] for peaks in theirs.values()))
+    row(spread(ours), *[spread(peaks) for peaks in theirs.values()], ratios(ours, leanest))
+
+
+def multi30k_pairs(bench: Bench) -> str:
+    english, german = PAIR_FILES
+    return f"en,de={bench.data / english},{bench.data / german}"
 
 
 def padding(bench: Bench) -> None:
     table(
-        "An epoch of `--task translation` on Multi30k", "Preset", "Real tokens among those computed"
+        "An epoch of `--task translation` on Multi30k",
+        ["Preset", "Real tokens among those computed"],
     )
-    pairs = "en,de=" + ",".join(str(bench.data / name) for name in PAIR_FILES)
+    data = {"train": multi30k_pairs(bench), "valid": None}
     for preset in ("tiny", "small"):
-        flags = bench.flags("multi30k", task="translation", preset=preset, train=pairs, valid=None)
-        feeds = feeds_of(flags)
-        pad_id = feeds.train[0][0].train().tokenizer.pad_id
-        updates = range(feeds.epoch_length)
-        inputs = [batch.tokens.flatten() for n in updates for batch in batches_at(feeds, n)]
-        row(f"`{preset}`", f"{(torch.cat(inputs) != pad_id).float().mean():.1%}")
+        setup = set_up(bench.flags("multi30k", task="translation", **data, **fixed_preset(preset)))
+        tokens = torch.cat([batch.tokens.flatten() for batch in training_batches(setup)])
+        is_real = tokens != setup.data.tokenizer.pad_id
+        row(f"`{preset}`", f"{is_real.float().mean():.1%}")

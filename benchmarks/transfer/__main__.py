@@ -15,7 +15,7 @@ from benchmarks.transfer.claims import alignment, contrastive, few_lines, few_pa
 from benchmarks.transfer.classifiers import sib200, xnli
 
 PARTS = {
-    each.__name__: each for each in (alignment, few_lines, few_pairs, contrastive, sib200, xnli)
+    part.__name__: part for part in (alignment, few_lines, few_pairs, contrastive, sib200, xnli)
 }
 
 

@@ -1,24 +1,38 @@
 """The claims of Lample and Conneau (2019), with the `tiny` preset on Multi30k."""
 
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from benchmarks.command import row, table
 from benchmarks.lab import Lab, Scores, by_seed, effort
+from benchmarks.presets import fixed_preset
 
-_TEST, _FEW, _LAYERS = "test_2016_flickr", 2000, range(5)
-_TINY = {"preset": "tiny", "spread_masks": False, "threads": 1, "device": "cpu"}  # masks as TLM's
+_TEST = "test_2016_flickr"
+_FEW = 2000  # lines or pairs
+_LAYERS = range(5)
+# TLM cannot spread its masks, so the masked model that it is compared with does not either.
+_TINY = fixed_preset("tiny") | {"spread_masks": False, "threads": 1, "device": "cpu"}
 _PRETRAINING = {"masked": "masked", "masked+TLM": "masked+translation"}
 
 
+def _train_tiny(lab: Lab, name: str, seed: int, **flags: Any) -> Path:
+    return lab.train(f"{name}-{seed}", **_TINY | flags, seed=seed)
+
+
 def _pretrained(lab: Lab, objective: str, seed: int) -> Path:
-    return lab.train(
-        f"{objective}-{seed}", **_TINY, seed=seed, task=_PRETRAINING[objective], translate_share=0,
+    return _train_tiny(
+        lab,
+        objective,
+        seed,
+        task=_PRETRAINING[objective],
+        translate_share=0,
         train=[lab.multi30k("train", "en", other) for other in ("de", "cs")],
-        valid=[lab.multi30k("val", "en", other) for other in ("de", "cs")], max_update=5000,
-    )  # fmt: skip
+        valid=[lab.multi30k("val", "en", other) for other in ("de", "cs")],
+        max_update=5000,
+    )
 
 
 def alignment(lab: Lab) -> None:
@@ -29,22 +43,23 @@ def alignment(lab: Lab) -> None:
 
     table(
         "Retrieval among 1,000 sentences, by centred vectors of the last layer",
-        "Objective", "Million tokens", "en→de", "en→cs", "TLM gain: en-de", "en-cs",
-    )  # fmt: skip
-    found = lab.compare(list(_PRETRAINING), measure)
-    for objective, runs in found.items():
+        ["Objective", "Million tokens", "en→de", "en→cs", "TLM gain: en-de", "en-cs"],
+    )
+    by_objective = lab.compare(list(_PRETRAINING), measure)
+    for objective, runs in by_objective.items():
         row(
-            objective, by_seed(runs, "millions", ".2f"),
+            objective,
+            by_seed(runs, "millions", ".2f"),
             *(by_seed(runs, f"retrieval/en-{n}/accuracy@4", ".1%") for n in ("de", "cs")),
             *(by_seed(runs, f"tlm/en-{n}/gain", ".2f") for n in ("de", "cs")),
-        )  # fmt: skip
-    _draw(found, lab.runs / "alignment.png")
+        )
+    _draw(by_objective, lab.runs / "alignment.png")
 
 
-def _draw(found: dict[str, list[Scores]], path: Path) -> None:
+def _draw(by_objective: dict[str, list[Scores]], path: Path) -> None:
     figure = Figure((7, 2.8), layout="constrained")
     for axes, other in zip(figure.subplots(1, 2, sharey=True), ("de", "cs"), strict=True):
-        for colour, (objective, runs) in enumerate(found.items()):
+        for colour, (objective, runs) in enumerate(by_objective.items()):
             for n, scores in enumerate(runs):
                 shares = [scores[f"retrieval/en-{other}/accuracy@{layer}"] for layer in _LAYERS]
                 axes.plot(_LAYERS, shares, f"C{colour}.-", label=None if n else objective)
@@ -64,13 +79,20 @@ def few_lines(lab: Lab) -> None:
 
     def measure(name: str, seed: int) -> Scores:
         others, updates = conditions[name]
-        run = lab.train(
-            f"czech-{name}-{seed}", **_TINY, seed=seed, train=[czech, *others], lang_alpha=0,
-            valid=lab.multi30k("val", "cs"), dropout=0.3, max_update=updates, valid_updates=100,
-        )  # fmt: skip
+        run = _train_tiny(
+            lab,
+            f"czech-{name}",
+            seed,
+            train=[czech, *others],
+            lang_alpha=0,
+            valid=lab.multi30k("val", "cs"),
+            dropout=0.3,
+            max_update=updates,
+            valid_updates=100,
+        )
         return effort(run) | lab.evaluate(run, data=lab.multi30k(_TEST, "cs"), threads=1)
 
-    table("A causal model of 2,000 Czech lines", "Czech", "Million tokens", "Bits per byte")
+    table("A causal model of 2,000 Czech lines", ["Czech", "Million tokens", "Bits per byte"])
     for name, runs in lab.compare(list(conditions), measure).items():
         row(name, by_seed(runs, "millions", ".2f"), by_seed(runs, "causal/cs/bits_per_byte", ".3f"))
 
@@ -81,16 +103,25 @@ def few_pairs(lab: Lab) -> None:
     def measure(start: str, seed: int) -> Scores:
         # From scratch, only its vocabulary is taken. It has seen no pair as a pair.
         origin = {"tokenizer" if start == "scratch" else "init": _pretrained(lab, "masked", seed)}
-        run = lab.train(
-            f"pairs-{start}-{seed}", **_TINY, **origin, seed=seed, task="translation",
-            translate_share=1, directions="en-de", train=pairs, dropout=0.2, max_update=700,
-            valid=lab.multi30k("val", "en", "de", lines=300), lr=0.02,
+        run = _train_tiny(
+            lab,
+            f"pairs-{start}",
+            seed,
+            **origin,
+            task="translation",
+            translate_share=1,
+            directions="en-de",
+            train=pairs,
+            dropout=0.2,
+            max_update=700,
+            valid=lab.multi30k("val", "en", "de", lines=300),
+            lr=0.02,
             best_metric="translation/en-de/bleu",  # which goes on rising after the loss has turned
-        )  # fmt: skip
+        )
         data = lab.multi30k(_TEST, "en", "de")
         return lab.evaluate(run, data=data, metrics=["bleu", "chrf"], threads=1)
 
-    table("English→German from 2,000 pairs", "Start", "BLEU", "chrF")
+    table("English→German from 2,000 pairs", ["Start", "BLEU", "chrF"])
     lab.compare(["masked"], lambda objective, seed: effort(_pretrained(lab, objective, seed)))
     for start, runs in lab.compare(["scratch", "pretrained"], measure).items():
         row(start, *(by_seed(runs, f"translation/en-de/{n}", ".1f") for n in ("bleu", "chrf")))
@@ -100,18 +131,23 @@ def contrastive(lab: Lab) -> None:
     conditions = {"default": {}, "without": {"contrastive": 0}}
 
     def measure(name: str, seed: int) -> Scores:
-        run = lab.train(
-            f"contrastive-{name}-{seed}", **_TINY, **conditions[name], seed=seed, max_minutes=10,
-            task="translation", train=lab.multi30k("train", "en", "de"),
+        run = _train_tiny(
+            lab,
+            f"contrastive-{name}",
+            seed,
+            **conditions[name],
+            max_minutes=10,
+            task="translation",
+            train=lab.multi30k("train", "en", "de"),
             valid=lab.multi30k("val", "en", "de"),
-        )  # fmt: skip
+        )
         flags = {"data": lab.multi30k(_TEST, "en", "de"), "to": "de", "threads": 1}
         return effort(run) | lab.evaluate(run, **flags, metrics=["retrieval", "bleu"], center=False)
 
     table(
         "Ten minutes of --task translation on one core; vectors as `xlm embed` gives them",
-        "Contrastive term", "Updates", "Retrieval en→de", "BLEU en→de",
-    )  # fmt: skip
+        ["Contrastive term", "Updates", "Retrieval en→de", "BLEU en→de"],
+    )
     names = {"updates": ",", "retrieval/en-de/accuracy@4": ".1%", "translation/en-de/bleu": ".1f"}
     for name, runs in lab.compare(list(conditions), measure).items():
         row(name, *(by_seed(runs, score, style) for score, style in names.items()))

@@ -11,13 +11,18 @@ _XNLI_ROWS = 600  # of each test set of 5,010, which would take two cores a quar
 
 def _transfer(lab: Lab, name: str, valid: Path, tests: dict[str, Path], **budget: Any) -> None:
     run = lab.train(
-        name, task="classify", init="FacebookAI/xlm-roberta-base", freeze=["embeddings", 4],
-        train=f"en={lab.data / name / 'train.en.tsv'}", valid=f"en={valid}",
-        best_metric="classify/en/accuracy", **budget,
-    )  # fmt: skip
+        name,
+        task="classify",
+        init="FacebookAI/xlm-roberta-base",
+        freeze=["embeddings", 4],
+        train=f"en={lab.data / name / 'train.en.tsv'}",
+        valid=f"en={valid}",
+        best_metric="classify/en/accuracy",
+        **budget,
+    )
     scores = lab.evaluate(run, data=[f"{language}={path}" for language, path in tests.items()])
     spent = effort(run)
-    table(f"{name}: {spent['updates']} updates in {spent['minutes']:.1f} minutes", "", *tests)
+    table(f"{name}: {spent['updates']} updates in {spent['minutes']:.1f} minutes", ["", *tests])
     for metric in ("accuracy", "macro_f1"):
         row(metric, *(f"{scores[f'classify/{language}/{metric}']:.1%}" for language in tests))
 
