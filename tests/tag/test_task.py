@@ -85,7 +85,9 @@ def test_viterbi_finds_the_best_valid_sequence():
     tags, rng = ["O", "B-A", "I-A", "B-C", "I-C"], np.random.default_rng(0)
     for logits in rng.normal(size=(20, 4, 5)):
         valid = (p for p in itertools.product(range(5), repeat=4) if is_valid([tags[i] for i in p]))
-        assert Viterbi(tags)(logits) == list(max(valid, key=lambda p: logits[range(4), p].sum()))
+        assert Viterbi(tags).best_path(logits) == list(
+            max(valid, key=lambda p: logits[range(4), p].sum())
+        )
 
 
 def test_only_spans_that_are_likelier_than_not_stay():
@@ -98,7 +100,7 @@ def test_only_spans_that_are_likelier_than_not_stay():
 
     for logits in 2 * rng.normal(size=(40, 4, 5)):
         shares = torch.tensor([logits[range(4), p].sum() for p in paths]).softmax(0).tolist()
-        best = spans(viterbi(logits))
+        best = spans(viterbi.best_path(logits))
         chances = [
             sum(s for s, p in zip(shares, paths, strict=True) if b in spans(p)) for b in best
         ]

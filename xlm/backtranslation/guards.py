@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import statistics
 from collections.abc import Mapping, Sequence
 
 from xlm.backtranslation.words import written_words
@@ -23,62 +22,86 @@ ROUND_TRIP_GAIN = Metric(
     "round_trip_gain", scale=100, slow=True, title="round-trip gain over copying", needs=_NEEDS
 )
 
-_COPY_OVERLAP = 0.7  # of a translation's words; names and numbers make up far less
-_COLLAPSED = 0.5  # of the translations
-_CHECKED_PAIRS = 200
+# A copy has this share of its words from its source. Names and numbers make up far less.
+_COPIED_WORDS_SHARE = 0.7
+# With this share of copies, most of what the model writes for itself teaches it to copy.
+_COLLAPSED_SHARE = 0.5
+_CHECKED_PAIRS = 200  # enough for a majority to be clear
 
 
 def output_scores(
-    task: TranslationLM, direction: Direction, sources: Sequence[str], written: Sequence[str]
+    task: TranslationLM, direction: Direction, sources: Sequence[str], translations: Sequence[str]
 ) -> dict[str, float]:
     """Return the shares of translations that are mostly their source, or not in their language."""
-    overlaps = (  # of words: letters, which small tokens are, any two languages may share
-        sum(map({*source}.__contains__, output)) / max(1, len(output))
-        for source, output in zip(
-            map(written_words, sources), map(written_words, written), strict=True
-        )
-    )
+    _, target_language = direction
+    copies = 0
+    in_wrong_language = 0
+    for source, translation in zip(sources, translations, strict=True):
+        if _is_copy(translation, source):
+            copies += 1
+        if _guess_language(task, translation, direction) != target_language:
+            in_wrong_language += 1
     return {
-        COPIED.name: statistics.fmean(overlap >= _COPY_OVERLAP for overlap in overlaps),
-        WRONG_LANGUAGE.name: statistics.fmean(
-            task.languages.guess(task.tokenizer.encode(text), direction) != direction[1]
-            for text in written
-        ),
+        COPIED.name: copies / len(translations),
+        WRONG_LANGUAGE.name: in_wrong_language / len(translations),
     }
+
+
+def _is_copy(translation: str, source: str) -> bool:
+    # Words are compared, not tokens: small tokens are letters, which any two languages may share.
+    source_words = set(written_words(source))
+    words = written_words(translation)
+    copied_words = [word for word in words if word in source_words]
+    return len(copied_words) / max(1, len(words)) >= _COPIED_WORDS_SHARE
+
+
+def _guess_language(task: TranslationLM, text: str, among: Direction) -> str:
+    return task.languages.guess(task.tokenizer.encode(text), among)
 
 
 def round_trip_scores(
-    sources: Sequence[str], written: Sequence[str], back: Sequence[str]
+    sources: Sequence[str], translations: Sequence[str], round_trips: Sequence[str]
 ) -> dict[str, float]:
     """Copying makes a perfect round trip, so the gain leaves out what the way there has kept."""
-    references = [[source] for source in sources]
-    kept, restored = (
-        float(bleu_and_chrf(t, references, ["chrf"])["chrf"]) for t in (written, back)
-    )
+    kept = _chrf(translations, sources)
+    restored = _chrf(round_trips, sources)
     return {ROUND_TRIP.name: restored, ROUND_TRIP_GAIN.name: restored - kept}
 
 
+def _chrf(hypotheses: Sequence[str], references: Sequence[str]) -> float:
+    scores = bleu_and_chrf(hypotheses, [[reference] for reference in references], ["chrf"])
+    return float(scores["chrf"])
+
+
 def collapse_warnings(scores: Mapping[str, float]) -> list[str]:
-    shares = {
-        name.split("/")[1]: s for name, s in scores.items() if name.endswith(f"/{COPIED.name}")
-    }
-    return [
-        f"{share:.0%} of the {direction} translations copy their source: the run has collapsed "
-        "into copying. It needs a better start: more time on a word list (--word-list-share), a "
-        "larger dictionary, or sentence pairs."
-        for direction, share in shares.items()
-        if share >= _COLLAPSED
-    ]
+    """`scores` have names such as backtranslation/en-de/copied."""
+    warnings = []
+    for name, share in scores.items():
+        if name.endswith(f"/{COPIED.name}") and share >= _COLLAPSED_SHARE:
+            direction = name.split("/")[1]
+            warnings.append(
+                f"{share:.0%} of the {direction} translations copy their source: the run has "
+                "collapsed into copying. It needs a better start: more time on a word list "
+                "(--word-list-share), a larger dictionary, or sentence pairs."
+            )
+    return warnings
 
 
 def warn_if_swapped(task: TranslationLM, corpus: Corpus, pair: Direction, kind: str) -> None:
     """Warn if each side of most pairs looks like the training text of the other's language."""
-    guesses = [
-        tuple(task.languages.guess(task.tokenizer.encode(side), pair) for side in sides)
-        for sides in itertools.islice(corpus.pair_texts(*pair), _CHECKED_PAIRS)
-    ]
-    if 2 * guesses.count(pair[::-1]) > len(guesses):
+    first, second = pair
+    rows = list(itertools.islice(corpus.pair_texts(first, second), _CHECKED_PAIRS))
+    swapped_rows = 0
+    for first_text, second_text in rows:
+        first_guess = _guess_language(task, first_text, pair)
+        second_guess = _guess_language(task, second_text, pair)
+        if first_guess == second and second_guess == first:
+            swapped_rows += 1
+    if 2 * swapped_rows > len(rows):
         log.warning(
-            "The %s side of the %s pairs looks like %s, and the other way round. Are the columns "
-            "swapped?", pair[0], kind, pair[1],
-        )  # fmt: skip
+            "The %s side of the %s pairs looks like %s, and the other way round. "
+            "Are the columns swapped?",
+            first,
+            kind,
+            second,
+        )

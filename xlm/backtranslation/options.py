@@ -9,20 +9,35 @@ from xlm.errors import OptionError
 
 
 class BackTranslationOptions(TrainOptions):
-    # fmt: off
     masked_share: float = option(
-        0.0, "share of the budget to begin with masked pretraining", group="Backtranslation task",
-        least=0, below=1, fixed=True)
+        0.0,
+        "share of the budget to begin with masked pretraining",
+        group="Backtranslation task",
+        least=0,
+        below=1,
+        fixed=True,
+    )
     word_list_share: float = option(
-        0.0, "share of the budget to go on with word-by-word translations, by a word list that is "
-        "induced from the texts", least=0, below=1, fixed=True)
+        0.0,
+        "share of the budget to go on with word-by-word translations, by a word list that is "
+        "induced from the texts",
+        least=0,
+        below=1,
+        fixed=True,
+    )
     denoise_share: float = option(
-        0.8, "share of the batches that denoise when back-translation begins; it falls to 0",
-        least=0, most=1, fixed=True)
+        0.8,
+        "share of the batches that denoise when back-translation begins; it falls to 0",
+        least=0,
+        most=1,
+        fixed=True,
+    )
     restore_diacritics: bool = option(
-        True, "if plain text lacks most of the accents or tone marks that the pairs have, train on "
-        "it with theirs", fixed=True)
-    # fmt: on
+        True,
+        "if plain text lacks most of the accents or tone marks that the pairs have, train on "
+        "it with theirs",
+        fixed=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -33,7 +48,8 @@ class BackTranslationOptions(TrainOptions):
 
     @classmethod
     def refuse_unused(cls, flags: Mapping[str, Any], values: Mapping[str, Any]) -> None:
-        for name in cls.__annotations__:
+        """Refuse this task's flags in a run without it, unless they have their defaults."""
+        for name in cls.__annotations__:  # only the fields that this class adds
             if name in flags and flags[name] != getattr(cls, name):
                 raise OptionError(
                     f"{flag(name)} is for --task backtranslation, not {values['task']}."

@@ -27,16 +27,22 @@ class SyntheticSchedule(Schedule):
         self._moved = moved
         self._finetune_share = options.finetune_share
 
-        real_sizes = []
+        real_sizes: list[list[int]] = []  # in batches, for each task and feed
         synthetic_batches = 0
         for feeds in feeds_by_task:
-            real_sizes.append([0 if feed.synthetic else len(feed.batches) for feed in feeds])
-            synthetic_batches += sum(len(feed.batches) for feed in feeds if feed.synthetic)
+            real_sizes.append([])
+            for feed in feeds:
+                if feed.synthetic:
+                    real_sizes[-1].append(0)  # it keeps its number, and is never picked
+                    synthetic_batches += len(feed.batches)
+                else:
+                    real_sizes[-1].append(len(feed.batches))
         self._real_mixture = Mixture(real_sizes, options.lang_alpha, options.seed)
         real_batches = len(self._real_mixture)
         if options.finetune_share and not (real_batches and synthetic_batches):
             raise OptionError("--finetune-share needs real pairs, beside plain or synthetic data.")
 
+        # An epoch is one pass over the synthetic data, and at least one over the real.
         wanted_real_batches = synthetic_batches * (1 / options.synthetic_share - 1)
         self._repeats = max(1, wanted_real_batches / max(1, real_batches))
         super().__init__(feeds_by_task, options)
@@ -56,9 +62,15 @@ class SyntheticSchedule(Schedule):
         planned, _ = super().pick(position)
         picked, _ = self.pick(position)
         if picked != planned:
-            for name, change in ((self._names[planned], -1), (self._names[picked], 1)):
-                self._moved[name] = self._moved.get(name, 0) + change
+            self._move(planned, -1)
+            self._move(picked, 1)
+
+    def _move(self, feed_number: int, batches: int) -> None:
+        name = self._names[feed_number]
+        self._moved[name] = self._moved.get(name, 0) + batches
 
     def served(self, position: Position) -> list[int]:
-        planned = zip(self._names, super().served(position), strict=True)
-        return [count + self._moved.get(name, 0) for name, count in planned]
+        served = list(super().served(position))
+        for feed_number, name in enumerate(self._names):
+            served[feed_number] += self._moved.get(name, 0)
+        return served

@@ -1,18 +1,18 @@
 """Word-by-word translation, by a list that is induced from plain text and the user's dictionary."""
 
 import hashlib
-import itertools
 import logging
+import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from xlm.backtranslation.induction import Text, commonest, induce
+from xlm.backtranslation.induction import UNLISTED, Entries, Text, commonest, induce
 from xlm.backtranslation.words import Word, Words
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus
@@ -22,10 +22,19 @@ from xlm.tasks.translation import Direction
 
 log = logging.getLogger(__name__)
 
-_MOST_TOKENS = 3_000_000  # of a language, to count words in
-_ROWS_AT_ONCE = 1000
-_FEWEST_SEEDS = 20
-_LONGEST_ENTRY = 3  # words
+_MOST_TOKENS = 3_000_000  # of a language, to count words in; this keeps induction to seconds
+_ROWS_AT_ONCE = 1000  # rows are read with padding, which would waste memory on all at once
+_FEWEST_SEEDS = 20  # from fewer known pairs of words, induction often goes astray
+_LONGEST_ENTRY = 3  # in words; a longer pair is a sentence
+# The ranks of the words that a run's header shows. The first are punctuation and function words.
+_SHOWN_RANKS = range(10, 400, 50)
+
+_Sentences = list[list[Word]]
+
+
+class _Translations(NamedTuple):
+    words: list[Word]  # the likeliest first
+    weights: list[float]
 
 
 class WordList:
@@ -35,76 +44,101 @@ class WordList:
         self, words: Words, pair: Direction, lines: Sequence[Spans], corpus: Corpus, cache: Cache
     ) -> None:
         """`lines` has each language's plain text, and `corpus` any dictionary."""
-        self._words, self._pair = words, pair
-        sentences = [self._sample(each) for each in lines]
-        given = list(dict.fromkeys(self._dictionary(corpus)))
-        # In tokens, of which a phrase has at least as many as words and punctuation marks.
-        self._longest = max((len(side) for entry in given for side in entry), default=1)
-        key = hashlib.sha256(repr([sentences, given]).encode()).hexdigest()
-        inputs = [key, words.tokenizer.fingerprint]
-        tables, self._seeds = cache.json(
-            "word-list", inputs, lambda: self._induce(sentences, given)
-        )
-        self._tables: dict[str, dict[Word, tuple[list[Word], list[float]]]] = {}
-        for side, (language, table) in enumerate(zip(pair, tables, strict=True)):
-            own: dict[Word, list[Word]] = {}
-            for entry in given:
-                own.setdefault(entry[side], []).append(entry[1 - side])
-            induced = {tuple(word): (list(map(tuple, to)), p) for word, to, p in table}
-            self._tables[language] = induced | {w: (to, [1.0] * len(to)) for w, to in own.items()}
+        self._words = words
+        self._pair = pair
+        texts = [self._sample(language_lines) for language_lines in lines]
+        dictionary = list(dict.fromkeys(self._dictionary(corpus)))  # without repeats
 
-    def _sample(self, lines: Spans) -> list[list[Word]]:
-        rows = np.arange(0, len(lines), -(-int(lines.lengths.sum()) // _MOST_TOKENS))
-        chunks = np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE))
-        pad_id = self._words.tokenizer.pad_id
-        return [row for chunk in chunks for row in self._words.split(lines.read(chunk, pad_id))]
+        digest = hashlib.sha256(repr([texts, dictionary]).encode()).hexdigest()
+        cache_key = [digest, words.tokenizer.fingerprint]
+        induced, self._seed_count = cache.json(
+            "word-list", cache_key, lambda: self._induce(texts, dictionary)
+        )
+        first, second = pair
+        backwards = [(translation, word) for word, translation in dictionary]
+        self._tables = {
+            first: _table(induced[0], dictionary),
+            second: _table(induced[1], backwards),
+        }
+
+        # In tokens, of which a phrase has at least as many as words and punctuation marks.
+        self._longest_phrase = 1
+        for word, translation in dictionary:
+            self._longest_phrase = max(self._longest_phrase, len(word), len(translation))
+
+    # Making the list
+
+    def _sample(self, lines: Spans) -> _Sentences:
+        """Return the words of evenly spread lines, which have about `_MOST_TOKENS` at most."""
+        step = math.ceil(int(lines.lengths.sum()) / _MOST_TOKENS)
+        rows = np.arange(0, len(lines), step)
+        sentences = []
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            tokens = lines.read(rows[start : start + _ROWS_AT_ONCE], self._words.tokenizer.pad_id)
+            sentences += self._words.split(tokens)
+        return sentences
 
     def _dictionary(self, corpus: Corpus) -> Iterator[tuple[Word, Word]]:
         """Yield the entries as they are written, and as they would begin a sentence."""
-        for entry in filter(is_entry, corpus.pair_texts(*self._pair)):
-            capitalised = [text[0].upper() + text[1:] for text in entry]
-            for texts in [entry, capitalised][: 1 + all(text[0].islower() for text in entry)]:
-                first, second = map(self._words.encode, texts)
-                yield first, second
-                a, b = (tuple(self._words.tokenizer.encode(text)) for text in texts)
-                if a != first and b != second:  # this tokenizer puts no space before a line
-                    yield a, b
+        for first, second in corpus.pair_texts(*self._pair):
+            if not is_entry([first, second]):
+                continue
+            yield from self._encodings(first, second)
+            if first[0].islower() and second[0].islower():
+                yield from self._encodings(_capitalised(first), _capitalised(second))
+
+    def _encodings(self, first_text: str, second_text: str) -> Iterator[tuple[Word, Word]]:
+        first = self._words.encode(first_text)
+        second = self._words.encode(second_text)
+        yield first, second
+        # If the tokenizer puts no space before a line, a word has other tokens at a line's start.
+        first_at_start = tuple(self._words.tokenizer.encode(first_text))
+        second_at_start = tuple(self._words.tokenizer.encode(second_text))
+        if first_at_start != first and second_at_start != second:
+            yield first_at_start, second_at_start
 
     def _induce(
-        self, sentences: Sequence[list[list[Word]]], given: Sequence[tuple[Word, Word]]
+        self, texts: Sequence[_Sentences], dictionary: Sequence[tuple[Word, Word]]
     ) -> list[Any]:
+        """Return the rows of both directions, and the number of seeds, for the cache."""
         log.info("Inducing a word list for %s-%s", *self._pair)
-        common = [commonest(side) for side in sentences]
-        if not all(common):
+        first_ranks, first_text = self._ranked(texts[0], self._pair[0])
+        second_ranks, second_text = self._ranked(texts[1], self._pair[1])
+        known = []
+        for word, translation in dictionary:
+            if word in first_ranks and translation in second_ranks:
+                known.append((first_ranks[word], second_ranks[translation]))
+
+        (forward, backward), seed_count = induce([first_text, second_text], known)
+        first_words = list(first_ranks)
+        second_words = list(second_ranks)
+        forward_rows = _rows(forward, first_words, second_words)
+        backward_rows = _rows(backward, second_words, first_words)
+        return [[forward_rows, backward_rows], seed_count]
+
+    def _ranked(self, sentences: _Sentences, language: str) -> tuple[dict[Word, int], Text]:
+        """Return the ranks of the commonest words, and the sentences in terms of them."""
+        words = commonest(sentences)
+        if not words:
             raise DataError(
-                f"no word of the {self._pair[bool(common[0])]} text occurs twice, so no word list "
-                "can be induced. Give more text, or --word-list-share 0."
+                f"no word of the {language} text occurs twice, so no word list can be induced. "
+                "Give more text, or --word-list-share 0."
             )
-        ranks = [{word: rank for rank, word in enumerate(side)} for side in common]
-        texts = [
-            Text(
-                [self._words.tokenizer.decode(word) for word in rank],
-                [[rank.get(word, -1) for word in sentence] for sentence in side],
-            )
-            for side, rank in zip(sentences, ranks, strict=True)
-        ]
-        known = [(ranks[0][a], ranks[1][b]) for a, b in given if a in ranks[0] and b in ranks[1]]
-        entries, seeds = induce(texts, known)
-        tables = [
-            [
-                [word, [others[index] for index, _ in entry], [chance for _, chance in entry]]
-                for word, entry in zip(own, side, strict=True)
-            ]
-            for own, others, side in zip(common, common[::-1], entries, strict=True)
-        ]
-        return [tables, seeds]
+        ranks = {word: rank for rank, word in enumerate(words)}
+        ranked_sentences = []
+        for sentence in sentences:
+            ranked_sentences.append([ranks.get(word, UNLISTED) for word in sentence])
+        spellings = [self._words.tokenizer.decode(word) for word in words]
+        return ranks, Text(spellings, ranked_sentences)
+
+    # Describing it
 
     def warning(self) -> str | None:
-        if self._seeds >= _FEWEST_SEEDS:
+        if self._seed_count >= _FEWEST_SEEDS:
             return None
         first, second = self._pair
         return (
-            f"The {first} and {second} texts share too little to start from: {self._seeds} of "
+            f"The {first} and {second} texts share too little to start from: {self._seed_count} of "
             "their common words are spelt alike or in a dictionary, so the word list may be wrong. "
             "Check its entries in the header, and give --train a dictionary of more of them, as in "
             f"{first},{second}=words.tsv."
@@ -112,27 +146,86 @@ class WordList:
 
     def examples(self, language: str) -> str:
         """Return some entries for the run's header, from common words to rarer ones."""
-        table, decode = self._tables[language], self._words.tokenizer.decode
-        chosen = list(table.items())[min(10, len(table) - 1) : 400 : 50]
-        shown = ", ".join(f"{decode(word)} → {decode(to[0])}" for word, (to, _) in chosen)
-        other = self._pair[language == self._pair[0]]
-        return f"{len(table):,} words listed in {other} ({shown})"
+        table = self._tables[language]
+        words = list(table)
+        shown_words = [words[rank] for rank in _SHOWN_RANKS if rank < len(words)]
+        if not shown_words:
+            shown_words = words[-1:]
+        decode = self._words.tokenizer.decode
+        examples = [f"{decode(word)} → {decode(table[word].words[0])}" for word in shown_words]
+        first, second = self._pair
+        other_language = second if language == first else first
+        return f"{len(table):,} words listed in {other_language} ({', '.join(examples)})"
+
+    # Translating
 
     def translate(self, tokens: Tensor, language: str, rng: random.Random) -> Tensor:
         """Replace each word of padded rows in `language`. One that is not listed stays."""
-        table, rows = self._tables[language], []
+        table = self._tables[language]
+        rows = []
         for words in self._words.split(tokens):
-            written: list[int] = []
-            while words:  # the longest listed phrase first
-                phrases = [*itertools.accumulate(words[: self._longest])]
-                last = max((n for n, phrase in enumerate(phrases) if phrase in table), default=0)
-                phrase, words = phrases[last], words[last + 1 :]
-                written += rng.choices(*table[phrase])[0] if phrase in table else phrase
-            rows.append(torch.tensor(written, dtype=torch.long))
+            ids: list[int] = []
+            for phrase in self._phrases(words, table):
+                if phrase in table:
+                    translations = table[phrase]
+                    ids += rng.choices(translations.words, translations.weights)[0]
+                else:
+                    ids += phrase
+            rows.append(torch.tensor(ids, dtype=torch.long))
         return pad_sequence(rows, batch_first=True, padding_value=self._words.tokenizer.pad_id)
+
+    def _phrases(self, words: Sequence[Word], table: dict[Word, _Translations]) -> Iterator[Word]:
+        """Yield the longest listed phrase at each place, or else the single word there."""
+        start = 0
+        while start < len(words):
+            phrase = words[start]
+            end = start + 1
+            candidate = phrase
+            for last in range(start + 1, min(start + self._longest_phrase, len(words))):
+                candidate += words[last]
+                if candidate in table:
+                    phrase = candidate
+                    end = last + 1
+            yield phrase
+            start = end
 
 
 def is_entry(sides: Sequence[str]) -> bool:
     """Whether a pair is a dictionary's entry: a word, and a word or a short phrase."""
     lengths = [len(side.split()) for side in sides]
     return min(lengths) == 1 and max(lengths) <= _LONGEST_ENTRY
+
+
+def _capitalised(text: str) -> str:
+    # `str.capitalize` would lower the other letters.
+    return text[0].upper() + text[1:]
+
+
+def _rows(entries: Entries, words: Sequence[Word], other_words: Sequence[Word]) -> list[Any]:
+    """Return rows that JSON can hold: a word, its translations, and their weights."""
+    rows = []
+    for word, entry in zip(words, entries, strict=True):
+        translations = []
+        weights = []
+        for rank, probability in entry:
+            translations.append(other_words[rank])
+            weights.append(probability)
+        rows.append([word, translations, weights])
+    return rows
+
+
+def _table(
+    induced_rows: Sequence[Any], dictionary: Sequence[tuple[Word, Word]]
+) -> dict[Word, _Translations]:
+    """Return one direction's translations. A dictionary's replace the induced ones."""
+    induced = {}
+    for word, translations, weights in induced_rows:
+        # JSON has turned the tuples into lists.
+        induced[tuple(word)] = _Translations([tuple(ids) for ids in translations], weights)
+
+    from_dictionary: dict[Word, _Translations] = {}
+    for word, translation in dictionary:
+        entry = from_dictionary.setdefault(word, _Translations([], []))
+        entry.words.append(translation)
+        entry.weights.append(1.0)
+    return induced | from_dictionary

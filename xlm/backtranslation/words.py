@@ -8,16 +8,24 @@ from torch import Tensor
 from xlm.data.languages import UNSPACED
 from xlm.text.tokenizer import Tokenizer
 
-Word = tuple[int, ...]
+Word = tuple[int, ...]  # its token ids
 
-_LETTER = rf"(?!{UNSPACED})[\w\ufffd]"  # a lone byte decodes to U+FFFD
-# XLM's noise: how far a word may move, and the shares of words that are dropped and masked.
-_SHUFFLE, _DROPPED, _MASKED = 3, 0.1, 0.1
+# A letter of a script that has spaces between words. A lone byte of one decodes to U+FFFD.
+_LETTER = rf"(?!{UNSPACED})[\w\ufffd]"
+_WRITTEN_WORD = regex.compile(f"{UNSPACED}|(?:{_LETTER})+")
+_BEGINS_WITH_LETTER = regex.compile(f"^{_LETTER}")
+# A token that is only a space belongs to the word after it.
+_LEAVES_WORD_OPEN = regex.compile(f"{_LETTER}$|^ $")
+
+# The noise is that of XLM (Lample and Conneau, 2019).
+_SHUFFLE_DISTANCE = 3  # a word moves by fewer places than this
+_DROPPED_SHARE = 0.1
+_MASKED_SHARE = 0.1
 
 
 def written_words(text: str) -> list[str]:
     """Return a text's words, without punctuation. Each character of Chinese is one."""
-    return regex.findall(f"{UNSPACED}|(?:{_LETTER})+", text)
+    return _WRITTEN_WORD.findall(text)
 
 
 class Words:
@@ -25,41 +33,60 @@ class Words:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        before = tokenizer.encode("a")  # alone, a token would be decoded without its space
-        skip = len(tokenizer.decode(before))
-        texts = [tokenizer.decode([*before, token])[skip:] for token in range(len(tokenizer))]
-        self._continues, self._is_open = (
-            torch.tensor([bool(regex.search(pattern, text)) for text in texts])
-            for pattern in (f"^{_LETTER}", f"{_LETTER}$|^ $")
-        )
+        # Alone, a token would be decoded without its space, so each is decoded after a word.
+        self._first_word = tokenizer.encode("a")
+        first_word_length = len(tokenizer.decode(self._first_word))
+        may_continue_word = []
+        leaves_word_open = []
+        for token in range(len(tokenizer)):
+            text = tokenizer.decode([*self._first_word, token])[first_word_length:]
+            may_continue_word.append(bool(_BEGINS_WITH_LETTER.search(text)))
+            leaves_word_open.append(bool(_LEAVES_WORD_OPEN.search(text)))
+        # Both are indexed by token id.
+        self._may_continue_word = torch.tensor(may_continue_word)
+        self._leaves_word_open = torch.tensor(leaves_word_open)
 
     def encode(self, text: str) -> Word:
         """Return the ids that `text` has within a sentence: after a space, if it needs one."""
         if regex.match(UNSPACED, text):
             return tuple(self.tokenizer.encode(text, continued=True))
-        return tuple(self.tokenizer.encode(f"a {text}")[len(self.tokenizer.encode("a")) :])
+        ids = self.tokenizer.encode(f"a {text}")
+        return tuple(ids[len(self._first_word) :])
 
     def starts(self, tokens: Tensor) -> Tensor:
         """Return which of `tokens` [..., time] begin a word."""
-        return ~(self._continues[tokens] & F.pad(self._is_open[tokens][..., :-1], (1, 0)))
+        follows_open_word = F.pad(self._leaves_word_open[tokens][..., :-1], (1, 0))
+        return ~(follows_open_word & self._may_continue_word[tokens])
 
     def split(self, tokens: Tensor) -> list[list[Word]]:
         """Return the words of each padded row."""
-        rows, pad_id = [], self.tokenizer.pad_id
+        pad_id = self.tokenizer.pad_id
+        rows = []
         for ids, starts in zip(tokens.tolist(), self.starts(tokens).tolist(), strict=True):
             words: list[Word] = []
             for token, is_start in zip(ids, starts, strict=True):
                 if token == pad_id:
                     break
-                words.append((token,) if is_start else (*words.pop(), token))
+                if is_start:
+                    words.append((token,))
+                else:
+                    words[-1] += (token,)
             rows.append(words)
         return rows
 
     def noised(self, tokens: Tensor, rng: torch.Generator | None) -> Tensor:
         """Shuffle words locally, and drop and mask some. A dropped token becomes padding."""
-        pad_id, word = self.tokenizer.pad_id, self.starts(tokens).cumsum(1) - 1
-        moves, draws = (each.gather(1, word) for each in torch.rand(2, *word.shape, generator=rng))
-        is_masked = (draws > 1 - _MASKED) & (tokens != pad_id)
+        pad_id = self.tokenizer.pad_id
+        word_indices = self.starts(tokens).cumsum(1) - 1  # [rows, time]
+        # Each word draws two numbers from 0 to 1, which all its tokens share.
+        word_shifts, word_draws = torch.rand(2, *tokens.shape, generator=rng)
+        shifts = word_shifts.gather(1, word_indices)
+        draws = word_draws.gather(1, word_indices)
+
+        # The highest draws mask and the lowest drop, so that no word is hit by both.
+        is_masked = (draws > 1 - _MASKED_SHARE) & (tokens != pad_id)
         noisy = tokens.masked_fill(is_masked, self.tokenizer.mask_id)
-        noisy = noisy.masked_fill(draws < _DROPPED, pad_id)
-        return noisy.gather(1, (word + _SHUFFLE * moves).argsort(dim=1, stable=True))
+        noisy = noisy.masked_fill(draws < _DROPPED_SHARE, pad_id)
+        # The sort is stable, so a word's tokens keep their order.
+        order = (word_indices + _SHUFFLE_DISTANCE * shifts).argsort(dim=1, stable=True)
+        return noisy.gather(1, order)

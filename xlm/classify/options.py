@@ -5,8 +5,10 @@ from xlm.config.fields import option
 
 
 class ClassifyOptions(TrainOptions):
-    # fmt: off
+    # It stays None only in an imported classifier, which takes both one text and two.
     paired: bool | None = option(
-        None, "whether the classifier reads two texts (default: as in --train)",
-        group="Classify task", fixed=True)
-    # fmt: on
+        None,
+        "whether the classifier reads two texts (default: as in --train)",
+        group="Classify task",
+        fixed=True,
+    )
