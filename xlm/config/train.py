@@ -61,7 +61,7 @@ class TrainOptions(Options):
         "--savedir if it holds a run", "CKPT", once=True)
     init: str | None = option(
         None, "fine-tune a checkpoint, or a Hugging Face folder or name, by default on its own "
-        f"task. The latter defaults to adamw at {FINE_TUNING_RATES['adamw']:g} and 15% masking",
+        f"task. A Hugging Face model gets adamw at {FINE_TUNING_RATES['adamw']:g} and 15% masking",
         "CKPT", fixed=True)
     vocab_size: int = option(
         8000, "largest size of a new vocabulary; 0 is no limit", least=0, most=1e9, fixed=True,
@@ -176,7 +176,7 @@ class TrainOptions(Options):
     target_position: int = option(
         0, "position at which every translation begins, so that attention soon finds the source's "
         "diagonal; 0 is right after its source", "N", least=0, most=1e5, fixed=True, inherited=True,
-        default_help="512 for a translator with xlm's own llama weights, else {}")
+        default_help="512 for a llama translator that is not from Hugging Face, else {}")
     contrastive: float | None = option(
         None, "weight of a contrastive loss between translations' sentence embeddings "
         f"(default: {DEFAULT_CONTRASTIVE:g}, but 0 with --translate-share 0 or 1)", "W", least=0)
@@ -239,17 +239,18 @@ class TrainOptions(Options):
         "pair; 0 is not at all", least=0)
 
     extend_vocab: int = option(
-        0, "with --init, learn up to N more tokens from --train; tag with --trim-vocab takes some "
-        "if a word has over two on average", group="Fine-tuning", least=0, fixed=True)
+        0, "with --init, learn up to N more tokens from --train", group="Fine-tuning", least=0,
+        fixed=True,
+        default_help="{}; 300 for tag with --trim-vocab, if words average over two tokens")
     strip_accents: bool = option(
-        False, "with --init of a published model, read text without its diacritics; tag with "
-        "--trim-vocab does if they split its words into many more tokens", fixed=True)
+        False, "with --init of a published model, read text without its diacritics", fixed=True,
+        default_help="{}; on for tag with --trim-vocab, if they split words into many more tokens")
     trim_vocab: bool = option(
         False, "with --init, drop the tokens that --train does not need", fixed=True)
     trim_keep: str = option(
         "used", "what --trim-vocab keeps: the tokens that --train uses, or all that its alphabet "
-        "spells, which tag takes for the sake of unseen names", choices=("used", "alphabet"),
-        fixed=True)
+        "spells, so that unseen names keep their tokens", choices=("used", "alphabet"), fixed=True,
+        default_help="{}; alphabet for tag")
     freeze: tuple[str, ...] = option(
         (), "freeze the embeddings, the lowest N layers, or both, as in --freeze embeddings 6",
         "embeddings|N", fixed=True, numbered=True)

@@ -1,26 +1,21 @@
+"""The objective that docs/extending.md shows does what the page says of it."""
+
 import math
-import re
-import runpy
-import shlex
 import sys
 
 import pytest
 
 import xlm
+from tests.docs.pages import blocks_of
 from tests.support import ROOT, metrics_of, same_weights, write
-from xlm.cli import build_parser
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
 def _example(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    write("spotting.py", blocks("docs/extending.md", "python")[0])
+    monkeypatch.setattr(sys, "path", list(sys.path))  # a custom task adds the working folder
+    for block in blocks_of(ROOT / "docs/extending.md"):
+        if block.file_name:
+            write(block.file_name, block.text)
 
 
 def test_the_example_objective_resumes_and_loads(train):
@@ -44,27 +39,3 @@ def test_the_example_objective_learns_more_than_how_often_tokens_are_swapped(tra
     prior = -sum(share * math.log(share) for share in (swapped, 1 - swapped))
     assert last["valid/spotting/und/loss"] < prior / 2
     assert last["valid/spotting/und/error_rate"] < swapped / 2
-
-
-def test_the_python_examples_run(capsys, train):
-    train()
-    pages = ("docs/python.md", "docs/checkpoints.md", "docs/tables.md")
-    for code in (code for page in pages for code in blocks(page, "python")):
-        exec(code, {})
-        assert capsys.readouterr().out
-
-
-def test_the_reference_of_options_is_current():
-    script = runpy.run_path(str(ROOT / "docs/make_options.py"))
-    assert script["current_page"]() == script["PAGE"].read_text("utf-8")
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_links_lead_somewhere(page):
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        line = re.sub(r"^python (train|generate)\.py", r"xlm \1", line)
-        if line.startswith("xlm ") and "--help" not in line:
-            words = shlex.split(line, comments=True)[1:]
-            assert build_parser(words).parse_args(words).command
-    for target in re.findall(r"\]\((?!https)([^)#]+)", page.read_text("utf-8")):
-        assert (page.parent / target).exists()
