@@ -211,7 +211,7 @@ def _rows(precision: str) -> dict[str, Callable[[Lab, str], None]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="see docs/tagging.md and docs/alignment.md")
+    parser.add_argument("data", type=Path, help="see docs/results.md")
     parser.add_argument("--side-by-side", action="store_true", help="two rows, on a core each")
     parser.add_argument("--precision", default="auto", help="for fine-tuning XLM-R")
     options, lab, rows = choose_rows(parser, lambda _: _rows(parser.parse_args().precision))

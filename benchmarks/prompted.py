@@ -3,7 +3,7 @@
     pip install -e '.[hub,scores]'
     python -m benchmarks.prompted DATA runs/prompted
 
-DATA holds e2e/, vquanda/, personachat/, coqa/ and scitldr/, as docs/prompting.md describes.
+DATA holds e2e/, vquanda/, personachat/, coqa/ and scitldr/, as docs/results.md describes.
 Runs are kept: the command resumes them, or only scores them again.
 """
 

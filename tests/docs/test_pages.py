@@ -24,7 +24,7 @@ def links_of(page):
     return re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page))
 
 
-@every_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     broken = []
     for link in links_of(page):

@@ -80,7 +80,8 @@ class TrainOptions(Options):
         "LABEL", fixed=True, numbered=True)
     encoding: str | None = option(None, ENCODING_HELP, "NAME")
     cache_dir: str | None = option(
-        None, "where tokenized corpora are kept (default: $XLM_CACHE, else ~/.cache/xlm)", "DIR")
+        None, "where tokenized corpora are kept", "DIR",
+        default_help="$XLM_CACHE, else the system's cache folder, such as ~/.cache/xlm")
     lang_alpha: float = option(
         0.7, "sample languages by share^alpha: 1 is by their size, 0 is uniformly", least=0, most=1,
         fixed=True)
