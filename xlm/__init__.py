@@ -15,13 +15,13 @@ from xlm.errors import (
 )
 
 if TYPE_CHECKING:
-    from xlm.classify.task import Classifier
+    from xlm.classify.task import Classified, Classifier
     from xlm.data.iterators import BPTTIterator, BucketIterator
     from xlm.decoding.filling import Candidate, Filled
     from xlm.inference.scoring import Score
     from xlm.metrics.base import Metric
     from xlm.mine.margin import Mined
-    from xlm.model import Classified, Model, load
+    from xlm.model import Model, load
     from xlm.nn.loss import Loss
     from xlm.prompted.task import PromptedLM
     from xlm.tables.inference import EncodedTable
@@ -49,13 +49,13 @@ __all__ = [
 
 # Imported on first use, so that `--help` answers without torch.
 _LAZY = {
-    "classify.task": ("Classifier",),
+    "classify.task": ("Classified", "Classifier"),
     "data.iterators": ("BPTTIterator", "BucketIterator"),
     "decoding.filling": ("Candidate", "Filled"),
     "inference.scoring": ("Score",),
     "metrics.base": ("Metric",),
     "mine.margin": ("Mined",),
-    "model": ("Classified", "Model", "load"),
+    "model": ("Model", "load"),
     "nn.loss": ("Loss",),
     "prompted.task": ("PromptedLM",),
     "tables.inference": ("EncodedTable",),

@@ -2,47 +2,66 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
+from xlm.align.aligner import Aligner
+from xlm.align.gold import Link
+from xlm.align.options import AlignOptions
 from xlm.checkpoint import Checkpoint
+from xlm.classify.task import Classified
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
 from xlm.config.train import check_encoding
-from xlm.decoding.filling import Candidate, Filled
-from xlm.errors import CheckpointError, DataError, OptionError
-from xlm.inference.dispatch import Dispatcher
+from xlm.decoding.filling import Filled
+from xlm.dispatch import Dispatcher, Seeder, TaskFinder, at_each_temperature
+from xlm.errors import DataError, OptionError
+from xlm.evaluation.evaluate import evaluate
+from xlm.finetune.adapters import Adapters
+from xlm.huggingface.exporting import export
 from xlm.inference.embedding import Embedder, Vectors
+from xlm.inference.ensemble import Ensemble
 from xlm.inference.precision import in_precision, inference_type
 from xlm.inference.scoring import Score, score_texts
+from xlm.inference.word_embedding import WordEmbedder
 from xlm.loading import load_checkpoint
+from xlm.mine.margin import Mined, mine
+from xlm.mine.options import MineOptions
 from xlm.nn.device import pick_device
 from xlm.paths import refuse_replacing, user_path
+from xlm.tables.commands import encode_given
+from xlm.tables.inference import EncodedTable
+from xlm.tables.task import table_task
+from xlm.tag.task import Tagged
 from xlm.tasks.base import Task
+from xlm.tasks.batch import Output
 from xlm.tasks.lookup import task_name
+from xlm.tasks.masked import MaskedLM
 from xlm.tasks.multitask import MultiTaskModel
+from xlm.tasks.translation import TranslationLM
 from xlm.text.tokenizer import MASK, checked
 
-if TYPE_CHECKING:
-    from xlm.align.gold import Link
-    from xlm.finetune.adapters import Adapters
-    from xlm.mine.margin import Mined
-    from xlm.tables.inference import EncodedTable
-    from xlm.tag.task import Tagged
-
-T = TypeVar("T")
+Result = TypeVar("Result")
 Record = Mapping[str, Any]
 Data = str | os.PathLike[str]
 TableInput = Mapping[str, Any] | Data
 
 
-@dataclass(frozen=True)
-class Classified:
-    label: str
-    probability: float
-    probabilities: dict[str, float]  # every label's, the likeliest first
+def load(
+    checkpoint: str | os.PathLike[str] = "checkpoints",
+    *,
+    device: str = "auto",
+    task: str | type[Task] | Sequence[str | type[Task]] | None = None,
+    precision: str = "float32",
+) -> "Model":
+    """Open a checkpoint, a run folder's best, or a Hugging Face folder or name.
+
+    A custom `task` must be given again, by its name or as its class. `precision` may also be
+    bfloat16, float16 or auto, as in training.
+    """
+    name = None if task is None else task_name(task)
+    return Model(load_checkpoint(os.fspath(checkpoint)), device, name, precision)
 
 
 class Model:
@@ -59,60 +78,41 @@ class Model:
         task: str | None = None,
         precision: str = "float32",
     ) -> None:
-        dtype = inference_type(precision, place := pick_device(device))
-        self._placed = partial(in_precision, dtype=dtype, device=place)
-        network = self._placed(checkpoint.network(task))
-        # Exports and the adapters' fingerprints need the weights as they were stored.
-        self._unrounded = None if dtype.itemsize == 4 else partial(Model, checkpoint, "cpu", task)
+        self._device = pick_device(device)
+        self._dtype = inference_type(precision, self._device)
+        self._trained = in_precision(checkpoint.network(task), self._dtype, self._device)
+        self._scores = checkpoint.scores
+        # Exports and the adapters' fingerprints need the weights as they were stored. The file is
+        # mapped into memory, so it is kept open only if rounding has changed them.
+        is_rounded = self._dtype.itemsize < 4
+        self._unrounded_checkpoint = checkpoint if is_rounded else None
+        self._ensemble_members: dict[str, MultiTaskModel] = {}
+
         self.path = checkpoint.path
-        self.tokenizer = network.tokenizer
-        self.languages = network.languages.names
-        self.tasks = network.by_name
-        self.adapters = [*network.earlier_adapters, *network.options.adapters]
-        self._trained, self._scores = network, checkpoint.scores
+        self.tokenizer = self._trained.tokenizer
+        self.languages = self._trained.languages.names
+        self.tasks = self._trained.by_name
+        self.adapters = [*self._trained.earlier_adapters, *self._trained.options.adapters]
 
     def __repr__(self) -> str:
         return f"<xlm.Model {'+'.join(self.tasks)} ({', '.join(self.languages)}) from {self.path}>"
 
-    @cached_property
-    def _adapters(self) -> "Adapters":
-        from xlm.finetune.adapters import Adapters
-
-        stored = self._unrounded()._trained if self._unrounded else None
-        return Adapters(self._trained, self.path, stored)
-
-    def _network(self, adapter: str | None) -> MultiTaskModel:
-        return self._trained if adapter is None else self._placed(self._adapters.network(adapter))
+    # Writing text
 
     def generate(self, prompt: str | Record | Sequence[str | Record] = "", **options: Any) -> Any:
         """Return the output text for `prompt`, by the model's task. A record may be a dict."""
-        return self._texts(_as_text(prompt), options)
-
-    def _dispatcher(self, options: dict[str, Any], job: str | None = None) -> Dispatcher:
-        each = GenerateOptions.each_of(options)
-        network = self._network(each[0].adapter)
-        if each[0].template and not getattr(network.options, "template", ()):
-            raise OptionError(
-                f"{self.path} has no template. One is trained with `xlm train --template`."
-            )
-        return Dispatcher(network.by_name, self.path, each, job)
+        prompts = _as_prompts(prompt)
+        outputs = self.dispatcher(**options)(prompts)
+        return _one_or_all(prompt, _texts_of(outputs))
 
     def translate(self, text: str | Sequence[str], **options: Any) -> Any:
         """Translate `text` into the language `to`."""
-        from xlm.tasks.translation import TRANSLATE
-
-        return self._texts(text, options, TRANSLATE)
-
-    def _texts(
-        self, text: str | Sequence[str], options: dict[str, Any], job: str | None = None
-    ) -> Any:
-        respond = self._dispatcher(options, job)
-
-        def run(texts: list[str]) -> list[Any]:
-            found = [[output.text for output in outputs] for outputs in respond(texts)]
-            return [samples if len(samples) > 1 else samples[0] for samples in found]
-
-        return _one_or_many(text, run)
+        settings = GenerateOptions.each_of(options)
+        translator = self._finder(settings[0]).translator()
+        translator = self._ensemble(settings[0].ensemble).join(translator)
+        requests = Seeder(settings[0].seed).requests(_as_list(text))
+        outputs = at_each_temperature(translator.translate, requests, settings)
+        return _one_or_all(text, _texts_of(outputs))
 
     @overload
     def fill(self, text: str, **options: Any) -> Filled: ...
@@ -120,24 +120,23 @@ class Model:
     def fill(self, text: Sequence[str], **options: Any) -> list[Filled]: ...
     def fill(self, text: str | Sequence[str], **options: Any) -> Filled | list[Filled]:
         """Fill each <mask> in `text`, or in `source<TAB>target`, and list the candidates."""
-        respond = self._dispatcher(options)
+        settings = GenerateOptions.of(options)
+        finder = self._finder(settings)
+        texts = _as_list(text)
+        # Single texts and pairs are filled by different tasks.
+        indices_by_task: dict[MaskedLM | TranslationLM, list[int]] = {}
+        for index, masked_text in enumerate(texts):
+            if MASK not in masked_text:
+                raise DataError(f"{masked_text!r} has no {MASK} to fill.")
+            indices_by_task.setdefault(finder.filler(masked_text), []).append(index)
 
-        def run(texts: list[str]) -> list[Filled]:
-            for each in texts:
-                if MASK not in checked(each):
-                    raise DataError(f"{each!r} has no {MASK} to fill.")
-            outputs = [output for output, *_ in respond(texts)]
-            if not all("candidates" in output.details for output in outputs):
-                raise CheckpointError(
-                    f"this {'+'.join(self.tasks)} model was not trained to fill masks. Use its "
-                    "`generate`, or train it with --task masked."
-                )
-            found = ((output.text, output.details["candidates"]) for output in outputs)
-            return [
-                Filled(t, tuple(tuple(Candidate(**c) for c in m) for m in ms)) for t, ms in found
-            ]
+        filled: dict[int, Filled] = {}
+        for task, indices in indices_by_task.items():
+            group = [texts[index] for index in indices]
+            filled.update(zip(indices, task.fill(group, settings), strict=True))
+        return _one_or_all(text, [filled[index] for index in range(len(texts))])
 
-        return _one_or_many(text, run)
+    # Scoring and labelling it
 
     @overload
     def score(self, text: str | Record, **options: Any) -> Score: ...
@@ -149,8 +148,8 @@ class Model:
         """Return the log-probability of `text`, or of the target of a pair or a record."""
         settings = GenerateOptions.of(options)
         settings.refuse_ensemble("score a text")
-        tasks = self._network(settings.adapter).by_name
-        return _one_or_many(_as_text(text), lambda texts: [*score_texts(tasks, texts, settings)])
+        tasks = self.network(settings.adapter).by_name
+        return _one_or_all(text, list(score_texts(tasks, _as_prompts(text), settings)))
 
     @overload
     def classify(self, text: str, **options: Any) -> Classified: ...
@@ -158,65 +157,33 @@ class Model:
     def classify(self, text: Sequence[str], **options: Any) -> list[Classified]: ...
     def classify(self, text: str | Sequence[str], **options: Any) -> Classified | list[Classified]:
         """Predict the label of `text`, or of the pair `first<TAB>second`."""
-        from xlm.classify.task import LABEL
-
-        respond = self._dispatcher(options, LABEL)
-        return _one_or_many(
-            text,
-            lambda texts: [Classified(each.text, **each.details) for each, *_ in respond(texts)],
-        )
+        settings = GenerateOptions.of(options)
+        classifier = self._finder(settings).classifier()
+        return _one_or_all(text, classifier.classify(_as_list(text), settings))
 
     @overload
-    def tag(self, text: str, **options: Any) -> "Tagged": ...
+    def tag(self, text: str, **options: Any) -> Tagged: ...
     @overload
-    def tag(self, text: Sequence[str | Sequence[str]], **options: Any) -> "list[Tagged]": ...
-    def tag(self, text: Sequence[str | Sequence[str]], **options: Any) -> "Tagged | list[Tagged]":
+    def tag(self, text: Sequence[str | Sequence[str]], **options: Any) -> list[Tagged]: ...
+    def tag(self, text: Sequence[str | Sequence[str]], **options: Any) -> Tagged | list[Tagged]:
         """Tag the words of a sentence, split at spaces. In a list, one may be a list of words."""
-        from xlm.tag.task import TAG, Tagger
+        settings = GenerateOptions.of(options)
+        tagger = self._finder(settings).tagger()
+        sentences = [text] if isinstance(text, str) else text
+        words: list[Sequence[str]] = []
+        for sentence in sentences:
+            is_split = isinstance(sentence, list | tuple)
+            words.append(sentence if is_split else checked(sentence).split())
+        return _one_or_all(text, tagger.tag(words, settings))
 
-        respond = self._dispatcher(options, TAG)
-        respond.check("")
-        task = next(task for task in respond.tasks if isinstance(task, Tagger))
-        given = [text] if isinstance(text, str) else text
-        words = [s if isinstance(s, list | tuple) else checked(s).split() for s in given]
-        found = task.tag(words, GenerateOptions.of(options))
-        return found[0] if isinstance(text, str) else found
+    def evaluate(self, data: Data | Sequence[Data], **options: Any) -> dict[str, Any]:
+        """Return the scores that `xlm evaluate --json` prints. `data` is as for --train."""
+        specs = TrainOptions.declared()["valid"].convert(data)
+        settings = EvaluateOptions.of(options)
+        network = self.network(settings.adapter)
+        return evaluate(network, specs, settings, self._ensemble(settings.ensemble))
 
-    @overload
-    def align(self, source: str, target: str, **options: Any) -> "list[Link]": ...
-    @overload
-    def align(
-        self, source: Sequence[str], target: Sequence[str], **options: Any
-    ) -> "list[list[Link]]": ...
-    def align(
-        self, source: str | Sequence[str], target: str | Sequence[str], **options: Any
-    ) -> "list[Link] | list[list[Link]]":
-        """Return a pair's links (i, j), between words split at spaces and counted from 0.
-
-        Options are as for `xlm align`, which also scores links against --gold.
-        """
-        from xlm.align.aligner import Aligner
-        from xlm.align.options import AlignOptions
-
-        settings = AlignOptions.of(options)
-        first, second = (
-            [*map(checked, [side] if isinstance(side, str) else side)] for side in (source, target)
-        )
-        if len(first) != len(second):
-            raise DataError(f"there are {len(first)} source(s), but {len(second)} target(s).")
-        pairs = list(zip(first, second, strict=True))
-        links = list(Aligner(self._network(settings.adapter), settings)(pairs))
-        return links[0] if isinstance(source, str) else links
-
-    def mine(self, sources: Sequence[str], targets: Sequence[str], **options: Any) -> "list[Mined]":
-        """Return the translations among two lists of sentences. Options are as for `xlm mine`."""
-        from xlm.mine.margin import mine
-        from xlm.mine.options import MineOptions
-
-        if isinstance(sources, str | os.PathLike) or isinstance(targets, str | os.PathLike):
-            raise DataError("mining takes two lists of sentences. For files, use `xlm mine`.")
-        settings = MineOptions.of(options)
-        return mine(self._network(settings.adapter), [sources, targets], settings)
+    # Using its hidden states
 
     def embed(self, text: str | Sequence[str], **options: Any) -> Any:
         """Return sentence embeddings, [dim] or [texts, dim]. Options are as for `xlm embed`.
@@ -224,24 +191,51 @@ class Model:
         With `words=True`, a text gives [words, dim], and a list of texts a list of those.
         """
         settings = EmbedOptions.of(options)
+        network = self.network(settings.adapter)
         if settings.words:
-            from xlm.inference.word_embedding import WordEmbedder
-
-            return _one_or_many(
-                text, WordEmbedder(self._network(settings.adapter), settings).by_text
-            )
-        embedder = Embedder(self._network(settings.adapter), settings)
-        vectors = embedder.finish(*embedder([text] if isinstance(text, str) else list(text)))
+            return _one_or_all(text, WordEmbedder(network, settings).by_text(_as_list(text)))
+        embedder = Embedder(network, settings)
+        vectors, language_ids = embedder(_as_list(text))
+        vectors = embedder.finish(vectors, language_ids)
         return vectors[0] if isinstance(text, str) else vectors
+
+    @overload
+    def align(self, source: str, target: str, **options: Any) -> list[Link]: ...
+    @overload
+    def align(
+        self, source: Sequence[str], target: Sequence[str], **options: Any
+    ) -> list[list[Link]]: ...
+    def align(
+        self, source: str | Sequence[str], target: str | Sequence[str], **options: Any
+    ) -> list[Link] | list[list[Link]]:
+        """Return a pair's links (i, j), between words split at spaces and counted from 0.
+
+        Options are as for `xlm align`, which also scores links against --gold.
+        """
+        settings = AlignOptions.of(options)
+        sources = _as_list(source)
+        targets = _as_list(target)
+        if len(sources) != len(targets):
+            raise DataError(f"there are {len(sources)} source(s), but {len(targets)} target(s).")
+        aligner = Aligner(self.network(settings.adapter), settings)
+        links = list(aligner(list(zip(sources, targets, strict=True))))
+        return _one_or_all(source, links)
+
+    def mine(self, sources: Sequence[str], targets: Sequence[str], **options: Any) -> list[Mined]:
+        """Return the translations among two lists of sentences. Options are as for `xlm mine`."""
+        if isinstance(sources, str | os.PathLike) or isinstance(targets, str | os.PathLike):
+            raise DataError("mining takes two lists of sentences. For files, use `xlm mine`.")
+        settings = MineOptions.of(options)
+        return mine(self.network(settings.adapter), [sources, targets], settings)
 
     @overload
     def encode_table(
         self, text: str, table: TableInput, **options: Any
-    ) -> "EncodedTable[Vectors]": ...
+    ) -> EncodedTable[Vectors]: ...
     @overload
     def encode_table(
         self, text: Sequence[str], table: TableInput | Sequence[TableInput], **options: Any
-    ) -> "list[EncodedTable[Vectors]]": ...
+    ) -> list[EncodedTable[Vectors]]: ...
     def encode_table(
         self,
         text: str | Sequence[str],
@@ -250,29 +244,19 @@ class Model:
         encoding: str | None = None,
         header_line: int | None = None,
         **options: Any,
-    ) -> "EncodedTable[Vectors] | list[EncodedTable[Vectors]]":
+    ) -> EncodedTable[Vectors] | list[EncodedTable[Vectors]]:
         """Jointly encode `text` and `table`; return a vector for each token and each column.
 
         A table is {"header": […], "rows": [[…], …]}, or the path of a CSV or TSV file. Several
         texts take one table for all, or one each. Options are those of `xlm embed`.
         """
-        from xlm.tables.commands import encode_given
-        from xlm.tables.task import table_task
-
         settings = EmbedOptions.of(options)
-        task = table_task(self._network(settings.adapter).by_name)
+        task = table_task(self.network(settings.adapter).by_name)
         check_encoding(encoding)
-        return _one_or_many(
-            text, lambda texts: encode_given(task, texts, table, settings, encoding, header_line)
-        )
+        encoded = encode_given(task, _as_list(text), table, settings, encoding, header_line)
+        return _one_or_all(text, encoded)
 
-    def evaluate(self, data: Data | Sequence[Data], **options: Any) -> dict[str, Any]:
-        """Return the scores that `xlm evaluate --json` prints. `data` is as for --train."""
-        from xlm.evaluation.evaluate import evaluate
-
-        specs = TrainOptions.declared()["valid"].convert(data)
-        settings = EvaluateOptions.of(options)
-        return evaluate(self._network(settings.adapter), specs, settings)
+    # Exporting it
 
     def export(
         self,
@@ -286,43 +270,95 @@ class Model:
 
         With `as_="adapter"`, it writes one file instead.
         """
-        from xlm.huggingface.exporting import export
-
-        if self._unrounded:
-            return self._unrounded().export(folder, as_=as_, adapter=adapter, overwrite=overwrite)
+        unrounded = self._unrounded()
+        if unrounded is not None:
+            return unrounded.export(folder, as_=as_, adapter=adapter, overwrite=overwrite)
         path = user_path(folder)
         if as_ == "adapter" or (adapter and not as_):
             self._adapters.export(adapter, path, overwrite)
             return path
         refuse_replacing(path / "config.json", checkpoint=self.path)
-        export(self._network(adapter), self._scores, path, as_, overwrite)
+        export(self.network(adapter), self._scores, path, as_, overwrite)
         return path
 
+    # For the commands, which work through files of any size
 
-def _as_text(given: Any) -> str | list[str]:
-    def text(each: Any) -> Any:
-        return json.dumps(dict(each), default=str) if isinstance(each, Mapping) else each
+    def network(self, adapter: str | None = None) -> MultiTaskModel:
+        """Return the transformer with its tasks: as it was last trained, or with `adapter`."""
+        if adapter is None:
+            return self._trained
+        return in_precision(self._adapters.network(adapter), self._dtype, self._device)
 
-    if isinstance(given, os.PathLike):
-        raise DataError(f"a prompt is a text or a dict. For a file: xlm generate --input {given}")
-    return cast(str, text(given)) if isinstance(given, str | Mapping) else list(map(text, given))
+    def dispatcher(self, **options: Any) -> Dispatcher:
+        """Return `generate` as an object, to call on one chunk of prompts after another."""
+        settings = GenerateOptions.each_of(options)
+        tasks = self._tasks_for(settings[0])
+        return Dispatcher(tasks, self.path, settings, self._ensemble(settings[0].ensemble))
+
+    def _finder(self, options: GenerateOptions) -> TaskFinder:
+        return TaskFinder(self._tasks_for(options), self.path)
+
+    def _tasks_for(self, options: GenerateOptions) -> Mapping[str, Task]:
+        network = self.network(options.adapter)
+        if options.template and not getattr(network.options, "template", ()):
+            raise OptionError(
+                f"{self.path} has no template. One is trained with `xlm train --template`."
+            )
+        return network.by_name
+
+    def _ensemble(self, names: Sequence[str]) -> Ensemble:
+        """Open the checkpoints of --ensemble. They stay open until a call names others."""
+        if names:
+            members = {}
+            for name in names:
+                members[name] = self._ensemble_members.get(name) or self._open_member(name)
+            self._ensemble_members = members
+        return Ensemble([(name, self._ensemble_members[name]) for name in names])
+
+    def _open_member(self, name: str) -> MultiTaskModel:
+        checkpoint = load_checkpoint(name)
+        task = self._trained.options.task
+        # By opening this model, the user has allowed the code of its tasks, and of no others.
+        return checkpoint.network(task if checkpoint.options.task == task else None)
+
+    def _unrounded(self) -> "Model | None":
+        """Open the model again in float32, if this one is rounded to 16 bits."""
+        if self._unrounded_checkpoint is None:
+            return None
+        return Model(self._unrounded_checkpoint, "cpu", self._trained.options.task)
+
+    @cached_property
+    def _adapters(self) -> Adapters:
+        unrounded = self._unrounded()
+        stored = None if unrounded is None else unrounded.network()
+        return Adapters(self._trained, self.path, stored)
 
 
-def _one_or_many(text: str | Sequence[str], run: Callable[[list[str]], list[T]]) -> T | list[T]:
-    return run([text])[0] if isinstance(text, str) else run(list(text))
+def _as_list(text: str | Sequence[str]) -> list[str]:
+    texts = [text] if isinstance(text, str) else text
+    return [checked(item) for item in texts]
 
 
-def load(
-    checkpoint: str | os.PathLike[str] = "checkpoints",
-    *,
-    device: str = "auto",
-    task: str | type[Task] | Sequence[str | type[Task]] | None = None,
-    precision: str = "float32",
-) -> Model:
-    """Open a checkpoint, a run folder's best, or a Hugging Face folder or name.
+def _as_prompts(prompt: str | Record | Sequence[str | Record]) -> list[str]:
+    """Return a list of texts, in which each record has become JSON."""
+    if isinstance(prompt, os.PathLike):
+        raise DataError(f"a prompt is a text or a dict. For a file: xlm generate --input {prompt}")
+    items = [prompt] if isinstance(prompt, str | Mapping) else prompt
+    texts = []
+    for item in items:
+        texts.append(json.dumps(dict(item), default=str) if isinstance(item, Mapping) else item)
+    return texts
 
-    A custom `task` must be given again, by its name or as its class. `precision` may also be
-    bfloat16, float16 or auto, as in training.
-    """
-    name = None if task is None else task_name(task)
-    return Model(load_checkpoint(os.fspath(checkpoint)), device, name, precision)
+
+def _texts_of(outputs: Sequence[Sequence[Output]]) -> list[str | list[str]]:
+    """Return each prompt's output text, or a list if it has several."""
+    results: list[str | list[str]] = []
+    for samples in outputs:
+        texts = [output.text for output in samples]
+        results.append(texts if len(texts) > 1 else texts[0])
+    return results
+
+
+def _one_or_all(argument: object, results: list[Result]) -> Result | list[Result]:
+    """Return one result if the caller passed one text or record, and else the list."""
+    return results[0] if isinstance(argument, str | Mapping) else results

@@ -19,7 +19,7 @@ from xlm.decoding.search import Search, generate
 from xlm.huggingface.convert import to_hf_weights
 from xlm.huggingface.families import FAMILIES
 from xlm.nn.transformer import Transformer
-from xlm.tasks.base import transformer_config
+from xlm.tasks.model_config import transformer_config
 from xlm.training.resolve import UserOptions, resolve
 
 # The prompt and the new tokens together fit the context of `tiny`.

@@ -10,7 +10,7 @@ import pytest
 
 import xlm
 from tests.support import SPECK, as_flags, metrics_of, same_weights, snapshot, state_of, write
-from xlm.inference.dispatch import Dispatcher
+from xlm.dispatch import Dispatcher
 from xlm.paths import is_run_file
 
 

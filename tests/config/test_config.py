@@ -9,7 +9,7 @@ from tests.support import ROOT, same_weights, write
 from xlm.cli import build_parser, main
 from xlm.config import GenerateOptions, TrainOptions, flag, options_class
 from xlm.config.presets import read_preset, shipped_names
-from xlm.tasks.base import transformer_config
+from xlm.tasks.model_config import transformer_config
 from xlm.training.resolve import UserOptions, resolve
 
 

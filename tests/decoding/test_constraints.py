@@ -94,7 +94,8 @@ def test_the_off_target_penalty_keeps_to_the_target_language(train, pairs, monke
 def test_the_off_target_penalty_needs_both_languages_counted(models, monkeypatch):
     task = models["translation"].tasks["translation"]
     counts = task.languages.counts * torch.tensor([[1], [0]])
-    monkeypatch.setattr(task, "languages", dataclasses.replace(task.languages, counts=counts))
+    languages = dataclasses.replace(task.languages, counts=counts)
+    monkeypatch.setattr(task.layout, "languages", languages)
     with pytest.warns(UserWarning, match="needs training text in en"):
         written = models["translation"].translate("The dog.", to="de", off_target_penalty=9)
     assert written == models["translation"].translate("The dog.", to="de")

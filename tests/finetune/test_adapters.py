@@ -99,7 +99,7 @@ def test_one_base_serves_several_files(base, cli):
     for name in [*PROMPTS, "qa"]:
         assert answers(model, name, adapter=f"{name}.adapter") == expected[name]
     assert model.generate("The", seed=1) == plain
-    networks = [model._network(each) for each in (None, "qa.adapter", "summary.adapter")]
+    networks = [model.network(each) for each in (None, "qa.adapter", "summary.adapter")]
     assert len({each.transformer.embedding.weight.data_ptr() for each in networks}) == 1
     assert all("adapters" in n for n in torch.load("qa.adapter", weights_only=True)["weights"])
     flags = ["--checkpoint", base, "--adapter", "qa.adapter", "--max-new-tokens", 5]

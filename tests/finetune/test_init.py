@@ -43,7 +43,7 @@ def assert_exports_exactly(model, texts):
     ]
     (task,) = model.tasks.values()
     assert_same_logits(task, theirs, tokenizer(texts).input_ids)
-    assert tokenizer(texts[0]).input_ids[: len(task.opening())] == task.opening()
+    assert tokenizer(texts[0]).input_ids[: len(task.layout.opening())] == task.layout.opening()
 
 
 @pytest.mark.parametrize("origin", [*ORIGINS, "word", "char"], indirect=True)

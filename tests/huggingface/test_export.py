@@ -18,7 +18,10 @@ TEXTS = [*TEXT[:20], *ODD]
 
 
 def framed(task, text):
-    ids, opening = task.tokenizer.encode(text, continued=task.verbatim), task.opening()
+    ids, opening = (
+        task.tokenizer.encode(text, continued=task.layout.verbatim),
+        task.layout.opening(),
+    )
     if isinstance(task, xlm.TranslationLM):
         return [*ids, task.tokenizer.eos_id]
     return opening + ids + (opening if task.exports_as == "masked" else [])
@@ -64,7 +67,7 @@ def test_an_encoder_fills_masks_classifies_and_embeds(models, task):
         assert len(pipeline("The old <mask>.", top_k=3)) == 3
 
     tokens = torch.tensor([framed(ours, "The dog.")])
-    states = ours.transformer(tokens, prefix=ours.prefix(tokens)).detach()
+    states = ours.transformer(tokens, prefix=ours.layout.prefix(tokens)).detach()
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(
         folder, num_labels=3
     )

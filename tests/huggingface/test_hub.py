@@ -40,7 +40,10 @@ def test_ids_logits_and_what_is_written_are_theirs(name):
     if "SmolLM2" in name:  # AutoTokenizer leaves out a step of its tokenizer.json: lone digits
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
     texts = TEXTS + [LONG] * (name in MASKED)
-    rows = [[*task.frame.opening, *ours.tokenizer.encode(t), *task.frame.closing] for t in texts]
+    rows = [
+        [*task.layout.frame.opening, *ours.tokenizer.encode(t), *task.layout.frame.closing]
+        for t in texts
+    ]
     assert rows == tokenizer(texts).input_ids
     # Over 22 layers, rounding moves logits of about 15 by 1e-3, depending on the CPU.
     assert_same_logits(task, theirs, rows, tolerance=3e-3 if "ModernBERT" in name else 1e-3)

@@ -35,7 +35,7 @@ def test_ids_and_logits_are_theirs_and_stay_so_on_the_way_back(published, name):
     ours, (theirs, tokenizer) = xlm.load(published(name)), open_folder(published(name))
     texts, task = [*TEXT[:6], "Жук, 漢字 and 🙂"], only_task(ours)
     rows = tokenizer(texts).input_ids
-    frame = task.frame
+    frame = task.layout.frame
     assert [[*frame.opening, *ours.tokenizer.encode(t), *frame.closing] for t in texts] == rows
     assert_same_logits(task, theirs, rows)
 
@@ -102,7 +102,7 @@ def test_training_sees_texts_and_pairs_framed_as_they_frame_them(published, name
     model = xlm.train(init=published(name), task="masked+translation", train=corpus, **BRIEF)
     _, tokenizer = open_folder(published(name))
     sides = [torch.tensor([model.tokenizer.encode(text)]) for text in TEXT[:2]]
-    pair = model.tasks["translation"]._join(*sides, ("en", "de"), tagged=False)
+    pair = model.tasks["translation"].layout.tlm_rows(*sides, ("en", "de"))
     expected = tokenizer(*TEXT[:2], return_token_type_ids=True)
     assert pair.tokens[0].tolist() == expected.input_ids
     if name == "bert":

@@ -57,8 +57,7 @@ class Wide(Embedder):
 
 
 def test_the_command_streams_a_file_in_bounded_memory(models, cli, monkeypatch):
-    monkeypatch.setattr("xlm.cli.embed._LINES_AT_ONCE", 64)
-    model, lines = models["masked"], [*TEXT[:150], ""]
+    model, lines = models["masked"], [*TEXT[:150], ""] * 15  # more than are read at once
     command = ["embed", model.path, "--layer", 1, "--center", "--output", "new/out.npy", "--input"]
     assert cli(*command, write("in.txt", "\r\n".join(lines) + "\r\n"))[0] == 0
     expected = model.embed(lines, layer=1, center=True)
@@ -66,7 +65,7 @@ def test_the_command_streams_a_file_in_bounded_memory(models, cli, monkeypatch):
 
     monkeypatch.setattr("xlm.inference.embedding.Embedder", lambda *_: Wide())
     peaks = []
-    for copies in (60, 300):
+    for copies in (4, 20):
         path = write("long.txt", ("\n".join(lines) + "\n") * copies)
         tracemalloc.start()
         cli(*command, path)

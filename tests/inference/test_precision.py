@@ -10,7 +10,7 @@ TEXTS = ["The dog sleeps.", "A big cat sees the small dog."]
 
 
 def bytes_in_blocks(model):
-    return sum(each.nbytes for each in model._trained.transformer.blocks.parameters())
+    return sum(each.nbytes for each in model.network().transformer.blocks.parameters())
 
 
 @pytest.mark.filterwarnings("error")
@@ -24,7 +24,7 @@ def test_16_bits_halve_the_blocks_and_give_nearly_the_same(models, published, fa
     assert found.dtype == expected.dtype and not np.array_equal(found, expected)
     np.testing.assert_allclose(found, expected, atol=0.05 * abs(expected).max())
     if family in ("ours", *CAUSAL):
-        (a, b) = (each._dispatcher({"beam": 2, "max_new_tokens": 3}) for each in (exact, rounded))
+        (a, b) = (each.dispatcher(beam=2, max_new_tokens=3) for each in (exact, rounded))
         chances = [[o.details["log_probability"] for (o,) in each(TEXTS)] for each in (a, b)]
         assert chances[1] == pytest.approx(chances[0], abs=0.2)
 

@@ -148,7 +148,7 @@ def test_our_own_exports_and_comes_back(tagger, monkeypatch):
     assert "is_split_into_words" not in Path("out/README.md").read_text()
     sentences = words_of(UNSEEN)
     # An imported tagger takes each word's best tag, which Viterbi overrules where it is unsure.
-    monkeypatch.setattr(tagger.tasks["tag"], "_viterbi", None)
+    monkeypatch.setattr(tagger.tasks["tag"], "viterbi", None)
     assert xlm.load("out").tag(sentences) == tagger.tag(sentences)
 
 

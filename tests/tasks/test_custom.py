@@ -107,7 +107,7 @@ def test_its_flags_reach_every_stage_and_an_adapter(train, corpus):
 def test_its_metrics_choose_the_best_and_are_shown(train, corpus, caplog, cli):
     caplog.set_level(logging.INFO, "xlm")
     best = "valid/masked/en/error_rate"
-    model = train(task=Weighted, max_epoch=4, valid=corpus, best_metric=best)
+    model = train(task=Weighted, max_epoch=4, valid=corpus, valid_share=1, best_metric=best)
     rates = [row[best] for row in metrics_of("checkpoints") if best in row]
     assert state_of(model.path)["progress"]["scores"][best] == min(rates) < max(rates)
     assert f"en {rates[-1]:.1%}" in caplog.text.rpartition("error rate:")[2]

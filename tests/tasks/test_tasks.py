@@ -106,7 +106,7 @@ def test_decoding_uses_the_positions_of_training(tokenizer, beam, monkeypatch):
     source, written = "The dog sleeps.", []
     monkeypatch.setattr(xlm.Tokenizer, "decode", lambda _, ids: written.append(list(ids)))
     options = GenerateOptions(beam=beam, min_new_tokens=6, max_new_tokens=6)
-    ((output,),) = task.respond("translate", [Request(source, 0)], options)
+    ((output,),) = task.translate([Request(source, 0)], options)
     sides = [torch.tensor([ids]) for ids in (tokenizer.encode(source), written[0])]
     batch = task.batches(sides, ["src", "tgt"], rng())[0]
     batch.targets[0, -1] = -100  # the limit came before an <eos>

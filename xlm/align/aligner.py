@@ -45,7 +45,7 @@ class Aligner:
         task = self._task
         split = split_words(task.tokenizer, [checked(text).split() for text in texts])
         named = EmbedOptions(lang=self._languages[side] if self._languages else None)
-        language = task.input_language([i for each in split for i in each.ids], named)
+        language = task.layout.input_language([i for each in split for i in each.ids], named)
         states = piece_states(task, split, language, self._layers, self._options.batch_size)
         return list(zip(split, states, strict=True))
 

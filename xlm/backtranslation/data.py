@@ -21,7 +21,7 @@ _SAMPLE_LINES = 2500  # of each language: enough to induce the built-in sample's
 
 def has_real_pairs(options: TrainOptions) -> bool:
     """Whether the run also learns from sentence pairs. If not, its pairs are a dictionary."""
-    return any(task.data_format().parallel for task in task_classes(options.task).values())
+    return any(task.data.parallel for task in task_classes(options.task).values())
 
 
 def is_plain(source: Source) -> bool:

@@ -8,7 +8,8 @@ from xlm.backtranslation.words import written_words
 from xlm.data.dataset import Corpus
 from xlm.metrics.base import Metric
 from xlm.metrics.translation import bleu_and_chrf
-from xlm.tasks.translation import Direction, TranslationLM
+from xlm.tasks.pairs import Direction
+from xlm.tasks.translation import TranslationLM
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,8 @@ from xlm.data.sources import SYNTHETIC, find_sources, named_alike
 from xlm.errors import DataError, OptionError
 from xlm.tasks.batch import Batch, Feed
 from xlm.tasks.multitask import MultiTaskModel
-from xlm.tasks.translation import Direction, TranslationLM, directions_of
+from xlm.tasks.pairs import Direction
+from xlm.tasks.translation import TranslationLM, directions_of
 from xlm.text.splitters import SYNTHETIC_TAG
 
 _ADVICE = "To train on these pairs alone, give them as --train, with --directions."

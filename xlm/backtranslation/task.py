@@ -30,20 +30,19 @@ from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, pairs_of
 from xlm.data.formats import Source
 from xlm.data.iterators import BucketIterator, Spans
-from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import generate, plan_search
 from xlm.errors import OptionError, listed, warn
 from xlm.metrics.base import CHRF
+from xlm.tasks.base import declared_metrics
 from xlm.tasks.batch import Batch, Example, Feed
 from xlm.tasks.defaults import Data
-from xlm.tasks.layout import lay_out
+from xlm.tasks.pairs import Direction, prefix_prompts
 from xlm.tasks.translation import (
-    TRANSLATE,
-    Direction,
     TranslationLM,
     diagonal_defaults,
     directions_of,
 )
+from xlm.tasks.translator import off_target_bias
 from xlm.text.splitters import SYNTHETIC_TAG
 
 log = logging.getLogger(__name__)
@@ -71,7 +70,6 @@ class BackTranslationLM(TranslationLM):
     metrics = (  # type: ignore[assignment]
         guards.COPIED, guards.WRONG_LANGUAGE, guards.ROUND_TRIP, guards.ROUND_TRIP_GAIN,
     )  # fmt: skip
-    usage = "translate (--prompt TEXT --to LANG)"
     decodes_batches = True
 
     @classmethod
@@ -125,9 +123,10 @@ class BackTranslationLM(TranslationLM):
     def learns_masks(self) -> bool:
         return False
 
-    def trained_for(self, job: str) -> bool:
+    @property
+    def translates(self) -> bool:
         """Beside the translation task, that one answers, and is scored and calibrated."""
-        return job == TRANSLATE and not has_real_pairs(self.options)
+        return not has_real_pairs(self.options)
 
     def describe(self) -> str:
         options = self.options
@@ -137,10 +136,6 @@ class BackTranslationLM(TranslationLM):
             f"{first}back-translation ({listed(map('-'.join, self.directions))}), with denoising "
             f"that falls from {options.denoise_share:.0%} of batches to none"
         )
-
-    def export_limits(self, kind: str) -> list[str]:
-        limits = [f"A {kind} class does not translate. Keep the checkpoint for that."]
-        return limits + ["It has not learnt to fill masks."] * ("+" not in self.options.task)
 
     # Data
 
@@ -171,7 +166,9 @@ class BackTranslationLM(TranslationLM):
 
     def _feed(self, language: str, lines: Spans) -> Feed:
         pieces, notes = lines.cut(self._longest), []
-        extra = pieces.lengths + self._controls_in_row  # a source is about as long as its target
+        extra = (
+            pieces.lengths + self.layout.controls_in_row
+        )  # a source is about as long as its target
         buckets = BucketIterator(pieces, extra_tokens=extra, **self.batching())
         if self.training:
             notes.append(f"{np.count_nonzero(lines.lengths):,} lines to back-translate")
@@ -268,38 +265,24 @@ class BackTranslationLM(TranslationLM):
         )
 
     def _masked(self, lines: Tensor, language: str, rng: torch.Generator | None) -> Batch:
-        before, after = self.around_sentence()
-        batch = lay_out(self, [[before, lines, after]], [language])
+        before, after = self.layout.around_sentence()
+        batch = self.layout.pack([[before, lines, after]], [language])
         tokens, targets = self.mask(batch.tokens, rng)
         return dataclasses.replace(batch, name=f"masked/{language}", tokens=tokens, targets=targets)
 
     @torch.no_grad()
     def _translated(self, lines: Tensor, direction: Direction) -> Tensor:
         """Translate padded rows greedily, without dropout, and away from their own language."""
-        joined = self._join(lines, lines[:, :0], direction, tagged=True)
-        assert joined.prefix is not None
-        ids, positions, segments = (
-            None if each is None else each.tolist()
-            for each in (joined.tokens, joined.positions, joined.segments)
-        )
-        assert ids is not None
-        prompts = [
-            Prompt(
-                ids[row][:end],
-                max_new=min(round(_LONGEST_RATIO * end), self._longest),
-                prefix=end,
-                positions=positions and positions[row][:end],
-                segments=segments and segments[row][:end],
-            )
-            for row, end in enumerate(joined.prefix.tolist())
-        ]
-        search = dataclasses.replace(
-            plan_search(_GREEDY, self.tokenizer), bias=self._bias(direction, _GREEDY)
-        )
+        prompts = []
+        for prompt in prefix_prompts(self.layout.translation_rows(lines, lines[:, :0], direction)):
+            max_new = min(round(_LONGEST_RATIO * len(prompt.ids)), self._longest)
+            prompts.append(dataclasses.replace(prompt, max_new=max_new))
+        bias = off_target_bias(self.languages, direction, _GREEDY.off_target_penalty)
+        search = dataclasses.replace(plan_search(_GREEDY, self.tokenizer), bias=bias)
         self.transformer.eval()
         try:
             found = generate(
-                self.transformer, prompts, search, self.options.micro_batch_size or len(ids)
+                self.transformer, prompts, search, self.options.micro_batch_size or len(prompts)
             )
         finally:
             self.transformer.train()
@@ -309,9 +292,9 @@ class BackTranslationLM(TranslationLM):
     # Scoring
 
     def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
-        asked = {*request.metrics} or {metric.name for metric in self.all_metrics()}
+        asked = {*request.metrics} or {metric.name for metric in declared_metrics(type(self))}
         scores: dict[str, float | str] = {}
-        if self.trained_for(TRANSLATE) and asked & {each.name for each in TranslationLM.metrics}:
+        if self.translates and asked & {each.name for each in TranslationLM.metrics}:
             scores |= super().evaluate(corpus, request)
         if not request.limit and not asked & {each.name for each in self.metrics}:
             return scores
@@ -352,10 +335,10 @@ class BackTranslationLM(TranslationLM):
         return guards.collapse_warnings(scores) if self.budget_spent >= _EARLY else []
 
     def calibrate(self, corpus: Corpus) -> dict[str, Any]:
-        return super().calibrate(corpus) if self.trained_for(TRANSLATE) else {}
+        return super().calibrate(corpus) if self.translates else {}
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
-        if not self.trained_for(TRANSLATE):
+        if not self.translates:
             return None
         if len(sides) == 2:
             return super().example(sides, languages)

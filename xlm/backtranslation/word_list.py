@@ -18,7 +18,7 @@ from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus
 from xlm.data.iterators import Spans
 from xlm.errors import DataError
-from xlm.tasks.translation import Direction
+from xlm.tasks.pairs import Direction
 
 log = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from xlm.nn.ops import dropout, mean_where, to_device
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
-from xlm.tasks.layout import lay_out
+from xlm.tasks.layout import LabelledLayout
 from xlm.tasks.masked import split_pair
 from xlm.text.tokenizer import MASK
 
@@ -36,6 +36,17 @@ LABEL = "label text"
 _ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh, "distilbert": nn.ReLU}
 _UNLABELLED = {"-1", "-1.0", "-100", "?", "na", "n/a", "nan", "null", "unlabeled", "unlabelled"}
 _MAX_SHOWN = 12  # the most labels that a message lists
+
+
+@dataclasses.dataclass(frozen=True)
+class Classified:
+    label: str
+    probability: float
+    probabilities: dict[str, float]  # every label's, the likeliest first
+
+    def output(self) -> Output:
+        details = {"probability": self.probability, "probabilities": self.probabilities}
+        return Output(self.label, details, kind="label")
 
 
 def _listed(labels: Sequence[str]) -> str:
@@ -66,11 +77,10 @@ class Classifier(Task):
     Options = ClassifyOptions
     options: ClassifyOptions
     data = LabelFormat
+    layout_class = LabelledLayout
     metrics = (Metric("macro_f1", scale=1, needs="a classifier, and a table with labels"),)
     exports_as = "classifier"
     predicts_tokens = False
-    answers_with = "label"
-    usage = "label a text (--prompt TEXT) or a pair (--prompt FIRST<TAB>SECOND)"
     defaults: ClassVar[Mapping[str, Any]] = {
         "batch_size": 16,
         "lines": "sentences",
@@ -118,22 +128,10 @@ class Classifier(Task):
         paired = len(tables[0].texts) > 1 if options.paired is None else options.paired
         return {"labels": options.labels or tuple(labels), "paired": paired}
 
-    def keeps_weights(self, earlier: Mapping[str, Any]) -> bool:
-        """Reuse the classification head only if the labels are the same."""
-        return tuple(earlier.get("labels", ())) == self.labels
-
-    def export_limits(self, kind: str) -> list[str]:
-        limit = f"xlm reads {self.options.bptt_len} tokens of each text; transformers reads on."
-        return [limit] if kind == self.exports_as else []
-
     def longest_input(self) -> tuple[int, str]:
-        before, after = self.around_sentence()
-        second = len(self.between) + self.options.bptt_len if self.options.paired else 0
+        before, after = self.layout.around_sentence()
+        second = len(self.layout.between) + self.options.bptt_len if self.options.paired else 0
         return len(before) + self.options.bptt_len + second + len(after), "--bptt-len"
-
-    def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
-        eos = [self.tokenizer.eos_id]
-        return self.frame.opening or eos, self.frame.closing or eos
 
     def describe(self) -> str:
         return f"{'a pair' if self.options.paired else 'a text'} as one of {_listed(self.labels)}"
@@ -167,7 +165,9 @@ class Classifier(Task):
         if self.options.paired is not None:
             return self.options.bptt_len
         # An imported classifier's training length is unknown, so use its context length.
-        controls = sum(map(len, self.around_sentence())) + (texts - 1) * len(self.between)
+        controls = sum(map(len, self.layout.around_sentence())) + (texts - 1) * len(
+            self.layout.between
+        )
         return (self.context - controls) // texts
 
     def _accepts(self, texts: int) -> bool:
@@ -182,10 +182,12 @@ class Classifier(Task):
         return [dataclasses.replace(batch, name=f"classify/{languages[0]}", targets=labels)]
 
     def _lay_out(self, texts: Sequence[Tensor], language: str) -> Batch:
-        before, after = self.around_sentence()
+        before, after = self.layout.around_sentence()
         if len(texts) == 1:
-            return lay_out(self, [[before, texts[0], after]], [language])
-        return lay_out(self, [[before, texts[0], self.between], [texts[1], after]], [language])
+            return self.layout.pack([[before, texts[0], after]], [language])
+        return self.layout.pack(
+            [[before, texts[0], self.layout.between], [texts[1], after]], [language]
+        )
 
     def _logits(self, batch: Batch) -> Tensor:
         config = self.transformer.config
@@ -205,7 +207,7 @@ class Classifier(Task):
     def forward(self, tokens: Tensor, **arguments: Any) -> Tensor:
         """Return logits [rows, labels] for rows that already contain their special tokens."""
         segments = self.segments(tokens, self.languages.names[0])
-        batch = Batch("", tokens, tokens, self.prefix(tokens), segments=segments)
+        batch = Batch("", tokens, tokens, self.layout.prefix(tokens), segments=segments)
         return self._logits(dataclasses.replace(batch, **arguments))
 
     def losses(self, batch: Batch) -> dict[str, Loss]:
@@ -231,11 +233,10 @@ class Classifier(Task):
         prompt = "\t".join(self.tokenizer.decode(ids).replace("\t", " ") for ids in texts)
         return Example(prompt, self.labels[label_id])
 
-    @classmethod
-    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
+    def job(self, prompt: str, options: GenerateOptions) -> str | None:
         return None if MASK in prompt or options.to else LABEL
 
-    def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
+    def check_prompt(self, prompt: str, options: GenerateOptions) -> None:
         self._texts(prompt)
 
     def _texts(self, prompt: str) -> Sequence[str]:
@@ -254,15 +255,21 @@ class Classifier(Task):
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
+        texts = [request.text for request in requests]
+        return [[classified.output()] for classified in self.classify(texts, options)]
+
+    @torch.no_grad()
+    def classify(self, prompts: Sequence[str], options: GenerateOptions) -> list[Classified]:
+        """Predict the label of each text, or of each pair `first<TAB>second`."""
         options.refuse_ensemble("classify")
         if options.num_samples > 1:
             raise OptionError(
                 "labels are not sampled. --format jsonl lists every one's probability."
             )
-        rows = [self._encode(request.text) for request in requests]
+        rows = [self._encode(prompt) for prompt in prompts]
         groups: dict[tuple[str, int], list[int]] = {}
         for index in sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index]))):
-            language = self.input_language(rows[index][0].tolist(), options)
+            language = self.layout.input_language(rows[index][0].tolist(), options)
             groups.setdefault((language, len(rows[index])), []).append(index)
         found = torch.empty(len(rows), len(self.labels))
         for (language, _), indices in groups.items():
@@ -270,9 +277,9 @@ class Classifier(Task):
                 sides = zip(*(rows[index] for index in some.tolist()), strict=True)
                 texts = [pad_sequence(list(side), True, self.tokenizer.pad_id) for side in sides]
                 found[some] = self._logits(self._lay_out(texts, language)).softmax(1).cpu()
-        return [[self._output(probabilities)] for probabilities in found.tolist()]
+        return [self._classified(probabilities) for probabilities in found.tolist()]
 
-    def _output(self, probabilities: list[float]) -> Output:
+    def _classified(self, probabilities: list[float]) -> Classified:
         ranked = sorted(zip(self.labels, probabilities, strict=True), key=lambda each: -each[1])
         label, probability = ranked[0]
-        return Output(label, {"probability": probability, "probabilities": dict(ranked)}, "label")
+        return Classified(label, probability, dict(ranked))

@@ -67,7 +67,7 @@ def run(flags: dict[str, Any]) -> int:
             if others:
                 raise OptionError(f"--gold {options.gold} names several files. Name one.")
             scorer = Scorer(pairs, path, options.gold_base, "-".join(languages))
-    network = open_model(flags)._network(options.adapter)
+    network = open_model(flags).network(options.adapter)
     aligner, found = Aligner(network, options, () if languages == UNNAMED_PAIR else languages), []
     shown = tqdm(aligner(pairs), total=len(pairs), unit="pair", disable=None, delay=2, leave=False)
     with text_output(output) as write:

@@ -3,7 +3,7 @@
 import argparse
 import logging
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,6 +16,7 @@ from xlm.errors import OptionError
 if TYPE_CHECKING:
     from xlm.data.formats import Source
     from xlm.model import Model
+    from xlm.tables.commands import TableFiles
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,21 @@ def add_table_arguments(add: Callable[..., object]) -> None:
     add("--context", metavar="TEXT",
         help="what a table is about (default: its own, or a file's name and title)")  # fmt: skip
     add("--header-line", type=int, metavar="N", help="of a CSV or TSV file (default: detected)")
+
+
+def table_files(paths: Sequence[Path], flags: dict[str, Any]) -> "TableFiles":
+    """Describe a command's files to a table model."""
+    from xlm.data.cache import is_pipe
+    from xlm.tables.commands import TableFiles
+
+    return TableFiles(
+        paths=paths,
+        is_piped=is_pipe(flags["input"] or "-"),
+        encoding=flags["encoding"],
+        header_line=flags["header_line"],
+        context=flags["context"],
+        output=flags["output"],
+    )
 
 
 def refuse_table_flags(flags: dict[str, Any]) -> None:

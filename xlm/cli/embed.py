@@ -1,9 +1,7 @@
-"""`xlm embed`."""
+"""`xlm embed`. What needs torch is imported only once it runs, so that --help is quick."""
 
-import itertools
 import logging
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -16,6 +14,7 @@ from xlm.cli.common import (
     open_model,
     options_in,
     refuse_table_flags,
+    table_files,
     warn_of_tables,
 )
 from xlm.cli.output import guard_output, output_file
@@ -26,23 +25,28 @@ from xlm.errors import OptionError
 from xlm.paths import user_path
 
 if TYPE_CHECKING:
-    from xlm.inference.embedding import Embedder
+    from xlm.tasks.multitask import MultiTaskModel
 
 log = logging.getLogger(__name__)
-
-_LINES_AT_ONCE = 2048
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s CKPT --input FILE --output OUT.npy [options]"
-    add = parser.add_argument
-    add("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
-    add("--input", required=True, metavar="FILE",
-        help="one text a line, or tables for a table model; - is standard input")  # fmt: skip
-    add("--output", required=True, metavar="OUT.npy",
+    parser.add_argument("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
+    parser.add_argument(
+        "--input",
+        required=True,
+        metavar="FILE",
+        help="one text a line, or tables for a table model; - is standard input",
+    )
+    parser.add_argument(
+        "--output",
+        required=True,
+        metavar="OUT.npy",
         help="a NumPy array of float32, with a row for each line or for each column of the "
-        "tables; a .npz also has their tokens', or the vectors of --words")  # fmt: skip
-    add("--encoding", metavar="NAME", help=ENCODING_HELP)
+        "tables; a .npz also has their tokens', or the vectors of --words",
+    )
+    parser.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
     parser.add_options(EmbedOptions)
     add_table_arguments(parser.add_argument_group("Tables").add_argument)
     add_model_arguments(parser.add_argument_group("Model").add_argument)
@@ -52,49 +56,66 @@ def run(flags: dict[str, Any]) -> int:
     options = options_in(flags, EmbedOptions)
     check_encoding(flags["encoding"])
     guard_output(flags)
-    if options.words and not flags["output"].endswith(".npz"):
-        raise OptionError(f"with --words, --output {flags['output']} must end in .npz.")
-    if not flags["output"].endswith((".npy", ".npz")):
-        raise OptionError(f"--output {flags['output']} must end in .npy, or for tables in .npz.")
-    network = open_model(flags)._network(options.adapter)
+    output = flags["output"]
+    if options.words and not output.endswith(".npz"):
+        raise OptionError(f"with --words, --output {output} must end in .npz.")
+    if not output.endswith((".npy", ".npz")):
+        raise OptionError(f"--output {output} must end in .npy, or for tables in .npz.")
 
+    network = open_model(flags).network(options.adapter)
+    with input_files(flags["input"], flags["encoding"]) as paths, output_file(output) as file:
+        summary = _embed_tables(network, paths, flags, options, file)
+        if summary is None:
+            summary = _embed_lines(network, paths, flags, options, file)
+    log.info("Wrote %s to %s.", summary, output)
+    return 0
+
+
+def _embed_tables(
+    network: "MultiTaskModel",
+    paths: Sequence[Path],
+    flags: dict[str, Any],
+    options: EmbedOptions,
+    file: BinaryIO,
+) -> str | None:
+    """Embed the input and return a summary, if it has tables and the model reads those."""
+    from xlm.tables.commands import has_tables_to_embed, write_vectors
+    from xlm.tables.task import TableLM
+
+    if options.words:
+        return None
+    files = table_files(paths, flags)
+    for task in network.by_name.values():
+        if isinstance(task, TableLM) and has_tables_to_embed(task, files):
+            return write_vectors(task, files, options, file)
+    return None
+
+
+def _embed_lines(
+    network: "MultiTaskModel",
+    paths: Sequence[Path],
+    flags: dict[str, Any],
+    options: EmbedOptions,
+    file: BinaryIO,
+) -> str:
+    """Embed each line or each word of the input, and return a summary."""
     from tqdm import tqdm
 
     from xlm.inference.embedding import Embedder
     from xlm.inference.word_embedding import WordEmbedder
 
-    output, encoding = flags["output"], flags["encoding"]
-    with input_files(flags["input"], encoding) as paths, output_file(output) as file:
-        tasks = () if options.words else network.by_name.values()
-        answers = (task.embed_file(paths, flags, options, file) for task in tasks)
-        if not (written := next(filter(None, answers), None)):
-            refuse_table_flags(flags)
-            if output.endswith(".npz") and not options.words:
-                raise OptionError(
-                    f"--output {output} must end in .npy. A .npz is for a table model, or --words."
-                )
-            warn_of_tables(paths, encoding)
-            count = sum(1 for _ in lines_of(paths, encoding))  # so that a bad line fails early
-            lines, scratch = lines_of(paths, encoding), user_path(output).parent
-            shown = tqdm(lines, total=count, unit="line", disable=None, delay=2, leave=False)
-            if options.words:
-                count = WordEmbedder(network, options).save(shown, file, scratch)
-            else:
-                _write(Embedder(network, options), iter(shown), file, scratch)
-            written = f"{count:,} vectors of {network.transformer.config.embed_dim} numbers"
-    log.info("Wrote %s to %s.", written, output)
-    return 0
+    output = flags["output"]
+    encoding = flags["encoding"]
+    refuse_table_flags(flags)
+    if output.endswith(".npz") and not options.words:
+        raise OptionError(
+            f"--output {output} must end in .npy. A .npz is for a table model, or --words."
+        )
+    warn_of_tables(paths, encoding)
 
-
-def _write(embedder: "Embedder", unread: Iterator[str], file: BinaryIO, scratch: Path) -> None:
-    """Embed and save the lines, buffering on disk until the means for centring are known."""
-    from xlm.inference.embedding import RowsOnDisk, save_array
-
-    buffer, languages = RowsOnDisk(scratch, embedder.width), RowsOnDisk(scratch, 1)
-    with closing(buffer), closing(languages):
-        while chunk := list(itertools.islice(unread, _LINES_AT_ONCE)):
-            vectors, language_ids = embedder(chunk)
-            buffer.append(vectors)
-            languages.append(language_ids)
-        embedder.finish_in_place(array := buffer.array(), languages.array()[:, 0].astype("i4"))
-        save_array(file, array)
+    line_count = sum(1 for _ in lines_of(paths, encoding))  # so that a bad line fails early
+    lines = lines_of(paths, encoding)
+    bar = tqdm(lines, total=line_count, unit="line", disable=None, delay=2, leave=False)
+    embedder = WordEmbedder(network, options) if options.words else Embedder(network, options)
+    vector_count = embedder.save(bar, file, scratch=user_path(output).parent)
+    return f"{vector_count:,} vectors of {embedder.width} numbers"

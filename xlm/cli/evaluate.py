@@ -32,7 +32,7 @@ def run(flags: dict[str, Any]) -> int:
     options = options_in(flags, EvaluateOptions)
     model = open_model(flags)
     scores = model.evaluate(flags["data"], **options.to_dict())
-    metrics = model._network(options.adapter).metrics
+    metrics = model.network(options.adapter).metrics
     print(json.dumps(scores, ensure_ascii=False) if flags["json"] else _readable(scores, metrics))
     return 0
 

@@ -1,11 +1,12 @@
-"""`xlm generate`."""
+"""`xlm generate`. What needs torch is imported only once it runs, so that --help is quick."""
 
 import itertools
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xlm.cli.common import (
@@ -16,6 +17,7 @@ from xlm.cli.common import (
     lines_of,
     open_model,
     refuse_table_flags,
+    table_files,
     warn_of_tables,
 )
 from xlm.cli.output import guard_output, text_output
@@ -25,136 +27,231 @@ from xlm.config.train import ENCODING_HELP, check_encoding
 from xlm.errors import DataError, OptionError, XLMError
 
 if TYPE_CHECKING:
-    from xlm.inference.dispatch import Dispatcher
+    from xlm.dispatch import Dispatcher
     from xlm.tasks.batch import Output
 
 log = logging.getLogger(__name__)
 
+Write = Callable[[str], object]
+
 _BATCHES_AT_ONCE = 16  # read together, so that lines of similar length can share a batch
-_OUTPUTS_AT_ONCE = 1 << 15
+_OUTPUTS_AT_ONCE = 32_768  # This bounds the memory that a large --num-samples takes.
+# JSON allows these in a string, but some readers of JSON Lines take them for newlines.
+_ESCAPED_LINE_SEPARATORS = {0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s [--checkpoint CKPT] [--prompt TEXT | --input FILE] [options]"
-    add = parser.add_argument_group("Model").add_argument
-    add("--checkpoint", default="./checkpoints", metavar="CKPT",
-        help=f"{CHECKPOINT_HELP} (default: %(default)s)")  # fmt: skip
-    add_model_arguments(add)
-    add = parser.add_argument_group("Input and output").add_argument
-    add("--prompt", metavar="TEXT", help="one input (default: a prompt loop, or standard input)")
-    add("--input", metavar="FILE", help="one input a line, a record or a table as JSON; CoNLL "
-        "to tag; or a CSV or TSV file whose columns lack names; - is standard input")  # fmt: skip
-    add("--encoding", metavar="NAME", help=ENCODING_HELP)
-    add("--output", metavar="FILE", help="where to write (default: standard output)")
-    add("--format", choices=("text", "jsonl"), default="text",
+    model = parser.add_argument_group("Model")
+    model.add_argument(
+        "--checkpoint",
+        default="./checkpoints",
+        metavar="CKPT",
+        help=f"{CHECKPOINT_HELP} (default: %(default)s)",
+    )
+    add_model_arguments(model.add_argument)
+
+    files = parser.add_argument_group("Input and output")
+    files.add_argument(
+        "--prompt", metavar="TEXT", help="one input (default: a prompt loop, or standard input)"
+    )
+    files.add_argument(
+        "--input",
+        metavar="FILE",
+        help="one input a line, a record or a table as JSON; CoNLL to tag; or a CSV or TSV file "
+        "whose columns lack names; - is standard input",
+    )
+    files.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
+    files.add_argument("--output", metavar="FILE", help="where to write (default: standard output)")
+    files.add_argument(
+        "--format",
+        choices=("text", "jsonl"),
+        default="text",
         help="jsonl adds scores, candidates, a target's fields, labels' probabilities, and a "
-        "tagger's words and spans (default: %(default)s)")  # fmt: skip
+        "tagger's words and spans (default: %(default)s)",
+    )
     parser.add_options(GenerateOptions)
     add_table_arguments(parser.add_argument_group("Naming columns").add_argument)
 
 
 def run(flags: dict[str, Any]) -> int:
     decoding = {name: value for name, value in flags.items() if name in GenerateOptions.declared()}
-    options = GenerateOptions.each_of(decoding)[0]
+    GenerateOptions.each_of(decoding)  # A bad option fails here, before the model is loaded.
     check_encoding(flags["encoding"])
-    if flags["prompt"] is not None and flags["input"] is not None:
-        raise OptionError("give --prompt or --input, not both.")
     if flags["prompt"] is not None:
+        if flags["input"] is not None:
+            raise OptionError("give --prompt or --input, not both.")
         refuse_table_flags(flags)
     guard_output(flags)
-    respond, as_json = open_model(flags)._dispatcher(decoding), flags["format"] == "jsonl"
+
+    dispatcher = open_model(flags).dispatcher(**decoding)
+    as_json = flags["format"] == "jsonl"
     with text_output(flags["output"]) as write:
         if flags["prompt"] is not None:
-            # In an ASCII locale, Python hands over the other bytes of an argument undecoded.
-            typed = flags["prompt"].encode(errors="surrogateescape")
-            (outputs,) = respond([typed.decode(errors="surrogateescape")])
-            is_list = len(outputs) > 1 and flags["output"] not in (None, "-")
-            write((_as_lines if is_list else _as_display)(outputs, as_json))
+            _answer_prompt(dispatcher, flags, as_json, write)
         elif flags["input"] is None and sys.stdin.isatty():
-            _prompt_loop(respond, as_json, write)
+            _prompt_loop(dispatcher, as_json, write)
         else:
             with input_files(flags["input"] or "-", flags["encoding"]) as paths:
-                answers = (task.generate_file(paths, flags, options) for task in respond.tasks)
-                if parts := next(filter(None, answers), None):
-                    for output, text in parts:
-                        write(_as_json(output) + "\n" if as_json else text)
-                else:
-                    refuse_table_flags(flags)
-                    longest = max(task.data_format().longest_line for task in respond.tasks)
-                    read = partial(lines_of, paths, flags["encoding"], longest)
-                    first = next(filter(str.strip, read()), "")
-                    if not any(task.priority(first) > 0 for task in respond.tasks):
-                        fields = any(task.data_format().has_fields for task in respond.tasks)
-                        warn_of_tables(paths, flags["encoding"], fields or "<mask>" in first)
-                    _answer_lines(respond, read, options.batch_size, as_json, write)
+                _answer_files(dispatcher, paths, flags, as_json, write)
     return 0
 
 
-def _answer_lines(
-    respond: "Dispatcher",
-    read: Callable[[], Iterable[str]],
-    batch_size: int,
-    as_json: bool,
-    write: Callable[[str], object],
+# Typed prompts
+
+
+def _answer_prompt(
+    dispatcher: "Dispatcher", flags: dict[str, Any], as_json: bool, write: Write
 ) -> None:
-    from tqdm import tqdm
-
-    count = 0
-    for count, line in enumerate(read(), start=1):  # validate first, so that a bad line fails early
-        try:
-            if line.strip():
-                respond.check(line.strip())
-        except XLMError as error:
-            raise DataError(f"input line {count}: {error}") from None
-    lines = map(str.strip, read())
-    with tqdm(total=count, unit="line", disable=None, delay=2, leave=False) as bar:
-        size = max(1, min(_BATCHES_AT_ONCE * batch_size, _OUTPUTS_AT_ONCE // respond.outputs))
-        while chunk := list(itertools.islice(lines, size)):
-            answers = iter(respond([line for line in chunk if line]))
-            bar.clear()
-            for line in chunk:
-                write(
-                    _as_lines(next(answers) if line else [respond.blank] * respond.outputs, as_json)
-                )
-            bar.update(len(chunk))
+    # In an ASCII locale, Python hands over the other bytes of an argument undecoded.
+    prompt = flags["prompt"].encode(errors="surrogateescape").decode(errors="surrogateescape")
+    (outputs,) = dispatcher([prompt])
+    goes_to_file = flags["output"] not in (None, "-")
+    if goes_to_file and len(outputs) > 1:
+        write(_as_lines(outputs, as_json))
+    else:
+        write(_as_display(outputs, as_json))
 
 
-def _prompt_loop(respond: "Dispatcher", as_json: bool, write: Callable[[str], object]) -> None:
+def _prompt_loop(dispatcher: "Dispatcher", as_json: bool, write: Write) -> None:
     log.info("Type a prompt. Ctrl-D leaves.")
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             print(file=sys.stderr)
             return
         try:
-            write(_as_display(respond([line.rstrip("\n")])[0], as_json))
+            (outputs,) = dispatcher([line.rstrip("\n")])
+            write(_as_display(outputs, as_json))
         except XLMError as error:
             log.warning("%s", error)
 
 
+# Files
+
+
+def _answer_files(
+    dispatcher: "Dispatcher",
+    paths: Sequence[Path],
+    flags: dict[str, Any],
+    as_json: bool,
+    write: Write,
+) -> None:
+    rewritten = _rewrite_files(dispatcher, paths, flags)
+    if rewritten is not None:
+        for output, text in rewritten:
+            write(_as_json(output) + "\n" if as_json else text)
+        return
+
+    refuse_table_flags(flags)
+    longest_line = max(task.data.longest_line for task in dispatcher.tasks)
+    read_lines = partial(lines_of, paths, flags["encoding"], longest_line)
+    first_prompt = _first_prompt(read_lines())
+    if not dispatcher.reads_as_json(first_prompt):
+        has_fields = any(task.data.has_fields for task in dispatcher.tasks)
+        warn_of_tables(paths, flags["encoding"], has_fields or "<mask>" in first_prompt)
+    count = _check_lines(dispatcher, read_lines())
+    _answer_lines(dispatcher, read_lines(), count, as_json, write)
+
+
+def _rewrite_files(
+    dispatcher: "Dispatcher", paths: Sequence[Path], flags: dict[str, Any]
+) -> Iterable[tuple["Output", str]] | None:
+    """Tag a file of words, or name a table's columns. Return None for one prompt a line.
+
+    Each output comes with its part of the file, in the file's own format.
+    """
+    from xlm.tables.commands import is_csv_to_name, name_csv_columns
+    from xlm.tables.task import TableLM
+    from xlm.tag.commands import tag_files
+    from xlm.tag.task import Tagger
+
+    for task in dispatcher.tasks:
+        if isinstance(task, Tagger):
+            sentences = tag_files(task, paths, flags["encoding"], dispatcher.options)
+            if sentences is not None:
+                return sentences
+        if isinstance(task, TableLM):
+            files = table_files(paths, flags)
+            if is_csv_to_name(task, files):
+                return [name_csv_columns(task, files, dispatcher.options)]
+    return None
+
+
+def _first_prompt(lines: Iterable[str]) -> str:
+    for line in lines:
+        if line.strip():
+            return line
+    return ""
+
+
+def _check_lines(dispatcher: "Dispatcher", lines: Iterable[str]) -> int:
+    """Refuse a bad line before any time is spent on the others. Return the number of lines."""
+    count = 0
+    for count, line in enumerate(lines, start=1):
+        try:
+            if line.strip():
+                dispatcher.check(line.strip())
+        except XLMError as error:
+            raise DataError(f"input line {count}: {error}") from None
+    return count
+
+
+def _answer_lines(
+    dispatcher: "Dispatcher", lines: Iterable[str], count: int, as_json: bool, write: Write
+) -> None:
+    from tqdm import tqdm
+
+    most_prompts = max(1, _OUTPUTS_AT_ONCE // dispatcher.outputs_per_prompt)
+    chunk_size = min(_BATCHES_AT_ONCE * dispatcher.options.batch_size, most_prompts)
+    prompts = (line.strip() for line in lines)
+    with tqdm(total=count, unit="line", disable=None, delay=2, leave=False) as bar:
+        while True:
+            chunk = list(itertools.islice(prompts, chunk_size))
+            if not chunk:
+                return
+            answers = iter(dispatcher([prompt for prompt in chunk if prompt]))
+            bar.clear()
+            for prompt in chunk:
+                # A blank line keeps its place, so that the output lines up with the input.
+                outputs = next(answers) if prompt else dispatcher.blank_outputs()
+                write(_as_lines(outputs, as_json))
+            bar.update(len(chunk))
+
+
+# Formatting outputs
+
+
 def _as_text(output: "Output") -> str:
-    probability = output.details.get("probability")
-    return output.text if probability is None else f"{output.text}\t{probability:.4f}"
+    if "probability" in output.details:  # a label's
+        return f"{output.text}\t{output.details['probability']:.4f}"
+    return output.text
 
 
 def _as_json(output: "Output") -> str:
     row = json.dumps({output.kind: output.text, **output.details}, ensure_ascii=False)
-    # Escape the Unicode line separators, which some readers treat as newlines.
-    return row.translate({code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)})
+    return row.translate(_ESCAPED_LINE_SEPARATORS)
 
 
-def _as_lines(outputs: list["Output"], as_json: bool) -> str:
+def _as_lines(outputs: Sequence["Output"], as_json: bool) -> str:
+    """Format each output as exactly one line."""
     from xlm.text.tokenizer import on_one_line
 
-    return "".join((_as_json(o) if as_json else on_one_line(_as_text(o))) + "\n" for o in outputs)
-
-
-def _as_display(outputs: list["Output"], as_json: bool) -> str:
-    """Format the outputs for a single prompt, with real newlines and each mask's candidates."""
     lines = []
     for output in outputs:
-        lines.append(_as_json(output) if as_json else _as_text(output))
-        for number, mask in enumerate(() if as_json else output.details.get("candidates", ()), 1):
-            listed = (f"{each['token']!r} {each['probability']:.1%}" for each in mask)
-            lines.append(f"  mask {number}: {', '.join(listed)}")
+        lines.append(_as_json(output) if as_json else on_one_line(_as_text(output)))
+    return "".join(line + "\n" for line in lines)
+
+
+def _as_display(outputs: Sequence["Output"], as_json: bool) -> str:
+    """Format the outputs for a single prompt, with real newlines and each mask's candidates."""
+    if as_json:
+        return _as_lines(outputs, as_json)
+    lines = []
+    for output in outputs:
+        lines.append(_as_text(output))
+        for number, candidates in enumerate(output.details.get("candidates", ()), start=1):
+            shown = [f"{item['token']!r} {item['probability']:.1%}" for item in candidates]
+            lines.append(f"  mask {number}: {', '.join(shown)}")
     return "".join(line + "\n" for line in lines)

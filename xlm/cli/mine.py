@@ -58,7 +58,7 @@ def run(flags: dict[str, Any]) -> int:
 
     from xlm.mine.margin import mine
 
-    network = open_model(flags)._network(options.adapter)
+    network = open_model(flags).network(options.adapter)
     pairs = mine(network, list(texts.values()), options, list(texts))
     sizes = " and ".join(f"{len(lines):,}" for lines in texts.values())
     if not pairs:

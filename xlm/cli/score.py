@@ -40,14 +40,14 @@ def run(flags: dict[str, Any]) -> int:
     options, encoding = options_in(flags, GenerateOptions), flags["encoding"]
     check_encoding(encoding)
     guard_output(flags)
-    tasks = open_model(flags)._network(options.adapter).by_name
+    tasks = open_model(flags).network(options.adapter).by_name
 
     from tqdm import tqdm
 
     from xlm.inference.scoring import score_texts, scoring_batches
 
     with input_files(flags["input"], encoding) as paths, text_output(flags["output"]) as write:
-        formats = [task.data_format() for task in tasks.values()]
+        formats = [task.data for task in tasks.values()]
         if not any(each.layout for each in formats):
             is_pair = next(lines_of(paths, encoding), "").count("\t") == 1
             warn_of_tables(paths, encoding, is_pair and any(each.parallel for each in formats))

@@ -14,7 +14,6 @@ from xlm.data.dataset import Corpus
 from xlm.inference.pooling import embedding_task, sentence_vectors
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET
-from xlm.tasks.layout import lay_out
 from xlm.tasks.masked import MaskingTask
 from xlm.tasks.multitask import MultiTaskModel
 
@@ -111,12 +110,12 @@ def _pair_loss(
     task: Task, first: Tensor, second: Tensor, languages: Sequence[str], batch_size: int
 ) -> float:
     """Return the mean masked loss of the pairs. A side is [2, pairs, time]: inputs, targets."""
-    opening, eos = task.frame.opening, [task.tokenizer.eos_id]
+    opening, eos = task.layout.frame.opening, [task.tokenizer.eos_id]
     special_ids = torch.tensor(list(task.tokenizer.controls.values()))
     total, count = 0.0, 0
     for chunks in zip(first.split(batch_size, 1), second.split(batch_size, 1), strict=True):
         batch, answers = (
-            lay_out(task, [[opening, a, task.between], [b, eos]], languages)
+            task.layout.pack([[opening, a, task.layout.between], [b, eos]], languages)
             for a, b in zip(*chunks, strict=True)
         )
         targets = answers.tokens.masked_fill(torch.isin(answers.tokens, special_ids), NO_TARGET)

@@ -20,8 +20,10 @@ from xlm.data.sources import find_sources, map_paths, named_alike
 from xlm.errors import DataError, OptionError
 from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
 from xlm.evaluation.losses import validation_scores
+from xlm.inference.ensemble import Ensemble
 from xlm.metrics.base import GAIN, RETRIEVAL, Metric, Metrics
-from xlm.tasks.lookup import get_model
+from xlm.tasks.base import declared_metrics
+from xlm.tasks.lookup import get_model, metrics_of
 from xlm.tasks.multitask import MultiTaskModel, data_formats
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,7 @@ _MINIMAL_PAIRS = "minimal_pairs"  # the hook, and its layout
 
 
 def evaluate(
-    network: MultiTaskModel, data: Sequence[str], options: EvaluateOptions
+    network: MultiTaskModel, data: Sequence[str], options: EvaluateOptions, ensemble: Ensemble
 ) -> dict[str, float | str]:
     metrics = network.metrics
     asked = [metrics.get(name) or _foreign_metric(name, metrics) for name in options.metrics]
@@ -44,7 +46,11 @@ def evaluate(
         for note in (note for each in encoded for note in each.notes):
             log.info("%s", note)
         corpus = Corpus([each.train for each in encoded])
-        scores = _scores(network, corpus, options, asked or [*metrics.values()]) if others else {}
+        scores = (
+            _scores(network, corpus, options, asked or [*metrics.values()], ensemble)
+            if others
+            else {}
+        )
         if contrasts:
             scores |= registry.hook(_MINIMAL_PAIRS).minimal_pair_scores(network, contrasts, options)
     if asked:
@@ -60,7 +66,7 @@ def evaluate(
 
 def _foreign_metric(name: str, own: Metrics) -> Metric:
     """Look up a metric of a task that the model lacks, so the error can say what it needs."""
-    known = Metrics(map(get_model, registry.TASKS)) | own
+    known = metrics_of(map(get_model, registry.TASKS)) | own
     if name not in known:
         raise OptionError(f"--metrics must be one of {', '.join(known)}, not {name!r}.")
     return known[name]
@@ -103,15 +109,19 @@ def _sources(network: MultiTaskModel, specs: list[str], options: EvaluateOptions
 
 @torch.no_grad()
 def _scores(
-    network: MultiTaskModel, corpus: Corpus, options: EvaluateOptions, wanted: Sequence[Metric]
+    network: MultiTaskModel,
+    corpus: Corpus,
+    options: EvaluateOptions,
+    wanted: Sequence[Metric],
+    ensemble: Ensemble,
 ) -> dict[str, float | str]:
     scores: dict[str, float | str] = {}
     rows = options.batch_size
     if not all(metric.slow for metric in wanted):
         scores |= _losses(network, corpus, rows)
     for task in network.by_name.values():
-        if any(metric.slow and metric in wanted for metric in task.all_metrics()):
-            scores |= task.evaluate(corpus, Evaluation(**vars(options)))
+        if any(metric.slow and metric in wanted for metric in declared_metrics(type(task))):
+            scores |= ensemble.join(task).evaluate(corpus, Evaluation(**vars(options)))
     for pool in pools_of(network, corpus, _MOST_PAIRS) if {GAIN, RETRIEVAL} & {*wanted} else ():
         log.info("Comparing %s distinct pairs of %s", f"{len(pool):,}", "-".join(pool.languages))
         if GAIN in wanted:

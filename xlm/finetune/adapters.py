@@ -21,6 +21,9 @@ from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError, StorageError
 from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
 from xlm.paths import refuse_replacing, user_path
+from xlm.prompted.task import PromptedLM
+from xlm.prompted.templates import templates_of
+from xlm.tasks.base import Task
 from xlm.tasks.lookup import options_for
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import Tokenizer
@@ -53,6 +56,22 @@ def base_fingerprint(network: MultiTaskModel) -> str:
         digest.update(f"{name}{tuple(weight.shape)}".encode())
         digest.update(weight.float().cpu().contiguous().numpy().data)
     return digest.hexdigest()
+
+
+def adapter_slots(name: str, task: type[Task], options: TrainOptions) -> dict[str, dict[str, Any]]:
+    """Map each part of a task that can have an adapter to the options that select only that part.
+
+    Each template of a prompted task is such a part. Any other task is one, under its `name`.
+    """
+    if not issubclass(task, PromptedLM):
+        return {name: {}}
+    slots = {}
+    for slot, template in templates_of(options).items():
+        slots[slot] = {
+            "template": (f"{slot}={template.source}",),
+            "template_text": (template.text,),
+        }
+    return slots
 
 
 def take_out(network: MultiTaskModel, name: str, fingerprint: str) -> State:
@@ -91,7 +110,7 @@ def _options_of_adapter(network: MultiTaskModel, name: str) -> TrainOptions:
     # Each of several adapters serves one task or one template, which some options select.
     selections = {}
     for task_name, task in network.by_name.items():
-        for adapter_name, selection in task.adapter_slots(task_name, options).items():
+        for adapter_name, selection in adapter_slots(task_name, type(task), options).items():
             selections[adapter_name] = {"task": task_name, **selection}
     # Options that only the other adapters needed go back to their defaults.
     for selection in selections.values():

@@ -12,12 +12,11 @@ from xlm.config import GenerateOptions, TrainOptions
 from xlm.data.blocks import Block
 from xlm.data.cache import Cache
 from xlm.data.formats import Source
+from xlm.dispatch import Answer, Seeder, TaskFinder, at_each_temperature
 from xlm.errors import DataError, OptionError
-from xlm.inference.dispatch import Dispatcher
 from xlm.nn.device import pick_device
-from xlm.tasks.batch import Output
-from xlm.tasks.multitask import MultiTaskModel
-from xlm.tasks.translation import TRANSLATE, directions_of
+from xlm.tasks.batch import Output, Request
+from xlm.tasks.translation import directions_of
 from xlm.textfile import content_digest
 
 log = logging.getLogger(__name__)
@@ -40,12 +39,24 @@ class Teacher:
         self._written = 0
 
     @cached_property
-    def _network(self) -> MultiTaskModel:
-        return self._checkpoint.network().to(pick_device(self._options.device)).eval()
+    def _finder(self) -> TaskFinder:
+        """The teacher's tasks. They are loaded only if an output is not in the cache."""
+        network = self._checkpoint.network().to(pick_device(self._options.device)).eval()
+        return TaskFinder(network.by_name, self._checkpoint.path)
+
+    def _translate(
+        self, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        return self._finder.translator().translate(requests, options)
+
+    def _write_targets(
+        self, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        return self._finder.prompted().write_targets(requests, options)
 
     def rewrite(self, source: Source, block: Block) -> Block:
         if source.format.layout:
-            return source.format.distill(source, block, self._write)
+            return source.format.distill(source, block, partial(self._write, self._write_targets))
         for origin, target in self._directions:
             if {origin, target} <= {*source.languages}:
                 first, second = map(source.languages.index, (origin, target))
@@ -54,7 +65,7 @@ class Teacher:
                 trained, encode = self._checkpoint.options, self._checkpoint.tokenizer.encode
                 longest = max(trained.src_maxlen, trained.tgt_maxlen)
                 texts = [t if len(encode(t)) <= longest else "" for t in block.sides[first]]
-                written = self._write(texts, TRANSLATE, decoding, lambda output: output.text)
+                written = self._write(self._translate, texts, decoding, lambda output: output.text)
                 sides = list(block.sides)
                 pairs = zip(written, sides[second], strict=True)
                 sides[second] = [gold and (new or gold) for new, gold in pairs]
@@ -63,15 +74,17 @@ class Teacher:
 
     def _write(
         self,
+        answer: Answer,
         prompts: Sequence[str],
-        job: str,
         decoding: GenerateOptions,
         extract: Callable[[Output], T],
     ) -> list[T]:
         def decode(some: Sequence[str]) -> list[T]:
-            respond = Dispatcher(self._network.by_name, self._checkpoint.path, [decoding], job)
             try:
-                written = [extract(output) for (output,) in respond(some)]
+                answers = at_each_temperature(
+                    answer, Seeder(decoding.seed).requests(some), [decoding]
+                )
+                written = [extract(output) for (output,) in answers]
             except DataError as error:
                 raise DataError(f"the teacher cannot read the training data: {error}") from None
             self._written += len(some)

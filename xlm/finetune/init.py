@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from xlm.checkpoint import Checkpoint
+from xlm.classify.task import Classifier
 from xlm.config import TrainOptions, flag
 from xlm.config.train import TOKENIZER_KINDS, VOCABULARY_CHANGES
 from xlm.data.cache import Cache
@@ -30,6 +31,7 @@ from xlm.finetune.vocabulary import (
     without_accents,
 )
 from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
+from xlm.tag.task import Tagger
 from xlm.tasks.lookup import task_classes
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import Tokenizer
@@ -37,6 +39,7 @@ from xlm.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _LEARNING_CHARACTERS = 5_000_000  # of text to learn new tokens from
+_TAGGER_TOKENS_PER_WORD = 2  # Above this, a word's first token says too little of it.
 _GLANCE_CHARACTERS = 100_000  # of text to see how finely its words are split
 _TOKENS_AGAINST_FRAGMENTS = 300  # few enough for little text to train their embeddings
 # If text without its accents takes under this share of the tokens, the model hardly knows them.
@@ -104,13 +107,13 @@ class TrainingText:
 def vocabulary_defaults(
     tokenizer: Tokenizer, options: TrainOptions, text: TrainingText
 ) -> dict[str, Any]:
-    """With --trim-vocab, return what helps if words split into more tokens than a task likes."""
-    max_fertility = max(task.max_fertility for task in task_classes(options.task).values())
-    if not options.trim_vocab or not max_fertility:
+    """With --trim-vocab, return what helps a tagger if words split into too many tokens."""
+    tags_words = any(issubclass(task, Tagger) for task in task_classes(options.task).values())
+    if not options.trim_vocab or not tags_words:
         return {}
     sample = " ".join(text.sample(_GLANCE_CHARACTERS))
     tokens = len(tokenizer.encode(sample))
-    if tokens <= max_fertility * len(sample.split()):
+    if tokens <= _TAGGER_TOKENS_PER_WORD * len(sample.split()):
         return {}
     unaccented = re.sub(ACCENTS, "", unicodedata.normalize("NFD", sample))
     accents_split_words = len(tokenizer.encode(unaccented)) < _UNACCENTED_SHARE * tokens
@@ -333,9 +336,12 @@ def _reused_weights(
     state: State, initial: dict[str, Tensor], network: MultiTaskModel
 ) -> dict[str, Tensor]:
     """Return the adapter layers and task heads in `state` that the new run keeps training."""
+    earlier_labels = tuple(state["args"].get("labels", ()))
     kept_heads = []
     for name, task in zip(network.tasks, network.by_name.values(), strict=True):
-        if task.keeps_weights(state["args"]):
+        # A head with an output for each label is of no use for other labels.
+        has_new_labels = isinstance(task, Classifier | Tagger) and task.labels != earlier_labels
+        if not has_new_labels:
             kept_heads.append(f"tasks.{name}.")
 
     reused = {}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR
 from xlm.huggingface.families import LABELLING_TASKS
+from xlm.huggingface.task_notes import export_limits
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.splitters import Subwords
 from xlm.text.tokenizer import on_one_line
@@ -56,9 +57,9 @@ def limits_of(network: MultiTaskModel, model_type: str, task_kind: str) -> list[
     limits = [
         f"A {task_kind} class does not {_ABILITIES.get(t.exports_as or '', f'do the task {name}')}."
         for name, t in tasks.items()
-        if t.exports_as != task_kind and not t.data_format().parallel
+        if t.exports_as != task_kind and not t.data.parallel
     ]
-    limits += dict.fromkeys(each for t in tasks.values() for each in t.export_limits(task_kind))
+    limits += dict.fromkeys(each for t in tasks.values() for each in export_limits(t, task_kind))
     if options.lang_embed:
         limits.append(
             f"Input is read as {network.languages.names[0]} unless `langs` is passed (see "

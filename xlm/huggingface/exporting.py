@@ -14,6 +14,7 @@ from xlm.errors import CheckpointError, OptionError, StorageError, require
 from xlm.huggingface.card import limits_of, model_card
 from xlm.huggingface.convert import Unsupported, to_hf_weights, write_config
 from xlm.huggingface.families import FAMILIES, LABELLING_TASKS
+from xlm.huggingface.task_notes import export_obstacle, export_opening, written_controls
 from xlm.huggingface.tokenizer_json import Template, tokenizer_json
 from xlm.nn.stock import find_change
 from xlm.nn.transformer import LANGUAGE_HEAD, VOCABULARY_WEIGHTS
@@ -59,7 +60,7 @@ def export(
     tasks = [task for task in network.by_name.values() if task.exports_as == task_kind]
     size = _exported_tokens(network)
     try:
-        if obstacle := next(filter(None, (task.export_obstacle() for task in tasks)), None):
+        if obstacle := next(filter(None, (export_obstacle(task) for task in tasks)), None):
             raise Unsupported(obstacle)
         model_type = _choose_model_type(network, task_kind)
         config = _config(network, tasks, model_type, task_kind, size)
@@ -202,19 +203,25 @@ def _weights(task: Task, model_type: str, size: int) -> dict[str, Tensor]:
 
 def _templates(tasks: list[Task], task_kind: str) -> tuple[Template, Template] | None:
     """Return the special-token templates for a text and a pair; None keeps an imported one's."""
-    task = min(tasks, key=lambda task: task.data_format().parallel)
-    opening, eos = task.export_opening(), task.tokenizer.eos_id
+    task = min(tasks, key=lambda task: task.data.parallel)
+    opening, eos = export_opening(task), task.tokenizer.eos_id
     frame = task.tokenizer.splitter.frame
-    has_pairs = any(each.data_format().parallel for each in tasks)
+    has_pairs = any(each.data.parallel for each in tasks)
     if task_kind == "causal":
         is_unchanged = frame and not frame.closing and opening == list(frame.opening)
         return None if is_unchanged else ([*opening, "A"], [*opening, "A", *opening, "B"])
     if frame and ((frame.opening and frame.closing) or (task_kind == "masked" and not has_pairs)):
         return None
-    before, after = task.around_sentence()
+    before, after = task.layout.around_sentence()
     if has_pairs:
-        return [*before, "A", *after], [*task.frame.opening, "A", *task.between, "B", eos]
-    between = task.between if task_kind == "classifier" else after
+        return [*before, "A", *after], [
+            *task.layout.frame.opening,
+            "A",
+            *task.layout.between,
+            "B",
+            eos,
+        ]
+    between = task.layout.between if task_kind == "classifier" else after
     return [*before, "A", *after], [*before, "A", *between, "B", *after]
 
 
@@ -246,7 +253,7 @@ def _generation_config(
     network: MultiTaskModel, config: dict[str, Any], size: int
 ) -> dict[str, Any]:
     tokenizer = network.tokenizer
-    written = [i for task in network.by_name.values() for i in task.written_controls()]
+    written = [i for task in network.by_name.values() for i in written_controls(task)]
     never_written = sorted(
         {i for i in tokenizer.controls.values() if i < size} - {tokenizer.eos_id, *written}
     )

@@ -1,7 +1,9 @@
 """`xlm embed`: from texts to sentence embeddings, a chunk at a time."""
 
+import itertools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 from typing import BinaryIO
@@ -15,86 +17,132 @@ from xlm.inference.pooling import embedding_task, layer_index, longest_sentence,
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import checked
 
-Vectors = NDArray[np.float32]
-LanguageIds = NDArray[np.int32]  # each text's language, as an index into the model's languages
-_BLANK = -1
-_ROWS_AT_ONCE = 2048
-_MIN_TEXTS = 10  # texts needed for a language to get its own mean; fewer may be misidentified
+Vectors = NDArray[np.float32]  # [rows, dim]
+LanguageIds = NDArray[np.int32]  # each row's language, as an index into the model's languages
+
+_BLANK = -1  # the language id of an empty text, whose vector stays zero
+_ROWS_AT_ONCE = 2048  # enough to sort into batches of similar length, and a few megabytes
+_MIN_TEXTS = 10  # for a language to get its own mean; fewer may just be misidentified
 
 
 class Embedder:
     """Computes sentence embeddings, and each language's mean for `finish` to subtract."""
 
     def __init__(self, network: MultiTaskModel, options: EmbedOptions) -> None:
-        self._task, self._options = embedding_task(network.by_name.values()), options
-        config, self._languages = network.transformer.config, network.languages.names
-        self._layer, self.width = layer_index(options.layer, config.layers), config.embed_dim
+        config = network.transformer.config
+        layer = layer_index(options.layer, config.layers)
+        self.width = config.embed_dim
+        self._task = embedding_task(network.by_name.values())
+        self._options = options
+        self._layers = range(layer, layer + 1)
+        self._languages = network.languages.names
+        # By language, over all calls so far.
         self._sums = np.zeros((len(self._languages), self.width))
         self._counts = np.zeros(len(self._languages), int)
 
     def __call__(self, texts: Sequence[str]) -> tuple[Vectors, LanguageIds]:
-        task, layers = self._task, range(self._layer, self._layer + 1)
-        rows = [
-            task.tokenizer.encode(checked(text).strip(), continued=task.continues_line)
-            for text in texts
-        ]
-        if max(map(len, rows), default=0) > (longest := longest_sentence(task)):
+        """Return the texts' vectors, not yet centred, and their languages."""
+        task = self._task
+        continued = task.layout.continues_line
+        rows = [task.tokenizer.encode(checked(text).strip(), continued=continued) for text in texts]
+        longest = longest_sentence(task)
+        if any(len(ids) > longest for ids in rows):
             warn(f"a text has over {longest} tokens, and the rest of it is not read")
-        lang_ids = np.array([self._language_id(ids) for ids in rows], np.int32)
-        vectors = np.zeros((len(rows), self.width), np.float32)
-        for lang_id in {*lang_ids.tolist()} - {_BLANK}:
-            indices = np.flatnonzero(lang_ids == lang_id)
-            group, language = [rows[i] for i in indices], self._languages[lang_id]
-            found = sentence_vectors(task, group, language, layers, self._options.batch_size)
-            vectors[indices] = found[0].numpy()
-        return self._counted(vectors, lang_ids)
 
-    def _counted(self, vectors: Vectors, lang_ids: LanguageIds) -> tuple[Vectors, LanguageIds]:
-        for lang_id in {*lang_ids.tolist()} - {_BLANK}:
-            self._sums[lang_id] += vectors[lang_ids == lang_id].sum(0, np.float64)
-            self._counts[lang_id] += (lang_ids == lang_id).sum()
-        return vectors, lang_ids
+        language_ids = np.array([self._language_id(ids) for ids in rows], np.int32)
+        vectors = np.zeros((len(rows), self.width), np.float32)
+        for language_id in set(language_ids.tolist()) - {_BLANK}:
+            indices = np.flatnonzero(language_ids == language_id)
+            group = [rows[index] for index in indices]
+            language = self._languages[language_id]
+            pooled = sentence_vectors(task, group, language, self._layers, self._options.batch_size)
+            vectors[indices] = pooled[0].numpy()
+        self._add_to_means(vectors, language_ids)
+        return vectors, language_ids
 
     def _language_id(self, ids: list[int]) -> int:
         if not ids:
             return _BLANK
         if self._options.center and not self._options.lang:
+            # Centring needs the true language, even if the model has no embedding for it.
             return self._languages.index(self._task.languages.guess(ids))
-        return self._languages.index(self._task.input_language(ids, self._options))
+        return self._languages.index(self._task.layout.input_language(ids, self._options))
 
-    def finish(self, vectors: Vectors, lang_ids: LanguageIds) -> Vectors:
+    def _add_to_means(self, vectors: Vectors, language_ids: LanguageIds) -> None:
+        for language_id in set(language_ids.tolist()) - {_BLANK}:
+            in_language = language_ids == language_id
+            self._sums[language_id] += vectors[in_language].sum(0, np.float64)
+            self._counts[language_id] += np.count_nonzero(in_language)
+
+    def finish(self, vectors: Vectors, language_ids: LanguageIds) -> Vectors:
+        """With --center, subtract each language's mean. Call it once all texts are embedded."""
         if not self._options.center or not self._counts.any():
             return vectors
         if self._counts.sum() == 1:
             raise DataError("centring one text would leave nothing of it. Give more, or omit it.")
-        means = self._sums / np.maximum(self._counts, 1)[:, None]
-        commonest, is_rare = self._counts.argmax(), self._counts < _MIN_TEXTS
-        is_rare[commonest] = True
-        means[is_rare] = self._sums[is_rare].sum(0) / self._counts[is_rare].sum()
-        return np.asarray(vectors - means[lang_ids] * (lang_ids != _BLANK)[:, None], np.float32)
+        means = self._sums / np.maximum(self._counts, 1)[:, None]  # [languages, dim]
+        # Rare languages share one mean with the commonest, which their texts are probably in.
+        is_pooled = self._counts < _MIN_TEXTS
+        is_pooled[self._counts.argmax()] = True
+        means[is_pooled] = self._sums[is_pooled].sum(0) / self._counts[is_pooled].sum()
 
-    def finish_in_place(self, vectors: Vectors, lang_ids: LanguageIds) -> None:
+        offsets = means[language_ids]
+        offsets[language_ids == _BLANK] = 0
+        return np.asarray(vectors - offsets, np.float32)
+
+    def finish_in_place(self, vectors: Vectors, language_ids: LanguageIds) -> None:
         """Finish an array on disk, a part at a time."""
-        for rows in (slice(n, n + _ROWS_AT_ONCE) for n in range(0, len(vectors), _ROWS_AT_ONCE)):
-            vectors[rows] = self.finish(vectors[rows], lang_ids[rows])
+        for start in range(0, len(vectors), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            vectors[rows] = self.finish(vectors[rows], language_ids[rows])
+
+    def save(self, lines: Iterable[str], file: BinaryIO, scratch: Path) -> int:
+        """Write a .npy, and return the number of vectors.
+
+        They wait in the folder `scratch` until the means for centring are known.
+        """
+        with (
+            closing(RowsOnDisk(scratch, self.width)) as vector_rows,
+            closing(RowsOnDisk(scratch, 1)) as language_rows,
+        ):
+            for chunk in chunks_of(lines, _ROWS_AT_ONCE):
+                vectors, language_ids = self(chunk)
+                vector_rows.append(vectors)
+                language_rows.append(language_ids)
+            all_vectors = vector_rows.array()
+            self.finish_in_place(all_vectors, language_rows.array()[:, 0].astype(np.int32))
+            save_array(file, all_vectors)
+            return len(all_vectors)
 
 
 class RowsOnDisk:
-    """An appendable, memory-mapped array for vectors that may not fit in memory."""
+    """An appendable, memory-mapped array of float32, for vectors that may not fit in memory."""
 
     def __init__(self, folder: Path, width: int) -> None:
-        self._file, self._width = tempfile.TemporaryFile(dir=folder), width  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (`close` closes it)
+        self._width = width
 
     def close(self) -> None:
         self._file.close()
 
-    def append(self, vectors: Vectors | LanguageIds) -> None:
-        self._file.write(vectors.astype("<f4").tobytes())  # a mapping would crash on a full disk
+    def append(self, rows: Vectors | LanguageIds) -> None:
+        # On a full disk a write raises an error, whereas a mapping would crash.
+        self._file.write(rows.astype("<f4").tobytes())
 
     def array(self) -> Vectors:
         self._file.flush()
-        rows = np.memmap(self._file, "<f4", "r+") if self._file.tell() else np.zeros(0, "<f4")
-        return rows.reshape(-1, self._width)
+        if self._file.tell() == 0:  # An empty file cannot be mapped.
+            return np.zeros((0, self._width), "<f4")
+        return np.memmap(self._file, "<f4", "r+").reshape(-1, self._width)
+
+
+def chunks_of(lines: Iterable[str], size: int) -> Iterator[list[str]]:
+    unread = iter(lines)
+    while True:
+        chunk = list(itertools.islice(unread, size))
+        if not chunk:
+            return
+        yield chunk
 
 
 def save_array(file: BinaryIO, array: Vectors) -> None:

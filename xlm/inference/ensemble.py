@@ -1,41 +1,55 @@
 """--ensemble: the further models that decode with a task's own."""
 
+import copy
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
+from typing import TypeVar
 
 from xlm.errors import CheckpointError
-from xlm.loading import load_checkpoint
 from xlm.nn.transformer import Transformer
 from xlm.tasks.base import Task
+from xlm.tasks.multitask import MultiTaskModel
 
-_opened: WeakKeyDictionary[Task, dict[str, Transformer]] = WeakKeyDictionary()
-
-
-def partners_of(task: Task, names: Sequence[str]) -> list[Transformer]:
-    """Return those checkpoints' transformers. They stay open until `task` is given others."""
-    known = _opened.get(task, {})
-    _opened[task] = {name: known.get(name) or _open(name, task) for name in names}
-    return [_opened[task][name] for name in names]
+SomeTask = TypeVar("SomeTask", bound=Task)
 
 
-def _open(name: str, task: Task) -> Transformer:
-    checkpoint = load_checkpoint(name)
-    is_named = checkpoint.options.task == task.options.task  # so the user has allowed its code
-    network = checkpoint.network(task.options.task if is_named else None)
-    same = next((each for each in network.by_name.values() if type(each) is type(task)), None)
-    if checkpoint.tokenizer.tokens != task.tokenizer.tokens:
-        reason = "has another vocabulary. Train the members with one, by --tokenizer CKPT"
-    elif same is None or _layout(same) != _layout(task):
-        reason = "differs in its task, --lang-embed, --target-position or --template"
-    elif network.options.adapter or task.options.adapter:
-        reason = "cannot be combined, since adapters are not ensembled"
-    else:
-        return same.transformer.to(task.transformer.device).eval()
-    raise CheckpointError(f"--ensemble {name} {reason}.")
+class Ensemble:
+    def __init__(self, members: Sequence[tuple[str, MultiTaskModel]] = ()) -> None:
+        """Each member is an opened model, with the name that the user gave for it."""
+        self._members = members
+
+    def join(self, task: SomeTask) -> SomeTask:
+        """Return a view of `task` that decodes together with the members."""
+        if not self._members:
+            return task
+        view = copy.copy(task)
+        view.ensemble = [_transformer_like(task, name, member) for name, member in self._members]
+        return view
 
 
-def _layout(task: Task) -> object:
-    """Return what shapes a prompt, which all members read alike."""
-    options = task.options
-    languages = options.lang_embed and task.languages.names
-    return task.frame, languages, options.target_position, getattr(options, "template", ())
+def _transformer_like(task: Task, name: str, member: MultiTaskModel) -> Transformer:
+    """Return the transformer with which `member` does `task`, if it reads prompts alike."""
+    if member.tokenizer.tokens != task.tokenizer.tokens:
+        raise CheckpointError(
+            f"--ensemble {name} has another vocabulary. Train the members with one, by "
+            "--tokenizer CKPT."
+        )
+    counterparts = [other for other in member.by_name.values() if type(other) is type(task)]
+    if not counterparts or _prompt_format(counterparts[0]) != _prompt_format(task):
+        raise CheckpointError(
+            f"--ensemble {name} differs in its task, --lang-embed, --target-position or --template."
+        )
+    if member.options.adapter or task.options.adapter:
+        raise CheckpointError(
+            f"--ensemble {name} cannot be combined, since adapters are not ensembled."
+        )
+    return counterparts[0].transformer.to(task.transformer.device).eval()
+
+
+def _prompt_format(task: Task) -> dict[str, object]:
+    """Return all that shapes a task's prompts."""
+    return {
+        "frame": task.layout.frame,
+        "embedded_languages": task.languages.names if task.options.lang_embed else (),
+        "target_position": task.options.target_position,
+        "template": getattr(task.options, "template", ()),
+    }

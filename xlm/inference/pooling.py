@@ -14,9 +14,7 @@ from xlm.tasks.base import Task
 
 def embedding_task(tasks: Iterable[Task]) -> Task:
     """Pick the task that embeds sentences: one trained on pairs, or else a bidirectional one."""
-    return min(
-        tasks, key=lambda task: (not task.data_format().parallel, task.exports_as == "causal")
-    )
+    return min(tasks, key=lambda task: (not task.data.parallel, task.exports_as == "causal"))
 
 
 def layer_index(layer: int, layers: int) -> int:
@@ -27,7 +25,7 @@ def layer_index(layer: int, layers: int) -> int:
 
 
 def longest_sentence(task: Task) -> int:
-    return max(1, task.context - sum(map(len, task.around_sentence())))
+    return max(1, task.context - sum(map(len, task.layout.around_sentence())))
 
 
 @torch.no_grad()
@@ -36,7 +34,7 @@ def sentence_vectors(
 ) -> Tensor:
     """Return mean-pooled embeddings [layers, rows, dim] on the CPU. Layer 0 is the embeddings."""
     transformer, pad_id = task.transformer, task.tokenizer.pad_id
-    (before, after), longest = task.around_sentence(), longest_sentence(task)
+    (before, after), longest = task.layout.around_sentence(), longest_sentence(task)
     framed = [torch.tensor([*before, *ids[:longest], *after], dtype=torch.long) for ids in rows]
     vectors = torch.zeros(len(layers), len(rows), transformer.config.embed_dim)
     order = sorted((i for i, ids in enumerate(rows) if len(ids)), key=lambda i: len(rows[i]))
@@ -44,7 +42,7 @@ def sentence_vectors(
         batch = order[start : start + batch_size]
         tokens = pad_sequence([framed[i] for i in batch], True, pad_id).to(transformer.device)
         states = transformer.states(
-            tokens, prefix=task.prefix(tokens), segments=task.segments(tokens, language)
+            tokens, prefix=task.layout.prefix(tokens), segments=task.segments(tokens, language)
         )
         for index, layer in enumerate(itertools.islice(states, layers.start, layers.stop)):
             vectors[index, batch] = mean_where(layer.float(), tokens != pad_id).cpu()

@@ -37,9 +37,7 @@ def scoring_batches(
     tasks: Mapping[str, Task], text: str, options: GenerateOptions
 ) -> tuple[Task, list[Batch]]:
     text = checked(text)
-    for task in sorted(
-        tasks.values(), key=lambda t: (-t.priority(text), not t.data_format().parallel)
-    ):
+    for task in sorted(tasks.values(), key=lambda t: (not t.data.layout, not t.data.parallel)):
         if (batches := task.scoring_batches(text, options)) is not None:
             return task, batches
     raise CheckpointError(
@@ -105,7 +103,7 @@ def _row_losses(task: Task, batches: Sequence[Batch]) -> Tensor:
     names = [name for name, value in vars(batches[0]).items() if isinstance(value, Tensor)]
     joined = {name: torch.cat([getattr(each, name) for each in batches]) for name in names}
     batch = dataclasses.replace(batches[0], **joined)  # type: ignore[arg-type]
-    wanted, transformer = batch.targets != NO_TARGET, task.transformer_for(batch)
+    wanted, transformer = batch.targets != NO_TARGET, task.transformer.through(batch.adapter)
     hidden, targets = (
         task.hidden(batch, wanted),
         to_device(batch.targets[wanted], transformer.device),

@@ -1,54 +1,65 @@
 """`xlm embed --words`: a vector for each word, the mean of its pieces' hidden states."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
-from xlm.inference.embedding import Embedder, LanguageIds, RowsOnDisk, Vectors
-from xlm.inference.words import piece_states, split_words
+from xlm.inference.embedding import Embedder, LanguageIds, RowsOnDisk, Vectors, chunks_of
+from xlm.inference.words import Pieces, piece_states, split_words
 from xlm.text.tokenizer import checked
 
-_LINES_AT_ONCE = 512
+_LINES_AT_ONCE = 512  # fewer than for sentences, since each gives many vectors
 _LONGEST_WORD = 100  # characters that are saved: an array of strings is as wide as its longest
 
 
 class WordEmbedder(Embedder):
     def __call__(self, texts: Sequence[str]) -> tuple[Vectors, LanguageIds]:
         """Return a row for each word of all `texts` in turn. Words are split at spaces."""
-        split = split_words(self._task.tokenizer, [checked(text).split() for text in texts])
-        of_text = np.array([self._language_id(each.ids) for each in split], np.int32)
-        lang_ids = of_text.repeat([len(each.sizes) for each in split])
-        vectors = np.zeros((len(lang_ids), self.width), np.float32)
-        layers = range(self._layer, self._layer + 1)
-        for lang_id in {*lang_ids.tolist()}:
-            group = [each for each, own in zip(split, of_text, strict=True) if own == lang_id]
-            language, rows = self._languages[lang_id], self._options.batch_size
-            states = piece_states(self._task, group, language, layers, rows)
-            found = [each.by_word(own)[:, 0] for each, own in zip(group, states, strict=True)]
-            vectors[lang_ids == lang_id] = np.concatenate(found)
-        return self._counted(vectors, lang_ids)
+        sentences = split_words(self._task.tokenizer, [checked(text).split() for text in texts])
+        text_languages = np.array([self._language_id(pieces.ids) for pieces in sentences], np.int32)
+        word_languages = text_languages.repeat([len(pieces.sizes) for pieces in sentences])
+        vectors = np.zeros((len(word_languages), self.width), np.float32)
+        for language_id in set(word_languages.tolist()):
+            group = [sentences[index] for index in np.flatnonzero(text_languages == language_id)]
+            language = self._languages[language_id]
+            vectors[word_languages == language_id] = self._word_vectors(group, language)
+        self._add_to_means(vectors, word_languages)
+        return vectors, word_languages
+
+    def _word_vectors(self, sentences: Sequence[Pieces], language: str) -> Vectors:
+        batch_size = self._options.batch_size
+        all_states = piece_states(self._task, sentences, language, self._layers, batch_size)
+        vectors = []
+        for pieces, states in zip(sentences, all_states, strict=True):
+            vectors.append(pieces.by_word(states)[:, 0].numpy())
+        return np.concatenate(vectors)
 
     def by_text(self, texts: Sequence[str]) -> list[Vectors]:
+        """Return the finished vectors [words, dim] of each text."""
+        vectors, language_ids = self(texts)
         ends = np.cumsum([len(checked(text).split()) for text in texts], dtype=int)
-        return np.split(self.finish(*self(texts)), ends)[:-1]
+        # The part after the last end is empty.
+        return np.split(self.finish(vectors, language_ids), ends)[:-1]
 
     def save(self, lines: Iterable[str], file: BinaryIO, scratch: Path) -> int:
-        """Write a .npz, and return the number of words."""
+        """Write a .npz with each word, its vector and its line. Return the number of words."""
         words: list[str] = []
-        sizes: list[int] = []
-        languages, unread = [np.zeros(0, np.int32)], iter(lines)
-        with closing(RowsOnDisk(scratch, self.width)) as buffer:
-            while chunk := list(itertools.islice(unread, _LINES_AT_ONCE)):
-                vectors, lang_ids = self(chunk)
-                buffer.append(vectors)
-                languages.append(lang_ids)
-                sizes += [len(line.split()) for line in chunk]
-                words += [word[:_LONGEST_WORD] for line in chunk for word in line.split()]
-            self.finish_in_place(array := buffer.array(), np.concatenate(languages))
-            arrays: dict[str, Any] = {"vectors": array, "words": np.array(words, str)}
-            np.savez(file, **arrays, lines=np.arange(len(sizes)).repeat(sizes))
+        words_per_line: list[int] = []
+        languages = [np.zeros(0, np.int32)]  # so that an empty input can be concatenated too
+        with closing(RowsOnDisk(scratch, self.width)) as vector_rows:
+            for chunk in chunks_of(lines, _LINES_AT_ONCE):
+                vectors, language_ids = self(chunk)
+                vector_rows.append(vectors)
+                languages.append(language_ids)
+                for line in chunk:
+                    line_words = line.split()
+                    words += [word[:_LONGEST_WORD] for word in line_words]
+                    words_per_line.append(len(line_words))
+            all_vectors = vector_rows.array()
+            self.finish_in_place(all_vectors, np.concatenate(languages))
+            line_numbers = np.arange(len(words_per_line)).repeat(words_per_line)
+            np.savez(file, vectors=all_vectors, words=np.array(words, str), lines=line_numbers)
         return len(words)

@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 from xlm.inference.pooling import longest_sentence
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch
-from xlm.tasks.layout import lay_out
 from xlm.text.splitters import Characters
 from xlm.text.tokenizer import Tokenizer
 
@@ -68,7 +67,7 @@ def in_windows(task: Task, rows: Sequence[Tensor], language: str, room: int) -> 
     The targets number the tokens of all rows in turn. Each number stands once, in the window that
     gives its token the most context.
     """
-    (before, after), offset = task.around_sentence(), 0
+    (before, after), offset = task.layout.around_sentence(), 0
     windows, numbers = [], []
     for row in rows:
         for start, first, end in _windows(len(row), room):
@@ -76,11 +75,11 @@ def in_windows(task: Task, rows: Sequence[Tensor], language: str, room: int) -> 
             numbers.append((len(before) + first - start, torch.arange(first, end) + offset))
         offset += len(row)
     padded = pad_sequence(windows, True, task.tokenizer.pad_id)
-    batch = lay_out(task, [[before, padded, after]], [language])
+    batch = task.layout.pack([[before, padded, after]], [language])
     targets = torch.full_like(batch.tokens, NO_TARGET)
     for window, (place, own) in enumerate(numbers):
         targets[window, place : place + len(own)] = own
-    return dataclasses.replace(batch, targets=targets, prefix=task.prefix(batch.tokens))
+    return dataclasses.replace(batch, targets=targets, prefix=task.layout.prefix(batch.tokens))
 
 
 @torch.no_grad()

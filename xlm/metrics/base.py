@@ -3,10 +3,6 @@
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from xlm.tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -25,7 +21,9 @@ class Metric:
     by_type: bool = False  # it also has scores such as f1_PER
 
     def shown(self, score: float) -> str:
-        return f"{score:.1%}" if self.scale == 1 else f"{score:.{2 if score >= 10 else 3}f}"
+        if self.scale == 1:
+            return f"{score:.1%}"
+        return f"{score:.2f}" if score >= 10 else f"{score:.3f}"
 
 
 _PAIRS = "pairs, as in en,de=test.en,test.de"
@@ -49,21 +47,26 @@ FLOORS = Metric(
     "floors", scale=100, slow=True, needs=_TRANSLATOR, variants=("chrf_copy", "chrf_wrong_source")
 )
 
+_OF_EVERY_MODEL = (*LOSSES, ACCURACY, RETRIEVAL, GAIN)
+
 
 class Metrics(dict[str, Metric]):
-    """The metrics by name: the ones common to all models, and the ones that `tasks` declare."""
+    """The metrics by name: the ones common to all models, and then those of a model's tasks."""
 
-    def __init__(self, tasks: Iterable[type["Task"]]) -> None:
-        own = (metric for task in tasks for metric in task.all_metrics())
-        super().__init__({each.name: each for each in (*LOSSES, ACCURACY, RETRIEVAL, GAIN, *own)})
+    def __init__(self, task_metrics: Iterable[Metric] = ()) -> None:
+        super().__init__()
+        for metric in (*_OF_EVERY_MODEL, *task_metrics):
+            self[metric.name] = metric
 
     def of(self, score: str) -> Metric:
         """Return the metric for a score's full name. For an undeclared one, higher is better."""
         if score.removeprefix("valid/").startswith("retrieval/"):
             return RETRIEVAL
         name = score.rpartition("/")[2].removesuffix("_signature").removesuffix("_floor")
-        matches = (each for each in self.values() if name in (each.variants or [each.name]))
-        parts = (
-            each for each in self.values() if each.by_type and name.startswith(f"{each.name}_")
-        )
-        return next(matches, None) or next(parts, Metric(name))
+        for metric in self.values():
+            if name in (metric.variants or [metric.name]):
+                return metric
+        for metric in self.values():
+            if metric.by_type and name.startswith(f"{metric.name}_"):
+                return metric
+        return Metric(name)

@@ -62,7 +62,7 @@ def _embed(
     """Return centred unit vectors, in 16 bits to halve their memory."""
     layer, task = options.layer, embedding_task(network.by_name.values())
     if layer is None:
-        layer = -1 if task.data_format().parallel else round(2 * task.transformer.config.layers / 3)
+        layer = -1 if task.data.parallel else round(2 * task.transformer.config.layers / 3)
     embedder = Embedder(
         network, EmbedOptions(layer=layer, lang=language, batch_size=options.batch_size)
     )

@@ -27,7 +27,7 @@ from xlm.data.table_sample import Kind, Sample
 from xlm.data.tabular import filled_rows, parse_record
 from xlm.errors import CheckpointError, DataError
 from xlm.prompted.prompting import Prompting
-from xlm.prompted.records import WRITE, Case, RecordError, Reference, cases_of
+from xlm.prompted.records import Case, RecordError, Reference, cases_of
 from xlm.prompted.templates import Template, templates_of
 from xlm.text.tokenizer import Tokenizer
 
@@ -156,7 +156,7 @@ class RecordFormat(DataFormat):
         block = block.select([row for row in range(len(block)) if cases[row + 1] is not cases[row]])
         prompts = [json.dumps(case.question.record) for case, _ in block.payload]
         options, names = GenerateOptions(seed=0), [f.name[0] for f in source.template.targets]
-        written = write(prompts, WRITE, options, lambda out: [*out.details["fields"].values()])
+        written = write(prompts, options, lambda out: [*out.details["fields"].values()])
         if any(len(fields) != len(names) for fields in written):
             raise CheckpointError(f"the teacher does not write the template's {', '.join(names)}.")
         pairs = zip(block.payload, written, strict=True)

@@ -19,7 +19,6 @@ from xlm.data.tabular import parse_record
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import generate, plan_search
 from xlm.errors import DataError, OptionError, XLMWarning, warn
-from xlm.nn.transformer import Transformer
 from xlm.prompted.data import RecordFormat, cases_in
 from xlm.prompted.metrics import RECORD_METRICS, record_scores, require_libraries
 from xlm.prompted.options import PromptedOptions
@@ -29,7 +28,7 @@ from xlm.prompted.templates import FOLDER, Template, templates_of
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.causal import CausalLM
-from xlm.tasks.layout import lay_out
+from xlm.tasks.layout import CausalLayout
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +37,9 @@ class PromptedLM(Task):
     Options = PromptedOptions
     options: PromptedOptions
     data = RecordFormat
+    layout_class = CausalLayout
     metrics = RECORD_METRICS
     exports_as = "causal"
-    usage = "write the target of a record, given as a JSON object"
     defaults: ClassVar[Mapping[str, Any]] = {"lines": "sentences", "valid_share": 1}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -78,7 +77,7 @@ class PromptedLM(Task):
 
     def longest_input(self) -> tuple[int, str]:
         longest = max(each.longest for each in templates_of(self.options).values())
-        return len(self.frame.opening) + longest + 1, "the template's limits"
+        return len(self.layout.frame.opening) + longest + 1, "the template's limits"
 
     def describe(self) -> str:
         def layout(template: Template) -> str:
@@ -91,46 +90,9 @@ class PromptedLM(Task):
 
         return "; ".join(layout(each.template) for each in self.promptings.values())
 
-    def export_obstacle(self) -> str | None:
-        adds = any(
-            p.template.add_markers or p.template.tag_values for p in self.promptings.values()
-        )
-        return "its template adds the embeddings of markers or tags to the text's" if adds else None
-
-    def export_limits(self, kind: str) -> list[str]:
-        return [
-            "Lay a prompt out yourself, as under Objective: each marker, a space where the "
-            "tokenizer adds none, and its text. Placeholders and short forms are not put back."
-        ]
-
-    def export_opening(self) -> list[int]:
-        return list(self.frame.opening)
-
-    def written_controls(self) -> list[int]:
-        return [i for each in self.promptings.values() for i in each.target_markers[1:]]
-
-    @classmethod
-    def adapter_slots(cls, name: str, options: TrainOptions) -> dict[str, dict[str, Any]]:
-        return {
-            slot: {"template": (f"{slot}={each.source}",), "template_text": (each.text,)}
-            for slot, each in templates_of(options).items()
-        }
-
-    def prefix(self, tokens: Tensor) -> None:
-        return None
-
-    def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
-        return self.opening(), ()
-
     def template_name(self, data: str) -> str:
         """Return the name of the template for `data`. A single template reads data of any name."""
         return data if len(self.promptings) > 1 else next(iter(self.promptings))
-
-    def _transformer(self, data: str) -> Transformer:
-        return self.transformer.through(self.template_name(data))
-
-    def transformer_for(self, batch: Batch) -> Transformer:
-        return self._transformer(batch.name.partition("/")[2])
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
         feeds = []
@@ -160,8 +122,8 @@ class PromptedLM(Task):
     ) -> list[Batch]:
         """`sides` are the prompts, the targets, and then each tag's ids, aligned with prompts."""
         prompts, targets, *tags = sides
-        pad_id, opening = self.tokenizer.pad_id, self.frame.opening
-        rows = lay_out(self, [[opening, prompts, targets]], languages).tokens
+        pad_id, opening = self.tokenizer.pad_id, self.layout.frame.opening
+        rows = self.layout.pack([[opening, prompts, targets]], languages).tokens
         tokens, following = rows[:, :-1], rows[:, 1:]
         lengths = len(opening) + (prompts != pad_id).sum(1, keepdim=True)
         is_prompt = torch.arange(tokens.size(1)) < lengths - 1
@@ -173,6 +135,7 @@ class PromptedLM(Task):
             added=self._added(
                 self.promptings[self.template_name(languages[0])], tokens, is_prompt, tags
             ),
+            adapter=self.template_name(languages[0]),
         )
         return [batch]
 
@@ -181,7 +144,7 @@ class PromptedLM(Task):
     ) -> Tensor | None:
         """Return the tag and marker ids [rows, time, n] to add as embeddings; -1 adds none."""
         added = torch.full((*tokens.shape, len(tags) + prompting.template.add_markers), -1)
-        start = len(self.frame.opening)
+        start = len(self.layout.frame.opening)
         for number, ids in enumerate(tags):
             added[:, start : start + ids.size(1), number] = ids.where(
                 ids != self.tokenizer.pad_id, -1
@@ -213,16 +176,10 @@ class PromptedLM(Task):
             scores |= {f"prompted/{name}/{metric}": score for metric, score in found.items()}
         return scores
 
-    @classmethod
-    def priority(cls, prompt: str) -> int:
-        """Prefer this task for JSON. It takes plain text only if no other task does."""
-        return 1 if prompt.lstrip().startswith("{") else -1
-
-    @classmethod
-    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
+    def job(self, prompt: str, options: GenerateOptions) -> str | None:
         return WRITE
 
-    def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
+    def check_prompt(self, prompt: str, options: GenerateOptions) -> None:
         self._question(prompt, options)
 
     def _question(self, prompt: str, options: GenerateOptions) -> tuple[str, Question]:
@@ -260,6 +217,12 @@ class PromptedLM(Task):
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
+        return self.write_targets(requests, options)
+
+    def write_targets(
+        self, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        """Return `options.num_samples` targets for each request, whose text is a record."""
         asked = [self._question(request.text, options) for request in requests]
         outputs: dict[int, list[Output]] = {}
         for name in dict.fromkeys(name for name, _ in asked):
@@ -273,13 +236,13 @@ class PromptedLM(Task):
     ) -> list[list[Output]]:
         """Generate the targets for each (input, random seed) in `questions`."""
         prompting = self.promptings[self.template_name(data)]
-        search = plan_search(
-            options, self.tokenizer, self.ensemble(options), prompting.template.beam
-        )
+        search = plan_search(options, self.tokenizer, self.ensemble, prompting.template.beam)
         banned = [i for i in search.banned if i not in prompting.target_markers[1:]]
         prompts = [self._prompt(data, *question, options) for question in questions]
         search = dataclasses.replace(search, banned=banned)
-        found = generate(self._transformer(data), prompts, search, options.batch_size)
+        found = generate(
+            self.transformer.through(self.template_name(data)), prompts, search, options.batch_size
+        )
         return [
             [_output(prompting.read(question, h.ids), h.log_probability) for h in hypotheses]
             for (question, _), hypotheses in zip(questions, found, strict=True)
@@ -290,15 +253,17 @@ class PromptedLM(Task):
         (ids, *tags), was_cut = prompting.prompt(question)
         if was_cut:
             warn("a field is longer than the template's limit, and is cut as in training")
-        tokens = torch.tensor([[*self.frame.opening, *ids]])
+        tokens = torch.tensor([[*self.layout.frame.opening, *ids]])
         is_prompt = torch.arange(tokens.size(1)) < tokens.size(1) - 1
         added = self._added(prompting, tokens, is_prompt, [torch.tensor([each]) for each in tags])
         longest = sum(field.limit for field in prompting.template.targets)
-        language = data if data in self.languages.names else self.input_language(ids, options)
+        language = (
+            data if data in self.languages.names else self.layout.input_language(ids, options)
+        )
         return Prompt(
             tokens[0].tolist(),
             options.max_new_tokens or max(longest, options.min_new_tokens),
-            segments=[self.segment(language)] * tokens.size(1),
+            segments=[self.layout.segment(language)] * tokens.size(1),
             seed=seed,
             added=None if added is None else added[0].tolist(),
             may_copy=True,
@@ -318,7 +283,7 @@ class PromptedLM(Task):
             raise DataError(f"the record {error}, so there is nothing to score.") from None
         (ids, *tags), _ = prompting.prompt(case.question)
         target, _ = prompting.target(case.question, case.references[0])
-        data = name if len(self.promptings) > 1 else self.input_language(ids, options)
+        data = name if len(self.promptings) > 1 else self.layout.input_language(ids, options)
         return self.batches([torch.tensor([each]) for each in (ids, target, *tags)], [data], None)
 
 

@@ -8,10 +8,10 @@ from html import escape
 
 from xlm import registry
 from xlm.data.sources import few_pairs
-from xlm.metrics.base import LOSSES, RETRIEVAL, Metrics
+from xlm.metrics.base import LOSSES, RETRIEVAL
 from xlm.report.figures import Line, colour, lines, sentence_map, word_links
 from xlm.report.runs import Map, Run
-from xlm.tasks.lookup import get_model
+from xlm.tasks.lookup import get_model, metrics_of
 from xlm.text.tokenizer import on_one_line
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
@@ -165,7 +165,7 @@ def _losses(runs: Sequence[Run]) -> str:
 
 def _other_scores(runs: Sequence[Run]) -> str:
     tasks = {name for run in runs for name in run.checkpoint.options.task.split("+")}
-    metrics = Metrics(map(get_model, tasks & registry.TASKS.keys()))  # no user's code
+    metrics = metrics_of(map(get_model, tasks & registry.TASKS.keys()))  # no user's code
     return _grid(
         lines(name[6:], "update", _curves(runs, name), shares=metrics.of(name).scale == 1)
         for name in sorted(_names(runs))

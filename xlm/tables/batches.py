@@ -118,7 +118,7 @@ class TableBatch(Batch):
 
 def controls_in_row(task: "TableLM") -> int:
     """Count a row's special tokens outside its cells. The last column has no separator."""
-    return sum(map(len, task.around_sentence())) + len(task.between) - 1
+    return sum(map(len, task.layout.around_sentence())) + len(task.layout.between) - 1
 
 
 def room_in(task: "TableLM", length: int) -> Room:
@@ -136,7 +136,7 @@ def lay_out_rows(
     """
     contexts, names, types, values, heights = sides
     slots = room_in(task, task.options.bptt_len).hidden_name
-    tokenizer, (before, after) = task.tokenizer, task.around_sentence()
+    tokenizer, (before, after) = task.tokenizer, task.layout.around_sentence()
     pad, mask, (tables, rows, _, _) = tokenizer.pad_id, tokenizer.mask_id, values.shape
     has_column, has_row = types != NO_COLUMN, torch.arange(rows) < heights[:, None]
     is_sayable = (names[..., slots] == pad) & (names != tokenizer.unk_id).all(2)
@@ -154,7 +154,7 @@ def lay_out_rows(
     def in_each_row(ids: Sequence[int] | Tensor) -> Tensor:
         return torch.as_tensor(ids, dtype=torch.long).expand(rows, tables, -1).transpose(0, 1)
 
-    first = torch.cat([in_each_row(ids) for ids in (before, contexts, task.between)], 2)
+    first = torch.cat([in_each_row(ids) for ids in (before, contexts, task.layout.between)], 2)
     separated = torch.cat([cells, in_each_row(separators)[..., None]], 3)
     whole = torch.cat([first, separated.flatten(2), in_each_row(after)], 2)
     is_real = (whole != pad) & has_row[..., None]

@@ -114,7 +114,7 @@ def batches_of(
         if words.count(task.tokenizer.unk_id) > _MOST_UNKNOWN * len(words):
             message = f"over {_MOST_UNKNOWN:.0%} of a table's tokens are unknown to the vocabulary"
             warn(f"{message}, so the model cannot read it well")
-        groups.setdefault(task.input_language(words, options), []).append(index)
+        groups.setdefault(task.layout.input_language(words, options), []).append(index)
     for language, indices in groups.items():
         for start in range(0, len(indices), options.batch_size):
             some = indices[start : start + options.batch_size]

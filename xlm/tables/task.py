@@ -4,17 +4,14 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
-from xlm.data.cache import is_pipe
 from xlm.data.dataset import Corpus
-from xlm.data.sniff import is_json
 from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.metrics.base import Metric
 from xlm.nn.loss import Loss
@@ -31,8 +28,7 @@ from xlm.tables.batches import (
     room_in,
     stack,
 )
-from xlm.tables.commands import has_table_flags, name_csv_columns, write_vectors
-from xlm.tables.data import CachedTables, TableFormat, given_table, holds_tables
+from xlm.tables.data import CachedTables, TableFormat, given_table
 from xlm.tables.inference import EncodedTable, View, name_columns, read_tables
 from xlm.tables.modules import AcrossRows, CellHead, Pooled
 from xlm.tables.options import TableOptions
@@ -43,6 +39,7 @@ from xlm.tasks.defaults import Data
 from xlm.tasks.masked import MaskingTask
 from xlm.text.tokenizer import MASK
 
+NAME_COLUMNS = "name columns"
 HIDDEN_SHARE = 0.2  # the share of a table's named columns that is masked
 _NAMES_THAT_FIT = 0.95
 
@@ -53,7 +50,6 @@ class TableLM(MaskingTask):
     data = TableFormat
     metrics = (Metric("name_accuracy", scale=1, title="names", needs="a table model, and tables"),)
     defaults: ClassVar[Mapping[str, Any]] = {"valid_share": 1}
-    usage = f"name a table's blank or {MASK} columns (--input table.csv)"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -121,9 +117,6 @@ class TableLM(MaskingTask):
             f"{rows if self.across_rows else 'one row of drawn cells'}; names and values of up to "
             f"{room.cell} tokens; {room.hidden_name} mask(s) hide {HIDDEN_SHARE:.0%} of the names"
         )
-
-    def export_limits(self, kind: str) -> list[str]:
-        return ["It is the encoder alone, and does not lay out, pool or name columns."]
 
     # Training
 
@@ -215,16 +208,10 @@ class TableLM(MaskingTask):
 
     # In `generate`
 
-    @classmethod
-    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
-        is_table = prompt.lstrip().startswith("{") and '"header"' in prompt
-        return "name columns" if is_table else None
+    def job(self, prompt: str, options: GenerateOptions) -> str | None:
+        return NAME_COLUMNS if looks_like_table(prompt) else None
 
-    @classmethod
-    def priority(cls, prompt: str) -> int:
-        return 2  # it accepts only tables, which other tasks would take for text
-
-    def check_prompt(self, job: str, prompt: str, options: GenerateOptions) -> None:
+    def check_prompt(self, prompt: str, options: GenerateOptions) -> None:
         given_table(prompt)
 
     def respond(
@@ -233,21 +220,9 @@ class TableLM(MaskingTask):
         tables = (given_table(request.text) for request in requests)
         return [[output] for output in name_columns(self, tables, options)]
 
-    def generate_file(
-        self, paths: Sequence[Path], flags: Mapping[str, Any], options: GenerateOptions
-    ) -> list[tuple[Output, str]] | None:
-        path, encoding, is_only_task = paths[0], flags["encoding"], "+" not in self.options.task
-        is_csv = not is_json(path, encoding) and (is_only_task or holds_tables(path, encoding))
-        return [name_csv_columns(self, paths, flags, options)] if is_csv else None
 
-    def embed_file(
-        self, paths: Sequence[Path], flags: Mapping[str, Any], options: EmbedOptions, to: BinaryIO
-    ) -> str | None:
-        is_asked = flags["output"].endswith(".npz") or has_table_flags(flags)
-        # A pipe has no file suffix to go by.
-        is_asked |= is_pipe(flags["input"]) and "+" not in self.options.task
-        is_table = is_asked or holds_tables(paths[0], flags["encoding"])
-        return write_vectors(self, paths, flags, options, to) if is_table else None
+def looks_like_table(prompt: str) -> bool:
+    return prompt.lstrip().startswith("{") and '"header"' in prompt
 
 
 def table_task(tasks: Mapping[str, Task]) -> TableLM:

@@ -5,40 +5,34 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.data.dataset import Corpus
-from xlm.data.formats import ReadOptions
 from xlm.data.iterators import BucketIterator, Spans
-from xlm.data.sniff import is_json
 from xlm.errors import DataError, OptionError, listed, warn
 from xlm.inference.words import Pieces, in_windows, split_words
 from xlm.metrics.base import ACCURACY, Metric
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, to_device
-from xlm.tag.data import TagFormat, TaggedText, open_tagged
+from xlm.tag.data import TagFormat, TaggedText
 from xlm.tag.spans import Span, Viterbi, mark_spans, spans_in, to_bio
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
-from xlm.text.splitters import Characters
-from xlm.text.tokenizer import MASK, checked
+from xlm.tasks.layout import LabelledLayout
+from xlm.text.tokenizer import checked
 
 TAG = "tag words"
 _NEEDS = "a tagger, and tags such as B-PER and I-PER"
 F1 = Metric("f1", scale=1, by_type=True, needs=_NEEDS)
-_UPOS = "ADJ ADP ADV AUX CCONJ DET INTJ NOUN NUM PART PRON PROPN PUNCT SCONJ SYM VERB X"
 _MOST_WINDOWS = 4  # a longer sentence is cut for training, so that a batch stays small
 _WINDOWS_AT_ONCE = 64
-_SENTENCES_AT_ONCE = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +58,7 @@ def _named(tags: Sequence[str], labels: Sequence[str]) -> list[str]:
 
 class Tagger(Task):
     data = TagFormat
+    layout_class = LabelledLayout
     metrics = (
         F1,
         Metric("precision", scale=1, needs=_NEEDS),
@@ -71,8 +66,6 @@ class Tagger(Task):
     )
     exports_as = "tagger"
     predicts_tokens = False
-    max_fertility = 2
-    usage = "tag the words of a sentence (--prompt TEXT)"
     defaults: ClassVar[Mapping[str, Any]] = {
         "batch_size": 8, "lines": "sentences", "valid_share": 1, "trim_keep": "alphabet",
     }  # fmt: skip
@@ -86,12 +79,12 @@ class Tagger(Task):
         if len(self.labels) < 2:
             raise OptionError("a tagger needs two or more labels.")
         self.output = nn.Linear(self.transformer.config.embed_dim, len(self.labels))
-        self._has_spans = mark_spans(self.labels)
+        self.has_spans = mark_spans(self.labels)
         self._tags = list(self.labels)  # and after them, those that only scored data has
         # A published tagger may have learnt IOB1, and is decoded as transformers decodes it.
         self._is_published = self.languages.counts is None
-        is_constrained = self._has_spans and not self._is_published
-        self._viterbi = Viterbi(self.labels) if is_constrained else None
+        is_constrained = self.has_spans and not self._is_published
+        self.viterbi = Viterbi(self.labels) if is_constrained else None
 
     @classmethod
     def check(cls, options: TrainOptions) -> None:
@@ -116,38 +109,17 @@ class Tagger(Task):
         best = f"valid/{(F1 if mark_spans(labels) else ACCURACY).name}"
         return {"labels": labels, "best_metric": best}
 
-    def keeps_weights(self, earlier: Mapping[str, Any]) -> bool:
-        return tuple(earlier.get("labels", ())) == self.labels
-
-    def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
-        eos = [self.tokenizer.eos_id]
-        return self.frame.opening or eos, self.frame.closing or eos
-
     def longest_input(self) -> tuple[int, str]:
-        return self.options.bptt_len + sum(map(len, self.around_sentence())), "--bptt-len"
+        return self.options.bptt_len + sum(map(len, self.layout.around_sentence())), "--bptt-len"
 
     @property
-    def _room(self) -> int:
+    def window_length(self) -> int:
         """The most pieces in a window. What a published tagger was trained on is unknown."""
-        whole = self.context - sum(map(len, self.around_sentence()))
+        whole = self.context - sum(map(len, self.layout.around_sentence()))
         return whole if self._is_published else self.options.bptt_len
 
     def describe(self) -> str:
         return f"each word as one of {listed(self.labels)}"
-
-    def export_limits(self, kind: str) -> list[str]:
-        limits = [f"xlm reads a sentence of over {self._room} tokens in overlapping windows."]
-        if self._viterbi:
-            limits.append(
-                "xlm keeps the likely spans of valid BIO; transformers tags each token alone."
-            )
-        splitter = self.tokenizer.splitter
-        if (
-            isinstance(splitter, Characters)
-            or self.tokenizer.encode("a") != splitter.encode([" a"], True)[0]
-        ):
-            limits.append("Join words by spaces, which `is_split_into_words` would leave out.")
-        return limits if kind == self.exports_as else []
 
     # Training and scoring
 
@@ -162,10 +134,12 @@ class Tagger(Task):
         tags = np.where(text.tags >= 0, ids[np.maximum(text.tags, 0)], NO_TARGET)
         pieces, marks = (Spans.tiling([each], text.lengths) for each in (text.pieces, tags))
         if self.training:
-            pieces, marks = (each.cut(_MOST_WINDOWS * self._room) for each in (pieces, marks))
+            pieces, marks = (
+                each.cut(_MOST_WINDOWS * self.window_length) for each in (pieces, marks)
+            )
         summary = f"{counts.total():,} words: "
         summary += listed(f"{tag} {count:,}" for tag, count in counts.most_common())
-        if long := int((text.lengths > self._room).sum()):
+        if long := int((text.lengths > self.window_length).sum()):
             summary += f"; {long:,} sentence(s) over --bptt-len are read in windows"
         batches = BucketIterator(pieces, beside=[marks], **self.batching())
         return Feed(text.source.languages, batches, summary)
@@ -190,7 +164,7 @@ class Tagger(Task):
         """`sides` are whole sentences' pieces, and a label id at each word's first, else -100."""
         pieces, tags = sides
         targets = tags.masked_fill(pieces == self.tokenizer.pad_id, NO_TARGET)
-        return [Batch(f"tag/{languages[0]}", pieces, targets, self.prefix(pieces))]
+        return [Batch(f"tag/{languages[0]}", pieces, targets, self.layout.prefix(pieces))]
 
     def _head(self, hidden: Tensor) -> Tensor:
         config = self.transformer.config
@@ -202,12 +176,12 @@ class Tagger(Task):
     def forward(self, tokens: Tensor, **arguments: Any) -> Tensor:
         """Return logits [rows, time, labels] for rows that already contain their special tokens."""
         segments = self.segments(tokens, self.languages.names[0])
-        batch = Batch("", tokens, tokens, self.prefix(tokens), segments=segments)
+        batch = Batch("", tokens, tokens, self.layout.prefix(tokens), segments=segments)
         return self._head(self.hidden(dataclasses.replace(batch, **arguments)))
 
     def _word_logits(self, rows: Sequence[Tensor], is_first: Tensor, language: str) -> Tensor:
         """Return [words, labels]. `is_first` marks the words' first pieces, row after row."""
-        windows = in_windows(self, rows, language, self._room)
+        windows = in_windows(self, rows, language, self.window_length)
         parts = windows.split(None if self.training else _WINDOWS_AT_ONCE)
         wanted = ((part.targets >= 0) & is_first[part.targets.relu()] for part in parts)
         return self._head(torch.cat(list(map(self.hidden, parts, wanted))))
@@ -228,14 +202,14 @@ class Tagger(Task):
         return {batch.name: Loss(total, int(is_known.sum()), counts=tensors)}
 
     def _decode(self, logits: Tensor) -> list[str]:
-        viterbi = self._viterbi
+        viterbi = self.viterbi
         ids = viterbi.confident(logits.numpy()) if viterbi else logits.argmax(1).tolist()
         tags = [self.labels[i] for i in ids]
-        return to_bio(tags) if self._has_spans else tags
+        return to_bio(tags) if self.has_spans else tags
 
     def _compare(self, tags: list[str], gold: list[str]) -> Counter[str]:
         counts = Counter(words=len(gold), correct=sum(map(str.__eq__, tags, gold)))
-        found, wanted = ({*spans_in(each)} if self._has_spans else set() for each in (tags, gold))
+        found, wanted = ({*spans_in(each)} if self.has_spans else set() for each in (tags, gold))
         for kind, spans in (("found", found), ("wanted", wanted), ("hits", found & wanted)):
             counts.update(name for span in spans for name in (kind, f"{kind} {span.type}"))
         return counts
@@ -250,7 +224,7 @@ class Tagger(Task):
             return 2 * n[f"hits{of}"] / max(1, n[f"found{of}"] + n[f"wanted{of}"])
 
         scores = {"accuracy": n["correct"] / n["words"]}
-        if self._has_spans:
+        if self.has_spans:
             scores |= {"f1": f1(""), "precision": n["hits"] / max(1, n["found"])}
             scores["recall"] = n["hits"] / max(1, n["wanted"])
             for kind in sorted({name.partition(" ")[2] for name in n} - {""}):
@@ -275,7 +249,7 @@ class Tagger(Task):
         groups: dict[str, list[int]] = {}
         for index in sorted(range(len(split)), key=lambda index: len(split[index].ids)):
             if ids := split[index].ids:
-                groups.setdefault(self.input_language(ids, options), []).append(index)
+                groups.setdefault(self.layout.input_language(ids, options), []).append(index)
         tags: list[list[str]] = [[] for _ in sentences]
         for language, indices in groups.items():
             for start in range(0, len(indices), options.batch_size):
@@ -284,7 +258,7 @@ class Tagger(Task):
                 for index, own in zip(some, found, strict=True):
                     tags[index] = own
         return [
-            Tagged(list(words), own, spans_in(own) if self._has_spans else [])
+            Tagged(list(words), own, spans_in(own) if self.has_spans else [])
             for words, own in zip(sentences, tags, strict=True)
         ]
 
@@ -295,56 +269,14 @@ class Tagger(Task):
         logits = self._word_logits([torch.tensor(each.ids) for each in split], is_first, language)
         return map(self._decode, logits.cpu().split([len(each.sizes) for each in split]))
 
-    @classmethod
-    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
+    def job(self, prompt: str, options: GenerateOptions) -> str | None:
         return None if options.to else TAG
-
-    @classmethod
-    def priority(cls, prompt: str) -> int:
-        return -(MASK in prompt)  # beside a task that fills masks; alone, it is a word like any
-
-    def blank_output(self) -> Output:
-        return Tagged([], [], []).output()
 
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
         found = self.tag([request.text.split() for request in requests], options)
         return [[each.output()] for each in found]
-
-    def generate_file(
-        self, paths: Sequence[Path], flags: Mapping[str, Any], options: GenerateOptions
-    ) -> Iterator[tuple[Output, str]] | None:
-        reading = ReadOptions(encoding=flags["encoding"])
-        opened = {path: open_tagged(path, reading, self.labels) for path in paths}
-        if others := [path for path, file in opened.items() if not file]:
-            if len(others) < len(paths) or is_json(others[0], flags["encoding"]):
-                raise DataError(
-                    f'{others[0]} is neither CoNLL nor JSON Lines with a list "words". Give plain '
-                    "sentences, one a line, in an --input of their own."
-                )
-            return None
-        files = list(filter(None, opened.values()))
-        count = sum(1 for file in files for _ in file.sentences())  # so that a bad line fails early
-        every = ((file, sentence) for file in files for sentence in file.sentences())
-        unread = iter(tqdm(every, total=count, unit="sentence", disable=None, delay=2, leave=False))
-
-        def answers() -> Iterator[tuple[Output, str]]:
-            while chunk := list(itertools.islice(unread, _SENTENCES_AT_ONCE)):
-                found = self.tag([sentence.words for _, sentence in chunk], options)
-                for (file, sentence), each in zip(chunk, found, strict=True):
-                    yield each.output(), file.with_tags(sentence, each.tags, self._conllu_column)
-
-        return answers()
-
-    @property
-    def _conllu_column(self) -> str:
-        """Where its tags go in CoNLL-U: a column, or else a key in MISC."""
-        name = "".join(ReadOptions(columns=self.options.columns).column_names[-1:])
-        if {*self.labels} <= {*_UPOS.split()}:
-            return "upos"
-        is_conllu = name.isidentifier() or name in ("5", "6", "8")  # XPOS, FEATS, DEPREL
-        return name if is_conllu else "NER" if self._has_spans else "xpos"
 
 
 def _labels_of(texts: Sequence[TaggedText], init: TrainOptions | None) -> tuple[str, ...]:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from xlm.data.iterators import Batches
 
-NO_TARGET = -100
+NO_TARGET = -100  # as torch's cross-entropy ignores it
+_LONGEST_EXAMPLE = 200  # characters, so that a sample fits the log
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,20 @@ class Batch:
     parts: Tensor | None = None  # [rows, time]; packed texts: attention stays within each part
     divisible: bool = True  # into micro-batches; false if the loss compares rows
     added: Tensor | None = None  # [rows, time, n]; tokens whose embeddings are added, or -1
+    adapter: str = ""  # which one to run, if the task has several
 
     def split(self, rows: int | None) -> list[Self]:
         """Split into micro-batches of at most `rows` rows."""
         if rows is None or rows >= len(self.tokens) or not self.divisible:
             return [self]
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        parts: list[dict[str, Any]] = [
-            {name: tensor[start : start + rows] for name, tensor in tensors.items()}
-            for start in range(0, len(self.tokens), rows)
-        ]
-        return [dataclasses.replace(self, **part) for part in parts]
+        micro_batches = []
+        for start in range(0, len(self.tokens), rows):
+            slices: dict[str, Any] = {}
+            for name, value in vars(self).items():
+                if isinstance(value, Tensor):
+                    slices[name] = value[start : start + rows]
+            micro_batches.append(dataclasses.replace(self, **slices))
+        return micro_batches
 
 
 @dataclass(frozen=True)
@@ -65,12 +69,16 @@ class Feed:
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt, with a seed of its own so that its samples do not depend on its batch."""
+
     text: str
     seed: int
 
 
 @dataclass(frozen=True)
 class Output:
+    """One answer to a request."""
+
     text: str
     details: dict[str, Any] = field(default_factory=dict)  # the rest of a jsonl row
     kind: str = "text"  # the key of `text` in that row
@@ -84,3 +92,10 @@ class Example:
     expected: str
     to: str | None = None
     template: str | None = None
+
+
+def example_line(window: str) -> str:
+    """Return the longest line that starts within a window of text, or else its first."""
+    first, *others = window.split("\n")
+    line = max(others, key=len, default="").strip() or first.strip()
+    return line[:_LONGEST_EXAMPLE]

@@ -3,12 +3,14 @@
 import importlib
 import pkgutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from xlm.config import TrainOptions, options_class
 from xlm.errors import OptionError, did_you_mean
+from xlm.metrics.base import Metrics
 from xlm.registry import TASKS
-from xlm.tasks.base import Task
+from xlm.tasks.base import Task, declared_metrics, option_classes
 
 # What the XLM paper calls the objectives.
 _PAPERS_NAMES = {"clm": "causal", "mlm": "masked", "tlm": "translation", "mt": "translation"}
@@ -87,5 +89,13 @@ def options_for(mixture: str) -> type[TrainOptions]:
     custom_options: list[type[TrainOptions]] = []
     for name in mixture.split("+"):
         if ":" in name:
-            custom_options += get_model(name).option_classes()
+            custom_options += option_classes(get_model(name))
     return options_class(custom_options)
+
+
+def metrics_of(tasks: Iterable[type[Task]]) -> Metrics:
+    """Return all the metrics of a model with these tasks."""
+    metrics = []
+    for task in tasks:
+        metrics += declared_metrics(task)
+    return Metrics(metrics)

@@ -1,6 +1,8 @@
 """The masked language model: BERT's masking, and filling <mask>."""
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,38 +11,32 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from xlm.config import GenerateOptions, TrainOptions
-from xlm.decoding.filling import Ranking, encode_masked, fill_text, rank_masks
+from xlm.decoding.filling import Filled, Ranking, encode_masked, fill_text, rank_masks
 from xlm.decoding.prompts import Prompt
 from xlm.errors import OptionError
 from xlm.tasks.base import Task
-from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request
+from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request, example_line
 from xlm.tasks.defaults import AutoRules
 from xlm.text.tokenizer import MASK, Tokenizer
 
+FILL = "fill masks"
+
+# BERT's rate. Every run validates at it, whatever its --mask-rate, so that losses compare.
 VALIDATION_RATE = 0.15
-
-
-def _spread(draws: Tensor, rate: float) -> Tensor:
-    """Choose `rate` of the uniform `draws`, but after a chosen one only as often as in validation.
-
-    This samples a Markov chain along the last axis, without a loop: a draw between the two
-    transition probabilities reverses the previous choice, and any other decides by itself.
-    """
-    after_chosen = max(min(rate, VALIDATION_RATE), 2 - 1 / rate)  # over a half, some must touch
-    after_other = rate * (1 - after_chosen) / (1 - rate)
-    steps = torch.arange(draws.size(-1))
-    decided = (steps * ((draws < after_chosen) | (draws >= after_other))).cummax(-1).values
-    return (draws < rate).gather(-1, decided) ^ ((steps - decided) % 2 == 1)
+# Real text has no <mask>, so as in BERT some chosen tokens are left, or swapped for a random one.
+_MASKED_SHARE = 0.8
+_RANDOM_SHARE = 0.1
 
 
 class Masker:
-    """Of the chosen tokens 80% become <mask>, 10% a random token and 10% stay."""
+    """Chooses the tokens to predict. Of those 80% become <mask>, 10% a random one, and 10% stay."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._mask_id = tokenizer.mask_id
+        # Special tokens are never masked, nor substituted in.
         self._is_ordinary = torch.ones(len(tokenizer), dtype=torch.bool)
         self._is_ordinary[list(tokenizer.controls.values())] = False
-        self._ordinary = self._is_ordinary.nonzero()[:, 0]
+        self._ordinary_ids = self._is_ordinary.nonzero()[:, 0]
 
     def __call__(
         self,
@@ -50,36 +46,65 @@ class Masker:
         weights: Tensor | None = None,
         spread: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """Return the inputs and the targets. Special tokens are never masked or substituted in.
+        """Return the inputs and the targets, both [rows, time].
 
         With `weights` [vocabulary], tokens are drawn in proportion to them, without replacement.
         Otherwise, `spread` keeps most of the chosen tokens apart.
         """
-        eligible = self._is_ordinary[tokens]
-        draws, kinds = torch.rand(2, *tokens.shape, generator=rng)
-        apart = _spread(draws, rate) if spread and weights is None else None
-        draws = draws.masked_fill(~eligible, 1)
-        if weights is not None:  # exponential waiting times, as ranks among the eligible
-            waits = -(-draws).log1p() / weights[tokens]
-            draws = waits.flatten().argsort().argsort().view_as(tokens) / eligible.sum()
-        # The lowest draw is always masked, so that even a batch of one word has a target.
-        chosen = eligible & ((draws < rate if apart is None else apart) | (draws == draws.min()))
-        random = self._ordinary[torch.randint(len(self._ordinary), tokens.shape, generator=rng)]
-        replaced = torch.where(kinds < 0.8, self._mask_id, torch.where(kinds < 0.9, random, tokens))
-        return torch.where(chosen, replaced, tokens), torch.where(chosen, tokens, NO_TARGET)
+        choice_draws, replacement_draws = torch.rand(2, *tokens.shape, generator=rng)
+        is_chosen = self._choose(tokens, choice_draws, rate, weights, spread)
+
+        picks = torch.randint(len(self._ordinary_ids), tokens.shape, generator=rng)
+        is_masked = is_chosen & (replacement_draws < _MASKED_SHARE)
+        is_changed = is_chosen & (replacement_draws < _MASKED_SHARE + _RANDOM_SHARE)
+        replacements = torch.where(is_masked, self._mask_id, self._ordinary_ids[picks])
+        inputs = torch.where(is_changed, replacements, tokens)
+        targets = torch.where(is_chosen, tokens, NO_TARGET)
+        return inputs, targets
+
+    def _choose(
+        self, tokens: Tensor, draws: Tensor, rate: float, weights: Tensor | None, spread: bool
+    ) -> Tensor:
+        """Return which tokens to predict, given a uniform draw for each."""
+        is_eligible = self._is_ordinary[tokens]
+        eligible_draws = draws.masked_fill(~is_eligible, 1)
+        if weights is not None:
+            # Each token waits for an exponential time whose rate is its weight. The first to
+            # arrive are a weighted sample without replacement.
+            waiting_times = -torch.log1p(-eligible_draws) / weights[tokens]
+            ranks = waiting_times.flatten().argsort().argsort().view_as(tokens)
+            eligible_draws = ranks / is_eligible.sum()
+
+        if spread and weights is None:
+            is_chosen = _choose_apart(draws, rate)
+        else:
+            is_chosen = eligible_draws < rate
+        # The lowest draw is always chosen, so that even a batch of one word has a target.
+        return is_eligible & (is_chosen | (eligible_draws == eligible_draws.min()))
 
 
-def split_pair(prompt: str) -> tuple[str, str] | None:
-    # A tab is hard to type in a shell, so <TAB> is accepted too.
-    first, tab, second = prompt.replace("<TAB>", "\t").partition("\t")
-    return (first.strip(), second.strip()) if tab else None
+def _choose_apart(draws: Tensor, rate: float) -> Tensor:
+    """Choose `rate` of the tokens, but one after a chosen token only as often as validation does.
+
+    This is a Markov chain along each row: a token is chosen if its draw is below `after_chosen` or
+    `after_other`, depending on the token before it. It is sampled here without a loop.
+    """
+    after_chosen = max(min(rate, VALIDATION_RATE), 2 - 1 / rate)  # Over a half, some must touch.
+    after_other = rate * (1 - after_chosen) / (1 - rate)  # This keeps the overall rate.
+    # A draw below both thresholds, or above both, decides by itself. Each draw between them
+    # reverses the choice before it, so only their number since the last decisive draw matters.
+    is_decisive = (draws < after_chosen) | (draws >= after_other)
+    steps = torch.arange(draws.size(-1))
+    last_decisive = torch.where(is_decisive, steps, 0).cummax(-1).values
+    is_reversed = (steps - last_decisive) % 2 == 1
+    return (draws < rate).gather(-1, last_decisive) ^ is_reversed
 
 
 class MaskingTask(Task):
     """The base class of the tasks that mask tokens: MLM and TLM."""
 
     exports_as = "masked"
-    _can_spread = False  # in TLM, nearby context would lessen the need to read the translation
+    _can_spread = False  # In TLM, nearby context would lessen the need to read the translation.
 
     @classmethod
     def check(cls, options: TrainOptions) -> None:
@@ -91,7 +116,15 @@ class MaskingTask(Task):
 
     @property
     def learns_masks(self) -> bool:
+        """Whether its options let it learn to fill masks in text."""
         return True
+
+    def mask(self, tokens: Tensor, rng: torch.Generator | None) -> tuple[Tensor, Tensor]:
+        """Return inputs and targets: at --mask-rate in training, uniformly at 15% otherwise."""
+        if not self.training:
+            return self._masker(tokens, VALIDATION_RATE, rng)
+        spread = self._can_spread and self.options.spread_masks
+        return self._masker(tokens, self.options.mask_rate, rng, self._mask_weights, spread)
 
     @cached_property
     def _masker(self) -> Masker:
@@ -99,51 +132,16 @@ class MaskingTask(Task):
 
     @cached_property
     def _mask_weights(self) -> Tensor | None:
+        """Each token's weight under --mask-alpha, which masks rare tokens more often."""
         if not self.options.mask_alpha:
             return None
         if self.languages.counts is None:
             raise OptionError("mask_alpha needs the token counts that xlm.train takes.")
-        return self.languages.counts.sum(0).clamp(min=1) ** -self.options.mask_alpha
-
-    def mask(self, tokens: Tensor, rng: torch.Generator | None) -> tuple[Tensor, Tensor]:
-        """Return inputs and targets: at --mask-rate in training, uniformly at 15% otherwise."""
-        if self.training:
-            spread = self._can_spread and self.options.spread_masks
-            return self._masker(tokens, self.options.mask_rate, rng, self._mask_weights, spread)
-        return self._masker(tokens, VALIDATION_RATE, rng)
-
-    def with_a_mask(self, text: str) -> str:
-        """Replace the longest single-token word of `text` with <mask>, or else one character."""
-        words = text.replace("\t", " ").split(" ")
-        whole = [i for i, word in enumerate(words) if len(self.tokenizer.encode(word)) == 1]
-        if not whole:
-            return text[: len(text) // 2] + MASK + text[len(text) // 2 + 1 :]
-        words[max(whole, key=lambda i: len(words[i]))] = MASK
-        return " ".join(words)
-
-    def filled(
-        self, texts: Sequence[str], prompts: Sequence[Sequence[Prompt]], options: GenerateOptions
-    ) -> list[list[Output]]:
-        """Fill the masks of each text. Its `prompts` contain those masks, in order."""
-        options.refuse_ensemble("fill masks")
-        if options.num_samples > 1:
-            raise OptionError(
-                "masks are filled with the likeliest tokens, not sampled. "
-                "Use --candidates N instead of --num-samples."
-            )
-        flat = [prompt for some in prompts for prompt in some]
-        count, rows = options.candidates, options.batch_size
-        ranked = iter(rank_masks(self.transformer, self.tokenizer, flat, count, rows))
-        outputs = []
-        for text, some in zip(texts, prompts, strict=True):
-            rankings: list[Ranking] = [ranking for _ in some for ranking in next(ranked)]
-            details = dataclasses.asdict(fill_text(self.tokenizer, text, rankings))
-            outputs.append([Output(details.pop("text"), details)])
-        return outputs
+        counts = self.languages.counts.sum(0).clamp(min=1)  # [vocabulary]
+        return counts**-self.options.mask_alpha
 
 
 class MaskedLM(MaskingTask):
-    usage = f'fill masks (--prompt "The {MASK} is here.")'
     _can_spread = True
 
     @classmethod
@@ -152,72 +150,160 @@ class MaskedLM(MaskingTask):
         return AutoRules(large_batch_from=2e6, spread_masks=True, count_init=True)
 
     def describe(self) -> str:
-        return f"{self.options.mask_rate:.0%} of tokens are predicted (15% in validation)"
+        rate = self.options.mask_rate
+        return f"{rate:.0%} of tokens are predicted ({VALIDATION_RATE:.0%} in validation)"
+
+    # Training
 
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
-        (window,), (language,) = sides, languages
-        if self.tokenizer.splitter.frame:
+        (windows,) = sides  # [rows, time]
+        (language,) = languages
+        if self.layout.is_imported:
             pad_id = self.tokenizer.pad_id
-            rows = [torch.tensor(self._framed(row[row != pad_id].tolist())) for row in window]
-            window = pad_sequence(rows, batch_first=True, padding_value=pad_id)
-        return [self._batch(*self.mask(window, rng), language)]
+            rows = [torch.tensor(self._framed(row[row != pad_id].tolist())) for row in windows]
+            windows = pad_sequence(rows, batch_first=True, padding_value=pad_id)
+        tokens, targets = self.mask(windows, rng)
+        return [self._batch(tokens, targets, language)]
 
     def _batch(self, tokens: Tensor, targets: Tensor, language: str) -> Batch:
-        segments = self.segments(tokens, language)
-        return Batch(f"masked/{language}", tokens, targets, self.prefix(tokens), segments=segments)
-
-    def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
-        line = self.line_in(sides[0])
-        return Example(self.with_a_mask(line), line)
-
-    @classmethod
-    def job(cls, prompt: str, options: GenerateOptions) -> str | None:
-        return "fill masks" if MASK in prompt and not split_pair(prompt) else None
-
-    def respond(
-        self, job: str, requests: Sequence[Request], options: GenerateOptions
-    ) -> list[list[Output]]:
-        prompts = []
-        for request in requests:
-            text = request.text if self.verbatim else request.text.strip()
-            ids = encode_masked(self.tokenizer, text, self.continues_line)
-            segment = self.segment(self.language_of(ids, options))
-            windows = [window for window in self._windows(ids) if self.tokenizer.mask_id in window]
-            prompts.append([Prompt(w, segments=[segment] * len(w)) for w in windows])
-        return self.filled([request.text for request in requests], prompts, options)
+        return Batch(
+            name=f"masked/{language}",
+            tokens=tokens,
+            targets=targets,
+            prefix=self.layout.prefix(tokens),
+            segments=self.segments(tokens, language),
+        )
 
     def _framed(self, ids: list[int]) -> list[int]:
         """Wrap a window in an imported model's special tokens, which replace <eos> at its ends."""
-        frame, eos = self.frame, [self.tokenizer.eos_id]
+        frame = self.layout.frame
+        eos = [self.tokenizer.eos_id]
         if frame.opening and ids[:1] == eos:
             ids = ids[1:]
         if frame.closing and ids[-1:] == eos:
             ids = ids[:-1]
         return [*frame.opening, *ids, *frame.closing]
 
+    def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
+        line = example_line(self.tokenizer.decode(sides[0]))
+        return Example(with_a_mask(self.tokenizer, line), expected=line)
+
+    # Inference
+
+    def fill(self, texts: Sequence[str], options: GenerateOptions) -> list[Filled]:
+        """Fill the masks of each text."""
+        prompts = [self._prompts(text, options) for text in texts]
+        return fill_masks(self, texts, prompts, options)
+
+    def _prompts(self, text: str, options: GenerateOptions) -> list[Prompt]:
+        """Return the windows of a text that have a mask."""
+        if not self.layout.verbatim:
+            text = text.strip()
+        ids = encode_masked(self.tokenizer, text, self.layout.continues_line)
+        segment = self.layout.segment(self.layout.language_of(ids, options))
+        prompts = []
+        for window in self._windows(ids):
+            if self.tokenizer.mask_id in window:
+                prompts.append(Prompt(window, segments=[segment] * len(window)))
+        return prompts
+
     def _windows(self, ids: list[int]) -> list[list[int]]:
         """Add the special tokens, and split a text longer than the context into equal windows."""
-        if self.tokenizer.splitter.frame is None:
-            ids = self.opening() + ids + self.opening()
-        parts = -(-len(ids) // (self.context - len(self._framed([]))))
-        cut = (ids[len(ids) * n // parts : len(ids) * (n + 1) // parts] for n in range(parts))
-        return list(map(self._framed, cut))
+        if not self.layout.is_imported:
+            ids = self.layout.opening() + ids + self.layout.opening()
+        frame = self.layout.frame
+        room = self.context - len(frame.opening) - len(frame.closing)
+        count = math.ceil(len(ids) / room)
+        windows = []
+        for index in range(count):
+            start = len(ids) * index // count
+            end = len(ids) * (index + 1) // count
+            windows.append(self._framed(ids[start:end]))
+        return windows
 
     def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
         """Return batches for the pseudo-log-likelihood: each token is masked in turn."""
         if split_pair(text):
             return None
-        text = text if self.verbatim else text.strip()
-        ids = self.tokenizer.encode(text, continued=self.continues_line)
-        controls = torch.tensor([self.tokenizer.eos_id, *self.frame.opening])
-        language, batches = self.language_of(ids, options), []
-        for window in map(torch.tensor, self._windows(ids)):
-            hidden = torch.eye(len(window), dtype=torch.bool)[~torch.isin(window, controls)]
-            tokens = torch.where(hidden, self.tokenizer.mask_id, window)
-            if len(tokens):
-                batches.append(
-                    self._batch(tokens, torch.where(hidden, window, NO_TARGET), language)
-                )
+        if not self.layout.verbatim:
+            text = text.strip()
+        ids = self.tokenizer.encode(text, continued=self.layout.continues_line)
+        language = self.layout.language_of(ids, options)
+        unscored_ids = torch.tensor([self.tokenizer.eos_id, *self.layout.frame.opening])
+        batches = []
+        for window_ids in self._windows(ids):
+            window = torch.tensor(window_ids)
+            is_scored = ~torch.isin(window, unscored_ids)
+            if is_scored.any():
+                is_masked = torch.eye(len(window), dtype=torch.bool)[is_scored]  # [scored, time]
+                tokens = torch.where(is_masked, self.tokenizer.mask_id, window)
+                targets = torch.where(is_masked, window, NO_TARGET)
+                batches.append(self._batch(tokens, targets, language))
         return batches
+
+    def job(self, prompt: str, options: GenerateOptions) -> str | None:
+        return FILL if MASK in prompt and not split_pair(prompt) else None
+
+    def respond(
+        self, job: str, requests: Sequence[Request], options: GenerateOptions
+    ) -> list[list[Output]]:
+        texts = [request.text for request in requests]
+        return [[as_output(filled)] for filled in self.fill(texts, options)]
+
+
+# What MLM and TLM share in inference
+
+
+def split_pair(prompt: str) -> tuple[str, str] | None:
+    """Return the two sides of `first<TAB>second`, or None for a single text."""
+    # A tab is hard to type in a shell, so the five characters <TAB> are accepted too.
+    first, tab, second = prompt.replace("<TAB>", "\t").partition("\t")
+    if not tab:
+        return None
+    return first.strip(), second.strip()
+
+
+@torch.no_grad()
+def fill_masks(
+    task: Task,
+    texts: Sequence[str],
+    prompts_by_text: Sequence[Sequence[Prompt]],
+    options: GenerateOptions,
+) -> list[Filled]:
+    """Fill the masks of each text. Its prompts contain those masks, in order."""
+    options.refuse_ensemble("fill masks")
+    if options.num_samples > 1:
+        raise OptionError(
+            "masks are filled with the likeliest tokens, not sampled. "
+            "Use --candidates N instead of --num-samples."
+        )
+    all_prompts = list(itertools.chain.from_iterable(prompts_by_text))
+    rankings_by_prompt = iter(
+        rank_masks(
+            task.transformer, task.tokenizer, all_prompts, options.candidates, options.batch_size
+        )
+    )
+    filled_texts = []
+    for text, prompts in zip(texts, prompts_by_text, strict=True):
+        rankings: list[Ranking] = []
+        for _ in prompts:
+            rankings += next(rankings_by_prompt)
+        filled_texts.append(fill_text(task.tokenizer, text, rankings))
+    return filled_texts
+
+
+def as_output(filled: Filled) -> Output:
+    return Output(filled.text, {"candidates": dataclasses.asdict(filled)["candidates"]})
+
+
+def with_a_mask(tokenizer: Tokenizer, text: str) -> str:
+    """Replace the longest single-token word of `text` with <mask>, or else one character."""
+    words = text.replace("\t", " ").split(" ")
+    single_tokens = [word for word in words if len(tokenizer.encode(word)) == 1]
+    if not single_tokens:
+        middle = len(text) // 2
+        return text[:middle] + MASK + text[middle + 1 :]
+    words[words.index(max(single_tokens, key=len))] = MASK
+    return " ".join(words)

@@ -14,14 +14,14 @@ from xlm.metrics.base import Metrics
 from xlm.nn.adapters import Adapter
 from xlm.nn.stock import check_shortcuts
 from xlm.nn.transformer import Block, Transformer, TransformerConfig
-from xlm.tasks.base import transformer_config
-from xlm.tasks.lookup import task_classes
+from xlm.tasks.lookup import metrics_of, task_classes
+from xlm.tasks.model_config import transformer_config
 from xlm.text.tokenizer import Tokenizer
 
 
 def data_formats(options: TrainOptions) -> list[DataFormat]:
     """Return the distinct data formats of the tasks that the options name."""
-    kinds = dict.fromkeys(task.data_format() for task in task_classes(options.task).values())
+    kinds = dict.fromkeys(task.data for task in task_classes(options.task).values())
     return [kind(options) for kind in kinds]
 
 
@@ -76,7 +76,7 @@ class MultiTaskModel(nn.Module):
 
     @property
     def metrics(self) -> Metrics:
-        return Metrics(map(type, self.by_name.values()))
+        return metrics_of(type(task) for task in self.by_name.values())
 
     def empty_copy(self) -> "MultiTaskModel":
         parts = self.options, self.transformer.config, self.tokenizer, self.languages

@@ -135,7 +135,7 @@ def fit(
 
     trained = training_tokens(text.tokens, budget, pace, batch)
     passes = trained / text.tokens
-    has_real_pairs = text.paired_bytes and any(task.data_format().parallel for task in tasks)
+    has_real_pairs = text.paired_bytes and any(task.data.parallel for task in tasks)
     if has_real_pairs and (decodes or options.synthetic):
         # Real pairs teach most, so they are repeated, and are what the model would memorize.
         # Beside decoded rows, which are twice their text, they take half of their share.

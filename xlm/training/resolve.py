@@ -32,8 +32,9 @@ from xlm.config.train import (
 )
 from xlm.errors import OptionError
 from xlm.nn.transformer import ARCHITECTURES
-from xlm.tasks.base import MIN_POSITIONS, MOST_CONTROLS
+from xlm.tasks.base import option_classes
 from xlm.tasks.lookup import options_for, task_classes, task_name
+from xlm.tasks.model_config import MIN_POSITIONS, MOST_CONTROLS
 from xlm.text.splitters import is_tag
 
 Values = Mapping[str, Any]
@@ -172,7 +173,7 @@ def _task_of(user: UserOptions, init: InitModel | None) -> str:
 def _refuse_flags_of_other_tasks(user: UserOptions, values: Values) -> None:
     used_classes: list[type[TrainOptions]] = []
     for task in task_classes(values["task"]).values():
-        used_classes += task.option_classes()
+        used_classes += option_classes(task)
     for options_class in registry.task_options():
         if not any(issubclass(used, options_class) for used in used_classes):
             options_class.refuse_unused(user.flags, values)

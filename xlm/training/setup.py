@@ -21,6 +21,7 @@ from xlm.data.formats import stored_files_from
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, DataError, OptionError, listed
 from xlm.finetune import init as finetune
+from xlm.finetune.adapters import adapter_slots
 from xlm.finetune.freezing import freeze
 from xlm.finetune.word_vectors import VectorFile
 from xlm.loading import load_checkpoint, load_vocabulary
@@ -381,8 +382,8 @@ def _check_tasks(options: TrainOptions) -> None:
     slots: list[str] = []
     for name, task in tasks.items():
         task.check(options)
-        slots += task.adapter_slots(name, options)
-    if options.teacher and not any(task.data_format().aligned for task in tasks.values()):
+        slots += adapter_slots(name, task, options)
+    if options.teacher and not any(task.data.aligned for task in tasks.values()):
         raise OptionError(f"--teacher is for --task prompted or translation, not {options.task}.")
     if len(options.adapters) > 1 and sorted(slots) != sorted(options.adapters):
         raise OptionError(

@@ -55,7 +55,7 @@ class SubwordDropout:
         self, sides: Sequence[Tensor], task: Task, feed: Feed, rng: torch.Generator
     ) -> tuple[Tensor, ...]:
         """Split a feed's batch anew, within the lengths that `task` takes."""
-        if task.data_format().marks_tokens:
+        if task.data.marks_tokens:
             return self.with_targets(sides, rng)
         options = task.options
         is_pair = len(sides) > 1

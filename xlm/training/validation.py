@@ -22,7 +22,7 @@ from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
 from xlm.errors import DataError, OptionError, XLMError, did_you_mean
 from xlm.evaluation.losses import Map, TaskFeed, validation_batches, validation_scores
-from xlm.tasks.base import Task
+from xlm.tasks.base import Task, declared_metrics
 from xlm.tasks.batch import Example, Feed, Request
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import on_one_line
@@ -117,7 +117,7 @@ class Validation:
 
     def _decodes(self, task: Task) -> bool:
         """Decoding is slow, so it is done only to choose the best checkpoint, and for guards."""
-        for metric in task.all_metrics():
+        for metric in declared_metrics(type(task)):
             if metric.always or (metric.slow and metric == self._best_metric):
                 return True
         return False
@@ -230,7 +230,7 @@ def _answer(task: Task, example: Example, languages: Sequence[str]) -> str | Non
         }
     )
     job = task.job(example.prompt, options)
-    if not job or not task.trained_for(job):
+    if not job:
         return None
     with warnings.catch_warnings(action="ignore"):
         try:
