@@ -1,4 +1,7 @@
-"""What several commands share: flags for a model and for data, and input files."""
+"""What several commands share: flags for a model and for data, and input files.
+
+Whatever needs torch is imported inside the functions, so that --help is quick.
+"""
 
 import argparse
 import logging
@@ -12,6 +15,7 @@ from xlm.cli.parser import Parser
 from xlm.config import TrainOptions
 from xlm.config.fields import Options
 from xlm.errors import OptionError
+from xlm.paths import find_files
 
 if TYPE_CHECKING:
     from xlm.data.formats import Source
@@ -20,27 +24,148 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_HELP = "a checkpoint, a run folder's best, or a Hugging Face folder or name"
-
 OptionsType = TypeVar("OptionsType", bound=Options)
-_READING = ("columns", "encoding")
+
+CHECKPOINT_HELP = "a checkpoint, a run folder's best, or a Hugging Face folder or name"
+# The options of `xlm train` that say how to read a file.
+READING_OPTIONS = ("columns", "encoding")
+
+
+# Flags
 
 
 def add_model_arguments(add: Callable[..., object]) -> None:
+    """Add the flags that `open_model` reads. `add` is a parser's or a group's `add_argument`."""
     add("--task", help="repeat a custom task's name, to allow importing its module")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
-    add("--gpu", action=argparse.BooleanOptionalAction, default=False,
-        help="require a GPU (default: off)")  # fmt: skip
-    add("--precision", default="float32", choices=TrainOptions.declared()["precision"].choices,
+    add(
+        "--gpu",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="require a GPU (default: off)",
+    )
+    add(
+        "--precision",
+        default="float32",
+        choices=TrainOptions.declared()["precision"].choices,
         help="16 bits halve the blocks' memory, and may change outputs a little; auto takes them "
-        "on a CUDA GPU (default: float32)")  # fmt: skip
+        "on a CUDA GPU (default: float32)",
+    )
     add("--threads", type=int, metavar="N", help="CPU threads (default: torch's choice)")
 
 
 def add_table_arguments(add: Callable[..., object]) -> None:
-    add("--context", metavar="TEXT",
-        help="what a table is about (default: its own, or a file's name and title)")  # fmt: skip
+    add(
+        "--context",
+        metavar="TEXT",
+        help="what a table is about (default: its own, or a file's name and title)",
+    )
     add("--header-line", type=int, metavar="N", help="of a CSV or TSV file (default: detected)")
+
+
+def add_json_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--json",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="print one flat JSON object (default: off)",
+    )
+
+
+def add_reading_arguments(parser: Parser) -> None:
+    """Add the flags of a command that reads a corpus and reports on it."""
+    add_json_flag(parser)
+    parser.add_options(TrainOptions, only=READING_OPTIONS)
+
+
+def refuse_table_flags(flags: dict[str, Any]) -> None:
+    """Raise if --context or --header-line is given for input that is not read as a table."""
+    if flags["context"] is not None or flags["header_line"] is not None:
+        raise OptionError(
+            "--context and --header-line are for a table model, with a CSV file as --input."
+        )
+
+
+def options_in(flags: dict[str, Any], kind: type[OptionsType]) -> OptionsType:
+    """Build options of this `kind` from those of the flags that it declares."""
+    return kind.of({name: value for name, value in flags.items() if name in kind.declared()})
+
+
+# The model
+
+
+def open_model(flags: dict[str, Any]) -> "Model":
+    """Load the command's checkpoint on the device that its flags select."""
+    threads = flags["threads"]
+    if threads is not None and threads < 1:
+        raise OptionError("--threads must be at least 1.")
+
+    import torch
+
+    from xlm.model import load
+    from xlm.nn.device import pick_device
+
+    if threads is not None:
+        torch.set_num_threads(threads)
+    device = pick_device(flags["device"], require_gpu=flags["gpu"])
+    return load(
+        flags["checkpoint"], device=str(device), task=flags["task"], precision=flags["precision"]
+    )
+
+
+# Input files
+
+
+@contextmanager
+def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
+    """Yield the input's paths. A pipe is copied to a temporary file, to be read twice."""
+    from xlm.data.cache import copy_pipe, is_pipe
+    from xlm.data.sniff import sniff_text
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if is_pipe(name):
+            copy = Path(scratch) / "input"
+            copy_pipe(name, copy)
+            paths = [copy]
+        else:
+            paths = find_files(name)
+        for path in paths:
+            for note in sniff_text(path, encoding).notes:
+                log.warning("%s: %s", path, note)
+        yield paths
+
+
+def lines_of(
+    paths: Iterable[Path], encoding: str | None, longest: int | None = None
+) -> Iterator[str]:
+    """Yield every line, blank ones too. `longest` replaces the reader's limit, in characters."""
+    from xlm.data.files import LONGEST_LINE, read_lines
+    from xlm.data.sniff import sniff_text
+
+    for path in paths:
+        yield from read_lines(path, sniff_text(path, encoding), longest or LONGEST_LINE)
+
+
+def warn_of_tables(paths: Iterable[Path], encoding: str | None, fields: bool = False) -> None:
+    """Warn of the first file that has columns or keys, since its lines are read whole.
+
+    A model that takes inputs with `fields` expects tabs between them, so those need no warning.
+    """
+    from xlm.data.files import file_type
+    from xlm.data.sniff import is_json
+    from xlm.data.sniff_table import is_table
+
+    for path in paths:
+        is_tabbed = file_type(path) != ".csv" and not is_json(path, encoding)
+        if fields and is_tabbed:
+            continue
+        if is_table(path, encoding):
+            log.warning(
+                "%s looks like a table or JSON, but each whole line of it is taken as one text, a "
+                "header too. Give only the text, one a line.",
+                path,
+            )
+            return
 
 
 def table_files(paths: Sequence[Path], flags: dict[str, Any]) -> "TableFiles":
@@ -58,96 +183,6 @@ def table_files(paths: Sequence[Path], flags: dict[str, Any]) -> "TableFiles":
     )
 
 
-def refuse_table_flags(flags: dict[str, Any]) -> None:
-    """Raise if --context or --header-line is given for input that is not read as a table."""
-    if flags["context"] is not None or flags["header_line"] is not None:
-        raise OptionError(
-            "--context and --header-line are for a table model, with a CSV file as --input."
-        )
-
-
-def options_in(flags: dict[str, Any], kind: type[OptionsType]) -> OptionsType:
-    return kind.of({name: value for name, value in flags.items() if name in kind.declared()})
-
-
-def _device(flags: dict[str, Any]) -> str:
-    """Return the device that the flags select, and set the number of CPU threads."""
-    if flags["threads"] is not None and flags["threads"] < 1:
-        raise OptionError("--threads must be at least 1.")
-    import torch
-
-    from xlm.nn.device import pick_device
-
-    if flags["threads"]:
-        torch.set_num_threads(flags["threads"])
-    return str(pick_device(flags["device"], require_gpu=flags["gpu"]))
-
-
-def open_model(flags: dict[str, Any]) -> "Model":
-    device = _device(flags)
-    from xlm.model import load
-
-    return load(
-        flags["checkpoint"], device=device, task=flags["task"], precision=flags["precision"]
-    )
-
-
-@contextmanager
-def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
-    """Yield the input's paths. A pipe is copied to a temporary file, to be read twice."""
-    from xlm.data.cache import copy_pipe, is_pipe
-    from xlm.data.sniff import sniff_text
-    from xlm.paths import find_files
-
-    with tempfile.TemporaryDirectory() as scratch:
-        if is_pipe(name):
-            paths = [Path(scratch) / "input"]
-            copy_pipe(name, paths[0])
-        else:
-            paths = find_files(name)
-        for path in paths:
-            for note in sniff_text(path, encoding).notes:
-                log.warning("%s: %s", path, note)
-        yield paths
-
-
-def warn_of_tables(paths: Iterable[Path], encoding: str | None, fields: bool = False) -> None:
-    """Warn of a file with columns or keys, unless the model takes inputs with `fields`."""
-    from xlm.data.files import file_type
-    from xlm.data.sniff import is_json
-    from xlm.data.sniff_table import is_table
-
-    for path in paths:
-        is_tabbed = file_type(path) != ".csv" and not is_json(path, encoding)
-        if is_table(path, encoding) and not (fields and is_tabbed):
-            log.warning(
-                "%s looks like a table or JSON, but each whole line of it is taken as one text, a "
-                "header too. Give only the text, one a line.",
-                path,
-            )
-            return
-
-
-def lines_of(paths: Iterable[Path], encoding: str | None, *longest: int) -> Iterator[str]:
-    from xlm.data.files import read_lines
-    from xlm.data.sniff import sniff_text
-
-    for path in paths:
-        yield from read_lines(path, sniff_text(path, encoding), *longest)
-
-
-def add_json_flag(parser: Parser) -> None:
-    parser.add_argument(
-        "--json", action=argparse.BooleanOptionalAction, default=False,
-        help="print one flat JSON object (default: off)",
-    )  # fmt: skip
-
-
-def add_reading_arguments(parser: Parser) -> None:
-    add_json_flag(parser)
-    parser.add_options(TrainOptions, only=_READING)
-
-
 @contextmanager
 def named_sources(
     flags: dict[str, Any], *, pairs: bool
@@ -157,8 +192,14 @@ def named_sources(
     from xlm.data.formats import ReadOptions
     from xlm.data.sources import find_sources, map_paths
 
-    options = TrainOptions.of({name: flags.get(name) for name in _READING})
+    # Going through the training options checks these flags as `xlm train` would.
+    options = TrainOptions.of({name: flags.get(name) for name in READING_OPTIONS})
     reading = ReadOptions(columns=options.columns, encoding=options.encoding)
     with tempfile.TemporaryDirectory() as scratch:
-        keep = Cache(scratch).keep_pipe
-        yield lambda specs: find_sources([map_paths(s, keep) for s in specs], reading, pairs=pairs)
+        cache = Cache(scratch)
+
+        def find(specs: list[str]) -> list["Source"]:
+            rereadable = [map_paths(spec, cache.keep_pipe) for spec in specs]
+            return find_sources(rereadable, reading, pairs=pairs)
+
+        yield find
