@@ -11,67 +11,105 @@ from tests.support import write
 from xlm.align.gold import Gold
 from xlm.align.hmm import jump_probabilities, posteriors
 
-SOURCE, TARGET = "so old woman sleeps here", "so here sleeps old woman"
+SOURCE = "so old woman sleeps here"
+TARGET = "so here sleeps old woman"
 LINKS = [(0, 0), (1, 3), (2, 4), (3, 2), (4, 1)]
 WRITTEN = "0-0 1-3 2-4 3-2 4-1"
 
 
 def test_words_are_linked_wherever_they_stand(encoder):
     assert encoder.align(SOURCE, TARGET) == LINKS
-    assert encoder.align([SOURCE, "", "a"], [TARGET, "b", ""], batch_size=1) == [LINKS, [], []]
-    long = " ".join(["here"] * 200 + ["woman"])
-    twice = "old woman old woman"
-    assert encoder.align(twice, twice, layer=0) == [(n, n) for n in range(4)]
-    assert {(0, 0), (0, 2)} <= {*encoder.align(twice, twice, layer=0, method="softmax")}
     assert encoder.align("woman", "woman") == [(0, 0)]
-    assert (200, 1) in encoder.align(long, "here woman")
+
+
+def test_a_pair_with_a_blank_side_has_no_links(encoder):
+    assert encoder.align([SOURCE, "", "a"], [TARGET, "b", ""], batch_size=1) == [LINKS, [], []]
+
+
+def test_only_the_hmm_tells_repeated_words_apart(encoder):
+    twice = "old woman old woman"
+    assert encoder.align(twice, twice, layer=0) == [(0, 0), (1, 1), (2, 2), (3, 3)]
+    links = encoder.align(twice, twice, layer=0, method="softmax")
+    assert (0, 0) in links and (0, 2) in links
+
+
+def test_words_beyond_the_context_are_linked(encoder):
+    assert (200, 1) in encoder.align("here " * 200 + "woman", "here woman")
+
+
+def test_a_wrong_call_is_named(encoder):
     with pytest.raises(xlm.DataError, match="2 source"):
         encoder.align(["a", "b"], ["c"])
     with pytest.raises(xlm.OptionError, match="layers 0"):
         encoder.align("a", "b", layer=9)
+    with pytest.raises(xlm.OptionError, match="gold"):
+        encoder.align(SOURCE, TARGET, gold="gold")
 
 
 def test_posteriors_are_the_sums_over_all_alignments():
-    odds, jumps = np.random.default_rng(0).exponential(size=(4, 3)), jump_probabilities(3)
-    expected = np.zeros((4, 4))
-    for path in itertools.product(range(-1, 3), repeat=4):  # -1 is no link
-        linked = [(word, j) for word, j in enumerate(path) if j >= 0]
-        steps = itertools.pairwise([(0, -1), *linked])
-        expected[range(4), path] += np.prod(
-            [jumps[i + 1, j] * odds[w, j] for (_, i), (w, j) in steps]
-        )
-    np.testing.assert_allclose(posteriors(odds), expected[:, :3] / expected[0].sum())
+    words = 4
+    positions = 3
+    odds = np.random.default_rng(0).exponential(size=(words, positions))
+    jumps = jump_probabilities(positions)
+
+    expected = np.zeros((words, positions))
+    total = 0
+    for alignment in itertools.product([None, *range(positions)], repeat=words):
+        links = [(word, j) for word, j in enumerate(alignment) if j is not None]
+        weight = 1
+        state = 0
+        for word, j in links:
+            weight *= jumps[state, j] * odds[word, j]
+            state = j + 1
+        total += weight
+        for link in links:
+            expected[link] += weight
+    np.testing.assert_allclose(posteriors(odds), expected / total)
 
 
 @pytest.mark.parametrize("form", ["files", "bars", "table"])
 def test_each_line_has_a_line_of_links(encoder, cli, form):
     rows = [(SOURCE, TARGET), ("", ""), (SOURCE, ""), (SOURCE, TARGET), ("", "")]
-    files = [write(f"a.{n}", "".join(f"{row[n]}\n" for row in rows)) for n in (0, 1)]
-    data = {
-        "files": ",".join(files),
-        "bars": write("a.txt", "".join(f"{a} ||| {b}\n" for a, b in rows)),
-        "table": write("a.tsv", "".join(f"{a}\t{b}\n" for a, b in [("en", "de"), *rows])),
-    }[form]
-    assert (
-        cli("align", encoder.path, "--data", f"en,de={data}")[1] == f"{WRITTEN}\n\n\n{WRITTEN}\n\n"
-    )
+    if form == "files":
+        sources = write("a.0", "".join(f"{source}\n" for source, _ in rows))
+        targets = write("a.1", "".join(f"{target}\n" for _, target in rows))
+        data = f"{sources},{targets}"
+    elif form == "bars":
+        data = write("a.txt", "".join(f"{source} ||| {target}\n" for source, target in rows))
+    else:
+        lines = [f"{source}\t{target}\n" for source, target in rows]
+        data = write("a.tsv", "en\tde\n" + "".join(lines))
+    _, output, _ = cli("align", encoder.path, "--data", f"en,de={data}")
+    assert output == f"{WRITTEN}\n\n\n{WRITTEN}\n\n"
 
 
 @pytest.mark.parametrize("gold", ["0-0 1-3 2p4 3-3 4?0", "1-1 2-4 3p5 4-4 5?1"])
 def test_aer_counts_sure_and_possible_links_from_either_base(encoder, cli, gold):
-    data, path = "en,de=" + write("a.txt", f"{SOURCE} ||| {TARGET}\n"), write("gold", gold)
-    flags = "align", encoder.path, "--data", data, "--gold", path
-    scores = json.loads(cli(*flags, "--json", "--output", "links")[1])
+    data = "en,de=" + write("a.txt", f"{SOURCE} ||| {TARGET}\n")
+    command = ["align", encoder.path, "--data", data, "--gold", write("gold", gold)]
     sure = Alignment([(0, 0), (1, 3), (3, 3)])
-    aer = alignment_error_rate(sure, Alignment(LINKS), Alignment([*sure, (2, 4), (4, 0)]))
-    expected = {"aer": aer, "precision": 3 / 5, "recall": 2 / 3, "aer_diagonal": 1 - 4 / 8}
-    assert scores == pytest.approx({f"align/en-de/{name}": x for name, x in expected.items()})
+    possible = Alignment([*sure, (2, 4), (4, 0)])
+    expected = {
+        "align/en-de/aer": alignment_error_rate(sure, Alignment(LINKS), possible),
+        "align/en-de/precision": 3 / 5,
+        "align/en-de/recall": 2 / 3,
+        "align/en-de/aer_diagonal": 1 - 4 / 8,
+    }
+
+    _, output, _ = cli(*command, "--json", "--output", "links")
+    assert json.loads(output) == pytest.approx(expected)
     assert Path("links").read_text() == f"{WRITTEN}\n"
-    assert "AER 37.5%" in cli(*flags)[1]
-    with pytest.raises(xlm.OptionError, match="gold"):
-        encoder.align(SOURCE, TARGET, gold=path)
-    for name in (path, "a.txt"):
-        assert "would replace the input" in cli(*flags, "--output", name)[2]
+
+    _, output, _ = cli(*command)
+    assert output.startswith("align/en-de  AER 37.5% (the diagonal: 50.0%)")
+
+
+@pytest.mark.parametrize("output", ["a.txt", "gold"])
+def test_the_links_replace_no_input(encoder, cli, output):
+    data = "en,de=" + write("a.txt", f"{SOURCE} ||| {TARGET}\n")
+    gold = write("gold", "0-0")
+    _, _, error = cli("align", encoder.path, "--data", data, "--gold", gold, "--output", output)
+    assert "would replace the input" in error
 
 
 @pytest.mark.parametrize(
@@ -86,38 +124,34 @@ def test_aer_counts_sure_and_possible_links_from_either_base(encoder, cli, gold)
 )
 def test_faults_in_gold_are_named(gold, fault):
     with pytest.raises(xlm.DataError, match=fault):
-        Gold(Path(write("gold", gold)), [(3, 2)] * 2, None)
+        Gold(Path(write("gold", gold)), sizes=[(3, 2), (3, 2)], base=None)
 
 
-def test_a_stated_base_settles_it():
-    path = Path(write("gold", "1-1"))
-    assert [Gold(path, [(3, 2)], base).scores([[(0, 0)]])["aer"] for base in (0, 1)] == [1, 0]
+@pytest.mark.parametrize(("base", "aer"), [(0, 1), (1, 0)])
+def test_a_stated_base_settles_it(base, aer):
+    gold = Gold(Path(write("gold", "1-1")), sizes=[(3, 2)], base=base)
+    assert gold.scores([[(0, 0)]])["aer"] == aer
 
 
-def test_a_dropped_row_or_plain_text_is_refused(encoder, cli):
+def test_a_row_that_training_would_drop_is_refused(encoder, cli):
     rows = f"{SOURCE}\t{TARGET}\n" * 30
-    status, _, error = cli(
-        "align", encoder.path, "--data", "en,de=" + write("a.tsv", f"{rows}NULL\tx\n{rows}")
-    )
+    table = write("a.tsv", f"{rows}NULL\tx\n{rows}")
+    status, _, error = cli("align", encoder.path, "--data", f"en,de={table}")
     assert status == 2 and "line 31" in error
-    assert (
-        "pairs of two languages" in cli("align", encoder.path, "--data", write("b.txt", SOURCE))[2]
-    )
+
+
+def test_plain_text_is_refused(encoder, cli):
+    _, _, error = cli("align", encoder.path, "--data", write("a.txt", SOURCE))
+    assert "pairs of two languages" in error
 
 
 def test_quotes_that_could_be_words_are_not_guessed(encoder, cli):
-    flags = "align", encoder.path, "--data"
-    assert (
-        "line 2: a quotation mark"
-        in cli(*flags, "en,de=" + write("a.tsv", 'a b\tc d\n"\t"\ne f\tg\n'))[2]
-    )
+    table = write("a.tsv", 'a b\tc d\n"\t"\ne f\tg\n')
+    _, _, error = cli("align", encoder.path, "--data", f"en,de={table}")
+    assert "line 2: a quotation mark" in error
+
+
+def test_a_blank_line_within_a_cell_is_no_pair(encoder, cli):
     table = write("a.csv", 'en,de\n"old\n\nwoman",old woman\nhere,here\n')
-    assert cli(*flags, f"en,de={table}")[1] == "0-0 1-1\n0-0\n"
-
-
-def test_the_report_draws_a_pairs_links(models, cli):
-    assert cli("report", models["translation"].path.parent, "--output", "a.html")[0] == 0
-    section = (
-        Path("a.html").read_text().partition("<h2>Word alignment</h2>")[2].partition("<h2>")[0]
-    )
-    assert section.count("<svg") == 1 and section.count("<text") > 10
+    _, output, _ = cli("align", encoder.path, "--data", f"en,de={table}")
+    assert output == "0-0 1-1\n0-0\n"

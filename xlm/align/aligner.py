@@ -1,80 +1,114 @@
 """Word links from the similarity of hidden states. Each side of a pair is read alone."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from xlm.align.gold import Gold, Link, diagonal
+from xlm.align.gold import Link
 from xlm.align.hmm import link_probabilities
 from xlm.align.options import AlignOptions
+from xlm.align.pairs import Pair
 from xlm.config import EmbedOptions
 from xlm.inference.pooling import embedding_task, layer_index
 from xlm.inference.words import Pieces, piece_states, split_words
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import checked
 
-Pair = tuple[str, str]
-
-_THRESHOLD = 1e-3  # of a link's probability, in both directions
+# awesome-align's threshold, which a link's probability must pass in both directions.
+_SOFTMAX_THRESHOLD = 1e-3
+# The HMM links two words if that is likelier than not.
+_HMM_THRESHOLD = 0.5
+# The hidden states of this many pairs are in memory together.
 _PAIRS_AT_ONCE = 256
 
 
+@dataclass(frozen=True)
+class _Sentence:
+    pieces: Pieces
+    states: Tensor  # [pieces, layers, dim]
+
+
 class Aligner:
+    """Call it with sentence pairs, to get the links of each. Words are split at spaces."""
+
     def __init__(
         self, network: MultiTaskModel, options: AlignOptions, languages: Sequence[str] = ()
     ) -> None:
         """`languages` are those of the two sides, for a model with language embeddings."""
-        self._task, self._options = embedding_task(network.by_name.values()), options
-        layers, asked = network.transformer.config.layers, options.layer
-        layer = layer_index(round(2 * layers / 3) if asked is None else asked, layers)
-        is_hmm = options.method == "hmm" if options.method else not network.imported
-        self._layers = range(0 if is_hmm and asked is None else layer, layer + 1)
-        self._links, self._languages = _by_hmm if is_hmm else _by_softmax, languages
+        self._task = embedding_task(network.by_name.values())
+        self._batch_size = options.batch_size
+        self._languages: Sequence[str | None] = languages or (None, None)
+        # A published encoder tells words apart by their context. A small one needs their order.
+        self._method = options.method or ("softmax" if network.imported else "hmm")
+        self._layers = _compared_layers(
+            options.layer, self._method, network.transformer.config.layers
+        )
 
     def __call__(self, pairs: Sequence[Pair]) -> Iterator[list[Link]]:
+        source_language, target_language = self._languages
         for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-            sides = zip(*pairs[start : start + _PAIRS_AT_ONCE], strict=True)
-            first, second = (self._read(texts, side) for side, texts in enumerate(sides))
-            for a, b in zip(first, second, strict=True):
-                yield self._links(*a, *b) if a[0].ids and b[0].ids else []
+            source_texts, target_texts = zip(*pairs[start : start + _PAIRS_AT_ONCE], strict=True)
+            sources = self._encode(source_texts, source_language)
+            targets = self._encode(target_texts, target_language)
+            for source, target in zip(sources, targets, strict=True):
+                yield self._links(source, target)
 
-    def _read(self, texts: Sequence[str], side: int) -> list[tuple[Pieces, Tensor]]:
+    def _encode(self, texts: Sequence[str], language: str | None) -> list[_Sentence]:
         task = self._task
-        split = split_words(task.tokenizer, [checked(text).split() for text in texts])
-        named = EmbedOptions(lang=self._languages[side] if self._languages else None)
-        language = task.layout.input_language([i for each in split for i in each.ids], named)
-        states = piece_states(task, split, language, self._layers, self._options.batch_size)
-        return list(zip(split, states, strict=True))
+        all_pieces = split_words(task.tokenizer, [checked(text).split() for text in texts])
+        # A language that is not named is guessed from all of the texts together.
+        all_ids = []
+        for pieces in all_pieces:
+            all_ids += pieces.ids
+        language = task.layout.input_language(all_ids, EmbedOptions(lang=language))
+        all_states = piece_states(task, all_pieces, language, self._layers, self._batch_size)
+        sentences = []
+        for pieces, states in zip(all_pieces, all_states, strict=True):
+            sentences.append(_Sentence(pieces, states))
+        return sentences
+
+    def _links(self, source: _Sentence, target: _Sentence) -> list[Link]:
+        if not source.pieces.ids or not target.pieces.ids:
+            return []
+        if self._method == "hmm":
+            return _hmm_links(source, target)
+        return _softmax_links(source, target)
 
 
-def _by_hmm(first: Pieces, queries: Tensor, second: Pieces, keys: Tensor) -> list[Link]:
-    a, b = (
-        F.normalize(x, dim=2).flatten(1) for x in (first.by_word(queries), second.by_word(keys))
-    )
-    cosines = (a @ b.T / queries.size(1)).double().numpy()  # the mean over the layers
-    return [(i, j) for i, j in np.argwhere(link_probabilities(cosines) > 0.5).tolist()]
+def _compared_layers(layer: int | None, method: str, blocks: int) -> range:
+    """Return the layers whose states are compared. Layer 0 is the embeddings."""
+    if layer is not None:
+        index = layer_index(layer, blocks)
+        return range(index, index + 1)
+    # awesome-align takes the 8th of mBERT's 12 layers: the later ones serve the prediction.
+    top = round(2 * blocks / 3)
+    if method == "hmm":
+        return range(top + 1)
+    return range(top, top + 1)
 
 
-def _by_softmax(first: Pieces, queries: Tensor, second: Pieces, keys: Tensor) -> list[Link]:
+def _hmm_links(source: _Sentence, target: _Sentence) -> list[Link]:
+    layers = source.states.size(1)
+    # Each layer's part of a vector has unit length, so the product sums the layers' cosines.
+    cosines = _word_vectors(source) @ _word_vectors(target).T / layers
+    probabilities = link_probabilities(cosines.double().numpy())
+    return [(i, j) for i, j in np.argwhere(probabilities > _HMM_THRESHOLD).tolist()]
+
+
+def _word_vectors(sentence: _Sentence) -> Tensor:
+    """Return each word's unit vectors at all layers, joined end to end: [words, layers * dim]."""
+    return F.normalize(sentence.pieces.by_word(sentence.states), dim=2).flatten(1)
+
+
+def _softmax_links(source: _Sentence, target: _Sentence) -> list[Link]:
     """Link two words if any of their pieces are likely for each other (Dou and Neubig, 2021)."""
-    scores = queries[:, 0] @ keys[:, 0].T
-    rows, columns = (
-        ((scores.softmax(0) > _THRESHOLD) & (scores.softmax(1) > _THRESHOLD)).nonzero().T
-    )
-    return sorted({*zip(first.owners[rows].tolist(), second.owners[columns].tolist(), strict=True)})
-
-
-class Scorer:
-    """Scores links against --gold. It reads that file first, so that a fault in it shows early."""
-
-    def __init__(self, pairs: Sequence[Pair], gold: Path, base: int | None, name: str) -> None:
-        self._sizes, self._name = [(len(a.split()), len(b.split())) for a, b in pairs], name
-        self._gold = Gold(gold, self._sizes, base)
-
-    def __call__(self, links: Sequence[Sequence[Link]]) -> dict[str, float]:
-        floor = self._gold.scores([diagonal(*size) for size in self._sizes])["aer"]
-        scores = self._gold.scores(links) | {"aer_diagonal": floor}
-        return {f"align/{self._name}/{metric}": score for metric, score in scores.items()}
+    scores = source.states[:, 0] @ target.states[:, 0].T  # [source pieces, target pieces]
+    is_likely_source = scores.softmax(0) > _SOFTMAX_THRESHOLD
+    is_likely_target = scores.softmax(1) > _SOFTMAX_THRESHOLD
+    source_pieces, target_pieces = (is_likely_source & is_likely_target).nonzero(as_tuple=True)
+    source_words = source.pieces.owners[source_pieces].tolist()
+    target_words = target.pieces.owners[target_pieces].tolist()
+    return sorted(set(zip(source_words, target_words, strict=True)))

@@ -1,11 +1,11 @@
-"""`xlm mine`."""
+"""`xlm mine`: find the translations in two unaligned texts."""
 
 import logging
-import re
 from typing import Any
 
 from xlm.cli.common import (
     CHECKPOINT_HELP,
+    READING_OPTIONS,
     add_model_arguments,
     named_sources,
     open_model,
@@ -20,46 +20,51 @@ from xlm.paths import shell_line
 
 log = logging.getLogger(__name__)
 
+# Under such a name, other programs would take the output for another format, or for compressed.
+_OTHER_FORMATS = (".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s CKPT --data LANG=FILE LANG=FILE --output PAIRS.tsv [options]"
-    add = parser.add_argument
-    add("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
-    add("--data", nargs="+", action="extend", required=True, metavar="DATA",
-        help="text in two languages, a sentence a line, named as for --train")  # fmt: skip
-    add("--output", metavar="PAIRS.tsv", help="where to write the pairs and their margins, the "
-        "best first (default: standard output)")  # fmt: skip
-    parser.add_options(TrainOptions, only=("columns", "encoding"))
+    parser.add_argument("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="DATA",
+        help="text in two languages, a sentence a line, named as for --train",
+    )
+    parser.add_argument(
+        "--output",
+        metavar="PAIRS.tsv",
+        help="where to write the pairs and their margins, the best first (default: standard "
+        "output)",
+    )
+    parser.add_options(TrainOptions, only=READING_OPTIONS)
     parser.add_options(MineOptions)
     add_model_arguments(parser.add_argument_group("Model").add_argument)
 
 
 def run(flags: dict[str, Any]) -> int:
-    from xlm.check.cleaning import whole_rows
-    from xlm.data.blocks import Findings
-    from xlm.data.languages import UNDETERMINED
-
-    options, output = options_in(flags, MineOptions), flags["output"]
-    if re.search(r"(?i)\.(csv|jsonl?|ndjson|parquet|xlsx|gz|bz2|xz|zst)$", output or ""):
+    options = options_in(flags, MineOptions)
+    output = flags["output"]
+    if output and output.lower().endswith(_OTHER_FORMATS + _COMPRESSED):
         raise OptionError(f"--output {output}: the pairs are text with tabs, so name it .tsv.")
-    texts: dict[str, list[str]] = {}
-    with named_sources(flags, pairs=False) as find:
-        sources = find(flags["data"])
-        names = {source.languages for source in sources}
-        if sorted(map(len, names)) != [1, 1] or (UNDETERMINED,) in names:
-            raise DataError("name two texts with their languages, as in --data en=a.txt de=b.txt.")
-        guard_output(flags, *(path for source in sources for path in source.paths))
-        for source in sources:
-            findings = Findings()
-            lines = (text for _, _, (text,) in whole_rows(source, findings))
-            texts.setdefault(source.languages[0], []).extend(lines)
-            for note in findings.describe(source.name, source.paths):
-                log.info("%s", note)
 
+    from xlm.mine.files import as_tsv, read_texts
     from xlm.mine.margin import mine
 
+    with named_sources(flags, pairs=False) as find:
+        sources = find(flags["data"])
+        for source in sources:
+            guard_output(flags, *source.paths)
+        texts = read_texts(sources)
+    languages = list(texts)
+
     network = open_model(flags).network(options.adapter)
-    pairs = mine(network, list(texts.values()), options, list(texts))
+    pairs = mine(network, list(texts.values()), options, languages)
     sizes = " and ".join(f"{len(lines):,}" for lines in texts.values())
     if not pairs:
         raise DataError(
@@ -67,22 +72,14 @@ def run(flags: dict[str, Any]) -> int:
             "--threshold, or use a model that knows both languages."
         )
     with text_output(output) as write:
-        write("\t".join([*texts, "margin"]) + "\n")
-        for pair in pairs:
-            write(f"{_cell(pair.source)}\t{_cell(pair.target)}\t{pair.margin:.4f}\n")
+        write(as_tsv(pairs, languages))
+
     log.info("Found %s pairs among %s lines.", f"{len(pairs):,}", sizes)
-    if copies := sum(pair.source == pair.target for pair in pairs):
+    copies = [pair for pair in pairs if pair.source == pair.target]
+    if copies:
         log.warning(
-            "%s of them have one text on both sides; `xlm clean` drops those.", f"{copies:,}"
+            "%s of them have one text on both sides; `xlm clean` drops those.", f"{len(copies):,}"
         )
     if output not in (None, "-"):
-        log.info("Train with: %s", shell_line(["--train", f"{','.join(texts)}={output}"]))
+        log.info("Train with: %s", shell_line(["--train", f"{','.join(languages)}={output}"]))
     return 0
-
-
-def _cell(text: str) -> str:
-    """Quote as a spreadsheet does. After a space, which readers trim, it sees no formula."""
-    text = re.sub("[\t\r]", " ", text)
-    if '"' in text:
-        return '"' + " " * (text[0] in "=+-@") + text.replace('"', '""') + '"'
-    return " " * (text[0] in "=+-@") + text

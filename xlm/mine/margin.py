@@ -5,8 +5,9 @@ sentences' nearest neighbours. The similarities are computed a block at a time, 
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,10 +22,12 @@ from xlm.mine.options import MineOptions
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import checked
 
-_LINES_AT_ONCE = 2048
-_BLOCK = 2048  # rows and columns of similarities
-_FEWEST_CENTRED = 10  # lines; the mean of fewer is mostly their meaning, not their language
-_LEAST_MEAN = 1e-3  # of the neighbours' cosines, which a tiny text can make negative
+# Only this many lines have 32-bit vectors at a time. A square of their cosines takes 16 MB.
+_BLOCK_LINES = 2048
+# The mean vector of fewer lines is mostly their meaning, and not their language.
+_FEWEST_LINES_TO_CENTRE = 10
+# In a tiny text, the neighbours' mean cosine can be zero or negative, which is no divisor.
+_LEAST_MEAN_COSINE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,14 @@ class Mined:
     margin: float
 
 
+class Match(NamedTuple):
+    """A candidate pair, as the rows of its two vectors."""
+
+    margin: float
+    source: int
+    target: int
+
+
 def mine(
     network: MultiTaskModel,
     texts: Sequence[Sequence[str]],
@@ -41,83 +52,129 @@ def mine(
     languages: Sequence[str | None] = (None, None),
 ) -> list[Mined]:
     """Return the pairs that two `texts` hold, the best first. No line is in two of them."""
-    # A repeated line would be its own neighbour, and lower its margin.
-    first, second = (
-        list(dict.fromkeys(filter(None, (checked(t).strip() for t in side)))) for side in texts
-    )
-    if not first or not second:
+    sources = _distinct_lines(texts[0])
+    targets = _distinct_lines(texts[1])
+    if not sources or not targets:
         raise DataError("mining needs lines in both texts, but one is blank.")
-    vectors = [
-        _embed(network, *each, options) for each in zip((first, second), languages, strict=True)
-    ]
-    found = best_pairs(vectors[0], vectors[1], options.neighbours, network.transformer.device)
-    return [
-        Mined(first[a], second[b], margin) for margin, a, b in found if margin >= options.threshold
-    ]
+    source_vectors = _embed(network, sources, languages[0], options)
+    target_vectors = _embed(network, targets, languages[1], options)
+
+    device = network.transformer.device
+    pairs = []
+    for match in best_pairs(source_vectors, target_vectors, options.neighbours, device):
+        if match.margin >= options.threshold:
+            pairs.append(Mined(sources[match.source], targets[match.target], match.margin))
+    return pairs
+
+
+def _distinct_lines(lines: Iterable[str]) -> list[str]:
+    """Drop blank lines, and repeats: a line's copy would be a neighbour, and lower its margin."""
+    stripped = [checked(line).strip() for line in lines]
+    return [line for line in dict.fromkeys(stripped) if line]
 
 
 def _embed(
     network: MultiTaskModel, lines: Sequence[str], language: str | None, options: MineOptions
 ) -> Tensor:
-    """Return centred unit vectors, in 16 bits to halve their memory."""
-    layer, task = options.layer, embedding_task(network.by_name.values())
-    if layer is None:
-        layer = -1 if task.data.parallel else round(2 * task.transformer.config.layers / 3)
+    """Return centred unit vectors [lines, dim], in 16 bits to halve their memory."""
+    layer = _default_layer(network) if options.layer is None else options.layer
     embedder = Embedder(
         network, EmbedOptions(layer=layer, lang=language, batch_size=options.batch_size)
     )
     vectors = torch.empty(len(lines), embedder.width, dtype=torch.float16)
     total = torch.zeros(embedder.width, dtype=torch.float64)
     with tqdm(total=len(lines), unit="line", disable=None, delay=2, leave=False) as bar:
-        for start in range(0, len(lines), _LINES_AT_ONCE):
-            found = torch.from_numpy(embedder(lines[start : start + _LINES_AT_ONCE])[0])
-            vectors[start : start + len(found)] = found = F.normalize(found)
-            total += found.sum(0)
-            bar.update(len(found))
-    mean = total.float() / len(lines) * (len(lines) >= _FEWEST_CENTRED)
-    for block in vectors.split(_BLOCK):
+        for start in range(0, len(lines), _BLOCK_LINES):
+            embeddings, _ = embedder(lines[start : start + _BLOCK_LINES])
+            block = F.normalize(torch.from_numpy(embeddings))
+            vectors[start : start + len(block)] = block
+            total += block.sum(0)
+            bar.update(len(block))
+
+    # Subtracting a text's mean removes what its lines share, which is their language.
+    mean = torch.zeros(embedder.width)
+    if len(lines) >= _FEWEST_LINES_TO_CENTRE:
+        mean = total.float() / len(lines)
+    for block in vectors.split(_BLOCK_LINES):
         block.copy_(F.normalize(block.float() - mean))
     return vectors
 
 
-class _Nearest:
-    """Each line's highest cosines so far, and the lines of the other text that have them."""
-
-    def __init__(self, lines: int, count: int) -> None:
-        self.cosines = torch.full((lines, count), -torch.inf)
-        self.indices = torch.zeros(lines, count, dtype=torch.long)
-
-    def add(self, start: int, block: Tensor, offset: int) -> None:
-        rows, count = slice(start, start + len(block)), self.cosines.size(1)
-        cosines, indices = (each.cpu() for each in block.topk(min(count, block.size(1))))
-        self.cosines[rows], kept = torch.cat([self.cosines[rows], cosines], 1).topk(count)
-        self.indices[rows] = torch.cat([self.indices[rows], indices + offset], 1).gather(1, kept)
-
-    def best(self, other: "_Nearest") -> tuple[list[float], list[int]]:
-        """Return each line's highest margin, and the line that it has it with."""
-        means = (self.cosines.mean(1, keepdim=True) + other.cosines.mean(1)[self.indices]) / 2
-        margins, places = (self.cosines.relu() / means.clamp(min=_LEAST_MEAN)).max(1, keepdim=True)
-        return margins[:, 0].tolist(), self.indices.gather(1, places)[:, 0].tolist()
+def _default_layer(network: MultiTaskModel) -> int:
+    """Training on pairs aligns the last layer. Without it, languages are closest further down."""
+    layers = network.transformer.config.layers
+    if embedding_task(network.by_name.values()).data.parallel:
+        return layers
+    return round(2 * layers / 3)
 
 
 def best_pairs(
-    first: Tensor, second: Tensor, neighbours: int, device: torch.device
-) -> list[tuple[float, int, int]]:
-    """Return each line's best pair as its margin and rows, unless a better pair takes a row."""
-    forward = _Nearest(len(first), min(neighbours, len(second)))
-    backward = _Nearest(len(second), min(neighbours, len(first)))
-    blocks = list(itertools.product(range(0, len(first), _BLOCK), range(0, len(second), _BLOCK)))
-    for a, b in tqdm(blocks, unit="block", disable=None, delay=2, leave=False):
-        rows, columns = first[a : a + _BLOCK].to(device), second[b : b + _BLOCK].to(device)
-        cosines = rows.float() @ columns.float().T
-        forward.add(a, cosines, b)
-        backward.add(b, cosines.T, a)
-    candidates = [(m, a, b) for a, (m, b) in enumerate(zip(*forward.best(backward), strict=True))]
-    candidates += [(m, a, b) for b, (m, a) in enumerate(zip(*backward.best(forward), strict=True))]
-    pairs, firsts, seconds = [], set[int](), set[int]()
-    for margin, a, b in sorted(candidates, key=lambda each: -each[0]):
-        if a not in firsts and b not in seconds:
-            pairs.append((margin, a, b))
-            firsts.add(a)
-            seconds.add(b)
-    return pairs
+    sources: Tensor,
+    targets: Tensor,
+    neighbours: int,
+    device: torch.device,
+    block_lines: int = _BLOCK_LINES,
+) -> list[Match]:
+    """Match two texts' unit vectors, the best pair first. `block_lines` only bounds the memory."""
+    near_sources = _Neighbours(len(sources), min(neighbours, len(targets)))
+    near_targets = _Neighbours(len(targets), min(neighbours, len(sources)))
+    rows = range(0, len(sources), block_lines)
+    columns = range(0, len(targets), block_lines)
+    corners = list(itertools.product(rows, columns))
+    for row, column in tqdm(corners, unit="block", disable=None, delay=2, leave=False):
+        source_block = sources[row : row + block_lines].to(device).float()
+        target_block = targets[column : column + block_lines].to(device).float()
+        cosines = source_block @ target_block.T
+        near_sources.update(cosines, row, column)
+        near_targets.update(cosines.T, column, row)
+
+    # Every line of either text proposes its best partner.
+    candidates = []
+    for source, (margin, target) in enumerate(near_sources.best_partners(near_targets)):
+        candidates.append(Match(margin, source, target))
+    for target, (margin, source) in enumerate(near_targets.best_partners(near_sources)):
+        candidates.append(Match(margin, source, target))
+    return _one_to_one(candidates)
+
+
+def _one_to_one(candidates: Iterable[Match]) -> list[Match]:
+    """Take the candidates from the best down, but none with a line that is taken already."""
+    matches = []
+    taken_sources = set()
+    taken_targets = set()
+    for match in sorted(candidates, key=lambda match: match.margin, reverse=True):
+        if match.source not in taken_sources and match.target not in taken_targets:
+            matches.append(match)
+            taken_sources.add(match.source)
+            taken_targets.add(match.target)
+    return matches
+
+
+class _Neighbours:
+    """For each line of one text, the `count` nearest lines of the other text so far."""
+
+    def __init__(self, lines: int, count: int) -> None:
+        self.count = count
+        self.cosines = torch.full((lines, count), -torch.inf)
+        self.indices = torch.zeros(lines, count, dtype=torch.long)
+
+    def update(self, block: Tensor, first_row: int, first_column: int) -> None:
+        """Take in a block of cosines. Its rows are this text's lines, its columns the other's."""
+        rows = slice(first_row, first_row + len(block))
+        nearest = block.topk(min(self.count, block.size(1)))
+        cosines = torch.cat([self.cosines[rows], nearest.values.cpu()], 1)
+        indices = torch.cat([self.indices[rows], nearest.indices.cpu() + first_column], 1)
+        kept = cosines.topk(self.count)
+        self.cosines[rows] = kept.values
+        self.indices[rows] = indices.gather(1, kept.indices)
+
+    def best_partners(self, other: "_Neighbours") -> Iterable[tuple[float, int]]:
+        """Return each line's highest margin, and the line of the `other` text that gives it."""
+        line_means = self.cosines.mean(1, keepdim=True)  # [lines, 1]
+        neighbour_means = other.cosines.mean(1)[self.indices]  # [lines, count]
+        means = (line_means + neighbour_means) / 2
+        # No margin is negative, so that a threshold of 0 keeps every candidate.
+        margins = self.cosines.relu() / means.clamp(min=_LEAST_MEAN_COSINE)
+        best = margins.max(1, keepdim=True)
+        partners = self.indices.gather(1, best.indices)
+        return zip(best.values[:, 0].tolist(), partners[:, 0].tolist(), strict=True)
