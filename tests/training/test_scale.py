@@ -36,7 +36,7 @@ def test_a_multi_way_corpus_is_validated_on_few_pairs(train, caplog, cli, monkey
     assert len(pairs) <= 2 * 14 and "x3-x9" in pairs
     assert {side for pair in pairs for side in pair.split("-")} == {f"x{n}" for n in range(14)}
     assert max(map(len, caplog.messages)) < 1500
-    monkeypatch.setattr("xlm.report.page._MOST_FIGURES", 1)
+    monkeypatch.setattr("xlm.report.page.MOST_FIGURES", 1)
     assert cli("report", "checkpoints")[0] == 0
     page = Path("checkpoints/report.html").read_text()
     assert page.count("<figure>") <= 6 and "Only the first 1 are drawn" in page

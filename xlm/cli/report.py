@@ -1,7 +1,6 @@
-"""`xlm report`."""
+"""`xlm report`: write one page with the curves, scores and samples of runs."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from xlm.cli.output import output_file
@@ -10,26 +9,33 @@ from xlm.errors import OptionError, require
 
 log = logging.getLogger(__name__)
 
+_DEFAULT_NAME = "report.html"
+
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", help="run folders; they may be running")
     parser.add_argument(
-        "--output", metavar="FILE.html",
-        help="the page (default: report.html, in the run folder if there is one run)",
-    )  # fmt: skip
+        "--output",
+        metavar="FILE.html",
+        help=f"the page (default: {_DEFAULT_NAME}, in the run folder if there is one run)",
+    )
 
 
 def run(flags: dict[str, Any]) -> int:
-    if flags["output"] and not flags["output"].lower().endswith((".html", ".htm")):
-        raise OptionError(f"--output {flags['output']} must end in .html.")
+    output = flags["output"]
+    if output and not output.lower().endswith((".html", ".htm")):
+        raise OptionError(f"--output {output} must end in .html.")
     require("matplotlib", "xlm report", "report")
+
     from xlm.report.page import page
     from xlm.report.runs import read_runs
 
     runs = read_runs(flags["runs"])
-    output = flags["output"] or str((runs[0].folder if len(runs) == 1 else Path()) / "report.html")
-    text = page(runs)
+    if not output:
+        output = str(runs[0].folder / _DEFAULT_NAME) if len(runs) == 1 else _DEFAULT_NAME
+    html = page(runs)
     with output_file(output) as file:
-        file.write(text.encode(errors="replace"))
+        # A folder's name may hold bytes that are not UTF-8.
+        file.write(html.encode(errors="replace"))
     log.info("Wrote %s.", output)
     return 0

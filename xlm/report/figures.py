@@ -1,10 +1,11 @@
-"""The report's figures, as SVG. A run has one colour in all of them."""
+"""Drawing the report's figures, as SVG. A run has one colour in all of them."""
 
 import html
 import io
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,87 +14,128 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from xlm.report.runs import Map
+from xlm.align.gold import Link
+from xlm.report.runs import SentenceMap
 
 # The Okabe-Ito palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+# The marker and the colour of each language in a map of sentences.
+_LANGUAGE_MARKS = (("o", "#333333"), ("^", "#e69f00"))
 _STYLE: Any = {
-    "svg.fonttype": "none",  # the browser has fonts for every script
+    "svg.fonttype": "none",  # Text stays text, since the browser has fonts for every script.
     "font.family": "sans-serif",
     "font.size": 9,
-    "text.parse_math": False,
+    "text.parse_math": False,  # A dollar sign in a corpus starts no formula.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "grid.color": "#e8e8e8",
 }
-_MOST_MARKED = 30  # a line with more points has no markers
-_LONGEST_WORD = 20  # characters of an axis label
+_WIDTH_INCHES = 3.9  # three figures fill the page's width
+_MOST_MARKERS = 30  # on a line with more points, they would run together
+_LONGEST_LABEL = 20  # in characters; a longer word would squeeze the plot
 
 
 @dataclass(frozen=True)
 class Line:
-    run: int
+    run: int  # its index on the page, which sets the colour
     xs: Sequence[float]
     ys: Sequence[float]
-    faint: bool = False
+    dashed: bool = False
 
 
 def colour(run: int) -> str:
-    return COLOURS[run % len(COLOURS)]
+    return _COLOURS[run % len(_COLOURS)]
 
 
-def _figure(title: str, draw: Callable[[Axes], None], height: float = 2.5) -> str:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure = Figure((3.9, height), layout="constrained")
-        draw(figure.subplots())
-        figure.savefig(svg := io.StringIO(), format="svg")
-    drawing = re.sub(r"(?s)^.*?(?=<svg)|<metadata>.*?</metadata>", "", svg.getvalue())
-    return f"<figure><figcaption>{html.escape(title)}</figcaption>{drawing}</figure>"
-
-
-def lines(title: str, axis: str, some: Sequence[Line], *, shares: bool = False) -> str:
-    def draw(axes: Axes) -> None:
-        for line in some:
-            is_marked = len(line.xs) == 1 or (len(line.xs) <= _MOST_MARKED and not line.faint)
-            axes.plot(
-                line.xs, line.ys, "--" if line.faint else "-", color=colour(line.run),
-                alpha=0.55 if line.faint else 1, linewidth=1 if line.faint else 1.6,
-                marker="o" if is_marked else "", markersize=3,
-            )  # fmt: skip
-        axes.set_xlabel(axis)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        if shares:
+def line_chart(title: str, x_label: str, lines: Sequence[Line], *, percent: bool = False) -> str:
+    """Draw lines, or nothing if none has a point. `percent` is for values from 0 to 1."""
+    if not any(line.xs for line in lines):
+        return ""
+    with _new_figure(height=2.5) as (figure, axes):
+        for line in lines:
+            _plot_line(axes, line)
+        axes.set_xlabel(x_label)
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
+        if percent:
+            # The slack keeps a line at 0% or 100% off the frame.
             axes.set_ylim(-0.02, 1.02)
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
-
-    return _figure(title, draw) if any(line.xs for line in some) else ""
-
-
-def word_links(title: str, sides: Sequence[Sequence[str]], links: Sequence[tuple[int, int]]) -> str:
-    def draw(axes: Axes) -> None:
-        first, second = ([word[:_LONGEST_WORD] for word in side] for side in sides)
-        axes.scatter([j for _, j in links], [i for i, _ in links], 50, marker="s", color=colour(0))
-        axes.set_xticks(range(len(second)), second, rotation=90)
-        axes.set_yticks(range(len(first)), first)
-        axes.set(xlim=(-0.5, len(second) - 0.5), ylim=(len(first) - 0.5, -0.5), axisbelow=True)
-
-    return _figure(title, draw, height=3.9)
+            axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+        return _as_html(title, figure)
 
 
-def sentence_map(title: str, placed: Map) -> str:
-    def draw(axes: Axes) -> None:
-        for number, ((x, y), (other_x, other_y)) in enumerate(zip(*placed.points, strict=True), 1):
-            axes.plot([x, other_x], [y, other_y], color="#b0b0b0", linewidth=0.8, zorder=1)
-            axes.annotate(str(number), (x, y), (3, 3), textcoords="offset points", fontsize=7)
-        marks = [
-            axes.scatter(
-                [x for x, _ in side], [y for _, y in side], 16, marker=shape, color=shade, zorder=2
+def _plot_line(axes: Axes, line: Line) -> None:
+    style: dict[str, Any]
+    if line.dashed:
+        style = {"linestyle": "--", "alpha": 0.55, "linewidth": 1}
+        has_markers = len(line.xs) == 1  # A single point would be invisible without one.
+    else:
+        style = {"linestyle": "-", "alpha": 1, "linewidth": 1.6}
+        has_markers = len(line.xs) <= _MOST_MARKERS
+    marker = "o" if has_markers else ""
+    axes.plot(line.xs, line.ys, color=colour(line.run), marker=marker, markersize=3, **style)
+
+
+def link_matrix(
+    title: str, source_words: Sequence[str], target_words: Sequence[str], links: Sequence[Link]
+) -> str:
+    """Draw a square for each link, with the source's words as rows and the target's as columns."""
+    rows = [i for i, _ in links]
+    columns = [j for _, j in links]
+    row_labels = [word[:_LONGEST_LABEL] for word in source_words]
+    column_labels = [word[:_LONGEST_LABEL] for word in target_words]
+    with _new_figure(height=_WIDTH_INCHES) as (figure, axes):
+        axes.scatter(columns, rows, s=50, marker="s", color=colour(0))
+        axes.set_xticks(range(len(column_labels)), column_labels, rotation=90)
+        axes.set_yticks(range(len(row_labels)), row_labels)
+        axes.set_xlim(-0.5, len(column_labels) - 0.5)
+        axes.set_ylim(len(row_labels) - 0.5, -0.5)  # The first word is at the top.
+        axes.set_axisbelow(True)
+        return _as_html(title, figure)
+
+
+def map_chart(title: str, sentence_map: SentenceMap) -> str:
+    """Draw each sentence as a point, with a numbered line to its translation."""
+    with _new_figure(height=3.6) as (figure, axes):
+        for number, (first, second) in enumerate(sentence_map.pairs, start=1):
+            axes.plot(
+                [first.x, second.x], [first.y, second.y], color="#b0b0b0", linewidth=0.8, zorder=1
             )
-            for side, shape, shade in zip(placed.points, "o^", ("#333333", "#e69f00"), strict=True)
-        ]
-        axes.legend(marks, placed.languages, loc="upper center", ncols=2, bbox_to_anchor=(0.5, 0))
+            axes.annotate(
+                str(number),
+                xy=(first.x, first.y),
+                xytext=(3, 3),
+                textcoords="offset points",
+                fontsize=7,
+            )
+        handles = []
+        for side, (marker, shade) in enumerate(_LANGUAGE_MARKS):
+            xs = [pair[side].x for pair in sentence_map.pairs]
+            ys = [pair[side].y for pair in sentence_map.pairs]
+            handles.append(axes.scatter(xs, ys, s=16, marker=marker, color=shade, zorder=2))
+        axes.legend(
+            handles, sentence_map.languages, loc="upper center", ncols=2, bbox_to_anchor=(0.5, 0)
+        )
+        # Principal components have no units worth reading.
         axes.set(xticks=[], yticks=[])
+        return _as_html(title, figure)
 
-    return _figure(title, draw, height=3.6)
+
+@contextmanager
+def _new_figure(height: float) -> Iterator[tuple[Figure, Axes]]:
+    """Yield an empty figure. The report's style holds until the block ends, so save it there."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # matplotlib only measures the text, so a script that its fonts lack does no harm.
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure = Figure((_WIDTH_INCHES, height), layout="constrained")
+        yield figure, figure.subplots()
+
+
+def _as_html(title: str, figure: Figure) -> str:
+    file = io.StringIO()
+    figure.savefig(file, format="svg")
+    # Inside a page, a drawing needs neither the XML prologue nor the metadata.
+    document = file.getvalue()
+    svg = document[document.index("<svg") :]
+    svg = re.sub(r"<metadata>.*?</metadata>", "", svg, flags=re.DOTALL)
+    return f"<figure><figcaption>{html.escape(title)}</figcaption>{svg}</figure>"

@@ -1,4 +1,7 @@
-"""Reading a run folder's metrics, checkpoints and samples for the report."""
+"""Reading a run folder's metrics, checkpoints and samples for the report.
+
+The run may still be under way, or have been killed in a write. The page then shows what there is.
+"""
 
 import json
 import logging
@@ -7,7 +10,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from xlm.checkpoint import BEST, Checkpoint, checkpoints_in
 from xlm.errors import CheckpointError
@@ -17,88 +20,143 @@ from xlm.training.run_dir import METRICS, SAMPLES
 log = logging.getLogger(__name__)
 
 
+class Sample(NamedTuple):
+    prompt: str
+    output: str
+    expected: str
+
+
+class MappedSentence(NamedTuple):
+    text: str
+    x: float
+    y: float
+
+
 @dataclass(frozen=True)
-class Map:
+class SentenceMap:
     """A two-dimensional projection of the embeddings of parallel sentences."""
 
-    languages: list[str]
-    texts: list[list[str]]  # [side][pair]
-    points: list[list[tuple[float, float]]]
+    languages: tuple[str, str]
+    pairs: list[tuple[MappedSentence, MappedSentence]]
 
 
 @dataclass(frozen=True)
 class Run:
     name: str
     folder: Path
-    rows: list[dict[str, float]]
+    rows: list[dict[str, float]]  # those of metrics.jsonl
     checkpoint: Checkpoint  # the last
     best: Checkpoint | None
-    samples: list[tuple[str, ...]]  # a prompt, the output, and what was expected
-    maps: list[Map]
+    samples: list[Sample]
+    maps: list[SentenceMap]
 
     def curve(self, score: str) -> tuple[list[float], list[float]]:
-        rows = [row for row in self.rows if score in row]
-        return [row["update"] for row in rows], [row[score] for row in rows]
+        """Return the updates at which `score` was logged, and its values there."""
+        updates = []
+        values = []
+        for row in self.rows:
+            if score in row:
+                updates.append(row["update"])
+                values.append(row[score])
+        return updates, values
 
     @property
     def last_validation(self) -> dict[str, float]:
-        return next((row for row in reversed(self.rows) if "valid/loss" in row), {})
+        for row in reversed(self.rows):
+            if "valid/loss" in row:
+                return row
+        return {}
 
 
 def read_runs(names: Sequence[str]) -> list[Run]:
     """Read run folders, and name each by its path below their common parent."""
-    paths = (user_path(name).absolute() for name in names)
-    folders = list(dict.fromkeys(path.parent if path.is_file() else path for path in paths))
-    shared = os.path.commonpath([folder.parent for folder in folders])
-    return [_read(str(folder.relative_to(shared)), folder) for folder in folders]
+    folders = []
+    for name in names:
+        path = user_path(name).absolute()
+        # A checkpoint stands for its run.
+        folder = path.parent if path.is_file() else path
+        if folder not in folders:
+            folders.append(folder)
+    common_parent = os.path.commonpath([folder.parent for folder in folders])
+    return [_read_run(str(folder.relative_to(common_parent)), folder) for folder in folders]
 
 
-def _read(name: str, folder: Path) -> Run:
-    checkpoint = Checkpoint(checkpoints_in(folder)[-1]) if checkpoints_in(folder) else None
-    if checkpoint is None or not (folder / METRICS).is_file():
+def _read_run(name: str, folder: Path) -> Run:
+    checkpoints = checkpoints_in(folder)
+    if not checkpoints or not (folder / METRICS).is_file():
         raise CheckpointError(
             f"{folder} is no run folder: it needs a checkpoint and {METRICS}. Name a --savedir."
         )
-    best = Checkpoint(folder / BEST) if (folder / BEST).is_file() else None
-    return Run(name, folder, _rows(folder / METRICS), checkpoint, best, *_samples(folder / SAMPLES))
+    last = Checkpoint(checkpoints[-1])
+    best = None
+    if (folder / BEST).is_file():
+        best = Checkpoint(folder / BEST)
+    rows = _read_metrics(folder / METRICS)
+    samples, maps = _read_samples(folder / SAMPLES)
+    return Run(name, folder, rows=rows, checkpoint=last, best=best, samples=samples, maps=maps)
 
 
-def _rows(path: Path) -> list[dict[str, float]]:
+def _read_metrics(path: Path) -> list[dict[str, float]]:
     try:
-        lines = list(filter(str.strip, path.read_text("utf-8-sig", "replace").split("\n")))
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}.") from None
-    rows = [row for row in map(_numbers, lines) if "update" in row]
-    if len(rows) < len(lines):
-        log.warning("%s: skipped %d line(s) that are no scores.", path, len(lines) - len(rows))
+    rows = []
+    skipped = 0
+    for line in text.split("\n"):
+        row = _finite_numbers(line)
+        if "update" in row:
+            rows.append(row)
+        elif line.strip():
+            skipped += 1
+    if skipped:
+        log.warning("%s: skipped %d line(s) that are no scores.", path, skipped)
     return rows
 
 
-def _numbers(line: str) -> dict[str, float]:
+def _finite_numbers(line: str) -> dict[str, float]:
+    """Return what can be drawn of a line of JSON. A damaged line has nothing."""
     try:
         row = json.loads(line)
-        return {n: v for n, v in row.items() if isinstance(v, int | float) and math.isfinite(v)}
-    except (ValueError, AttributeError):
+    except ValueError:
         return {}
+    if not isinstance(row, dict):
+        return {}
+    numbers = {}
+    for name, value in row.items():
+        if isinstance(value, int | float) and math.isfinite(value):
+            numbers[name] = value
+    return numbers
 
 
-def _samples(path: Path) -> tuple[list[tuple[str, ...]], list[Map]]:
+def _read_samples(path: Path) -> tuple[list[Sample], list[SentenceMap]]:
     if not path.exists():
         return [], []
     try:
-        kept = json.loads(path.read_bytes())
-        keys = ("prompt", "output", "expected")
-        samples = [tuple(str(sample[key]) for key in keys) for sample in kept["samples"]]
-        return samples, list(map(_map, kept["maps"]))
+        stored = json.loads(path.read_bytes())
+        samples = [_sample(sample) for sample in stored["samples"]]
+        maps = [_sentence_map(sentence_map) for sentence_map in stored["maps"]]
     except (OSError, ValueError, KeyError, TypeError):
         log.warning("%s is damaged, so the page has no samples of that run.", path)
         return [], []
+    return samples, maps
 
 
-def _map(kept: dict[str, Any]) -> Map:
-    languages, texts = [*map(str, kept["languages"])], [[*map(str, s)] for s in kept["texts"]]
-    points = [[(float(x), float(y)) for x, y in side] for side in kept["points"]]
-    sizes = {*map(len, texts), *map(len, points)}
-    if {len(languages), len(texts), len(points)} != {2} or len(sizes) > 1:
-        raise ValueError("its sides do not match")
-    return Map(languages, texts, points)
+def _sample(stored: dict[str, Any]) -> Sample:
+    return Sample(str(stored["prompt"]), str(stored["output"]), str(stored["expected"]))
+
+
+def _sentence_map(stored: dict[str, Any]) -> SentenceMap:
+    """Raise ValueError unless there are two sides, with equally many texts and points."""
+    first_language, second_language = stored["languages"]
+    sides = []
+    for texts, points in zip(stored["texts"], stored["points"], strict=True):
+        side = []
+        for text, (x, y) in zip(texts, points, strict=True):
+            side.append(MappedSentence(str(text), float(x), float(y)))
+        sides.append(side)
+    first_side, second_side = sides
+    return SentenceMap(
+        languages=(str(first_language), str(second_language)),
+        pairs=list(zip(first_side, second_side, strict=True)),
+    )
