@@ -1,6 +1,5 @@
 """The built-in tasks and commands, by name. Each is imported when it is first used."""
 
-import importlib
 import pkgutil
 from dataclasses import dataclass
 from typing import Any
@@ -66,19 +65,3 @@ def task_options() -> list[Any]:
 def json_formats() -> list[Any]:
     names = [entry.json_format for entry in TASKS.values()]
     return [pkgutil.resolve_name(name) for name in names if name]
-
-
-HOOKS = {
-    "minimal_pairs": "evaluation.minimal_pairs",
-    "aligner": "align.aligner",
-}
-
-
-def load(target: str) -> Any:
-    module, _, name = target.partition(":")
-    imported = importlib.import_module(f"xlm.{module}")
-    return getattr(imported, name) if name else imported
-
-
-def hook(name: str) -> Any:
-    return load(HOOKS[name])

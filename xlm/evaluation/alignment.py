@@ -1,7 +1,7 @@
-"""Cross-lingual alignment metrics: translation retrieval accuracy and the TLM gain."""
+"""How well a model aligns two languages: translation retrieval accuracy, and the TLM gain."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +13,16 @@ from torch.nn.utils.rnn import pad_sequence
 from xlm.data.dataset import Corpus
 from xlm.inference.pooling import embedding_task, sentence_vectors
 from xlm.tasks.base import Task
-from xlm.tasks.batch import NO_TARGET
+from xlm.tasks.batch import NO_TARGET, Batch
 from xlm.tasks.masked import MaskingTask
 from xlm.tasks.multitask import MultiTaskModel
 
+Sentence = tuple[int, ...]  # its token ids
+
 _MOST_CONTROLS = 4  # special tokens around and between the two sentences
-_QUERIES_AT_ONCE = 1024
+_FEWEST_PAIRS = 2  # both scores need a wrong translation to compare the true one with
+_QUERIES_AT_ONCE = 1024  # their cosines with 10,000 sentences take 41 MB
+_PADDING = -1  # no token has this id
 
 
 @dataclass(frozen=True)
@@ -26,37 +30,62 @@ class Pool:
     """A retrieval pool: tokenized sentence pairs in which each sentence has one translation."""
 
     languages: tuple[str, str]
-    sides: tuple[Sequence[Sequence[int]], ...]
+    sides: tuple[Sequence[Sentence], Sequence[Sentence]]
 
     def __len__(self) -> int:
         return len(self.sides[0])
 
     def first(self, count: int | None) -> "Pool":
-        return Pool(self.languages, tuple(side[:count] for side in self.sides))
+        sources, targets = self.sides
+        return Pool(self.languages, (sources[:count], targets[:count]))
 
 
 def pools_of(network: MultiTaskModel, corpus: Corpus, most: int) -> list[Pool]:
     """Return a pool per language pair: up to `most` evenly spaced pairs, without duplicates."""
-    options, positions = network.options, network.transformer.config.positions
-    longest = max(options.src_maxlen, options.tgt_maxlen)
+    longest = max(network.options.src_maxlen, network.options.tgt_maxlen)
+    positions = network.transformer.config.positions
     if positions:
+        # The TLM gain reads both sentences in one row.
         longest = min(longest, (positions - _MOST_CONTROLS) // 2)
+
     pools = []
     for languages in corpus.language_pairs:
-        pairs = corpus.pairs(*languages, [(1, longest)] * 2)
-        if min(size := len(pairs.first), most) < 2:
+        pairs = corpus.pairs(*languages, limits=[(1, longest), (1, longest)])
+        available = len(pairs.first)
+        count = min(available, most)
+        if count < _FEWEST_PAIRS:
             continue
-        chosen = np.linspace(0, size - 1, min(size, most)).round().astype(int)
-        halves = (half.read(chosen, -1).tolist() for half in (pairs.first, pairs.second))
-        firsts: dict[tuple[int, ...], None] = {}
-        seconds: dict[tuple[int, ...], None] = {}
-        for padded in zip(*halves, strict=True):
-            first, second = (tuple(i for i in row if i >= 0) for row in padded)
-            if first not in firsts and second not in seconds:
-                firsts[first] = seconds[second] = None
-        if len(firsts) > 1:
-            pools.append(Pool(languages, (list(firsts), list(seconds))))
+        rows = np.linspace(0, available - 1, count).round().astype(int)
+        sources = _unpadded(pairs.first.read(rows, _PADDING))
+        targets = _unpadded(pairs.second.read(rows, _PADDING))
+        pool = Pool(languages, _without_repeats(sources, targets))
+        if len(pool) >= _FEWEST_PAIRS:
+            pools.append(pool)
     return pools
+
+
+def _unpadded(rows: Tensor) -> list[Sentence]:
+    sentences = []
+    for row in rows.tolist():
+        length = len(row) - row.count(_PADDING)
+        sentences.append(tuple(row[:length]))
+    return sentences
+
+
+def _without_repeats(
+    sources: Iterable[Sentence], targets: Iterable[Sentence]
+) -> tuple[list[Sentence], list[Sentence]]:
+    """Drop a pair if an earlier one has either of its sentences, so that one answer is right."""
+    translations: dict[Sentence, Sentence] = {}
+    kept_targets = set()
+    for source, target in zip(sources, targets, strict=True):
+        if source not in translations and target not in kept_targets:
+            translations[source] = target
+            kept_targets.add(target)
+    return list(translations), list(translations.values())
+
+
+# Retrieval
 
 
 def pool_vectors(
@@ -65,60 +94,110 @@ def pool_vectors(
     """Return each side's L2-normalised sentence embeddings, [layers + 1, pairs, dim]."""
     task = embedding_task(network.by_name.values())
     layers = range(network.transformer.config.layers + 1)
-    sides = (
-        sentence_vectors(task, rows, language, layers, batch_size)
-        for rows, language in zip(pool.sides, pool.languages, strict=True)
-    )
-    return [F.normalize(v - center * v.mean(1, keepdim=True), dim=-1) for v in sides]
+    sides = []
+    for sentences, language in zip(pool.sides, pool.languages, strict=True):
+        vectors = sentence_vectors(task, sentences, language, layers, batch_size)
+        if center:
+            # A side's mean is what its sentences share, which is mostly their language.
+            vectors = vectors - vectors.mean(1, keepdim=True)
+        sides.append(F.normalize(vectors, dim=-1))
+    return sides
 
 
 def retrieval_scores(pool: Pool, vectors: Sequence[Tensor]) -> dict[str, float]:
     """Return, per layer and direction, how often the nearest neighbour is the translation."""
     scores = {}
-    for direction in (1, -1):
-        name = f"retrieval/{'-'.join(pool.languages[::direction])}"
-        for layer, (queries, keys) in enumerate(zip(*vectors[::direction], strict=True)):
-            nearest = [(chunk @ keys.T).argmax(1) for chunk in queries.split(_QUERIES_AT_ONCE)]
-            hits = int((torch.cat(nearest) == torch.arange(len(pool))).sum())
-            scores[f"{name}/accuracy@{layer}"] = hits / len(pool)
+    for source, target in ((0, 1), (1, 0)):
+        name = f"retrieval/{pool.languages[source]}-{pool.languages[target]}"
+        for layer in range(len(vectors[source])):
+            accuracy = _retrieval_accuracy(vectors[source][layer], vectors[target][layer])
+            scores[f"{name}/accuracy@{layer}"] = accuracy
         scores[f"{name}/chance"] = 1 / len(pool)
     return scores
+
+
+def _retrieval_accuracy(queries: Tensor, keys: Tensor) -> float:
+    """Return the share of queries whose nearest key is in the same row. Both are [pairs, dim]."""
+    nearest = [(chunk @ keys.T).argmax(1) for chunk in queries.split(_QUERIES_AT_ONCE)]
+    is_hit = torch.cat(nearest) == torch.arange(len(queries))
+    return int(is_hit.sum()) / len(queries)
+
+
+# The TLM gain
+
+
+@dataclass(frozen=True)
+class _MaskedSide:
+    inputs: Tensor  # [pairs, time]
+    targets: Tensor  # [pairs, time], padded as the inputs are
+
+    def select(self, rows: Tensor | slice) -> "_MaskedSide":
+        return _MaskedSide(self.inputs[rows], self.targets[rows])
 
 
 @torch.no_grad()
 def gain_scores(network: MultiTaskModel, pool: Pool, batch_size: int) -> dict[str, float]:
     """Return the TLM gain: masked loss with wrong translations minus that with true ones."""
-    tasks = [t for t in network.by_name.values() if isinstance(t, MaskingTask) and t.learns_masks]
-    if not tasks:
+    task = _masking_task(network)
+    if task is None:
         return {}
-    task, pad_id, rng = tasks[0], network.tokenizer.pad_id, torch.Generator().manual_seed(0)
-    sides = []
-    for rows in pool.sides:
-        tokens = pad_sequence([torch.tensor(ids) for ids in rows], True, pad_id)
-        inputs, targets = task.mask(tokens, rng)
-        sides.append(torch.stack([inputs, targets.masked_fill(tokens == pad_id, pad_id)]))
+    # Each sentence is masked once, so that the two losses have the same targets.
+    rng = torch.Generator().manual_seed(0)
+    first = _mask(task, pool.sides[0], rng)
+    second = _mask(task, pool.sides[1], rng)
+
     # After sorting by length, a neighbour's translation is wrong but about as long.
     order = torch.tensor([len(ids) for ids in pool.sides[1]]).argsort(stable=True)
-    true, wrong = (
-        _pair_loss(task, sides[0][:, order], sides[1][:, partners], pool.languages, batch_size)
-        for partners in (order, order.roll(1))
-    )
-    return {f"tlm/{'-'.join(pool.languages)}/gain": wrong - true}
+    sentences = first.select(order)
+    true_loss = _pair_loss(task, sentences, second.select(order), pool.languages, batch_size)
+    neighbours = second.select(order.roll(1))
+    wrong_loss = _pair_loss(task, sentences, neighbours, pool.languages, batch_size)
+    return {f"tlm/{'-'.join(pool.languages)}/gain": wrong_loss - true_loss}
+
+
+def _masking_task(network: MultiTaskModel) -> MaskingTask | None:
+    for task in network.by_name.values():
+        if isinstance(task, MaskingTask) and task.learns_masks:
+            return task
+    return None
+
+
+def _mask(task: MaskingTask, sentences: Sequence[Sentence], rng: torch.Generator) -> _MaskedSide:
+    pad_id = task.tokenizer.pad_id
+    rows = [torch.tensor(ids) for ids in sentences]
+    tokens = pad_sequence(rows, batch_first=True, padding_value=pad_id)
+    inputs, targets = task.mask(tokens, rng)
+    return _MaskedSide(inputs, targets.masked_fill(tokens == pad_id, pad_id))
 
 
 def _pair_loss(
-    task: Task, first: Tensor, second: Tensor, languages: Sequence[str], batch_size: int
+    task: Task, first: _MaskedSide, second: _MaskedSide, languages: Sequence[str], batch_size: int
 ) -> float:
-    """Return the mean masked loss of the pairs. A side is [2, pairs, time]: inputs, targets."""
-    opening, eos = task.layout.frame.opening, [task.tokenizer.eos_id]
-    special_ids = torch.tensor(list(task.tokenizer.controls.values()))
-    total, count = 0.0, 0
-    for chunks in zip(first.split(batch_size, 1), second.split(batch_size, 1), strict=True):
-        batch, answers = (
-            task.layout.pack([[opening, a, task.layout.between], [b, eos]], languages)
-            for a, b in zip(*chunks, strict=True)
-        )
-        targets = answers.tokens.masked_fill(torch.isin(answers.tokens, special_ids), NO_TARGET)
-        (loss,) = Task.losses(task, dataclasses.replace(batch, targets=targets)).values()
-        total, count = total + float(loss.logged), count + loss.count
+    """Return the mean masked loss of the pairs, with each pair in one row."""
+    total = 0.0
+    count = 0
+    for start in range(0, len(first.inputs), batch_size):
+        rows = slice(start, start + batch_size)
+        batch = _pair_batch(task, first.select(rows), second.select(rows), languages)
+        # This is the plain cross-entropy, whatever the task's own `losses` adds to it.
+        (loss,) = Task.losses(task, batch).values()
+        total += float(loss.logged)
+        count += loss.count
     return total / max(1, count)
+
+
+def _pair_batch(
+    task: Task, first: _MaskedSide, second: _MaskedSide, languages: Sequence[str]
+) -> Batch:
+    layout = task.layout
+
+    def pack(first_ids: Tensor, second_ids: Tensor) -> Batch:
+        first_side = (layout.frame.opening, first_ids, layout.between)
+        second_side = (second_ids, [task.tokenizer.eos_id])
+        return layout.pack([first_side, second_side], languages)
+
+    # Packing the targets as the inputs keeps them in step. The special tokens are no targets.
+    targets = pack(first.targets, second.targets).tokens
+    special_ids = torch.tensor(list(task.tokenizer.controls.values()))
+    targets = targets.masked_fill(torch.isin(targets, special_ids), NO_TARGET)
+    return dataclasses.replace(pack(first.inputs, second.inputs), targets=targets)

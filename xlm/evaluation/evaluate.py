@@ -14,132 +14,221 @@ from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, encode_source
 from xlm.data.formats import ReadOptions, Source
 from xlm.data.holdout import HeldOut
-from xlm.data.languages import UNDETERMINED
+from xlm.data.languages import UNDETERMINED, Languages
 from xlm.data.reader import read_source
 from xlm.data.sources import find_sources, map_paths, named_alike
 from xlm.errors import DataError, OptionError
 from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
 from xlm.evaluation.losses import validation_scores
+from xlm.evaluation.minimal_pairs import MinimalPairs, minimal_pair_scores
 from xlm.inference.ensemble import Ensemble
 from xlm.metrics.base import GAIN, RETRIEVAL, Metric, Metrics
 from xlm.tasks.base import declared_metrics
+from xlm.tasks.batch import Feed
 from xlm.tasks.lookup import get_model, metrics_of
 from xlm.tasks.multitask import MultiTaskModel, data_formats
+from xlm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_MOST_PAIRS = 10_000  # for retrieval and the TLM gain
-_MINIMAL_PAIRS = "minimal_pairs"  # the hook, and its layout
+# By full name. The few that are text are sacreBLEU's signatures.
+Scores = dict[str, float | str]
+
+# For retrieval and the TLM gain. Retrieval compares every sentence with every other.
+_MOST_PAIRS = 10_000
 
 
 def evaluate(
     network: MultiTaskModel, data: Sequence[str], options: EvaluateOptions, ensemble: Ensemble
-) -> dict[str, float | str]:
-    metrics = network.metrics
-    asked = [metrics.get(name) or _foreign_metric(name, metrics) for name in options.metrics]
+) -> Scores:
+    """Return the scores that --metrics names, or else all that this model has on `data`."""
+    asked = [_find_metric(name, network.metrics) for name in options.metrics]
+    if not data:
+        raise DataError("there is no data to score. Name some, as for --train.")
+
+    scores: Scores = {}
+    # A temporary cache keeps test data, which is read once, from filling the user's.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         cache = Cache(scratch)
-        sources = _sources(network, [map_paths(spec, cache.keep_pipe) for spec in data], options)
-        contrasts = [each for each in sources if each.kind == _MINIMAL_PAIRS]
-        others = [each for each in sources if each not in contrasts]
-        encoded = [encode_source(each, network.tokenizer, HeldOut(), cache) for each in others]
-        for note in (note for each in encoded for note in each.notes):
-            log.info("%s", note)
-        corpus = Corpus([each.train for each in encoded])
-        scores = (
-            _scores(network, corpus, options, asked or [*metrics.values()], ensemble)
-            if others
-            else {}
-        )
-        if contrasts:
-            scores |= registry.hook(_MINIMAL_PAIRS).minimal_pair_scores(network, contrasts, options)
-    if asked:
-        scores = {name: score for name, score in scores.items() if metrics.of(name) in asked}
-    for metric in asked or ([] if scores else [metrics["loss"]]):
-        if metric not in map(metrics.of, scores):
-            raise DataError(
-                f"this {network.options.task} model has no {metric.name} on that data: it takes "
-                f"{metric.needs}."
-            )
-    return scores
+        specs = [map_paths(spec, cache.keep_pipe) for spec in data]
+        minimal_pairs = []
+        others = []
+        for source in _sources(network, specs, options):
+            if source.kind == MinimalPairs.layout:
+                minimal_pairs.append(source)
+            else:
+                others.append(source)
+        if others:
+            corpus = _encode(others, network.tokenizer, cache)
+            wanted = asked or list(network.metrics.values())
+            scores |= _corpus_scores(network, corpus, options, wanted, ensemble)
+        scores |= minimal_pair_scores(network, minimal_pairs, options)
+    return _only_asked(network, scores, asked)
 
 
-def _foreign_metric(name: str, own: Metrics) -> Metric:
-    """Look up a metric of a task that the model lacks, so the error can say what it needs."""
-    known = metrics_of(map(get_model, registry.TASKS)) | own
+# Which metrics
+
+
+def _find_metric(name: str, model_metrics: Metrics) -> Metric:
+    if name in model_metrics:
+        return model_metrics[name]
+    # A metric of a task that the model lacks is no slip: a later error says what it needs.
+    built_in_tasks = [get_model(task) for task in registry.TASKS]
+    known = metrics_of(built_in_tasks) | model_metrics
     if name not in known:
         raise OptionError(f"--metrics must be one of {', '.join(known)}, not {name!r}.")
     return known[name]
 
 
+def _only_asked(network: MultiTaskModel, scores: Scores, asked: Sequence[Metric]) -> Scores:
+    """Keep the scores of the `asked` metrics, or all if none is. Raise for one that has none."""
+    metrics = network.metrics
+    if not asked:
+        if not scores:
+            raise _no_such_score(network, metrics["loss"])
+        return scores
+    computed = [metrics.of(name) for name in scores]
+    for metric in asked:
+        if metric not in computed:
+            raise _no_such_score(network, metric)
+    return {name: score for name, score in scores.items() if metrics.of(name) in asked}
+
+
+def _no_such_score(network: MultiTaskModel, metric: Metric) -> DataError:
+    return DataError(
+        f"this {network.options.task} model has no {metric.name} on that data: it takes "
+        f"{metric.needs}."
+    )
+
+
+# The data
+
+
 def _sources(network: MultiTaskModel, specs: list[str], options: EvaluateOptions) -> list[Source]:
-    if not specs:
-        raise DataError("there is no data to score. Name some, as for --train.")
-    formats, languages, trained = data_formats(network.options), network.languages, network.options
-    pairs = any(f.aligned for f in formats) or bool(
-        {*options.metrics} & {RETRIEVAL.name, GAIN.name}
-    )
-    lines = "sentences" if pairs and trained.lines == "document" else trained.lines
-
-    more = (
-        [registry.hook(_MINIMAL_PAIRS).MinimalPairs()] if _MINIMAL_PAIRS in registry.HOOKS else []
-    )
-
-    def find(columns: tuple[str, ...]) -> list[Source]:
-        reading = ReadOptions(lines, columns, options.encoding)
-        return find_sources(specs, reading, more + formats, pairs=pairs, scoring=True)
-
-    found = []
-    if trained.columns and not options.columns and any(f.has_fields for f in formats):
-        with suppress(DataError):  # try the --columns of training first
-            found = [each for each in find(trained.columns) if next(read_source(each))]
-    found = found or find(options.columns)
-    known = [*((name,) for name in languages.names if name != UNDETERMINED), *languages.pairs]
-    sources = [named_alike(source, known) for source in found]
-    if len({each.languages for each in sources}) < len({each.languages for each in found}):
-        sources = found  # two datasets would have shared one name, and so one score
-    for given, source in zip(found, sources, strict=True):
-        if given.languages != source.languages:
-            log.info("Reading %s as %s.", source.name, ",".join(dict.fromkeys(source.languages)))
+    """Find the data as training would, with its languages named as the model names them."""
+    sources = _find_sources(network, specs, options)
+    sources = _with_known_languages(sources, network.languages)
     if network.options.lang_embed:
-        for name in (name for source in sources for name in source.languages):
-            languages.find(name, "the data's language")
+        # This raises for a language that has no embedding.
+        for source in sources:
+            for language in source.languages:
+                network.languages.find(language, "the data's language")
     return sources
 
 
+def _find_sources(
+    network: MultiTaskModel, specs: list[str], options: EvaluateOptions
+) -> list[Source]:
+    trained = network.options
+    formats = data_formats(trained)
+    # Files of one stem, such as test.en and test.de, must be aligned only if pairs are needed.
+    trained_on_pairs = any(data_format.aligned for data_format in formats)
+    pairs = trained_on_pairs or RETRIEVAL.name in options.metrics or GAIN.name in options.metrics
+    lines = trained.lines
+    if pairs and lines == "document":
+        lines = "sentences"
+
+    def find(columns: tuple[str, ...]) -> list[Source]:
+        reading = ReadOptions(lines=lines, columns=columns, encoding=options.encoding)
+        return find_sources(specs, reading, [MinimalPairs(), *formats], pairs=pairs, scoring=True)
+
+    has_fields = any(data_format.has_fields for data_format in formats)
+    if has_fields and trained.columns and not options.columns:
+        # Test data mostly has the columns of the training data. If not, reading its start fails.
+        with suppress(DataError):
+            sources = [source for source in find(trained.columns) if _starts_with_rows(source)]
+            if sources:
+                return sources
+    return find(options.columns)
+
+
+def _starts_with_rows(source: Source) -> bool:
+    first_block = next(read_source(source))
+    return len(first_block) > 0
+
+
+def _with_known_languages(sources: list[Source], languages: Languages) -> list[Source]:
+    """Where the data or the model has no names for its languages, take the model's."""
+    known: list[tuple[str, ...]] = [(name,) for name in languages.names if name != UNDETERMINED]
+    known += languages.pairs
+    renamed = [named_alike(source, known) for source in sources]
+
+    names_before = {source.languages for source in sources}
+    names_after = {source.languages for source in renamed}
+    if len(names_after) < len(names_before):
+        # Two datasets would share one name, and so one score.
+        return sources
+    for before, after in zip(sources, renamed, strict=True):
+        if before.languages != after.languages:
+            log.info("Reading %s as %s.", after.name, ",".join(dict.fromkeys(after.languages)))
+    return renamed
+
+
+def _encode(sources: Sequence[Source], tokenizer: Tokenizer, cache: Cache) -> Corpus:
+    # With nothing held out, all of a source is in its training split.
+    all_encoded = [encode_source(source, tokenizer, HeldOut(), cache) for source in sources]
+    for encoded in all_encoded:
+        for note in encoded.notes:
+            log.info("%s", note)
+    return Corpus([encoded.train for encoded in all_encoded])
+
+
+# The scores
+
+
 @torch.no_grad()
-def _scores(
+def _corpus_scores(
     network: MultiTaskModel,
     corpus: Corpus,
     options: EvaluateOptions,
     wanted: Sequence[Metric],
     ensemble: Ensemble,
-) -> dict[str, float | str]:
-    scores: dict[str, float | str] = {}
-    rows = options.batch_size
-    if not all(metric.slow for metric in wanted):
-        scores |= _losses(network, corpus, rows)
+) -> Scores:
+    """Run only the passes that the `wanted` metrics need. A pass may give other scores too."""
+    scores: Scores = {}
+    if any(not metric.slow for metric in wanted):
+        scores |= _loss_scores(network, corpus, options.batch_size)
     for task in network.by_name.values():
         if any(metric.slow and metric in wanted for metric in declared_metrics(type(task))):
             scores |= ensemble.join(task).evaluate(corpus, Evaluation(**vars(options)))
-    for pool in pools_of(network, corpus, _MOST_PAIRS) if {GAIN, RETRIEVAL} & {*wanted} else ():
-        log.info("Comparing %s distinct pairs of %s", f"{len(pool):,}", "-".join(pool.languages))
-        if GAIN in wanted:
-            scores |= gain_scores(network, pool, rows)
-        if RETRIEVAL in wanted:
-            scores |= retrieval_scores(pool, pool_vectors(network, pool, options.center, rows))
+    if GAIN in wanted or RETRIEVAL in wanted:
+        scores |= _alignment_scores(network, corpus, options, wanted)
     return scores
 
 
-def _losses(network: MultiTaskModel, corpus: Corpus, rows: int) -> dict[str, float]:
-    feeds = [(task, feed) for task in network.by_name.values() for feed in task.feeds(corpus)]
-    for _, feed in feeds:
-        for reason, count in feed.dropped.items():
-            what = "pair(s) " * (len(feed.languages) > 1) + reason
-            log.warning("%s: the losses leave out %d %s.", feed.name, count, what)
+def _loss_scores(network: MultiTaskModel, corpus: Corpus, batch_size: int) -> dict[str, float]:
+    feeds = []
+    for task in network.by_name.values():
+        for feed in task.feeds(corpus):
+            _warn_of_dropped(feed)
+            feeds.append((task, feed))
     for language in corpus.languages:
         counts = corpus.counts(language)
-        if unknown := counts[network.tokenizer.unk_id] / counts.sum():
-            message = "%s: %.2f%% of tokens are unknown to the vocabulary, which flatters any loss."
-            log.warning(message, language, 100 * unknown)
-    return validation_scores(feeds, rows)
+        unknown_share = counts[network.tokenizer.unk_id] / counts.sum()
+        if unknown_share:
+            log.warning(
+                "%s: %.2f%% of tokens are unknown to the vocabulary, which flatters any loss.",
+                language,
+                100 * unknown_share,
+            )
+    return validation_scores(feeds, batch_size)
+
+
+def _warn_of_dropped(feed: Feed) -> None:
+    for reason, count in feed.dropped.items():
+        what = f"pair(s) {reason}" if len(feed.languages) > 1 else reason
+        log.warning("%s: the losses leave out %d %s.", feed.name, count, what)
+
+
+def _alignment_scores(
+    network: MultiTaskModel, corpus: Corpus, options: EvaluateOptions, wanted: Sequence[Metric]
+) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    for pool in pools_of(network, corpus, _MOST_PAIRS):
+        log.info("Comparing %s distinct pairs of %s", f"{len(pool):,}", "-".join(pool.languages))
+        if GAIN in wanted:
+            scores |= gain_scores(network, pool, options.batch_size)
+        if RETRIEVAL in wanted:
+            vectors = pool_vectors(network, pool, options.center, options.batch_size)
+            scores |= retrieval_scores(pool, vectors)
+    return scores

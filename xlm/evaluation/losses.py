@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,23 +16,34 @@ from xlm.tasks.batch import Batch, Feed
 
 TaskFeed = tuple[Task, Feed]
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # as the built-in one
-_Scored = tuple[str, float, int, dict[str, Tensor]]  # a loss's name, sum, targets and counts
+
+
+@dataclass(frozen=True)
+class _BatchLoss:
+    """One loss of one batch. It is on the CPU, so that it can be sent to another process."""
+
+    name: str
+    total: float
+    targets: int
+    counts: dict[str, Tensor]  # as in `Loss.counts`
+
+
+@dataclass
+class _Tally:
+    """What a task's `scores` needs beside a loss: its feed, and the sums of its counts."""
+
+    feed: Feed
+    counts: dict[str, Tensor] = field(default_factory=dict)
+
+    def add(self, counts: dict[str, Tensor]) -> None:
+        for kind, count in counts.items():
+            self.counts[kind] = self.counts.get(kind, 0) + count
 
 
 def validation_batches(task: Task, feed: Feed, index: int) -> list[Batch]:
-    rng = torch.Generator().manual_seed(index)  # the same masks in every run
+    """Return the batches at a feed's `index`, with the same masks in every run."""
+    rng = torch.Generator().manual_seed(index)
     return task.batches(feed.sides(index), feed.languages, rng)
-
-
-@torch.no_grad()
-def _score_batch(task: Task, feed: Feed, index: int, rows: int | None) -> list[_Scored]:
-    batches = validation_batches(task, feed, index)
-    return [
-        (name, float(loss.logged), loss.count, {kind: n.cpu() for kind, n in loss.counts.items()})
-        for batch in batches
-        for part in batch.split(rows)
-        for name, loss in task.losses(part).items()
-    ]
 
 
 def validation_scores(
@@ -47,25 +59,47 @@ def validation_scores(
     which is enough to learn the names of the scores. `share` can shard batches across processes.
     """
     meters: dict[Task, LossMeter] = {}
-    counted: dict[str, tuple[Feed, dict[str, Tensor]]] = {}
+    tallies: dict[str, _Tally] = {}  # by the loss's name
     for task, feed in feeds:
         meter = meters.setdefault(task, LossMeter())
-        score = functools.partial(_score_batch, task, feed, rows=micro_batch_size)
-        for losses in share(score, range(len(feed.batches))):
-            for name, total, targets, more in losses:
-                meter.add(name, total, targets)
-                _, counts = counted.setdefault(name, (feed, {}))
-                counts |= {kind: counts.get(kind, 0) + n for kind, n in more.items()}
-            if probe and any(targets for _, _, targets, _ in losses):
+        losses_at = functools.partial(_batch_losses, task, feed, rows=micro_batch_size)
+        for losses in share(losses_at, range(len(feed.batches))):
+            for loss in losses:
+                meter.add(loss.name, loss.total, loss.targets)
+                tallies.setdefault(loss.name, _Tally(feed)).add(loss.counts)
+            if probe and any(loss.targets for loss in losses):
                 break
-    if not (means := [statistics.fmean(t.means().values()) for t in meters.values() if t.sums]):
+    return _named_scores(meters, tallies)
+
+
+@torch.no_grad()
+def _batch_losses(task: Task, feed: Feed, index: int, rows: int | None) -> list[_BatchLoss]:
+    losses = []
+    for batch in validation_batches(task, feed, index):
+        for micro_batch in batch.split(rows):
+            for name, loss in task.losses(micro_batch).items():
+                counts = {kind: count.cpu() for kind, count in loss.counts.items()}
+                losses.append(_BatchLoss(name, float(loss.logged), loss.count, counts))
+    return losses
+
+
+def _named_scores(meters: dict[Task, LossMeter], tallies: dict[str, _Tally]) -> dict[str, float]:
+    # Each task weighs alike, and so does each of its languages, however much text it has.
+    task_losses = []
+    for meter in meters.values():
+        if meter.targets:
+            task_losses.append(statistics.fmean(meter.means().values()))
+    if not task_losses:
         return {}
-    scores = {"loss": statistics.fmean(means)}
+
+    scores = {"loss": statistics.fmean(task_losses)}
     for task, meter in meters.items():
-        for name, mean in meter.means().items():
+        for name, mean_loss in meter.means().items():
             if f"{name}/loss" in scores:
                 warn(f"two tasks call their batches {name}, so only the last one's scores show")
-            feed, counts = counted[name]
-            own = {"loss": mean} | task.scores(feed, mean, meter.sums[name][1], counts)
-            scores |= {f"{name}/{metric}": value for metric, value in own.items()}
+            scores[f"{name}/loss"] = mean_loss
+            _, targets = meter.sums[name]
+            tally = tallies[name]
+            for metric, score in task.scores(tally.feed, mean_loss, targets, tally.counts).items():
+                scores[f"{name}/{metric}"] = score
     return scores

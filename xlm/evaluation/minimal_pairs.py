@@ -5,6 +5,7 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tqdm import tqdm
 
@@ -23,28 +24,17 @@ from xlm.inference.scoring import score_texts
 from xlm.tasks.multitask import MultiTaskModel
 
 # The acceptable sentence's column and the other's, in BLiMP, MultiBLiMP and their relatives.
-_COLUMNS = (
+_SENTENCE_COLUMNS = (
     ("sentence_good", "sentence_bad"),
     ("good_sentence", "bad_sentence"),
     ("sen", "wrong_sen"),
     ("good", "bad"),
 )
-_GROUPS = ("linguistics_term", "phenomenon")
+# The column that says what a pair tests. Each of its values gets an accuracy of its own.
+_GROUP_COLUMNS = ("linguistics_term", "phenomenon")
 
 
-def _columns(path: Path, encoding: str | None) -> list[str]:
-    """Return the names of the two sentences and of any group; none if it has no minimal pairs."""
-    first = next(filter(str.strip, head_lines(path, encoding)), "")
-    names = {
-        each.strip('" ').casefold() for each in parse_record(first) or re.split("[\t,;]", first)
-    }
-    pair = next((pair for pair in _COLUMNS if names >= {*pair}), ())
-    return [*pair, *[name for name in _GROUPS if name in names][:1]] if pair else []
-
-
-class _Named(ColumnChoice):
-    def choose(self, table: Sample) -> list[int]:
-        return list(map(table.asked, self.asked))
+# Reading
 
 
 class MinimalPairs(DataFormat):
@@ -54,25 +44,63 @@ class MinimalPairs(DataFormat):
     has_fields = True
 
     def claim(self, path: Path, language: str, options: ReadOptions) -> Claim:
-        is_ours = not options.columns and _columns(path, options.encoding)
-        return Claim.BY_CONTENT if is_ours else Claim.NONE
+        # With --columns, the user asks for those as ordinary text.
+        if not options.columns and _columns(path, options.encoding):
+            return Claim.BY_CONTENT
+        return Claim.NONE
 
     def source(self, path: Path, language: str, options: ReadOptions) -> Source:
-        return Source((language,) * 2, self.layout, ((path,),), options, self)
+        return Source((language, language), self.layout, ((path,),), options, self)
 
     def sniff(self, source: Source, path: Path) -> FileLayout:
         encoding = source.options.encoding
-        return sniff_table(path, encoding, _Named(asked=_columns(path, encoding)))
+        return sniff_table(path, encoding, _NamedColumns(asked=_columns(path, encoding)))
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
         path = source.paths[file]
         for block in blocks_of(table_rows(source, file, findings), file):
-            good, bad, *group = block.sides
-            for line, *pair in zip(block.lines, good, bad, strict=True):
-                if not all(pair):
+            good_texts, bad_texts = block.sides[:2]
+            for line, good, bad in zip(block.lines, good_texts, bad_texts, strict=True):
+                if not good or not bad:
                     raise DataError(f"{path}, line {line}: one of the two sentences is blank.")
-            groups = group[0] if group else [""] * len(block)
-            yield dataclasses.replace(block, sides=[good, bad], payload=groups)
+            has_groups = len(block.sides) > 2
+            groups = block.sides[2] if has_groups else [""] * len(block)
+            yield dataclasses.replace(block, sides=[good_texts, bad_texts], payload=groups)
+
+
+class _NamedColumns(ColumnChoice):
+    """Takes exactly the columns that are asked for, in that order."""
+
+    def choose(self, table: Sample) -> list[int]:
+        return [table.asked(name) for name in self.asked]
+
+
+def _columns(path: Path, encoding: str | None) -> list[str]:
+    """Return the names of the two sentences and of any group; none if it has no minimal pairs."""
+    names = _field_names(path, encoding)
+    groups = [name for name in _GROUP_COLUMNS if name in names]
+    for good, bad in _SENTENCE_COLUMNS:
+        if good in names and bad in names:
+            return [good, bad, *groups[:1]]
+    return []
+
+
+def _field_names(path: Path, encoding: str | None) -> set[str]:
+    """Return the keys of a file's first record, or else the cells of its first row."""
+    for line in head_lines(path, encoding):
+        if line.strip():
+            fields = parse_record(line) or re.split("[\t,;]", line)
+            return {field.strip('" ').casefold() for field in fields}
+    return set()
+
+
+# Scoring
+
+
+class _Pair(NamedTuple):
+    good: str
+    bad: str
+    group: str  # "" if it has none
 
 
 def minimal_pair_scores(
@@ -80,28 +108,60 @@ def minimal_pair_scores(
 ) -> dict[str, float]:
     scores = {}
     for source in sources:
-        language, findings = source.languages[0], Findings()
-        blocks = list(read_source(source, findings))
-        findings.first_row = ""
-        for note in findings.describe(source.name, source.paths):
-            warn(note)
-        texts = [text for block in blocks for row in zip(*block.sides, strict=True) for text in row]
-        known = language if network.options.lang_embed else None
-        how = GenerateOptions(batch_size=options.batch_size, lang=known)
-        distinct = list(dict.fromkeys(texts))  # so that rounding cannot decide between equals
-        found = score_texts(network.by_name, distinct, how)
-        shown = tqdm(found, total=len(distinct), unit="line", disable=None, delay=2, leave=False)
-        score = {text: each.log_probability for text, each in zip(distinct, shown, strict=True)}
-        pairs = [
-            (score[good], score[bad]) for good, bad in zip(texts[::2], texts[1::2], strict=True)
-        ]
-        if ties := sum(good == bad for good, bad in pairs):
-            warn(f"{source.name}: {ties:,} pair(s) score alike, which counts as wrong")
-        by_metric: dict[str, list[bool]] = {"accuracy": []}
-        groups = (group for block in blocks for group in block.payload)
-        for group, (good, bad) in zip(groups, pairs, strict=True):
-            for metric in ["accuracy"] + [f"accuracy_{re.sub('[/@]', '_', group)}"] * bool(group):
-                by_metric.setdefault(metric, []).append(good > bad)
-        for metric, hits in sorted(by_metric.items()):
-            scores[f"minimal_pairs/{language}/{metric}"] = statistics.fmean(hits)
+        language = source.languages[0]
+        # A model without language embeddings need not know the language's name.
+        scoring = GenerateOptions(
+            batch_size=options.batch_size, lang=language if network.options.lang_embed else None
+        )
+        pairs = _read_pairs(source)
+        log_probabilities = _log_probabilities(network, pairs, scoring)
+        for metric, accuracy in _accuracies(source.name, pairs, log_probabilities).items():
+            scores[f"minimal_pairs/{language}/{metric}"] = accuracy
     return scores
+
+
+def _read_pairs(source: Source) -> list[_Pair]:
+    findings = Findings()
+    pairs = []
+    for block in read_source(source, findings):
+        for good, bad, group in zip(*block.sides, block.payload, strict=True):
+            pairs.append(_Pair(good, bad, group))
+    # The columns were found by name, so the user need not check the first row.
+    findings.first_row = ""
+    for note in findings.describe(source.name, source.paths):
+        warn(note)
+    return pairs
+
+
+def _log_probabilities(
+    network: MultiTaskModel, pairs: Sequence[_Pair], options: GenerateOptions
+) -> dict[str, float]:
+    all_texts = []
+    for pair in pairs:
+        all_texts += [pair.good, pair.bad]
+    # Each text is scored once, so that rounding cannot decide between two that are the same.
+    texts = list(dict.fromkeys(all_texts))
+    scores = score_texts(network.by_name, texts, options)
+    bar = tqdm(scores, total=len(texts), unit="line", disable=None, delay=2, leave=False)
+    return {text: score.log_probability for text, score in zip(texts, bar, strict=True)}
+
+
+def _accuracies(
+    name: str, pairs: Sequence[_Pair], log_probabilities: dict[str, float]
+) -> dict[str, float]:
+    """Return the `accuracy` on all pairs of the source called `name`, and each `accuracy_GROUP`."""
+    outcomes: dict[str, list[bool]] = {"accuracy": []}
+    ties = 0
+    for pair in pairs:
+        good = log_probabilities[pair.good]
+        bad = log_probabilities[pair.bad]
+        if good == bad:
+            ties += 1
+        outcomes["accuracy"].append(good > bad)
+        if pair.group:
+            # A score's name uses / between its parts, and @ before a layer.
+            group = re.sub("[/@]", "_", pair.group)
+            outcomes.setdefault(f"accuracy_{group}", []).append(good > bad)
+    if ties:
+        warn(f"{name}: {ties:,} pair(s) score alike, which counts as wrong")
+    return {metric: statistics.fmean(outcomes[metric]) for metric in sorted(outcomes)}
