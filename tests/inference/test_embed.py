@@ -10,7 +10,10 @@ from tests.huggingface.published import TEXT, open_folder
 from tests.support import write
 from xlm.inference.embedding import Embedder
 
-ENGLISH, GERMAN = TEXT[:40:2], TEXT[1:40:2]
+ENGLISH = TEXT[:40:2]
+GERMAN = TEXT[1:40:2]
+# The tiny models' context is shorter than some of the texts.
+pytestmark = pytest.mark.filterwarnings("ignore:a text has over")
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "xlm-roberta"])
@@ -81,9 +84,13 @@ def test_a_long_text_is_cut_with_a_warning(published):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--layer", 3], "layers 0 (the embeddings) to 2"), (["--output", "in.txt"], "would replace"),
-     (["--output", "out.txt"], "must end in .npy"), (["--input", "none.txt"], "none.txt")],
-)  # fmt: skip
+    [
+        (["--layer", 3], "layers 0 (the embeddings) to 2"),
+        (["--output", "in.txt"], "would replace"),
+        (["--output", "out.txt"], "must end in .npy"),
+        (["--input", "none.txt"], "none.txt"),
+    ],
+)
 def test_a_mistake_is_named_and_writes_nothing(models, cli, flags, message):
     files = ["--input", write("in.txt", TEXT[0]), "--output", "out.npy"]
     status, _, error = cli("embed", models["masked"].path, *files, *flags)

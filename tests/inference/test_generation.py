@@ -171,15 +171,25 @@ def test_filling_lists_the_models_own_probabilities(models):
     assert filled[0].text == f"The {tokenizer.decode(best.indices[:1] + 6)} sleeps."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lang_embed", [False, True])
 def test_a_model_learns_to_translate_and_to_fill_from_the_other_side(train, lang_embed):
     words = {"one": "eins", "two": "zwei", "red": "rot", "big": "groß"}
     rows = [f"{a} {b}\t{words[a]} {words[b]}\n" for a in words for b in words]
     data = "en,de=" + write("a.tsv", "".join(rows) * 30)
     model = train(
-        task="translation", train=data, valid=data, tokenizer="word", lang_embed=lang_embed,
-        embed_dim=32, layers=2, dropout=0, translate_share=0.5, batch_tokens=256, max_update=400,
-    )  # fmt: skip
+        task="translation",
+        train=data,
+        valid=data,
+        tokenizer="word",
+        lang_embed=lang_embed,
+        embed_dim=32,
+        layers=2,
+        dropout=0,
+        translate_share=0.5,
+        batch_tokens=256,
+        max_update=400,
+    )
     assert model.translate(["two red", "big one"], to="de") == ["zwei rot", "groß eins"]
     with pytest.warns(xlm.XLMWarning, match="translating de into en"):
         assert model.translate("rot zwei") == "red two"

@@ -10,7 +10,12 @@ TEXTS = ["The dog sleeps.", "A big cat sees the small dog."]
 
 
 def bytes_in_blocks(model):
-    return sum(each.nbytes for each in model.network().transformer.blocks.parameters())
+    return sum(weight.nbytes for weight in model.network().transformer.blocks.parameters())
+
+
+def log_probabilities(model):
+    outputs = model.dispatcher(beam=2, max_new_tokens=3)(TEXTS)
+    return [output.details["log_probability"] for (output,) in outputs]
 
 
 @pytest.mark.filterwarnings("error")
@@ -24,9 +29,7 @@ def test_16_bits_halve_the_blocks_and_give_nearly_the_same(models, published, fa
     assert found.dtype == expected.dtype and not np.array_equal(found, expected)
     np.testing.assert_allclose(found, expected, atol=0.05 * abs(expected).max())
     if family in ("ours", *CAUSAL):
-        (a, b) = (each.dispatcher(beam=2, max_new_tokens=3) for each in (exact, rounded))
-        chances = [[o.details["log_probability"] for (o,) in each(TEXTS)] for each in (a, b)]
-        assert chances[1] == pytest.approx(chances[0], abs=0.2)
+        assert log_probabilities(rounded) == pytest.approx(log_probabilities(exact), abs=0.2)
 
 
 def test_exports_and_adapters_go_by_the_stored_weights(models, corpus):

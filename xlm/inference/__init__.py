@@ -1,1 +1,1 @@
-"""Inference: decoding (sampling and beam search), mask filling and sentence embeddings."""
+"""What any trained task can do: scoring, sentence and word embeddings, ensembles, 16 bits."""

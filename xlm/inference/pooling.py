@@ -1,7 +1,7 @@
 """Sentence embeddings by mean pooling a layer's hidden states, special tokens included."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -25,7 +25,26 @@ def layer_index(layer: int, layers: int) -> int:
 
 
 def longest_sentence(task: Task) -> int:
-    return max(1, task.context - sum(map(len, task.layout.around_sentence())))
+    """Return how many tokens of a sentence fit the context beside its special tokens."""
+    before, after = task.layout.around_sentence()
+    return max(1, task.context - len(before) - len(after))
+
+
+def batches_by_length(rows: Sequence[Sequence[int]], batch_size: int) -> list[list[int]]:
+    """Return the indices of the non-empty rows, in batches that need little padding."""
+    indices = [index for index, ids in enumerate(rows) if len(ids)]
+    indices.sort(key=lambda index: len(rows[index]))
+    return [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
+
+
+def layer_states(task: Task, tokens: Tensor, language: str, layers: range) -> Iterator[Tensor]:
+    """Yield the hidden states [rows, time, dim] of each of `layers`. Later layers are not run."""
+    tokens = tokens.to(task.transformer.device)
+    prefix = task.layout.prefix(tokens)
+    states = task.transformer.states(
+        tokens, prefix=prefix, segments=task.segments(tokens, language)
+    )
+    return itertools.islice(states, layers.start, layers.stop)
 
 
 @torch.no_grad()
@@ -33,17 +52,17 @@ def sentence_vectors(
     task: Task, rows: Sequence[Sequence[int]], language: str, layers: range, batch_size: int
 ) -> Tensor:
     """Return mean-pooled embeddings [layers, rows, dim] on the CPU. Layer 0 is the embeddings."""
-    transformer, pad_id = task.transformer, task.tokenizer.pad_id
-    (before, after), longest = task.layout.around_sentence(), longest_sentence(task)
-    framed = [torch.tensor([*before, *ids[:longest], *after], dtype=torch.long) for ids in rows]
-    vectors = torch.zeros(len(layers), len(rows), transformer.config.embed_dim)
-    order = sorted((i for i, ids in enumerate(rows) if len(ids)), key=lambda i: len(rows[i]))
-    for start in range(0, len(order), batch_size):
-        batch = order[start : start + batch_size]
-        tokens = pad_sequence([framed[i] for i in batch], True, pad_id).to(transformer.device)
-        states = transformer.states(
-            tokens, prefix=task.layout.prefix(tokens), segments=task.segments(tokens, language)
-        )
-        for index, layer in enumerate(itertools.islice(states, layers.start, layers.stop)):
-            vectors[index, batch] = mean_where(layer.float(), tokens != pad_id).cpu()
+    pad_id = task.tokenizer.pad_id
+    before, after = task.layout.around_sentence()
+    longest = longest_sentence(task)
+    vectors = torch.zeros(len(layers), len(rows), task.transformer.config.embed_dim)
+    for indices in batches_by_length(rows, batch_size):
+        framed_rows = []
+        for index in indices:
+            ids = [*before, *rows[index][:longest], *after]
+            framed_rows.append(torch.tensor(ids, dtype=torch.long))
+        tokens = pad_sequence(framed_rows, batch_first=True, padding_value=pad_id)
+        is_token = (tokens != pad_id).to(task.transformer.device)
+        for layer, states in enumerate(layer_states(task, tokens, language, layers)):
+            vectors[layer, indices] = mean_where(states.float(), is_token).cpu()
     return vectors

@@ -5,6 +5,7 @@ norms, residual stream and logits stay float32, so whatever reads them needs no 
 """
 
 import torch
+from torch import nn
 
 from xlm.config import TrainOptions
 from xlm.nn.device import pick_precision
@@ -13,6 +14,7 @@ from xlm.tasks.multitask import MultiTaskModel
 
 
 def inference_type(name: str, device: torch.device) -> torch.dtype:
+    """Return the type that --precision names, or that `auto` takes on `device`."""
     return pick_precision(TrainOptions.declared()["precision"].convert(name), device)
 
 
@@ -20,10 +22,17 @@ def in_precision(
     network: MultiTaskModel, dtype: torch.dtype, device: torch.device
 ) -> MultiTaskModel:
     """Round `network` in place, and then move it, so that `device` never holds it in float32."""
-    for block in network.transformer.layers if dtype != torch.float32 else ():
-        if "forward" not in vars(block):
-            for matrix in (each for each in block.parameters() if each.dim() == 2):
-                matrix.data = matrix.data.to(dtype)
-            mixed = torch.autocast(device.type, dtype)
-            EquivalentForward.install(block, mixed(block.forward))
+    if dtype != torch.float32:
+        for block in network.transformer.layers:
+            _round_block(block, dtype, device)
     return network.to(device).eval()
+
+
+def _round_block(block: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    if "forward" in vars(block):  # It has been rounded already, or has a researcher's `forward`.
+        return
+    for parameter in block.parameters():
+        if parameter.dim() == 2:
+            parameter.data = parameter.data.to(dtype)
+    autocast = torch.autocast(device.type, dtype)
+    EquivalentForward.install(block, autocast(block.forward))

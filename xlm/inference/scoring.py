@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +17,12 @@ from xlm.tasks.batch import NO_TARGET, Batch
 from xlm.tasks.translation import TranslationLM
 from xlm.text.tokenizer import checked
 
-_TEXTS_AT_ONCE = 512
-_TOKENS_AT_ONCE, _LOGITS_AT_ONCE = 1 << 13, 1 << 24
-_CROSS_ENTROPIES = (Task.losses, TranslationLM.losses)  # what they score can be told row by row
+_TEXTS_AT_ONCE = 512  # enough for rows of equal length to meet and share a batch
+# These bound the memory of a forward pass, and of its logits (64 MB).
+_TOKENS_AT_ONCE = 2**13
+_LOGITS_AT_ONCE = 2**24
+# These `losses` are plain cross-entropies, which can be computed for each row of a shared batch.
+_CROSS_ENTROPIES = (Task.losses, TranslationLM.losses)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +40,14 @@ class Score:
 def scoring_batches(
     tasks: Mapping[str, Task], text: str, options: GenerateOptions
 ) -> tuple[Task, list[Batch]]:
+    """Return the task that scores a text, and its batches for it."""
     text = checked(text)
-    for task in sorted(tasks.values(), key=lambda t: (not t.data.layout, not t.data.parallel)):
-        if (batches := task.scoring_batches(text, options)) is not None:
+    # A task of plain text would take a record or a pair too, so it is asked last.
+    for task in sorted(
+        tasks.values(), key=lambda task: (not task.data.layout, not task.data.parallel)
+    ):
+        batches = task.scoring_batches(text, options)
+        if batches is not None:
             return task, batches
     raise CheckpointError(
         f"this {'+'.join(tasks)} model cannot score {text[:40]!r}. Causal and masked models score "
@@ -57,60 +66,83 @@ def score_texts(
 def _score_together(
     tasks: Mapping[str, Task], texts: Sequence[str], options: GenerateOptions
 ) -> list[Score]:
-    """Rows of one length share a batch, so that none needs padding."""
-    sums = torch.zeros(len(texts), 2, dtype=torch.float64)  # losses and targets
-    waiting: dict[tuple[Task, str, int], list[tuple[int, Batch]]] = {}
-
-    def flush(key: tuple[Task, str, int]) -> None:
-        indices, batches = zip(*waiting.pop(key), strict=True)
-        owners = torch.tensor(indices).repeat_interleave(
-            torch.tensor([len(b.tokens) for b in batches])
-        )
-        sums.index_add_(0, owners, _row_losses(key[0], batches))
-
+    totals = _Totals(len(texts))
     for index, text in enumerate(texts):
         task, batches = scoring_batches(tasks, text, options)
         for batch in batches:
-            key = task, batch.name, batch.tokens.size(1)
-            rows = max(1, min(options.batch_size, _TOKENS_AT_ONCE // max(1, key[2])))
-            for part in batch.split(rows):
-                if not _is_plain(task, part):
-                    sums[index] += _own_losses(task, part)
-                    continue
-                waiting.setdefault(key, []).append((index, part))
-                if sum(len(each.tokens) for _, each in waiting[key]) >= rows:
-                    flush(key)
-    for key in list(waiting):
-        flush(key)
-    return [Score(-loss, round(targets)) for loss, targets in sums.tolist()]
+            rows_that_fit = _TOKENS_AT_ONCE // max(1, batch.tokens.size(1))
+            batch_rows = max(1, min(options.batch_size, rows_that_fit))
+            for part in batch.split(batch_rows):
+                totals.add(index, task, part, batch_rows)
+    return totals.scores()
 
 
-def _is_plain(task: Task, batch: Batch) -> bool:
-    is_usual = type(batch) is Batch and batch.parts is None and batch.added is None
-    return is_usual and type(task).losses in _CROSS_ENTROPIES
+class _Totals:
+    """Sums each text's losses. Rows of equal length wait to share a batch, with no padding."""
+
+    def __init__(self, texts: int) -> None:
+        self._sums = torch.zeros(texts, 2, dtype=torch.float64)  # the loss, and the targets
+        # By task, batch name and length: the batches, and the text that each of their rows is of.
+        self._waiting: dict[tuple[Task, str, int], tuple[list[Batch], list[int]]] = {}
+
+    def add(self, text_index: int, task: Task, batch: Batch, batch_rows: int) -> None:
+        if not _can_share(task, batch):
+            self._sums[text_index] += _batch_loss(task, batch)
+            return
+        key = (task, batch.name, batch.tokens.size(1))
+        batches, text_indices = self._waiting.setdefault(key, ([], []))
+        batches.append(batch)
+        text_indices += [text_index] * len(batch.tokens)
+        if len(text_indices) >= batch_rows:
+            self._run(key)
+
+    def scores(self) -> list[Score]:
+        for key in list(self._waiting):
+            self._run(key)
+        return [Score(-loss, round(targets)) for loss, targets in self._sums.tolist()]
+
+    def _run(self, key: tuple[Task, str, int]) -> None:
+        task, _, _ = key
+        batches, text_indices = self._waiting.pop(key)
+        self._sums.index_add_(0, torch.tensor(text_indices), _row_losses(task, _joined(batches)))
 
 
-def _own_losses(task: Task, batch: Batch) -> Tensor:
-    named = task.losses(batch)
-    # Beside the batch's own loss, the others are auxiliary.
-    losses = [named[batch.name]] if batch.name in named else list(named.values())
-    total, count = sum(float(each.logged) for each in losses), sum(each.count for each in losses)
+def _can_share(task: Task, batch: Batch) -> bool:
+    is_plain_batch = type(batch) is Batch and batch.parts is None and batch.added is None
+    return is_plain_batch and type(task).losses in _CROSS_ENTROPIES
+
+
+def _batch_loss(task: Task, batch: Batch) -> Tensor:
+    """Return the summed loss and the number of targets, as the task itself computes them."""
+    losses = task.losses(batch)
+    if batch.name in losses:  # Beside the batch's own loss, any others are auxiliary.
+        losses = {batch.name: losses[batch.name]}
+    total = sum(float(loss.logged) for loss in losses.values())
+    count = sum(loss.count for loss in losses.values())
     return torch.tensor([total, count], dtype=torch.float64)
 
 
-def _row_losses(task: Task, batches: Sequence[Batch]) -> Tensor:
-    """Return the summed loss and the number of targets of each row of `batches`: [rows, 2]."""
-    names = [name for name, value in vars(batches[0]).items() if isinstance(value, Tensor)]
-    joined = {name: torch.cat([getattr(each, name) for each in batches]) for name in names}
-    batch = dataclasses.replace(batches[0], **joined)  # type: ignore[arg-type]
-    wanted, transformer = batch.targets != NO_TARGET, task.transformer.through(batch.adapter)
-    hidden, targets = (
-        task.hidden(batch, wanted),
-        to_device(batch.targets[wanted], transformer.device),
-    )
-    size = max(1, _LOGITS_AT_ONCE // transformer.config.vocab_size)
-    parts = zip(hidden.split(size), targets.split(size), strict=True)
-    found = [F.cross_entropy(transformer.logits(h).float(), t, reduction="none") for h, t in parts]
-    losses = torch.zeros(wanted.shape, dtype=torch.float64)
-    losses[wanted] = torch.cat(found).cpu().double()
-    return torch.stack([losses.sum(1), wanted.sum(1)], 1)
+def _joined(batches: Sequence[Batch]) -> Batch:
+    """Return one batch with the rows of all `batches`."""
+    tensors: dict[str, Any] = {}
+    for name, value in vars(batches[0]).items():
+        if isinstance(value, Tensor):
+            tensors[name] = torch.cat([getattr(batch, name) for batch in batches])
+    return dataclasses.replace(batches[0], **tensors)
+
+
+def _row_losses(task: Task, batch: Batch) -> Tensor:
+    """Return the summed loss and the number of targets of each row: [rows, 2]."""
+    transformer = task.transformer.through(batch.adapter)
+    has_target = batch.targets != NO_TARGET  # [rows, time]
+    hidden = task.hidden(batch, select=has_target)  # [n, dim]
+    targets = to_device(batch.targets[has_target], transformer.device)  # [n]
+
+    chunk_size = max(1, _LOGITS_AT_ONCE // transformer.config.vocab_size)
+    chunk_losses = []
+    for states, ids in zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True):
+        logits = transformer.logits(states).float()
+        chunk_losses.append(F.cross_entropy(logits, ids, reduction="none"))
+    losses = torch.zeros(has_target.shape, dtype=torch.float64)
+    losses[has_target] = torch.cat(chunk_losses).cpu().double()
+    return torch.stack([losses.sum(1), has_target.sum(1)], 1)
