@@ -19,6 +19,7 @@ from xlm.config import TrainOptions, options_class
 from xlm.config.train import refuse_unnamed_code
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError
+from xlm.nn.stock import edited_fingerprint, same_fingerprint
 from xlm.nn.transformer import TransformerConfig
 from xlm.paths import user_path
 from xlm.tasks.lookup import options_for
@@ -87,7 +88,9 @@ def describe_network(network: MultiTaskModel, weights: dict[str, torch.Tensor]) 
         languages=network.languages,
         imported=network.imported,
     )
-    return state | {"adapters": network.earlier_adapters}
+    state["adapters"] = network.earlier_adapters
+    state["code_fingerprint"] = edited_fingerprint(network.transformer.config)
+    return state
 
 
 def describe_model(
@@ -109,6 +112,7 @@ def describe_model(
         "languages": languages.to_state(),
         "imported": imported,
         "adapters": {},
+        "code_fingerprint": None,  # The weights are for the stock code of xlm.nn.
     }
 
 
@@ -225,6 +229,24 @@ class Checkpoint:
         with self.unpacking():
             return dict(self.state["progress"]["scores"])
 
+    def check_code(self) -> None:
+        """Refuse code that would compute something else with these weights than in training."""
+        present = edited_fingerprint(self.config)
+        with self.unpacking():
+            stored = self.state["code_fingerprint"]
+            if same_fingerprint(stored, present):
+                return
+        if stored is None:
+            difference = "the stock model, and the code of xlm.nn has been edited or patched since"
+        elif present is None:
+            difference = "edited or patched code in xlm.nn, and this is the stock code"
+        else:
+            difference = "other edits of the code in xlm.nn than these"
+        raise CheckpointError(
+            f"{self.path} was trained with {difference}, so its weights would compute something "
+            "else. Use the code that trained it, or train a new model with this code."
+        )
+
     def network(self, task: str | None = None) -> MultiTaskModel:
         """Build the trained model. A custom task is imported only if `task` names it too."""
         if task is None:
@@ -242,6 +264,7 @@ class Checkpoint:
                 imported=self.imported,
             )
             network.load_weights(self.state["weights"])
+        self.check_code()
         network.earlier_adapters = self.earlier_adapters
         # Only the best checkpoint of a finished run is calibrated.
         for name, calibration in self.state.get("calibration", {}).items():

@@ -71,6 +71,7 @@ def _from_format_1(state: State) -> None:
     state["model"] = _renamed(state["model"], _RENAMED_IN_MODEL)
     state.setdefault("imported", None)
     state.setdefault("adapters", {})
+    state.setdefault("code_fingerprint", None)  # It is taken to have run the stock code.
     state.setdefault("inherited_rows", 0)
     state.setdefault("file_layouts", {})  # so its files are guessed at anew
     state.pop("reader", None)

@@ -365,10 +365,13 @@ import pytest
 
 import xlm
 from tests.nn.test_stock import assert_decodes_as_its_forward
-from tests.support import randomised
+from tests.support import SPECK, randomised
 
 assert "edited" in xlm.__file__
-model = xlm.load(sys.argv[1], device="cpu")
+stock_checkpoint, corpus, architecture = sys.argv[1:]
+with pytest.raises(xlm.CheckpointError, match="trained with the stock model"):
+    xlm.load(stock_checkpoint, device="cpu")
+model = xlm.train(**SPECK, train=corpus, architecture=architecture, max_update=1, savedir="run")
 assert_decodes_as_its_forward(randomised(model.tasks["causal"].transformer))
 with pytest.raises(xlm.CheckpointError, match="edited or patched.*cannot be exported"):
     model.export("exported")
@@ -387,7 +390,9 @@ def test_an_edited_source_decodes_as_its_forward_and_is_not_exported(
     shutil.copytree(ROOT / "xlm", copy / "xlm")
     source = copy / "xlm/nn/transformer.py"
     write(source, source.read_text("utf-8").replace(old, new))
-    command = [sys.executable, "-c", IN_THE_EDITED_COPY, str(model.path)]
+    command = [sys.executable, "-c", IN_THE_EDITED_COPY, str(model.path), corpus, architecture]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(copy), str(ROOT)])}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
+    with pytest.raises(xlm.CheckpointError, match="this is the stock code"):
+        xlm.load("run", device="cpu")

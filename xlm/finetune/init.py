@@ -185,6 +185,7 @@ def load_weights(network: MultiTaskModel, init: Checkpoint, reshaped: Reshaped) 
         )
     with init.unpacking():
         _check_same_blocks(network, init)
+        init.check_code()
         adapters = _trained_adapters(init, network.options.task)
         network.load_weights(_starting_weights(network, init, reshaped, adapters))
     return _keep_other_adapters(network, adapters)

@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -110,7 +110,7 @@ def find_change(transformer: Transformer) -> str | None:
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return "a forward hook is registered for all modules"
     code = _current_code()
-    if not _code_is_stock(_miniature(transformer.config), code):
+    if _edited_fingerprint(_miniature(transformer.config), code) is not None:
         return "the code of xlm.nn has been edited or patched, and computes something else"
     return _changed_module(transformer, _skeleton(transformer.config, code), "transformer")
 
@@ -183,16 +183,34 @@ def _miniature(config: TransformerConfig) -> TransformerConfig:
     return dataclasses.replace(config, positions=positions, **_MINIATURE, **switches_off)
 
 
+def edited_fingerprint(config: TransformerConfig) -> tuple[float, ...] | None:
+    """Return the `fingerprint` of edited code, for a checkpoint to store; None for stock code."""
+    return _edited_fingerprint(_miniature(config), _current_code())
+
+
 @functools.lru_cache(maxsize=16)
-def _code_is_stock(miniature: TransformerConfig, code: tuple[object, ...]) -> bool:
-    expected = FINGERPRINTS.get(miniature.architecture)
-    if expected is None:
-        return False  # The researcher has added this architecture.
+def _edited_fingerprint(
+    miniature: TransformerConfig, code: tuple[object, ...]
+) -> tuple[float, ...] | None:
     try:
         computed = fingerprint(miniature)
     except Exception:
-        return False  # Changed code may reject the miniature in any way; the stock code never does.
-    return all(abs(a - b) < FINGERPRINT_TOLERANCE for a, b in zip(computed, expected, strict=True))
+        return ()  # Changed code may reject the miniature in any way; the stock code never does.
+    stock = FINGERPRINTS.get(miniature.architecture)  # None if the researcher has added it
+    return None if same_fingerprint(computed, stock) else computed
+
+
+def same_fingerprint(first: Sequence[float] | None, second: Sequence[float] | None) -> bool:
+    """Whether two fingerprints differ by no more than CPUs do. None equals only None."""
+    if first is None or second is None:
+        return first is second
+    return len(first) == len(second) and torch.allclose(
+        torch.tensor(first, dtype=torch.float64),
+        torch.tensor(second, dtype=torch.float64),
+        rtol=0,
+        atol=FINGERPRINT_TOLERANCE,
+        equal_nan=True,  # Changed code may give NaN on the miniature, and still train.
+    )
 
 
 def fingerprint(config: TransformerConfig) -> tuple[float, ...]:

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from xlm.config import TrainOptions
 from xlm.data.formats import DataFormat
 from xlm.data.languages import Languages
+from xlm.errors import OptionError
 from xlm.metrics.base import Metrics
 from xlm.nn.adapters import Adapter
 from xlm.nn.stock import check_shortcuts
 from xlm.nn.transformer import Block, Transformer, TransformerConfig
+from xlm.tasks.base import Task
 from xlm.tasks.lookup import metrics_of, task_classes
 from xlm.tasks.model_config import transformer_config
 from xlm.text.tokenizer import Tokenizer
@@ -21,8 +23,8 @@ from xlm.text.tokenizer import Tokenizer
 
 def data_formats(options: TrainOptions) -> list[DataFormat]:
     """Return the distinct data formats of the tasks that the options name."""
-    kinds = dict.fromkeys(task.data for task in task_classes(options.task).values())
-    return [kind(options) for kind in kinds]
+    format_classes = dict.fromkeys(task.data for task in task_classes(options.task).values())
+    return [format_class(options) for format_class in format_classes]
 
 
 def network_config(
@@ -39,6 +41,8 @@ class WeightMismatch(ValueError):
 
 
 class MultiTaskModel(nn.Module):
+    """The `transformer`, and `by_name` the tasks that --task names."""
+
     def __init__(
         self,
         options: TrainOptions,
@@ -51,9 +55,12 @@ class MultiTaskModel(nn.Module):
     ) -> None:
         """`skip_init` is for loading. `imported` describes its Hugging Face origin, if any."""
         super().__init__()
-        self.options, self.tokenizer, self.languages = options, tokenizer, languages
+        self.options = options
+        self.tokenizer = tokenizer
+        self.languages = languages
         self.imported = imported
         self.earlier_adapters: dict[str, dict[str, Any]] = {}  # the adapters of earlier runs
+
         classes = task_classes(options.task)
         far_heads = any(task.needs_far_heads(options) for task in classes.values())
         self.transformer = Transformer(
@@ -64,24 +71,46 @@ class MultiTaskModel(nn.Module):
             target_position=options.target_position,
         )
         self.transformer.checkpoint_activations = options.checkpoint_activations
-        self.by_name = {
-            name: task(
-                tokenizer, options, languages=languages, transformer=self.transformer.through(name)
-            )
-            for name, task in classes.items()
-        }
-        self.tasks = nn.ModuleDict({n.replace(".", "_"): task for n, task in self.by_name.items()})
+
+        self.by_name: dict[str, Task] = {}
+        # This registers the tasks' own parameters. The name of a module cannot have a dot.
+        self.tasks = nn.ModuleDict()
+        for name, task_class in classes.items():
+            task = self._build_task(name, task_class)
+            self.by_name[name] = task
+            self.tasks[name.replace(".", "_")] = task
         for task in self.by_name.values():
             check_shortcuts(task.transformer)  # A task's __init__ may have changed the model.
+
+    def _build_task(self, name: str, task_class: type[Task]) -> Task:
+        transformer = self.transformer.through(name)  # with the task's own adapter, if it has one
+        task = task_class(
+            self.tokenizer, self.options, languages=self.languages, transformer=transformer
+        )
+        if task.transformer is not transformer:
+            raise OptionError(
+                f"{task_class.__name__} replaces self.transformer, but checkpoints store only the "
+                "one that a task is given, which all tasks share. Change that one in place, as in "
+                "self.transformer.blocks[0] = MyBlock(…), and keep further modules under other "
+                "names."
+            )
+        return task
 
     @property
     def metrics(self) -> Metrics:
         return metrics_of(type(task) for task in self.by_name.values())
 
     def empty_copy(self) -> "MultiTaskModel":
-        parts = self.options, self.transformer.config, self.tokenizer, self.languages
+        """Return the same model with uninitialized weights, leaving the random numbers alone."""
         with torch.random.fork_rng(devices=[]):
-            return MultiTaskModel(*parts, skip_init=True, imported=self.imported)
+            return MultiTaskModel(
+                self.options,
+                self.transformer.config,
+                self.tokenizer,
+                self.languages,
+                skip_init=True,
+                imported=self.imported,
+            )
 
     def block_matrices(self) -> set[Tensor]:
         """Return the matrices of all blocks and adapters, but no embeddings."""
@@ -103,12 +132,13 @@ class MultiTaskModel(nn.Module):
 
     def load_weights(self, weights: dict[str, Tensor], shared: Mapping[str, Tensor] = {}) -> None:
         """Copy `weights` into the model. The `shared` tensors are aliased instead of copied."""
-        ours = self.weights()
+        targets = self.weights()
         stored = {**weights, **shared}
-        for name in sorted(ours.keys() | stored.keys()):
-            if name not in ours or name not in stored or ours[name].shape != stored[name].shape:
+        for name in sorted(targets.keys() | stored.keys()):
+            is_in_both = name in targets and name in stored
+            if not is_in_both or targets[name].shape != stored[name].shape:
                 raise WeightMismatch(name)
         for name, tensor in weights.items():
-            ours[name].copy_(tensor)
+            targets[name].copy_(tensor)
         for name, tensor in shared.items():
             self.get_parameter(name).data = tensor.data

@@ -287,6 +287,7 @@ def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
     with checkpoint.unpacking():
         network = _empty_network(options, data, checkpoint)
         network.load_weights(checkpoint.state["weights"])
+    checkpoint.check_code()
     network.earlier_adapters = checkpoint.earlier_adapters
     return RunSetup(
         options,
