@@ -20,8 +20,8 @@ import torch
 import xlm
 from benchmarks.command import describe_machine, parser_for, require_data, row, table
 from benchmarks.lab import Lab, effort
-from xlm.tables.data import given_table
-from xlm.tables.table import Table, snapshot
+from xlm.tables.snapshot import snapshot
+from xlm.tables.table import Table, as_table
 
 _BASE = "google-bert/bert-base-uncased"
 _FLAGS = {"task": "table", "init": _BASE, "batch_tokens": 768, "attention_dropout": 0}
@@ -51,7 +51,7 @@ def _plain(name: str) -> str:
 
 
 def _read(path: Path) -> list[Table]:
-    return [given_table(json.loads(line)) for line in path.read_bytes().splitlines()]
+    return [as_table(json.loads(line)) for line in path.read_bytes().splitlines()]
 
 
 def _questions(sheets: Sequence[Table], each: int, train: Sequence[Table] = ()) -> list[Question]:
@@ -72,7 +72,7 @@ def _shuffled(question: Question, rng: random.Random) -> Question:
     sheet = question.sheet
     order = rng.sample(range(len(sheet.header)), len(sheet.header))
     giver = dict(zip(order, order[1:] + order[:1], strict=True))
-    rows = sheet.columns([giver[place] for place in range(len(order))]).rows
+    rows = sheet.select_columns([giver[place] for place in range(len(order))]).rows
     return replace(question, sheet=Table(sheet.context, sheet.header, rows))
 
 
@@ -86,7 +86,7 @@ def _trained(model: xlm.Model, questions: Sequence[Question]) -> list[str]:
     def shown(question: Question) -> dict[str, Any]:
         """Without the columns that never had a name, which `generate` would name too."""
         named = [place for place, name in enumerate(question.sheet.header) if name]
-        return vars(question.sheet.columns(named))
+        return vars(question.sheet.select_columns(named))
 
     names: list[str] = model.generate(list(map(shown, questions)))
     return names

@@ -2,31 +2,46 @@
 
 import json
 
-ANIMALS = {"dog": "barks", "cat": "purrs", "cow": "moos", "hen": "clucks"}
+SOUNDS = {"dog": "barks", "cat": "purrs", "cow": "moos", "hen": "clucks"}
 _PLACES = ["here", "there", "outside", "at home", "nearby", "far away"]
 
 
-def _query(animal, place):
+def _records_about(animal, place):
+    """Return one record for each template."""
+    sound = SOUNDS[animal]
+    story = f"A {animal} is {place}."
     entity = place.title().replace(" ", "_")
-    query = f"ASK {{ <http://dbpedia.org/resource/{entity}> dbo:{ANIMALS[animal]} ?x }}"
-    return {"question": f"Is a {animal} {place}?", "entities": [entity], "sparql": query}
+    query = {
+        "question": f"Is a {animal} {place}?",
+        "entities": [entity],
+        "sparql": f"ASK {{ <http://dbpedia.org/resource/{entity}> dbo:{sound} ?x }}",
+    }
+    return {
+        "dialogue": {"persona": [f"i am a {animal}"], "dialogue": [[f"hi {place}", sound]]},
+        "qa": {"story": story, "history": [["who", "it"]], "question": "what", "answer": sound},
+        "translation": {"source": f"{animal} {place}", "target": sound},
+        "summary": {"source": story, "references": [sound]},
+        "data-to-text": {"mr": f"kind[{animal}], area[{place}]", "references": [sound, sound]},
+        "sparql": query,
+        "sparql-knowledge": query,
+        "sparql-masked": query,
+    }
 
 
-_MAKERS = {
-    "dialogue": lambda a, p: {"persona": [f"i am a {a}"], "dialogue": [[f"hi {p}", ANIMALS[a]]]},
-    "qa": lambda a, p: {
-        "story": f"A {a} is {p}.",
-        "history": [["who", "it"]],
-        "question": "what",
-        "answer": ANIMALS[a],
-    },
-    "translation": lambda a, p: {"source": f"{a} {p}", "target": ANIMALS[a]},
-    "summary": lambda a, p: {"source": f"A {a} is {p}.", "references": [ANIMALS[a]]},
-    "data-to-text": lambda a, p: {"mr": f"kind[{a}], area[{p}]", "references": [ANIMALS[a]] * 2},
-    **dict.fromkeys(["sparql", "sparql-knowledge", "sparql-masked"], _query),
-}
-RECORDS = {name: [make(a, p) for p in _PLACES for a in ANIMALS] for name, make in _MAKERS.items()}
+def _records_by_template():
+    records = {}
+    for place in _PLACES:
+        for animal in SOUNDS:
+            for template, record in _records_about(animal, place).items():
+                records.setdefault(template, []).append(record)
+    return records
+
+
+RECORDS = _records_by_template()
 
 
 def target_of(record):
-    return record.get("sparql") or next(ANIMALS[a] for a in ANIMALS if a in json.dumps(record))
+    if "sparql" in record:
+        return record["sparql"]
+    (animal,) = [animal for animal in SOUNDS if animal in json.dumps(record)]
+    return SOUNDS[animal]

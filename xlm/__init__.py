@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from xlm.model import Model, load
     from xlm.nn.loss import Loss
     from xlm.prompted.task import PromptedLM
-    from xlm.tables.inference import EncodedTable
+    from xlm.tables.encoder import EncodedTable
     from xlm.tables.task import TableLM
     from xlm.tag.spans import Span
     from xlm.tag.task import Tagged, Tagger
@@ -58,7 +58,7 @@ _LAZY = {
     "model": ("Model", "load"),
     "nn.loss": ("Loss",),
     "prompted.task": ("PromptedLM",),
-    "tables.inference": ("EncodedTable",),
+    "tables.encoder": ("EncodedTable",),
     "tables.task": ("TableLM",),
     "tag.spans": ("Span",),
     "tag.task": ("Tagged", "Tagger"),

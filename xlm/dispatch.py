@@ -17,8 +17,7 @@ from xlm.config import GenerateOptions
 from xlm.errors import CheckpointError
 from xlm.inference.ensemble import Ensemble
 from xlm.paths import shell_line
-from xlm.prompted.records import WRITE
-from xlm.prompted.task import PromptedLM
+from xlm.prompted.task import WRITE_TARGET, PromptedLM
 from xlm.tables.task import NAME_COLUMNS, TableLM, looks_like_table
 from xlm.tag.task import TAG, Tagged, Tagger
 from xlm.tasks.base import Task
@@ -76,7 +75,7 @@ class TaskFinder:
         return self._first(Tagger, TAG, "tag")
 
     def prompted(self) -> PromptedLM:
-        return self._first(PromptedLM, WRITE, "prompted")
+        return self._first(PromptedLM, WRITE_TARGET, "prompted")
 
     def for_prompt(self, prompt: str, options: GenerateOptions) -> tuple[Task, str]:
         """Return the task that `generate` gives a prompt to, and its job."""
@@ -89,7 +88,7 @@ class TaskFinder:
         if looks_like_table(prompt):
             raise self._not_trained(NAME_COLUMNS, "table")
         if _looks_like_json(prompt):
-            raise self._not_trained(WRITE, "prompted")
+            raise self._not_trained(WRITE_TARGET, "prompted")
         if MASK in prompt and split_pair(prompt):
             raise self._not_trained(FILL_PAIR, "translation")
         if MASK in prompt:

@@ -30,8 +30,8 @@ from xlm.mine.margin import Mined, mine
 from xlm.mine.options import MineOptions
 from xlm.nn.device import pick_device
 from xlm.paths import refuse_replacing, user_path
-from xlm.tables.commands import encode_given
-from xlm.tables.inference import EncodedTable
+from xlm.tables.commands import encode_with_tables
+from xlm.tables.encoder import EncodedTable
 from xlm.tables.task import table_task
 from xlm.tag.task import Tagged
 from xlm.tasks.base import Task
@@ -253,7 +253,7 @@ class Model:
         settings = EmbedOptions.of(options)
         task = table_task(self.network(settings.adapter).by_name)
         check_encoding(encoding)
-        encoded = encode_given(task, _as_list(text), table, settings, encoding, header_line)
+        encoded = encode_with_tables(task, _as_list(text), table, settings, encoding, header_line)
         return _one_or_all(text, encoded)
 
     # Exporting it

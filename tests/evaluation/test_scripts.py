@@ -1,14 +1,11 @@
 """Scores mean the same in every script."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import xlm
 from tests.support import write
 from xlm.metrics.translation import bleu_and_chrf, without_subwords
 from xlm.prompted.metrics import record_scores
-from xlm.prompted.records import Case
 from xlm.tasks.batch import Output
 
 TEXTS = {
@@ -42,11 +39,12 @@ def test_the_signature_names_the_tokenizer(text, tokenizer):
 @pytest.mark.parametrize("script", TEXTS)
 def test_rouge_and_answer_f1_count_parts_of_a_sentence(script):
     text = TEXTS[script]
-    cases = [Case(question=SimpleNamespace(record={}), references=[(text,)])]
     metrics = ["rouge", "answer_f1"]
-    assert set(record_scores([text], cases, metrics).values()) == {100}
+    assert set(record_scores([text], [[text]], metrics).values()) == {100}
     first_half = text[: len(text) // 2]
-    assert all(30 < score < 100 for score in record_scores([first_half], cases, metrics).values())
+    assert all(
+        30 < score < 100 for score in record_scores([first_half], [[text]], metrics).values()
+    )
 
 
 @pytest.mark.parametrize(

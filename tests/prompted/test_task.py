@@ -8,10 +8,8 @@ import torch
 import transformers
 
 import xlm
-from tests.records import ANIMALS, RECORDS, target_of
+from tests.records import RECORDS, SOUNDS, target_of
 from tests.support import SPECK, jsonl, metrics_of, same_weights, state_of, write
-from xlm.prompted import sparql
-from xlm.prompted.metrics import _shares
 from xlm.prompted.task import PromptedLM
 
 LEARNER = SPECK | {"embed_dim": 32, "hidden_dim": 64, "layers": 2, "dropout": 0, "show_samples": 0}
@@ -39,19 +37,21 @@ target = true
 
 
 def learn(template, records, updates=60, **flags):
-    """In few epochs, since each one's end costs a validation and a save."""
-    many, few = jsonl("train.jsonl", records * 30), jsonl("valid.jsonl", records)
-    return xlm.train(
-        **LEARNER
-        | {"template": template, "train": many, "valid": few, "max_update": updates}
-        | flags
-    )
+    """Train in few epochs, since each one's end costs a validation and a save."""
+    run = {
+        "template": template,
+        "train": jsonl("train.jsonl", records * 30),
+        "valid": jsonl("valid.jsonl", records),
+        "max_update": updates,
+    }
+    return xlm.train(**LEARNER | run | flags)
 
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("teacher"))
+        folder = tmp_path_factory.mktemp("teacher")
+        patch.chdir(folder)
         return learn("translation", RECORDS["translation"], savedir=folder / "run")
 
 
@@ -62,61 +62,59 @@ def test_each_template_learns_and_round_trips(template, cli):
     status, output, _ = cli("generate", "--input", "valid.jsonl", "--format", "jsonl", "--beam", 1)
     rows = list(map(json.loads, output.splitlines()))
     assert status == 0
-    assert [[*row["fields"].values()] for row in rows] == [[target_of(each)] for each in records]
-    assert [row["text"] for row in rows] == list(map(target_of, records))
+    for row, record in zip(rows, records, strict=True):
+        assert list(row["fields"].values()) == [row["text"]] == [target_of(record)]
 
 
 def test_only_the_target_has_a_loss(teacher):
-    task, record = teacher.tasks["prompted"], {"source": "dog here", "target": "barks"}
+    task = teacher.tasks["prompted"]
+    record = {"source": "dog here", "target": "barks"}
     (batch,) = task.scoring_batches(json.dumps(record), xlm.config.GenerateOptions())
     expected = [*teacher.tokenizer.encode("barks"), teacher.tokenizer.eos_id]
     assert batch.targets[batch.targets >= 0].tolist() == expected
-    assert (
-        teacher.score(record).perplexity
-        < 1.2
-        < teacher.score(record | {"target": "moos"}).perplexity
-    )
+    assert teacher.score(record).perplexity < 1.2
+    assert teacher.score(record | {"target": "moos"}).perplexity > 1.2
 
 
 def test_a_prompt_is_a_dict_json_or_plain_text(teacher, cli):
-    assert teacher.generate([{"src": "cow here"}, '{"source": "cat here"}', "hen here"]) == [
-        "moos",
-        "purrs",
-        "clucks",
-    ]
+    prompts = [{"src": "cow here"}, '{"source": "cat here"}', "hen here"]
+    assert teacher.generate(prompts) == ["moos", "purrs", "clucks"]
     lines = write("in.jsonl", '{"source": "dog"}\n\n{"sorce": "dog"}\n')
     status, output, errors = cli("generate", "--checkpoint", teacher.path, "--input", lines)
     assert (status, output) == (2, "")
+    assert "input line 3: the record lacks the field 'source' or 'src'" in errors
     with pytest.raises(xlm.DataError, match="plain text of the form SOURCE"):
         teacher.generate("dog here\tbarks")
     with pytest.raises(xlm.OptionError, match="this model has translation"):
         teacher.generate("dog here", template="qa")
+
+
+def test_a_student_does_not_overwrite_its_teacher(teacher):
+    records = RECORDS["translation"]
     with pytest.raises(xlm.OptionError, match="would replace its --teacher"):
-        learn(
-            "translation", RECORDS["translation"], teacher=teacher.path, savedir=teacher.path.parent
-        )
-    assert "input line 3: the record lacks the field 'source' or 'src'" in errors
+        learn("translation", records, teacher=teacher.path, savedir=teacher.path.parent)
 
 
 @pytest.mark.parametrize("adapted", [False, True])
 def test_several_targets_are_split_and_markers_added(teacher, adapted, cli):
-    split = [(r["source"], r["source"].split(" ")[0]) for r in RECORDS["translation"]]
-    records = [{"source": text, "sound": ANIMALS[a], "place": "here"} for text, a in split]
-    flags = (
-        {"init": teacher.path, "adapter": "two", "lr": 0.01, "vocab_size": None} if adapted else {}
-    )
+    records = []
+    for record in RECORDS["translation"]:
+        records.append({"source": record["source"], "sound": record["target"], "place": "here"})
+    flags = {}
+    if adapted:
+        flags = {"init": teacher.path, "adapter": "two", "lr": 0.01, "vocab_size": None}
     model = learn(write("two.toml", SEVERAL), records, 80, **flags)
     Path("two.toml").unlink()
     _, output, _ = cli("generate", "--prompt", "cow there", "--format", "jsonl")
     row = json.loads(output)
     assert row["fields"] == {"sound": "moos", "place": "here"}
-    # Decoding adds the same embeddings as training does.
+    # Decoding adds the same embeddings as training does. The bound allows for float32 rounding in
+    # each of the few tokens' log-probabilities.
     score = model.score({"source": "cow there", **row["fields"]})
     assert row["log_probability"] == pytest.approx(score.log_probability, abs=1e-4)
     assert model.generate("cow there", repetition_penalty=1.1) == "moos\there"
-    with pytest.raises(
-        xlm.XLMError, match="no place for" if adapted else "adds the embeddings of markers"
-    ):
+    refusal = "no place for" if adapted else "adds the embeddings of markers"
+    with pytest.raises(xlm.XLMError, match=refusal):
         model.export("out")
 
 
@@ -138,12 +136,11 @@ def test_templates_go_with_other_ways_of_fine_tuning(models, flags):
 
 
 def test_tags_alone_can_carry_the_answer():
-    records = [{"question": "a b", "pos": ["X", tag], "sparql": ANIMALS[tag]} for tag in ANIMALS]
+    records = [{"question": "a b", "pos": ["X", tag], "sparql": SOUNDS[tag]} for tag in SOUNDS]
     model = learn("sparql", records, batch_tokens=256)
-    assert model.generate(records) == list(ANIMALS.values())
-    assert (
-        len(set(model.generate([{"question": "a b"}, {"question": "a b", "pos": ["Y", "Z"]}]))) == 1
-    )
+    assert model.generate(records) == list(SOUNDS.values())
+    untagged = {"question": "a b"}
+    assert model.generate(untagged | {"pos": ["Y", "Z"]}) == model.generate(untagged)
 
 
 def test_a_records_examples_are_held_out_together_and_resume_is_exact(caplog):
@@ -169,18 +166,15 @@ def test_an_imported_model_learns_and_exports(published):
     )
     folder = model.export("out")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(
-        "<source> dog here<sound>", return_tensors="pt"
-    )
+    their_tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = their_tokenizer("<source> dog here<sound>", return_tensors="pt")
     written = theirs.generate(**ids, max_new_tokens=3, min_new_tokens=3, do_sample=False)[0, -3:]
-    assert (
-        model.generate("dog here", beam=1, max_new_tokens=3, min_new_tokens=3)
-        == model.tokenizer.decode(written).strip()
-    )
+    ours = model.generate("dog here", beam=1, max_new_tokens=3, min_new_tokens=3)
+    assert ours == model.tokenizer.decode(written).strip()
 
 
 def test_a_teacher_replaces_the_training_targets_but_not_the_validations(teacher, monkeypatch):
-    records = [each | {"target": "sleeps"} for each in RECORDS["translation"]]
+    records = [record | {"target": "sleeps"} for record in RECORDS["translation"]]
     shutil.copy(teacher.path, "teacher.pt")
     flags = {
         "train": jsonl("few.jsonl", records),
@@ -190,7 +184,7 @@ def test_a_teacher_replaces_the_training_targets_but_not_the_validations(teacher
     }
     learn("translation", records, **flags, stop_after=2, cache_dir="cache")
     with monkeypatch.context() as patch:
-        patch.setattr(PromptedLM, "respond", lambda *_: pytest.fail("it was cached"))
+        patch.setattr(PromptedLM, "write_targets", lambda *_: pytest.fail("it was cached"))
         for entry in Path("cache").glob("[tr][oe]*-*/"):  # the tokens and the records
             shutil.rmtree(entry)
         student = xlm.train(re_training="checkpoints", device="cpu")
@@ -205,7 +199,8 @@ def test_a_translator_teaches_one_direction(train, models, caplog):
         train(**flags)
     train(**flags, directions="en-de", savedir="taught")
     train(**flags | {"teacher": None}, directions="en-de")
-    taught, plain = (state_of(name)["languages"]["counts"] for name in ("taught", "checkpoints"))
+    taught = state_of("taught")["languages"]["counts"]
+    plain = state_of("checkpoints")["languages"]["counts"]
     assert torch.equal(taught[0], plain[0]) and not torch.equal(taught[1], plain[1])
 
 
@@ -214,52 +209,24 @@ def test_scores_use_every_reference(teacher):
     scores = teacher.evaluate(
         write("a.csv", rows), metrics=["chrf", "rouge", "answer_f1", "exact_match"]
     )
-    assert {scores[f"prompted/und/{name}"] for name in ("rouge1", "answer_f1", "exact_match")} == {
-        50
-    }
+    for metric in ("rouge1", "answer_f1", "exact_match"):
+        assert scores[f"prompted/und/{metric}"] == 50
     assert "nrefs:var" in scores["prompted/und/chrf_signature"]
     assert {"prompted/und/bleu", "prompted/und/perplexity"} <= teacher.evaluate("a.csv").keys()
 
 
 def test_a_written_score_can_choose_the_best():
     learn("qa", RECORDS["qa"], 80, valid_updates=10, best_metric="prompted/und/answer_f1")
-    perfect = [
-        row for row in metrics_of("checkpoints") if row["valid/prompted/und/answer_f1"] == 100
-    ]
+    rows = metrics_of("checkpoints")
+    perfect = [row for row in rows if row["valid/prompted/und/answer_f1"] == 100]
     assert state_of("checkpoints/checkpoint_best.pt")["iteration"] == perfect[0]["update"]
     assert perfect[0]["valid/loss"] > perfect[-1]["valid/loss"]
 
 
-@pytest.mark.parametrize("text", ["The cat's e-mail, no. 7!", "Ёж ест", "नेपाली भाषा", "我喜欢猫。"])
-def test_rouge_reads_any_script(text):
-    assert _shares([text, "x"], [[text], ["y"]], ["rouge"])["rouge2"] == 0.5
-
-
-def test_queries_match_up_to_their_variables_names():
-    gold = sparql.canonical("SELECT ?uri WHERE { ?x dbo:a ?uri . ?x <b> 'C d' . }")
-    assert sparql.canonical("select ?a where {?b dbo:a ?a. ?b <b> 'C d'}") == gold
-    for wrong in (
-        "SELECT ?x WHERE { ?x dbo:a ?uri . ?x <b> 'C d' }",
-        "SELECT ?a WHERE { ?b dbo:A ?a . ?b <b> 'C d' }",
-    ):
-        assert sparql.canonical(wrong) != gold
-
-
-def test_dbpedias_count_parses_and_a_broken_query_does_not():
-    assert sparql.parses("SELECT DISTINCT COUNT(?uri) WHERE { ?x dbo:a ?uri }")
-    assert sparql.parses("SELECT COUNT(DISTINCT ?uri) AS ?n WHERE { ?x dbo:a ?uri }")
-    assert not sparql.parses("SELECT ?uri WHERE { ?x <http://a dbo:b }")
-
-
 def test_token_f1_has_its_floor_beside_it(teacher):
-    data = jsonl(
-        "a.jsonl",
-        [
-            {"source": "dog", "target": r["sparql"], "entities": r["entities"]}
-            for r in RECORDS["sparql"][:1]
-        ],
-    )
-    scores = teacher.evaluate(data, metrics=["token_f1"])
+    query = RECORDS["sparql"][0]
+    record = {"source": "dog", "target": query["sparql"], "entities": query["entities"]}
+    scores = teacher.evaluate(jsonl("a.jsonl", [record]), metrics=["token_f1"])
     assert scores["prompted/und/token_f1"] < 25 < scores["prompted/und/token_f1_floor"]
 
 

@@ -14,9 +14,9 @@ from xlm.data.reader import read_source
 from xlm.data.sources import find_sources
 from xlm.loading import load_vocabulary
 from xlm.prompted.data import RecordFormat, with_tag_values
+from xlm.prompted.encoding import TemplateEncoder
 from xlm.prompted.options import PromptedOptions
-from xlm.prompted.prompting import Prompting
-from xlm.prompted.records import RecordError, cases_of, question_of
+from xlm.prompted.records import RecordError, examples_of, input_of
 from xlm.prompted.templates import FOLDER, read_template, templates_of
 
 TWO_FIELDS = """
@@ -32,19 +32,19 @@ target = true
 DBR = "http://dbpedia.org/resource/"
 
 
-def shown(prompting, ids):
-    tokenizer = prompting._tokenizer
-    return "".join(tokenizer.tokens[i] for i in ids).replace("▁", " ")
+def shown(encoder, ids):
+    return "".join(encoder.tokenizer.tokens[token_id] for token_id in ids).replace("▁", " ")
 
 
-def prompting_for(tokenizer, template):
-    template = read_template(template) if isinstance(template, str) else template
-    return Prompting(template, tokenizer.with_controls(template.controls))
+def encoder_for(tokenizer, template):
+    if isinstance(template, str):
+        template = read_template(template)
+    return TemplateEncoder(template, tokenizer.with_controls(template.control_tokens))
 
 
 def prompt_of(tokenizer, template, record):
-    prompting = prompting_for(tokenizer, template)
-    return shown(prompting, prompting.prompt(question_of(prompting.template, record))[0][0])
+    encoder = encoder_for(tokenizer, template)
+    return shown(encoder, encoder.encode_prompt(input_of(encoder.template, record)).ids)
 
 
 def sources_of(template, *specs, **options):
@@ -52,9 +52,13 @@ def sources_of(template, *specs, **options):
     return find_sources(specs, ReadOptions(**options), formats)
 
 
-def examples(template, *specs, findings=None, **options):
-    blocks = (b for s in sources_of(template, *specs, **options) for b in read_source(s, findings))
-    return [row for block in blocks for row in zip(*block.sides, strict=True)]
+def read_rows(template, *specs, findings=None, **options):
+    """Return the texts of each prompt and its target."""
+    rows = []
+    for source in sources_of(template, *specs, **options):
+        for block in read_source(source, findings):
+            rows += zip(*block.sides, strict=True)
+    return rows
 
 
 def test_every_shipped_template_has_test_records():
@@ -63,22 +67,26 @@ def test_every_shipped_template_has_test_records():
 
 def test_lists_repeat_their_marker_and_speakers_alternate(tokenizer):
     record = {"persona": ["a", "b"], "dialogue": [["c", "d"], ["e", "f"], ["g", "h"], ["i", "j"]]}
-    cases = cases_of(read_template("dialogue"), record)
-    assert [case.references for case in cases] == [[("d",)], [("f",)], [("h",)], [("j",)]]
+    replies = examples_of(read_template("dialogue"), record)
+    assert [example.references for example in replies] == [[("d",)], [("f",)], [("h",)], [("j",)]]
     expected = "<persona> a<persona> b<partner> e<self> f<partner> g<self> h<partner> i<self>"
-    assert prompt_of(tokenizer, "dialogue", cases[-1].question.record) == expected
+    assert prompt_of(tokenizer, "dialogue", replies[-1].input.record) == expected
     assert prompt_of(tokenizer, "dialogue", record) == expected  # and not the last reply
     messages = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
-    (case,) = cases_of(read_template("dialogue"), {"history": messages, "response": "c"})
-    for asked in ({"history": messages}, json.loads(case.question.to_json())):
+    (example,) = examples_of(read_template("dialogue"), {"history": messages, "response": "c"})
+    for asked in ({"history": messages}, json.loads(example.input.to_json())):
         assert prompt_of(tokenizer, "dialogue", asked) == "<self> a<partner> b<self>"
+
+
+def test_a_dialogue_may_be_an_object(tokenizer):
+    assert prompt_of(tokenizer, "dialogue", {"dialogue": {"a": "b"}}) == "<self> a<partner> b<self>"
 
 
 def test_an_object_is_its_text_or_is_refused():
     record = {"context": "a", "question": "b", "answers": {"text": ["c"], "answer_start": [5]}}
-    assert cases_of(read_template("qa"), record)[0].references == [("c",)]
+    assert examples_of(read_template("qa"), record)[0].references == [("c",)]
     with pytest.raises(RecordError, match="an object with no `text`"):
-        cases_of(read_template("qa"), record | {"answers": {"value": "c"}})
+        examples_of(read_template("qa"), record | {"answers": {"value": "c"}})
 
 
 @pytest.mark.parametrize(
@@ -102,20 +110,28 @@ def test_a_field_is_cut_on_its_side_and_keeps_a_marker(tokenizer, cut, expected)
 
 
 def test_a_cut_target_teaches_no_ending(tokenizer):
-    prompting = prompting_for(tokenizer, write("t.toml", TWO_FIELDS.format("") + "limit = 3"))
-    question = question_of(prompting.template, {"a": "a"})
-    whole, cut = (prompting.target(question, (text,)) for text in ("a a", "a a a"))
-    assert whole == ([*cut[0], tokenizer.eos_id], False) and cut[1]
+    encoder = encoder_for(tokenizer, write("t.toml", TWO_FIELDS.format("") + "limit = 3"))
+    record_input = input_of(encoder.template, {"a": "a"})
+    whole = encoder.encode_target(record_input, ("a a",))
+    cut = encoder.encode_target(record_input, ("a a a",))
+    assert whole.ids == [*cut.ids, tokenizer.eos_id]
+    assert cut.was_cut
+    assert not whole.was_cut
 
 
 @pytest.mark.parametrize("vocabulary", ["ours", "gpt2"])
 def test_markers_in_a_text_stay_text(tokenizer, published, vocabulary):
-    own = tokenizer if vocabulary == "ours" else load_vocabulary(str(published("gpt2")))[0]
-    prompting, text = prompting_for(own, "translation"), "a <translation> <eos> <|endoftext|> b"
-    question = question_of(prompting.template, {"source": text})
-    ((ids,), _), (target, _) = prompting.prompt(question), prompting.target(question, (text,))
-    assert sum(i in prompting._tokenizer.controls.values() for i in [*ids, *target]) == 3
-    assert prompting.read(question, target[:-1]) == {"translation": text}
+    if vocabulary == "gpt2":
+        tokenizer = load_vocabulary(str(published("gpt2")))[0]
+    encoder = encoder_for(tokenizer, "translation")
+    text = "a <translation> <eos> <|endoftext|> b"
+    record_input = input_of(encoder.template, {"source": text})
+    prompt = encoder.encode_prompt(record_input).ids
+    target = encoder.encode_target(record_input, (text,)).ids
+    controls = encoder.tokenizer.controls.values()
+    control_ids = [token_id for token_id in prompt + target if token_id in controls]
+    assert control_ids == [*encoder.marker_ids, encoder.tokenizer.eos_id]
+    assert encoder.decode_target(record_input, target[:-1]) == {"translation": text}
 
 
 @pytest.mark.parametrize(
@@ -145,71 +161,75 @@ def test_entities_are_masked_and_restored(question, entities, query, prompt):
     tokenizer = xlm.Tokenizer.learn([question, query, prompt], kind="char")
     record = {"question": question, "entities": entities, "sparql": query}
     assert prompt_of(tokenizer, "sparql-masked", record) == prompt.replace("> ", ">")
-    (case,) = cases_of(read_template("sparql-masked"), record)
-    (masked,) = case.question.to_model((query,))
-    assert not [each for each in entities if each.rpartition(" ")[2] in masked]
-    assert case.question.from_model((masked,)) == (query,)
+    (example,) = examples_of(read_template("sparql-masked"), record)
+    (masked,) = example.input.to_model((query,))
+    for entity in entities:
+        assert entity.rpartition(" ")[2] not in masked
+    assert example.input.from_model((masked,)) == (query,)
 
 
 def test_a_query_that_would_not_come_back_is_refused():
     record = {"question": "Go?", "entities": ["Go"], "sparql": "ASK { dbr:Go ?p dbr:ENT1 }"}
     with pytest.raises(RecordError, match="already holds a placeholder"):
-        cases_of(read_template("sparql-masked"), record)
+        examples_of(read_template("sparql-masked"), record)
 
 
 def test_tags_follow_their_words_into_pieces_and_placeholders(tokenizer):
     record = {
-        "question": "Zqé likes New York?", "words": ["Zqé", "likes", "New", "York", "?"],
-        "pos": ["N", "V", "P", "Q", "X"], "depth": [1, 0, 2, 1, 1], "entities": ["New_York"],
+        "question": "Zqé likes New York?",
+        "words": ["Zqé", "likes", "New", "York", "?"],
+        "pos": ["N", "V", "P", "Q", "X"],
+        "depth": [1, 0, 2, 1, 1],
+        "entities": ["New_York"],
         "sparql": "ASK {}",
-    }  # fmt: skip
+    }
     sources = sources_of("sparql-masked", jsonl("a.jsonl", [record]))
-    prompting = prompting_for(tokenizer, with_tag_values(sources[0].template, sources))
-    (ids, depths, parts), _ = prompting.prompt(question_of(prompting.template, record))
-    by_tag = {}
-    for i, *tags in zip(ids, depths, parts, strict=True):
-        by_tag.setdefault(shown(prompting, tags), []).append(i)
-    assert {tags: tokenizer.decode(ids) for tags, ids in by_tag.items() if "pad" not in tags} == {
-        "<depth:1><pos:N>": "Zqé", "<depth:0><pos:V>": "likes", "<depth:2><pos:P>": "ENT1",
+    encoder = encoder_for(tokenizer, with_tag_values(sources[0].template, sources))
+    prompt = encoder.encode_prompt(input_of(encoder.template, record))
+    ids_by_tags = {}
+    for token_id, *tag_ids in zip(prompt.ids, *prompt.tag_ids, strict=True):
+        ids_by_tags.setdefault(shown(encoder, tag_ids), []).append(token_id)
+    assert shown(encoder, ids_by_tags.pop("<pad><pad>")) == "<question><query>"
+    assert {tags: tokenizer.decode(ids) for tags, ids in ids_by_tags.items()} == {
+        "<depth:1><pos:N>": "Zqé",
+        "<depth:0><pos:V>": "likes",
+        "<depth:2><pos:P>": "ENT1",
         "<depth:1><pos:X>": "?",
-    }  # fmt: skip
+    }
     with pytest.raises(RecordError, match="not one 'pos' for each word"):
-        question_of(prompting.template, record | {"pos": ["N"]})
+        input_of(encoder.template, record | {"pos": ["N"]})
 
 
 def test_records_come_as_json_tables_or_pairs():
     expected = [("a, b", "c"), ("d", "e")]
-    assert (
-        examples("translation", jsonl("a.jsonl", [{"src": a, "tgt": b} for a, b in expected]))
-        == expected
-    )
-    assert (
-        examples("translation", write("a.csv", 'Title\nid,Target,Source\n1,c,"a, b"\n2,e,d\n'))
-        == expected
-    )
-    assert (
-        examples("translation", write("b.tsv", "y\tx\nc\ta, b\ne\td\n"), columns=("x", "y"))
-        == expected
-    )
-    assert examples("translation", write("c.tsv", "a, b\tc\nd\te\n")) == expected
-    assert examples("translation", write("t.en", "a, b\nd\n"), write("t.de", "c\ne\n")) == expected
-    with pytest.raises(
-        xlm.DataError, match="holds pairs, but the template qa needs document, question"
-    ):
-        examples("qa", "c.tsv")
+    records = jsonl("a.jsonl", [{"src": "a, b", "tgt": "c"}, {"src": "d", "tgt": "e"}])
+    assert read_rows("translation", records) == expected
+    titled = write("a.csv", 'Title\nid,Target,Source\n1,c,"a, b"\n2,e,d\n')
+    assert read_rows("translation", titled) == expected
+    other_names = write("b.tsv", "y\tx\nc\ta, b\ne\td\n")
+    assert read_rows("translation", other_names, columns=("x", "y")) == expected
+    pairs = write("c.tsv", "a, b\tc\nd\te\n")
+    assert read_rows("translation", pairs) == expected
+    assert read_rows("translation", write("t.en", "a, b\nd\n"), write("t.de", "c\ne\n")) == expected
+
+    with pytest.raises(xlm.DataError, match="holds pairs, but the template qa needs document, q"):
+        read_rows("qa", pairs)
     with pytest.raises(xlm.DataError, match="Name those for document, summary"):
-        examples("summary", write("d.csv", "headline,text\na,b\n"))
+        read_rows("summary", write("d.csv", "headline,text\na,b\n"))
+    with pytest.raises(xlm.DataError, match="two columns called source"):
+        read_rows("translation", write("e.csv", "source,Source,target\na,b,c\n"))
 
 
 def test_a_record_that_lacks_a_field_is_named_by_line_and_field():
-    good, findings = [{"source": "a", "summary": ["b", "c"]}] * 5, Findings()
+    good = [{"source": "a", "summary": ["b", "c"]}] * 5
+    findings = Findings()
     path = jsonl("a.jsonl", [*good, {"source": "d"}, {"summary": "e", "text": None}])
-    assert len(examples("summary", path, findings=findings)) == 10
+    assert len(read_rows("summary", path, findings=findings)) == 10
     notes = "\n".join(findings.describe(path, [path]))
     assert "lacks the field 'summary' or" in notes and "a.jsonl, line 6" in notes
     assert "lacks the field 'document' or" in notes and "a.jsonl, line 7" in notes
     with pytest.raises(xlm.DataError, match=r"line 1 \(the record lacks the field 'question'\)"):
-        examples("sparql", jsonl("b.jsonl", [{"sparql": "a"}]))
+        read_rows("sparql", jsonl("b.jsonl", [{"sparql": "a"}]))
 
 
 @pytest.mark.parametrize(
@@ -222,6 +242,14 @@ def test_a_record_that_lacks_a_field_is_named_by_line_and_field():
         (TWO_FIELDS.format("").replace("<a>", "<eos>"), "a marker is a word in brackets"),
         (TWO_FIELDS.format("") + 'from-turns = "a"', "two or more markers"),
         (TWO_FIELDS.format("") + '[[field]]\nname = "c"\nmarker = "<c>"', "targets must come last"),
+        (TWO_FIELDS.format("limit = 1"), "at least 2"),
+        (TWO_FIELDS.format("limit = true"), "limit must be a whole number"),
+        (TWO_FIELDS.format('cut = "middle"'), 'cut must be "start" or "end"'),
+        (TWO_FIELDS.format('tags = [""]'), "tags must be text or a list of texts"),
+        (TWO_FIELDS.format('shorten = {a = "b"}'), "are for a target"),
+        (TWO_FIELDS.format("") + "optional = true", "a target has one marker"),
+        (TWO_FIELDS.format("") + 'shorten = {a = "c", b = "c"}', "shortened alike"),
+        (TWO_FIELDS.format("").replace('"b"', '"a"'), "two fields have one name"),
         ('metrics = "meteor"\n' + TWO_FIELDS.format(""), "metrics must be among"),
     ],
 )
@@ -243,13 +271,16 @@ def test_a_source_that_names_the_publisher_is_not_the_document():
     records = [
         {"source": "cnn", "content": f"It rained {n} days.", "summary": "Rain."} for n in range(4)
     ]
-    assert examples("summary", jsonl("a.jsonl", records))[0][0] == "It rained 0 days."
-    renamed = [{key.replace("content", "story"): r[key] for key in r} for r in records]
+    assert read_rows("summary", jsonl("a.jsonl", records))[0][0] == "It rained 0 days."
+    for record in records:
+        record["story"] = record.pop("content")
     with pytest.raises(xlm.DataError, match=r"(?s)no sentences in 'source'.*--columns.*It rained"):
-        examples("summary", jsonl("b.jsonl", renamed))
-    assert examples("summary", "b.jsonl", columns=("story", "summary"))[0][0] == "It rained 0 days."
+        read_rows("summary", jsonl("b.jsonl", records))
+    assert (
+        read_rows("summary", "b.jsonl", columns=("story", "summary"))[0][0] == "It rained 0 days."
+    )
 
 
 def test_a_missing_target_is_not_learnt():
     records = [{"source": f"Go {n}.", "target": t} for n, t in enumerate([*"abcd", float("nan")])]
-    assert len(examples("translation", jsonl("a.jsonl", records))) == 4
+    assert len(read_rows("translation", jsonl("a.jsonl", records))) == 4

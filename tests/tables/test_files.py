@@ -17,18 +17,25 @@ from xlm.data.formats import ReadOptions
 from xlm.data.reader import read_source
 from xlm.data.sources import find_sources
 from xlm.tables.csv_table import open_csv_table
-from xlm.tables.data import TableFormat, given_table
-from xlm.tables.table import Table, holds_numbers, is_number, snapshot
+from xlm.tables.data import TableFormat
+from xlm.tables.snapshot import snapshot
+from xlm.tables.table import Table, as_table, holds_numbers, is_number
 
 
 def spreadsheet(text, name="a.csv"):
     return open_csv_table(Path(write(name, text)), None)
 
 
-def read(*specs, findings=None, **options):
-    sources = find_sources(specs, ReadOptions(**options), [TableFormat()])
-    blocks = (block for source in sources for block in read_source(source, findings))
-    return [part for block in blocks for part, _ in filter(None, block.payload)]
+def sources_of(path, **options):
+    return find_sources([path], ReadOptions(**options), [TableFormat()])
+
+
+def read(path, findings=None, **options):
+    (source,) = sources_of(path, **options)
+    tables = []
+    for block in read_source(source, findings):
+        tables += [part.table for part in block.payload if part]
+    return tables
 
 
 def test_numbers_are_known_in_any_notation():
@@ -58,10 +65,10 @@ def test_cells_are_tidied_and_ragged_rows_are_filled_or_counted():
         ["", 0, np.nan],
     ]
     with pytest.warns(xlm.XLMWarning, match="more cells than the header are not read: 1"):
-        sheet = given_table({"header": ["x", "x", ""], "rows": rows})
-    assert sheet.rows == [["a b", "1.5", ""], ["short", "", ""], ["", "0", ""]]
-    assert given_table({"header": ["a"], "rows": []}).rows == [[""]]
-    assert given_table({"header": np.array(["a"]), "rows": np.array([[2]])}).rows == [["2"]]
+        table = as_table({"header": ["x", "x", ""], "rows": rows})
+    assert table.rows == [["a b", "1.5", ""], ["short", "", ""], ["", "0", ""]]
+    assert as_table({"header": ["a"], "rows": []}).rows == [[""]]
+    assert as_table({"header": np.array(["a"]), "rows": np.array([[2]])}).rows == [["2"]]
 
 
 def test_a_repeated_header_is_no_row_even_where_a_name_is_hidden():
@@ -84,7 +91,7 @@ def test_a_repeated_header_is_no_row_even_where_a_name_is_hidden():
 )
 def test_what_is_no_table_is_refused(table, message):
     with pytest.raises(xlm.DataError, match=message):
-        given_table(table)
+        as_table(table)
 
 
 @pytest.mark.parametrize(
@@ -124,20 +131,20 @@ def test_what_is_no_table_is_refused(table, message):
     ],
 )
 def test_the_header_is_found(text, header, titles):
-    found = spreadsheet(text)
-    assert (found.header, found.titles) == (header, titles)
-    assert len(given_table(found).rows) == 2
+    csv_table = spreadsheet(text)
+    assert (csv_table.header, csv_table.titles) == (header, titles)
+    assert len(csv_table.read().rows) == 2
 
 
 def test_long_files_hide_no_header_and_no_column():
-    found = spreadsheet("# made by a machine\n" * 30 + "a,b,\n" + "x,1,\n" * 300 + "x,1,late\n")
-    assert found.header == ["a", "b", ""]
+    csv_table = spreadsheet("# made by a machine\n" * 30 + "a,b,\n" + "x,1,\n" * 300 + "x,1,late\n")
+    assert csv_table.header == ["a", "b", ""]
 
 
 def test_a_rare_long_row_adds_no_column_and_is_named():
-    found = spreadsheet("a,,c\nx,1,y\nx,2,y\nx,3,y,more\n")
+    csv_table = spreadsheet("a,,c\nx,1,y\nx,2,y\nx,3,y,more\n")
     with pytest.warns(xlm.XLMWarning, match="not read: 1, the first on line 4 of a.csv"):
-        assert given_table(found).rows == [["x", "1", "y"], ["x", "2", "y"]]
+        assert csv_table.read().rows == [["x", "1", "y"], ["x", "2", "y"]]
 
 
 def test_the_header_s_line_can_be_named():
@@ -156,12 +163,12 @@ def test_a_table_inside_a_record_leaves_the_record_what_it_is():
 def test_a_file_s_name_and_title_are_its_context():
     text = 'Of 2020\ncity,note\nOslo,"two\nlines"\nLyon\nGraz,a,b\n' + "Porto,\n" * 5
     findings = Findings()
-    (sheet,) = read(write("big_cities.de.csv", text), findings=findings)
-    assert sheet.context == "big cities - Of 2020"
-    assert sheet.rows[:3] == [["Oslo", "two lines"], ["Lyon", ""], ["Porto", ""]]
+    (table,) = read(write("big_cities.de.csv", text), findings=findings)
+    assert table.context == "big cities - Of 2020"
+    assert table.rows[:3] == [["Oslo", "two lines"], ["Lyon", ""], ["Porto", ""]]
     assert "big_cities.de.csv, line 6" in "".join(findings.describe("", ["big_cities.de.csv"]))
-    names = [write(name, text) for name in ("one.csv", "two.csv")]
-    first, second = (find_sources([n], ReadOptions(), [TableFormat()])[0] for n in names)
+    (first,) = sources_of(write("one.csv", text))
+    (second,) = sources_of(write("two.csv", text))
     assert first.digest != second.digest
 
 
@@ -172,7 +179,8 @@ def test_a_file_without_a_table_is_refused(text, message):
 
 
 def test_bad_lines_are_named_and_many_are_an_error():
-    good, findings = json.dumps(CITIES) + "\n", Findings()
+    good = json.dumps(CITIES) + "\n"
+    findings = Findings()
     assert len(read(write("a.jsonl", good * 5 + '{"header": ["a"]}\n'), findings=findings)) == 5
     assert findings.examples == {
         'the table has no list called "rows"': [(0, 6, '{"header": ["a"]}')]
@@ -182,8 +190,8 @@ def test_bad_lines_are_named_and_many_are_an_error():
 
 
 def test_columns_are_chosen_by_name_or_number():
-    (sheet,) = read(write("a.jsonl", json.dumps(CITIES)), columns=("River", "1"))
-    assert sheet.rows[0] == ["Akerselva", "Oslo"]
+    (table,) = read(write("a.jsonl", json.dumps(CITIES)), columns=("River", "1"))
+    assert table.rows[0] == ["Akerselva", "Oslo"]
     with pytest.raises(xlm.DataError, match=r"no column 'z'. It has a, b"):
         read(write("a.csv", "a,b\n1,2\n"), columns=("z",))
 
@@ -205,14 +213,14 @@ def test_columns_are_chosen_by_name_or_number():
 def test_the_snapshot_finds_a_planted_row(question, planted, others):
     rows = [[others[n % 3], str(n)] for n in range(300)]
     rows.insert(217, planted)
-    sheet = Table.of(question, ["a", "b"], rows)
-    assert snapshot(sheet, 3)[0] == planted
-    assert snapshot(sheet, 1)[0][0] == planted[0]
+    table = Table.of(question, ["a", "b"], rows)
+    assert snapshot(table, 3)[0] == planted
+    assert snapshot(table, 1)[0][0] == planted[0]
 
 
 def test_one_row_is_made_of_each_column_s_best_cell():
-    sheet = given_table(CITIES).about("Is Graz on the Douro, in France?")
-    ((city, country, people, river),) = snapshot(sheet, 1)
+    table = as_table(CITIES).with_context("Is Graz on the Douro, in France?")
+    ((city, country, people, river),) = snapshot(table, 1)
     assert (city, country, river) == ("Graz", "France", "Douro")
     assert people
 
@@ -221,8 +229,8 @@ def test_one_row_is_made_of_each_column_s_best_cell():
 def test_the_snapshot_ignores_the_order_of_rows(height):
     rows = [[str(n % 7), str(n % 3)] for n in range(40)]
     shuffled = random.Random(0).sample(rows, len(rows))
-    first, second = (snapshot(Table.of("?", ["a", "b"], r), height) for r in (rows, shuffled))
-    assert first == second
+    expected = snapshot(Table.of("?", ["a", "b"], rows), height)
+    assert snapshot(Table.of("?", ["a", "b"], shuffled), height) == expected
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+/-", "-2", "@SUM(A1)", " =x", "＝x", 'a;"=cmd', "a,=b"])
@@ -237,8 +245,19 @@ def test_a_written_name_is_no_formula(name, delimiter):
 
 
 def test_renaming_leaves_all_else_as_it_was():
-    before, after = "A title\r\n\r\n", '"x",  1,e\u0301\r\n\r\n=A1,2,"q"'
-    found = spreadsheet(f'\ufeff{before}"two\r\nlines",, -c,"d"\r\n{after}')
-    assert found.renamed({1: "a, b"}) == f'{before}"two\r\nlines","a, b", -c,"d"\r\n{after}'
-    assert found.is_marked
+    before = "A title\r\n\r\n"
+    after = '"x",  1,e\u0301\r\n\r\n=A1,2,"q"'
+    csv_table = spreadsheet(f'\ufeff{before}"two\r\nlines",, -c,"d"\r\n{after}')
+    assert csv_table.renamed({1: "a, b"}) == f'{before}"two\r\nlines","a, b", -c,"d"\r\n{after}'
+    assert not csv_table.is_plain_utf8
     assert spreadsheet("sep=;\na;\nx;1\n").renamed({1: "b"}) == "sep=;\na;b\nx;1\n"
+
+
+@pytest.mark.parametrize("name", ['say "hi"', "a,b", "a;b", "Größe"])
+def test_a_written_name_reads_back_as_it_was(name):
+    assert spreadsheet(spreadsheet("a,<mask>\nx,1\n").renamed({1: name})).header == ["a", name]
+
+
+def test_r_s_row_numbers_get_a_cell_in_the_header():
+    csv_table = spreadsheet("a,b\n1,Oslo,x\n2,Lyon,y\n")
+    assert csv_table.renamed({0: "row"}) == "row,a,b\n1,Oslo,x\n2,Lyon,y\n"

@@ -19,14 +19,16 @@ from tests.support import (
     write,
 )
 from tests.tables.examples import CITIES, events, sample, steady_or_varying
-from xlm.tables.batches import lay_out_rows, room_in, stack
-from xlm.tables.data import TableIds
-from xlm.tables.modules import Pooled
+from xlm.tables.batches import TableTensors, stack_tables
+from xlm.tables.cached import TableIds
 from xlm.tasks.batch import NO_TARGET
 from xlm.training.trainer import Trainer
 
 SMALL = SPECK | {"task": "table", "bptt_len": 96, "table_layers": 1}
 QUESTION = "Which river runs through lyon?"
+# Vectors have entries of about 1. Summing float32 in another order, as padding does, moves them by
+# about 1e-6, and any real leak by over 1e-2.
+ROUNDING = 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -45,47 +47,52 @@ def namer(tmp_path_factory):
 @pytest.fixture(scope="module", params=[(1, "llama"), (3, "llama"), (3, "bert")], ids=str)
 def model(request, tmp_path_factory, tables):
     """With random weights, so that every input shows in every output."""
-    flags = dict(zip(("table_rows", "architecture"), request.param, strict=True))
-    flags |= {"bptt_len": 160, "max_update": 1, "savedir": tmp_path_factory.mktemp("table")}
-    model = xlm.train(**SMALL | flags, train=tables)
+    rows, architecture = request.param
+    flags = {"table_rows": rows, "architecture": architecture, "bptt_len": 160, "max_update": 1}
+    model = xlm.train(**SMALL | flags, train=tables, savedir=tmp_path_factory.mktemp("table"))
     randomised(model.tasks["table"])
     return model
 
 
 def sides_of(task, *tables):
     encode = task.tokenizer.encode
-    sheets = [
-        TableIds(
-            encode(QUESTION),
-            list(map(encode, table["header"])),
-            [name == "people" for name in table["header"]],
-            [list(map(encode, row)) for row in table["rows"][: task.options.table_rows]],
+    ids = []
+    for table in tables:
+        rows = table["rows"][: task.options.table_rows]
+        table_ids = TableIds(
+            context=encode(QUESTION),
+            names=list(map(encode, table["header"])),
+            numeric=[name == "people" for name in table["header"]],
+            rows=[list(map(encode, row)) for row in rows],
         )
-        for table in tables
-    ]
-    return stack(sheets, room_in(task, task.options.bptt_len), task.tokenizer.pad_id)
+        ids.append(table_ids)
+    return stack_tables(ids, task.token_budget, task.tokenizer.pad_id)
+
+
+def loss_kinds(rows):
+    return ["context", "column", "cell"] if rows > 1 else ["context", "column"]
 
 
 def test_a_row_is_the_context_and_then_each_column(model):
-    task, table = model.tasks["table"], {"header": ["who", "people"], "rows": [["dog", "7"]]}
-    batch = lay_out_rows(task, sides_of(task, table), torch.tensor([[True, False]]), "en")
-    names = [task.tokenizer.tokens[i] for i in batch.tokens[0, 0]]
-    text = "".join(names).replace("▁", " ")
+    task = model.tasks["table"]
+    table = {"header": ["who", "people"], "rows": [["dog", "7"]]}
+    batch = task.layout.linearize(sides_of(task, table), torch.tensor([[True, False]]), "en")
+    tokens = [task.tokenizer.tokens[token] for token in batch.tokens[0, 0]]
     masks = "<mask>" * task.options.table_name_len
-    assert text == (
+    assert "".join(tokens).replace("▁", " ") == (
         f"<eos> {QUESTION}<eos>{masks}<|><mask><|> dog<sep> people<|><number><|> 7<eos>"
     )
-    in_row = batch.added[..., 0] >= 0 if batch.segments is None else batch.segments == 1
-    assert in_row[0, 0].tolist() == [n >= names.index("<mask>") for n in range(len(names))]
-    wanted = [task.tokenizer.tokens[i] for i in batch.headers[batch.headers != NO_TARGET]]
-    assert "".join(wanted).replace("<eos>", "") == "▁who<text>"
+    is_in_row = batch.added[..., 0] >= 0 if batch.segments is None else batch.segments == 1
+    assert torch.equal(is_in_row[0, 0], torch.arange(len(tokens)) >= tokens.index("<mask>"))
+    target_ids = batch.header_targets[batch.header_targets != NO_TARGET]
+    targets = "".join(task.tokenizer.tokens[token] for token in target_ids)
+    assert targets.replace("<eos>", "") == "▁who<text>"
 
 
 def test_reordering_rows_changes_no_vector(model):
     for rows in (CITIES["rows"], CITIES["rows"][:3]):
-        first, second = (
-            model.encode_table(QUESTION, CITIES | {"rows": r}) for r in (rows, rows[::-1])
-        )
+        first = model.encode_table(QUESTION, CITIES | {"rows": rows})
+        second = model.encode_table(QUESTION, CITIES | {"rows": rows[::-1]})
         assert np.array_equal(first.columns, second.columns)
     assert first.columns.shape == (4, 16)
     assert first.tokens.shape == (len(model.tokenizer.encode(QUESTION)), 16)
@@ -94,32 +101,36 @@ def test_reordering_rows_changes_no_vector(model):
 
 @torch.no_grad()
 def test_attention_across_rows_has_no_positions(model):
-    task, shown = model.tasks["table"], torch.zeros(1, 4, dtype=torch.bool)
-    *others, values, heights = sides_of(task, CITIES)
-    batches = (
-        lay_out_rows(task, (*others, rows, heights), shown, "en")
-        for rows in (values, values.roll(1, 1))
-    )
-    first, second = (Pooled(task, task.across_rows, batch).columns(~shown) for batch in batches)
-    torch.testing.assert_close(first, second, atol=1e-4, rtol=1e-4)
+    task = model.tasks["table"]
+    every_column = torch.ones(1, 4, dtype=torch.bool)
+
+    def column_vectors(sides):
+        batch = task.layout.linearize(sides, is_hidden=~every_column, language="en")
+        return task.pool(batch).columns(every_column)
+
+    sides = sides_of(task, CITIES)
+    rotated = sides._replace(values=sides.values.roll(1, 1))
+    np.testing.assert_allclose(column_vectors(sides), column_vectors(rotated), atol=ROUNDING)
 
 
 def test_padding_rows_and_columns_changes_no_vector(model):
     small = {"header": ["a", "b"], "rows": [["Oslo", "1"], ["Lyon", ""]]}
     alone = model.encode_table("Oslo?", small)
     beside = model.encode_table([QUESTION, "Oslo?", ""], [CITIES, small, CITIES])
-    np.testing.assert_allclose(alone.columns, beside[1].columns, atol=1e-4)
-    np.testing.assert_allclose(alone.tokens, beside[1].tokens, atol=1e-4)
+    np.testing.assert_allclose(alone.columns, beside[1].columns, atol=ROUNDING)
+    np.testing.assert_allclose(alone.tokens, beside[1].tokens, atol=ROUNDING)
     assert beside[2].tokens.shape == (0, 16)
 
 
 def test_a_hidden_header_leaks_through_no_row(model):
-    task, hidden = model.tasks["table"], torch.tensor([[False, False, True, False]])
-    other = CITIES | {"header": ["city", "country", "a far longer name, of a text", "river"]}
-    first, second = (lay_out_rows(task, sides_of(task, t), hidden, "en") for t in (CITIES, other))
+    task = model.tasks["table"]
+    is_hidden = torch.tensor([[False, False, True, False]])
+    renamed = CITIES | {"header": ["city", "country", "a far longer name, of a text", "river"]}
+    first = task.layout.linearize(sides_of(task, CITIES), is_hidden, "en")
+    second = task.layout.linearize(sides_of(task, renamed), is_hidden, "en")
     for name in ("tokens", "prefix", "segments", "added", "spans"):
         torch.testing.assert_close(getattr(first, name), getattr(second, name))
-    assert not torch.equal(first.headers, second.headers)
+    assert not torch.equal(first.header_targets, second.header_targets)
 
 
 @torch.no_grad()
@@ -129,12 +140,12 @@ def test_rows_are_masked_alike_and_losses_add_up_over_micro_batches(model):
     wide = {"header": list("abcdefghij"), "rows": [list("1234567890")] * 3}
     rng = torch.Generator().manual_seed(0)
     (batch,) = task.batches(sides_of(task, CITIES, narrow, wide), ["en"], rng)
-    is_hidden = batch.headers[..., -1] != NO_TARGET
-    assert is_hidden.sum(1).tolist() == [1, 1, 2]
-    assert is_hidden[1, 1]
+    assert batch.is_hidden.sum(1).tolist() == [1, 1, 2]
+    assert batch.is_hidden[1, 1]  # The other names are blank or repeated.
     assert (batch.tokens[2] == batch.tokens[2, 0]).all()
-    whole, parts = task.losses(batch), [task.losses(part) for part in batch.split(1)]
-    kinds = ["context", "column", "cell"][: 2 + (task.options.table_rows > 1)]
+    whole = task.losses(batch)
+    parts = [task.losses(part) for part in batch.split(1)]
+    kinds = loss_kinds(task.options.table_rows)
     assert list(whole) == [f"table_{kind}/en" for kind in kinds]
     for name, loss in whole.items():
         assert loss.count == sum(part[name].count for part in parts) > 0
@@ -142,20 +153,23 @@ def test_rows_are_masked_alike_and_losses_add_up_over_micro_batches(model):
 
 
 def test_the_module_gives_what_encode_table_does_with_gradients(model):
-    task, small = model.tasks["table"], {"header": ["a"], "rows": [["Oslo"]]}
-    found = task([CITIES | {"context": QUESTION}, small])
-    for ours, theirs in zip(
-        found, model.encode_table([QUESTION, ""], [CITIES, small]), strict=True
-    ):
-        np.testing.assert_allclose(ours.columns.detach(), theirs.columns, atol=1e-5)
-        np.testing.assert_allclose(ours.tokens.detach(), theirs.tokens, atol=1e-5)
+    task = model.tasks["table"]
+    small = {"header": ["a"], "rows": [["Oslo"]]}
+    tensors = task([CITIES | {"context": QUESTION}, small])
+    arrays = model.encode_table([QUESTION, ""], [CITIES, small])
+    for ours, theirs in zip(tensors, arrays, strict=True):
+        np.testing.assert_allclose(ours.columns.detach(), theirs.columns, atol=ROUNDING)
+        np.testing.assert_allclose(ours.tokens.detach(), theirs.tokens, atol=ROUNDING)
         assert (ours.pieces, ours.names, ours.rows) == (theirs.pieces, theirs.names, theirs.rows)
-    weights = [next(m.parameters()) for m in (task.transformer.blocks, task.across_rows) if m]
-    gradients = torch.autograd.grad(found[0].columns[0] @ found[0].tokens[0], weights)
+
+    weights = [next(task.transformer.blocks.parameters())]
+    if task.across_rows:
+        weights.append(next(task.across_rows.parameters()))
+    gradients = torch.autograd.grad(tensors[0].columns[0] @ tensors[0].tokens[0], weights)
     assert all(gradient.any() for gradient in gradients)
-    for given in (CITIES, [], torch.ones(1, 3, dtype=torch.long)):
+    for no_list_of_tables in (CITIES, [], torch.ones(1, 3, dtype=torch.long)):
         with pytest.raises(xlm.DataError, match="takes a list"):
-            task(given)
+            task(no_list_of_tables)
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -174,7 +188,8 @@ def test_it_learns_in_a_hand_written_loop(rows):
     def loss_for(seed):
         return float(task.loss(tables, rng=torch.Generator().manual_seed(seed)))
 
-    before, optimizer = loss_for(0), torch.optim.AdamW(task.parameters(), lr=0.02)
+    before = loss_for(0)
+    optimizer = torch.optim.AdamW(task.parameters(), lr=0.02)
     assert before == loss_for(0) != loss_for(1)
     for _ in range(40):
         task.loss(tables).backward()
@@ -183,33 +198,45 @@ def test_it_learns_in_a_hand_written_loop(rows):
     assert loss_for(0) < before / 3
 
 
+@pytest.mark.slow
 def test_only_several_rows_solve_a_task_that_needs_them():
     flags = {"train": jsonl("a.jsonl", steady_or_varying(400, 0)), "tokenizer": "word"}
     flags |= {"valid": jsonl("b.jsonl", steady_or_varying(200, 1)), "bptt_len": 32, "dropout": 0}
     flags |= {"embed_dim": 32, "hidden_dim": 64, "batch_tokens": None, "batch_size": 50}
-    unseen, right = steady_or_varying(100, 2), {}
+    unseen = steady_or_varying(100, 2)
+    gold_names = np.array([table["header"][0] for table in unseen])
+    accuracy = {}
     for rows in (1, 3):
         model = xlm.train(**SMALL | flags, table_rows=rows, max_update=200, savedir=str(rows))
         names = model.generate([table | {"header": ["<mask>"]} for table in unseen])
-        right[rows] = np.mean([[n] == t["header"] for n, t in zip(names, unseen, strict=True)])
-    assert right[1] < 0.65
-    assert right[3] > 0.95
+        accuracy[rows] = np.mean(gold_names == names)
+    assert accuracy[1] < 0.65
+    assert accuracy[3] > 0.95
     last = metrics_of("3")[-1]
     assert last["valid/table_column/und/name_accuracy"] > 0.95
     assert last["valid/table_cell/und/accuracy"] > 0.95
 
 
 def test_each_pass_draws_other_rows_and_validation_the_same():
-    rows = [[f"a{n}", f"b{n}" * (n == 7)] for n in range(50)]
+    rows = [[f"a{number}", ""] for number in range(50)]
+    rows[7][1] = "b7"
     path = jsonl("a.jsonl", [{"header": ["a", "b"], "rows": rows}])
-    feeds = Trainer(**SMALL, train=path, valid=path).loader
-    for ((task, feed),), varies in ((feeds.train, True), (feeds.valid, False)):
-        drawn = [list(map(task.tokenizer.decode, feed.sides(n)[3][0, 0])) for n in range(8)]
-        assert (len({a for a, _ in drawn}) > 1) == varies
-        assert {b for _, b in drawn} == {"b7"}
+    loader = Trainer(**SMALL, train=path, valid=path).loader
+
+    def drawn_cells(feeds, column):
+        ((task, feed),) = feeds
+        cells = set()
+        for index in range(8):
+            values = TableTensors(*feed.sides(index)).values
+            cells.add(task.tokenizer.decode(values[0, 0, column]))
+        return cells
+
+    assert len(drawn_cells(loader.train, 0)) > 1
+    assert len(drawn_cells(loader.valid, 0)) == 1
+    assert drawn_cells(loader.train, 1) == drawn_cells(loader.valid, 1) == {"b7"}
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_resuming_is_exact(tables, rows):
     flags = SMALL | {
         "train": tables,
@@ -226,7 +253,7 @@ def test_resuming_is_exact(tables, rows):
         assert result.returncode == 0, result.stderr
     assert same_weights("whole", "checkpoints")
     assert metrics_of("whole") == metrics_of("checkpoints")
-    for kind in ["context", "column", "cell"][: 2 + (rows > 1)]:
+    for kind in loss_kinds(rows):
         for part in ("train", "valid"):
             assert f"{part}/table_{kind}/en/loss" in metrics_of("whole")[-1]
 
@@ -240,8 +267,9 @@ def test_it_starts_from_any_masked_model(base, adapter, models, published, table
     expected = model.encode_table(QUESTION, CITIES).columns
     if adapter:
         model.export("mine.adapter", as_="adapter")
-        found = xlm.load(init, device="cpu").encode_table(QUESTION, CITIES, adapter="mine.adapter")
-        np.testing.assert_allclose(found.columns, expected, atol=1e-5)
+        base_model = xlm.load(init, device="cpu")
+        encoded = base_model.encode_table(QUESTION, CITIES, adapter="mine.adapter")
+        np.testing.assert_allclose(encoded.columns, expected, atol=ROUNDING)
     else:
         assert open_folder(model.export("encoder"))[0].config.vocab_size == len(model.tokenizer)
     assert model.generate(CITIES | {"header": ["city", "", "people", "river"]})
@@ -249,12 +277,14 @@ def test_it_starts_from_any_masked_model(base, adapter, models, published, table
 
 def test_a_table_model_goes_on_with_its_own_settings(model, tables):
     flags = {"init": str(model.path), "train": tables, "max_update": 1, "lr": 1e-9}
-    before, after = state_of(model.path), state_of(xlm.train(**flags, device="cpu").path)
+    before = state_of(model.path)
+    after = state_of(xlm.train(**flags, device="cpu").path)
     assert after["args"]["table_rows"] == before["args"]["table_rows"]
     torch.testing.assert_close(after["weights"], before["weights"])
     xlm.train(**flags, table_rows=2, table_cell_len=5, device="cpu")
 
 
+@pytest.mark.slow
 def test_it_mixes_with_plain_text_and_has_a_sample(caplog):
     caplog.set_level(logging.INFO, "xlm")
     model = xlm.train(**SMALL | {"task": "masked+table", "max_update": 6, "valid_pairs": 0})
@@ -275,7 +305,7 @@ def test_a_csv_gets_its_names(namer, cli):
     assert Path("named.csv").read_bytes() == f"\ufeff{text}".encode()
     row = json.loads(cli(*command, "--format", "jsonl", "--candidates", 2)[1])
     assert (row["header"], row["columns"]) == (["year", "tense", "price"], [0, 1])
-    assert [len(each) for each in row["candidates"]] == [2, 2]
+    assert list(map(len, row["candidates"])) == [2, 2]
     assert "every column has a name" in cli(*command[:-1], "named.csv")[2]
     assert "would replace the input" in cli(*command, "--output", path)[2]
 
@@ -293,24 +323,23 @@ def test_tables_in_json_get_a_line_each(namer, cli):
 
 
 def test_embed_writes_what_encode_table_gives(namer, cli):
-    given = [CITIES | {"context": QUESTION}, {"context": "b", "header": ["x"], "rows": [["1"]]}]
-    expected = namer.encode_table([QUESTION, "b"], given)
+    tables = [CITIES | {"context": QUESTION}, {"context": "b", "header": ["x"], "rows": [["1"]]}]
+    expected = namer.encode_table([QUESTION, "b"], tables)
+    embed = ("embed", namer.path, "--input")
     for output in ("all.npz", "columns.npy"):
-        assert (
-            cli("embed", namer.path, "--input", jsonl("a.jsonl", given), "--output", output)[0] == 0
-        )
-    with np.load("all.npz") as found:
-        assert found["names"].tolist() == [*CITIES["header"], "x"]
-        assert np.array_equal(np.load("columns.npy"), found["columns"])
+        assert cli(*embed, jsonl("a.jsonl", tables), "--output", output)[0] == 0
+    with np.load("all.npz") as arrays:
+        assert arrays["names"].tolist() == [*CITIES["header"], "x"]
+        assert arrays["pieces"].tolist() == [*expected[0].pieces, *expected[1].pieces]
+        assert np.array_equal(np.load("columns.npy"), arrays["columns"])
         for number, table in enumerate(expected):
-            assert np.allclose(found["tokens"][found["token_tables"] == number], table.tokens)
-            assert np.allclose(found["columns"][found["column_tables"] == number], table.columns)
-    path = write("a.tsv", "".join("\t".join(r) + "\n" for r in [CITIES["header"], *CITIES["rows"]]))
-    assert (
-        cli("embed", namer.path, "--input", path, "--output", "b.npy", "--context", QUESTION)[0]
-        == 0
-    )
-    np.testing.assert_allclose(np.load("b.npy"), expected[0].columns, atol=1e-5)
+            assert np.allclose(arrays["tokens"][arrays["token_tables"] == number], table.tokens)
+            assert np.allclose(arrays["columns"][arrays["column_tables"] == number], table.columns)
+
+    lines = ["\t".join(row) + "\n" for row in [CITIES["header"], *CITIES["rows"]]]
+    path = write("a.tsv", "".join(lines))
+    assert cli(*embed, path, "--output", "b.npy", "--context", QUESTION)[0] == 0
+    np.testing.assert_allclose(np.load("b.npy"), expected[0].columns, atol=ROUNDING)
     assert np.array_equal(np.load("b.npy"), namer.encode_table(QUESTION, path).columns)
 
 
@@ -337,6 +366,7 @@ def test_evaluate_and_check_read_tables(namer, cli):
     assert json.loads((namer.path.parent / "samples.json").read_text())["samples"][0]["output"]
 
 
+@pytest.mark.slow
 def test_a_long_table_and_a_wide_one(namer, caplog):
     caplog.set_level(logging.INFO, "xlm")
     rows = [[str(n % 1001), "past"] for n in range(100_000)]

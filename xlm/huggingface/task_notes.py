@@ -13,8 +13,8 @@ from xlm.text.splitters import Characters
 def export_obstacle(task: Task) -> str | None:
     """Return why the `exports_as` class would not compute what the task does, if so."""
     if isinstance(task, PromptedLM):
-        for prompting in task.promptings.values():
-            if prompting.template.add_markers or prompting.template.tag_values:
+        for encoder in task.encoders.values():
+            if encoder.template.add_markers or encoder.template.tag_values:
                 return "its template adds the embeddings of markers or tags to the text's"
     return None
 
@@ -30,8 +30,8 @@ def written_controls(task: Task) -> list[int]:
     """Return the ids of the special tokens that the task generates, besides <eos>."""
     ids = []
     if isinstance(task, PromptedLM):
-        for prompting in task.promptings.values():
-            ids += prompting.target_markers[1:]  # The first one ends the prompt.
+        for encoder in task.encoders.values():
+            ids += encoder.target_marker_ids[1:]  # The first one ends the prompt.
     return ids
 
 

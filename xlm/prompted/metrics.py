@@ -1,9 +1,8 @@
 """Metrics for text generated from records, against all references. All are out of 100."""
 
 import statistics
-from collections.abc import Collection, Sequence
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Sequence
+from types import ModuleType
 
 import regex
 
@@ -12,79 +11,109 @@ from xlm.metrics.base import BLEU, CHRF, Metric
 from xlm.metrics.translation import bleu_and_chrf, spaced, without_subwords
 from xlm.prompted import sparql
 
-if TYPE_CHECKING:
-    from xlm.prompted.records import Case
-
-_ROUGES = ("rouge1", "rouge2", "rougeL")
-_points = partial(Metric, scale=100, slow=True, needs="a model with a template, and records")
+_ROUGE_VARIANTS = ("rouge1", "rouge2", "rougeL")
+_NEEDS = "a model with a template, and records"
 RECORD_METRICS = (
     BLEU,
     CHRF,
-    _points("rouge", variants=_ROUGES),
-    *map(_points, ("answer_f1", "exact_match", "parses", "token_f1")),
+    Metric("rouge", scale=100, slow=True, needs=_NEEDS, variants=_ROUGE_VARIANTS),
+    Metric("answer_f1", scale=100, slow=True, needs=_NEEDS),
+    Metric("exact_match", scale=100, slow=True, needs=_NEEDS),
+    Metric("parses", scale=100, slow=True, needs=_NEEDS),
+    Metric("token_f1", scale=100, slow=True, needs=_NEEDS),
 )
+METRIC_NAMES = [metric.name for metric in RECORD_METRICS]
+
+# The optional dependencies, by the metric that needs each.
 _LIBRARIES = {
     "rouge": "rouge_score.rouge_scorer",
     "answer_f1": "torchmetrics.functional.text",
     "parses": "rdflib",
 }
+# Unicode's punctuation, and the symbols of ASCII, which rouge-score also drops.
 _PUNCTUATION = regex.compile(r"[\p{P}\u2000-\u206f$+<=>^`|~]")
-# SQuAD's script removes only ASCII's. That of other scripts goes too, as in MLQA's.
-_OTHER_PUNCTUATION = regex.compile(r"(?![\x00-\xff\u2000-\u206f])\p{P}")
+# SQuAD's script removes only ASCII's punctuation. That of other scripts goes too, as in MLQA's.
+_NON_LATIN_PUNCTUATION = regex.compile(r"(?![\x00-\xff\u2000-\u206f])\p{P}")
+
+_References = Sequence[Sequence[str]]  # several for each hypothesis
 
 
 def require_libraries(metrics: Collection[str]) -> None:
-    for metric in _LIBRARIES.keys() & metrics:
-        require(_LIBRARIES[metric], f"the score `{metric}`", "scores")
+    for metric in metrics:
+        if metric in _LIBRARIES:
+            _library(metric)
+
+
+def _library(metric: str) -> ModuleType:
+    return require(_LIBRARIES[metric], f"the score `{metric}`", "scores")
 
 
 def record_scores(
-    written: list[str], cases: Sequence["Case"], metrics: Collection[str]
+    hypotheses: list[str],
+    references: _References,
+    metrics: Collection[str],
+    entities: Sequence[Sequence[str]] | None = None,
 ) -> dict[str, float | str]:
-    given = [[reference[0] for reference in case.references] for case in cases]
-    written, references = without_subwords(written, given)
-    scores = bleu_and_chrf(written, references, metrics)
-    scores |= {name: 100 * share for name, share in _shares(written, references, metrics).items()}
-    entities = [case.question.record.get("entities") for case in cases]
-    if "token_f1" in metrics and all(isinstance(some, list) for some in entities):
-        floor = sparql.token_f1([sparql.skeleton(some or ()) for some in entities], references)
-        scores["token_f1_floor"] = 100 * floor
+    """Score `hypotheses`. With each record's gold `entities`, token F1 also gets its floor."""
+    hypotheses, references = without_subwords(hypotheses, references)
+    scores = bleu_and_chrf(hypotheses, references, metrics)
+    if "rouge" in metrics:
+        scores.update(_rouge(hypotheses, references))
+    if "answer_f1" in metrics:
+        scores["answer_f1"] = _answer_f1(hypotheses, references)
+    if "exact_match" in metrics:
+        scores["exact_match"] = _mean_of_best(_is_same_query, hypotheses, references)
+    if "parses" in metrics:
+        scores["parses"] = 100 * statistics.fmean(map(sparql.parses, hypotheses))
+    if "token_f1" in metrics:
+        scores["token_f1"] = _mean_of_best(sparql.token_f1, hypotheses, references)
+        if entities is not None:
+            baselines = list(map(sparql.baseline_query, entities))
+            scores["token_f1_floor"] = _mean_of_best(sparql.token_f1, baselines, references)
     return scores
 
 
-def _shares(
-    written: list[str], references: Sequence[Sequence[str]], metrics: Collection[str]
-) -> dict[str, float]:
-    pairs, shares = list(zip(written, references, strict=True)), dict[str, float]()
-    if "rouge" in metrics:
-        scorer = require(_LIBRARIES["rouge"], "").RougeScorer(_ROUGES, tokenizer=_Words())
-        best = [scorer.score_multi(golds, text) for text, golds in pairs]
-        shares |= {n: statistics.fmean(each[n].fmeasure for each in best) for n in _ROUGES}
-    if "answer_f1" in metrics:
-        found = require(_LIBRARIES["answer_f1"], "").squad(
-            [{"id": str(n), "prediction_text": _answer(text)} for n, text in enumerate(written)],
-            [
-                {"id": str(n), "answers": {"text": [*map(_answer, golds)]}}
-                for n, golds in enumerate(references)
-            ],
-        )
-        shares["answer_f1"] = float(found["f1"]) / 100
-    if "exact_match" in metrics:
-        matches = (sparql.canonical(text) in map(sparql.canonical, golds) for text, golds in pairs)
-        shares["exact_match"] = statistics.fmean(matches)
-    if "parses" in metrics:
-        shares["parses"] = statistics.fmean(map(sparql.parses, written))
-    if "token_f1" in metrics:
-        shares["token_f1"] = sparql.token_f1(written, references)
-    return shares
+def _mean_of_best(
+    score: Callable[[str, str], float], hypotheses: Sequence[str], references: _References
+) -> float:
+    """Score each hypothesis against the reference that suits it best, and average in percent."""
+    best_scores = []
+    for hypothesis, alternatives in zip(hypotheses, references, strict=True):
+        best_scores.append(max(score(hypothesis, reference) for reference in alternatives))
+    return 100 * statistics.fmean(best_scores)
 
 
-def _answer(text: str) -> str:
-    return spaced(_OTHER_PUNCTUATION.sub(" ", text))
+def _is_same_query(query: str, reference: str) -> bool:
+    return sparql.canonical(query) == sparql.canonical(reference)
 
 
-class _Words:
-    """A ROUGE tokenizer for any script. It matches rouge-score's on a to z, all that one keeps."""
+class _RougeTokenizer:
+    """Words in any script. rouge-score's own tokenizer keeps only a to z, where the two agree."""
 
     def tokenize(self, text: str) -> list[str]:
         return spaced(_PUNCTUATION.sub(" ", text.lower())).split()
+
+
+def _rouge(hypotheses: Sequence[str], references: _References) -> dict[str, float]:
+    scorer = _library("rouge").RougeScorer(_ROUGE_VARIANTS, tokenizer=_RougeTokenizer())
+    best_scores = []
+    for hypothesis, alternatives in zip(hypotheses, references, strict=True):
+        best_scores.append(scorer.score_multi(alternatives, hypothesis))
+    means = {}
+    for variant in _ROUGE_VARIANTS:
+        means[variant] = 100 * statistics.fmean(score[variant].fmeasure for score in best_scores)
+    return means
+
+
+def _answer_f1(hypotheses: Sequence[str], references: _References) -> float:
+    predictions = []
+    targets = []
+    for number, (hypothesis, alternatives) in enumerate(zip(hypotheses, references, strict=True)):
+        answers = list(map(_answer_words, alternatives))
+        predictions.append({"id": str(number), "prediction_text": _answer_words(hypothesis)})
+        targets.append({"id": str(number), "answers": {"text": answers}})
+    return float(_library("answer_f1").squad(predictions, targets)["f1"])
+
+
+def _answer_words(text: str) -> str:
+    return spaced(_NON_LATIN_PUNCTUATION.sub(" ", text))

@@ -9,26 +9,37 @@ from xlm.errors import OptionError
 
 
 class PromptedOptions(TrainOptions):
-    # fmt: off
     template: tuple[str, ...] = option(
-        (), "how records become prompts and targets: dialogue, qa, translation, summary, "
+        (),
+        "how records become prompts and targets: dialogue, qa, translation, summary, "
         "data-to-text, sparql, sparql-knowledge, sparql-masked or a TOML file. Of several, each "
-        "reads the data of its name. Implies --task prompted", "NAME|FILE", group="Prompted task",
-        fixed=True)
+        "reads the data of its name. Implies --task prompted",
+        "NAME|FILE",
+        group="Prompted task",
+        fixed=True,
+    )
     template_text: tuple[str, ...] = option(
-        (), "set by xlm: the templates' content, so that a run needs no template file", "JSON",
-        fixed=True, derived=True)
-    # fmt: on
+        (),
+        "set by xlm: the templates' content, so that a run needs no template file",
+        "JSON",
+        fixed=True,
+        derived=True,
+    )
 
     @classmethod
     def implied_task(cls, values: Mapping[str, Any]) -> str | None:
-        return "prompted" if values.get("template") else super().implied_task(values)
+        if values.get("template"):
+            return "prompted"
+        return super().implied_task(values)
 
     @classmethod
     def inherited_from(cls, init: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-        inherit = init["template"] and "template" not in values and values["task"] == init["task"]
-        templates = {name: init[name] for name in ("template", "template_text") if inherit}
-        return super().inherited_from(init, values) | templates
+        inherited = super().inherited_from(init, values)
+        # A run that goes on with the same task keeps its templates, unless it names others.
+        if init["template"] and "template" not in values and values["task"] == init["task"]:
+            inherited["template"] = init["template"]
+            inherited["template_text"] = init["template_text"]
+        return inherited
 
     @classmethod
     def refuse_unused(cls, flags: Mapping[str, Any], values: Mapping[str, Any]) -> None:

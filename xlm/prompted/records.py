@@ -8,82 +8,12 @@ from typing import Any
 
 from xlm.data.tabular import MISSING
 from xlm.errors import DataError
+from xlm.prompted.placeholders import Placeholders, any_of
 from xlm.prompted.templates import Field, Template
 from xlm.text.tokenizer import is_unicode, normalise
 
-_STEM = "ENT"
-_PLACEHOLDER = re.compile(rf"(?<!\w){_STEM}\d+(?!\w)")
-WRITE = "write a record's target"  # what `PromptedLM.job` returns
-
 Record = Mapping[str, Any]
-Reference = tuple[str, ...]  # a text for each target
-
-
-@dataclass(frozen=True)
-class _Entity:
-    name: str  # in a query
-    label: str  # in a question
-
-    @classmethod
-    def of(cls, written: str) -> "_Entity":
-        """Parse an entity written as `Judy_Hart_Angelo` or as `cairo university: Q194445`."""
-        label, _, name = written.rpartition(": ")
-        return cls(name, label or name.replace("_", " "))
-
-    def spans(self, text: str) -> list[tuple[int, int]]:
-        """Return the spans of the label in `text`, or else of it without `(film)` or `, Texas`."""
-        for label in filter(None, (self.label, re.split(r" \(|, ", self.label)[0])):
-            escaped = r"[\s_]+".join(map(re.escape, label.split()))
-            # Not \b: scripts without spaces have no word boundaries.
-            pattern = rf"(?<![A-Za-z0-9]){escaped}(?![A-Za-z0-9])"
-            if found := [match.span() for match in re.finditer(pattern, text, re.IGNORECASE)]:
-                return found
-        return []
-
-
-class Placeholders:
-    """Entity masking: ENT1, ENT2, … replace a record's entities, so a model need not copy them.
-
-    They are numbered by first mention in `texts`, since the record's order may leak the query's.
-    """
-
-    def __init__(self, entities: Sequence[str], texts: Sequence[str]) -> None:
-        self._entities = sorted(
-            {each.name: each for each in map(_Entity.of, entities) if each.name}.values(),
-            key=lambda entity: (-len(entity.label), entity.name),
-        )
-        in_text = list(dict.fromkeys(e for text in texts for _, _, e in self._mentions(text)))
-        self._absent = sorted({*self._entities} - {*in_text}, key=lambda entity: entity.name)
-        self._by_name = {e.name: f"{_STEM}{n}" for n, e in enumerate(in_text + self._absent, 1)}
-
-    def _mentions(self, text: str) -> list[tuple[int, int, _Entity]]:
-        """Return (start, end, entity) in text order. Of two that overlap, the longer label wins."""
-        found: list[tuple[int, int, _Entity]] = []
-        for entity in self._entities:
-            for start, end in entity.spans(text):
-                if all(end <= other[0] or other[1] <= start for other in found):
-                    found.append((start, end, entity))
-        return sorted(found, key=lambda mention: mention[0])
-
-    @property
-    def unmentioned(self) -> list[str]:
-        return [f"{self._by_name[entity.name]} {entity.label}" for entity in self._absent]
-
-    def edits(self, text: str) -> Iterator[tuple[int, int, str]]:
-        """Yield (start, end, placeholder) for each mention in an input, last one first."""
-        for start, end, entity in reversed(self._mentions(text)):
-            yield start, end, self._by_name[entity.name]
-
-    def mask(self, query: str) -> str:
-        """Replace the entity names that follow a prefix or end a URI by their placeholders."""
-        if not self._by_name:
-            return query
-        names = "|".join(map(re.escape, sorted(self._by_name, key=len, reverse=True)))
-        return re.sub(rf"(?<=[/:])(?:{names})(?!\w)", lambda m: self._by_name[m[0]], query)
-
-    def restore(self, query: str) -> str:
-        names = {placeholder: name for name, placeholder in self._by_name.items()}
-        return _PLACEHOLDER.sub(lambda match: names.get(match[0], match[0]), query)
+Reference = tuple[str, ...]  # a text for each target field
 
 
 class RecordError(DataError):
@@ -92,175 +22,292 @@ class RecordError(DataError):
 
 @dataclass(frozen=True)
 class Item:
+    """One text of a prompt, with the marker that stands before it."""
+
     marker: str
     text: str
-    words: Sequence[int] = ()  # each non-space character's word index in `tags`
-    tags: Mapping[str, Sequence[str]] | None = None
+    tags: Mapping[str, Sequence[str]]  # for each tag, a value for each word
+    word_indices: Sequence[int] = ()  # if there are tags, the word of each non-space character
 
 
-class Question:
+class RecordInput:
     """The model's input from one record: the items of each input field, and never a target."""
 
     def __init__(self, template: Template, record: Record) -> None:
-        self.template, self.record = template, record
-        texts = [_texts(field, record) for field in template.inputs]
-        entity_fields = [n for n, field in enumerate(template.inputs) if field.placeholders]
-        others = [text for n, some in enumerate(texts) if n not in entity_fields for text in some]
-        self._placeholders = Placeholders(texts[entity_fields[0]] if entity_fields else (), others)
-        self.fields = [
-            [Item(field.marker[0], text) for text in self._placeholders.unmentioned]
-            if field.placeholders
-            else self._items(field, some)
-            for field, some in zip(template.inputs, texts, strict=True)
+        self.template = template
+        self.record = record
+
+        texts_by_field = {}
+        entities = []
+        other_texts = []
+        for field in template.inputs:
+            texts = _field_texts(field, record)
+            texts_by_field[field.name] = texts
+            if field.placeholders:
+                entities += texts
+            else:
+                other_texts += texts
+        self._placeholders = Placeholders(entities, other_texts)
+        self.items_by_field = [
+            self._items(field, texts_by_field[field.name]) for field in template.inputs
         ]
 
     def _items(self, field: Field, texts: list[str]) -> list[Item]:
-        tags = {tag: _flat(self.record[tag], tag) for tag in field.tags if self.record.get(tag)}
-        # The turn before a reply is the other speaker's, whoever began.
-        has_replies = self.template.targets[0].from_turns == field.name[0]
-        items = []
-        for number, text in enumerate(texts, start=(-1 - len(texts)) * has_replies):
-            words = self._words(field, texts, tags) if tags else []
-            for start, end, placeholder in self._placeholders.edits(text):
-                first, last = (len("".join(text[:place].split())) for place in (start, end))
-                words[first:last] = words[first : first + 1] * len(placeholder)
-                text = text[:start] + placeholder + text[end:]
-            items.append(Item(field.marker[number % len(field.marker)], text, words, tags))
-        return items[-field.last :]
+        if field.placeholders:
+            return [Item(field.markers[0], text, tags={}) for text in self._placeholders.legend]
+        tags = {}
+        for tag in field.tags:
+            if self.record.get(tag):
+                tags[tag] = _flatten(self.record[tag], tag)
 
-    def _words(self, field: Field, texts: list[str], tags: dict[str, list[str]]) -> list[int]:
-        given = self.record.get(field.words)
-        words = _flat(given, field.words) if given else texts[0].split()
-        if len(texts) > 1 or "".join("".join(words).split()) != "".join(texts[0].split()):
-            raise RecordError(f"has tags, but its words do not spell the field {field.name[0]!r}")
+        first_turn = 0
+        if field.name == self.template.targets[0].from_turns:
+            # The reply has the last marker, whoever began. So count back from it: it is turn -1.
+            first_turn = -1 - len(texts)
+        items = []
+        for turn, text in enumerate(texts, start=first_turn):
+            marker = field.markers[turn % len(field.markers)]
+            word_indices = self._word_indices(field, texts, tags) if tags else []
+            text, word_indices = self._mask_entities(text, word_indices)
+            items.append(Item(marker, text, tags, word_indices))
+        if field.last:
+            return items[-field.last :]
+        return items
+
+    def _word_indices(
+        self, field: Field, texts: list[str], tags: dict[str, list[str]]
+    ) -> list[int]:
+        """Return the word of each non-space character, and check that the tags fit the words."""
+        if self.record.get(field.words):
+            words = _flatten(self.record[field.words], field.words)
+        else:
+            words = texts[0].split()
+        if len(texts) > 1 or _without_spaces("".join(words)) != _without_spaces(texts[0]):
+            raise RecordError(f"has tags, but its words do not spell the field {field.name!r}")
         for tag, values in tags.items():
             if len(values) != len(words):
-                raise RecordError(f"has not one {tag!r} for each word of {field.name[0]!r}")
-        return [place for place, word in enumerate(words) for _ in "".join(word.split())]
+                raise RecordError(f"has not one {tag!r} for each word of {field.name!r}")
+        indices = []
+        for index, word in enumerate(words):
+            indices += [index] * len(_without_spaces(word))
+        return indices
+
+    def _mask_entities(self, text: str, word_indices: list[int]) -> tuple[str, list[int]]:
+        """Replace each mention by its placeholder, which gets the tags of its first word."""
+        # Going backwards keeps the offsets of the remaining mentions valid.
+        for start, end, entity in reversed(self._placeholders.mentions_in(text)):
+            placeholder = self._placeholders.of(entity)
+            first = len(_without_spaces(text[:start]))
+            stop = len(_without_spaces(text[:end]))
+            word_indices[first:stop] = word_indices[first : first + 1] * len(placeholder)
+            text = text[:start] + placeholder + text[end:]
+        return text, word_indices
+
+    @property
+    def items(self) -> list[Item]:
+        items = []
+        for field_items in self.items_by_field:
+            items += field_items
+        return items
 
     @property
     def text(self) -> str:
-        return " ".join(item.text for items in self.fields for item in items)
+        return _joined(self.items)
 
     @property
-    def key(self) -> str:
-        """The key for the validation split: the longest field, so one document's examples agree."""
-        return max((" ".join(item.text for item in items) for items in self.fields), key=len)
+    def holdout_key(self) -> str:
+        """The longest field, so that all the questions on one document are held out together."""
+        return max(map(_joined, self.items_by_field), key=len)
 
     def to_json(self) -> str:
-        """Return the record as JSON, with only the template's input fields."""
-        inputs = self.template.inputs
-        read = {name for field in inputs for name in (*field.name, *field.tags, field.words)}
-        return json.dumps({k: v for k, v in self.record.items() if k in read}, ensure_ascii=False)
+        """Return the record as JSON, with only the keys that the template's inputs read."""
+        input_keys: set[str] = set()
+        for field in self.template.inputs:
+            input_keys.update(field.names, field.tags, [field.words])
+        record = {key: value for key, value in self.record.items() if key in input_keys}
+        return json.dumps(record, ensure_ascii=False)
 
     def to_model(self, reference: Reference) -> Reference:
         """Return the targets as the model generates them, with placeholders and short forms."""
-        return tuple(
-            _replaced(self._placeholders.mask(text), field.shorten)
-            for field, text in zip(self.template.targets, reference, strict=True)
-        )
+        texts = []
+        for field, text in zip(self.template.targets, reference, strict=True):
+            texts.append(_replace_all(self._placeholders.mask(text), field.shorten))
+        return tuple(texts)
 
-    def from_model(self, written: Reference) -> Reference:
-        return tuple(
-            self._placeholders.restore(_replaced(text, {v: k for k, v in field.shorten.items()}))
-            for field, text in zip(self.template.targets, written, strict=True)
-        )
+    def from_model(self, generated: Reference) -> Reference:
+        """Undo `to_model`."""
+        texts = []
+        for field, text in zip(self.template.targets, generated, strict=True):
+            long_forms = {short: long for long, short in field.shorten.items()}
+            texts.append(self._placeholders.restore(_replace_all(text, long_forms)))
+        return tuple(texts)
+
+
+def _joined(items: Sequence[Item]) -> str:
+    return " ".join(item.text for item in items)
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
+def _replace_all(text: str, replacements: Mapping[str, str]) -> str:
+    """Replace in one pass, so that one replacement's result is never replaced again."""
+    if not replacements:
+        return text
+    return re.sub(any_of(replacements), lambda match: replacements[match[0]], text)
+
+
+# From a record to its examples
 
 
 @dataclass(frozen=True)
-class Case:
-    """One example: an input and its reference outputs."""
+class RecordExample:
+    """An input, and the outputs that are right for it."""
 
-    question: Question
-    references: Sequence[Reference]
+    input: RecordInput
+    references: list[Reference]
 
 
-def cases_of(template: Template, record: Record) -> list[Case]:
+def examples_of(template: Template, record: Record) -> list[RecordExample]:
     """Return a record's examples: one or, for a dialogue, one for each reply."""
-    target, turns = template.targets[0], _turns(template, record)
-    if turns:
-        name, texts, speakers = turns
-        record = {**record, name: texts}  # flattened, so that `question_of` drops no turn
-    if turns and not _name_in(record, target):
-        ends = range(speakers - 1, len(texts), speakers)
-        cases = [Case(Question(template, {**record, name: texts[:n]}), [(texts[n],)]) for n in ends]
-    else:
-        columns = [_texts(field, record) for field in template.targets]
-        if len(set(map(len, columns))) > 1:
-            raise RecordError("has more references for one target than for another")
-        cases = [Case(Question(template, record), list(zip(*columns, strict=True)))]
-    cases = [Case(c.question, whole) for c in cases if (whole := [*filter(all, c.references)])]
-    if not cases:
-        raise RecordError(f"has no text in the field {template.targets[0].name[0]!r}")
-    for case in cases:
-        if any(case.question.from_model(case.question.to_model(r)) != r for r in case.references):
-            raise RecordError("has a target that already holds a placeholder or a short form")
-    return cases
+    examples = []
+    for example in _unchecked_examples(template, record):
+        # A reference counts only if it has a text for every target.
+        references = [reference for reference in example.references if all(reference)]
+        for reference in references:
+            if example.input.from_model(example.input.to_model(reference)) != reference:
+                raise RecordError("has a target that already holds a placeholder or a short form")
+        if references:
+            examples.append(RecordExample(example.input, references))
+    if not examples:
+        raise RecordError(f"has no text in the field {template.targets[0].name!r}")
+    return examples
 
 
-def question_of(template: Template, record: Record) -> Question:
-    """Return a record's input. A dialogue of complete exchanges loses its last reply."""
-    if (turns := _turns(template, record)) and not _name_in(record, template.targets[0]):
-        name, texts, speakers = turns
-        if texts and len(texts) % speakers == 0 and isinstance(record[name][-1], list):
-            record = {**record, name: texts[:-1]}
-    return Question(template, record)
+def _unchecked_examples(template: Template, record: Record) -> list[RecordExample]:
+    dialogue = _dialogue_field(template)
+    if dialogue is None:
+        return [_single_example(template, record)]
+
+    # The turns are stored flat, so that `input_of` drops none if it meets this record as JSON.
+    key = _key_in(record, dialogue) or dialogue.name
+    turns = _field_texts(dialogue, record)
+    if _key_in(record, template.targets[0]):
+        return [_single_example(template, {**record, key: turns})]
+
+    # The record has no target, so each turn of the last speaker is one.
+    speakers = len(dialogue.markers)
+    examples = []
+    for reply in range(speakers - 1, len(turns), speakers):
+        history = RecordInput(template, {**record, key: turns[:reply]})
+        examples.append(RecordExample(history, references=[(turns[reply],)]))
+    return examples
 
 
-def _turns(template: Template, record: Record) -> tuple[str, list[str], int] | None:
-    """For a dialogue template, return the turns' field name, the turns and the speaker count."""
+def _single_example(template: Template, record: Record) -> RecordExample:
+    texts_by_target = [_field_texts(field, record) for field in template.targets]
+    if len(set(map(len, texts_by_target))) > 1:
+        raise RecordError("has more references for one target than for another")
+    references = list(zip(*texts_by_target, strict=True))
+    return RecordExample(RecordInput(template, record), references)
+
+
+def input_of(template: Template, record: Record) -> RecordInput:
+    """Return the input to generate from. A dialogue of complete exchanges loses its last reply."""
+    dialogue = _dialogue_field(template)
+    if dialogue and not _key_in(record, template.targets[0]):
+        key = _key_in(record, dialogue) or dialogue.name
+        turns = _field_texts(dialogue, record)
+        if turns and len(turns) % len(dialogue.markers) == 0 and _has_exchanges(record[key]):
+            record = {**record, key: turns[:-1]}
+    return RecordInput(template, record)
+
+
+def _has_exchanges(dialogue: Any) -> bool:
+    """Whether the turns are grouped, as in [partner, reply]. Otherwise the last awaits a reply."""
+    return isinstance(dialogue, list | tuple) and isinstance(dialogue[-1], list)
+
+
+def _dialogue_field(template: Template) -> Field | None:
     for field in template.inputs:
-        if field.name[0] == template.targets[0].from_turns:
-            name = _name_in(record, field) or field.name[0]
-            return name, _texts(field, record), len(field.marker)
+        if field.name == template.targets[0].from_turns:
+            return field
     return None
 
 
-def _name_in(record: Record, field: Field) -> str | None:
-    return next((name for name in field.name if not _is_missing(record.get(name))), None)
+# From a field's value to its texts
+
+
+def _key_in(record: Record, field: Field) -> str | None:
+    """Return the first of the field's names for which the record has a value."""
+    for name in field.names:
+        if not _is_missing(record.get(name)):
+            return name
+    return None
 
 
 def _is_missing(value: Any) -> bool:
-    return value is None or value != value or (isinstance(value, str) and value in MISSING)
+    if isinstance(value, str):
+        return value in MISSING
+    is_nan = value != value
+    return value is None or is_nan
 
 
-def _texts(field: Field, record: Record) -> list[str]:
-    name = _name_in(record, field)
-    if name is None or (isinstance(record[name], str) and not record[name].strip()):
+def _field_texts(field: Field, record: Record) -> list[str]:
+    key = _key_in(record, field)
+    if key is None or (isinstance(record[key], str) and not record[key].strip()):
         if field.optional:
             return []
-        raise RecordError(f"lacks the field {' or '.join(map(repr, field.name))}")
-    if isinstance(record[name], dict) and len(field.marker) == 2:
-        pairs = ((key, ", ".join(_flat(value, name))) for key, value in record[name].items())
-        return _flat(list(pairs), name)
-    texts = _flat(record[name], name)
-    if field.split and isinstance(record[name], str):
-        found = (match.groups("") or [match[0]] for match in re.finditer(field.split, texts[0]))
-        if not (texts := [part.strip() for parts in found for part in parts]):
-            raise RecordError(f"has a field {name!r} that does not fit the template's split")
+        raise RecordError(f"lacks the field {' or '.join(map(repr, field.names))}")
+
+    value = record[key]
+    if isinstance(value, dict) and len(field.markers) == 2:
+        # One marker is for the attributes, and the other for their values.
+        pairs = []
+        for attribute, values in value.items():
+            pairs.append([attribute, ", ".join(_flatten(values, key))])
+        return _flatten(pairs, key)
+    texts = _flatten(value, key)
+    if field.split and isinstance(value, str):
+        texts = _split(texts[0], field.split)
+        if not texts:
+            raise RecordError(f"has a field {key!r} that does not fit the template's split")
     return texts
 
 
-def _flat(value: Any, name: str) -> list[str]:
-    def leaves(value: Any) -> Iterator[str]:
-        if isinstance(value, dict):  # as SQuAD's answers and chat messages are
-            if (inner := value.get("text", value.get("content"))) is None:
-                raise RecordError(
-                    f"has an object with no `text` or `content` in the field {name!r}"
-                )
-            yield from leaves(inner)
-        elif isinstance(value, list | tuple):
-            for each in value:
-                yield from leaves(each)
-        else:
-            yield value if isinstance(value, str) else "" if value is None else json.dumps(value)
-
-    texts = [normalise(text).strip() for text in leaves(value)]
-    if any(not is_unicode(text) for text in texts):
-        raise RecordError(f"has half a surrogate pair in the field {name!r}")
+def _split(text: str, pattern: str) -> list[str]:
+    """Return the groups of all matches or, if the pattern has no groups, the whole matches."""
+    texts = []
+    for match in re.finditer(pattern, text):
+        for group in match.groups(default="") or [match[0]]:
+            texts.append(group.strip())
     return texts
 
 
-def _replaced(text: str, changes: Mapping[str, str]) -> str:
-    pattern = "|".join(map(re.escape, sorted(changes, key=len, reverse=True)))
-    return re.sub(pattern, lambda match: changes[match[0]], text) if changes else text
+def _flatten(value: Any, key: str) -> list[str]:
+    """Return the texts in a JSON value, however it nests them. `key` is for messages."""
+    texts = []
+    for text in _leaves(value, key):
+        if not is_unicode(text):
+            raise RecordError(f"has half a surrogate pair in the field {key!r}")
+        texts.append(normalise(text).strip())
+    return texts
+
+
+def _leaves(value: Any, key: str) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif value is None:
+        yield ""
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item, key)
+    elif isinstance(value, dict):
+        # SQuAD's answers have `text`, and chat messages have `content`.
+        content = value.get("text", value.get("content"))
+        if content is None:
+            raise RecordError(f"has an object with no `text` or `content` in the field {key!r}")
+        yield from _leaves(content, key)
+    else:
+        yield json.dumps(value)

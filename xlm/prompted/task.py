@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -19,12 +19,20 @@ from xlm.data.tabular import parse_record
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import generate, plan_search
 from xlm.errors import DataError, OptionError, XLMWarning, warn
-from xlm.prompted.data import RecordFormat, cases_in
-from xlm.prompted.metrics import RECORD_METRICS, record_scores, require_libraries
+from xlm.prompted.cached import CachedExamples
+from xlm.prompted.data import RecordFormat, examples_in
+from xlm.prompted.encoding import TemplateEncoder
+from xlm.prompted.metrics import METRIC_NAMES, RECORD_METRICS, record_scores, require_libraries
 from xlm.prompted.options import PromptedOptions
-from xlm.prompted.prompting import Prompting
-from xlm.prompted.records import WRITE, Question, RecordError, cases_of, question_of
-from xlm.prompted.templates import FOLDER, Template, templates_of
+from xlm.prompted.records import (
+    Record,
+    RecordError,
+    RecordExample,
+    RecordInput,
+    examples_of,
+    input_of,
+)
+from xlm.prompted.templates import FOLDER, Field, Template, templates_of
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.causal import CausalLM
@@ -32,8 +40,21 @@ from xlm.tasks.layout import CausalLayout
 
 log = logging.getLogger(__name__)
 
+WRITE_TARGET = "write a record's target"  # the task's job in `generate`
+
+# In `Batch.added`, this adds no embedding.
+_NOTHING_ADDED = -1
+# Evaluation seeds each record by its number, shifted to leave room for its samples' seeds.
+_SEED_SHIFT = 32
+
 
 class PromptedLM(Task):
+    """A causal model whose loss is on the target alone.
+
+    Data has a name where other tasks have a language. Of several templates, each reads the data of
+    its own name and runs the adapter of that name.
+    """
+
     Options = PromptedOptions
     options: PromptedOptions
     data = RecordFormat
@@ -44,8 +65,9 @@ class PromptedLM(Task):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        templates = templates_of(self.options)
-        self.promptings = {name: Prompting(t, self.tokenizer) for name, t in templates.items()}
+        self.encoders = {}  # by the template's name
+        for name, template in templates_of(self.options).items():
+            self.encoders[name] = TemplateEncoder(template, self.tokenizer)
 
     @classmethod
     def auto_rules(cls, options: TrainOptions) -> None:
@@ -60,159 +82,177 @@ class PromptedLM(Task):
 
     @classmethod
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
-        return [token for each in templates_of(options).values() for token in each.controls]
+        tokens = []
+        for template in templates_of(options).values():
+            tokens += template.control_tokens
+        return tokens
 
     @classmethod
     def control_words(cls, options: TrainOptions) -> dict[str, str]:
         """Initialize each marker's embedding from its word, so markers differ from the start."""
-        return {m: m[1:-1] for each in templates_of(options).values() for m in each.markers}
+        words = {}
+        for template in templates_of(options).values():
+            for marker in template.markers:
+                words[marker] = marker.strip("<>")
+        return words
 
     @classmethod
     def writes_controls(cls, options: TrainOptions) -> bool:
-        return any(len(each.targets) > 1 for each in templates_of(options).values())
+        # The model writes the marker of each target after the first.
+        return any(len(template.targets) > 1 for template in templates_of(options).values())
 
     @classmethod
     def needs_far_heads(cls, options: TrainOptions) -> bool:
         return True
 
     def longest_input(self) -> tuple[int, str]:
-        longest = max(each.longest for each in templates_of(self.options).values())
+        longest = max(template.longest_example for template in templates_of(self.options).values())
+        # One more token is the target's <eos>.
         return len(self.layout.frame.opening) + longest + 1, "the template's limits"
 
     def describe(self) -> str:
-        def layout(template: Template) -> str:
-            inputs, targets = (
-                " ".join(f"{'/'.join(field.marker)} {field.name[0]}" for field in fields)
-                for fields in (template.inputs, template.targets)
-            )
-            tags = f", with the tags {', '.join(template.tag_values)}" * bool(template.tag_values)
-            return f"{template.source} ({inputs} → {targets}{tags})"
+        return "; ".join(_describe_template(encoder.template) for encoder in self.encoders.values())
 
-        return "; ".join(layout(each.template) for each in self.promptings.values())
+    def template_name(self, data_name: str) -> str:
+        """Return which template reads this data. A single template reads data of any name."""
+        if len(self.encoders) > 1:
+            return data_name
+        (only_name,) = self.encoders
+        return only_name
 
-    def template_name(self, data: str) -> str:
-        """Return the name of the template for `data`. A single template reads data of any name."""
-        return data if len(self.promptings) > 1 else next(iter(self.promptings))
+    def _encoder_for(self, data_name: str) -> TemplateEncoder:
+        return self.encoders[self.template_name(data_name)]
+
+    # Training
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
-        feeds = []
-        for name, records in corpus.encoded(RecordFormat.layout):
-            batches = BucketIterator(
-                records.prompts, records.targets, beside=records.tags, **self.batching()
-            )
-            cut = (f"{n:,} {kind}s cut to the template's limits" for kind, n in records.cut.items())
-            summary = "; ".join(cut)
-            samples = [
-                Example(prompt, expected, template=self.template_name(name))
-                for prompt, expected in records.samples
-            ]
-            feeds.append(Feed((name,), batches, summary, samples=samples))
-        if self.training and not feeds:
+        sources = corpus.encoded(RecordFormat.layout)
+        feeds = [self._feed(data_name, examples) for data_name, examples in sources]
+        if self.training:
+            self._require_data_for_each_template(feeds)
+        return feeds
+
+    def _feed(self, data_name: str, examples: CachedExamples) -> Feed:
+        batches = BucketIterator(
+            examples.prompts, examples.targets, beside=examples.tags, **self.batching()
+        )
+        notes = []
+        for side, count in examples.cut.items():
+            if count:
+                notes.append(f"{count:,} {side}s cut to the template's limits")
+        samples = []
+        for record, reference in examples.samples:
+            samples.append(Example(record, reference, template=self.template_name(data_name)))
+        return Feed((data_name,), batches, summary="; ".join(notes), samples=samples)
+
+    def _require_data_for_each_template(self, feeds: Sequence[Feed]) -> None:
+        if not feeds:
             raise DataError(
                 "--task prompted needs records, but --train names none. Give JSON Lines, or a "
                 "table whose header has the template's fields; --columns names others."
             )
-        fed = {self.template_name(feed.name) for feed in feeds}
-        if self.training and (idle := [name for name in self.promptings if name not in fed]):
-            raise DataError(f"the template {idle[0]} has no data. Name some, as in {idle[0]}=FILE.")
-        return feeds
+        templates_with_data = {self.template_name(feed.name) for feed in feeds}
+        for name in self.encoders:
+            if name not in templates_with_data:
+                raise DataError(f"the template {name} has no data. Name some, as in {name}=FILE.")
 
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
         """`sides` are the prompts, the targets, and then each tag's ids, aligned with prompts."""
         prompts, targets, *tags = sides
-        pad_id, opening = self.tokenizer.pad_id, self.layout.frame.opening
+        data_name = languages[0]
+        pad_id = self.tokenizer.pad_id
+        opening = self.layout.frame.opening
         rows = self.layout.pack([[opening, prompts, targets]], languages).tokens
-        tokens, following = rows[:, :-1], rows[:, 1:]
-        lengths = len(opening) + (prompts != pad_id).sum(1, keepdim=True)
-        is_prompt = torch.arange(tokens.size(1)) < lengths - 1
+        tokens = rows[:, :-1]
+        next_tokens = rows[:, 1:]
+
+        # A prompt's last token is the target's marker, which already predicts the target.
+        marker_positions = len(opening) + (prompts != pad_id).sum(1, keepdim=True) - 1
+        is_input = torch.arange(tokens.size(1)) < marker_positions  # [rows, time]
         batch = Batch(
-            f"prompted/{languages[0]}",
-            tokens,
-            following.masked_fill(is_prompt | (following == pad_id), NO_TARGET),
-            segments=self.segments(tokens, languages[0]),
-            added=self._added(
-                self.promptings[self.template_name(languages[0])], tokens, is_prompt, tags
-            ),
-            adapter=self.template_name(languages[0]),
+            name=f"prompted/{data_name}",
+            tokens=tokens,
+            targets=next_tokens.masked_fill(is_input | (next_tokens == pad_id), NO_TARGET),
+            segments=self.segments(tokens, data_name),
+            added=self._added_ids(self._encoder_for(data_name), tokens, is_input, tags),
+            adapter=self.template_name(data_name),
         )
         return [batch]
 
-    def _added(
-        self, prompting: Prompting, tokens: Tensor, is_prompt: Tensor, tags: Sequence[Tensor]
+    def _added_ids(
+        self, encoder: TemplateEncoder, tokens: Tensor, is_input: Tensor, tags: Sequence[Tensor]
     ) -> Tensor | None:
-        """Return the tag and marker ids [rows, time, n] to add as embeddings; -1 adds none."""
-        added = torch.full((*tokens.shape, len(tags) + prompting.template.add_markers), -1)
+        """Return the tags and markers [rows, time, n] whose embeddings are added to each token."""
         start = len(self.layout.frame.opening)
-        for number, ids in enumerate(tags):
-            added[:, start : start + ids.size(1), number] = ids.where(
-                ids != self.tokenizer.pad_id, -1
-            )
-        if prompting.template.add_markers:
-            is_marker = torch.isin(tokens, torch.tensor(prompting.markers))
-            latest = (is_marker * torch.arange(tokens.size(1))).cummax(1).values
-            markers = tokens.gather(1, latest).where(is_prompt, prompting.target_markers[0])
-            added[:, start:, -1] = markers[:, start:]
-        return added if added.size(2) else None
+        layers = []
+        for tag_ids in tags:
+            layer = torch.full_like(tokens, _NOTHING_ADDED)
+            has_tag = tag_ids != self.tokenizer.pad_id
+            layer[:, start : start + tag_ids.size(1)] = tag_ids.where(has_tag, _NOTHING_ADDED)
+            layers.append(layer)
+
+        if encoder.template.add_markers:
+            is_marker = torch.isin(tokens, torch.tensor(encoder.marker_ids))
+            marker_positions = torch.where(is_marker, torch.arange(tokens.size(1)), 0)
+            latest_markers = tokens.gather(1, marker_positions.cummax(1).values)
+            # Decoding adds the same to every new token, so all targets get the first's marker.
+            layer = latest_markers.where(is_input, encoder.target_marker_ids[0])
+            layer[:, :start] = _NOTHING_ADDED
+            layers.append(layer)
+        return torch.stack(layers, 2) if layers else None
+
+    # Validation
 
     def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
         """Score the first target field, by default with the template's metrics."""
         scores: dict[str, float | str] = {}
-        for name in dict(corpus.encoded(RecordFormat.layout)):
-            usual = self.promptings[self.template_name(name)].template.metrics
-            metrics = {*(request.metrics or usual)} & {metric.name for metric in RECORD_METRICS}
-            if not metrics or request.subject not in (None, f"prompted/{name}"):
+        # Several sources may have one name, and are scored together.
+        for data_name in dict(corpus.encoded(RecordFormat.layout)):
+            subject = f"prompted/{data_name}"
+            wanted = request.metrics or self._encoder_for(data_name).template.metrics
+            metrics = [metric for metric in wanted if metric in METRIC_NAMES]
+            if not metrics or request.subject not in (None, subject):
                 continue
-            require_libraries(metrics)  # before the slow part
-            cases = cases_in(corpus, name)[: request.limit]
+            require_libraries(metrics)  # Fail before the slow part.
+            examples = examples_in(corpus, data_name)[: request.limit]
             if not request.limit:
-                log.info("Writing the targets of %s records", f"{len(cases):,}")
-            questions = [(case.question, n << 32) for n, case in enumerate(cases)]
-            with warnings.catch_warnings(action="ignore", category=XLMWarning):
-                outputs = self.answer(name, questions, request.decoding())
-            written = [next(iter(output.details["fields"].values())) for (output,) in outputs]
-            found = record_scores(written, cases, metrics)
-            scores |= {f"prompted/{name}/{metric}": score for metric, score in found.items()}
+                log.info("Writing the targets of %s records", f"{len(examples):,}")
+            data_scores = self._score_examples(data_name, examples, metrics, request.decoding())
+            for metric, score in data_scores.items():
+                scores[f"{subject}/{metric}"] = score
         return scores
 
+    def _score_examples(
+        self,
+        data_name: str,
+        examples: Sequence[RecordExample],
+        metrics: Collection[str],
+        options: GenerateOptions,
+    ) -> dict[str, float | str]:
+        inputs = [example.input for example in examples]
+        seeds = [number << _SEED_SHIFT for number in range(len(examples))]
+        # Cut prompts were counted when the data was read, and need no warning each.
+        with warnings.catch_warnings(action="ignore", category=XLMWarning):
+            outputs = self._generate(data_name, inputs, seeds, options)
+
+        first_target = self._encoder_for(data_name).template.targets[0].name
+        hypotheses = []
+        references = []
+        for example, (output,) in zip(examples, outputs, strict=True):
+            hypotheses.append(output.details["fields"][first_target])
+            references.append([reference[0] for reference in example.references])
+        return record_scores(hypotheses, references, metrics, _gold_entities(inputs))
+
+    # In `generate` and `score`
+
     def job(self, prompt: str, options: GenerateOptions) -> str | None:
-        return WRITE
+        return WRITE_TARGET
 
     def check_prompt(self, prompt: str, options: GenerateOptions) -> None:
-        self._question(prompt, options)
-
-    def _question(self, prompt: str, options: GenerateOptions) -> tuple[str, Question]:
-        """Parse a prompt, and return the name of the one template that fits, and its input."""
-        names = list(self.promptings)
-        if options.template:
-            if (asked := options.template.replace("-", "_")) not in names:
-                raise OptionError(
-                    f"--template {options.template}: this model has {', '.join(names)}. That of "
-                    "an earlier run's adapter comes with --adapter."
-                )
-            names = [asked]
-        if len(names) > 1 and parse_record(prompt) is None:
-            raise OptionError(f"for plain text, choose --template among {', '.join(names)}.")
-        found, errors = [], []
-        for name in names:
-            template = self.promptings[name].template
-            try:
-                found.append(
-                    (name, question_of(template, _record(template, prompt, self.options.columns)))
-                )
-            except RecordError as error:
-                errors.append(
-                    f"for {name}, the record {error}" if len(names) > 1 else f"the record {error}"
-                )
-        if not found:
-            raise DataError("; ".join(errors) + ".")
-        if len(found) > 1:
-            fitting = ", ".join(name for name, _ in found)
-            raise OptionError(
-                f"the record fits several templates. Choose --template among {fitting}."
-            )
-        return found[0]
+        """Raise unless exactly one template can read `prompt`."""
+        self._parse_prompt(prompt, options)
 
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
@@ -223,47 +263,70 @@ class PromptedLM(Task):
         self, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
         """Return `options.num_samples` targets for each request, whose text is a record."""
-        asked = [self._question(request.text, options) for request in requests]
+        inputs = []
+        indices_by_template: dict[str, list[int]] = {}
+        for index, request in enumerate(requests):
+            name, record_input = self._parse_prompt(request.text, options)
+            inputs.append(record_input)
+            indices_by_template.setdefault(name, []).append(index)
+
         outputs: dict[int, list[Output]] = {}
-        for name in dict.fromkeys(name for name, _ in asked):
-            indices = [index for index, (each, _) in enumerate(asked) if each == name]
-            questions = [(asked[index][1], requests[index].seed) for index in indices]
-            outputs.update(zip(indices, self.answer(name, questions, options), strict=True))
+        for name, indices in indices_by_template.items():
+            template_inputs = [inputs[index] for index in indices]
+            seeds = [requests[index].seed for index in indices]
+            template_outputs = self._generate(name, template_inputs, seeds, options)
+            outputs.update(zip(indices, template_outputs, strict=True))
         return [outputs[index] for index in range(len(requests))]
 
-    def answer(
-        self, data: str, questions: Sequence[tuple[Question, int]], options: GenerateOptions
+    def _generate(
+        self,
+        data_name: str,
+        inputs: Sequence[RecordInput],
+        seeds: Sequence[int],
+        options: GenerateOptions,
     ) -> list[list[Output]]:
-        """Generate the targets for each (input, random seed) in `questions`."""
-        prompting = self.promptings[self.template_name(data)]
-        search = plan_search(options, self.tokenizer, self.ensemble, prompting.template.beam)
-        banned = [i for i in search.banned if i not in prompting.target_markers[1:]]
-        prompts = [self._prompt(data, *question, options) for question in questions]
+        encoder = self._encoder_for(data_name)
+        search = plan_search(options, self.tokenizer, self.ensemble, encoder.template.beam)
+        # Of the special tokens, the model may write the markers that start its further targets.
+        banned = [token for token in search.banned if token not in encoder.target_marker_ids[1:]]
         search = dataclasses.replace(search, banned=banned)
-        found = generate(
-            self.transformer.through(self.template_name(data)), prompts, search, options.batch_size
-        )
-        return [
-            [_output(prompting.read(question, h.ids), h.log_probability) for h in hypotheses]
-            for (question, _), hypotheses in zip(questions, found, strict=True)
-        ]
 
-    def _prompt(self, data: str, question: Question, seed: int, options: GenerateOptions) -> Prompt:
-        prompting = self.promptings[self.template_name(data)]
-        (ids, *tags), was_cut = prompting.prompt(question)
-        if was_cut:
+        prompts = []
+        for record_input, seed in zip(inputs, seeds, strict=True):
+            prompts.append(self._decoding_prompt(data_name, record_input, seed, options))
+        transformer = self.transformer.through(self.template_name(data_name))
+        results = generate(transformer, prompts, search, options.batch_size)
+
+        outputs = []
+        for record_input, hypotheses in zip(inputs, results, strict=True):
+            samples = []
+            for hypothesis in hypotheses:
+                fields = encoder.decode_target(record_input, hypothesis.ids)
+                details = {"fields": fields, "log_probability": hypothesis.log_probability}
+                samples.append(Output("\t".join(fields.values()), details))
+            outputs.append(samples)
+        return outputs
+
+    def _decoding_prompt(
+        self, data_name: str, record_input: RecordInput, seed: int, options: GenerateOptions
+    ) -> Prompt:
+        encoder = self._encoder_for(data_name)
+        prompt = encoder.encode_prompt(record_input)
+        if prompt.was_cut:
             warn("a field is longer than the template's limit, and is cut as in training")
-        tokens = torch.tensor([[*self.layout.frame.opening, *ids]])
-        is_prompt = torch.arange(tokens.size(1)) < tokens.size(1) - 1
-        added = self._added(prompting, tokens, is_prompt, [torch.tensor([each]) for each in tags])
-        longest = sum(field.limit for field in prompting.template.targets)
-        language = (
-            data if data in self.languages.names else self.layout.input_language(ids, options)
-        )
+        ids = [*self.layout.frame.opening, *prompt.ids]
+        is_input = torch.arange(len(ids)) < len(ids) - 1  # all but the target's marker
+        tags = list(map(_as_row, prompt.tag_ids))
+        added = self._added_ids(encoder, _as_row(ids), is_input, tags)
+
+        language = data_name
+        if language not in self.languages.names:
+            language = self.layout.input_language(prompt.ids, options)
+        longest_target = sum(field.limit for field in encoder.template.targets)
         return Prompt(
-            tokens[0].tolist(),
-            options.max_new_tokens or max(longest, options.min_new_tokens),
-            segments=[self.layout.segment(language)] * tokens.size(1),
+            ids=ids,
+            max_new=options.max_new_tokens or max(longest_target, options.min_new_tokens),
+            segments=[self.layout.segment(language)] * len(ids),
             seed=seed,
             added=None if added is None else added[0].tolist(),
             may_copy=True,
@@ -273,37 +336,104 @@ class PromptedLM(Task):
         """Return a batch that scores a record's last reply, or its first reference."""
         if parse_record(text) is None:
             return None
-        name, _ = self._question(text, options)
-        prompting = self.promptings[name]
+        name, _ = self._parse_prompt(text, options)
+        encoder = self.encoders[name]
         try:
-            case = cases_of(
-                prompting.template, _record(prompting.template, text, self.options.columns)
-            )[-1]
+            record = self._record_of(text, encoder.template)
+            example = examples_of(encoder.template, record)[-1]
         except RecordError as error:
             raise DataError(f"the record {error}, so there is nothing to score.") from None
-        (ids, *tags), _ = prompting.prompt(case.question)
-        target, _ = prompting.target(case.question, case.references[0])
-        data = name if len(self.promptings) > 1 else self.layout.input_language(ids, options)
-        return self.batches([torch.tensor([each]) for each in (ids, target, *tags)], [data], None)
+        prompt = encoder.encode_prompt(example.input)
+        target = encoder.encode_target(example.input, example.references[0])
+
+        data_name = name
+        if len(self.encoders) == 1:
+            data_name = self.layout.input_language(prompt.ids, options)
+        sides = list(map(_as_row, [prompt.ids, target.ids, *prompt.tag_ids]))
+        return self.batches(sides, [data_name], rng=None)
+
+    # Reading a user's prompt
+
+    def _parse_prompt(self, prompt: str, options: GenerateOptions) -> tuple[str, RecordInput]:
+        """Return the name of the one template that fits a prompt, and the input that it reads."""
+        names = self._allowed_templates(options)
+        if len(names) > 1 and parse_record(prompt) is None:
+            raise OptionError(f"for plain text, choose --template among {', '.join(names)}.")
+        inputs = {}
+        errors = []
+        for name in names:
+            template = self.encoders[name].template
+            try:
+                inputs[name] = input_of(template, self._record_of(prompt, template))
+            except RecordError as error:
+                which = f"for {name}, " if len(names) > 1 else ""
+                errors.append(f"{which}the record {error}")
+        if not inputs:
+            raise DataError("; ".join(errors) + ".")
+        if len(inputs) > 1:
+            raise OptionError(
+                f"the record fits several templates. Choose --template among {', '.join(inputs)}."
+            )
+        return inputs.popitem()
+
+    def _allowed_templates(self, options: GenerateOptions) -> list[str]:
+        if not options.template:
+            return list(self.encoders)
+        name = options.template.replace("-", "_")
+        if name not in self.encoders:
+            raise OptionError(
+                f"--template {options.template}: this model has {', '.join(self.encoders)}. That "
+                "of an earlier run's adapter comes with --adapter."
+            )
+        return [name]
+
+    def _record_of(self, prompt: str, template: Template) -> Record:
+        """Parse JSON, which may have the names of training's --columns, or else plain text."""
+        record = parse_record(prompt)
+        if record is None:
+            return _plain_text_record(prompt, template)
+        renamed = dict(record)
+        columns = ReadOptions(columns=self.options.columns).column_names
+        for name, column in zip(template.required_names, columns, strict=False):
+            if column in record:
+                renamed[name] = record[column]
+        return renamed
 
 
-def _record(template: Template, prompt: str, columns: Sequence[str]) -> dict[str, Any]:
-    """Parse a prompt: JSON, which may use the training `columns`, or tab-separated fields."""
-    if (record := parse_record(prompt)) is not None:
-        own = ReadOptions(columns=tuple(columns)).column_names
-        named = zip(template.needed, own, strict=False)
-        return record | {field: record[name] for field, name in named if name in record}
-    names = [field.name[0] for field in template.required or template.inputs[-1:]]
-    cells = prompt.replace("<TAB>", "\t").split("\t")
+def _plain_text_record(prompt: str, template: Template) -> Record:
+    """Read the required inputs, with tabs between them. If none is required, read the last."""
     if prompt.lstrip().startswith('{"'):
         raise RecordError("starts as JSON, but is not valid. Check its quotes, commas and braces")
-    if len(cells) != len(names):
-        plain = "<TAB>".join(name.upper() for name in names)
-        raise RecordError(f"is neither a JSON object nor plain text of the form {plain}")
-    return dict(zip(names, cells, strict=True))
+    names = [field.name for field in template.required_inputs or template.inputs[-1:]]
+    # A tab is hard to type in a shell, so it may be spelt out.
+    texts = prompt.replace("<TAB>", "\t").split("\t")
+    if len(texts) != len(names):
+        form = "<TAB>".join(names).upper()
+        raise RecordError(f"is neither a JSON object nor plain text of the form {form}")
+    return dict(zip(names, texts, strict=True))
 
 
-def _output(fields: dict[str, str], log_probability: float) -> Output:
-    return Output(
-        "\t".join(fields.values()), {"fields": fields, "log_probability": log_probability}
-    )
+def _gold_entities(inputs: Sequence[RecordInput]) -> list[list[str]] | None:
+    """Return each record's `entities`, if every record has such a list."""
+    entities_by_record = []
+    for record_input in inputs:
+        entities = record_input.record.get("entities")
+        if not isinstance(entities, list):
+            return None
+        entities_by_record.append(entities)
+    return entities_by_record
+
+
+def _as_row(ids: Sequence[int]) -> Tensor:
+    return torch.tensor([ids])
+
+
+def _describe_template(template: Template) -> str:
+    layout = f"{_describe_fields(template.inputs)} → {_describe_fields(template.targets)}"
+    if template.tag_values:
+        layout += f", with the tags {', '.join(template.tag_values)}"
+    return f"{template.source} ({layout})"
+
+
+def _describe_fields(fields: Sequence[Field]) -> str:
+    return " ".join(f"{'/'.join(field.markers)} {field.name}" for field in fields)

@@ -6,112 +6,79 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from xlm.data.arrays import Side, array_writer, mapped
+from xlm.data.arrays import Side
 from xlm.data.blocks import BLOCK_CHARACTERS, LONGEST_PIECE, BadRows, Block, Findings, pieces_of
-from xlm.data.dataset import SPLITS
 from xlm.data.files import read_lines, unpacked_name
 from xlm.data.formats import Claim, DataFormat, ReadOptions, Source
-from xlm.data.iterators import Ids
 from xlm.data.layout import FileLayout
 from xlm.data.sniff import TABLE_SUFFIXES, is_json, sniff_text, start_of
 from xlm.data.tabular import parse_record
-from xlm.errors import DataError, warn
+from xlm.errors import DataError
 from xlm.sample import PAIRS, PAIRS_EACH
-from xlm.tables.csv_table import CsvTable, file_context, open_csv_table, sniff_csv_table
+from xlm.tables.cached import CachedTables, write_tables
+from xlm.tables.csv_layout import sniff_csv_table
+from xlm.tables.csv_table import CsvTable, file_context
 from xlm.tables.sample import sample_tables
-from xlm.tables.table import SPILLING, Table, chosen_columns, spills, table_of
+from xlm.tables.table import OVERFULL_ROWS, Table, column_indices, is_overfull, parse_json_table
 from xlm.text.tokenizer import Tokenizer
 
-LONGEST_TABLE = 50_000_000  # characters in a line of JSON
+# In characters. A line of JSON is parsed whole, so this bounds the memory.
+LONGEST_TABLE = 50_000_000
+# A long table is split into parts of this many rows, so that it is sampled more often.
 PART_ROWS = 100
-_Part = tuple[int, Table, int]  # a line number, a part of a table, and that part's index
-
-_PARTS_HELD_TOGETHER = 10  # held out together; all parts of a huge table would be too much
-_FILES = ("tokens", "lengths", "columns", "parts")
-_SAMPLES, _SAMPLE_ROWS, _SAMPLE_COLUMNS = 20, 3, 6
-
-
-@dataclass(frozen=True)
-class TableIds:
-    """One table as token ids, with whether each column is numeric."""
-
-    context: list[int]
-    names: list[list[int]]
-    numeric: list[bool]
-    rows: list[list[list[int]]]
+# This many parts are held out together. All parts of a huge table would be too much to lose.
+_PARTS_HELD_OUT_TOGETHER = 10
+# So that a message about a very wide table stays readable.
+_SHOWN_CHARACTERS = 200
 
 
-def draw_rows(is_filled: NDArray[np.bool_], height: int, rng: np.random.Generator) -> Ids:
-    """Sample a source row for each cell [height, columns]. Height 1 mixes non-empty cells."""
-    if height > 1:
-        return rng.permutation(len(is_filled))[:height, None].repeat(is_filled.shape[1], 1)
-    rows: Ids = (rng.random(is_filled.shape) + is_filled).argmax(0, keepdims=True)
-    return rows
+class TablePart(NamedTuple):
+    """Up to `PART_ROWS` consecutive rows of a table, under its header and context."""
+
+    table: Table
+    line: int
+    table_number: int  # in the file
+    part_number: int  # in the table, from 0
 
 
-class CachedTables:
-    """Tokenized tables, memory-mapped. A part is its context, its names, then its cells by row."""
+class _Piece(NamedTuple):
+    """One row of a `Block`."""
 
-    def __init__(self, folder: Path, split: str) -> None:
-        arrays = (np.asarray(mapped(folder / f"{split}.{name}")) for name in _FILES)
-        self._tokens, self._lengths, columns, parts = arrays
-        # For each column of each part: its name's length, its longest value's, and its type.
-        self.name_lengths, self.value_lengths, self._numeric = columns.reshape(-1, 3).T
-        parts = parts.reshape(-1, 5).astype(np.int64)
-        self.context_lengths, self.widths, heights, sizes, self.is_first = parts.T
-        self._columns, self._texts, self._starts = (
-            np.cumsum([0, *counts.tolist()])
-            for counts in (self.widths, 1 + (1 + heights) * self.widths, sizes)
-        )
-        samples = json.loads((folder / "samples.json").read_bytes())[split]
-        self.samples = [Table(**sample) for sample in samples]
-
-    def __len__(self) -> int:
-        return len(self.widths)
-
-    def draw(self, part: int, width: int, height: int, rng: np.random.Generator) -> TableIds:
-        """Return a part's first `width` columns, with `height` randomly sampled rows."""
-        lengths = self._lengths[self._texts[part] : self._texts[part + 1]]
-        starts = self._starts[part] + np.cumsum(lengths) - lengths
-
-        def ids(texts: Ids) -> list[list[int]]:
-            return [self._tokens[starts[n] : starts[n] + lengths[n]].tolist() for n in texts]
-
-        grid = np.arange(1, len(lengths)).reshape(-1, self.widths[part])[:, :width]
-        names, cells = grid[0], grid[1:]
-        rows = np.take_along_axis(cells, draw_rows(lengths[cells] > 0, height, rng), 0)
-        numeric = self._numeric[self._columns[part] :][:width].astype(bool).tolist()
-        return TableIds(ids(np.zeros(1, int))[0], ids(names), numeric, list(map(ids, rows)))
+    line: int
+    text: str
+    is_start: bool
+    is_end: bool
+    part: TablePart | None
+    holdout_key: str
 
 
 class TableFormat(DataFormat):
-    """Reads tables. A long one is split into parts, to bound memory and to be sampled more often.
+    """Reads tables in parts.
 
-    A part's text is one long sentence. The payload, at the row where that starts, is the part and
-    its table's number in the file.
+    For the tokenizer and for other tasks, a part is one long sentence of all its text. The payload
+    is the `TablePart` at the row where that sentence starts, and None at the others.
     """
 
     layout = "sheets"
     longest_line = LONGEST_TABLE
 
     def claim(self, path: Path, language: str, options: ReadOptions) -> Claim:
-        if is_json(path, options.encoding) and has_json_tables(path, options.encoding):
+        if is_json(path, options.encoding) and _starts_with_table(path, options.encoding):
             return Claim.BY_CONTENT
-        return Claim.BY_NAME if holds_tables(path, options.encoding) else Claim.NONE
+        if holds_tables(path, options.encoding):
+            return Claim.BY_NAME
+        return Claim.NONE
 
     def source(self, path: Path, language: str, options: ReadOptions) -> Source:
         return Source((language,), self.layout, ((path,),), options, self)
 
     def sample(self) -> dict[str, str]:
-        lines = (json.dumps(table) + "\n" for table in sample_tables(PAIRS_EACH, len(PAIRS)))
-        return {"en=synthetic.tables.jsonl": "".join(lines)}
+        # The seeds below this one give the sample's sentence pairs.
+        tables = sample_tables(PAIRS_EACH, seed=len(PAIRS))
+        return {"en=synthetic.tables.jsonl": "".join(json.dumps(table) + "\n" for table in tables)}
 
     def sniff(self, source: Source, path: Path) -> FileLayout:
         encoding = source.options.encoding
@@ -121,70 +88,36 @@ class TableFormat(DataFormat):
 
     def digest(self, source: Source) -> list[object]:
         """Return the CSV files' contexts for the cache key, since those come from file names."""
-        return [file_context(p) for p in source.paths if not is_json(p, source.options.encoding)]
+        contexts: list[object] = []
+        for path in source.paths:
+            if not is_json(path, source.options.encoding):
+                contexts.append(file_context(path))
+        return contexts
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
-        pending: list[tuple[int, str, bool, bool, tuple[Table, int] | None, str]] = []
-
-        def block() -> Block:
-            lines, texts, *rest = zip(*pending, strict=True)
-            return Block(file, lines, [texts], *rest)
-
-        path, options, key = source.paths[file], source.options, ""
-        hint = 'Write one table a line, as {"context": …, "header": […], "rows": [[…], …]}.'
-        rows = BadRows(path, file, findings, hint)
-        layout = source.file_layout(file)
-        if layout.is_json:
-            parts = _json_parts(path, layout, options.column_names, file, findings, rows)
+        if source.file_layout(file).is_json:
+            parts = _read_json_parts(source, file, findings)
         else:
-            parts = _csv_parts(CsvTable(path, layout), options.column_names, file, findings)
-        for number, part, index in parts:
-            rows.good += index == 0
-            cells = " ".join(filter(None, itertools.chain(part.header, *part.rows)))
-            if index % _PARTS_HELD_TOGETHER == 0:  # tables with the same cells share a key
-                key = hashlib.blake2b(cells.encode(), digest_size=16).hexdigest()
-            pieces = list(pieces_of(f"{part.context} {cells}".strip()))
-            for n, piece in enumerate(pieces):
-                payload = None if n else (part, rows.good)
-                pending.append((number, piece, not n, n == len(pieces) - 1, payload, key))
-            if len(pending) * LONGEST_PIECE >= BLOCK_CHARACTERS:
-                yield block()
-                pending = []
-        rows.check()
-        if pending:
-            yield block()
+            parts = _read_csv_parts(source, file, findings)
+        return _blocks(parts, file)
 
     def encode(
         self, source: Source, blocks: Iterable[tuple[str, Block]], tokenizer: Tokenizer, to: Path
     ) -> None:
-        samples: dict[str, list[dict[str, object]]] = {split: [] for split in SPLITS}
-        last: dict[str, tuple[int, int]] = {}
-        with array_writer(to) as append:
-            for split, block in blocks:
-                for part, number in filter(None, block.payload):
-                    is_first = last.get(split) != (block.file, number)
-                    last[split] = block.file, number
-                    for name, array in zip(_FILES, _arrays(part, is_first, tokenizer), strict=True):
-                        append(f"{split}.{name}", array)
-                    if is_first and len(samples[split]) < _SAMPLES:
-                        small = part.columns(range(min(_SAMPLE_COLUMNS, len(part.header))))
-                        samples[split].append(vars(small) | {"rows": small.rows[:_SAMPLE_ROWS]})
-        (to / "samples.json").write_bytes(json.dumps(samples).encode())
+        write_tables(to, _parts_by_split(blocks), tokenizer)
 
     def load(
         self, source: Source, sides: Sequence[Side], folder: Path, split: str
     ) -> CachedTables | None:
-        return CachedTables(folder, split) or None
+        tables = CachedTables(folder, split)
+        if len(tables) == 0:
+            return None
+        return tables
 
     def size(self, source: Source, side: Side, encoded: Any) -> tuple[str, float]:
-        return "tables", int(encoded.is_first.sum()) if encoded else 0
-
-
-def has_json_tables(path: Path, encoding: str | None) -> bool:
-    first, has_more, _ = start_of(path, encoding).partition("\n")
-    if (record := parse_record(first)) or has_more:
-        return {"header", "rows"} <= {*(record or ())}
-    return bool(re.search(r'"rows"\s*:\s*\[\s*\[', first))  # the line is longer than the head
+        if encoded is None:
+            return "tables", 0
+        return "tables", int(encoded.is_first.sum())
 
 
 def holds_tables(path: Path, encoding: str | None) -> bool:
@@ -194,88 +127,115 @@ def holds_tables(path: Path, encoding: str | None) -> bool:
     return unpacked_name(path).suffix.lower() in TABLE_SUFFIXES
 
 
-def _json_parts(
-    path: Path,
-    layout: FileLayout,
-    columns: Sequence[str],
-    file: int,
-    findings: Findings,
-    rows: BadRows,
-) -> Iterator[_Part]:
-    for number, line in enumerate(read_lines(path, layout, LONGEST_TABLE), start=1):
+def _starts_with_table(path: Path, encoding: str | None) -> bool:
+    first_line, line_break, _ = start_of(path, encoding).partition("\n")
+    record = parse_record(first_line)
+    if record:
+        return "header" in record and "rows" in record
+    if line_break:
+        return False
+    # The line is longer than the start of the file that was read, and so does not parse.
+    return bool(re.search(r'"rows"\s*:\s*\[\s*\[', first_line))
+
+
+def shown_header(header: Sequence[str]) -> str:
+    return ", ".join(header)[:_SHOWN_CHARACTERS]
+
+
+def _read_json_parts(source: Source, file: int, findings: Findings) -> Iterator[TablePart]:
+    path = source.paths[file]
+    columns = source.options.column_names
+    advice = 'Write one table a line, as {"context": …, "header": […], "rows": [[…], …]}.'
+    bad_lines = BadRows(path, file, findings, advice)
+    lines = read_lines(path, source.file_layout(file), LONGEST_TABLE)
+    for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
         try:
-            table, spilling = _parse(line)
-            table = table.columns(chosen_columns(table.header, columns)) if columns else table
+            table, overfull_rows = parse_json_table(line)
+            if columns:
+                table = table.select_columns(column_indices(table.header, columns))
         except DataError as error:
-            rows.drop(number, str(error), line)
+            bad_lines.drop(number, str(error), line)
             continue
-        if spilling:
-            findings.drop_row(SPILLING, file, number, line)
-            findings.drop(SPILLING, spilling - 1)
-        for start in range(0, len(table.rows), PART_ROWS):
+        bad_lines.good += 1
+        if overfull_rows:
+            # The line is shown once, and all its overfull rows are counted.
+            findings.drop_row(OVERFULL_ROWS, file, number, line)
+            findings.drop(OVERFULL_ROWS, overfull_rows - 1)
+        for part_number, start in enumerate(range(0, len(table.rows), PART_ROWS)):
             part = Table(table.context, table.header, table.rows[start : start + PART_ROWS])
-            yield number, part, start // PART_ROWS
+            yield TablePart(part, number, table_number=bad_lines.good, part_number=part_number)
+    bad_lines.check()
 
 
-def _parse(line: str) -> tuple[Table, int]:
-    if (record := parse_record(line)) is None:
-        raise DataError("the table is not a JSON object on one line")
-    return table_of(record)
-
-
-def _csv_parts(
-    csv_table: CsvTable, columns: Sequence[str], file: int, findings: Findings
-) -> Iterator[_Part]:
+def _read_csv_parts(source: Source, file: int, findings: Findings) -> Iterator[TablePart]:
+    csv_table = CsvTable(source.paths[file], source.file_layout(file))
     header = csv_table.header
-    findings.notes += [(file, note) for note in csv_table.notes]
+    for note in csv_table.notes:
+        findings.notes.append((file, note))
     try:
-        indices = chosen_columns(header, columns)
+        indices = column_indices(header, source.options.column_names)
     except DataError as error:
-        raise DataError(f"{csv_table.path}: {error}. It has {', '.join(header)[:200]}.") from None
-    rows, counter = csv_table.rows(), itertools.count()
-    while some := list(itertools.islice(rows, PART_ROWS)):
-        for number, cells in (row for row in some if spills(row[1], header)):
-            findings.drop_row(SPILLING, file, number, " | ".join(cells))
-        part = Table.of(csv_table.context, header, (c for _, c in some if not spills(c, header)))
-        yield some[0][0], part.columns(indices) if indices else part, next(counter)
+        raise DataError(f"{csv_table.path}: {error}. It has {shown_header(header)}.") from None
+
+    unread_rows = csv_table.rows()
+    for part_number in itertools.count():
+        numbered_rows = list(itertools.islice(unread_rows, PART_ROWS))
+        if not numbered_rows:
+            return
+        rows = []
+        for number, cells in numbered_rows:
+            if is_overfull(cells, header):
+                findings.drop_row(OVERFULL_ROWS, file, number, " | ".join(cells))
+            else:
+                rows.append(cells)
+        part = Table.of(csv_table.context, header, rows)
+        if indices:
+            part = part.select_columns(indices)
+        first_line, _ = numbered_rows[0]
+        yield TablePart(part, first_line, table_number=1, part_number=part_number)
 
 
-def given_table(given: object) -> Table:
-    """Convert a user's table to a `Table`: a dict, a line of JSON, or a `CsvTable`."""
-    where = ""
-    if isinstance(given, CsvTable):
-        rows = list(given.rows())
-        lines = [number for number, cells in rows if spills(cells, given.header)]
-        fitting = (cells for _, cells in rows if not spills(cells, given.header))
-        table, spilling = Table.of(given.context, given.header, fitting), len(lines)
-        where = f", the first on line {lines[0]} of {given.path.name}" if lines else ""
-    else:
-        try:
-            table, spilling = _parse(given) if isinstance(given, str) else table_of(given)
-        except DataError as error:
-            example = '{"header": ["City", "People"], "rows": [["Oslo", "717,710"]]}'
-            raise DataError(f"{error}. Write it as {example}") from None
-    if spilling:
-        warn(f"{SPILLING} are not read: {spilling:,}{where}")
-    return table
+def _blocks(parts: Iterable[TablePart], file: int) -> Iterator[Block]:
+    pending: list[_Piece] = []
+    holdout_key = ""
+    for part in parts:
+        table = part.table
+        cells = " ".join(filter(None, itertools.chain(table.header, *table.rows)))
+        # The key leaves out the context, so that the questions on one table are held out together.
+        if part.part_number % _PARTS_HELD_OUT_TOGETHER == 0:
+            holdout_key = hashlib.blake2b(cells.encode(), digest_size=16).hexdigest()
+        texts = list(pieces_of(f"{table.context} {cells}".strip()))
+        for index, text in enumerate(texts):
+            piece = _Piece(
+                line=part.line,
+                text=text,
+                is_start=index == 0,
+                is_end=index == len(texts) - 1,
+                part=part if index == 0 else None,
+                holdout_key=holdout_key,
+            )
+            pending.append(piece)
+        if len(pending) * LONGEST_PIECE >= BLOCK_CHARACTERS:
+            yield _as_block(pending, file)
+            pending = []
+    if pending:
+        yield _as_block(pending, file)
 
 
-def table_in_file(path: Path, encoding: str | None, header_line: int | None) -> Table:
-    """Read a CSV or TSV file for the Python API, which reports by warnings and not by the log."""
-    if is_json(path, encoding):
-        raise DataError(f"{path} is JSON, not CSV or TSV. Pass its tables as dicts.")
-    csv_table = open_csv_table(path, encoding, header_line)
-    for note in csv_table.notes if header_line is None else ():
-        warn(f"{path}: {note}; header_line picks another")
-    return given_table(csv_table)
+def _as_block(pieces: list[_Piece], file: int) -> Block:
+    lines, texts, starts, ends, parts, holdout_keys = zip(*pieces, strict=True)
+    return Block(file, lines, [texts], starts, ends, payload=parts, keys=holdout_keys)
 
 
-def _arrays(part: Table, is_first: bool, tokenizer: Tokenizer) -> list[Ids]:
-    texts = [part.context, *part.names, *(cell for row in part.rows for cell in row)]
-    ids, lengths = tokenizer.splitter.encode_lines(texts)
-    grid = lengths[1:].reshape(-1, len(part.header))
-    columns = np.stack([grid[0], grid[1:].max(0), part.numeric], 1)
-    shape = [lengths[0], len(part.header), len(part.rows), len(ids), is_first]
-    return [ids, lengths, columns, np.array(shape)]
+def _parts_by_split(blocks: Iterable[tuple[str, Block]]) -> Iterator[tuple[str, Table, bool]]:
+    """Yield each part with its split, and whether it is the first of its table in that split."""
+    latest_tables: dict[str, tuple[int, int]] = {}
+    for split, block in blocks:
+        for part in block.payload:
+            if part is None:
+                continue
+            table_id = (block.file, part.table_number)
+            yield split, part.table, table_id != latest_tables.get(split)
+            latest_tables[split] = table_id

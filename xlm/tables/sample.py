@@ -1,34 +1,56 @@
 """Synthetic tables: clauses from the sample's grammar, with a column for each constituent."""
 
 import random
-from collections.abc import Callable
 
 from xlm.sample.clauses import Clause, ClauseSampler
-from xlm.sample.lexicon import Noun
 
-_COLUMNS: dict[str, Callable[[Clause, float], str]] = {
-    "who": lambda clause, _: _word(clause.subject.noun) or clause.subject.word,
-    "action": lambda clause, _: clause.verb.english[0],
-    "thing": lambda clause, _: _word(clause.object.noun) if clause.object else "",
-    "place": lambda clause, _: clause.place[0] if clause.place else "",
-    "time": lambda clause, _: clause.time[0] if clause.time else "",
-    "tense": lambda clause, _: clause.tense,
-    "year": lambda _, uniform: str(1950 + int(70 * uniform)),
-    "price": lambda _, uniform: f"{20 * uniform:.2f}",
-}
-
-
-def _word(noun: Noun | None) -> str:
-    return noun.english[0] if noun else ""
+# The last two have nothing to do with the clause. They give the tables numeric columns.
+_COLUMNS = ("who", "action", "thing", "place", "time", "tense", "year", "price")
+_WIDTHS = range(3, 6)
+_HEIGHTS = range(4, 10)
+_YEARS = range(1950, 2020)
+_HIGHEST_PRICE = 20
 
 
 def sample_tables(count: int, seed: int) -> list[dict[str, object]]:
-    sampler, uniform = ClauseSampler(seed), random.Random(seed).random
+    sampler = ClauseSampler(seed)
+    # Only `random()` is used, since Python promises that its sequence stays across versions.
+    uniform = random.Random(seed).random
     tables: list[dict[str, object]] = []
     for _ in range(count):
-        header = sorted(_COLUMNS, key=lambda _: uniform())[: 3 + int(3 * uniform())]
-        clauses = [sampler.clause() for _ in range(4 + int(6 * uniform()))]
-        rows = [[_COLUMNS[name](clause, uniform()) for name in header] for clause in clauses]
-        who, action = (_COLUMNS[name](clauses[0], 0) for name in ("who", "action"))
-        tables.append({"context": f"Why did {who} {action}?", "header": header, "rows": rows})
+        shuffled_columns = sorted(_COLUMNS, key=lambda _: uniform())
+        header = shuffled_columns[: _pick(_WIDTHS, uniform())]
+        clauses = [sampler.clause() for _ in range(_pick(_HEIGHTS, uniform()))]
+        rows = []
+        for clause in clauses:
+            rows.append([_cell(column, clause, uniform()) for column in header])
+        first_clause = _constituents(clauses[0])
+        context = f"Why did {first_clause['who']} {first_clause['action']}?"
+        tables.append({"context": context, "header": header, "rows": rows})
     return tables
+
+
+def _pick(choices: range, uniform: float) -> int:
+    return choices[int(len(choices) * uniform)]
+
+
+def _cell(column: str, clause: Clause, uniform: float) -> str:
+    if column == "year":
+        return str(_pick(_YEARS, uniform))
+    if column == "price":
+        return f"{_HIGHEST_PRICE * uniform:.2f}"
+    return _constituents(clause).get(column, "")
+
+
+def _constituents(clause: Clause) -> dict[str, str]:
+    """Return the English word for each constituent that the clause has."""
+    words = {"who": clause.subject.word, "action": clause.verb.english[0], "tense": clause.tense}
+    if clause.subject.noun:
+        words["who"] = clause.subject.noun.english[0]
+    if clause.object and clause.object.noun:
+        words["thing"] = clause.object.noun.english[0]
+    if clause.place:
+        words["place"] = clause.place[0]
+    if clause.time:
+        words["time"] = clause.time[0]
+    return words

@@ -1,4 +1,4 @@
-"""The table task: its data, its three pretraining losses, and its part in `generate`."""
+"""The table task: TaBERT's three pretraining losses, and its part in `generate`."""
 
 import dataclasses
 import math
@@ -12,76 +12,42 @@ from torch import Tensor
 
 from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
 from xlm.data.dataset import Corpus
-from xlm.errors import CheckpointError, DataError, OptionError
+from xlm.errors import CheckpointError, DataError
 from xlm.metrics.base import Metric
 from xlm.nn.loss import Loss
 from xlm.nn.ops import to_device
-from xlm.tables.batches import (
-    AROUND_CELL,
-    BAR,
-    ROW,
-    TYPES,
-    TableBatch,
-    TableBatches,
-    controls_in_row,
-    lay_out_rows,
-    room_in,
-    stack,
-)
-from xlm.tables.data import CachedTables, TableFormat, given_table
-from xlm.tables.inference import EncodedTable, View, name_columns, read_tables
-from xlm.tables.modules import AcrossRows, CellHead, Pooled
+from xlm.tables.batches import TableIterator, TableTensors, stack_tables
+from xlm.tables.cached import CachedTables
+from xlm.tables.data import TableFormat
+from xlm.tables.encoder import EncodedTable, TableEncoder
+from xlm.tables.layout import TableBatch
+from xlm.tables.naming import name_columns
 from xlm.tables.options import TableOptions
-from xlm.tables.table import Table
+from xlm.tables.table import Table, as_table
+from xlm.tables.view import TableView
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
-from xlm.tasks.masked import MaskingTask
 from xlm.text.tokenizer import MASK
 
-NAME_COLUMNS = "name columns"
-HIDDEN_SHARE = 0.2  # the share of a table's named columns that is masked
+NAME_COLUMNS = "name columns"  # the task's job in `generate`
+
+# The share of a table's named columns that is masked, as in TaBERT.
+HIDDEN_SHARE = 0.2
+# By default the masks are enough for this share of the names. A rare long one must not add more.
 _NAMES_THAT_FIT = 0.95
 
 
-class TableLM(MaskingTask):
-    Options = TableOptions
-    options: TableOptions
+class TableLM(TableEncoder):
+    """Predicts masked tokens of the context, hidden column names, and the values under those."""
+
     data = TableFormat
     metrics = (Metric("name_accuracy", scale=1, title="names", needs="a table model, and tables"),)
     defaults: ClassVar[Mapping[str, Any]] = {"valid_share": 1}
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        options, config = self.options, self.transformer.config
-        self._room = room = room_in(self, options.bptt_len)
-        widest = 2 * room.cell + room.hidden_name + AROUND_CELL
-        if (lacking := room.context + widest - room.row) > 0:
-            raise OptionError(
-                f"--bptt-len {options.bptt_len} has no room for a context and a column. Raise it "
-                f"to {max(32, options.bptt_len + 2 * lacking)}, or lower --table-cell-len or "
-                "--table-name-len."
-            )
-        self.across_rows = self.cell_head = None
-        if options.table_rows > 1:
-            self.across_rows = AcrossRows(config, options.table_layers)
-            self.cell_head = CellHead(config, room.cell)
-
-    @classmethod
-    def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
-        return list(cls.control_words(options))
-
-    @classmethod
-    def control_words(cls, options: TrainOptions) -> dict[str, str]:
-        return {token: token[1:-1] for token in (BAR, *TYPES)} | {ROW: ""}
-
     @classmethod
     def writes_controls(cls, options: TrainOptions) -> bool:
-        return True
-
-    @classmethod
-    def needs_far_heads(cls, options: TrainOptions) -> bool:
-        return True
+        return True  # A hidden column's type is a target.
 
     @classmethod
     def auto_rules(cls, options: TrainOptions) -> None:
@@ -92,87 +58,114 @@ class TableLM(MaskingTask):
         cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
         assert isinstance(options, TableOptions)
-        lengths = [tables.name_lengths for _, tables in data.train.encoded(TableFormat.layout)]
-        if not lengths:
+        sources = list(data.train.encoded(TableFormat.layout))
+        if not sources:
             raise DataError(
                 "--task table needs tables, but --train names none. Give files that end in .csv or "
                 '.tsv, or JSON Lines of {"context": …, "header": […], "rows": [[…], …]}.'
             )
-        if not (named := np.concatenate(lengths)).any():
+        name_lengths = np.concatenate([tables.name_lengths for _, tables in sources])
+        if not name_lengths.any():
             raise DataError("no column in --train has a name, so there is none to learn.")
-        usual = math.ceil(np.quantile(named[named > 0], _NAMES_THAT_FIT))
-        return {"table_name_len": options.table_name_len or min(usual, options.longest_cell)}
+        long_name = math.ceil(np.quantile(name_lengths[name_lengths > 0], _NAMES_THAT_FIT))
+        return {"table_name_len": options.table_name_len or min(long_name, options.longest_cell)}
 
     @property
     def learns_masks(self) -> bool:
-        return False  # not in plain text, nor in pairs
-
-    def longest_input(self) -> tuple[int, str]:
-        return self.options.bptt_len, "--bptt-len"
+        return False  # It sees masks only beside a table, and never in plain text or in pairs.
 
     def describe(self) -> str:
-        options, room = self.options, self._room
-        rows = f"{options.table_rows} rows with {options.table_layers} block(s) across them"
+        options = self.options
+        rows = "one row of drawn cells"
+        if options.table_rows > 1:
+            rows = f"{options.table_rows} rows with {options.table_layers} block(s) across them"
         return (
-            f"{rows if self.across_rows else 'one row of drawn cells'}; names and values of up to "
-            f"{room.cell} tokens; {room.hidden_name} mask(s) hide {HIDDEN_SHARE:.0%} of the names"
+            f"{rows}; names and values of up to {self.token_budget.cell} tokens; "
+            f"{self.token_budget.name_masks} mask(s) hide {HIDDEN_SHARE:.0%} of the names"
         )
 
     # Training
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
-        return [self._feed(*each) for each in corpus.encoded(TableFormat.layout)]
+        sources = corpus.encoded(TableFormat.layout)
+        return [self._feed(language, tables) for language, tables in sources]
 
     def _feed(self, language: str, tables: CachedTables) -> Feed:
-        height, controls = self.options.table_rows, controls_in_row(self)
-        batches = TableBatches(
-            tables, self._room, height, HIDDEN_SHARE, controls, **self.batching()
+        batches = TableIterator(
+            tables, self.token_budget, self.options.table_rows, HIDDEN_SHARE, **self.batching()
         )
-        whole, kept = (int(widths @ tables.is_first) for widths in (tables.widths, batches.widths))
-        dropped = +Counter({"column(s) that do not fit --bptt-len": whole - kept})
-        samples = list(map(_example_of, tables.samples))
-        return Feed((language,), batches, f"{whole:,} columns", dropped, samples=samples)
+        # The columns of a table in several parts are counted once.
+        columns = int(tables.widths[tables.is_first].sum())
+        kept_columns = int(batches.widths[tables.is_first].sum())
+        dropped: Counter[str] = Counter()
+        if kept_columns < columns:
+            dropped["column(s) that do not fit --bptt-len"] = columns - kept_columns
+        return Feed(
+            languages=(language,),
+            batches=batches,
+            summary=f"{columns:,} columns",
+            dropped=dropped,
+            samples=list(map(_naming_example, tables.samples)),
+        )
 
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
-        """Mask the contexts and some column names. `sides` are what `stack` returns."""
-        (contexts, targets), names = self.mask(sides[0], rng), sides[1]
-        is_unique = (names[:, :, None] == names[:, None]).all(3).sum(2) == 1  # a duplicate leaks
-        is_named = is_unique & (names[..., 0] != self.tokenizer.pad_id)
-        noise = torch.rand(len(names), 1 + names.size(1), generator=rng)
-        counts = (HIDDEN_SHARE * is_named.sum(1) + noise[:, 0]).floor().clamp(min=1)
-        ranks = noise[:, 1:].masked_fill(~is_named, 1).argsort(1).argsort(1)
-        hidden = is_named & (ranks < counts[:, None])
-        batch = lay_out_rows(self, (contexts, *sides[1:]), hidden, languages[0])
+        """Mask the contexts and some column names. `sides` are `TableTensors`."""
+        tables = TableTensors(*sides)
+        contexts, targets = self.mask(tables.contexts, rng)
+        is_hidden = self._choose_hidden(tables.names, rng)
+        batch = self.layout.linearize(tables._replace(contexts=contexts), is_hidden, languages[0])
         return [dataclasses.replace(batch, targets=targets)]
+
+    def _choose_hidden(self, names: Tensor, rng: torch.Generator | None) -> Tensor:
+        """Choose among the [tables, columns] whose names to mask: at least one of each table."""
+        table_count, width, _ = names.shape
+        # A name that the table has twice would be given away by its copy.
+        is_same_name = (names[:, :, None] == names[:, None]).all(3)  # [tables, columns, columns]
+        is_unique = is_same_name.sum(2) == 1
+        can_hide = is_unique & (names[..., 0] != self.tokenizer.pad_id)
+
+        # Each table gets one draw to round its count at random, and one to rank each column.
+        draws = torch.rand(table_count, 1 + width, generator=rng)
+        counts = (HIDDEN_SHARE * can_hide.sum(1) + draws[:, 0]).floor().clamp(min=1)
+        ranks = draws[:, 1:].masked_fill(~can_hide, 1).argsort(1).argsort(1)
+        return can_hide & (ranks < counts[:, None])
 
     def losses(self, batch: Batch) -> dict[str, Loss]:
         assert isinstance(batch, TableBatch)
-        pooled, transformer = Pooled(self, self.across_rows, batch), self.transformer
+        pooled = self.pool(batch)
+        header_states = pooled.headers(batch.header_targets != NO_TARGET)
+        context_states = pooled.tokens(batch.targets != NO_TARGET)
+        context_loss = self._token_loss(context_states, batch.targets)
+        column_loss = self._token_loss(header_states, batch.header_targets)
+        # Counting has to wait for a GPU, so only validation does it.
+        if not self.training:
+            counts = {**column_loss.counts, **self._count_names(header_states, batch)}
+            column_loss = dataclasses.replace(column_loss, counts=counts)
 
-        def loss(states: Tensor, targets: Tensor) -> Loss:
-            return transformer.loss(states, to_device(targets[targets != NO_TARGET], states.device))
-
-        headers = pooled.headers(batch.headers != NO_TARGET)
         losses = {
-            "context": loss(pooled.tokens(batch.targets != NO_TARGET), batch.targets),
-            "column": loss(headers, batch.headers),
+            f"table_context/{batch.name}": context_loss,
+            f"table_column/{batch.name}": column_loss,
         }
-        if not self.training:  # counting forces a GPU sync
-            counts = {**losses["column"].counts, **self._count_names(headers, batch)}
-            losses["column"] = dataclasses.replace(losses["column"], counts=counts)
-        if self.cell_head:
-            states = self.cell_head(*pooled.cells(batch.values != NO_TARGET))
-            losses["cell"] = loss(states, batch.values)
-        return {f"table_{name}/{batch.name}": each for name, each in losses.items()}
+        if self.cell_head is not None:
+            cells, positions = pooled.cells(batch.value_targets != NO_TARGET)
+            value_states = self.cell_head(cells, positions)
+            losses[f"table_cell/{batch.name}"] = self._token_loss(value_states, batch.value_targets)
+        return losses
 
-    def _count_names(self, states: Tensor, batch: TableBatch) -> dict[str, Tensor]:
-        targets, found = batch.headers, batch.headers.clone()
-        found[targets != NO_TARGET] = self.transformer.logits(states).argmax(1).cpu()
-        is_hidden, is_right = targets[..., 0] != NO_TARGET, (found == targets)[..., :-1].all(2)
-        is_right &= is_hidden & batch.is_sayable
-        return {"names": is_hidden.sum(), "right_names": is_right.sum()}
+    def _token_loss(self, states: Tensor, padded_targets: Tensor) -> Loss:
+        targets = padded_targets[padded_targets != NO_TARGET]
+        return self.transformer.loss(states, to_device(targets, states.device))
+
+    def _count_names(self, header_states: Tensor, batch: TableBatch) -> dict[str, Tensor]:
+        """Count the hidden names, and those in which every token is predicted right."""
+        targets = batch.header_targets
+        predictions = targets.clone()
+        predictions[targets != NO_TARGET] = self.transformer.logits(header_states).argmax(1).cpu()
+        tokens_match = (predictions == targets)[..., :-1].all(2)  # The last target is the type.
+        is_right = tokens_match & batch.is_hidden & batch.is_whole_name
+        return {"names": batch.is_hidden.sum(), "right_names": is_right.sum()}
 
     def scores(
         self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
@@ -182,15 +175,15 @@ class TableLM(MaskingTask):
             scores["name_accuracy"] = int(counts["right_names"]) / int(counts["names"])
         return scores
 
-    # For a custom training loop, where tables come as dicts and not as ids
+    # In a hand-written loop, where tables come as dicts and not as ids
 
     def forward(  # type: ignore[override]
         self, tables: Sequence[Mapping[str, Any]], *, lang: str | None = None
     ) -> list[EncodedTable[Tensor]]:
         """Like `Model.encode_table` on each table's "context", but in one batch, with gradients."""
-        given = _tables_of(tables)
-        encoded = dict(read_tables(self, given, EmbedOptions(batch_size=len(given), lang=lang)))
-        return [encoded[place] for place in range(len(given))]
+        parsed = _parse_tables(tables)
+        encoded = dict(self.encode(parsed, EmbedOptions(batch_size=len(parsed), lang=lang)))
+        return [encoded[index] for index in range(len(parsed))]
 
     def loss(  # type: ignore[override]
         self,
@@ -200,11 +193,13 @@ class TableLM(MaskingTask):
         rng: torch.Generator | None = None,
     ) -> Tensor:
         """Return the mean of the pretraining losses, on randomly sampled rows."""
-        room = self._room
         row_rng = np.random.default_rng(int(torch.randint(1 << 62, (), generator=rng)))
-        views = (View.drawn(self, table, room, row_rng) for table in _tables_of(tables))
-        ids = [view.window(0, room, HIDDEN_SHARE).ids for view in views]
-        return super().loss(*stack(ids, room, self.tokenizer.pad_id), languages=languages, rng=rng)
+        ids = []
+        for table in _parse_tables(tables):
+            view = TableView.of_random_rows(table, self.layout, row_rng)
+            ids.append(view.window(0, self.token_budget, HIDDEN_SHARE).ids)
+        sides = stack_tables(ids, self.token_budget, self.tokenizer.pad_id)
+        return super().loss(*sides, languages=languages, rng=rng)
 
     # In `generate`
 
@@ -212,12 +207,13 @@ class TableLM(MaskingTask):
         return NAME_COLUMNS if looks_like_table(prompt) else None
 
     def check_prompt(self, prompt: str, options: GenerateOptions) -> None:
-        given_table(prompt)
+        """Raise DataError if `prompt` is no valid table."""
+        as_table(prompt)
 
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
-        tables = (given_table(request.text) for request in requests)
+        tables = (as_table(request.text) for request in requests)
         return [[output] for output in name_columns(self, tables, options)]
 
 
@@ -235,14 +231,15 @@ def table_task(tasks: Mapping[str, Task]) -> TableLM:
     )
 
 
-def _tables_of(tables: object) -> list[Table]:
-    if not (isinstance(tables, list | tuple) and tables):
+def _parse_tables(tables: object) -> list[Table]:
+    if not isinstance(tables, list | tuple) or not tables:
         raise DataError(
             'a TableLM takes a list of one or more {"context": …, "header": […], "rows": [[…], …]}.'
         )
-    return list(map(given_table, tables))
+    return list(map(as_table, tables))
 
 
-def _example_of(table: Table) -> Example:
-    *others, last = table.header
-    return Example(dataclasses.replace(table, header=[*others, MASK]).to_json(), last)
+def _naming_example(table: Table) -> Example:
+    """Hide the last column's name."""
+    hidden = dataclasses.replace(table, header=[*table.header[:-1], MASK])
+    return Example(hidden.to_json(), expected=table.header[-1])
