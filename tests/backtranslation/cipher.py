@@ -1,4 +1,4 @@
-"""A made-up language: a text with each word backwards and in Cyrillic."""
+"""A made-up language, xx: a text with each word backwards and in Cyrillic."""
 
 import random
 import re
@@ -7,6 +7,7 @@ from tests.support import write
 from xlm.sample import sample_pairs
 
 _LETTERS = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абвгдежзиклмнопрстуфхцчшщэ")
+_CHOICE_WEIGHTS = [8, 4, 2, 1]  # unequal, so that no two words are used alike
 
 
 def enciphered(text):
@@ -19,17 +20,18 @@ def english(count, seed):
 
 def babble(count, seed):
     """Lines of a Markov chain. In the sample's grammar, no text could tell two nouns apart."""
-    grammar, rng = random.Random(0), random.Random(seed)
+    grammar = random.Random(0)  # the same for every seed
     words = ["".join(grammar.sample("abcdefghiklmnoprstu", 4)) for _ in range(40)]
-    following = {word: grammar.sample(words, 4) for word in words}
+    successors = {word: grammar.sample(words, 4) for word in words}
 
-    def line():
-        said = rng.choices(words[:4], [8, 4, 2, 1])
+    rng = random.Random(seed)
+    texts = []
+    for _ in range(count):
+        line = rng.choices(words[:4], _CHOICE_WEIGHTS)
         for _ in range(rng.randint(4, 8)):
-            said += rng.choices(following[said[-1]], [8, 4, 2, 1])
-        return " ".join(said)
-
-    return [line() for _ in range(count)]
+            line += rng.choices(successors[line[-1]], _CHOICE_WEIGHTS)
+        texts.append(" ".join(line))
+    return texts
 
 
 def lines(path, texts):
@@ -37,10 +39,11 @@ def lines(path, texts):
 
 
 def plain_texts(count, language=english):
-    """Two texts of which no line has its translation in the other."""
+    """Write a.txt and b.txt, of which no line has its translation in the other, for --train."""
     texts = list(dict.fromkeys(language(2 * count, seed=1)))
-    own, other = texts[::2], map(enciphered, texts[1::2])
-    return [f"en={lines('a.txt', own)}", f"xx={lines('b.txt', other)}"]
+    plain = lines("a.txt", texts[0::2])
+    secret = lines("b.txt", map(enciphered, texts[1::2]))
+    return [f"en={plain}", f"xx={secret}"]
 
 
 def pairs_of(path, texts):

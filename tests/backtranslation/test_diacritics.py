@@ -5,11 +5,13 @@ import pytest
 
 import xlm
 from tests.backtranslation.cipher import english, lines
-from tests.backtranslation.test_backtranslation import MIXED
+from tests.backtranslation.runs import MIXED, prepared
 from tests.support import SPECK, same_weights
+from xlm.backtranslation.data import is_plain
 from xlm.backtranslation.diacritics import Restorer, lacking_marks
 
-GRAVE, ACUTE = "\u0300", "\u0301"
+GRAVE = "\u0300"
+ACUTE = "\u0301"
 PAIRED = ["Àwọn ọmọ ní owó", "ó ní ilé", "ilé ni èyí", "owó ni èyí"]
 
 
@@ -29,9 +31,11 @@ PAIRED = ["Àwọn ọmọ ní owó", "ó ní ilé", "ilé ni èyí", "owó ni �
 )
 @pytest.mark.parametrize("form", ["NFC", "NFD"])
 def test_only_lacking_marks_are_added(line, restored, form):
-    paired, line = (unicodedata.normalize(form, each) for each in ("\n".join(PAIRED), line))
-    found = Restorer(paired.split("\n"), GRAVE + ACUTE)(line)
-    assert found == (line if unicodedata.normalize("NFC", line) == restored else restored)
+    paired = [unicodedata.normalize(form, text) for text in PAIRED]
+    if line == restored:  # a line that gains nothing also keeps its form
+        restored = unicodedata.normalize(form, restored)
+    line = unicodedata.normalize(form, line)
+    assert Restorer(paired, GRAVE + ACUTE)(line) == restored
 
 
 @pytest.mark.parametrize(
@@ -57,7 +61,8 @@ def flags():
 
 
 def plain_text_of(corpus, tokenizer):
-    counts = corpus.only(lambda source: len(source.languages) == 1).counts("xx")
+    """The tokens of the plain text, in the vocabulary's order."""
+    counts = corpus.only(is_plain).counts("xx")
     return "".join(tokenizer.decode([token]) * int(count) for token, count in enumerate(counts))
 
 
@@ -65,10 +70,13 @@ def plain_text_of(corpus, tokenizer):
 def test_training_reads_the_plain_text_with_the_marks_and_says_so(flags, restores):
     before = Path("plain.txt").read_bytes()
     valid = [flags["train"][0], f"xx={lines('dev.txt', english(200, seed=3))}"]
-    data = xlm.Trainer(**flags, valid=valid, restore_diacritics=restores).data
+    data = prepared(**flags, valid=valid, restore_diacritics=restores).data
     text = plain_text_of(data.train, data.tokenizer)
-    assert (text.count("é") > 10 * text.count("e")) if restores else "é" not in text
-    assert any("plain.txt: lacks most of the diacritics" in n for n in data.notes) == restores
+    if restores:
+        assert text.count("é") > 10 * text.count("e")
+    else:
+        assert "é" not in text
+    assert ("plain.txt: lacks most of the diacritics" in "\n".join(data.notes)) == restores
     assert "é" not in plain_text_of(data.valid, data.tokenizer)
     assert Path("plain.txt").read_bytes() == before
 
@@ -77,4 +85,5 @@ def test_resuming_is_exact_with_another_cache(flags, caplog):
     xlm.train(**flags, max_update=8, savedir="whole")
     xlm.train(**flags, max_update=8, stop_after=3)
     xlm.train(re_training="checkpoints", device="cpu", cache_dir="other")
-    assert same_weights("whole", "checkpoints") and "has changed" not in caplog.text
+    assert same_weights("whole", "checkpoints")
+    assert "has changed" not in caplog.text

@@ -5,7 +5,7 @@ import pytest
 
 import xlm
 from tests.backtranslation.cipher import english, lines, pairs_of
-from tests.backtranslation.test_backtranslation import batches_of
+from tests.backtranslation.runs import assert_tagged, batches_of, prepared, trained_names
 from tests.support import SPECK, metrics_of, same_weights, write
 
 FLAGS = {"task": "translation", "best_metric": "loss", "calibrate": False, "finetune_share": 0}
@@ -20,44 +20,48 @@ def data():
 
 @pytest.mark.parametrize("share", [0.5, 0.7])
 def test_synthetic_pairs_are_tagged_go_one_way_and_are_balanced(data, share):
-    tokenizer, seen = batches_of(**FLAGS, **data, max_epoch=1, synthetic_share=share, contrastive=0)
-    tag, counts = tokenizer.controls["<synthetic>"], Counter(batch.name for batch in seen)
+    tokenizer, batches = batches_of(
+        **FLAGS, **data, max_epoch=1, synthetic_share=share, contrastive=0
+    )
+    counts = Counter(batch.name for batch in batches)
     assert [name for name in counts if "synthetic" in name] == ["synthetic/en-xx"]
-    assert counts["synthetic/en-xx"] / len(seen) == pytest.approx(share, abs=0.03)
-    for batch in seen:
-        assert ((batch.tokens == tag).sum(1) == batch.name.startswith("synthetic")).all()
+    assert counts["synthetic/en-xx"] / len(batches) == pytest.approx(share, abs=0.03)
+    assert_tagged(batches, tokenizer, "synthetic")
     assert metrics_of("checkpoints")[-1]["train/synthetic/en-xx/passes"] == 1
 
 
 def test_validation_is_the_same_with_them_and_they_do_not_leak_it(data):
-    def validated(**flags):
-        corpus = (trainer := xlm.Trainer(**SPECK | FLAGS | flags)).data
-        trainer.close()
-        return [list(each.pair_texts("en", "xx")) for each in [corpus.valid]], corpus
+    without = prepared(**FLAGS, train=data["train"], savedir="a").data
+    held_out = list(without.valid.pair_texts("en", "xx"))
+    _, held_out_target = held_out[0]
+    rows = Path("written.tsv").read_text()
+    write("written.tsv", rows + f"machine\t{held_out_target}\n")
 
-    (held,), _ = validated(train=data["train"], savedir="a")
-    write("written.tsv", Path("written.tsv").read_text() + f"machine\t{held[0][1]}\n")
-    (same,), corpus = validated(**data, savedir="b")
-    assert same == held
-    rows = Path("written.tsv").read_text().count("\n")
-    assert corpus.synthetic.rows("xx") == rows - 1
+    with_synthetic = prepared(**FLAGS, **data, savedir="b").data
+    assert list(with_synthetic.valid.pair_texts("en", "xx")) == held_out
+    assert with_synthetic.synthetic.rows("xx") == rows.count("\n")
 
 
-@pytest.mark.parametrize("names", ["en,xx", "xx,en"])
-def test_swapped_columns_are_noticed(data, names, caplog):
-    xlm.Trainer(**SPECK | FLAGS | data | {"synthetic": f"{names}=written.tsv"})
-    assert ("synthetic pairs looks like" in caplog.text) == (names == "xx,en")
+@pytest.mark.parametrize(("languages", "is_swapped"), [("en,xx", False), ("xx,en", True)])
+def test_swapped_columns_are_noticed(data, languages, is_swapped, caplog):
+    prepared(**FLAGS, train=data["train"], synthetic=f"{languages}=written.tsv")
+    assert ("synthetic pairs looks like" in caplog.text) == is_swapped
 
 
 def test_a_run_can_end_on_the_real_pairs_and_counts_its_passes_so(data):
-    flags = FLAGS | data | {"max_epoch": 1, "contrastive": 0, "translate_share": 1}
-    _, mixed = batches_of(**flags, savedir="mixed")
-    _, seen = batches_of(**flags | {"finetune_share": 0.5})
-    planned, found = ([batch.name == "synthetic/en-xx" for batch in each] for each in (mixed, seen))
-    half = (len(seen) + 1) // 2
-    assert any(planned[half:]) and found == planned[:half] + [False] * (len(seen) - half)
+    def which_are_synthetic(**more):
+        flags = FLAGS | data | {"max_epoch": 1, "contrastive": 0, "translate_share": 1}
+        _, batches = batches_of(**flags | more)
+        return [batch.name == "synthetic/en-xx" for batch in batches]
+
+    mixed = which_are_synthetic(savedir="mixed")
+    with_ending = which_are_synthetic(finetune_share=0.5)
+    half = (len(mixed) + 1) // 2
+    assert with_ending[:half] == mixed[:half]
+    assert any(mixed[half:])
+    assert with_ending[half:] == [False] * len(mixed[half:])
     passes = metrics_of("checkpoints")[-1]["train/synthetic/en-xx/passes"]
-    assert passes == pytest.approx(sum(found) / sum(planned), abs=1e-3)
+    assert passes == pytest.approx(sum(with_ending) / sum(mixed), abs=1e-3)  # the log rounds
 
 
 @pytest.mark.parametrize("share", [0, 0.5])
@@ -76,7 +80,7 @@ def test_they_cannot_join_a_run_that_has_no_tag(data):
     with pytest.raises(xlm.OptionError, match="new one with --init"):
         xlm.train(re_training="checkpoints", synthetic=data["synthetic"], max_update=2)
     xlm.train(**FLAGS | data, init="checkpoints", savedir="new", max_update=9, device="cpu")
-    assert "train/synthetic/en-xx/loss" in {name for row in metrics_of("new") for name in row}
+    assert "synthetic/en-xx" in trained_names("new")
 
 
 @pytest.mark.parametrize(

@@ -26,18 +26,33 @@ CONLLU = """# sent_id = 1
 
 
 def conll(row="{word} {tag}\n", tags=TAGS, before="", between="\n"):
-    return between.join(
-        before + "".join(row.format(s=s, n=n, word=w, tag=t) for n, (w, t) in enumerate(pairs, 1))
-        for s, pairs in enumerate(map(zip, WORDS, tags))
-    )
+    """The sentences as a file. In `row`, {s} numbers the sentence and {n} the word."""
+    sentences = []
+    for s, (words, sentence_tags) in enumerate(zip(WORDS, tags, strict=True)):
+        text = before
+        for n, (word, tag) in enumerate(zip(words, sentence_tags, strict=True), start=1):
+            text += row.format(s=s, n=n, word=word, tag=tag)
+        sentences.append(text)
+    return between.join(sentences)
 
 
-def sources(path, *columns):
-    return find_sources([path], ReadOptions(columns=columns), [TagFormat()])
+def kaggle_csv():
+    """Only a sentence's first row has its number."""
+    rows = conll('{s}:{n},"{word}",NN,{tag}\n', between="").replace(":1,", ",")
+    return "Sentence #,Word,POS,Tag\n" + re.sub(r"\d:\d,", ",", rows)
+
+
+def source_of(path, *columns):
+    (source,) = find_sources([path], ReadOptions(columns=columns), [TagFormat()])
+    return source
 
 
 def read(path, *columns):
-    return [row for block in read_source(*sources(path, *columns)) for row in block.payload]
+    """Each sentence's words and tags."""
+    sentences = []
+    for block in read_source(source_of(path, *columns)):
+        sentences += block.payload
+    return sentences
 
 
 @pytest.mark.parametrize(
@@ -60,10 +75,7 @@ def read(path, *columns):
         conll("7-{n}\t{word}\t{tag}\n"),
         "word\tner\tchunk\n" + conll("{word}\t{tag}\tB-NP\n"),
         "sentence_id\twords\tlabels\n" + conll("{s}\t{word}\t{tag}\n", between=""),
-        "Sentence #,Word,POS,Tag\n"
-        + re.sub(
-            r"\d:\d,", ",", conll('{s}:{n},"{word}",NN,{tag}\n', between="").replace(":1,", ",")
-        ),
+        kaggle_csv(),
         "word;tag\n" + conll("{word};{tag}\n", between=";\n"),
         "Token\tTag\n" + conll("{word}\t{tag}\n"),
         conll(tags=[["I-PER", "I-PER", "O", "O", "I-LOC"], ["O", "I-LOC", "B-LOC"]]),
@@ -78,7 +90,8 @@ def test_every_form_reads_alike(text):
 
 
 def test_conllu_has_only_its_words():
-    path, words = write("a.txt", CONLLU), ["Do", "n't", "go on"]
+    path = write("a.txt", CONLLU)
+    words = ["Do", "n't", "go on"]
     assert read(path) == read(path, "4") == [(words, ["AUX", "PART", "VERB"])]
     assert read(path, "XPOS") == [(words, ["VB", "RB", "VB"])]
     assert read(path, "NER") == [(words, ["B-X", "O", "O"])]
@@ -98,7 +111,7 @@ def test_columns_pick_the_tag_or_also_the_word():
 
 def test_single_letters_among_parts_of_speech_are_no_spans():
     tags = [["I", "O", "N", "V", "I"], ["N", "B", "I"]]
-    assert [own for _, own in read(write("a.txt", conll(tags=tags)))] == tags
+    assert read(write("a.txt", conll(tags=tags))) == list(zip(WORDS, tags, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +138,7 @@ def test_a_bad_line_is_named(name, text, fault):
     [("train.bio", "und"), ("dev.yo.conll", "yo"), ("te_mtg-ud-dev.conllu", "te"), ("a.ha", "ha")],
 )
 def test_the_name_may_tell_the_language(name, language):
-    (source,) = sources(write(name, CONLLU if "conllu" in name else conll()))
+    source = source_of(write(name, CONLLU if "conllu" in name else conll()))
     assert (source.languages, source.kind) == ((language,), "tagged")
 
 
@@ -145,7 +158,10 @@ def test_the_name_may_tell_the_language(name, language):
 )
 def test_a_taggers_input_is_told_from_plain_text(text, words):
     file = open_tagged(Path(write("a.txt", text)), ReadOptions(), ["O", "B-PER"])
-    assert (file and next(file.sentences()).words) == words
+    if words is None:
+        assert file is None
+    else:
+        assert next(file.sentences()).words == words
 
 
 def test_a_feature_is_written_to_feats():
@@ -154,5 +170,19 @@ def test_a_feature_is_written_to_feats():
     assert written == CONLLU.replace("Mood=Imp", "_").replace("VB\t_\t0", "VB\tMood=Ind\t0")
 
 
+def test_tags_are_written_as_a_further_column_of_a_spreadsheet():
+    file = open_tagged(Path(write("a.csv", "word,tag\nAda,B-PER\nsaw,O\n")), ReadOptions())
+    written = file.with_tags(next(file.sentences()), ["O", "a,b"], "NER")
+    assert written == 'word,tag,predicted\nAda,B-PER,O\nsaw,O,"a,b"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [(conll(), "Conll"), (CONLLU, "ConllU"), ('{"words": ["a"], "tags": ["O"]}', "JsonLines")],
+)
+def test_a_digest_names_the_format_as_stored_checkpoints_do(text, name):
+    assert TagFormat().digest(source_of(write("a.txt", text))) == [name]
+
+
 def test_plain_text_is_left_to_other_tasks(pairs):
-    assert sources(write("a.txt", "\n".join(en for en, _ in pairs)))[0].kind == "text"
+    assert source_of(write("a.txt", "\n".join(en for en, _ in pairs))).kind == "text"

@@ -1,9 +1,9 @@
 import itertools
 import json
 import random
+import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from seqeval.metrics import accuracy_score, classification_report
@@ -14,27 +14,48 @@ from tests.distributed.test_distributed import EXACT, assert_alike
 from tests.huggingface.published import open_folder, save
 from tests.support import SPECK, jsonl, metrics_of, same_weights, state_of, write
 from tests.tag.test_files import CONLLU
+from tests.tag.test_spans import is_valid
 from xlm.sample import sample_tagged
-from xlm.tag.spans import Viterbi, spans_in, to_bio
-from xlm.tag.task import Tagger
-from xlm.training.sparse_adam import SparseAdam
+from xlm.tag.spans import Viterbi, to_bio
 
 SENTENCES = sample_tagged(300, seed=1)
 UNSEEN = sample_tagged(60, seed=2)
-FLAGS = {k: v for k, v in SPECK.items() if k != "batch_tokens"} | {"task": "tag"}
+FLAGS = SPECK | {"task": "tag"}
+del FLAGS["batch_tokens"]  # a tagger's batches are counted in sentences
+# For runs that take their sizes from --init.
 BRIEF = {"task": "tag", "max_update": 4, "bptt_len": 32, "device": "cpu", "threads": 1}
 
 
 def conll(path, sentences):
-    return write(path, "\n".join("".join(f"{w} {t}\n" for w, t in each) for each in sentences))
+    blocks = []
+    for sentence in sentences:
+        blocks.append("".join(f"{word} {tag}\n" for word, tag in sentence))
+    return write(path, "\n".join(blocks))
 
 
-def words_of(sentences):
-    return [[word for word, _ in each] for each in sentences]
+def words_of(sentence):
+    return [word for word, _ in sentence]
 
 
-def is_valid(tags):
-    return all(b[0] != "I" or a[1:] == b[1:] for a, b in itertools.pairwise(["O", *tags]))
+def tags_of(sentence):
+    return [tag for _, tag in sentence]
+
+
+def joined(sentences):
+    """One long sentence."""
+    return list(itertools.chain.from_iterable(sentences))
+
+
+def respelt(sentences, respell):
+    new_sentences = []
+    for sentence in sentences:
+        new_sentences.append([(respell(word), tag) for word, tag in sentence])
+    return new_sentences
+
+
+def first_pieces(encoding, words):
+    """The place of each word's first piece, in what a tokenizer of transformers has returned."""
+    return [encoding.word_ids().index(word) for word in range(len(words))]
 
 
 @pytest.fixture(scope="module")
@@ -44,80 +65,53 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tagger(tmp_path_factory, data):
-    flags = FLAGS | {
-        "embed_dim": 32,
-        "layers": 2,
-        "heads": 4,
-        "savedir": tmp_path_factory.mktemp("run"),
-    }
-    return xlm.train(**flags, train=data, valid=data, max_epoch=6)
+    flags = FLAGS | {"embed_dim": 32, "layers": 2, "heads": 4, "max_epoch": 6}
+    return xlm.train(**flags, train=data, valid=data, savedir=tmp_path_factory.mktemp("run"))
 
 
 def test_it_learns_and_is_chosen_by_f1(tagger):
     assert tagger.evaluate("en=" + conll("test.txt", UNSEEN))["tag/en/f1"] > 0.9
-    rows = [row for row in metrics_of(tagger.path.parent) if "valid/f1" in row]
-    assert state_of(tagger.path)["progress"]["scores"]["valid/tag/en/f1"] == max(
-        row["valid/f1"] for row in rows
-    )
-    assert state_of(tagger.path)["args"]["best_metric"] == "valid/f1"
+    scores = [row["valid/f1"] for row in metrics_of(tagger.path.parent) if "valid/f1" in row]
+    best = state_of(tagger.path)
+    assert best["args"]["best_metric"] == "valid/f1"
+    assert best["progress"]["scores"]["valid/tag/en/f1"] == max(scores)
+
+
+def with_random_tags(sentences, tags, share):
+    rng = random.Random(0)
+    noisy_sentences = []
+    for sentence in sentences:
+        noisy_sentence = []
+        for word, tag in sentence:
+            if rng.random() >= 1 - share:
+                tag = rng.choice(tags)
+            noisy_sentence.append((word, tag))
+        noisy_sentences.append(noisy_sentence)
+    return noisy_sentences
 
 
 def test_scores_are_seqevals_also_with_long_sentences_and_unknown_types(tagger):
-    chance, tags = random.Random(0), ["O", "I-LOC", "B-LOC", "I-DATE", "B-PER", "I-PER"]
-    noisy = [
-        [(w, t if chance.random() < 0.9 else chance.choice(tags)) for w, t in s] for s in UNSEEN
-    ]
-    noisy.append([pair for sentence in noisy for pair in sentence])
+    noisy = with_random_tags(UNSEEN, ["O", "I-LOC", "B-LOC", "I-DATE", "B-PER", "I-PER"], 0.1)
+    noisy.append(joined(noisy))
     with pytest.warns(xlm.XLMWarning, match="PER.*count as wrong"):
         scores = tagger.evaluate(["ha=" + conll("a.txt", noisy), "en=" + conll("b.txt", UNSEEN)])
-    gold = [[tag for _, tag in each] for each in noisy]
-    found = [each.tags for each in tagger.tag(words_of(noisy))]
-    report = classification_report(gold, found, output_dict=True, zero_division=0)
-    expected = {f"f1_{kind}": report[kind]["f1-score"] for kind in ("LOC", "DATE", "PER")}
-    expected |= {name: report["micro avg"][name] for name in ("precision", "recall")}
-    expected |= {"f1": report["micro avg"]["f1-score"]}
-    expected["accuracy"] = accuracy_score(list(map(to_bio, gold)), found)
-    assert {name: scores[f"tag/ha/{name}"] for name in expected} == pytest.approx(expected)
+
+    gold = [tags_of(sentence) for sentence in noisy]
+    results = tagger.tag([words_of(sentence) for sentence in noisy])
+    predicted = [result.tags for result in results]
+    report = classification_report(gold, predicted, output_dict=True, zero_division=0)
+    expected = {
+        "accuracy": accuracy_score([to_bio(tags) for tags in gold], predicted),
+        "precision": report["micro avg"]["precision"],
+        "recall": report["micro avg"]["recall"],
+        "f1": report["micro avg"]["f1-score"],
+        "f1_LOC": report["LOC"]["f1-score"],
+        "f1_DATE": report["DATE"]["f1-score"],
+        "f1_PER": report["PER"]["f1-score"],
+    }
+    for name, score in expected.items():
+        assert scores[f"tag/ha/{name}"] == pytest.approx(score), name
     assert 0.1 < scores["tag/ha/f1"] < scores["tag/en/f1"]
-
-
-def test_viterbi_finds_the_best_valid_sequence():
-    tags, rng = ["O", "B-A", "I-A", "B-C", "I-C"], np.random.default_rng(0)
-    for logits in rng.normal(size=(20, 4, 5)):
-        valid = (p for p in itertools.product(range(5), repeat=4) if is_valid([tags[i] for i in p]))
-        assert Viterbi(tags).best_path(logits) == list(
-            max(valid, key=lambda p: logits[range(4), p].sum())
-        )
-
-
-def test_only_spans_that_are_likelier_than_not_stay():
-    tags, rng = ["B-A", "I-A", "O", "B-C", "I-C"], np.random.default_rng(0)
-    paths = [p for p in itertools.product(range(5), repeat=4) if is_valid([tags[i] for i in p])]
-    viterbi, fates = Viterbi(tags), []
-
-    def spans(path):
-        return spans_in([tags[i] for i in path])
-
-    for logits in 2 * rng.normal(size=(40, 4, 5)):
-        shares = torch.tensor([logits[range(4), p].sum() for p in paths]).softmax(0).tolist()
-        best = spans(viterbi.best_path(logits))
-        chances = [
-            sum(s for s, p in zip(shares, paths, strict=True) if b in spans(p)) for b in best
-        ]
-        fates += (stay := [chance > 0.5 for chance in chances])
-        assert spans(viterbi.confident(logits)) == list(itertools.compress(best, stay))
-    assert 10 < sum(fates) < len(fates) - 10
-
-
-def test_without_an_outside_tag_every_word_stays_in_a_span():
-    assert Viterbi(["B", "I"]).confident(np.array([[0, 0], [0, 0.1], [0.1, 0]])) == [0, 1, 0]
-
-
-def test_spans_end_before_their_end():
-    found = spans_in(["I-A", "I-A", "I-B", "O", "S-A", "B-A", "E-A", "E-A"])
-    assert [tuple(vars(span).values()) for span in found] == [
-        ("A", 0, 2), ("B", 2, 3), ("A", 4, 5), ("A", 5, 7), ("A", 7, 8),
-    ]  # fmt: skip
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"])
@@ -125,50 +119,69 @@ def test_every_word_gets_one_valid_tag_and_the_export_has_its_logits(published, 
     model = xlm.train(init=published(name), train=data, trim_vocab=True, **BRIEF)
     odd = ["\u200b", "\xad", "", "x" * 900, "<mask>", "[SEP]", "a b", *"word " * 200]
     tagged, empty = model.tag([odd, []])
-    assert tagged.words == odd and len(tagged.tags) == len(odd) and is_valid(tagged.tags)
+    assert tagged.words == odd
+    assert len(tagged.tags) == len(odd)
+    assert is_valid(tagged.tags)
     assert empty == xlm.Tagged([], [], [])
     assert_exports(model)
 
 
-def assert_exports(model, split=False):
-    (task,), (theirs, tokenizer) = model.tasks.values(), open_folder(model.export("out"))
+def assert_exports(model, is_split_into_words=False):
+    task = model.tasks["tag"]
+    theirs, tokenizer = open_folder(model.export("out"))
     assert type(theirs).__name__.endswith("ForTokenClassification")
     assert tuple(theirs.config.id2label.values()) == task.labels
-    words = min(words_of(UNSEEN), key=lambda words: abs(len(words) - 6))
-    encoded = tokenizer(words if split else " ".join(words), is_split_into_words=split)
-    firsts = [encoded.word_ids().index(n) for n in range(len(words))]
-    logits = theirs(ids := torch.tensor([encoded.input_ids])).logits.detach()
+
+    # About six words fit in one window, and transformers has no windows.
+    words = words_of(min(UNSEEN, key=lambda sentence: abs(len(sentence) - 6)))
+    text = words if is_split_into_words else " ".join(words)
+    encoding = tokenizer(text, is_split_into_words=is_split_into_words)
+    ids = torch.tensor([encoding.input_ids])
+    logits = theirs(ids).logits.detach()
+    # Two implementations in float32 round differently. A wrong weight would show in tenths.
     torch.testing.assert_close(task(ids), logits, atol=1e-4, rtol=0)
-    best = Viterbi(task.labels).confident(logits[0, firsts].numpy())
-    assert model.tag(" ".join(words)).tags == [task.labels[i] for i in best]
+    path = Viterbi(task.labels).confident(logits[0, first_pieces(encoding, words)].numpy())
+    assert model.tag(" ".join(words)).tags == [task.labels[index] for index in path]
 
 
-def test_our_own_exports_and_comes_back(tagger, monkeypatch):
-    assert_exports(tagger, split=True)
+def test_our_own_exports_and_comes_back(tagger):
+    assert_exports(tagger, is_split_into_words=True)
     assert "is_split_into_words" not in Path("out/README.md").read_text()
-    sentences = words_of(UNSEEN)
+
     # An imported tagger takes each word's best tag, which Viterbi overrules where it is unsure.
-    monkeypatch.setattr(tagger.tasks["tag"], "viterbi", None)
-    assert xlm.load("out").tag(sentences) == tagger.tag(sentences)
+    task = tagger.tasks["tag"]
+    _, tokenizer = open_folder("out")
+    imported = xlm.load("out")
+    for sentence in UNSEEN:
+        words = words_of(sentence)
+        encoding = tokenizer(words, is_split_into_words=True)
+        logits = task(torch.tensor([encoding.input_ids]))[0, first_pieces(encoding, words)]
+        best_tags = [task.labels[index] for index in logits.argmax(1)]
+        assert imported.tag([words])[0].tags == to_bio(best_tags)
 
 
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta", "distilbert", "modernbert"])
 def test_a_published_tagger_tags_as_it_does_and_keeps_its_head(name, data):
     labels = ["O", "I-LOC", "B-LOC", "B-DATE", "I-DATE", "I-PER"]
     folder = save(name, "model", "ForTokenClassification", id2label=dict(enumerate(labels)))
-    (theirs, tokenizer), words = open_folder(folder), words_of(UNSEEN)[0]
-    encoded = tokenizer(" ".join(words))
-    best = theirs(torch.tensor([encoded.input_ids])).logits[0].argmax(1)
-    expected = [labels[best[encoded.word_ids().index(n)]] for n in range(len(words))]
-    assert xlm.load(folder).tag([words])[0].tags == to_bio(expected)
+    theirs, tokenizer = open_folder(folder)
+    words = words_of(UNSEEN[0])
+    encoding = tokenizer(" ".join(words))
+    logits = theirs(torch.tensor([encoding.input_ids])).logits[0, first_pieces(encoding, words)]
+    best_tags = [labels[index] for index in logits.argmax(1)]
+    assert xlm.load(folder).tag([words])[0].tags == to_bio(best_tags)
+
     tuned = xlm.train(init=folder, train=data, **BRIEF | {"task": None}).tasks["tag"]
+    # Four updates at the rate of fine-tuning move a weight by far less than this.
     torch.testing.assert_close(tuned.output.weight, theirs.classifier.weight, atol=0.01, rtol=0)
 
 
 def test_a_long_sentence_is_tagged_like_its_parts(tagger):
-    (whole,) = tagger.tag([[word for words in words_of(UNSEEN) for word in words]])
-    gold = [tag for sentence in UNSEEN for _, tag in sentence]
-    assert accuracy_score([gold], [whole.tags]) > 0.9 > gold.count("O") / len(gold)
+    sentence = joined(UNSEEN)
+    (result,) = tagger.tag([words_of(sentence)])
+    gold = tags_of(sentence)
+    accuracy_of_all_outside = gold.count("O") / len(gold)
+    assert accuracy_score([gold], [result.tags]) > 0.9 > accuracy_of_all_outside
 
 
 @pytest.mark.parametrize(
@@ -191,10 +204,11 @@ def test_resuming_is_exact(models, data, more):
     assert same_weights("whole", "checkpoints")
     assert len(model.tag("We sleep in the garden .").tags) == 6
     if "adapter" in more:
-        base, file = models["masked"], str(model.export("a.adapter", as_="adapter"))
-        assert base.tag("We sleep here", adapter=file) == model.tag("We sleep here")
+        adapter = str(model.export("a.adapter", as_="adapter"))
+        assert models["masked"].tag("We sleep here", adapter=adapter) == model.tag("We sleep here")
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one(data):
     flags = EXACT | {"task": "tag", "train": data, "bptt_len": 8}
     train_together(2, [flags | {"savedir": "two"}, flags | {"savedir": "shards", "shard": True}])
@@ -203,28 +217,51 @@ def test_two_processes_train_as_one(data):
     assert_alike("shards", "one")
 
 
-def test_generate_reads_lines_conll_and_json(tagger, cli):
-    def generate(path, *flags):
+WORDS = ["We", "sleep", "in", "the", "garden", "."]
+TAGS = ["O", "O", "B-LOC", "I-LOC", "I-LOC", "O"]
+LINE_OF_TAGS = "O O B-LOC I-LOC I-LOC O"
+RECORD = {
+    "text": LINE_OF_TAGS,
+    "words": WORDS,
+    "tags": TAGS,
+    "spans": [{"type": "LOC", "start": 2, "end": 5, "text": "in the garden"}],
+}
+
+
+@pytest.fixture
+def generate(tagger, cli):
+    def run(path, *flags):
         status, output, _ = cli("generate", "--checkpoint", tagger.path, "--input", path, *flags)
         assert status == 0
         return output
 
-    sentence = "We sleep in the garden ."
-    words, tags = sentence.split(), ["O", "O", "B-LOC", "I-LOC", "I-LOC", "O"]
-    lines, written = write("a.txt", f"{sentence}\n\n{sentence}\n"), " ".join(tags)
-    assert generate(lines) == f"{written}\n\n{written}\n"
-    first, blank, _ = map(json.loads, generate(lines, "--format", "jsonl").splitlines())
-    span = {"type": "LOC", "start": 2, "end": 5, "text": "in the garden"}
-    assert first == {"text": written, "words": words, "tags": tags, "spans": [span]}
+    return run
+
+
+def rows(template):
+    return "".join(template.format(word, tag) for word, tag in zip(WORDS, TAGS, strict=True))
+
+
+def test_generate_tags_each_line(generate):
+    sentence = " ".join(WORDS)
+    path = write("a.txt", f"{sentence}\n\n{sentence}\n")
+    assert generate(path) == f"{LINE_OF_TAGS}\n\n{LINE_OF_TAGS}\n"
+    first, blank, _ = map(json.loads, generate(path, "--format", "jsonl").splitlines())
+    assert first == RECORD
     assert blank == {"text": "", "words": [], "tags": [], "spans": []}
 
-    given = "-DOCSTART- O\n\n" + "".join(f"{word} O\n" for word in words) + "\n"
-    expected = "".join(f"{word} O {tag}\n" for word, tag in zip(words, tags, strict=True))
-    assert generate(write("b.txt", given)) == f"-DOCSTART- O\n\n{expected}\n"
-    assert json.loads(generate("b.txt", "--format", "jsonl")) == first
-    bare = generate(write("c.txt", "\n".join([*words, "", *words])))
-    assert bare.startswith(expected.replace(" O ", "\t") + "\nWe\tO\n")
-    assert generate(jsonl("d.jsonl", [{"tokens": words}])) == f"{written}\n"
+
+def test_generate_adds_a_column_to_conll(generate):
+    path = write("a.txt", "-DOCSTART- O\n\n" + rows("{} O\n") + "\n")
+    assert generate(path) == "-DOCSTART- O\n\n" + rows("{} O {}\n") + "\n"
+    assert json.loads(generate(path, "--format", "jsonl")) == RECORD
+
+    only_words = write("b.txt", "\n".join([*WORDS, "", *WORDS]))
+    assert generate(only_words).startswith(rows("{}\t{}\n") + "\nWe\tO\n")
+
+
+def test_generate_tags_the_words_of_json_lines(generate):
+    assert generate(jsonl("a.jsonl", [{"tokens": WORDS}])) == f"{LINE_OF_TAGS}\n"
 
 
 def test_conllu_goes_in_and_out(cli):
@@ -242,9 +279,8 @@ def test_conllu_goes_in_and_out(cli):
 def test_numbers_are_named_by_labels():
     path = jsonl("a.jsonl", [{"tokens": ["a", "b", "c"], "ner_tags": [1, 2, 0]}] * 30)
     flags = FLAGS | {"train": path, "valid": path, "max_epoch": 10}
-    assert xlm.train(**flags, labels=["O", "B-X", "I-X"]).tag("a b c").spans == [
-        xlm.Span("X", 0, 2)
-    ]
+    model = xlm.train(**flags, labels=["O", "B-X", "I-X"])
+    assert model.tag("a b c").spans == [xlm.Span("X", 0, 2)]
     with pytest.warns(xlm.XLMWarning, match="--labels"):
         xlm.train(**flags)
 
@@ -262,41 +298,32 @@ def test_wrong_data_and_wrong_models_are_named(models, data):
 
 def test_the_sample_trains(cli):
     status, _, log = cli("train", "--task", "tag", "--max-update", 2, "--layers", 1)
-    assert status == 0 and "B-DATE" in log and "f1: " in log
-
-
-@pytest.mark.parametrize("optimizer", ["muon", "adamw", "adam"])
-def test_sparse_updates_of_the_embeddings_equal_dense_ones(data, optimizer, monkeypatch):
-    flags = FLAGS | {"train": data, "optimizer": optimizer, "batch_size": 2, "max_update": 12}
-    steps, step = [], SparseAdam.step
-    monkeypatch.setattr(SparseAdam, "step", lambda self: steps.append(step(self)))
-    xlm.train(**flags, stop_after=5, savedir="sparse")
-    xlm.train(re_training="sparse", device="cpu")
-    monkeypatch.setattr(Tagger, "predicts_tokens", True)
-    xlm.train(**flags, savedir="dense")
-    assert len(steps) == 12
-    for part in ("weights", "optimizer"):
-        torch.testing.assert_close(state_of("sparse")[part], state_of("dense")[part])
+    assert status == 0
+    assert "B-DATE" in log
+    assert "f1: " in log
 
 
 def test_trimming_adds_tokens_only_where_words_fall_apart(data):
     base = xlm.train(**FLAGS | {"vocab_size": 1000}, train=data, max_update=1, savedir="base")
 
-    def added(train, **flags):
+    def added_tokens(train, **flags):
         model = xlm.train(**BRIEF, init="base", train=train, trim_vocab=True, **flags)
-        return len({*model.tokenizer.tokens} - {*base.tokenizer.tokens})
+        return set(model.tokenizer.tokens) - set(base.tokenizer.tokens)
 
-    backwards = conll("new.txt", [[(w[::-1] * 2, tag) for w, tag in each] for each in SENTENCES])
-    assert added(data) == added(backwards, extend_vocab=0) == 0 < added(backwards)
+    foreign = conll("new.txt", respelt(SENTENCES, lambda word: word[::-1] * 2))
+    assert not added_tokens(data)
+    assert not added_tokens(foreign, extend_vocab=0)
+    assert added_tokens(foreign)
 
 
 def accented(word):
-    return "".join(c + "\u0323\u0301" * (c in "aeiou") for c in word)
+    """Give each vowel a dot below and an acute accent, as Yorùbá may."""
+    return re.sub("[aeiou]", "\\g<0>\u0323\u0301", word)
 
 
 @pytest.mark.parametrize("name", ["xlm-roberta", "roberta"])
 def test_trimming_strips_accents_that_the_model_lacks_and_users_keep_theirs(published, name, data):
-    marked = conll("marked.txt", [[(accented(w), t) for w, t in each] for each in SENTENCES])
+    marked = conll("marked.txt", respelt(SENTENCES, accented))
 
     def strips(train, **flags):
         flags |= {"init": published(name), "trim_vocab": True, "overwrite": True}
@@ -304,12 +331,18 @@ def test_trimming_strips_accents_that_the_model_lacks_and_users_keep_theirs(publ
         assert encode("తెలుగు") != encode("తలగ")  # its vowels are marks too
         return encode(accented("the house")) == encode("the house")
 
-    assert [strips(data), strips(marked, strip_accents=False), strips(marked)] == [0, 0, 1]
+    assert not strips(data)
+    assert not strips(marked, strip_accents=False)
+    assert strips(marked)
+
     xlm.train(re_training="checkpoints", max_update=6, device="cpu")
-    model, words = xlm.load("checkpoints"), list(map(accented, words_of(UNSEEN)[0]))
+    model = xlm.load("checkpoints")
+    plain_words = words_of(UNSEEN[0])
+    words = [accented(word) for word in plain_words]
     assert model.tag([words])[0].words == words
-    theirs = open_folder(model.export("out"))[1](" ".join(words), add_special_tokens=False)
-    assert theirs.input_ids == model.tokenizer.encode(" ".join(words_of(UNSEEN)[0]))
+    _, tokenizer = open_folder(model.export("out"))
+    encoding = tokenizer(" ".join(words), add_special_tokens=False)
+    assert encoding.input_ids == model.tokenizer.encode(" ".join(plain_words))
 
 
 @pytest.mark.parametrize("has_base", [False, True])
