@@ -1,9 +1,11 @@
-"""Checks that need no references: of a model's collapse into copying, and of swapped columns."""
+"""Checks that need no references: of a model's collapse into copying, and of misread data."""
 
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from xlm.backtranslation.data import DICTIONARY, is_plain
+from xlm.backtranslation.word_list import is_entry
 from xlm.backtranslation.words import written_words
 from xlm.data.dataset import Corpus
 from xlm.metrics.base import Metric
@@ -22,12 +24,16 @@ ROUND_TRIP = Metric("round_trip_chrf", scale=100, slow=True, title="round-trip c
 ROUND_TRIP_GAIN = Metric(
     "round_trip_gain", scale=100, slow=True, title="round-trip gain over copying", needs=_NEEDS
 )
+METRICS = (COPIED, WRONG_LANGUAGE, ROUND_TRIP, ROUND_TRIP_GAIN)
 
 # A copy has this share of its words from its source. Names and numbers make up far less.
 _COPIED_WORDS_SHARE = 0.7
 # With this share of copies, most of what the model writes for itself teaches it to copy.
 _COLLAPSED_SHARE = 0.5
 _CHECKED_PAIRS = 200  # enough for a majority to be clear
+
+
+# The translations
 
 
 def output_scores(
@@ -88,6 +94,9 @@ def collapse_warnings(scores: Mapping[str, float]) -> list[str]:
     return warnings
 
 
+# The data
+
+
 def warn_if_swapped(task: TranslationLM, corpus: Corpus, pair: Direction, kind: str) -> None:
     """Warn if each side of most pairs looks like the training text of the other's language."""
     first, second = pair
@@ -106,3 +115,37 @@ def warn_if_swapped(task: TranslationLM, corpus: Corpus, pair: Direction, kind: 
             kind,
             second,
         )
+
+
+def warn_of_unused_pairs(
+    task: TranslationLM, corpus: Corpus, with_word_list: Collection[frozenset[str]]
+) -> None:
+    """Check the pairs of a run that can use them only as entries of its word lists."""
+    dictionary = corpus.only(lambda source: source.role == DICTIONARY)
+    for pair in dictionary.language_pairs:
+        warn_if_swapped(task, dictionary, pair, DICTIONARY)
+        has_word_list = frozenset(pair) in with_word_list
+        unused_rows = 0
+        for row in dictionary.pair_texts(*pair):
+            if not has_word_list or not is_entry(row):
+                unused_rows += 1
+        if unused_rows:
+            log.warning(
+                "%s %s pairs are not trained on. A dictionary of words serves --preset "
+                "unsupervised, and sentences need --task translation+backtranslation.",
+                f"{unused_rows:,}",
+                "-".join(pair),
+            )
+
+
+def warn_of_aligned_files(corpus: Corpus) -> None:
+    """Warn of plain texts that are named as pairs are, such as train.en and train.de."""
+    paths = [source.paths[0] for source in corpus.sources if is_plain(source)]
+    for first, second in itertools.combinations(paths, 2):
+        if first.with_suffix("") == second.with_suffix(""):
+            log.warning(
+                "%s and %s are read as unaligned texts. If their lines translate each other, "
+                "--task translation learns far more from them.",
+                first.name,
+                second.name,
+            )

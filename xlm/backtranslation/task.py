@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from xlm.backtranslation import guards
-from xlm.backtranslation.data import DICTIONARY, PlainText, has_real_pairs, is_plain
+from xlm.backtranslation.data import PlainText, has_real_pairs, is_plain
 from xlm.backtranslation.options import BackTranslationOptions
 from xlm.backtranslation.synthetic import tagged
-from xlm.backtranslation.word_list import WordList, is_entry
+from xlm.backtranslation.word_list import WordList
 from xlm.backtranslation.words import Words
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.config.inference import Evaluation
@@ -32,45 +32,48 @@ from xlm.data.formats import Source
 from xlm.data.iterators import BucketIterator, Spans
 from xlm.decoding.search import generate, plan_search
 from xlm.errors import OptionError, listed, warn
-from xlm.metrics.base import CHRF
+from xlm.metrics.base import CHRF, Metric
 from xlm.tasks.base import declared_metrics
 from xlm.tasks.batch import Batch, Example, Feed
 from xlm.tasks.defaults import Data
 from xlm.tasks.pairs import Direction, prefix_prompts
-from xlm.tasks.translation import (
-    TranslationLM,
-    diagonal_defaults,
-    directions_of,
-)
+from xlm.tasks.translation import TranslationLM, diagonal_defaults, directions_of
 from xlm.tasks.translator import off_target_bias
 from xlm.text.splitters import SYNTHETIC_TAG
 
 log = logging.getLogger(__name__)
 
+# The objectives, as the names of their losses begin.
+_MASKED = "masked"
+_WORD_BY_WORD = "word_by_word"
+_DENOISING = "denoising"
+_BACKTRANSLATION = "backtranslation"
+
+# How the model writes its own sources. The penalty discourages copies, which teach nothing.
 _GREEDY = GenerateOptions(temperature=0, off_target_penalty=1)
-_LONGEST_RATIO = 1.5  # of a written source's tokens to its target's
-_GUARDED_LINES = 200  # of all directions together, in validation
-_EARLY = 0.25  # of the budget; before that, copying is only a stage of learning
+# A written source has at most this many tokens for each of its prompt's. Young models never stop.
+_LONGEST_RATIO = 1.5
 
-
-def _has_unpaired_direction(sources: Sequence[Source]) -> bool:
-    """Whether back-translation alone teaches some direction."""
-    plain_languages = {source.languages[0] for source in sources if is_plain(source)}
-    paired = [set(source.languages) for source in sources if not is_plain(source)]
-    for both in itertools.combinations_with_replacement(plain_languages, 2):
-        if not any(set(both) <= languages for languages in paired):
-            return True
-    return False
+# Validation decodes this many lines in all directions together, so that it stays quick,
+_GUARDED_LINES = 200
+_FEWEST_GUARDED_LINES = 20  # but this many in each, so that a share of them says something.
+_COPYING_STAGE = 0.25  # of the budget; until then, copying is only a stage of learning
 
 
 class BackTranslationLM(TranslationLM):
     Options = BackTranslationOptions
     options: BackTranslationOptions
     data = PlainText  # type: ignore[assignment]
-    metrics = (  # type: ignore[assignment]
-        guards.COPIED, guards.WRONG_LANGUAGE, guards.ROUND_TRIP, guards.ROUND_TRIP_GAIN,
-    )  # fmt: skip
+    metrics = guards.METRICS  # type: ignore[assignment]
     decodes_batches = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # `feeds` fills these in from the training data. A pair of languages has no order here.
+        self._real_pairs: set[frozenset[str]] = set()
+        self._word_lists: dict[frozenset[str], WordList] = {}
+
+    # Before there is a model
 
     @classmethod
     def defaults_for(
@@ -90,34 +93,29 @@ class BackTranslationLM(TranslationLM):
     @classmethod
     def check(cls, options: TrainOptions) -> None:
         super().check(options)
-        for is_wrong, reason in (
-            (options.shard, "decodes with whole weights. Leave out --shard"),
-            (options.lines == "document", "reads a sentence a line. Leave out --lines document"),
-            (not options.translate_share, "translates. Leave out --translate-share 0"),
-            (
-                options.subword_dropout and getattr(options, "word_list_share", 0),
-                "looks words up by their usual tokens. Leave out --subword-dropout",
-            ),
-            (options.teacher, "writes its own sources. Leave out --teacher"),
-            (len(options.adapters) > 1, "shares its weights with translation. Give one --adapter"),
-            (
-                not any(getattr(options, name) for name in BUDGETS),
-                "follows a schedule over the run. Give --max-minutes, --max-epoch or --max-update",
-            ),
-        ):
-            if is_wrong:
-                raise OptionError(f"--task backtranslation {reason}.")
+        assert isinstance(options, BackTranslationOptions)
+        conflict = _conflicting_option(options)
+        if conflict:
+            raise OptionError(f"--task backtranslation {conflict}.")
 
     @classmethod
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[Direction]) -> list[str]:
         directions = directions_of(options, pairs)
-        if missing := [f"{b}-{a}" for a, b in directions if (b, a) not in directions]:
+        missing = []
+        for origin, target in directions:
+            if (target, origin) not in directions:
+                missing.append(f"{target}-{origin}")
+        if missing:
             raise OptionError(
                 "back-translation writes its sources in the other direction, so add "
                 f"{listed(missing)} to --directions. --reverse-share can favour one."
             )
-        is_new = has_real_pairs(options) and not options.synthetic
-        return super().control_tokens(options, pairs) + [SYNTHETIC_TAG] * is_new
+        tokens = super().control_tokens(options, pairs)
+        if has_real_pairs(options) and SYNTHETIC_TAG not in tokens:
+            tokens.append(SYNTHETIC_TAG)
+        return tokens
+
+    # What it learns
 
     @property
     def learns_masks(self) -> bool:
@@ -130,209 +128,276 @@ class BackTranslationLM(TranslationLM):
 
     def describe(self) -> str:
         options = self.options
-        stages = {"masked": options.masked_share, "word by word": options.word_list_share}
-        first = "".join(f"{share:.0%} of the run is {n}; " for n, share in stages.items() if share)
-        return (
-            f"{first}back-translation ({listed(map('-'.join, self.directions))}), with denoising "
-            f"that falls from {options.denoise_share:.0%} of batches to none"
+        stages = []
+        if options.masked_share:
+            stages.append(f"{options.masked_share:.0%} of the run is masked")
+        if options.word_list_share:
+            stages.append(f"{options.word_list_share:.0%} of the run is word by word")
+        directions = listed(map("-".join, self.directions))
+        stages.append(
+            f"back-translation ({directions}), with denoising that falls from "
+            f"{options.denoise_share:.0%} of batches to none"
         )
+        return "; ".join(stages)
 
-    # Data
+    def _source_languages(self, language: str) -> list[str]:
+        """Return the languages that are translated into `language`."""
+        return [origin for origin, target in self.directions if target == language]
+
+    # What it reads
 
     @cached_property
     def _words(self) -> Words:
         return Words(self.tokenizer)
 
     @property
-    def _longest(self) -> int:
+    def _longest_line(self) -> int:
         """The most tokens of a line, and of its source. One is kept for the tag."""
         return max(1, min(self.options.src_maxlen, self.options.tgt_maxlen) - 1)
 
-    def _others(self, language: str) -> list[str]:
-        return [origin for origin, target in self.directions if target == language]
-
     def feeds(self, corpus: Corpus) -> list[Feed]:
-        """Return a feed for each language. Validation also takes the sides of pairs."""
-        plain = corpus.only(is_plain) if self.training else corpus
-        lines = {name: plain.sentences(name) for name in plain.languages if self._others(name)}
+        """Return a feed for each language."""
         if self.training:
-            if idle := [name for name in plain.languages if name not in lines]:
-                warn(f"--directions leaves the text in {listed(idle)} out of back-translation")
-            self._prepare(corpus, {name: own.cut(self._longest) for name, own in lines.items()})
-        feeds = [self._feed(name, own) for name, own in lines.items() if own.lengths.any()]
-        if self.training or has_real_pairs(self.options):
-            return feeds
-        return super().feeds(corpus) + feeds
+            return self._training_feeds(corpus)
+        feeds = []
+        if self.translates:
+            feeds += super().feeds(corpus)
+        # Validation also takes each side of its pairs as plain text.
+        for language, lines in self._lines_by_language(corpus).items():
+            if lines.lengths.any():
+                feeds.append(Feed((language,), self._buckets(lines), synthetic=True))
+        return feeds
 
-    def _feed(self, language: str, lines: Spans) -> Feed:
-        pieces, notes = lines.cut(self._longest), []
-        extra = (
-            pieces.lengths + self.layout.controls_in_row
-        )  # a source is about as long as its target
-        buckets = BucketIterator(pieces, extra_tokens=extra, **self.batching())
-        if self.training:
-            notes.append(f"{np.count_nonzero(lines.lengths):,} lines to back-translate")
-            if long := int((lines.lengths > self._longest).sum()):
-                notes.append(f"{long:,} of them are cut into pieces of {self._longest} tokens")
-            lists = (own for pair, own in self._word_lists.items() if language in pair)
-            notes += [own.examples(language) for own in lists]
-        return Feed((language,), buckets, "; ".join(notes), synthetic=True)
+    def _training_feeds(self, corpus: Corpus) -> list[Feed]:
+        plain = corpus.only(is_plain)
+        lines_by_language = self._lines_by_language(plain)
+        idle = [language for language in plain.languages if language not in lines_by_language]
+        if idle:
+            warn(f"--directions leaves the text in {listed(idle)} out of back-translation")
 
-    def _prepare(self, corpus: Corpus, lines: Mapping[str, Spans]) -> None:
-        """Find the pairs of languages that have real pairs, and make the word lists."""
-        options = self.options
-        self._paired = {*map(frozenset, corpus.language_pairs * has_real_pairs(options))}
-        self._word_lists: dict[frozenset[str], WordList] = {}
+        if has_real_pairs(self.options):
+            self._real_pairs = set(map(frozenset, corpus.language_pairs))
         for pair in self.languages.pairs:
-            if pair not in self.directions or not lines.keys() & {*pair}:
-                continue
-            if options.word_list_share and lines.keys() >= {*pair}:
-                texts, cache = [lines[name] for name in pair], Cache(options.cache_dir)
-                found = WordList(self._words, pair, texts, corpus, cache)
-                self._word_lists[frozenset(pair)] = found
-                if warning := found.warning():
-                    log.warning("%s", warning)
-            elif options.word_list_share:
-                log.warning(
-                    "A word list for %s-%s needs plain text in both, so that stage denoises.", *pair
-                )
-            elif frozenset(pair) not in self._paired and not options.init:
+            if pair in self.directions:
+                self._prepare_start(pair, lines_by_language, corpus)
+        if not has_real_pairs(self.options):
+            guards.warn_of_unused_pairs(self, corpus, with_word_list=self._word_lists.keys())
+            guards.warn_of_aligned_files(corpus)
+
+        feeds = []
+        for language, lines in lines_by_language.items():
+            if lines.lengths.any():
+                summary = self._summary(language, lines)
+                feeds.append(Feed((language,), self._buckets(lines), summary, synthetic=True))
+        return feeds
+
+    def _lines_by_language(self, corpus: Corpus) -> dict[str, Spans]:
+        lines = {}
+        for language in corpus.languages:
+            if self._source_languages(language):
+                lines[language] = corpus.sentences(language)
+        return lines
+
+    def _buckets(self, lines: Spans) -> BucketIterator:
+        pieces = lines.cut(self._longest_line)
+        # A row will also have a source, which is about as long as its target.
+        extra_tokens = pieces.lengths + self.layout.controls_in_row
+        return BucketIterator(pieces, extra_tokens=extra_tokens, **self.batching())
+
+    def _summary(self, language: str, lines: Spans) -> str:
+        longest = self._longest_line
+        notes = [f"{np.count_nonzero(lines.lengths):,} lines to back-translate"]
+        long_lines = np.count_nonzero(lines.lengths > longest)
+        if long_lines:
+            notes.append(f"{long_lines:,} of them are cut into pieces of {longest} tokens")
+        for pair, word_list in self._word_lists.items():
+            if language in pair:
+                notes.append(word_list.examples(language))
+        return "; ".join(notes)
+
+    def _prepare_start(
+        self, pair: Direction, lines_by_language: Mapping[str, Spans], corpus: Corpus
+    ) -> None:
+        """Make a pair of languages its word list, or warn if it has nothing to start from."""
+        texts = [lines_by_language[language] for language in pair if language in lines_by_language]
+        if not texts:
+            return
+        if not self.options.word_list_share:
+            if frozenset(pair) not in self._real_pairs and not self.options.init:
                 log.warning(
                     "From random weights and with no %s-%s pairs, back-translation tends to copy. "
-                    "--preset unsupervised starts it from a word list.", *pair,
-                )  # fmt: skip
-        if not has_real_pairs(options):
-            self._warn_of_unused_pairs(corpus)
+                    "--preset unsupervised starts it from a word list.",
+                    *pair,
+                )
+            return
+        if len(texts) < 2:
+            log.warning(
+                "A word list for %s-%s needs plain text in both, so that stage denoises.", *pair
+            )
+            return
 
-    def _warn_of_unused_pairs(self, corpus: Corpus) -> None:
-        dictionary = corpus.only(lambda each: each.role == DICTIONARY)
-        for pair in dictionary.language_pairs:
-            guards.warn_if_swapped(self, dictionary, pair, DICTIONARY)
-            is_used = frozenset(pair) in self._word_lists
-            unused = sum(not (is_used and is_entry(row)) for row in dictionary.pair_texts(*pair))
-            if unused:
-                log.warning(
-                    "%s %s-%s pairs are not trained on. A dictionary of words serves --preset "
-                    "unsupervised, and sentences need --task translation+backtranslation.",
-                    f"{unused:,}", *pair,
-                )  # fmt: skip
-        paths = [source.paths[0] for source in corpus.sources if is_plain(source)]
-        for first, second in itertools.combinations(paths, 2):
-            if first.with_suffix("") == second.with_suffix(""):
-                log.warning(
-                    "%s and %s are read as unaligned texts. If their lines translate each other, "
-                    "--task translation learns far more from them.", first.name, second.name,
-                )  # fmt: skip
+        pieces = [lines.cut(self._longest_line) for lines in texts]
+        word_list = WordList(self._words, pair, pieces, corpus, Cache(self.options.cache_dir))
+        self._word_lists[frozenset(pair)] = word_list
+        warning = word_list.warning()
+        if warning:
+            log.warning("%s", warning)
 
-    # Training
+    # An update
 
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
         """Build the objective that the schedule draws. Validation denoises, and scores pairs."""
         if len(sides) == 2:
-            by_language, directions = dict(zip(languages, sides, strict=True)), self.directions
-            scored = (each for each in directions if {*each} == {*languages})
-            return [self.pair_batch(by_language[a], by_language[b], (a, b)) for a, b in scored]
-        (target,), (language,) = sides, languages
-        chance = random.Random(int(torch.randint(2**62, (), generator=rng)))
-        direction = chance.choice(self._others(language)), language
-        objective = self._objective(direction, chance) if self.training else "denoising"
-        if objective == "masked":
-            return [self._masked(target, language, rng)]
-        if objective == "denoising":
+            return self._reference_batches(sides, languages)
+        (target,) = sides
+        (language,) = languages
+        # Python's generator is quicker for single draws. Its seed makes it follow `rng`.
+        python_rng = random.Random(int(torch.randint(2**62, (), generator=rng)))
+        source_language = python_rng.choice(self._source_languages(language))
+        direction = (source_language, language)
+        objective = self._objective(direction, python_rng) if self.training else _DENOISING
+
+        if objective == _MASKED:
+            return [self._masked_batch(target, language, rng)]
+        if objective == _DENOISING:
             batch = self.pair_batch(self._words.noised(target, rng), target, (language, language))
-            return [dataclasses.replace(batch, name=f"denoising/{language}")]
-        if objective == "word_by_word":
-            source = self._word_lists[frozenset(direction)].translate(target, language, chance)
-            source = self._words.noised(source[:, : self._longest], rng)
+            return [dataclasses.replace(batch, name=f"{_DENOISING}/{language}")]
+
+        if objective == _WORD_BY_WORD:
+            source = self._word_lists[frozenset(direction)].translate(target, language, python_rng)
+            source = self._words.noised(source[:, : self._longest_line], rng)
         else:
-            source = self._translated(target, direction[::-1])
-        if frozenset(direction) in self._paired:  # only beside real sources does a tag say anything
+            source = self._back_translate(target, (language, source_language))
+        # Without real sources, every source would have the tag, and only the user's would lack it.
+        if frozenset(direction) in self._real_pairs:
             source = tagged(self, source)
         batch = self.pair_batch(source, target, direction)
-        return [dataclasses.replace(batch, name=f"{objective}/{'-'.join(direction)}")]
+        return [dataclasses.replace(batch, name=f"{objective}/{source_language}-{language}")]
 
-    def _objective(self, direction: Direction, chance: random.Random) -> str:
-        options, spent = self.options, self.budget_spent
-        if spent < options.masked_share:
-            return "masked"
-        if spent < (start := options.masked_share + options.word_list_share):
-            return "word_by_word" if frozenset(direction) in self._word_lists else "denoising"
-        left = (1 - spent) / (1 - start)
-        return (
-            "denoising" if chance.random() < options.denoise_share * left**2 else "backtranslation"
-        )
+    def _objective(self, direction: Direction, rng: random.Random) -> str:
+        """Return the objective for an update, by how much of the budget is spent."""
+        options = self.options
+        if self.budget_spent < options.masked_share:
+            return _MASKED
+        back_translation_start = options.masked_share + options.word_list_share
+        if self.budget_spent < back_translation_start:
+            if frozenset(direction) in self._word_lists:
+                return _WORD_BY_WORD
+            return _DENOISING
+        # Denoising fades out as the model's own translations get good enough to learn from.
+        stage_left = (1 - self.budget_spent) / (1 - back_translation_start)
+        if rng.random() < options.denoise_share * stage_left**2:
+            return _DENOISING
+        return _BACKTRANSLATION
 
-    def _masked(self, lines: Tensor, language: str, rng: torch.Generator | None) -> Batch:
+    def _masked_batch(self, lines: Tensor, language: str, rng: torch.Generator | None) -> Batch:
         before, after = self.layout.around_sentence()
         batch = self.layout.pack([[before, lines, after]], [language])
         tokens, targets = self.mask(batch.tokens, rng)
-        return dataclasses.replace(batch, name=f"masked/{language}", tokens=tokens, targets=targets)
+        name = f"{_MASKED}/{language}"
+        return dataclasses.replace(batch, name=name, tokens=tokens, targets=targets)
+
+    def _reference_batches(self, sides: Sequence[Tensor], languages: Sequence[str]) -> list[Batch]:
+        """Return a batch of validation pairs for each direction between their languages."""
+        texts = dict(zip(languages, sides, strict=True))
+        batches = []
+        for origin, target in self.directions:
+            if origin in texts and target in texts:
+                batches.append(self.pair_batch(texts[origin], texts[target], (origin, target)))
+        return batches
 
     @torch.no_grad()
-    def _translated(self, lines: Tensor, direction: Direction) -> Tensor:
+    def _back_translate(self, lines: Tensor, direction: Direction) -> Tensor:
         """Translate padded rows greedily, without dropout, and away from their own language."""
+        no_targets = lines[:, :0]
         prompts = []
-        for prompt in prefix_prompts(self.layout.translation_rows(lines, lines[:, :0], direction)):
-            max_new = min(round(_LONGEST_RATIO * len(prompt.ids)), self._longest)
+        for prompt in prefix_prompts(self.layout.translation_rows(lines, no_targets, direction)):
+            max_new = min(round(_LONGEST_RATIO * len(prompt.ids)), self._longest_line)
             prompts.append(dataclasses.replace(prompt, max_new=max_new))
         bias = off_target_bias(self.languages, direction, _GREEDY.off_target_penalty)
         search = dataclasses.replace(plan_search(_GREEDY, self.tokenizer), bias=bias)
+        batch_size = self.options.micro_batch_size or len(prompts)
         self.transformer.eval()
         try:
-            found = generate(
-                self.transformer, prompts, search, self.options.micro_batch_size or len(prompts)
-            )
+            hypotheses = generate(self.transformer, prompts, search, batch_size)
         finally:
             self.transformer.train()
-        rows = [torch.tensor(best.ids, dtype=torch.long) for (best,) in found]
+        rows = [torch.tensor(best.ids, dtype=torch.long) for (best,) in hypotheses]
         return pad_sequence(rows, batch_first=True, padding_value=self.tokenizer.pad_id)
 
-    # Scoring
+    # Validation
 
     def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
-        asked = {*request.metrics} or {metric.name for metric in declared_metrics(type(self))}
+        asked = set(request.metrics) or _names(declared_metrics(type(self)))
         scores: dict[str, float | str] = {}
-        if self.translates and asked & {each.name for each in TranslationLM.metrics}:
+        if self.translates and asked & _names(TranslationLM.metrics):
             scores |= super().evaluate(corpus, request)
-        if not request.limit and not asked & {each.name for each in self.metrics}:
-            return scores
-        # Where references tell more, `xlm evaluate` gives these scores only if asked.
-        referenced = [] if request.metrics else [*map(set, corpus.language_pairs)]
-        only = request.to and self.languages.find(request.to, "--to")
-        limit = request.limit and min(
-            request.limit, max(20, _GUARDED_LINES // len(self.directions))
-        )
-        for origin, target in self.directions:
-            if only not in (None, target) or {origin, target} in referenced:
-                continue
-            if not (sources := self._lines(corpus, origin, limit)):
-                continue
-            written = self.translations(sources, request.decoding(lang=origin, to=target))
-            found = guards.output_scores(self, (origin, target), sources, written)
-            if asked & {guards.ROUND_TRIP.name, guards.ROUND_TRIP_GAIN.name}:
-                fitting = [self._shortened(text) for text in written]
-                back = self.translations(fitting, request.decoding(lang=target, to=origin))
-                found |= guards.round_trip_scores(sources, written, back)
-            scores |= {f"backtranslation/{origin}-{target}/{name}": s for name, s in found.items()}
+        # Validation, which sets a limit, watches for copying whatever else it is asked for.
+        if request.limit or asked & _names(self.metrics):
+            with_round_trip = bool(asked & _names([guards.ROUND_TRIP, guards.ROUND_TRIP_GAIN]))
+            for direction in self._guarded_directions(corpus, request):
+                guard_scores = self._guard_scores(corpus, direction, request, with_round_trip)
+                for metric, score in guard_scores.items():
+                    scores[f"{_BACKTRANSLATION}/{'-'.join(direction)}/{metric}"] = score
         return scores
 
-    def _lines(self, corpus: Corpus, language: str, limit: int | None) -> list[str]:
-        """Return a language's lines, or `limit` evenly spread ones, cut to the model's length."""
-        blocks = corpus.blocks(lambda source: language in source.languages)
-        sides = (rows.sides[source.languages.index(language)] for source, rows in blocks)
-        lines = [line for side in sides for line in side if line]
-        step = max(1, len(lines) // limit) if limit else 1
-        return [self._shortened(line) for line in lines[::step][:limit]]
+    def _guarded_directions(self, corpus: Corpus, request: Evaluation) -> list[Direction]:
+        only_target = self.languages.find(request.to, "--to") if request.to else None
+        with_references = set(map(frozenset, corpus.language_pairs))
+        directions = []
+        for origin, target in self.directions:
+            if only_target not in (None, target):
+                continue
+            # Where references tell more, `xlm evaluate` gives these scores only if asked.
+            if request.metrics or frozenset([origin, target]) not in with_references:
+                directions.append((origin, target))
+        return directions
+
+    def _guard_scores(
+        self, corpus: Corpus, direction: Direction, request: Evaluation, with_round_trip: bool
+    ) -> dict[str, float]:
+        """Return a direction's scores that need no references."""
+        origin, target = direction
+        sources = self._lines_to_score(corpus, origin, request.limit)
+        if not sources:
+            return {}
+        translations = self.translations(sources, request.decoding(lang=origin, to=target))
+        scores = guards.output_scores(self, direction, sources, translations)
+        if with_round_trip:
+            shortened = [self._shortened(text) for text in translations]
+            round_trips = self.translations(shortened, request.decoding(lang=target, to=origin))
+            scores |= guards.round_trip_scores(sources, translations, round_trips)
+        return scores
+
+    def _lines_to_score(self, corpus: Corpus, language: str, limit: int | None) -> list[str]:
+        """Return a language's lines, or with a `limit` a few evenly spread ones."""
+        lines = []
+        for source, block in corpus.blocks(lambda source: language in source.languages):
+            for line in block.sides[source.languages.index(language)]:
+                if line:
+                    lines.append(line)
+        if limit:
+            lines_per_direction = max(_FEWEST_GUARDED_LINES, _GUARDED_LINES // len(self.directions))
+            count = min(limit, lines_per_direction)
+            step = max(1, len(lines) // count)
+            lines = lines[::step][:count]
+        return [self._shortened(line) for line in lines]
 
     def _shortened(self, text: str) -> str:
-        while (tokens := len(self.tokenizer.encode(text))) > self._longest:
-            text = text[: len(text) * self._longest // tokens]
+        """Cut a text until the model can read it."""
+        token_count = len(self.tokenizer.encode(text))
+        while token_count > self._longest_line:
+            # Tokens differ in length, so one cut in proportion may not be enough.
+            text = text[: len(text) * self._longest_line // token_count]
+            token_count = len(self.tokenizer.encode(text))
         return text
 
     def warnings(self, scores: Mapping[str, float]) -> list[str]:
-        return guards.collapse_warnings(scores) if self.budget_spent >= _EARLY else []
+        if self.budget_spent < _COPYING_STAGE:
+            return []
+        return guards.collapse_warnings(scores)
 
     def calibrate(self, corpus: Corpus) -> dict[str, Any]:
         return super().calibrate(corpus) if self.translates else {}
@@ -342,4 +407,45 @@ class BackTranslationLM(TranslationLM):
             return None
         if len(sides) == 2:
             return super().example(sides, languages)
-        return Example(self.tokenizer.decode(sides[0]), "", self._others(languages[0])[0])
+        # Directions come in both ways, so a language's source is also a target for it.
+        target = self._source_languages(languages[0])[0]
+        return Example(self.tokenizer.decode(sides[0]), expected="", to=target)
+
+
+def _conflicting_option(options: BackTranslationOptions) -> str | None:
+    """Say what the task does that an option rules out, and what to change."""
+    if options.shard:
+        return "decodes with whole weights. Leave out --shard"
+    if options.lines == "document":
+        return "reads a sentence a line. Leave out --lines document"
+    if not options.translate_share:
+        return "translates. Leave out --translate-share 0"
+    if options.subword_dropout and options.word_list_share:
+        return "looks words up by their usual tokens. Leave out --subword-dropout"
+    if options.teacher:
+        return "writes its own sources. Leave out --teacher"
+    if len(options.adapters) > 1:
+        return "shares its weights with translation. Give one --adapter"
+    if not any(getattr(options, budget) for budget in BUDGETS):
+        return "follows a schedule over the run. Give --max-minutes, --max-epoch or --max-update"
+    return None
+
+
+def _has_unpaired_direction(sources: Sequence[Source]) -> bool:
+    """Whether back-translation alone teaches some direction."""
+    plain_languages: set[str] = set()
+    paired_languages = []  # those of each source of pairs
+    for source in sources:
+        if is_plain(source):
+            plain_languages.update(source.languages)
+        else:
+            paired_languages.append(set(source.languages))
+    # A language is also combined with itself, which asks whether it has any pairs at all.
+    for first, second in itertools.combinations_with_replacement(plain_languages, 2):
+        if not any({first, second} <= languages for languages in paired_languages):
+            return True
+    return False
+
+
+def _names(metrics: Sequence[Metric]) -> set[str]:
+    return {metric.name for metric in metrics}

@@ -15,8 +15,10 @@ from xlm.tag.files import Sentence, TaggedFile
 from xlm.tag.task import Tagger
 from xlm.tasks.batch import Output
 
+# The parts of speech of Universal Dependencies.
 _UPOS = "ADJ ADP ADV AUX CCONJ DET INTJ NOUN NUM PART PRON PROPN PUNCT SCONJ SYM VERB X"
-_SENTENCES_AT_ONCE = 512
+_TAG_COLUMN_NUMBERS = ("5", "6", "8")  # CoNLL-U's XPOS, FEATS and DEPREL
+_SENTENCES_AT_ONCE = 512  # enough to sort into batches of similar length, and quick to first output
 
 
 def tag_files(
@@ -67,7 +69,10 @@ def _conllu_column(tagger: Tagger) -> str:
     """Return where the tags go in CoNLL-U: a column, or else a key in MISC."""
     if set(tagger.labels) <= set(_UPOS.split()):
         return "upos"
-    name = "".join(ReadOptions(columns=tagger.options.columns).column_names[-1:])
-    if name.isidentifier() or name in ("5", "6", "8"):  # XPOS, FEATS, DEPREL
-        return name
+    trained_columns = ReadOptions(columns=tagger.options.columns).column_names
+    if trained_columns:
+        name = trained_columns[-1]
+        # Any other number was a column of some other format.
+        if name.isidentifier() or name in _TAG_COLUMN_NUMBERS:
+            return name
     return "NER" if tagger.has_spans else "xpos"

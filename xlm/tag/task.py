@@ -1,10 +1,8 @@
 """Token classification: one tag for each word, predicted at its first piece as in transformers."""
 
 import dataclasses
-import itertools
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,25 +12,30 @@ from torch import Tensor, nn
 
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.data.dataset import Corpus
-from xlm.data.iterators import BucketIterator, Spans
+from xlm.data.iterators import BucketIterator, Ids, Spans
 from xlm.errors import DataError, OptionError, listed, warn
 from xlm.inference.words import Pieces, in_windows, split_words
-from xlm.metrics.base import ACCURACY, Metric
+from xlm.metrics.base import ACCURACY
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, to_device
 from xlm.tag.data import TagFormat, TaggedText
-from xlm.tag.spans import Span, Viterbi, mark_spans, spans_in, to_bio
+from xlm.tag.scores import F1, PRECISION, RECALL, count_spans, count_words, span_scores, word_scores
+from xlm.tag.spans import OUTSIDE, Span, Viterbi, mark_spans, spans_in, to_bio
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
 from xlm.tasks.layout import LabelledLayout
 from xlm.text.tokenizer import checked
 
-TAG = "tag words"
-_NEEDS = "a tagger, and tags such as B-PER and I-PER"
-F1 = Metric("f1", scale=1, by_type=True, needs=_NEEDS)
+TAG = "tag words"  # the task's job in `generate`
+
 _MOST_WINDOWS = 4  # a longer sentence is cut for training, so that a batch stays small
-_WINDOWS_AT_ONCE = 64
+_WINDOWS_AT_ONCE = 64  # outside training, where a sentence may have any length
+
+# A column with over 50 values, each on under 8 words on average, holds words or ids, and no tags.
+_MOST_UNQUESTIONED_TAGS = 50
+_FEWEST_WORDS_PER_TAG = 8
+_SHOWN_TAGS = 12  # enough to recognise such a column
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,36 +45,31 @@ class Tagged:
     spans: list[Span]  # empty unless the tags are BIO
 
     def output(self) -> Output:
-        spans = [vars(s) | {"text": " ".join(self.words[s.start : s.end])} for s in self.spans]
+        spans = []
+        for span in self.spans:
+            text = " ".join(self.words[span.start : span.end])
+            spans.append({"type": span.type, "start": span.start, "end": span.end, "text": text})
         return Output(" ".join(self.tags), {"words": self.words, "tags": self.tags, "spans": spans})
-
-
-def _tagged(corpus: Corpus) -> list[TaggedText]:
-    return [text for _, text in corpus.encoded(TagFormat.layout)]
-
-
-def _named(tags: Sequence[str], labels: Sequence[str]) -> list[str]:
-    """Read numbers as indices into `labels`, as Hugging Face's data sets store tags."""
-    are_indices = all(t.isdecimal() and t not in labels and int(t) < len(labels) for t in tags)
-    return [labels[int(tag)] for tag in tags] if are_indices else list(tags)
 
 
 class Tagger(Task):
     data = TagFormat
     layout_class = LabelledLayout
-    metrics = (
-        F1,
-        Metric("precision", scale=1, needs=_NEEDS),
-        Metric("recall", scale=1, needs=_NEEDS),
-    )
+    metrics = (F1, PRECISION, RECALL)
     exports_as = "tagger"
     predicts_tokens = False
     defaults: ClassVar[Mapping[str, Any]] = {
-        "batch_size": 8, "lines": "sentences", "valid_share": 1, "trim_keep": "alphabet",
-    }  # fmt: skip
+        "batch_size": 8,  # tagged sentences are few, so small batches give enough updates
+        "lines": "sentences",
+        "valid_share": 1,
+        "trim_keep": "alphabet",  # or unseen names would fall apart into fragments
+    }
+    # A small model soon learns the training names by heart. Subword dropout helps most.
     tuning_defaults: ClassVar[Mapping[str, Any]] = {
-        "lr": 0.003, "dropout": 0.3, "subword_dropout": 0.15,
-    }  # fmt: skip
+        "lr": 0.003,
+        "dropout": 0.3,
+        "subword_dropout": 0.15,
+    }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -80,11 +78,17 @@ class Tagger(Task):
             raise OptionError("a tagger needs two or more labels.")
         self.output = nn.Linear(self.transformer.config.embed_dim, len(self.labels))
         self.has_spans = mark_spans(self.labels)
-        self._tags = list(self.labels)  # and after them, those that only scored data has
-        # A published tagger may have learnt IOB1, and is decoded as transformers decodes it.
+        # A target is an index into this: the labels, and then the tags that only scored data has.
+        self._gold_tags = list(self.labels)
+
+        # Only a model that xlm has trained has token counts.
         self._is_published = self.languages.counts is None
-        is_constrained = self.has_spans and not self._is_published
-        self.viterbi = Viterbi(self.labels) if is_constrained else None
+        # A published tagger may have learnt IOB1, and is decoded as transformers decodes it.
+        self.viterbi = None
+        if self.has_spans and not self._is_published:
+            self.viterbi = Viterbi(self.labels)
+
+    # Before there is a model
 
     @classmethod
     def check(cls, options: TrainOptions) -> None:
@@ -99,64 +103,92 @@ class Tagger(Task):
     def defaults_for(
         cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
-        if not (texts := _tagged(data.train)):
+        texts = _tagged_texts(data.train)
+        if not texts:
             raise DataError(
                 "--task tag needs tagged words, but --train names none. Give CoNLL (a word and its "
                 "tag a line, split by a space or a tab, and a blank line between sentences), "
                 'CoNLL-U, CSV with the header word,tag, or JSON Lines with "words" and "tags".'
             )
         labels = options.labels or _labels_of(texts, init)
-        best = f"valid/{(F1 if mark_spans(labels) else ACCURACY).name}"
-        return {"labels": labels, "best_metric": best}
+        metric = F1 if mark_spans(labels) else ACCURACY
+        return {"labels": labels, "best_metric": f"valid/{metric.name}"}
 
-    def longest_input(self) -> tuple[int, str]:
-        return self.options.bptt_len + sum(map(len, self.layout.around_sentence())), "--bptt-len"
-
-    @property
-    def window_length(self) -> int:
-        """The most pieces in a window. What a published tagger was trained on is unknown."""
-        whole = self.context - sum(map(len, self.layout.around_sentence()))
-        return whole if self._is_published else self.options.bptt_len
+    # What it reads
 
     def describe(self) -> str:
         return f"each word as one of {listed(self.labels)}"
 
-    # Training and scoring
+    def longest_input(self) -> tuple[int, str]:
+        before, after = self.layout.around_sentence()
+        return len(before) + self.options.bptt_len + len(after), "--bptt-len"
+
+    @property
+    def window_length(self) -> int:
+        """The most pieces in a window."""
+        if not self._is_published:
+            return self.options.bptt_len
+        # What a published tagger was trained on is unknown, so it reads its whole context.
+        before, after = self.layout.around_sentence()
+        return self.context - len(before) - len(after)
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
-        return [self._feed(text) for text in _tagged(corpus)]
+        return [self._feed(text) for text in _tagged_texts(corpus)]
 
     def _feed(self, text: TaggedText) -> Feed:
-        text = dataclasses.replace(text, names=_named(text.names, self.labels))
+        text = dataclasses.replace(text, names=_named_by_labels(text.names, self.labels))
         counts = text.counts()
-        self._admit(counts, text.source.name)
-        ids = np.array([self._tags.index(tag) if tag in counts else 0 for tag in text.names])
-        tags = np.where(text.tags >= 0, ids[np.maximum(text.tags, 0)], NO_TARGET)
-        pieces, marks = (Spans.tiling([each], text.lengths) for each in (text.pieces, tags))
+        self._admit_unknown_tags(counts, text.source.name)
+        pieces = Spans.tiling([text.pieces], text.lengths)
+        targets = Spans.tiling([self._targets(text)], text.lengths)
         if self.training:
-            pieces, marks = (
-                each.cut(_MOST_WINDOWS * self.window_length) for each in (pieces, marks)
-            )
+            pieces = pieces.cut(_MOST_WINDOWS * self.window_length)
+            targets = targets.cut(_MOST_WINDOWS * self.window_length)
+        batches = BucketIterator(pieces, beside=[targets], **self.batching())
+
         summary = f"{counts.total():,} words: "
         summary += listed(f"{tag} {count:,}" for tag, count in counts.most_common())
-        if long := int((text.lengths > self.window_length).sum()):
-            summary += f"; {long:,} sentence(s) over --bptt-len are read in windows"
-        batches = BucketIterator(pieces, beside=[marks], **self.batching())
+        long_sentences = np.count_nonzero(text.lengths > self.window_length)
+        if long_sentences:
+            summary += f"; {long_sentences:,} sentence(s) over --bptt-len are read in windows"
         return Feed(text.source.languages, batches, summary)
 
-    def _admit(self, counts: Counter[str], name: str) -> None:
+    def _admit_unknown_tags(self, counts: Counter[str], source_name: str) -> None:
         """Let scored data have tags that the model lacks, as another language's may."""
-        if not (unknown := [tag for tag in counts if tag not in self.labels]):
+        unknown_tags = []
+        unknown_words = 0
+        for tag, count in counts.items():
+            if tag not in self.labels:
+                unknown_tags.append(tag)
+                unknown_words += count
+        if not unknown_tags:
             return
-        found = (
-            f"{name} has the tag(s) {listed(unknown)}, but the model's are {listed(self.labels)}"
+
+        fault = (
+            f"{source_name} has the tag(s) {listed(unknown_tags)}, "
+            f"but the model's are {listed(self.labels)}"
         )
         if self.training:
-            raise DataError(f"{found}. Correct them, or name all with --labels in a new run.")
-        if 2 * sum(counts[tag] for tag in unknown) > counts.total():
-            raise DataError(f"{found}. If its tags are in another column, name it with --columns.")
-        warn(f"{found}; their words count as wrong")
-        self._tags += [tag for tag in unknown if tag not in self._tags]
+            raise DataError(f"{fault}. Correct them, or name all with --labels in a new run.")
+        if 2 * unknown_words > counts.total():
+            raise DataError(f"{fault}. If its tags are in another column, name it with --columns.")
+        warn(f"{fault}; their words count as wrong")
+        for tag in unknown_tags:
+            if tag not in self._gold_tags:
+                self._gold_tags.append(tag)
+
+    def _targets(self, text: TaggedText) -> Ids:
+        """Return the text's tags in the model's numbering. Each source has one of its own."""
+        renumbered = np.full(len(text.names), NO_TARGET)
+        for index, tag in enumerate(text.names):
+            if tag in self._gold_tags:  # any other occurs only in another split
+                renumbered[index] = self._gold_tags.index(tag)
+        targets = np.full(len(text.tags), NO_TARGET)
+        is_first_piece = text.tags != NO_TARGET
+        targets[is_first_piece] = renumbered[text.tags[is_first_piece]]
+        return targets
+
+    # An update
 
     def batches(
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
@@ -166,108 +198,154 @@ class Tagger(Task):
         targets = tags.masked_fill(pieces == self.tokenizer.pad_id, NO_TARGET)
         return [Batch(f"tag/{languages[0]}", pieces, targets, self.layout.prefix(pieces))]
 
+    def losses(self, batch: Batch) -> dict[str, Loss]:
+        _, _, language = batch.name.partition("/")
+        is_piece = batch.tokens != self.tokenizer.pad_id  # [rows, time]
+        is_first_piece = batch.targets != NO_TARGET  # [rows, time]
+        sentences = batch.tokens[is_piece].split(is_piece.sum(1).tolist())
+        logits = self._word_logits(sentences, is_first_piece[is_piece], language)
+        gold = batch.targets[is_first_piece]  # [words]
+
+        counts = {}
+        if not self.training:  # decoding would make training wait for the GPU
+            counts = self._count_matches(logits, gold, word_counts=is_first_piece.sum(1).tolist())
+        # A tag that the model lacks counts as wrong in the scores, but has no loss.
+        is_label = gold < len(self.labels)
+        targets = to_device(gold.where(is_label, NO_TARGET), logits.device)
+        total = F.cross_entropy(logits, targets, reduction="sum")
+        return {batch.name: Loss(total, int(is_label.sum()), counts=counts)}
+
+    def _word_logits(
+        self, sentences: Sequence[Tensor], is_first_piece: Tensor, language: str
+    ) -> Tensor:
+        """Return [words, labels]. `is_first_piece` covers the pieces of all sentences in turn."""
+        windows = in_windows(self, sentences, language, self.window_length)
+        states = []
+        for batch in windows.split(None if self.training else _WINDOWS_AT_ONCE):
+            # Windows overlap. A target is a piece's number, in the one window that tags it.
+            is_tagged_here = batch.targets != NO_TARGET
+            piece_numbers = batch.targets.clamp(min=0)
+            states.append(self.hidden(batch, is_tagged_here & is_first_piece[piece_numbers]))
+        return self._head(torch.cat(states))
+
     def _head(self, hidden: Tensor) -> Tensor:
         config = self.transformer.config
         if config.architecture == "modernbert":  # all its heads share the dense layer
             hidden = self.transformer.before_head(hidden)
-        logits: Tensor = self.output(dropout(hidden, self.training * config.dropout))
+        logits: Tensor = self.output(dropout(hidden, config.dropout, self.training))
         return logits.float()
 
     def forward(self, tokens: Tensor, **arguments: Any) -> Tensor:
         """Return logits [rows, time, labels] for rows that already contain their special tokens."""
-        segments = self.segments(tokens, self.languages.names[0])
-        batch = Batch("", tokens, tokens, self.layout.prefix(tokens), segments=segments)
+        batch = Batch(
+            name="",
+            tokens=tokens,
+            targets=tokens,
+            prefix=self.layout.prefix(tokens),
+            segments=self.segments(tokens, self.languages.names[0]),
+        )
         return self._head(self.hidden(dataclasses.replace(batch, **arguments)))
 
-    def _word_logits(self, rows: Sequence[Tensor], is_first: Tensor, language: str) -> Tensor:
-        """Return [words, labels]. `is_first` marks the words' first pieces, row after row."""
-        windows = in_windows(self, rows, language, self.window_length)
-        parts = windows.split(None if self.training else _WINDOWS_AT_ONCE)
-        wanted = ((part.targets >= 0) & is_first[part.targets.relu()] for part in parts)
-        return self._head(torch.cat(list(map(self.hidden, parts, wanted))))
+    def _decode(self, logits: Tensor, word_counts: list[int]) -> list[list[str]]:
+        """Return each sentence's tags, given the logits [words, labels] of all in turn."""
+        sentences = []
+        for sentence_logits in logits.detach().cpu().split(word_counts):
+            if self.viterbi:
+                label_ids = self.viterbi.confident(sentence_logits.numpy())
+            else:
+                label_ids = sentence_logits.argmax(1).tolist()
+            tags = [self.labels[label_id] for label_id in label_ids]
+            sentences.append(to_bio(tags) if self.has_spans else tags)
+        return sentences
 
-    def losses(self, batch: Batch) -> dict[str, Loss]:
-        is_real, is_first = batch.tokens != self.tokenizer.pad_id, batch.targets != NO_TARGET
-        rows = batch.tokens[is_real].split(is_real.sum(1).tolist())
-        logits = self._word_logits(rows, is_first[is_real], batch.name.partition("/")[2])
-        gold, counts = batch.targets[is_first], Counter[str]()
-        if not self.training:  # decoding forces a GPU sync
-            sizes = is_first.sum(1).tolist()
-            for own, ids in zip(logits.detach().cpu().split(sizes), gold.split(sizes), strict=True):
-                counts += self._compare(self._decode(own), [self._tags[i] for i in ids.tolist()])
-        is_known = gold < len(self.labels)
-        known = to_device(gold.where(is_known, NO_TARGET), logits.device)
-        total = F.cross_entropy(logits, known, reduction="sum")
-        tensors = {name: torch.tensor(count) for name, count in counts.items()}
-        return {batch.name: Loss(total, int(is_known.sum()), counts=tensors)}
+    # Validation
 
-    def _decode(self, logits: Tensor) -> list[str]:
-        viterbi = self.viterbi
-        ids = viterbi.confident(logits.numpy()) if viterbi else logits.argmax(1).tolist()
-        tags = [self.labels[i] for i in ids]
-        return to_bio(tags) if self.has_spans else tags
-
-    def _compare(self, tags: list[str], gold: list[str]) -> Counter[str]:
-        counts = Counter(words=len(gold), correct=sum(map(str.__eq__, tags, gold)))
-        found, wanted = ({*spans_in(each)} if self.has_spans else set() for each in (tags, gold))
-        for kind, spans in (("found", found), ("wanted", wanted), ("hits", found & wanted)):
-            counts.update(name for span in spans for name in (kind, f"{kind} {span.type}"))
-        return counts
+    def _count_matches(
+        self, logits: Tensor, gold: Tensor, word_counts: list[int]
+    ) -> dict[str, Tensor]:
+        counts: Counter[str] = Counter()
+        predictions = self._decode(logits, word_counts)
+        for predicted_tags, targets in zip(predictions, gold.split(word_counts), strict=True):
+            gold_tags = [self._gold_tags[target] for target in targets.tolist()]
+            counts += count_words(predicted_tags, gold_tags)
+            if self.has_spans:
+                counts += count_spans(predicted_tags, gold_tags)
+        return {name: torch.tensor(count) for name, count in counts.items()}
 
     def scores(
         self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
     ) -> dict[str, float]:
-        """Return accuracy over words and, as seqeval does, micro-averaged scores over spans."""
-        n = Counter({name: int(count) for name, count in counts.items()})
-
-        def f1(of: str) -> float:
-            return 2 * n[f"hits{of}"] / max(1, n[f"found{of}"] + n[f"wanted{of}"])
-
-        scores = {"accuracy": n["correct"] / n["words"]}
+        totals = Counter({name: int(count) for name, count in counts.items()})
+        scores = word_scores(totals)
         if self.has_spans:
-            scores |= {"f1": f1(""), "precision": n["hits"] / max(1, n["found"])}
-            scores["recall"] = n["hits"] / max(1, n["wanted"])
-            for kind in sorted({name.partition(" ")[2] for name in n} - {""}):
-                scores[f"f1_{re.sub('[/@]', '_', kind)}"] = f1(f" {kind}")
+            scores |= span_scores(totals)
         return scores
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
-        marked = [pair for pair in zip(*sides, strict=True) if pair[0] != self.tokenizer.pad_id]
-        starts = [place for place, (_, tag) in enumerate(marked) if tag != NO_TARGET]
-        spans = itertools.pairwise([*starts, len(marked)])
-        words = (self.tokenizer.decode(sides[0][a:b]).replace(" ", "") or "?" for a, b in spans)
-        return Example(" ".join(words), " ".join(self._tags[marked[a][1]] for a in starts))
+        pieces, targets = sides
+        word_pieces: list[list[int]] = []
+        tags = []
+        for piece, target in zip(pieces, targets, strict=True):
+            if piece == self.tokenizer.pad_id:
+                break
+            if target != NO_TARGET:
+                word_pieces.append([piece])
+                tags.append(self._gold_tags[target])
+            elif word_pieces:
+                word_pieces[-1].append(piece)
+        # The prompt is split at spaces, and must then have one word for each tag.
+        words = [self.tokenizer.decode(ids).replace(" ", "") or "?" for ids in word_pieces]
+        return Example(" ".join(words), " ".join(tags))
 
-    # In `generate`
+    # Inference
 
     @torch.inference_mode()
     def tag(self, sentences: Sequence[Sequence[str]], options: GenerateOptions) -> list[Tagged]:
+        """Tag sentences that are already split into words."""
         options.refuse_ensemble("tag")
         if options.num_samples > 1 or options.asks_for_sampling:
             raise OptionError("tags are not sampled. Leave out --num-samples and --temperature.")
-        split = split_words(self.tokenizer, [list(map(checked, words)) for words in sentences])
-        groups: dict[str, list[int]] = {}
-        for index in sorted(range(len(split)), key=lambda index: len(split[index].ids)):
-            if ids := split[index].ids:
-                groups.setdefault(self.layout.input_language(ids, options), []).append(index)
-        tags: list[list[str]] = [[] for _ in sentences]
-        for language, indices in groups.items():
-            for start in range(0, len(indices), options.batch_size):
-                some = indices[start : start + options.batch_size]
-                found = self._tag_batch([split[index] for index in some], language)
-                for index, own in zip(some, found, strict=True):
-                    tags[index] = own
-        return [
-            Tagged(list(words), own, spans_in(own) if self.has_spans else [])
-            for words, own in zip(sentences, tags, strict=True)
-        ]
+        checked_sentences = [list(map(checked, words)) for words in sentences]
+        encoded = split_words(self.tokenizer, checked_sentences)
 
-    def _tag_batch(self, split: Sequence[Pieces], language: str) -> Iterator[list[str]]:
-        is_first = torch.tensor(
-            [not n for each in split for size in each.sizes for n in range(size)]
-        )
-        logits = self._word_logits([torch.tensor(each.ids) for each in split], is_first, language)
-        return map(self._decode, logits.cpu().split([len(each.sizes) for each in split]))
+        tags_by_index: dict[int, list[str]] = {}
+        for language, indices in self._plan_batches(encoded, options):
+            batch_tags = self._tag_batch([encoded[index] for index in indices], language)
+            tags_by_index.update(zip(indices, batch_tags, strict=True))
+
+        results = []
+        for index, words in enumerate(sentences):
+            tags = tags_by_index.get(index, [])  # an empty sentence is in no batch
+            spans = spans_in(tags) if self.has_spans else []
+            results.append(Tagged(list(words), tags, spans))
+        return results
+
+    def _plan_batches(
+        self, sentences: Sequence[Pieces], options: GenerateOptions
+    ) -> Iterator[tuple[str, list[int]]]:
+        """Yield each batch's language, and the indices of its sentences, of similar length."""
+        by_length = sorted(range(len(sentences)), key=lambda index: len(sentences[index].ids))
+        by_language: dict[str, list[int]] = {}
+        for index in by_length:
+            ids = sentences[index].ids
+            if ids:
+                language = self.layout.input_language(ids, options)
+                by_language.setdefault(language, []).append(index)
+        for language, indices in by_language.items():
+            for start in range(0, len(indices), options.batch_size):
+                yield language, indices[start : start + options.batch_size]
+
+    def _tag_batch(self, sentences: Sequence[Pieces], language: str) -> list[list[str]]:
+        rows = []
+        word_counts = []
+        is_first_piece = []
+        for sentence in sentences:
+            rows.append(torch.tensor(sentence.ids))
+            word_counts.append(len(sentence.sizes))
+            for piece_count in sentence.sizes:
+                is_first_piece += [True] + [False] * (piece_count - 1)
+        logits = self._word_logits(rows, torch.tensor(is_first_piece), language)
+        return self._decode(logits, word_counts)
 
     def job(self, prompt: str, options: GenerateOptions) -> str | None:
         return None if options.to else TAG
@@ -275,23 +353,50 @@ class Tagger(Task):
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
-        found = self.tag([request.text.split() for request in requests], options)
-        return [[each.output()] for each in found]
+        sentences = [request.text.split() for request in requests]
+        return [[tagged.output()] for tagged in self.tag(sentences, options)]
+
+
+# The set of labels
+
+
+def _tagged_texts(corpus: Corpus) -> list[TaggedText]:
+    return [text for _, text in corpus.encoded(TagFormat.layout)]
 
 
 def _labels_of(texts: Sequence[TaggedText], init: TrainOptions | None) -> tuple[str, ...]:
-    found = {name for text in texts for name in text.names}
-    if init and "tag" in init.task.split("+") and found <= {*init.labels}:
+    """Return the labels for a run without --labels."""
+    tags = set()
+    word_count = 0
+    for text in texts:
+        tags.update(text.names)
+        word_count += text.counts().total()
+    if init and "tag" in init.task.split("+") and tags <= set(init.labels):
         return init.labels  # so that the trained head can be reused
-    labels = sorted(found, key=lambda tag: (len(tag) * tag.isdecimal(), tag))
-    if mark_spans(found):
-        labels.sort(key=lambda tag: (tag != "O", tag[1:], tag[0]))
-    words = sum(text.counts().total() for text in texts)
-    if not 1 < len(found) <= max(50, words // 8):
+
+    labels = _in_label_order(tags)
+    most_tags = max(_MOST_UNQUESTIONED_TAGS, word_count // _FEWEST_WORDS_PER_TAG)
+    if len(labels) < 2 or len(labels) > most_tags:
         raise DataError(
-            f"the {words:,} words of --train have {len(found):,} different tag(s): "
-            f"{listed(labels, 12)}. Is that the right column? Name it with --columns."
+            f"the {word_count:,} words of --train have {len(labels):,} different tag(s): "
+            f"{listed(labels, _SHOWN_TAGS)}. Is that the right column? Name it with --columns."
         )
-    if all(tag.isdecimal() for tag in found):
+    if all(map(str.isdecimal, labels)):
         warn("the tags are numbers. If they stand for BIO tags, name those in order with --labels")
     return tuple(labels)
+
+
+def _in_label_order(tags: Collection[str]) -> list[str]:
+    if mark_spans(tags):
+        # O, B-LOC, I-LOC, B-PER, I-PER
+        return sorted(tags, key=lambda tag: (tag != OUTSIDE, tag[1:], tag[0]))
+    # Numbers go last, and by their length first, so that 9 comes before 10.
+    return sorted(tags, key=lambda tag: (len(tag) if tag.isdecimal() else 0, tag))
+
+
+def _named_by_labels(tags: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """Read the tags as indices into `labels` if all are, as in Hugging Face's data sets."""
+    for tag in tags:
+        if not tag.isdecimal() or tag in labels or int(tag) >= len(labels):
+            return list(tags)
+    return [labels[int(tag)] for tag in tags]
