@@ -54,6 +54,7 @@ def test_a_model_that_copies_is_warned_of_and_gains_nothing_by_its_round_trip(mo
     assert "100% of the en-xx translations copy their source" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_guard_fires_on_weights_that_copy_whatever_chooses_the_checkpoint(caplog):
     texts = english(1000, seed=1)  # one language under two names, so that denoising is all there is
     train = [f"en={lines('a.txt', texts[::2])}", f"xx={lines('b.txt', texts[1::2])}"]
