@@ -21,7 +21,7 @@ from xlm.textfile import content_digest
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+Target = TypeVar("Target")  # what is kept of an output; the cache stores it as JSON
 
 _CHUNK_SIZE = 512  # prompts in one cache entry, which is the most that an interruption can lose
 
@@ -30,71 +30,104 @@ class Teacher:
     """Replaces the training targets by a teacher model's outputs, which are cached."""
 
     def __init__(self, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> None:
-        self._options, self._cache = options, Cache(options.cache_dir)
+        self._device = options.device
+        self._cache = Cache(options.cache_dir)
         self._checkpoint = Checkpoint.find(str(options.teacher))
         self._directions = directions_of(options, pairs)
-        if any(direction[::-1] in self._directions for direction in self._directions):
-            raise OptionError("--teacher rewrites one side of a pair. Say which with --directions.")
+        for source_language, target_language in self._directions:
+            if (target_language, source_language) in self._directions:
+                raise OptionError(
+                    "--teacher rewrites one side of a pair. Say which with --directions."
+                )
+        # This identifies what the teacher writes, for the cache and for resuming.
         self.digest = json.dumps([content_digest(self._checkpoint.path), self._directions])
-        self._written = 0
+        self._targets_written = 0
+
+    def rewrite(self, source: Source, block: Block) -> Block:
+        """Return the block with the teacher's targets in place of the data's."""
+        if source.format.layout:  # Only a format of records knows where its targets are.
+            write = partial(self._cached_targets, self._complete_records)
+            return source.format.distill(source, block, write)
+        for direction in self._directions:
+            if set(direction).issubset(source.languages):
+                block = self._retranslate(block, source.languages, direction)
+        return block
+
+    def _retranslate(
+        self, block: Block, languages: Sequence[str], direction: tuple[str, str]
+    ) -> Block:
+        source_language, target_language = direction
+        source_side = languages.index(source_language)
+        target_side = languages.index(target_language)
+        prompts = [self._blank_if_too_long(text) for text in block.sides[source_side]]
+        options = GenerateOptions(lang=source_language, to=target_language)
+        translations = self._cached_targets(
+            self._translate, prompts, options, extract=lambda output: output.text
+        )
+
+        targets = []
+        for reference, translation in zip(block.sides[target_side], translations, strict=True):
+            # A row without a reference is no pair, and does not become one.
+            if reference and translation:
+                targets.append(translation)
+            else:
+                targets.append(reference)
+        sides = list(block.sides)
+        sides[target_side] = targets
+        return dataclasses.replace(block, sides=sides)
+
+    def _blank_if_too_long(self, text: str) -> str:
+        """Skip a source longer than the teacher was trained on, which it might refuse."""
+        trained_with = self._checkpoint.options
+        longest = max(trained_with.src_maxlen, trained_with.tgt_maxlen)
+        if len(self._checkpoint.tokenizer.encode(text)) > longest:
+            return ""
+        return text
+
+    def _cached_targets(
+        self,
+        answer: Answer,
+        prompts: Sequence[str],
+        options: GenerateOptions,
+        extract: Callable[[Output], Target],
+    ) -> list[Target]:
+        """Return what `extract` takes from the answer to each prompt."""
+        targets: list[Target] = []
+        for start in range(0, len(prompts), _CHUNK_SIZE):
+            chunk = prompts[start : start + _CHUNK_SIZE]
+            decode = partial(self._decode_targets, answer, chunk, options, extract)
+            targets += self._cache.json("taught", [self.digest, options.to, chunk], decode)
+        return targets
+
+    def _decode_targets(
+        self,
+        answer: Answer,
+        prompts: Sequence[str],
+        options: GenerateOptions,
+        extract: Callable[[Output], Target],
+    ) -> list[Target]:
+        try:
+            requests = Seeder(options.seed).requests(prompts)
+            answers = at_each_temperature(answer, requests, [options])
+        except DataError as error:
+            raise DataError(f"the teacher cannot read the training data: {error}") from None
+        self._targets_written += len(prompts)
+        log.info("The teacher has written %s targets", f"{self._targets_written:,}")
+        return [extract(output) for (output,) in answers]
+
+    # The teacher's model is built only when an output is not in the cache.
 
     @cached_property
-    def _finder(self) -> TaskFinder:
-        """The teacher's tasks. They are loaded only if an output is not in the cache."""
-        network = self._checkpoint.network().to(pick_device(self._options.device)).eval()
+    def _tasks(self) -> TaskFinder:
+        network = self._checkpoint.network().to(pick_device(self._device)).eval()
         return TaskFinder(network.by_name, self._checkpoint.path)
 
     def _translate(
         self, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
-        return self._finder.translator().translate(requests, options)
+        return self._tasks.translator().translate(requests, options)
 
-    def _write_targets(
+    def _complete_records(
         self, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
-        return self._finder.prompted().write_targets(requests, options)
-
-    def rewrite(self, source: Source, block: Block) -> Block:
-        if source.format.layout:
-            return source.format.distill(source, block, partial(self._write, self._write_targets))
-        for origin, target in self._directions:
-            if {origin, target} <= {*source.languages}:
-                first, second = map(source.languages.index, (origin, target))
-                decoding = GenerateOptions(lang=origin, to=target)
-                # Skip sources longer than the teacher was trained on, which it might refuse.
-                trained, encode = self._checkpoint.options, self._checkpoint.tokenizer.encode
-                longest = max(trained.src_maxlen, trained.tgt_maxlen)
-                texts = [t if len(encode(t)) <= longest else "" for t in block.sides[first]]
-                written = self._write(self._translate, texts, decoding, lambda output: output.text)
-                sides = list(block.sides)
-                pairs = zip(written, sides[second], strict=True)
-                sides[second] = [gold and (new or gold) for new, gold in pairs]
-                block = dataclasses.replace(block, sides=sides)
-        return block
-
-    def _write(
-        self,
-        answer: Answer,
-        prompts: Sequence[str],
-        decoding: GenerateOptions,
-        extract: Callable[[Output], T],
-    ) -> list[T]:
-        def decode(some: Sequence[str]) -> list[T]:
-            try:
-                answers = at_each_temperature(
-                    answer, Seeder(decoding.seed).requests(some), [decoding]
-                )
-                written = [extract(output) for (output,) in answers]
-            except DataError as error:
-                raise DataError(f"the teacher cannot read the training data: {error}") from None
-            self._written += len(some)
-            log.info("The teacher has written %s targets", f"{self._written:,}")
-            return written
-
-        outputs = []
-        for start in range(0, len(prompts), _CHUNK_SIZE):
-            some = prompts[start : start + _CHUNK_SIZE]
-            outputs += self._cache.json(
-                "taught", [self.digest, decoding.to, some], partial(decode, some)
-            )
-        return outputs
+        return self._tasks.prompted().write_targets(requests, options)

@@ -12,6 +12,7 @@ from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.splitters import Subwords
 from xlm.text.tokenizer import on_one_line
 
+# These three tables are by the kind of class.
 _PIPELINES = {
     "causal": "text-generation",
     "masked": "fill-mask",
@@ -51,22 +52,29 @@ print(pipeline("token-classification", model="PATH_OR_NAME")("…"))
 """,
 }
 
+# Markdown acts on these wherever they stand, and on an underscore at the edge of a word.
+_MARKDOWN_MARKS = "\\`*[]~|$"
 
-def limits_of(network: MultiTaskModel, model_type: str, task_kind: str) -> list[str]:
-    options, tasks = network.options, network.by_name
-    limits = [
-        f"A {task_kind} class does not {_ABILITIES.get(t.exports_as or '', f'do the task {name}')}."
-        for name, t in tasks.items()
-        if t.exports_as != task_kind and not t.data.parallel
-    ]
-    limits += dict.fromkeys(each for t in tasks.values() for each in export_limits(t, task_kind))
-    if options.lang_embed:
+
+def limits_of(network: MultiTaskModel, model_type: str, kind: str) -> list[str]:
+    """List where the exported class does less than the model does in xlm."""
+    limits = []
+    for name, task in network.by_name.items():
+        # A task of pairs says for itself what is lost, in `export_limits`.
+        if task.exports_as != kind and not task.data.parallel:
+            ability = _ABILITIES.get(task.exports_as or "", f"do the task {name}")
+            limits.append(f"A {kind} class does not {ability}.")
+    for task in network.by_name.values():
+        for limit in export_limits(task, kind):
+            if limit not in limits:
+                limits.append(limit)
+
+    if network.options.lang_embed:
         limits.append(
             f"Input is read as {network.languages.names[0]} unless `langs` is passed (see "
             "config.lang2id). For a pair, also pass `position_ids` that restart at its second text."
         )
-
-    if model_type == "xlm" and task_kind == "causal":
+    if model_type == "xlm" and kind == "causal":
         limits.append("Its logits are right, but `generate` on this class is made for masks.")
     if model_type == "eurobert":
         limits.append("The class needs transformers 5.3 or later.")
@@ -76,55 +84,105 @@ def limits_of(network: MultiTaskModel, model_type: str, task_kind: str) -> list[
     return limits
 
 
-def _as_text(text: str, keep: str = "") -> str:
-    """Escape what Markdown or HTML would act on, since labels and markers are the user's."""
-    marks = "".join({*"\\`*[]~|$"} - {*keep})
-    escaped = re.sub(rf"[{re.escape(marks)}]|\b_|_\b", r"\\\g<0>", on_one_line(text))
-    return html.escape(escaped, quote=False).replace("://", "\\://")
-
-
 def model_card(
     network: MultiTaskModel,
     scores: Mapping[str, float],
-    task_kind: str,
+    kind: str,
     model_class: str,
     limits: list[str],
 ) -> str:
-    config, tokenizer = network.transformer.config, network.tokenizer
-    languages = [n for n in network.languages.names if n not in (UNDETERMINED, *UNNAMED_PAIR)]
-    base = network.imported and network.imported["name"]
-    codes = dict.fromkeys(name.partition("_")[0].lower() for name in languages)
-    header = {
-        "library_name": "transformers",
-        "pipeline_tag": _PIPELINES[task_kind],
-        "language": [code for code in codes if code.isalpha() and len(code) in (2, 3)],
-        "base_model": base,
-    }
-    was_trained = network.languages.counts is not None
-    objectives = (": ".join(filter(None, [n, t.describe()])) for n, t in network.by_name.items())
-    facts = {
-        "Languages": ", ".join(languages) or "not named",
-        "Objective": _as_text("; ".join(objectives)) if was_trained else task_kind,
-        "Starts from": base and f"{base}, whose licence applies",
-        "Class": f"`{model_class}`",
-        "Size": f"{sum(p.numel() for p in network.transformer.parameters()) / 1e6:,.1f}M "
-        f"parameters: {config.layers} layers of width {config.embed_dim}, {config.heads} heads",
-        "Vocabulary": f"{tokenizer.splitter.kind}, {len(tokenizer.splitter.tokens):,} types",
-    }
-    example = _EXAMPLES[task_kind].format(mask=on_one_line(tokenizer.tokens[tokenizer.mask_id]))
-    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value)]
-    lines += [
-        "---",
-        "",
-        f"# A {task_kind}{' language model' * (task_kind not in LABELLING_TASKS)}",
-        "",
+    """Return the text of README.md."""
+    title = f"# A {kind}" if kind in LABELLING_TASKS else f"# A {kind} language model"
+    tokenizer = network.tokenizer
+    example = _EXAMPLES[kind].format(mask=on_one_line(tokenizer.tokens[tokenizer.mask_id]))
+    paragraphs = [
+        _metadata(network, kind),
+        title,
+        _facts(network, kind, model_class),
+        f"```python{example}```",
     ]
-    lines += [f"- **{title}:** {fact}" for title, fact in facts.items() if fact]
-    lines += ["", f"```python{example}```"]
     if scores:
-        lines += ["", "## Validation scores", "", "Losses are in nats per target.", ""]
-        lines += ["| Score | Value |", "|---|---|"]
-        lines += [f"| `{name}` | {value:.3f} |" for name, value in scores.items()]
+        paragraphs.append("## Validation scores")
+        paragraphs.append("Losses are in nats per target.")
+        paragraphs.append(_score_table(scores))
     if limits:
-        lines += ["", "## Limits", "", *(f"- {_as_text(limit, keep='`')}" for limit in limits)]
-    return "\n".join(lines) + "\n"
+        paragraphs.append("## Limits")
+        paragraphs.append("\n".join(f"- {_escape(limit, keep_code=True)}" for limit in limits))
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _metadata(network: MultiTaskModel, kind: str) -> str:
+    """Return the YAML header, by which the hub files the model."""
+    # The hub takes only ISO 639 codes, so `yor_Latn` becomes `yor`, and `news` is left out.
+    codes = []
+    for language in _named_languages(network):
+        code = language.partition("_")[0].lower()
+        if code.isalpha() and len(code) in (2, 3) and code not in codes:
+            codes.append(code)
+
+    fields = {
+        "library_name": "transformers",
+        "pipeline_tag": _PIPELINES[kind],
+        "language": codes,
+        "base_model": _base_model(network),
+    }
+    # JSON is valid YAML, and quotes `no`, which YAML would take for false and not Norwegian.
+    lines = [f"{key}: {json.dumps(value)}" for key, value in fields.items() if value]
+    return "\n".join(["---", *lines, "---"])
+
+
+def _facts(network: MultiTaskModel, kind: str, model_class: str) -> str:
+    config = network.transformer.config
+    splitter = network.tokenizer.splitter
+    parameters = sum(parameter.numel() for parameter in network.transformer.parameters())
+    facts = {
+        "Languages": ", ".join(_named_languages(network)) or "not named",
+        "Objective": _objective(network, kind),
+    }
+    base_model = _base_model(network)
+    if base_model:
+        facts["Starts from"] = f"{base_model}, whose licence applies"
+    facts["Class"] = f"`{model_class}`"
+    facts["Size"] = (
+        f"{parameters / 1e6:,.1f}M parameters: {config.layers} layers of width "
+        f"{config.embed_dim}, {config.heads} heads"
+    )
+    facts["Vocabulary"] = f"{splitter.kind}, {len(splitter.tokens):,} types"
+    return "\n".join(f"- **{title}:** {fact}" for title, fact in facts.items())
+
+
+def _objective(network: MultiTaskModel, kind: str) -> str:
+    if network.languages.counts is None:
+        return kind  # xlm has only imported the model, and does not know how it was trained.
+    objectives = []
+    for name, task in network.by_name.items():
+        description = task.describe()
+        objectives.append(f"{name}: {description}" if description else name)
+    return _escape("; ".join(objectives))
+
+
+def _score_table(scores: Mapping[str, float]) -> str:
+    rows = ["| Score | Value |", "|---|---|"]
+    for name, value in scores.items():
+        rows.append(f"| `{name}` | {value:.3f} |")
+    return "\n".join(rows)
+
+
+def _named_languages(network: MultiTaskModel) -> list[str]:
+    placeholders = (UNDETERMINED, *UNNAMED_PAIR)
+    return [name for name in network.languages.names if name not in placeholders]
+
+
+def _base_model(network: MultiTaskModel) -> str | None:
+    """Return the hub id of the model that this one started from, if it was downloaded by one."""
+    return network.imported["name"] if network.imported else None
+
+
+def _escape(text: str, keep_code: bool = False) -> str:
+    """Escape what Markdown or HTML would act on, since labels and markers are the user's."""
+    marks = _MARKDOWN_MARKS
+    if keep_code:
+        marks = marks.replace("`", "")
+    text = re.sub(rf"[{re.escape(marks)}]|\b_|_\b", r"\\\g<0>", on_one_line(text))
+    text = html.escape(text, quote=False)
+    return text.replace("://", "\\://")  # An address would become a link.

@@ -1,9 +1,13 @@
-"""Exporting a folder that transformers loads, with the same token ids and logits as in xlm."""
+"""Exporting a folder that transformers loads, with the same token ids and logits as in xlm.
+
+A model's `kind` is the sort of class that it becomes: causal, masked, classifier or tagger.
+"""
 
 import json
 import logging
 import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +17,7 @@ from xlm.atomic import writing_to
 from xlm.errors import CheckpointError, OptionError, StorageError, require
 from xlm.huggingface.card import limits_of, model_card
 from xlm.huggingface.convert import Unsupported, to_hf_weights, write_config
-from xlm.huggingface.families import FAMILIES, LABELLING_TASKS
+from xlm.huggingface.families import FAMILIES, LABELLING_TASKS, Family
 from xlm.huggingface.task_notes import export_obstacle, export_opening, written_controls
 from xlm.huggingface.tokenizer_json import Template, tokenizer_json
 from xlm.nn.stock import find_change
@@ -24,26 +28,100 @@ from xlm.text.splitters import SPECIALS
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS = "model.safetensors"
 # Files of an earlier model in the folder, which transformers would read beside the new ones.
-_OUTDATED = (
-    "generation_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
-)  # fmt: skip
-# Keys of an imported config.json that no longer hold.
-_DROPPED_KEYS = (
-    "auto_map", "torch_dtype", "transformers_version", "tokenizer_class", "id2label", "label2id",
-    "num_labels", "problem_type",
-)  # fmt: skip
+_OUTDATED_FILES = (
+    "generation_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+# Keys of an imported config.json that may be untrue of the export.
+_OUTDATED_KEYS = (
+    "auto_map",
+    "torch_dtype",
+    "transformers_version",
+    "tokenizer_class",
+    "id2label",
+    "label2id",
+    "num_labels",
+    "problem_type",
+)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What a model is exported as. Every file follows from this."""
+
+    network: MultiTaskModel
+    kind: str
+    tasks: list[Task]  # the network's tasks of this kind
+    model_type: str
+    vocab_size: int
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
+    def model_class(self) -> str:
+        return self.family.classes[self.kind]
+
+    @property
+    def context(self) -> int:
+        return max(task.context for task in self.tasks)
+
+    def special_ids(self) -> dict[str, int]:
+        """Return the exported special tokens' ids by transformers' names: eos, pad, and so on."""
+        controls = self.network.tokenizer.controls
+        ids = {}
+        for name in SPECIALS:
+            if controls[name] < self.vocab_size:
+                ids[name.strip("<>")] = controls[name]
+        return ids
 
 
 def export(
     network: MultiTaskModel,
     scores: Mapping[str, float],
     folder: Path,
-    task_kind: str | None,
+    kind: str | None,
     overwrite: bool,
 ) -> None:
+    """Write the model's files and its card, which lists `scores`. `kind` may be left to infer."""
     safetensors = require("safetensors.torch", "exporting")
+    _check_model(network)
+    kind = _choose_kind(network, kind)
+    _check_folder(folder, overwrite)
+    try:
+        plan = _make_plan(network, kind)
+        config = _model_config(plan)
+        tokenizer = tokenizer_json(network.tokenizer, plan.vocab_size, _templates(plan))
+    except Unsupported as reason:
+        raise CheckpointError(
+            f"this model cannot be exported exactly as {kind}: {reason}. Use it with xlm.load."
+        ) from None
+
+    limits = limits_of(network, plan.model_type, kind)
+    files = {
+        "model.safetensors": safetensors.save(_weights(plan), metadata={"format": "pt"}),
+        "config.json": _json(config),
+        "tokenizer.json": tokenizer.encode(),
+        "tokenizer_config.json": _json(_tokenizer_config(plan)),
+        "README.md": model_card(network, scores, kind, plan.model_class, limits).encode(),
+    }
+    if kind == "causal":
+        files["generation_config.json"] = _json(_generation_config(plan))
+    _write_folder(folder, files)
+
+    log.info("Wrote %s, for transformers' %s.", folder, plan.model_class)
+    for limit in limits:
+        log.warning("%s", limit)
+
+
+# What to export it as
+
+
+def _check_model(network: MultiTaskModel) -> None:
     if network.options.adapter:
         raise OptionError(
             "transformers has no place for this model's adapter. Export that alone, --as adapter."
@@ -55,215 +133,268 @@ def export(
                 f"this model has been changed: {change}. transformers would run the stock "
                 "architecture with its weights, so it cannot be exported. Use it with xlm.load."
             )
-    task_kind = _choose_task_kind(network, task_kind)
-    _check_folder(folder, overwrite)
-    tasks = [task for task in network.by_name.values() if task.exports_as == task_kind]
-    size = _exported_tokens(network)
-    try:
-        if obstacle := next(filter(None, (export_obstacle(task) for task in tasks)), None):
+
+
+def _choose_kind(network: MultiTaskModel, asked: str | None) -> str:
+    kinds = sorted({task.exports_as for task in network.by_name.values() if task.exports_as})
+    trained_with = f"this model was trained with --task {network.options.task}"
+    if not kinds:
+        raise CheckpointError(f"{trained_with}, which no class of transformers does.")
+    if asked is None and len(kinds) == 1:
+        return kinds[0]
+    if asked is not None and asked in kinds:
+        return asked
+
+    flags = " or ".join(f"--as {kind}" for kind in kinds)
+    message = f"{trained_with}, so it exports {flags}."
+    if asked is None:
+        message += " Choose one."
+    raise OptionError(message)
+
+
+def _make_plan(network: MultiTaskModel, kind: str) -> _Plan:
+    tasks = [task for task in network.by_name.values() if task.exports_as == kind]
+    for task in tasks:
+        obstacle = export_obstacle(task)
+        if obstacle:
             raise Unsupported(obstacle)
-        model_type = _choose_model_type(network, task_kind)
-        config = _config(network, tasks, model_type, task_kind, size)
-        vocabulary = tokenizer_json(network.tokenizer, size, _templates(tasks, task_kind))
-    except Unsupported as reason:
-        raise CheckpointError(
-            f"this model cannot be exported exactly as {task_kind}: {reason}. Use it with xlm.load."
-        ) from None
-    limits = limits_of(network, model_type, task_kind)
-    files = {
-        "config.json": _json(config),
-        "tokenizer.json": vocabulary,
-        "tokenizer_config.json": _json(_tokenizer_config(network, tasks, model_type, size)),
-        "README.md": model_card(network, scores, task_kind, config["architectures"][0], limits),
+    return _Plan(
+        network=network,
+        kind=kind,
+        tasks=tasks,
+        model_type=_choose_model_type(network, kind),
+        vocab_size=_exported_vocab_size(network),
+    )
+
+
+def _choose_model_type(network: MultiTaskModel, kind: str) -> str:
+    """Return the model_type: an imported model's own, if that has a class of this kind."""
+    config = network.transformer.config
+    if network.options.lang_embed and config.architecture != "xlm":
+        raise Unsupported("it has language embeddings, and only --architecture xlm exports those")
+
+    original = config.architecture
+    if network.imported:
+        original = network.imported["config"]["model_type"]
+    candidates = [original]
+    has_qwen_switches = config.projection_bias or config.qk_norm or config.head_width
+    if config.architecture == "llama" and not has_qwen_switches:
+        candidates += ["llama", "eurobert"]  # Between them, they have a class of every kind.
+    for model_type in candidates:
+        if kind in FAMILIES[model_type].classes:
+            return model_type
+    raise Unsupported(f"transformers has no {kind} class for {original}")
+
+
+def _exported_vocab_size(network: MultiTaskModel) -> int:
+    """Return the vocabulary's size, less the tokens that importing added and nothing has used."""
+    tokenizer = network.tokenizer
+    is_only_causal = all(task.exports_as == "causal" for task in network.by_name.values())
+    unused_by_causal = set(SPECIALS) - {"<eos>"}
+    if network.imported and is_only_causal and unused_by_causal.issuperset(tokenizer.added):
+        return len(tokenizer.splitter.tokens)
+    return len(tokenizer)
+
+
+# The model's files
+
+
+def _model_config(plan: _Plan) -> dict[str, Any]:
+    network = plan.network
+    config = _inherited_config(plan)
+    config |= write_config(network.transformer.config, plan.model_type, plan.kind, plan.context)
+    config["vocab_size"] = plan.vocab_size
+    config |= _token_id_keys(plan)
+    if plan.kind in LABELLING_TASKS:
+        labels = network.options.labels
+        config["id2label"] = dict(enumerate(labels))
+        config["label2id"] = {label: i for i, label in enumerate(labels)}
+    if network.options.lang_embed:
+        config["lang2id"] = {name: i for i, name in enumerate(network.languages.names)}
+
+    first_position = network.transformer.config.first_position
+    if first_position and first_position != config["pad_token_id"] + 1:
+        raise Unsupported("RoBERTa counts positions from the id of its padding, which has moved")
+    return config
+
+
+def _inherited_config(plan: _Plan) -> dict[str, Any]:
+    """Return what still holds of an imported model's config.json, such as its dropout rates."""
+    imported = plan.network.imported
+    if not imported or imported["config"].get("model_type") != plan.model_type:
+        return {}
+    return {key: value for key, value in imported["config"].items() if key not in _OUTDATED_KEYS}
+
+
+def _token_id_keys(plan: _Plan) -> dict[str, int | None]:
+    """Return the keys of config.json that hold the ids of special tokens."""
+    ids = plan.special_ids()
+    keys = {f"{name}_token_id": ids.get(name) for name in ("bos", "eos", "pad")}
+    if plan.model_type == "modernbert":
+        keys["cls_token_id"] = ids["bos"]
+        keys["sep_token_id"] = ids["sep"]
+    if plan.model_type in ("eurobert", "xlm"):
+        keys["mask_token_id"] = ids["mask"]
+    if plan.model_type == "xlm":
+        for name in ("bos", "eos", "pad", "unk", "mask"):
+            keys[f"{name}_index"] = ids[name]
+    return keys
+
+
+def _generation_config(plan: _Plan) -> dict[str, Any]:
+    network = plan.network
+    tokenizer = network.tokenizer
+    ids = plan.special_ids()
+    config: dict[str, Any] = {f"{name}_token_id": ids.get(name) for name in ("bos", "eos", "pad")}
+
+    if network.imported:
+        # A chat model has further tokens that end its turn. Trimming may have dropped some.
+        stop_ids = []
+        for token in network.imported["stops"]:
+            if token in tokenizer.tokens:
+                stop_ids.append(tokenizer.tokens.index(token))
+        stop_ids = list(dict.fromkeys([*stop_ids, tokenizer.eos_id]))
+        if len(stop_ids) > 1:
+            config["eos_token_id"] = stop_ids
+        return config
+
+    # xlm's decoding bans the special tokens that no task generates, so transformers' must too.
+    banned_ids = set(tokenizer.controls.values()) - {tokenizer.eos_id}
+    for task in network.by_name.values():
+        banned_ids -= set(written_controls(task))
+    config["suppress_tokens"] = sorted(banned_ids)
+    return config
+
+
+def _weights(plan: _Plan) -> dict[str, Tensor]:
+    task = plan.tasks[0]
+    weights = {name: weight.cpu() for name, weight in task.transformer.state_dict().items()}
+    for name in VOCABULARY_WEIGHTS:
+        if name in weights:
+            weights[name] = weights[name][: plan.vocab_size]
+    if plan.model_type == "xlm" and "segment_embedding.weight" in weights:
+        _make_first_language_the_default(weights)
+    if plan.kind not in LABELLING_TASKS:
+        return to_hf_weights(weights, plan.family)
+
+    # The head for labels takes the place of the language-model head.
+    dropped = set(LANGUAGE_HEAD)
+    if plan.model_type == "modernbert":
+        dropped.remove("before_head.")  # All of its heads begin with this dense layer.
+    body = {name: weight for name, weight in weights.items() if not name.startswith(tuple(dropped))}
+    hf_weights = to_hf_weights(body, plan.family)
+    task_weights = task.state_dict()
+    for name, hf_name in plan.family.label_head_names(plan.kind).items():
+        hf_weights[hf_name] = task_weights[name].cpu()
+    return hf_weights
+
+
+def _make_first_language_the_default(weights: dict[str, Tensor]) -> None:
+    """Move the first language's embedding into the positions', which leaves every sum unchanged.
+
+    transformers' XLM adds no language embedding unless its caller passes `langs`.
+    """
+    languages = weights.pop("segment_embedding.weight")  # [languages, dim]
+    weights["position_embedding.weight"] = weights["position_embedding.weight"] + languages[0]
+    if len(languages) > 1:  # With one language, transformers has no such table.
+        weights["segment_embedding.weight"] = languages - languages[0]
+
+
+# The tokenizer's files
+
+
+def _templates(plan: _Plan) -> tuple[Template, Template] | None:
+    """Return the special tokens around a text and around a pair; None keeps an imported model's."""
+    # A task of single texts, if there is one, knows best how a single text is framed.
+    single_text_tasks = [task for task in plan.tasks if not task.data.parallel]
+    task = single_text_tasks[0] if single_text_tasks else plan.tasks[0]
+    if plan.kind == "causal":
+        return _causal_templates(task)
+
+    reads_pairs = len(single_text_tasks) < len(plan.tasks)
+    layout = task.layout
+    if layout.is_imported:
+        # Tasks add tokens only to a frame that is open at an end, and masked ones only for pairs.
+        is_closed = layout.frame.opening and layout.frame.closing
+        if is_closed or (plan.kind == "masked" and not reads_pairs):
+            return None
+
+    before, after = layout.around_sentence()
+    single: Template = [*before, "A", *after]
+    if reads_pairs:
+        return single, [*layout.frame.opening, "A", *layout.between, "B", task.tokenizer.eos_id]
+    between = layout.between if plan.kind == "classifier" else after
+    return single, [*before, "A", *between, "B", *after]
+
+
+def _causal_templates(task: Task) -> tuple[Template, Template] | None:
+    opening = export_opening(task)
+    frame = task.layout.frame
+    # A prompt is to be continued, so no token may close it.
+    if task.layout.is_imported and opening == list(frame.opening) and not frame.closing:
+        return None
+    return [*opening, "A"], [*opening, "A", *opening, "B"]
+
+
+def _tokenizer_config(plan: _Plan) -> dict[str, Any]:
+    input_names = ["input_ids", "attention_mask"]
+    if plan.model_type == "bert":
+        input_names = ["input_ids", "token_type_ids", "attention_mask"]
+    config: dict[str, Any] = {
+        # The classes named after models rebuild parts of tokenizer.json; this one takes it whole.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": plan.context,
+        "model_input_names": input_names,
+        "clean_up_tokenization_spaces": False,
     }
-    if task_kind == "causal":
-        files["generation_config.json"] = _json(_generation_config(network, config, size))
 
-    with writing_to(folder):
-        # Write everything before replacing anything. A fixed name keeps leftovers from piling up.
-        (scratch := folder / ".exporting").mkdir(parents=True, exist_ok=True)
-        try:
-            for name, text in files.items():
-                Path(scratch, name).write_bytes(text.encode())
-            weights = _weights(tasks[0], model_type, size)
-            Path(scratch, _WEIGHTS).write_bytes(safetensors.save(weights, {"format": "pt"}))
-            for name in _OUTDATED:
-                (folder / name).unlink(missing_ok=True)
-            for name in (_WEIGHTS, *files):
-                Path(scratch, name).replace(folder / name)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-    log.info("Wrote %s, for transformers' %s.", folder, config["architectures"][0])
-    for limit in limits:
-        log.warning("%s", limit)
+    tokens = plan.network.tokenizer.tokens
+    for name, token_id in plan.special_ids().items():
+        config[f"{name}_token"] = tokens[token_id]
+    if plan.family.architecture in ("bert", "distilbert", "modernbert"):
+        config["cls_token"] = config["bos_token"]
+
+    imported = plan.network.imported
+    if imported:
+        # If xlm's own padding is not exported, the model pads as it did before the import.
+        if "pad_token" not in config and imported["pad_token"] in tokens:
+            config["pad_token"] = imported["pad_token"]
+        if imported["chat_template"]:
+            config["chat_template"] = imported["chat_template"]
+    return config
 
 
-def _choose_task_kind(network: MultiTaskModel, asked: str | None) -> str:
-    task_kinds = sorted({task.exports_as for task in network.by_name.values() if task.exports_as})
-    trained = f"this model was trained with --task {network.options.task}"
-    if not task_kinds:
-        raise CheckpointError(f"{trained}, which no class of transformers does.")
-    if asked is None and len(task_kinds) == 1:
-        return task_kinds[0]
-    if asked not in task_kinds:
-        ways = " or ".join(f"--as {task_kind}" for task_kind in task_kinds)
-        raise OptionError(f"{trained}, so it exports {ways}.{' Choose one.' * (asked is None)}")
-    return str(asked)
+# Writing
 
 
 def _check_folder(folder: Path, overwrite: bool) -> None:
     with writing_to(folder):
         if folder.exists() and not folder.is_dir():
             raise StorageError(f"{folder} is a file. Name a folder.")
-        if not overwrite and any(not p.name.startswith(".") for p in folder.glob("*")):
+        # Hidden files do not count, so a new clone of an empty repository will do.
+        if not overwrite and any(not path.name.startswith(".") for path in folder.glob("*")):
             raise StorageError(
                 f"{folder} is not empty. Name a new folder, or add --overwrite to replace the "
                 "model's files and its README.md."
             )
 
 
-def _choose_model_type(network: MultiTaskModel, task_kind: str) -> str:
-    """Return the model_type: an imported model's own, if that has a class for the task."""
-    config = network.transformer.config
-    if network.options.lang_embed and config.architecture != "xlm":
-        raise Unsupported("it has language embeddings, and only --architecture xlm exports those")
-    own = network.imported["config"]["model_type"] if network.imported else config.architecture
-    model_types = [own, "llama", "eurobert"] if config.architecture == "llama" else [own]
-    is_llama = not (config.projection_bias or config.qk_norm or config.head_width)
-    for model_type in model_types if is_llama else model_types[:1]:
-        if task_kind in FAMILIES[model_type].classes:
-            return str(model_type)
-    raise Unsupported(f"transformers has no {task_kind} class for {own}")
+def _write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write all files before replacing any, so that a full disk leaves an earlier model whole."""
+    scratch = folder / ".exporting"  # With a fixed name, the leftovers of crashes do not pile up.
+    with writing_to(folder):
+        scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            for name, content in files.items():
+                (scratch / name).write_bytes(content)
+            for name in _OUTDATED_FILES:
+                (folder / name).unlink(missing_ok=True)
+            for name in files:
+                (scratch / name).replace(folder / name)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _exported_tokens(network: MultiTaskModel) -> int:
-    """Return the vocabulary size, less an imported causal model's unused special tokens."""
-    tokenizer = network.tokenizer
-    only_causal = all(task.exports_as == "causal" for task in network.by_name.values())
-    appended = {*tokenizer.added} <= {*SPECIALS} - {"<eos>"}
-    return len(
-        tokenizer.splitter.tokens if network.imported and only_causal and appended else tokenizer
-    )
-
-
-def _special_ids(network: MultiTaskModel, size: int) -> dict[str, int]:
-    controls = network.tokenizer.controls
-    return {name.strip("<>"): controls[name] for name in SPECIALS if controls[name] < size}
-
-
-def _config(
-    network: MultiTaskModel, tasks: list[Task], model_type: str, task_kind: str, size: int
-) -> dict[str, Any]:
-    earlier = network.imported["config"] if network.imported else {}
-    config = {k: v for k, v in earlier.items() if k not in _DROPPED_KEYS}
-    if earlier.get("model_type") != model_type:
-        config = {}
-    context = max(task.context for task in tasks)
-    config |= write_config(network.transformer.config, model_type, task_kind, context)
-    config["vocab_size"] = size
-    ids = _special_ids(network, size)
-    config |= {f"{name}_token_id": ids.get(name) for name in ("bos", "eos", "pad")}
-    if model_type == "modernbert":
-        config |= {"cls_token_id": ids["bos"], "sep_token_id": ids["sep"]}
-    if task_kind in LABELLING_TASKS:
-        config["id2label"] = dict(enumerate(network.options.labels))
-        config["label2id"] = {label: i for i, label in config["id2label"].items()}
-    if model_type in ("eurobert", "xlm"):
-        config["mask_token_id"] = ids["mask"]
-    if model_type == "xlm":
-        config |= {f"{name}_index": ids[name] for name in ("bos", "eos", "pad", "unk", "mask")}
-        if network.options.lang_embed:
-            config["lang2id"] = {name: i for i, name in enumerate(network.languages.names)}
-    first_position = network.transformer.config.first_position
-    if first_position and first_position != ids["pad"] + 1:
-        raise Unsupported("RoBERTa counts positions from the id of its padding, which has moved")
-    return config
-
-
-def _weights(task: Task, model_type: str, size: int) -> dict[str, Tensor]:
-    weights = {name: weight.cpu() for name, weight in task.transformer.state_dict().items()}
-    for name in weights.keys() & VOCABULARY_WEIGHTS:
-        weights[name] = weights[name][:size]
-    if model_type == "xlm" and (table := weights.pop("segment_embedding.weight", None)) is not None:
-        # Without `langs`, transformers adds no language embedding. Moving the first language's
-        # into the position embeddings makes it the default, and leaves every sum unchanged.
-        weights["position_embedding.weight"] = weights["position_embedding.weight"] + table[0]
-        if len(table) > 1:
-            weights["segment_embedding.weight"] = table - table[0]
-    if task.exports_as is None or task.exports_as not in LABELLING_TASKS:
-        return to_hf_weights(weights, FAMILIES[model_type])
-    # ModernBERT's heads all begin with the same dense layer.
-    unused = tuple(n for n in LANGUAGE_HEAD if (model_type, n) != ("modernbert", "before_head."))
-    body = {name: w for name, w in weights.items() if not name.startswith(unused)}
-    own, names = task.state_dict(), FAMILIES[model_type].label_head_names(task.exports_as)
-    return to_hf_weights(body, FAMILIES[model_type]) | {
-        names[name]: own[name].cpu() for name in names
-    }
-
-
-def _templates(tasks: list[Task], task_kind: str) -> tuple[Template, Template] | None:
-    """Return the special-token templates for a text and a pair; None keeps an imported one's."""
-    task = min(tasks, key=lambda task: task.data.parallel)
-    opening, eos = export_opening(task), task.tokenizer.eos_id
-    frame = task.tokenizer.splitter.frame
-    has_pairs = any(each.data.parallel for each in tasks)
-    if task_kind == "causal":
-        is_unchanged = frame and not frame.closing and opening == list(frame.opening)
-        return None if is_unchanged else ([*opening, "A"], [*opening, "A", *opening, "B"])
-    if frame and ((frame.opening and frame.closing) or (task_kind == "masked" and not has_pairs)):
-        return None
-    before, after = task.layout.around_sentence()
-    if has_pairs:
-        return [*before, "A", *after], [
-            *task.layout.frame.opening,
-            "A",
-            *task.layout.between,
-            "B",
-            eos,
-        ]
-    between = task.layout.between if task_kind == "classifier" else after
-    return [*before, "A", *after], [*before, "A", *between, "B", *after]
-
-
-def _tokenizer_config(
-    network: MultiTaskModel, tasks: list[Task], model_type: str, size: int
-) -> dict[str, Any]:
-    tokens, ids = network.tokenizer.tokens, _special_ids(network, size)
-    if FAMILIES[model_type].architecture.endswith("bert"):
-        ids["cls"] = ids["bos"]
-    template = network.imported and network.imported["chat_template"]
-    if network.imported and "pad" not in ids and network.imported["pad_token"] in tokens:
-        ids["pad"] = tokens.index(network.imported["pad_token"])
-    return {
-        # The classes named after models rebuild parts of tokenizer.json; this one takes it whole.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": max(task.context for task in tasks),
-        "model_input_names": [
-            "input_ids",
-            *["token_type_ids"] * (model_type == "bert"),
-            "attention_mask",
-        ],
-        "clean_up_tokenization_spaces": False,
-        **{f"{name}_token": tokens[i] for name, i in ids.items()},
-        **({"chat_template": template} if template else {}),
-    }
-
-
-def _generation_config(
-    network: MultiTaskModel, config: dict[str, Any], size: int
-) -> dict[str, Any]:
-    tokenizer = network.tokenizer
-    written = [i for task in network.by_name.values() for i in written_controls(task)]
-    never_written = sorted(
-        {i for i in tokenizer.controls.values() if i < size} - {tokenizer.eos_id, *written}
-    )
-    ids = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    if not network.imported:
-        return ids | {"suppress_tokens": never_written}
-    stops = [tokenizer.tokens.index(t) for t in network.imported["stops"] if t in tokenizer.tokens]
-    stops = list(dict.fromkeys([*stops, tokenizer.eos_id]))
-    return ids | ({"eos_token_id": stops} if len(stops) > 1 else {})
-
-
-def _json(values: Mapping[str, Any]) -> str:
-    return json.dumps(values, indent=2, sort_keys=True, ensure_ascii=False) + "\n"
+def _json(values: Mapping[str, Any]) -> bytes:
+    text = json.dumps(values, indent=2, sort_keys=True, ensure_ascii=False)
+    return f"{text}\n".encode()
