@@ -18,6 +18,7 @@ from tokenizers import (
 )
 
 from tests.support import randomised, write
+from xlm.decoding.filling import encode_masked
 from xlm.sample import sample_pairs
 from xlm.text.imported import BYTE_TOKENS
 
@@ -191,6 +192,25 @@ def open_folder(folder):
     )
     assert not report["missing_keys"]
     return model, transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def only_task(model):
+    (task,) = model.tasks.values()
+    return task
+
+
+def framed_ids(model, text):
+    """The ids of a text, between the special tokens that an imported model expects."""
+    frame = only_task(model).layout.frame
+    return [*frame.opening, *model.tokenizer.encode(text), *frame.closing]
+
+
+def tlm_ids(model, english, german):
+    """The ids of a pair, which may hold masks, as a translation model reads it to fill them."""
+    first = torch.tensor([encode_masked(model.tokenizer, english)])
+    second = torch.tensor([encode_masked(model.tokenizer, german)])
+    rows = model.tasks["translation"].layout.tlm_rows(first, second, ("en", "de"))
+    return rows.tokens[0].tolist()
 
 
 @torch.no_grad()

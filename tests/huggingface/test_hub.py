@@ -5,13 +5,22 @@ import torch
 import transformers
 
 import xlm
-from tests.huggingface.published import assert_same_logits, open_folder
+from tests.huggingface.published import assert_same_logits, framed_ids, only_task, open_folder
 
 pytestmark = pytest.mark.hub
 
-CAUSAL = ["openai-community/gpt2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-MASKED = ["google-bert/bert-base-multilingual-cased", "FacebookAI/xlm-roberta-base"]
-MASKED += ["answerdotai/ModernBERT-base", "distilbert/distilbert-base-multilingual-cased"]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODERNBERT = "answerdotai/ModernBERT-base"
+DISTILBERT = "distilbert/distilbert-base-multilingual-cased"
+CAUSAL = ["openai-community/gpt2", "distilbert/distilgpt2", SMOLLM]
+MASKED = [
+    "google-bert/bert-base-multilingual-cased",
+    "FacebookAI/xlm-roberta-base",
+    MODERNBERT,
+    DISTILBERT,
+]
+NOT_ON_EVERY_MIRROR = (SMOLLM, MODERNBERT, DISTILBERT)
+
 # The first sentence of the Universal Declaration of Human Rights, and some untidy text.
 TEXTS = [
     "All human beings are born free and equal in dignity and rights.",
@@ -26,54 +35,68 @@ TEXTS = [
 LONG = " ".join(TEXTS[:2] * 5)  # longer than ModernBERT's local window
 
 
-@pytest.mark.parametrize("name", CAUSAL + MASKED)
-def test_ids_logits_and_what_is_written_are_theirs(name):
+def download(name):
     try:
-        ours = xlm.load(name, device="cpu")
+        return xlm.load(name, device="cpu")
     except xlm.CheckpointError as error:
-        if name in (CAUSAL[2], *MASKED[2:]) and "Hugging Face" in str(
-            error
-        ):  # not every mirror has it
+        if name in NOT_ON_EVERY_MIRROR and "Hugging Face" in str(error):
             pytest.skip(str(error))
         raise
-    (task,), (theirs, tokenizer) = ours.tasks.values(), open_folder(name)
-    if "SmolLM2" in name:  # AutoTokenizer leaves out a step of its tokenizer.json: lone digits
-        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
-    texts = TEXTS + [LONG] * (name in MASKED)
-    rows = [
-        [*task.layout.frame.opening, *ours.tokenizer.encode(t), *task.layout.frame.closing]
-        for t in texts
-    ]
-    assert rows == tokenizer(texts).input_ids
+
+
+def assert_same_model(model, hf_model, hf_tokenizer, texts, tolerance=1e-3):
+    """The ids and the logits are the same, and exporting gives back the very weights."""
+    rows = [framed_ids(model, text) for text in texts]
+    assert rows == hf_tokenizer(texts).input_ids
+    assert_same_logits(only_task(model), hf_model, rows, tolerance)
+
+    exported, exported_tokenizer = open_folder(model.export("back"))
+    assert type(exported) is type(hf_model)
+    assert exported_tokenizer(texts).input_ids == rows
+    torch.testing.assert_close(exported.state_dict(), hf_model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_a_causal_model_reads_and_writes_as_in_transformers(name):
+    model = download(name)
+    hf_model, hf_tokenizer = open_folder(name)
+    if name == SMOLLM:  # AutoTokenizer leaves out the step of tokenizer.json that splits digits.
+        hf_tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    assert_same_model(model, hf_model, hf_tokenizer, TEXTS)
+
+    prompts = ["The capital of France is", "Alle Menschen sind", "def add(a, b):\n"]
+    texts = model.generate(prompts, temperature=0, max_new_tokens=16)
+    for prompt, text in zip(prompts, texts, strict=True):
+        inputs = hf_tokenizer(prompt, return_tensors="pt")
+        (expected,) = hf_model.generate(**inputs, do_sample=False, max_new_tokens=16)
+        assert text == hf_tokenizer.decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_masked_model_reads_and_fills_as_in_transformers(name):
+    model = download(name)
+    hf_model, hf_tokenizer = open_folder(name)
     # Over 22 layers, rounding moves logits of about 15 by 1e-3, depending on the CPU.
-    assert_same_logits(task, theirs, rows, tolerance=3e-3 if "ModernBERT" in name else 1e-3)
+    tolerance = 3e-3 if name == MODERNBERT else 1e-3
+    assert_same_model(model, hf_model, hf_tokenizer, [*TEXTS, LONG], tolerance)
 
-    if name in CAUSAL:
-        prompts = ["The capital of France is", "Alle Menschen sind", "def add(a, b):\n"]
-        found = ours.generate(prompts, temperature=0, max_new_tokens=16)
-        for prompt, text in zip(prompts, found, strict=True):
-            inputs = tokenizer(prompt, return_tensors="pt")
-            (expected,) = theirs.generate(**inputs, do_sample=False, max_new_tokens=16)
-            assert text == tokenizer.decode(expected, skip_special_tokens=True)
-    else:
-        pipeline = transformers.pipeline("fill-mask", theirs, tokenizer=tokenizer)
-        for text in ("Paris is the <mask> of France.", "Москва — <mask> России."):
-            expected = pipeline(text.replace("<mask>", tokenizer.mask_token), top_k=1)[0]
-            best = ours.fill(text).candidates[0][0]
-            assert best.token.strip() == expected["token_str"].strip()
-            assert best.probability == pytest.approx(expected["score"], abs=1e-3)
-
-    again, its_tokenizer = open_folder(ours.export("back"))
-    assert type(again) is type(theirs) and its_tokenizer(texts).input_ids == rows
-    torch.testing.assert_close(again.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+    pipeline = transformers.pipeline("fill-mask", hf_model, tokenizer=hf_tokenizer)
+    for text in ("Paris is the <mask> of France.", "Москва — <mask> России."):
+        (expected,) = pipeline(text.replace("<mask>", hf_tokenizer.mask_token), top_k=1)
+        best = model.fill(text).candidates[0][0]
+        assert best.token.strip() == expected["token_str"].strip()
+        assert best.probability == pytest.approx(expected["score"], abs=1e-3)
 
 
-def test_a_published_tagger_finds_their_entities():
-    name, text = "dslim/bert-base-NER", "Amina Okonjo left Port Harcourt for the World Bank ."
-    ours = xlm.load(name, device="cpu")
-    tagged = ours.tag(text)
-    found = [(span.type, " ".join(tagged.words[span.start : span.end])) for span in tagged.spans]
-    assert len(found) == 3
-    for model in (name, str(ours.export("back"))):
-        pipeline = transformers.pipeline("ner", model, aggregation_strategy="first", device="cpu")
-        assert found == [(e["entity_group"], text[e["start"] : e["end"]]) for e in pipeline(text)]
+def test_a_published_tagger_finds_the_same_entities_as_in_transformers():
+    name = "dslim/bert-base-NER"
+    text = "Amina Okonjo left Port Harcourt for the World Bank ."
+    model = download(name)
+    tagged = model.tag(text)
+    entities = [(span.type, " ".join(tagged.words[span.start : span.end])) for span in tagged.spans]
+    assert len(entities) == 3
+
+    for hf_name in (name, str(model.export("back"))):
+        ner = transformers.pipeline("ner", hf_name, aggregation_strategy="first", device="cpu")
+        expected = [(span["entity_group"], text[span["start"] : span["end"]]) for span in ner(text)]
+        assert entities == expected

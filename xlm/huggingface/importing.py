@@ -259,14 +259,16 @@ def _transformer_weights(
     weights = from_hf_weights(hf_weights, list(expected), family)
 
     # Classifiers, taggers and bare encoders are saved without a language-model head.
-    lacks_lm_head = config.switches.head == "dense" and "before_head.0.weight" not in weights
+    is_labeller = _labelling_kind(repository.config, family) is not None
+    is_bare = config.switches.head == "dense" and "before_head.0.weight" not in weights
+    lacks_lm_head = is_labeller or is_bare
     if lacks_lm_head and not has_labels:
         log.warning(
             "%s was saved without its language-model head. It needs training before it can "
             "predict a token.",
             repository.name,
         )
-    if (lacks_lm_head or has_labels) and "embedding.weight" in weights:
+    if lacks_lm_head and "embedding.weight" in weights:
         for name, weight in _new_lm_head(config, weights["embedding.weight"]).items():
             if name in expected:
                 weights.setdefault(name, weight)
