@@ -182,3 +182,10 @@ def test_a_dry_run_of_a_recipe_shows_its_first_stage_and_writes_no_plan(runs, cl
     status, printed, _ = cli("train", *flags, "--dry-run")
     assert status == 0 and tomllib.loads(printed)["task"] == "masked"
     assert [path.name for path in tmp_path.iterdir()] == ["recipe.toml"]
+
+
+def test_a_tasks_defaults_win_over_what_init_passes_on(train, labelled, corpus):
+    documents = train(task="masked", lines="document", max_update=1).path
+    assert settings_of(init=documents, train=corpus, savedir="a")["lines"] == "document"
+    classifier = settings_of(init=documents, task="classify", train=labelled, savedir="b")
+    assert classifier["lines"] == "sentences"

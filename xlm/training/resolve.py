@@ -2,8 +2,8 @@
 
 1. the defaults in `config/train.py`;
 2. what is fitted to the data, by `auto.py` and by each task's `defaults_for`;
-3. each task's `defaults`;
-4. what comes with the --init model;
+3. what the --init model passes on;
+4. each task's `defaults`, and its `tuning_defaults`;
 5. the preset;
 6. the flags.
 
@@ -146,11 +146,12 @@ def stated_values(user: UserOptions, init: InitModel | None) -> dict[str, Any]:
     tasks = list(task_classes(chosen["task"]).values())
     _refuse_flags_of_other_tasks(user, chosen)
 
-    values: dict[str, Any] = {}
+    inherited = _from_init(user, init, chosen) if init else {}
+    values = inherited
     for task in tasks:
         values = laid_over(values, task.defaults)
     if init:
-        values = laid_over(values, _from_init(user, init, chosen))
+        values |= {name: inherited[name] for name in _SHAPE}  # no default can change it
         is_plain_tuning = not init.imported and not (values | chosen).get("adapter")
         if len(tasks) == 1 and is_plain_tuning and chosen.get("optimizer", "muon") == "muon":
             tuning_defaults = dict(tasks[0].tuning_defaults)
