@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import xlm
@@ -36,6 +37,11 @@ class Trap:
 
     def __reduce__(self):
         return os.mkdir, ("sprung",)
+
+
+def slow(*values):
+    """Cases of `parametrize` that only `make test-slow` runs."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def as_flags(**options):

@@ -65,6 +65,7 @@ def test_gpu_is_an_error_where_there_is_none(cli):
     assert "--gpu needs a GPU" in err
 
 
+@pytest.mark.slow
 def test_the_scripts_as_a_user_runs_them():
     trained = run_script("train.py", *as_flags(**SPECK, task="translation", stop_after=2))
     assert (trained.returncode, trained.stdout) == (0, "")

@@ -6,7 +6,7 @@ import torch
 
 import xlm
 from tests.huggingface.published import TEXT, assert_same_logits, open_folder
-from tests.support import same_weights, state_of, write
+from tests.support import same_weights, slow, state_of, write
 from xlm.finetune.merges import learn_merges
 from xlm.sample import sample_pairs
 
@@ -14,7 +14,7 @@ CYRILLIC = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийкл
 NEW = [french.lower().translate(CYRILLIC) for _, french in sample_pairs(("en", "fr"), 150, seed=3)]
 STILL = {"max_update": 1, "lr": 1e-12, "bptt_len": 32, "batch_tokens": 64, "device": "cpu"}
 EMBEDDING = "transformer.embedding.weight"
-ORIGINS = ["bpe", "unigram", "gpt2", "llama", "bert", "xlm-roberta"]
+ORIGINS = ["bpe", "gpt2", "bert", *slow("unigram", "llama", "xlm-roberta")]
 
 
 @pytest.fixture
@@ -118,6 +118,7 @@ def test_extending_and_trimming_together_resume_and_repeat(published, corpus):
     data = [corpus, "xx=" + write("new.txt", "\n".join(NEW))]
     flags = STILL | {"init": published("xlm-roberta"), "task": "masked+translation", "train": data}
     flags |= {"extend_vocab": 50, "trim_vocab": True, "max_update": 4, "lr": 1e-4}
+    flags |= {"best_metric": "loss", "calibrate": False}  # both would decode, which takes long
     whole = xlm.train(**flags, savedir="whole")
     xlm.train(**flags, stop_after=2)
     xlm.train(re_training="checkpoints", device="cpu")

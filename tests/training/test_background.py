@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import xlm
-from tests.support import SPECK, metrics_of, same_weights, state_of
+from tests.support import SPECK, metrics_of, same_weights, slow, state_of
 from xlm.distributed.single import Strategy
 from xlm.training.optim import Optimizer
 from xlm.training.run_dir import BackgroundWriter
@@ -29,7 +29,7 @@ def same(a, b):
     return torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adagrad"])
+@pytest.mark.parametrize("optimizer", ["muon", *slow("adagrad")])
 def test_training_goes_on_during_a_save_which_holds_its_own_update(
     train, as_on_a_gpu, monkeypatch, optimizer
 ):

@@ -26,6 +26,7 @@ from tests.support import (
     metrics_of,
     randomised,
     same_weights,
+    slow,
     state_of,
 )
 from tests.training.mixed_precision import Overflowing, count_reads_per_update, edit_progress
@@ -143,7 +144,7 @@ def test_the_loss_in_16_bits_is_near_the_exact_one(device, dtype, vocabulary, bi
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("task", EVERY_TASK)
+@pytest.mark.parametrize("task", ["causal", *slow(*EVERY_TASK[1:])])
 def test_16_bits_learn_as_32_do(device, flags, task, precision):
     if (device, precision) == ("cuda", "bfloat16") and not has_bfloat16(torch.device(device)):
         pytest.skip("this card has no bfloat16")
@@ -402,6 +403,7 @@ def test_compiling_is_not_repeated_for_each_shape(device, flags, graphs, monkeyp
     )
 
 
+@pytest.mark.slow
 def test_a_failed_compilation_names_the_way_out(train, monkeypatch):
     def broken(*_):
         raise RuntimeError("no compiler")

@@ -9,7 +9,16 @@ import pytest
 import torch
 
 import xlm
-from tests.support import TASKS, metrics_of, run_script, same_weights, snapshot, state_of, write
+from tests.support import (
+    TASKS,
+    metrics_of,
+    run_script,
+    same_weights,
+    slow,
+    snapshot,
+    state_of,
+    write,
+)
 from xlm.training.run_dir import RunDirectory
 
 
@@ -21,7 +30,7 @@ def subfolders(folder="checkpoints"):
     return [path for path in Path(folder).iterdir() if path.is_dir()]
 
 
-@pytest.mark.parametrize("task", [*TASKS, pytest.param("+".join(TASKS), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("task", [*TASKS, *slow("+".join(TASKS))])
 def test_a_run_resumes_bit_for_bit(train, task):
     settings = {"task": task, "max_epoch": 3, "dropout": 0.2, "attention_dropout": 0.1}
     train(**settings, savedir="whole")
@@ -61,7 +70,7 @@ def test_auto_starts_then_resumes_with_the_flags_repeated(train, caplog):
 
 def test_raising_the_budget_warms_up_again(train, caplog):
     caplog.set_level(logging.INFO, "xlm")
-    train(max_epoch=2, valid_updates=1, warmup=4)
+    train(max_epoch=2, valid_updates=1, warmup=4, batch_tokens=1024, show_samples=0)
     done = len(metrics_of("checkpoints"))
     resume(max_epoch=4)
     rows = metrics_of("checkpoints")[done:]

@@ -55,9 +55,8 @@ def test_a_kill_before_any_change_to_the_disk_loses_nothing(tmp_path):
     assert {"preparing data", "moving the earlier run aside", "saving", "training"} <= moments
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_prints_the_resume_command(train, corpus, number):
     flags = as_flags(**SPECK, train=corpus, max_epoch=0, savedir="my run")
     command = [sys.executable, "-m", "xlm", "train", *flags]

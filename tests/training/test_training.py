@@ -6,7 +6,15 @@ import pytest
 import torch
 
 import xlm
-from tests.support import TASKS, assert_same_sgd_steps, metrics_of, same_weights, state_of, write
+from tests.support import (
+    TASKS,
+    assert_same_sgd_steps,
+    metrics_of,
+    same_weights,
+    slow,
+    state_of,
+    write,
+)
 from xlm.config import TrainOptions
 from xlm.metrics.base import LOSSES
 from xlm.training.optim import lr_factor
@@ -57,7 +65,7 @@ def test_the_header(train, pairs, caplog):
         assert expected in caplog.text
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw", "adam", "sgd", "adagrad"])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", *slow("adam", "sgd", "adagrad")])
 def test_every_optimizer_learns_and_resumes(train, optimizer):
     train(optimizer=optimizer, max_epoch=3, savedir="whole")
     train(optimizer=optimizer, max_epoch=3, stop_after=5)
