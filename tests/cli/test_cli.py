@@ -105,7 +105,7 @@ def test_a_terminal_gets_a_bar_and_a_prompt_loop(corpus):
             os.write(ours, typed)
             screen = b""
             try:
-                while chunk := os.read(ours, 4096):
+                for chunk in iter(lambda: os.read(ours, 4096), b""):
                     screen += chunk
             except OSError:  # how Linux says that the other side has closed
                 pass

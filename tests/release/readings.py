@@ -51,7 +51,8 @@ def write_files(name):
 
 
 if __name__ == "__main__":
-    (target := Path(sys.argv[1]).absolute()).mkdir()
+    target = Path(sys.argv[1]).absolute()
+    target.mkdir()
     for name in READINGS:
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             xlm.train(**FLAGS, train=write_files(name), stop_after=3, savedir="run")

@@ -41,7 +41,8 @@ def test_a_run_answers_as_it_did(name):
 def test_a_run_resumes_to_the_same_end(name, caplog):
     write_files()
     shutil.copytree(FORMAT_1 / "runs" / name, "run")
-    history = metrics_of(paused := paused_run(name).replace(name, "run"))
+    paused = paused_run(name).replace(name, "run")
+    history = metrics_of(paused)
     if name == "recipe":  # its plan names the data where it lay
         plan, made_in = Path("run/stages.json"), (FORMAT_1 / "runs/made_in.txt").read_text()
         plan.write_text(plan.read_text().replace(f"{made_in}/", ""))

@@ -203,7 +203,8 @@ def test_out_of_memory_names_the_flags(train, monkeypatch):
 
 
 def saved(value):
-    torch.save(value, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.save(value, file)
     return file.getvalue()
 
 
