@@ -32,7 +32,6 @@ _LARGEST_VOCABULARY = 10**9  # --vocab-size once had no upper bound
 
 # The defaults that 0.1.0 gave a run with --init, and so each later stage of a recipe.
 _STAGE_DEFAULTS: dict[str, Any] = {
-    "calibrate": False,
     "reverse_share": 0.5,
     "src_maxlen": 128,
     "tgt_maxlen": 128,
@@ -40,6 +39,7 @@ _STAGE_DEFAULTS: dict[str, Any] = {
     "valid_pairs": 1000,
     "valid_share": 1.0,
 }
+_TASKS_KEPT_BY_INIT = {"prompted", "table", "tag"}  # after any other, a run was causal
 
 _RENAMED_IN_MODEL = {
     "gated_dim": "intermediate_size",
@@ -74,6 +74,7 @@ def _from_format_1(state: State) -> None:
     state.setdefault("code_fingerprint", None)  # It is taken to have run the stock code.
     state.setdefault("inherited_rows", 0)
     state.setdefault("file_layouts", {})  # so its files are guessed at anew
+    state["slow_embeddings"] = state["args"]["count_init"] and state["args"]["task"] == "causal"
     state.pop("reader", None)
     if "progress" in state:
         state["progress"] = _renamed(state["progress"], _RENAMED_IN_PROGRESS)
@@ -113,22 +114,36 @@ def upgrade_preset(options: Mapping[str, Any], is_current: bool) -> State:
 
 
 def upgrade_plan(plan: Mapping[str, Any]) -> State:
-    """Return a recipe's stages.json, so that the stages to come train as they were planned."""
-    if "format" in plan:
-        return dict(plan)
-    stages = []
-    # A stage took its --target-position from the model before it, which only a translator has.
-    may_follow_translator = "init" in plan["stages"][0]
-    for stage in plan["stages"]:
-        tasks = stage.get("task", "").split("+")
-        defaults = dict(_STAGE_DEFAULTS)
-        if "backtranslation" in tasks:  # it has always been calibrated, and chosen by its score
-            del defaults["calibrate"]
-        elif "translation" in tasks and "tag" not in tasks:
+    """Return a recipe's stages.json. It keeps its format, for `upgrade_stage`."""
+    return {"format": 1, **plan}
+
+
+def upgrade_stage(stage: Mapping[str, Any], plan_format: int, before: Mapping[str, Any]) -> State:
+    """Return a later stage's options, so that it trains as it was planned.
+
+    `before` is the checkpoint of the stage that it starts from.
+    """
+    if plan_format > 1:
+        return dict(stage)
+    earlier = before["args"]
+    defaults = dict(_STAGE_DEFAULTS)
+    defaults["target_position"] = earlier["target_position"]
+    if earlier["preset"] == "auto" and not earlier["init"]:
+        defaults["src_maxlen"] = earlier["src_maxlen"]
+        defaults["tgt_maxlen"] = earlier["tgt_maxlen"]
+
+    keeps_task = before["imported"] or earlier.get("adapter")
+    if keeps_task or _TASKS_KEPT_BY_INIT & set(earlier["task"].split("+")):
+        defaults["task"] = earlier["task"]
+    else:
+        defaults["task"] = "causal"
+    if stage.get("template"):
+        defaults["task"] = "prompted"
+
+    # Back-translation and tagging have always been chosen by their own scores.
+    tasks = stage.get("task", defaults["task"]).split("+")
+    if "backtranslation" not in tasks:
+        defaults["calibrate"] = False
+        if "tag" not in tasks:
             defaults["best_metric"] = "valid/loss"
-        if not may_follow_translator:
-            defaults["target_position"] = 0
-        if "translation" in tasks or "backtranslation" in tasks:
-            may_follow_translator = True
-        stages.append(defaults | stage)
-    return {**plan, "format": 2, "stages": stages}
+    return defaults | dict(stage)

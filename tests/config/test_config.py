@@ -129,7 +129,7 @@ def flags_in(help_text):
 
 def test_the_help_is_short_and_its_examples_parse(capsys):
     text = help_of(capsys, "--help")
-    assert len(flags_in(text)) < 25
+    assert len(flags_in(text)) < 30
     examples = re.findall(r"^  xlm (train .*)", text, re.MULTILINE)
     assert len(examples) == 4
     assert all(build_parser().parse_args(example.split()).command for example in examples)

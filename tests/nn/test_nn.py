@@ -274,3 +274,14 @@ def test_a_new_translator_favours_the_tokens_on_that_diagonal(width, heads):
     logits = new.logits(new(tokens, positions=positions))[:, 60 + 10]
     on, off = (logits.gather(1, tokens[:, n - 2 : n + 3]).mean() - logits.mean() for n in (10, 50))
     assert on > 1 > 0.3 > off.abs()
+
+
+def test_the_qk_norm_switch_keeps_the_tuned_initialization():
+    weights = []
+    for qk_norm in (False, True):
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 50, "embed_dim": 32, "intermediate_size": 64, "layers": 2}
+        config = TransformerConfig(**sizes, heads=4, qk_norm=qk_norm)
+        weights.append(Transformer(config, target_position=512).state_dict())
+    plain, normed = weights
+    assert all(torch.equal(weight, normed[name]) for name, weight in plain.items())

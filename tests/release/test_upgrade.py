@@ -1,6 +1,5 @@
 """The edge cases of bringing stored checkpoints, presets and plans up to date."""
 
-import copy
 import dataclasses
 import json
 import tomllib
@@ -14,7 +13,7 @@ from xlm.config import TrainOptions
 from xlm.config.presets import read_preset, shipped_names, to_toml
 from xlm.nn.transformer import TransformerConfig
 from xlm.training.state import Progress
-from xlm.upgrade import FORMAT, upgrade, upgrade_plan, upgrade_preset
+from xlm.upgrade import FORMAT, upgrade, upgrade_plan, upgrade_preset, upgrade_stage
 
 FORMAT_1 = ROOT / "tests" / "format1"
 OLD_CHECKPOINTS = sorted([*FORMAT_1.rglob("checkpoint_last.pt"), FORMAT_1 / "checkpoint.pt"])
@@ -136,30 +135,45 @@ def test_a_line_deleted_from_todays_options_is_fitted_again(corpus):
 # Recipes under way
 
 
-def upgraded_stages(*stages):
-    return upgrade_plan({"stages": list(stages), "done": 0})["stages"]
+def later_stage(stage, plan_format=1, **earlier):
+    before = upgrade(state_of(FORMAT_1 / "runs/recipe/stage-1"))
+    before["args"] |= earlier
+    return upgrade_stage(stage, plan_format, before)
 
 
-def test_an_old_plan_is_upgraded_once_and_keeps_what_its_stages_say():
+def test_a_plan_keeps_its_format_and_a_new_one_is_left_alone():
     plan = json.loads((FORMAT_1 / "runs/recipe/stages.json").read_text())
-    plan["stages"][1] |= {"translate_share": 1, "calibrate": True}
-    before = copy.deepcopy(plan)
-    upgraded = upgrade_plan(plan)
-    assert plan == before
-    assert upgrade_plan(upgraded) == upgraded
-    assert upgraded["done"] == plan["done"]
-    for stage, planned in zip(upgraded["stages"], plan["stages"], strict=True):
-        assert stage.items() >= planned.items()
+    assert upgrade_plan(plan) == plan | {"format": 1}
+    assert upgrade_plan(plan | {"format": FORMAT})["format"] == FORMAT
+    assert later_stage({"task": "translation"}, FORMAT) == {"task": "translation"}
+
+
+def test_an_old_stage_keeps_what_it_says():
+    stage = {"task": "translation", "translate_share": 1, "calibrate": True}
+    assert later_stage(stage).items() >= stage.items()
 
 
 def test_an_old_translation_stage_is_chosen_by_its_loss_and_back_translation_is_not():
-    plain, back = upgraded_stages({"task": "translation"}, {"task": "translation+backtranslation"})
+    plain = later_stage({"task": "translation"})
     assert (plain["best_metric"], plain["calibrate"]) == ("valid/loss", False)
+    back = later_stage({"task": "translation+backtranslation"})
     assert not back.keys() & {"best_metric", "calibrate"}
 
 
-def test_an_old_stage_takes_the_diagonal_only_from_a_translator_before_it():
-    stages = upgraded_stages({"task": "masked"}, {"task": "translation"}, {"task": "translation"})
-    assert [stage.get("target_position") for stage in stages] == [0, 0, None]
-    (after_init,) = upgraded_stages({"task": "translation", "init": "run"})
-    assert "target_position" not in after_init
+@pytest.mark.parametrize("position", [0, 512])
+def test_an_old_stage_has_the_target_position_of_the_one_before(position):
+    stage = later_stage({"task": "translation"}, target_position=position)
+    assert stage["target_position"] == position
+
+
+def test_an_old_stage_without_a_task_is_causal_unless_the_task_was_kept():
+    assert later_stage({"train": ["a.txt"]}, task="masked")["task"] == "causal"
+    assert later_stage({"train": ["a.txt"]}, task="tag")["task"] == "tag"
+    assert later_stage({"template": ["qa"]}, task="masked")["task"] == "prompted"
+
+
+@pytest.mark.parametrize(("task", "is_slow"), [("causal", True), ("mine:Causal", False)])
+def test_only_the_built_in_causal_task_had_slow_counted_embeddings(task, is_slow):
+    state = state_of(FORMAT_1 / "runs/causal")
+    state["args"] |= {"task": task, "count_init": True}
+    assert upgrade(state)["slow_embeddings"] is is_slow

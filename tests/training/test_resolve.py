@@ -3,6 +3,7 @@
 import tomllib
 
 import pytest
+import torch
 
 import xlm
 from tests.support import SPECK, as_flags, options_of, write
@@ -189,3 +190,40 @@ def test_a_tasks_defaults_win_over_what_init_passes_on(train, labelled, corpus):
     assert settings_of(init=documents, train=corpus, savedir="a")["lines"] == "document"
     classifier = settings_of(init=documents, task="classify", train=labelled, savedir="b")
     assert classifier["lines"] == "sentences"
+
+
+@pytest.mark.parametrize("flags", [{"lr": 0.01}, {"tokenizer": "bpe"}])
+def test_with_init_a_flag_that_repeats_the_default_changes_nothing(runs, flags):
+    assert toml_of(**runs["init"], **flags) == toml_of(**runs["init"])
+
+
+def test_a_preset_does_not_move_a_trained_translators_target_but_a_flag_does(runs):
+    assert settings_of(**runs["init"], preset="plain")["target-position"] == 512
+    assert settings_of(**runs["init"], target_position=0)["target-position"] == 0
+
+
+def test_init_keeps_the_room_for_long_pairs_but_not_a_lower_limit(train, corpus):
+    first = train(task="translation", src_maxlen=400, tgt_maxlen=100, max_update=1)
+    settings = settings_of(init=first.path, train=corpus, savedir="b")
+    assert (settings["src-maxlen"], settings["tgt-maxlen"]) == (400, 256)
+
+
+@pytest.mark.parametrize(("common", "second"), [("heads = 2", ""), ("", "embed-dim = 128")])
+def test_a_recipe_may_name_a_shape_that_agrees_with_the_fitted_one(corpus, common, second):
+    stages = f'[[stage]]\ntask = "masked"\n[[stage]]\ntask = "causal"\n{second}\n'
+    recipe = write("recipe.toml", f"max-update = 1\nshow-samples = 0\n{common}\n{stages}")
+    model = xlm.train(preset=recipe, train=corpus, device="cpu")
+    assert model.tasks["causal"].transformer.config.embed_dim == 128
+
+
+def test_the_header_says_that_a_model_is_changed(runs, caplog):
+    class Gelu(xlm.CausalLM):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.transformer.blocks[0].feed_forward = torch.nn.GELU()
+
+    caplog.set_level("INFO", "xlm")
+    toml_of(**runs["causal"])
+    assert "a changed model" not in caplog.text
+    toml_of(**runs["causal"] | {"task": Gelu})
+    assert "a changed model: transformer.blocks.0.feed_forward" in caplog.text

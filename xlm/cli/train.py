@@ -33,8 +33,9 @@ examples:
 
 # What --help shows: these flags, and those of the tasks that --task names.
 _COMMON_FLAGS = (
-    "task", "train", "valid", "savedir", "preset", "max_epoch", "max_minutes", "re_training",
-    "init", "vocab_size", "device", "seed", "embed_dim", "layers", "dropout", "batch_tokens", "lr",
+    "task", "train", "valid", "savedir", "preset", "max_epoch", "max_minutes", "max_update",
+    "re_training", "init", "vocab_size", "device", "seed", "embed_dim", "layers", "dropout",
+    "batch_tokens", "optimizer", "lr", "best_metric",
 )  # fmt: skip
 _TASK_FLAGS = {
     "causal": ("lines", "bptt_len"),

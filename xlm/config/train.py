@@ -444,10 +444,7 @@ class TrainOptions(Options):
 
     @property
     def default_lr(self) -> float:
-        rate = DEFAULT_RATES[self.optimizer]
-        if self.optimizer in ("adam", "adamw"):
-            rate *= min(1, _ADAM_REFERENCE_WIDTH / self.embed_dim)
-        return rate
+        return default_rate(self.optimizer, self.embed_dim)
 
     @property
     def peak_lr(self) -> float:
@@ -493,6 +490,13 @@ def _combined_class(bases: tuple[type, ...]) -> type[TrainOptions]:
 
 def _unpickle_options(bases: tuple[type, ...], values: Mapping[str, Any]) -> TrainOptions:
     return _combined_class(bases)(**values)
+
+
+def default_rate(optimizer: str, width: int) -> float:
+    rate = DEFAULT_RATES[optimizer]
+    if optimizer in ("adam", "adamw"):
+        rate *= min(1, _ADAM_REFERENCE_WIDTH / width)
+    return rate
 
 
 def score_name(best_metric: str) -> str:

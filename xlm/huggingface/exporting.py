@@ -183,6 +183,8 @@ def _choose_model_type(network: MultiTaskModel, kind: str) -> str:
     for model_type in candidates:
         if kind in FAMILIES[model_type].classes:
             return model_type
+    if has_qwen_switches and not network.imported:
+        raise Unsupported("its attention has been changed from llama's")
     raise Unsupported(f"transformers has no {kind} class for {original}")
 
 

@@ -121,6 +121,11 @@ class TransformerConfig:
         return self.architecture == "llama" and not any(variations)
 
     @property
+    def has_tuned_init(self) -> bool:
+        """Whether `tune_weights` fits: it needs a llama whose projections are all square."""
+        return self.architecture == "llama" and not (self.kv_heads or self.head_width)
+
+    @property
     def embed_std(self) -> float:
         """The embeddings' initial std, which gives a tied head logits of std near 1."""
         return float(0.1 * (128 / self.embed_dim) ** 0.5)
@@ -260,7 +265,7 @@ class Transformer(nn.Module):
         self.takes_shortcuts = True
         with skipping_init(skip_init):
             self._build_layers()
-        if weight_init == "tuned" and config.is_plain_llama and not skip_init:
+        if weight_init == "tuned" and config.has_tuned_init and not skip_init:
             tune_weights(
                 embedding=self.embedding,
                 blocks=self.layers,

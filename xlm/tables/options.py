@@ -55,10 +55,18 @@ class TableOptions(TrainOptions):
     @property
     def longest_cell(self) -> int:
         """--table-cell-len, or else its default, which has room for --table-name-len."""
-        if self.table_cell_len:
-            return self.table_cell_len
+        return self.table_cell_len or self._default_longest_cell
+
+    @property
+    def _default_longest_cell(self) -> int:
         default = min(self.bptt_len // _CELLS_IN_A_ROW, _LONGEST_DEFAULT_CELL)
         return max(default, self.table_name_len or 1)
+
+    def implied_values(self) -> dict[str, Any]:
+        implied = super().implied_values()
+        if self.table_name_len:  # only a run on tables has that
+            implied["table_cell_len"] = self._default_longest_cell
+        return implied
 
     @classmethod
     def refuse_unused(cls, flags: Mapping[str, Any], values: Mapping[str, Any]) -> None:

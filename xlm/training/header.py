@@ -9,6 +9,7 @@ from xlm.data.dataset import Corpus
 from xlm.distributed.single import Strategy
 from xlm.errors import listed
 from xlm.nn.device import describe_device
+from xlm.nn.stock import find_change
 from xlm.tasks.batch import Feed
 from xlm.tasks.defaults import Data
 from xlm.tasks.multitask import MultiTaskModel
@@ -28,7 +29,7 @@ def log_header(setup: RunSetup, loader: Loader, strategy: Strategy, processes: i
         "Data": _data_lines(options, setup.data, [feed for _, feed in loader.train]),
         "Vocabulary": [f"{len(tokenizer):,} types, {tokenizer.splitter.kind}"],
         "Task": _task_lines(network),
-        "Model": [_model_line(network)],
+        "Model": [_model_line(network), *_change_lines(setup.network)],
         "Training": _training_lines(options, loader.epoch_length) + setup.notes,
         "Device": [_device_line(strategy, processes)],
         "Folder": [options.savedir],
@@ -102,6 +103,16 @@ def _model_line(network: MultiTaskModel) -> str:
         f"{parameters:,} parameters: {config.layers} {config.architecture} layers of width "
         f"{config.embed_dim}, {config.heads} heads, inputs of up to {longest} tokens"
     )
+
+
+def _change_lines(network: MultiTaskModel) -> list[str]:
+    lines = []
+    if network.transformer.config.qk_norm:
+        lines.append("with QK-norm")
+    change = find_change(network.transformer)
+    if change:
+        lines.append(f"a changed model: {change}")
+    return lines
 
 
 def _training_lines(options: TrainOptions, epoch_length: int) -> list[str]:

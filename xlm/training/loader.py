@@ -144,7 +144,7 @@ class Loader:
         if feed.build:
             return task, feed.build(sides)
         if task.decodes_batches:
+            spent = self._position(ahead=0).budget_spent
             # A finished run that is extended does not go through its early stages again.
-            is_extended = self._progress.leg_update > 0
-            task.budget_spent = 1.0 if is_extended else self._position(ahead=0).budget_spent
+            task.budget_spent = 1.0 if self._progress.is_extended else spent
         return task, task.batches(sides, feed.languages, rng)

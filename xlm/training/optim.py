@@ -8,7 +8,6 @@ from torch import Tensor
 
 from xlm.config import TrainOptions
 from xlm.distributed.single import Strategy
-from xlm.training.count_init import has_slow_embeddings
 from xlm.training.muon import Muon
 from xlm.training.sparse_adam import SparseAdam
 from xlm.training.state import Progress
@@ -29,9 +28,9 @@ _SCALE_GROWTH_INTERVAL = 1000  # updates without overflow, after which the loss 
 class Optimizer:
     """One or two of torch's optimizers, as --optimizer says, behind one interface."""
 
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: Strategy, slow_embeddings: bool = False) -> None:
         self._strategy = strategy
-        self.parts = _make_optimizers(strategy)
+        self.parts = _make_optimizers(strategy, slow_embeddings)
         self._peak_lrs = [group["lr"] for group in self._groups()]
         self._sparse_adam = None
         embedding = strategy.trained.transformer.embedding
@@ -84,7 +83,7 @@ class Optimizer:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
 
 
-def _make_optimizers(strategy: Strategy) -> list[torch.optim.Optimizer]:
+def _make_optimizers(strategy: Strategy, slow_embeddings: bool) -> list[torch.optim.Optimizer]:
     """State is saved by a parameter's place in its optimizer, so these orders must stay."""
     network = strategy.trained
     options = network.options
@@ -100,8 +99,7 @@ def _make_optimizers(strategy: Strategy) -> list[torch.optim.Optimizer]:
 
     match options.optimizer:
         case "muon":
-            is_slow = has_slow_embeddings(options)
-            scale = _SLOW_EMBEDDING_LR_SCALE if is_slow else _EMBEDDING_LR_SCALE
+            scale = _SLOW_EMBEDDING_LR_SCALE if slow_embeddings else _EMBEDDING_LR_SCALE
             adamw_lr = lr * scale * network.transformer.config.embed_std
             return [
                 Muon([matrix_group], lr, options.weight_decay, layout=strategy),
@@ -127,6 +125,7 @@ class LossScaler:
         self._scaler = torch.amp.GradScaler(
             strategy.device.type, growth_interval=_SCALE_GROWTH_INTERVAL, enabled=is_float16
         )
+        # `steady` counts the updates since the scale last changed, as torch's tracker does.
         saved = {"scale": progress.loss_scale, "_growth_tracker": progress.steady}
         self._scaler.load_state_dict(self._scaler.state_dict() | saved)
 
@@ -171,7 +170,7 @@ def lr_factor(options: TrainOptions, progress: Progress, epoch_length: int) -> f
 
 def _warmup_ramp(options: TrainOptions, progress: Progress, epoch_length: int) -> float:
     """Return how far the warm-up is: it ends at 1, and the ramp goes on rising."""
-    update = progress.update - progress.leg_update + 1
+    update = progress.update - progress.leg_update + 1  # an extended run warms up again
     is_share = 0 < options.warmup < 1
     if not is_share:
         return update / max(1, options.warmup)

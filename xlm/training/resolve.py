@@ -27,6 +27,7 @@ from xlm.config.train import (
     DEFAULT_EPOCHS,
     FINE_TUNING_RATES,
     TOKENIZER_KINDS,
+    default_rate,
     refuse_unnamed_code,
     score_name,
 )
@@ -132,9 +133,9 @@ def resolve(user: UserOptions, init: InitModel | None, fitted: Values) -> TrainO
 def draft_options(user: UserOptions, init: InitModel | None) -> TrainOptions:
     """Return the options before anything is fitted. They are enough to find and read the data."""
     stated = stated_values(user, init)
-    if "heads" in stated and "embed_dim" not in stated:
-        # Whether the heads divide the width is not known before the width is.
-        user = user.with_flags({"heads": 1})
+    if "heads" in stated:
+        # Whether the heads divide a fitted width is not known yet, so assume one that they do.
+        return resolve(user, init, fitted={"embed_dim": 32 * stated["heads"]})
     return resolve(user, init, fitted={})
 
 
@@ -145,6 +146,10 @@ def stated_values(user: UserOptions, init: InitModel | None) -> dict[str, Any]:
     chosen["task"] = _task_of(user, init)
     tasks = list(task_classes(chosen["task"]).values())
     _refuse_flags_of_other_tasks(user, chosen)
+    if init and init.translates and not _is_meant_for_init("target_position", user):
+        chosen.pop("target_position", None)  # elsewhere, it would lose what it has learnt
+    if init and chosen.get("tokenizer") == init.options.tokenizer_name:
+        del chosen["tokenizer"]  # it only repeats what the model has
 
     inherited = _from_init(user, init, chosen) if init else {}
     values = inherited
@@ -180,16 +185,23 @@ def _refuse_flags_of_other_tasks(user: UserOptions, values: Values) -> None:
             options_class.refuse_unused(user.flags, values)
 
 
+def _is_meant_for_init(name: str, user: UserOptions) -> bool:
+    """A preset that names no model describes a new one, and must not damage a trained one."""
+    return name in user.flags or "init" in user.preset
+
+
 def _from_init(user: UserOptions, init: InitModel, chosen: Values) -> dict[str, Any]:
     """Return the model's shape, and the options that it passes on."""
     saved = init.options.to_dict()
-    # --layers keeps the lowest layers, but a preset that is merely a size must not cut a model.
-    if "layers" in chosen and ("layers" in user.flags or "init" in user.preset):
+    if "layers" in chosen and _is_meant_for_init("layers", user):  # it keeps the lowest ones
         saved["layers"] = min(saved["layers"], chosen["layers"])
     _refuse_changes(chosen, saved, _SHAPE, "with --init")
 
     values = {name: saved[name] for name in _SHAPE}
     values |= user.kind.inherited_from(saved, chosen)
+    for name in ("src_maxlen", "tgt_maxlen"):
+        if saved[name] > getattr(TrainOptions, name):  # its data needed the room
+            values[name] = saved[name]
     if init.options.adapter:  # without it, the run would start from the bare base
         values["adapter"] = init.options.adapter
     # A model that has yet to learn translating can still learn it on the diagonal. One that has
@@ -228,6 +240,8 @@ def _implied(values: Values, init: InitModel | None) -> dict[str, Any]:
         rates = ADAPTER_RATES if _freezes_base(values) else FINE_TUNING_RATES
         implied["optimizer"] = "adamw"
         implied["lr"] = rates[values.get("optimizer", "adamw")]
+    elif init:  # options.toml could not tell which of these rates an unset one means
+        implied["lr"] = default_rate(values.get("optimizer", TrainOptions.optimizer), width)
     return implied
 
 

@@ -67,6 +67,7 @@ class RunSetup:
     network: MultiTaskModel
     notes: list[str] = field(default_factory=list)  # for the header
     inherited_rows: int = 0  # how many of the first tokens had embeddings before this run
+    slow_embeddings: bool = False  # whether a lower rate keeps what --count-init has put there
     partly_frozen: list[str] = field(default_factory=list)  # weights frozen only in those rows
     origins: list[Path] = field(default_factory=list)  # inputs that --overwrite must not delete
     progress: Progress = field(default_factory=Progress)
@@ -173,10 +174,17 @@ def _from_scratch(user: UserOptions, draft: TrainOptions) -> RunSetup:
     options = resolve(user, None, fitted)
 
     config = network_config(options, len(data.tokenizer), len(data.languages.names))
+    is_tuned = options.architecture == "llama" and options.weight_init == "tuned"
+    if is_tuned and not config.has_tuned_init:  # only an edit of the config's defaults does that
+        raise OptionError(
+            "the tuned initialization does not fit these attention heads. Give --weight-init "
+            "standard to this run, and to those that you compare it with."
+        )
     network = MultiTaskModel(options, config, data.tokenizer, data.languages)
     if options.count_init:
         count_init.embed_counts(network.transformer, data.train, options)
     setup = RunSetup(options, data, network)
+    setup.slow_embeddings = count_init.has_slow_embeddings(options)
     if text_size:
         chosen = _as_flags(options, [name for name in fitted if name not in stated])
         if chosen:
@@ -257,6 +265,7 @@ def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
     with checkpoint.unpacking():
         progress = Progress(**checkpoint.state["progress"])
         run_id = checkpoint.state["run"]
+        slow_embeddings = checkpoint.state["slow_embeddings"]
     spent = progress.spent_budgets(saved)
     options = _resumed_options(user, saved, spent, checkpoint)
 
@@ -296,6 +305,7 @@ def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
         notes=notes,
         inherited_rows=checkpoint.state["inherited_rows"],
         origins=[checkpoint.path],
+        slow_embeddings=slow_embeddings,
         progress=progress,
         run_id=run_id,
         resumed=checkpoint,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from xlm.atomic import write_text, writing_to
-from xlm.checkpoint import LAST
+from xlm.checkpoint import LAST, peek
 from xlm.config import TrainOptions
 from xlm.config.train import BUDGETS, VOCABULARY_CHANGES, refuse_unnamed_code
 from xlm.distributed.single import Launch, refuse_blind_restart
@@ -25,7 +25,7 @@ from xlm.training.resolve import InitModel, UserOptions, draft_options, laid_ove
 from xlm.training.run_dir import STAGES, summary_of
 from xlm.training.setup import check_and_pin
 from xlm.training.trainer import Trainer
-from xlm.upgrade import FORMAT, upgrade_plan
+from xlm.upgrade import FORMAT, upgrade_plan, upgrade_stage
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ _FIRST_ONLY = {"init", "tokenizer", "vocab_size", "min_freq", "embed_path", *VOC
 # A stage that names no data takes these options from the previous stage.
 _DATA_OPTIONS = {"train", "valid", "synthetic", "columns", "directions"}
 _TASK_OPTIONS = {"task", "template", "template_text"}
+_FITTED_SHAPE = {"embed_dim", "hidden_dim", "layers", "heads"}
 # A run pins these, so a plan does too.
 _PINNED = ("train", "valid", "synthetic", "teacher", "template_text")
 
@@ -87,6 +88,7 @@ class _Plan:
     stages: list[Flags]
     earlier: list[str | None]  # ids of the runs in the stages' folders before this recipe began
     done: int = 0
+    format: int = FORMAT  # of the version that planned it
 
     def folder_of(self, number: int) -> Path:
         is_last = number == len(self.stages) - 1
@@ -104,7 +106,7 @@ class _Plan:
         with writing_to(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
         state = {"stages": self.stages, "earlier": self.earlier, "done": self.done}
-        write_text(self.folder / STAGES, json.dumps({"format": FORMAT} | state, indent=1))
+        write_text(self.folder / STAGES, json.dumps({"format": self.format} | state, indent=1))
 
     @classmethod
     def read(cls, folder: Path, user: UserOptions) -> "_Plan":
@@ -116,7 +118,7 @@ class _Plan:
                 for stage in state["stages"]:
                     refuse_unnamed_code(stage.get("task", ""), str(path))
             stages = [user.kind.convert(stage) for stage in state["stages"]]
-            plan = cls(folder, stages, state["earlier"], state["done"])
+            plan = cls(folder, stages, state["earlier"], state["done"], int(state["format"]))
             is_whole = len(plan.earlier) == len(stages) > 0 and 0 <= plan.done <= len(stages)
         except (OSError, ValueError, TypeError, LookupError, AttributeError):
             raise damaged from None
@@ -141,7 +143,9 @@ def _remaining_stages(
         else:
             flags = laid_over(plan.stages[number], shared)
             if number > 0:
-                flags["init"] = str(plan.folder_of(number - 1))
+                before = plan.folder_of(number - 1)
+                flags = upgrade_stage(flags, plan.format, peek(before / LAST))
+                flags["init"] = str(before)
         log.info("Stage %d of %d", number + 1, len(plan.stages))
         trainer = Trainer(**flags | {"savedir": savedir})
 
@@ -171,13 +175,19 @@ def _new_plan(folder: Path, user: UserOptions) -> _Plan:
         lower = _without(common, BUDGETS) if stage.keys() & BUDGETS else common
         values = laid_over(laid_over(lower, stage), flags)
         placement = {"savedir": str(folder)}
+        unchecked: set[str] = set()
         try:
             if stages:
                 values = _following(stages[-1], values, stage)
                 placement["init"] = "the stage before"
+                if "init" not in stages[0]:
+                    # What the first stage leaves to be fitted is not known yet.
+                    unchecked = _FITTED_SHAPE - stages[0].keys()
             elif "init" in values:
                 init = InitModel.of(load_checkpoint(values["init"]), user.kind)
-            options = _checked(UserOptions(user.kind, values | placement), init)
+            options = _checked(
+                UserOptions(user.kind, _without(values, unchecked) | placement), init
+            )
         except XLMError as error:
             raise type(error)(f"stage {number} of {user.flags['preset']}: {error}") from None
         for name in _PINNED:

@@ -37,6 +37,11 @@ class Progress:
         """Updates made in the current epoch."""
         return self.update - self.epoch_start
 
+    @property
+    def is_extended(self) -> bool:
+        """Whether the run had finished once, and was then given a larger budget."""
+        return self.leg_update > 0
+
     def record_update(self, seconds: float, skipped: bool) -> None:
         self.update += 1
         self.seconds += seconds

@@ -78,7 +78,7 @@ class Trainer:
         self.progress = setup.progress
 
         self.strategy = group.strategy(self.network)
-        self.optimizer = Optimizer(self.strategy)
+        self.optimizer = Optimizer(self.strategy, setup.slow_embeddings)
         self._scaler = LossScaler(self.strategy, self.progress)
         throughput = Throughput(self.strategy.trained, precision, group.world_size)
         self._log = TrainingLog(self.loader.epoch_length, throughput, self.network.metrics)
@@ -189,7 +189,11 @@ class Trainer:
                 self.optimizer.zero_grad()
 
     def _backward(self, task: Task, batches: Sequence[Batch]) -> list[_LoggedLoss]:
-        """Add up the gradients of the micro-batches."""
+        """Add up the gradients of the micro-batches.
+
+        In one process, `strategy` only runs what it is given: the trained task is `task` itself,
+        and no batch is a filler. Those differ under torchrun; see `distributed/strategies.py`.
+        """
         strategy = self.strategy
         logged: list[_LoggedLoss] = []
 
@@ -303,6 +307,7 @@ class Trainer:
                 "data": self.data.digests,
                 "file_layouts": self.data.file_layouts,
                 "run": self._setup.run_id,
+                "slow_embeddings": self._setup.slow_embeddings,
                 "inherited_rows": self._setup.inherited_rows,
             }
             self._run_dir.save(state, keeps_epoch, self.strategy.saves_in_background)
