@@ -21,7 +21,7 @@ TEXTS = {
 @pytest.mark.parametrize("script", TEXTS)
 def test_an_exact_output_scores_100_whatever_its_language_is_called(models, monkeypatch, script):
     model, text = models["translation"], TEXTS[script]
-    monkeypatch.setattr(model.tasks["translation"], "respond", lambda *_: [[Output(text)]])
+    monkeypatch.setattr(model.tasks["translation"], "translate", lambda *_: [[Output(text)]])
     scores = model.evaluate(
         "en,de=" + write("a.tsv", f"We walk.\t{text}\n"), metrics="bleu", to="de"
     )

@@ -357,7 +357,7 @@ def test_only_a_published_model_strips_accents(tagger, data, has_base):
         ({}, {}, (0.003, 0.3, 0.15)),
         ({}, {"lr": 0.02, "subword_dropout": 0}, (0.02, 0.3, 0)),
         ({"tokenizer": "word"}, {}, (0.003, 0.3, 0)),
-        ({"dropout": 0.1}, {"optimizer": "adamw"}, (None, 0.1, 0)),
+        ({"dropout": 0.1}, {"optimizer": "adamw"}, (0.002, 0.1, 0)),
     ],
 )
 def test_our_own_model_is_tuned_gently_and_resumes_exactly(data, base, flags, expected):

@@ -286,9 +286,9 @@ def test_an_update_that_does_not_fit_is_split(flags, task, monkeypatch, caplog):
     def overflow(_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    def cramped(self, batch, *arguments):
+    def cramped(self, batch, *arguments, **keywords):
         """Fails late in the backward pass, when some gradients are there already."""
-        states = hidden(self, batch, *arguments)
+        states = hidden(self, batch, *arguments, **keywords)
         if states.requires_grad and batch.tokens.numel() > 150:
             states.register_hook(overflow)
         return states
@@ -309,7 +309,7 @@ def test_a_row_that_does_not_fit_names_the_way_out(train, monkeypatch):
 
 
 def test_out_of_memory_in_generating_names_the_way_out(models, cli, monkeypatch):
-    monkeypatch.setattr(transformer.Transformer, "embed", lambda *_, **__: torch.empty(2**60))
+    monkeypatch.setattr(xlm.CausalLM, "respond", lambda *_, **__: torch.empty(2**60))
     status, _, message = cli("generate", "--checkpoint", models["causal"].path, "--prompt", "The")
     assert status == 2 and "out of memory" in message and "--batch-size" in message
 
