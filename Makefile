@@ -13,7 +13,7 @@ $(READY): setup.cfg constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python train.py --task translation --max-epoch 10 --savedir runs/demo --overwrite
+	$(BIN)/python train.py --task translation --max-epoch 3 --savedir runs/demo --overwrite
 	$(WRITE) --prompt "The old woman did not buy the red car." --to de
 	$(WRITE) --prompt "The old woman did not buy the red car." --to fr
 	$(WRITE) --prompt "Hat der Lehrer das Buch gelesen?" --to en

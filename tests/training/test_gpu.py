@@ -389,9 +389,12 @@ def test_compiling_keeps_a_changed_block(device, graphs):
 @pytest.mark.slow
 def test_compiling_is_not_repeated_for_each_shape(device, flags, graphs, monkeypatch):
     shapes, hidden = set(), xlm.Task.hidden
-    monkeypatch.setattr(
-        xlm.Task, "hidden", lambda s, b, *a: shapes.add(b.tokens.shape) or hidden(s, b, *a)
-    )
+
+    def recording(task, batch, **keywords):
+        shapes.add(batch.tokens.shape)
+        return hidden(task, batch, **keywords)
+
+    monkeypatch.setattr(xlm.Task, "hidden", recording)
     settings = flags("translation", device=device, translate_share=1, max_epoch=1)
     xlm.train(**settings, compile=True)
     assert len(shapes) > 10
