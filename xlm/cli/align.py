@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from xlm.align.options import AlignCommandOptions
 from xlm.cli.common import (
-    CHECKPOINT_HELP,
+    add_checkpoint_and_data,
     add_model_arguments,
     add_reading_arguments,
     input_files,
@@ -25,12 +25,8 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s CKPT --data PAIRS [--output FILE] [--gold FILE] [options]"
-    parser.add_argument("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
-    parser.add_argument(
-        "--data",
-        nargs="+",
-        action="extend",
-        required=True,
+    add_checkpoint_and_data(
+        parser,
         metavar="PAIRS",
         help="sentence pairs, named as for --train; words are split at spaces",
     )

@@ -34,6 +34,14 @@ READING_OPTIONS = ("columns", "encoding")
 # Flags
 
 
+def add_checkpoint_and_data(parser: Parser, metavar: str, help: str) -> None:
+    """Add the two arguments of a command that runs a model on data: CKPT --data …"""
+    parser.add_argument("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
+    parser.add_argument(
+        "--data", nargs="+", action="extend", required=True, metavar=metavar, help=help
+    )
+
+
 def add_model_arguments(add: Callable[..., object]) -> None:
     """Add the flags that `open_model` reads. `add` is a parser's or a group's `add_argument`."""
     add("--task", help="repeat a custom task's name, to allow importing its module")

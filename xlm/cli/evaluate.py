@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xlm.cli.common import (
-    CHECKPOINT_HELP,
+    add_checkpoint_and_data,
     add_json_flag,
     add_model_arguments,
     open_model,
@@ -18,12 +18,8 @@ from xlm.metrics.base import Metrics
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s CKPT --data DATA [DATA ...] [options]"
-    parser.add_argument("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
-    parser.add_argument(
-        "--data",
-        nargs="+",
-        action="extend",
-        required=True,
+    add_checkpoint_and_data(
+        parser,
         metavar="DATA",
         help="text, pairs, labelled tables, tagged words or minimal pairs, named as for --train",
     )

@@ -4,8 +4,8 @@ import logging
 from typing import Any
 
 from xlm.cli.common import (
-    CHECKPOINT_HELP,
     READING_OPTIONS,
+    add_checkpoint_and_data,
     add_model_arguments,
     named_sources,
     open_model,
@@ -27,12 +27,8 @@ _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s CKPT --data LANG=FILE LANG=FILE --output PAIRS.tsv [options]"
-    parser.add_argument("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
-    parser.add_argument(
-        "--data",
-        nargs="+",
-        action="extend",
-        required=True,
+    add_checkpoint_and_data(
+        parser,
         metavar="DATA",
         help="text in two languages, a sentence a line, named as for --train",
     )
