@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import randomised
+from xlm.data.cache import Cache
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import Search, generate
 from xlm.decoding.states import read_prompts
@@ -138,3 +139,18 @@ def test_it_is_compiled_only_once(monkeypatch, unloaded):
     load_kernel.cache_clear()
     monkeypatch.setenv("PATH", "")
     assert load_kernel()
+
+
+@pytest.mark.parametrize("damage", ["zeros", "cut short"])
+def test_a_damaged_one_is_rebuilt_and_never_loaded(damage, monkeypatch, unloaded, tmp_path):
+    # The damage is done to a copy: this process has the original mapped into its memory.
+    load_kernel()
+    load_kernel.cache_clear()
+    for entry in Cache().folder.glob("kernel-*/"):
+        shutil.copytree(entry, tmp_path / "cache" / entry.name)
+    monkeypatch.setenv("XLM_CACHE", str(tmp_path / "cache"))
+    (library,) = tmp_path.glob("cache/kernel-*/step.so")
+    sound = library.read_bytes()
+    rest = bytes(4096) + sound[8192:] if damage == "zeros" else b""
+    library.write_bytes(sound[:4096] + rest)
+    assert load_kernel() and library.read_bytes() == sound

@@ -6,14 +6,15 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
-from xlm.atomic import replacing, writing_to
+from xlm.atomic import Replacement, replacing, replacing_together, writing_to
 from xlm.errors import StorageError
 from xlm.paths import is_model_file, refuse_replacing, user_path
+from xlm.privacy import Readers
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +89,15 @@ def output_file(name: str, *, by_lines: bool = False) -> Iterator[BinaryIO]:
                 yield regular_file
 
 
+@contextmanager
+def output_folder(name: str, sources: Iterable[Path]) -> Iterator[Replacement]:
+    """Open a folder for new files, which all appear or none. They are as private as `sources`."""
+    folder = user_path(name)
+    readers = Readers.of(sources, folder)
+    with _signals_as_exceptions(), replacing_together(folder, readers, overwrite=False) as files:
+        yield files
+
+
 def _descriptor(name: str) -> int | None:
     """Return the file descriptor that a name such as /dev/stdout or /dev/fd/3 stands for."""
     match = _NUMBERED_DESCRIPTOR.fullmatch(name)
@@ -99,7 +109,6 @@ def _descriptor(name: str) -> int | None:
 @contextmanager
 def _regular_file(path: Path, by_lines: bool) -> Iterator[BinaryIO]:
     refuse_replacing(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
     # Resolving the path replaces a link's target, and leaves the link.
     with _signals_as_exceptions(), replacing(path.resolve()) as file:
         try:

@@ -7,8 +7,8 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from filelock import Timeout
 
 from xlm.atomic import PARTIAL_SUFFIX, locking, writing_to
 from xlm.paths import user_path
+from xlm.privacy import OWNER, Readers
 from xlm.textfile import content_digest
 
 # Part of every key. Raise it when the same files would give other entries.
-_VERSION = 6
-# Lists an entry's files with their sizes. It is written last, so it shows that the entry is whole.
+_VERSION = 7
+# Lists an entry's files with their digests, so that one that is cut short or damaged is rebuilt.
 _MANIFEST = "manifest.json"
 
 
@@ -40,20 +41,39 @@ def copy_pipe(path: str, target: Path) -> None:
 
 
 class Cache:
-    def __init__(self, folder: str | None = None) -> None:
+    def __init__(self, folder: str | None = None, sources: Iterable[Path] = ()) -> None:
+        """The entries are made from the files `sources`, and are as private as those."""
         default = os.environ.get("XLM_CACHE") or platformdirs.user_cache_dir("xlm", appauthor=False)
         self.folder = user_path(folder or default).absolute()
+        self._readers = Readers.of(sources, self.folder)
 
     def entry(self, kind: str, inputs: Any, build: Callable[[Path], object]) -> Path:
-        """Return the entry's folder, calling `build` under a file lock if it is missing."""
+        """Return the entry's folder, calling `build` under a lock if it is missing or damaged."""
+        return self._entry(kind, inputs, build, self._readers)
+
+    def has(self, kind: str, inputs: Any) -> bool:
+        return _is_complete(self._path(kind, inputs))
+
+    def _path(self, kind: str, inputs: Any) -> Path:
         key = hashlib.sha256(json.dumps([_VERSION, inputs]).encode()).hexdigest()[:24]
-        entry = self.folder / f"{kind}-{key}"
+        return self.folder / f"{kind}-{key}"
+
+    def _entry(
+        self, kind: str, inputs: Any, build: Callable[[Path], object], readers: Readers
+    ) -> Path:
+        entry = self._path(kind, inputs)
         if _is_complete(entry):
+            with suppress(OSError):
+                _restrict(entry, readers)  # The text may have been made private since.
             return entry
+        unfinished = entry.with_suffix(PARTIAL_SUFFIX)
+        if sys.platform != "win32" and (_is_closed(entry) or _is_closed(unfinished)):
+            # In a shared cache, it is private to another user, or only they can repair it.
+            return self._entry(kind, [inputs, os.getuid()], build, readers)
         with self._writing(), locking(entry.with_suffix(".lock"), wait=True) as is_locked:
             # Another run may have built it while this one waited for the lock.
             if not _is_complete(entry):
-                _build_entry(entry, _partial(entry, is_locked), build)
+                _build_entry(entry, _partial(entry, is_locked), build, readers)
         return entry
 
     def json(self, kind: str, inputs: Any, compute: Callable[[], Any]) -> Any:
@@ -70,9 +90,12 @@ class Cache:
             return path
         name = "stdin" if path == "-" else Path(path).name
         with self._writing(), self._scratch_file() as copy:
+            # Nothing tells who may read what comes through a pipe: it may just have been decrypted.
+            copy.unlink(missing_ok=True)
+            copy.touch(0o600)
             copy_pipe(path, copy)
             inputs = [name, content_digest(copy)]
-            entry = self.entry("pipe", inputs, lambda folder: copy.rename(folder / name))
+            entry = self._entry("pipe", inputs, lambda folder: copy.rename(folder / name), OWNER)
         return str(entry / name)
 
     @contextmanager
@@ -97,6 +120,14 @@ class Cache:
                 return
 
 
+def _is_closed(folder: Path) -> bool:
+    """Whether it belongs to another user, who does not let this one change it."""
+    try:
+        return folder.stat().st_uid != os.getuid() and not os.access(folder, os.R_OK | os.W_OK)
+    except OSError:
+        return False
+
+
 def _partial(path: Path, is_locked: bool) -> Path:
     """Return a name to write under. Without a lock, it must be one that no other run has."""
     if is_locked:
@@ -104,12 +135,16 @@ def _partial(path: Path, is_locked: bool) -> Path:
     return path.with_suffix(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
 
 
-def _build_entry(entry: Path, partial: Path, build: Callable[[Path], object]) -> None:
+def _build_entry(
+    entry: Path, partial: Path, build: Callable[[Path], object], readers: Readers
+) -> None:
     shutil.rmtree(partial, ignore_errors=True)  # a killed run may have left it
     partial.mkdir()
     try:
+        readers.restrict(partial)
         build(partial)
         _write_manifest(partial)
+        _restrict(partial, readers)
         # On a file system without locks, another run may have built it meanwhile.
         if not _is_complete(entry):
             shutil.rmtree(entry, ignore_errors=True)
@@ -118,18 +153,29 @@ def _build_entry(entry: Path, partial: Path, build: Callable[[Path], object]) ->
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def _restrict(folder: Path, readers: Readers) -> None:
+    for path in (folder, *folder.iterdir()):
+        readers.restrict(path)
+
+
 def _write_manifest(folder: Path) -> None:
-    sizes = {}
+    digests = {}
     for path in folder.iterdir():
         with path.open("r+b") as file:
             os.fsync(file.fileno())
-        sizes[path.name] = path.stat().st_size
-    (folder / _MANIFEST).write_bytes(json.dumps(sizes).encode())
+        digests[path.name] = _digest(path)
+    (folder / _MANIFEST).write_bytes(json.dumps(digests).encode())
 
 
 def _is_complete(entry: Path) -> bool:
     try:
-        sizes = json.loads((entry / _MANIFEST).read_bytes())
-        return all((entry / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        digests = json.loads((entry / _MANIFEST).read_bytes())
+        return all(_digest(entry / name) == digest for name, digest in digests.items())
+    except (OSError, ValueError, AttributeError):
         return False
+
+
+def _digest(path: Path) -> str:
+    """Unlike `content_digest`, this raises OSError: a lost entry is no fault of the user's data."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
