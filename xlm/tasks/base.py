@@ -7,7 +7,7 @@ some of it into inputs and targets, and `losses` runs the model on those.
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -161,6 +161,9 @@ class Task(nn.Module):
         """Return the maximum length of a batch's rows, and the flags that set it."""
         frame = self.layout.frame
         return len(frame.opening) + self.options.bptt_len + len(frame.closing), "--bptt-len"
+
+    def check_lengths(self, data: Data, chosen: Collection[str]) -> None:
+        """Raise if a new run would lose much of its data to a limit that is not `chosen`."""
 
     @property
     def context(self) -> int:

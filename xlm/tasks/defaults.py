@@ -22,6 +22,9 @@ class Data:
     file_layouts: dict[str, Any]  # how each file is read, as a checkpoint stores it
     notes: list[str]  # what the reader dropped or assumed
     warnings: list[str]  # what looks wrong with the text
+    # The most tokens that the --init model can read at once. 0 is no bound: a new model is built
+    # to fit, and one of ours with rotary positions learns any length.
+    context: int = 0
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ Values = Mapping[str, Any]
 _SAMPLE_PRESET = "tiny"  # the built-in sample is for a quick look
 # The options that must match the --init checkpoint.
 _SHAPE = ("architecture", "embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
+# The --init model's are the least that these can be: they still grow with the data.
+_LENGTHS = ("bptt_len", "src_maxlen", "tgt_maxlen")
 _PUBLISHED_MASK_RATE = 0.15  # BERT's, which most published models were trained with
 
 
@@ -69,6 +71,16 @@ class UserOptions:
     def values(self) -> dict[str, Any]:
         return laid_over(self.preset, self.flags)
 
+    @property
+    def chosen(self) -> set[str]:
+        """The options that the user has typed, or has set in a file of their own."""
+        names = set(self.flags)
+        if self.flags.get("preset") not in shipped_names():
+            for name, value in self.preset.items():
+                if value != getattr(self.kind, name):  # a run's options.toml lists the defaults too
+                    names.add(name)
+        return names
+
     def with_flags(self, flags: Values) -> "UserOptions":
         return dataclasses.replace(self, flags={**self.flags, **flags})
 
@@ -92,6 +104,7 @@ class InitModel:
     options: TrainOptions
     imported: bool  # whether its weights stem from a Hugging Face model
     positions: int = 0  # how many learned positions it has; 0 with rotary ones
+    context: int = 0  # those positions, or else the longest sequence of its pretraining elsewhere
     translates: bool = False
     has_subwords: bool = True  # a sentencepiece vocabulary of xlm's own
 
@@ -101,6 +114,7 @@ class InitModel:
             options=checkpoint.options_as(kind),
             imported=bool(checkpoint.imported),
             positions=checkpoint.config.positions,
+            context=checkpoint.config.positions or checkpoint.config.context,
             translates=any(is_tag(token) for token in checkpoint.tokenizer.controls),
             has_subwords=checkpoint.tokenizer.splitter.kind == "sentencepiece",
         )
@@ -124,6 +138,9 @@ def laid_over(lower: Values, upper: Values) -> dict[str, Any]:
 def resolve(user: UserOptions, init: InitModel | None, fitted: Values) -> TrainOptions:
     """Return a new run's options. `fitted` holds the defaults that were chosen for its data."""
     values = laid_over(fitted, stated_values(user, init))
+    for name in _LENGTHS:
+        if name in fitted and name not in user.values:
+            values[name] = max(values[name], fitted[name])
     values = _implied(values, init) | values
     if "best_metric" in values:
         values["best_metric"] = score_name(values["best_metric"])
