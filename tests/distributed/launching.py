@@ -21,6 +21,7 @@ def launch(options, *program, **environment):
     """`options` are torchrun's."""
     command = [sys.executable, "-m", "torch.distributed.run", *options, *program]
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    environment |= {"PYTHONFAULTHANDLER": "1"}  # so that a crash says where it happened
     environment |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     return subprocess.Popen(
         list(map(str, command)), stderr=subprocess.PIPE, text=True, env=os.environ | environment
@@ -97,6 +98,17 @@ def _count_gradient_syncs():
     DistributedDataParallel.__init__ = init
 
 
+def _forbid_functional_gathers():
+    """They corrupt gloo's heap, but too seldom for a test to wait for that."""
+    from torch.distributed.tensor import DTensor
+
+    def full_tensor(self, original=DTensor.full_tensor):
+        assert not self.placements[0].is_shard(), "gathered by a functional collective"
+        return original(self)
+
+    DTensor.full_tensor = full_tensor
+
+
 def _train(flags):
     """Three more keywords ask for an observation, which is left in a file."""
     if flags.pop("count_syncs", False):
@@ -118,5 +130,6 @@ def _train(flags):
 
 
 if __name__ == "__main__":
+    _forbid_functional_gathers()
     for run in json.loads(Path(sys.argv[1]).read_bytes()):
         _train(run)

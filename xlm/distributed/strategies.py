@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -217,8 +217,20 @@ def _tensors(network: MultiTaskModel) -> list[Tensor]:
 
 
 def _unsharded(tensor: Any) -> Tensor:
-    whole: Tensor = tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return whole
+    """Gather the rows of all ranks.
+
+    This is `DTensor.full_tensor`, but for its collective: with gloo, two worker threads that each
+    finish such a gather at the same time corrupt the heap (torch 2.13).
+    """
+    if not hasattr(tensor, "to_local"):
+        return cast(Tensor, tensor)
+    rows: Tensor = tensor.detach().to_local()
+    ranks = tensor.device_mesh.size()
+    shard = rows.new_zeros(math.ceil(len(tensor) / ranks), *rows.shape[1:])
+    shard[: len(rows)] = rows  # the last ranks may hold fewer
+    whole = shard.new_empty(ranks, *shard.shape)
+    dist.all_gather(list(whole), shard)
+    return whole.flatten(0, 1)[: len(tensor)]
 
 
 def _padded(stack: Tensor, matrices: int, rows: int) -> Tensor:
