@@ -23,6 +23,7 @@ _ABSENT_OPTIONS: dict[str, Any] = {
     "subword_dropout": 0.0,
     "synthetic_share": 0.7,
     "target_position": 0,
+    "trim_keep": "used",
     "valid_pairs": 1000,
     "valid_share": 1.0,
     "weight_init": "tuned",

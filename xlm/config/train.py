@@ -102,8 +102,8 @@ class TrainOptions(Options):
         "checkpoint or Hugging Face model (default: bpe)", "KIND|FILE", group="Vocabulary",
         fixed=True)
     min_freq: int | None = option(
-        None, "keep words seen this often; implies --tokenizer word (default: 1)", least=1,
-        fixed=True)
+        None, "keep words seen this often; implies a word vocabulary, in lower case unless the "
+        "task is tag (default: 1)", least=1, fixed=True)
     subword_dropout: float = option(
         0.0, "split each training token into smaller ones with this probability, anew at each pass",
         "P", least=0, most=1, default_help="fitted to the data for causal, else {}")
@@ -223,7 +223,8 @@ class TrainOptions(Options):
         "valid/loss", "the validation score that chooses checkpoint_best.pt, such as "
         "valid/retrieval/en-de/accuracy@4; chrf, f1 or accuracy alone is the mean over the "
         "languages", "NAME", fixed=True,
-        default_help="chrf for a translator, f1 or accuracy for a tagger, else {}")
+        default_help="chrf for a translator, macro_f1 for a classifier, f1 or accuracy for a "
+        "tagger, else {}")
     calibrate: bool = option(
         False, "at the end, fit a translator's output length, n-gram blocking and off-target "
         "penalty to the validation references, and store them in checkpoint_best.pt",
@@ -244,14 +245,13 @@ class TrainOptions(Options):
         fixed=True,
         default_help="{}; 300 for tag with --trim-vocab, if words average over two tokens")
     strip_accents: bool = option(
-        False, "with --init of a published model, read text without its diacritics", fixed=True,
-        default_help="{}; on for tag with --trim-vocab, if they split words into many more tokens")
+        False, "with --init of a published model, read text without its diacritics", fixed=True)
     trim_vocab: bool = option(
         False, "with --init, drop the tokens that --train does not need", fixed=True)
     trim_keep: str = option(
-        "used", "what --trim-vocab keeps: the tokens that --train uses, or all that its alphabet "
-        "spells, so that unseen names keep their tokens", choices=("used", "alphabet"), fixed=True,
-        default_help="{}; alphabet for tag")
+        "alphabet", "what --trim-vocab keeps: all the tokens that the alphabet of --train spells, "
+        "so that unseen words keep theirs, or only those that it uses",
+        choices=("used", "alphabet"), fixed=True)
     freeze: tuple[str, ...] = option(
         (), "freeze the embeddings, the lowest N layers, or both, as in --freeze embeddings 6",
         "embeddings|N", fixed=True, numbered=True)
@@ -443,6 +443,11 @@ class TrainOptions(Options):
         return self.tokenizer or self.default_tokenizer
 
     @property
+    def keeps_case(self) -> bool:
+        """Capitals mark names, so a tagger's words lose them only with --tokenizer word."""
+        return self.tokenizer is None and "tag" in self.task.split("+")
+
+    @property
     def default_lr(self) -> float:
         return default_rate(self.optimizer, self.embed_dim)
 
@@ -462,7 +467,8 @@ class TrainOptions(Options):
         # With --init, the vocabulary and the default rate depend on the model.
         if not self.init:
             implied["lr"] = self.default_lr
-            implied["tokenizer"] = self.default_tokenizer
+            if not self.keeps_case:
+                implied["tokenizer"] = self.default_tokenizer
         return implied
 
 
