@@ -1,6 +1,7 @@
 """The data format of labelled rows: a table with one or two texts and a label."""
 
 import dataclasses
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,17 +11,22 @@ from pathlib import Path
 import numpy as np
 
 from xlm.classify.columns import LabelColumns
+from xlm.classify.labels import classes_among, may_mean_no_label, plain_label
 from xlm.data.arrays import Side, array_writer, mapped, spans_of
 from xlm.data.blocks import Block, Findings, TextRow, blocks_of
 from xlm.data.formats import Claim, DataFormat, ReadOptions, Source
 from xlm.data.iterators import Ids, Spans
 from xlm.data.layout import FileLayout
 from xlm.data.reader import table_rows
+from xlm.data.sniff import SAMPLE_ROWS
 from xlm.data.sniff_table import count_columns, sniff_table
+from xlm.data.tabular import read_cells
+from xlm.errors import DataError, listed
 from xlm.sample import PAIRS, PAIRS_EACH, sample_labelled
 from xlm.text.tokenizer import Tokenizer
 
 _NO_LABEL = "-"  # SNLI's mark for a row on which its annotators disagreed
+_HAS_PLUS = "has_plus"  # a layout's extra: the file has the label +, so its - is a label too
 _LABEL_NAMES_FILE = "labels.json"
 
 
@@ -35,9 +41,32 @@ class Labelled:
 
     def counts(self) -> Counter[str]:
         """Return how many rows have each of the labels that this split uses."""
-        ids, row_counts = np.unique(self.ids, return_counts=True)
-        labels = [self.names[label_id] for label_id in ids]
-        return Counter(dict(zip(labels, row_counts.tolist(), strict=True)))
+        counts: Counter[str] = Counter()
+        for label_id, rows in zip(*np.unique(self.ids, return_counts=True), strict=True):
+            counts[self.names[label_id]] += int(rows)
+        return counts
+
+    def labelled_as(self, labels: Sequence[str]) -> "Labelled":
+        """Spell the names as a model's `labels` do, and leave out the rows that have no label."""
+        spellings = {plain_label(label): label for label in labels}
+        names = []
+        for name in self.names:
+            names.append(name if name in labels else spellings.get(plain_label(name), name))
+        is_mark = np.array([name not in labels and may_mean_no_label(name) for name in names])
+        kept = np.flatnonzero(~is_mark[self.ids])
+        if len(kept) == 0:
+            raise _unlabelled(self.source.name, self.counts())
+        texts = [Spans(side.stream, side.starts[kept], side.lengths[kept]) for side in self.texts]
+        return Labelled(self.source, texts, names, self.ids[kept])
+
+
+def classes_of(tables: Iterable[Labelled]) -> set[str]:
+    """Return the labels of the training data, less those that only mark a row without one."""
+    counts: Counter[str] = Counter()
+    for table in tables:
+        counts.update(dict.fromkeys(table.names, 0))  # some may be only in the held-out rows
+        counts.update(table.counts())
+    return classes_among(counts)
 
 
 class LabelFormat(DataFormat):
@@ -61,7 +90,11 @@ class LabelFormat(DataFormat):
 
     def sniff(self, source: Source, path: Path) -> FileLayout:
         choice = LabelColumns(asked=source.options.column_names)
-        return sniff_table(path, source.options.encoding, choice)
+        layout = sniff_table(path, source.options.encoding, choice)
+        for _, cells in itertools.islice(read_cells(path, layout), SAMPLE_ROWS):
+            if cells[-1].strip() == "+":
+                return dataclasses.replace(layout, extras={_HAS_PLUS: True})
+        return layout
 
     def sample(self) -> dict[str, str]:
         lines = ["text\tlabel\n"]
@@ -100,12 +133,24 @@ class LabelFormat(DataFormat):
 
 
 def _complete_rows(source: Source, file: int, findings: Findings) -> Iterator[TextRow]:
+    has_plus = source.file_layout(file).extras.get(_HAS_PLUS, False)
+    has_labels = False
     for row in table_rows(source, file, findings):
         line_number, cells, _, _ = row
-        if all(cells) and cells[-1] != _NO_LABEL:
+        if all(cells) and (has_plus or cells[-1] != _NO_LABEL):
+            has_labels = True
             yield row
         else:
             findings.drop_row("with a blank text or label", file, line_number, " | ".join(cells))
+    if not has_labels and len(source.paths) == 1:
+        raise _unlabelled(source.name, ["blanks"])
+
+
+def _unlabelled(name: str, marks: Iterable[str]) -> DataError:
+    return DataError(
+        f"{name} has no labels, but only {listed(marks)}, so it can be neither trained on nor "
+        "scored. Name a file with labels. `xlm generate --input` labels this one."
+    )
 
 
 def _without_eos(lines: Spans) -> Spans:
