@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from xlm.data.sniff import (
     is_json_row,
     sniff_text,
 )
-from xlm.data.table_sample import TEXT_WORDS, Kind, Sample
+from xlm.data.table_sample import TEXT_WORDS, Kind, Sample, names_language, spells
 from xlm.data.tabular import (
     LONGEST_RECORD,
     MISSING,
@@ -77,7 +77,7 @@ def sniff_table(path: Path, encoding: str | None, choice: ColumnChoice) -> FileL
     """Return the layout of a table, with the columns that `choice` picks."""
     layout = dataclasses.replace(sniff_text(path, encoding), is_json=is_json(path, encoding))
     longest = LONGEST_RECORD if layout.is_json else LONGEST_LINE
-    return _with_columns(path, layout, partial(read_lines, path, layout, longest), choice)
+    return sniff_lines(path, layout, partial(read_lines, path, layout, longest), choice)
 
 
 def count_columns(path: Path, encoding: str | None, choice: ColumnChoice) -> int:
@@ -85,13 +85,57 @@ def count_columns(path: Path, encoding: str | None, choice: ColumnChoice) -> int
     lines = head_lines(path, encoding)
     if len(lines) > 1:
         layout = FileLayout(converter=converter_of(path, encoding), is_json=is_json(path, encoding))
-        layout = _with_columns(path, layout, lines.copy, choice)
+        layout = sniff_lines(path, layout, lines.copy, choice)
     else:  # a lone line may have been cut short
         layout = sniff_table(path, encoding, choice)
     return len(layout.fields or layout.columns)
 
 
-def _with_columns(path: Path, layout: FileLayout, read: Lines, choice: ColumnChoice) -> FileLayout:
+def names_at_top(path: Path, encoding: str | None) -> set[str]:
+    """Return all that may name a column, in lower case: the first rows' cells or keys, and numbers.
+
+    It serves to look for known names, before anything has judged which row is the header.
+    """
+    lines = head_lines(path, encoding)
+    if is_json(path, encoding):
+        records = [flat_record(line, numbers_as_text=False) for line in _first_filled(lines)]
+        rows = [list(record) for record in records if record]
+    else:
+        dialect = detect_dialect(lines.copy, file_type(path) == ".csv")
+        top = itertools.islice(filled_rows(lines, dialect), MOST_TITLE_ROWS + 1)
+        rows = [cells for _, cells in top]
+    names = set()
+    for cells in rows:
+        for number, cell in enumerate(cells, start=1):
+            names.update((cell.strip().casefold(), str(number)))
+    return names
+
+
+def tables_without(asked: Sequence[str], paths: Iterable[Path], encoding: str | None) -> set[Path]:
+    """Return the tables that --columns is not meant for: they lack columns that another has."""
+    if not asked:
+        return set()
+    lacking = set()
+    is_found = False
+    for path in paths:
+        if not is_table(path, encoding, has_columns=True):
+            continue
+        names = names_at_top(path, encoding)
+        absent = []
+        for name in asked:
+            if name.casefold() not in names and not any(spells(other, name) for other in names):
+                absent.append(name)
+        # A table of other languages would be read as if it had those that are asked for.
+        has_other_languages = any(map(names_language, absent)) and len(absent) < len(asked)
+        if not absent:
+            is_found = True
+        elif not has_other_languages:
+            lacking.add(path)
+    return lacking if is_found else set()
+
+
+def sniff_lines(path: Path, layout: FileLayout, read: Lines, choice: ColumnChoice) -> FileLayout:
+    """Complete a `layout` that gives lines, as that of a table with the lines of `read`."""
     if not any(map(str.strip, read())):
         raise DataError(f"{path} is empty.")
     if layout.is_json:

@@ -120,6 +120,11 @@ def language_fit(name: str, language: str) -> Likeness:
     return max(likeness(name, language), likeness(language_part(name), language))
 
 
+def spells(name: str, asked: str) -> bool:
+    """Whether a column's name is the language that --columns names otherwise: `de` for `German`."""
+    return names_language(asked) and likeness(name, asked) >= Likeness.SAME_LANGUAGE
+
+
 @dataclass(frozen=True)
 class Sample:
     """A table's first rows. A column is its index, from 0."""
@@ -220,9 +225,12 @@ class Sample:
         if name.isdecimal() and 1 <= int(name) <= self.width:
             return int(name) - 1
         names = [column_name.casefold() for column_name in self.names]
-        if names.count(name.casefold()) != 1:
+        columns = [column for column in range(self.width) if names[column] == name.casefold()]
+        if not columns:
+            columns = [c for c in self.at_least(Kind.CATEGORIES) if spells(self.names[c], name)]
+        if len(columns) != 1:
             raise self.question(f"has no single column for --columns {name}", "Name one of these.")
-        return names.index(name.casefold())
+        return columns[0]
 
     # Messages
 
