@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from xlm.data.file_names import suffix_language
-from xlm.data.files import unpacked_name
+from xlm.data.files import read_chunks, unpacked_name
 from xlm.data.layout import Dialect, FileLayout
 from xlm.data.tabular import QUOTED_CELL, Row, all_rows
 from xlm.errors import warn
@@ -61,6 +61,8 @@ class CsvTable:
     @property
     def is_plain_utf8(self) -> bool:
         """Whether the file is UTF-8 without a byte-order mark."""
+        if self._layout.converter:
+            return False
         with open_bytes(self.path) as file:
             has_mark = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
         return self._layout.encoding == "utf-8" and not has_mark
@@ -68,9 +70,7 @@ class CsvTable:
     def renamed(self, names: Mapping[int, str]) -> str:
         """Return the file's text with new `names` by column index, and nothing else changed."""
         layout = self._layout
-        with open_bytes(self.path) as file:
-            text = file.read().decode(layout.encoding)
-        lines = text.removeprefix(BYTE_ORDER_MARK).split(layout.newline)
+        lines = self._text().removeprefix(BYTE_ORDER_MARK).split(layout.newline)
         start = layout.header_line - 1
         stop = start + _lines_in_first_row(lines[start:], layout.dialect)
         old_header = layout.newline.join(lines[start:stop])
@@ -87,6 +87,13 @@ class CsvTable:
             new_header += "\r"
         lines[start:stop] = [new_header]
         return layout.newline.join(lines)
+
+    def _text(self) -> str:
+        """Return the text as it is written. That of a workbook is TSV."""
+        if self._layout.converter:
+            return "".join(read_chunks(self.path, self._layout))
+        with open_bytes(self.path) as file:
+            return file.read().decode(self._layout.encoding)
 
 
 def open_csv_table(path: Path, encoding: str | None, header_line: int | None = None) -> CsvTable:
