@@ -57,8 +57,9 @@ def replacing(
     path: Path, readers: Readers = EVERYONE, *, overwrite: bool = True
 ) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once it is complete and on disk."""
-    with writing_to(path), _replacement(path.parent, readers, overwrite) as files:
+    with writing_to(path), _replacement(path.parent, readers) as files:
         yield files.open(path.name)
+        files.commit(overwrite)
 
 
 @contextmanager
@@ -70,19 +71,24 @@ def replacing_together(
     The folder is made if it is missing. A file keeps the mode of the one that it replaces, as far
     as `readers` allow. Without `overwrite`, it is an error if any of the files exists by then.
     """
-    with writing_to(folder), _replacement(folder, readers, overwrite) as files:
+    with writing_to(folder), _replacement(folder, readers) as files:
         yield files
+        files.commit(overwrite)
+
+
+def require_writable(path: Path) -> None:
+    """Raise now what `replacing` would raise once the work is done. Nothing is left behind."""
+    with writing_to(path), _replacement(path.parent, EVERYONE) as files:
+        files.open(path.name)
 
 
 @contextmanager
-def _replacement(folder: Path, readers: Readers, overwrite: bool) -> Iterator["Replacement"]:
+def _replacement(folder: Path, readers: Readers) -> Iterator["Replacement"]:
     with ExitStack() as cleanup:
         for missing in reversed(_missing_folders(folder)):
             missing.mkdir(exist_ok=True)
             cleanup.callback(_quietly, missing.rmdir)  # which leaves one that has got its files
-        files = Replacement(folder, readers, cleanup)
-        yield files
-        files.commit(overwrite)
+        yield Replacement(folder, readers, cleanup)
 
 
 def _missing_folders(folder: Path) -> list[Path]:
@@ -103,7 +109,7 @@ class Replacement:
         """Start the file that will be called `name`. The caller does not close it."""
         path = self._folder / name
         if path.is_dir():
-            raise StorageError(f"{path} is a folder, so no file can be written there.")
+            raise StorageError(f"{path} is a folder, not a file. Name another output.")
         remove_leftovers(self._folder, name)
         file = self._start_partial(path)
         if path.exists():

@@ -8,7 +8,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,15 @@ import torch
 from xlm.config import TrainOptions, options_class
 from xlm.config.train import refuse_unnamed_code
 from xlm.data.languages import Languages
-from xlm.errors import CheckpointError, OptionError
+from xlm.data.text_files import text_files
+from xlm.errors import CheckpointError, OptionError, StorageError
 from xlm.nn.stock import edited_fingerprint, same_fingerprint
 from xlm.nn.transformer import TransformerConfig
 from xlm.paths import user_path
 from xlm.tasks.lookup import options_for
 from xlm.tasks.multitask import MultiTaskModel, WeightMismatch
 from xlm.text.tokenizer import Tokenizer
+from xlm.textfile import content_digest
 from xlm.upgrade import FORMAT, upgrade
 
 BEST = "checkpoint_best.pt"
@@ -74,6 +76,40 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 def is_hub_folder(path: Path) -> bool:
     return (path / "config.json").is_file() and not checkpoints_in(path)
+
+
+# Guarding a model's data
+
+
+def refuse_replacing_data(output: Path, model: Path) -> None:
+    """Raise if a checkpoint or a run, or one that it started from, has learnt from `output`."""
+    if not os.path.isfile(output):  # noqa: PTH113 (it raises for no path)
+        return
+    for state in _lineage(model):
+        files = text_files(state["args"])
+        is_named = any(file.samefile(output) for file in files)
+        # The data may have moved since, so it is also known by its content.
+        digests = state.get("file_layouts") or ()
+        if is_named or (digests and content_digest(output) in digests):
+            raise StorageError(
+                f"the output would replace {output}, which the model was trained or validated on. "
+                "Name another."
+            )
+
+
+def _lineage(model: Path) -> Iterator[dict[str, Any]]:
+    """Yield a model's entries, and those of each --init before it, as far as they can be read."""
+    visited = set()
+    # Opening the model itself reports what is wrong with it.
+    with suppress(CheckpointError, OSError):
+        while model not in visited:
+            visited.add(model)
+            checkpoints = checkpoints_in(model)
+            state = peek(checkpoints[-1] if checkpoints else model)
+            yield state
+            if not state["args"].get("init"):
+                return
+            model = user_path(state["args"]["init"])
 
 
 # Writing one

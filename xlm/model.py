@@ -30,6 +30,7 @@ from xlm.mine.margin import Mined, mine
 from xlm.mine.options import MineOptions
 from xlm.nn.device import pick_device
 from xlm.paths import refuse_replacing, user_path
+from xlm.privacy import Readers
 from xlm.tables.commands import encode_with_tables
 from xlm.tables.encoder import EncodedTable
 from xlm.tables.task import table_task
@@ -278,7 +279,9 @@ class Model:
             self._adapters.export(adapter, path, overwrite)
             return path
         refuse_replacing(path / "config.json", checkpoint=self.path)
-        export(self.network(adapter), self._scores, path, as_, overwrite)
+        # A private model's vocabulary and weights tell of its text in any format.
+        readers = Readers.of([self.path], path)
+        export(self.network(adapter), self._scores, path, as_, overwrite, readers)
         return path
 
     # For the commands, which work through files of any size

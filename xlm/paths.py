@@ -36,6 +36,13 @@ def user_path(written: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(written))  # noqa: PTH111
 
 
+def link_target(output: Path) -> Path:
+    """Return the file to replace, so that an output that is a symbolic link stays one."""
+    if os.path.islink(output):  # noqa: PTH114 (never raises)
+        return Path(os.path.realpath(output))
+    return output
+
+
 def shell_line(words: list[str]) -> str:
     """Quote a command, so that the user can paste it."""
     if sys.platform == "win32":

@@ -252,14 +252,14 @@ def test_an_export_replaces_nothing_unasked(models, earlier_export):
 
 
 def test_an_export_that_fills_the_disk_replaces_nothing(models, earlier_export, monkeypatch):
-    write_bytes = Path.write_bytes
+    flushed = []
 
-    def fail_at_the_card(path, content):
-        if path.name == "README.md":  # By then, the other files have been written.
+    def fail_at_the_third_file(descriptor):
+        flushed.append(descriptor)
+        if len(flushed) == 3:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write_bytes(path, content)
 
-    monkeypatch.setattr(Path, "write_bytes", fail_at_the_card)
+    monkeypatch.setattr("os.fsync", fail_at_the_third_file)
     with pytest.raises(xlm.StorageError, match="Free some space"):
         models["masked"].export("out", overwrite=True)
     assert snapshot("out") == earlier_export

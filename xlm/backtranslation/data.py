@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from xlm.backtranslation.diacritics import with_diacritics
 from xlm.backtranslation.options import BackTranslationOptions
 from xlm.config import TrainOptions
-from xlm.data.cache import Cache
 from xlm.data.dataset import pairs_of
 from xlm.data.formats import DataFormat, Source
 from xlm.data.languages import UNDETERMINED, Likeness, likeness
+from xlm.data.text_files import cache_of
 from xlm.errors import DataError
 from xlm.sample import sample_pairs
 from xlm.tasks.lookup import task_classes
@@ -50,7 +50,7 @@ class PlainText(DataFormat):
             return sources
         if not options.restore_diacritics or not has_real_pairs(options):
             return sources
-        cache = Cache(options.cache_dir)
+        cache = cache_of(options)
         restored = []
         for source in sources:
             # Another task's data, such as labelled rows, stays with its own format.

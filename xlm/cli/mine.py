@@ -54,21 +54,22 @@ def run(flags: dict[str, Any]) -> int:
 
     with named_sources(flags, pairs=False) as find:
         sources = find(flags["data"])
+        paths = []
         for source in sources:
-            guard_output(flags, *source.paths)
-        texts = read_texts(sources)
-    languages = list(texts)
-
-    network = open_model(flags).network(options.adapter)
-    pairs = mine(network, list(texts.values()), options, languages)
-    sizes = " and ".join(f"{len(lines):,}" for lines in texts.values())
-    if not pairs:
-        raise DataError(
-            f"no pair among {sizes} lines has a margin of {options.threshold:g}. Lower "
-            "--threshold, or use a model that knows both languages."
-        )
-    with text_output(output) as write:
-        write(as_tsv(pairs, languages))
+            paths += source.paths
+        guard_output(flags, *paths)
+        with text_output(output, paths) as write:
+            texts = read_texts(sources)
+            languages = list(texts)
+            network = open_model(flags).network(options.adapter)
+            pairs = mine(network, list(texts.values()), options, languages)
+            sizes = " and ".join(f"{len(lines):,}" for lines in texts.values())
+            if not pairs:
+                raise DataError(
+                    f"no pair among {sizes} lines has a margin of {options.threshold:g}. Lower "
+                    "--threshold, or use a model that knows both languages."
+                )
+            write(as_tsv(pairs, languages))
 
     log.info("Found %s pairs among %s lines.", f"{len(pairs):,}", sizes)
     copies = [pair for pair in pairs if pair.source == pair.target]

@@ -6,14 +6,15 @@ import re
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
-from xlm.atomic import Replacement, replacing, replacing_together, writing_to
-from xlm.errors import StorageError
-from xlm.paths import is_model_file, refuse_replacing, user_path
+from xlm.atomic import Replacement, replacing, replacing_together, require_writable, writing_to
+from xlm.errors import DataError, StorageError
+from xlm.paths import find_files, is_model_file, link_target, refuse_replacing, user_path
 from xlm.privacy import Readers
 
 log = logging.getLogger(__name__)
@@ -30,47 +31,103 @@ class Terminated(KeyboardInterrupt):
         self.number = number  # the signal's, for the exit status
 
 
-def guard_output(flags: dict[str, Any], *data: str | Path | None) -> None:
-    """Check a command's --output against its --input or `data`, its model and its adapter."""
-    if flags["output"] in (None, "-"):
-        return
-    output = user_path(flags["output"])
+def guard_output(flags: dict[str, Any], *data: str | Path | None) -> list[Path]:
+    """Before any work, refuse an --output that cannot be written, or that would destroy a file.
+
+    Return the files of the command's --input and `data`. The output is to be as private as those.
+    """
+    name = flags["output"]
+    if name in (None, "-"):
+        return []
+    if name.endswith(("/", os.sep)):
+        raise StorageError(f"--output {name} names a folder. Name a file.")
+    output = user_path(name)
 
     input_name = flags.get("input")
     if not input_name and flags.get("prompt") is None:
         # The shell may have redirected standard input from the very same file.
         input_name = "-"
-    refuse_replacing(output, input=input_name)
+    inputs = []
+    for named in (input_name, *data):
+        refuse_replacing(output, input=named)
+        inputs += _files_of(named)
+    _refuse_replacing_models(output, flags)
+    if _descriptor(name) is not None:
+        return inputs
 
-    checkpoint = user_path(flags["checkpoint"])
-    # A model's folder may also hold earlier outputs, which can be replaced.
-    if not checkpoint.is_dir():
-        refuse_replacing(output, checkpoint=checkpoint)
+    with writing_to(output):
+        if output.is_file():
+            _refuse_replacing_references(output, inputs)
+        if not _is_stream(output):
+            _refuse_protected(output)
+            require_writable(link_target(output))
+    return inputs
+
+
+def _files_of(name: str | Path | None) -> list[Path]:
+    """Return the regular files that an input names. Reading it reports any fault."""
+    if not name:
+        return []
+    pattern = "/dev/stdin" if name == "-" else os.fspath(name)
+    with suppress(DataError, OSError), warnings.catch_warnings(action="ignore"):
+        return [path for path in find_files(pattern) if path.is_file()]
+    return []
+
+
+def _refuse_replacing_models(output: Path, flags: dict[str, Any]) -> None:
+    from xlm.checkpoint import refuse_replacing_data
+
     refuse_replacing(output, adapter=flags.get("adapter"))
-    for name in data:
-        refuse_replacing(output, input=name)
-    for name in flags.get("ensemble", ()):
-        member = user_path(name)
-        if member.is_file():
-            refuse_replacing(output, checkpoint=member)
-    if output.exists() and is_model_file(output.resolve()):
+    for name in (flags["checkpoint"], *(flags.get("ensemble") or ())):
+        model = user_path(name)
+        # A model's folder may also hold earlier outputs, which can be replaced.
+        if not model.is_dir():
+            refuse_replacing(output, checkpoint=model)
+        refuse_replacing_data(output, model)
+    if os.path.exists(output) and is_model_file(output.resolve()):  # noqa: PTH110 (never raises)
         raise StorageError(f"the output would replace a model's file, {output}. Name another.")
 
 
+def _refuse_replacing_references(output: Path, inputs: Iterable[Path]) -> None:
+    from xlm.data.other_side import is_other_side
+
+    for source in inputs:
+        if is_other_side(output, source):
+            raise StorageError(
+                f"the output would replace {output}, which looks like the other side of {source}. "
+                "Name another output, or delete that file if it is not needed."
+            )
+
+
+def _refuse_protected(output: Path) -> None:
+    """Renaming could replace a read-only file, but its owner has asked that nothing does."""
+    if output.is_file() and not os.access(output, os.W_OK):
+        raise StorageError(f"{output} is read-only. Name another output, or change its mode.")
+
+
 @contextmanager
-def text_output(name: str | None) -> Iterator[Callable[[str], object]]:
+def text_output(
+    name: str | None, sources: Iterable[Path] = ()
+) -> Iterator[Callable[[str], object]]:
     """Yield a function that writes lines to a file, or else to standard output."""
     if name is None or name == "-":
         yield lambda text: print(text, end="", flush=True)
         return
-    with output_file(name, by_lines=True) as file:
+
+    from xlm.data.other_side import remember_output
+
+    with output_file(name, sources, by_lines=True) as file:
         yield lambda text: file.write(text.encode())
+    if _descriptor(name) is None and user_path(name).is_file():
+        remember_output(user_path(name))
     log.info("Wrote %s.", name)
 
 
 @contextmanager
-def output_file(name: str, *, by_lines: bool = False) -> Iterator[BinaryIO]:
-    """Open an output file for an atomic write. A device or a pipe is written in place.
+def output_file(
+    name: str, sources: Iterable[Path] = (), *, by_lines: bool = False
+) -> Iterator[BinaryIO]:
+    """Open a file for an atomic write, as private as `sources`. A stream is written in place.
 
     If it is written `by_lines` and the command is stopped, those so far are kept beside it.
     """
@@ -81,11 +138,11 @@ def output_file(name: str, *, by_lines: bool = False) -> Iterator[BinaryIO]:
             # Opening it again by its name would empty a file that the shell appends to with `>>`.
             with os.fdopen(os.dup(descriptor), "wb") as file:
                 yield file
-        elif path.exists() and not path.is_file():
+        elif _is_stream(path):
             with path.open("wb") as file:
                 yield file
         else:
-            with _regular_file(path, by_lines) as regular_file:
+            with _regular_file(path, sources, by_lines) as regular_file:
                 yield regular_file
 
 
@@ -98,6 +155,11 @@ def output_folder(name: str, sources: Iterable[Path]) -> Iterator[Replacement]:
         yield files
 
 
+def _is_stream(path: Path) -> bool:
+    """Whether it is a device or a pipe."""
+    return path.exists() and not path.is_file() and not path.is_dir()
+
+
 def _descriptor(name: str) -> int | None:
     """Return the file descriptor that a name such as /dev/stdout or /dev/fd/3 stands for."""
     match = _NUMBERED_DESCRIPTOR.fullmatch(name)
@@ -107,10 +169,11 @@ def _descriptor(name: str) -> int | None:
 
 
 @contextmanager
-def _regular_file(path: Path, by_lines: bool) -> Iterator[BinaryIO]:
+def _regular_file(path: Path, sources: Iterable[Path], by_lines: bool) -> Iterator[BinaryIO]:
     refuse_replacing(path)
-    # Resolving the path replaces a link's target, and leaves the link.
-    with _signals_as_exceptions(), replacing(path.resolve()) as file:
+    _refuse_protected(path)
+    target = link_target(path)
+    with _signals_as_exceptions(), replacing(target, Readers.of(sources, target.parent)) as file:
         try:
             yield file
         except BaseException:

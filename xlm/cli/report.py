@@ -6,6 +6,7 @@ from typing import Any
 from xlm.cli.output import output_file
 from xlm.cli.parser import Parser
 from xlm.errors import OptionError, require
+from xlm.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +28,19 @@ def run(flags: dict[str, Any]) -> int:
         raise OptionError(f"--output {output} must end in .html.")
     require("matplotlib", "xlm report", "report")
 
+    from xlm.checkpoint import refuse_replacing_data
     from xlm.report.page import page
     from xlm.report.runs import read_runs
 
     runs = read_runs(flags["runs"])
     if not output:
         output = str(runs[0].folder / _DEFAULT_NAME) if len(runs) == 1 else _DEFAULT_NAME
-    html = page(runs)
-    with output_file(output) as file:
+    sources = []
+    for reported in runs:
+        refuse_replacing_data(user_path(output), reported.folder)
+        sources += reported.files
+    with output_file(output, sources) as file:
         # A folder's name may hold bytes that are not UTF-8.
-        file.write(html.encode(errors="replace"))
+        file.write(page(runs).encode(errors="replace"))
     log.info("Wrote %s.", output)
     return 0

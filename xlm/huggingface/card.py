@@ -52,8 +52,12 @@ print(pipeline("token-classification", model="PATH_OR_NAME")("…"))
 """,
 }
 
-# Markdown acts on these wherever they stand, and on an underscore at the edge of a word.
+# Markdown acts on these wherever they stand,
 _MARKDOWN_MARKS = "\\`*[]~|$"
+# on an underscore unless it is between letters or digits, and on what makes an address a link.
+_MARKS_IN_CONTEXT = r"(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|@(?=[\w-]+\.)"
+# A score's name of only these characters can stand in a code span, within a table.
+_PLAIN_NAME = re.compile(r"[\w/@.+-]+")
 
 
 def limits_of(network: MultiTaskModel, model_type: str, kind: str) -> list[str]:
@@ -136,12 +140,12 @@ def _facts(network: MultiTaskModel, kind: str, model_class: str) -> str:
     splitter = network.tokenizer.splitter
     parameters = sum(parameter.numel() for parameter in network.transformer.parameters())
     facts = {
-        "Languages": ", ".join(_named_languages(network)) or "not named",
+        "Languages": _escape(", ".join(_named_languages(network))) or "not named",
         "Objective": _objective(network, kind),
     }
     base_model = _base_model(network)
     if base_model:
-        facts["Starts from"] = f"{base_model}, whose licence applies"
+        facts["Starts from"] = f"{_escape(base_model)}, whose licence applies"
     facts["Class"] = f"`{model_class}`"
     facts["Size"] = (
         f"{parameters / 1e6:,.1f}M parameters: {config.layers} layers of width "
@@ -164,7 +168,9 @@ def _objective(network: MultiTaskModel, kind: str) -> str:
 def _score_table(scores: Mapping[str, float]) -> str:
     rows = ["| Score | Value |", "|---|---|"]
     for name, value in scores.items():
-        rows.append(f"| `{name}` | {value:.3f} |")
+        # A tagger has a score for each type of span, and no escape works inside a code span.
+        cell = f"`{name}`" if _PLAIN_NAME.fullmatch(name) else _escape(name)
+        rows.append(f"| {cell} | {value:.3f} |")
     return "\n".join(rows)
 
 
@@ -183,6 +189,6 @@ def _escape(text: str, keep_code: bool = False) -> str:
     marks = _MARKDOWN_MARKS
     if keep_code:
         marks = marks.replace("`", "")
-    text = re.sub(rf"[{re.escape(marks)}]|\b_|_\b", r"\\\g<0>", on_one_line(text))
-    text = html.escape(text, quote=False)
-    return text.replace("://", "\\://")  # An address would become a link.
+    pattern = f"[{re.escape(marks)}]|{_MARKS_IN_CONTEXT}"
+    text = re.sub(pattern, r"\\\g<0>", on_one_line(text), flags=re.IGNORECASE)
+    return html.escape(text, quote=False)

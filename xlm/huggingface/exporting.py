@@ -5,7 +5,7 @@ A model's `kind` is the sort of class that it becomes: causal, masked, classifie
 
 import json
 import logging
-import shutil
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from xlm.atomic import writing_to
+from xlm.atomic import replacing_together, writing_to
 from xlm.errors import CheckpointError, OptionError, StorageError, require
 from xlm.huggingface.card import limits_of, model_card
 from xlm.huggingface.convert import Unsupported, to_hf_weights, write_config
@@ -22,6 +22,7 @@ from xlm.huggingface.task_notes import export_obstacle, export_opening, written_
 from xlm.huggingface.tokenizer_json import Template, tokenizer_json
 from xlm.nn.stock import find_change
 from xlm.nn.transformer import LANGUAGE_HEAD, VOCABULARY_WEIGHTS
+from xlm.privacy import Readers
 from xlm.tasks.base import Task
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.splitters import SPECIALS
@@ -37,6 +38,8 @@ _OUTDATED_FILES = (
 )
 # Keys of an imported config.json that may be untrue of the export.
 _OUTDATED_KEYS = (
+    "_name_or_path",
+    "name_or_path",
     "auto_map",
     "torch_dtype",
     "transformers_version",
@@ -46,6 +49,8 @@ _OUTDATED_KEYS = (
     "num_labels",
     "problem_type",
 )
+# In JSON, a string that is a path on somebody's machine: "/home/…", "~/…", "../…" or "C:\\…".
+_QUOTED_PATH = re.compile(r'"(~|\.\.?|[A-Za-z]:)?(/|\\\\)[^"]')
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,7 @@ def export(
     folder: Path,
     kind: str | None,
     overwrite: bool,
+    readers: Readers,
 ) -> None:
     """Write the model's files and its card, which lists `scores`. `kind` may be left to infer."""
     safetensors = require("safetensors.torch", "exporting")
@@ -102,16 +108,18 @@ def export(
         ) from None
 
     limits = limits_of(network, plan.model_type, kind)
-    files = {
-        "model.safetensors": safetensors.save(_weights(plan), metadata={"format": "pt"}),
-        "config.json": _json(config),
-        "tokenizer.json": tokenizer.encode(),
-        "tokenizer_config.json": _json(_tokenizer_config(plan)),
-        "README.md": model_card(network, scores, kind, plan.model_class, limits).encode(),
-    }
-    if kind == "causal":
-        files["generation_config.json"] = _json(_generation_config(plan))
-    _write_folder(folder, files)
+    card = model_card(network, scores, kind, plan.model_class, limits)
+    with replacing_together(folder, readers, overwrite=overwrite) as files:
+        for name in _OUTDATED_FILES:
+            files.remove(name)
+        files.open("config.json").write(_json(config))
+        files.open("tokenizer.json").write(tokenizer.encode())
+        files.open("tokenizer_config.json").write(_json(_tokenizer_config(plan)))
+        files.open("README.md").write(card.encode())
+        if kind == "causal":
+            files.open("generation_config.json").write(_json(_generation_config(plan)))
+        weights_file = files.open("model.safetensors")
+        weights_file.write(safetensors.save(_weights(plan), metadata={"format": "pt"}))
 
     log.info("Wrote %s, for transformers' %s.", folder, plan.model_class)
     for limit in limits:
@@ -225,7 +233,12 @@ def _inherited_config(plan: _Plan) -> dict[str, Any]:
     imported = plan.network.imported
     if not imported or imported["config"].get("model_type") != plan.model_type:
         return {}
-    return {key: value for key, value in imported["config"].items() if key not in _OUTDATED_KEYS}
+    config = {}
+    for key, value in imported["config"].items():
+        has_path = _QUOTED_PATH.search(json.dumps(value))
+        if key not in _OUTDATED_KEYS and not has_path:
+            config[key] = value
+    return config
 
 
 def _token_id_keys(plan: _Plan) -> dict[str, int | None]:
@@ -379,22 +392,6 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
                 f"{folder} is not empty. Name a new folder, or add --overwrite to replace the "
                 "model's files and its README.md."
             )
-
-
-def _write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write all files before replacing any, so that a full disk leaves an earlier model whole."""
-    scratch = folder / ".exporting"  # With a fixed name, the leftovers of crashes do not pile up.
-    with writing_to(folder):
-        scratch.mkdir(parents=True, exist_ok=True)
-        try:
-            for name, content in files.items():
-                (scratch / name).write_bytes(content)
-            for name in _OUTDATED_FILES:
-                (folder / name).unlink(missing_ok=True)
-            for name in files:
-                (scratch / name).replace(folder / name)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _json(values: Mapping[str, Any]) -> bytes:

@@ -14,8 +14,9 @@ from xlm.mine.margin import Mined
 
 log = logging.getLogger(__name__)
 
-# A spreadsheet runs a cell that starts with one of these as a formula.
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# A spreadsheet runs a cell that starts with one of these as a formula, in CJK locales also if it
+# has full width.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def read_texts(sources: Sequence[Source]) -> dict[str, list[str]]:
@@ -48,7 +49,7 @@ def as_tsv(pairs: Iterable[Mined], languages: Sequence[str]) -> str:
 
 def _cell(text: str) -> str:
     # Tools such as `cut` ignore quoting, and would split the row at these.
-    text = text.replace("\t", " ").replace("\r", " ")
+    text = text.replace("\t", " ").replace("\r", " ").replace("\n", " ")
     if text.startswith(_FORMULA_STARTS):
         # After a space, a spreadsheet sees no formula. Our reader trims the space again.
         return " " + text

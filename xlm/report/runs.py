@@ -13,11 +13,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from xlm.checkpoint import BEST, Checkpoint, checkpoints_in
+from xlm.config.sharing import file_name
+from xlm.data.text_files import text_files
 from xlm.errors import CheckpointError
 from xlm.paths import user_path
 from xlm.training.run_dir import METRICS, SAMPLES
 
 log = logging.getLogger(__name__)
+
+_HOMES = ("home", "Users")  # the folders in which each user has one of their name
 
 
 class Sample(NamedTuple):
@@ -50,6 +54,12 @@ class Run:
     samples: list[Sample]
     maps: list[SentenceMap]
 
+    @property
+    def files(self) -> list[Path]:
+        """Those whose text the page may quote."""
+        data = text_files(self.checkpoint.state["args"])
+        return [self.checkpoint.path, self.folder / SAMPLES, *data]
+
     def curve(self, score: str) -> tuple[list[float], list[float]]:
         """Return the updates at which `score` was logged, and its values there."""
         updates = []
@@ -69,16 +79,28 @@ class Run:
 
 
 def read_runs(names: Sequence[str]) -> list[Run]:
-    """Read run folders, and name each by its path below their common parent."""
     folders = []
     for name in names:
-        path = user_path(name).absolute()
+        path = Path(os.path.abspath(user_path(name)))  # noqa: PTH100 (this one removes `..`)
         # A checkpoint stands for its run.
         folder = path.parent if path.is_file() else path
         if folder not in folders:
             folders.append(folder)
-    common_parent = os.path.commonpath([folder.parent for folder in folders])
-    return [_read_run(str(folder.relative_to(common_parent)), folder) for folder in folders]
+    run_names = _run_names(folders)
+    return [_read_run(name, folder) for name, folder in zip(run_names, folders, strict=True)]
+
+
+def _run_names(folders: Sequence[Path]) -> list[str]:
+    """Tell the runs apart with as little of their paths as will do, since the page is shared."""
+    names = [file_name(str(folder)) for folder in folders]
+    if len(set(names)) == len(names):
+        return names
+    # In runs/big/seed1 and runs/small/seed1, the middle names an experiment. In /home, a person.
+    grandparents = {folder.parent.parent for folder in folders}
+    is_in_a_home = any(folder.parent == Path.home() for folder in folders)
+    if len(grandparents) == 1 and grandparents.pop().name not in _HOMES and not is_in_a_home:
+        return [f"{folder.parent.name}/{folder.name}" for folder in folders]
+    return [f"{name} ({number})" for number, name in enumerate(names, start=1)]
 
 
 def _read_run(name: str, folder: Path) -> Run:

@@ -7,6 +7,7 @@ from html import escape
 from torch import Tensor
 
 from xlm.config.fields import flag
+from xlm.config.sharing import without_folders
 from xlm.data.sources import few_pairs
 from xlm.report.runs import Run
 from xlm.text.tokenizer import Tokenizer, on_one_line
@@ -191,7 +192,9 @@ def settings(runs: Sequence[Run]) -> str:
 
 def _flags(run: Run) -> Facts:
     flags = {}
-    for name, value in run.checkpoint.options.to_dict().items():
+    imported = run.checkpoint.imported
+    hub_name = imported["name"] if imported else None
+    for name, value in without_folders(run.checkpoint.options.to_dict(), hub_name).items():
         # The folder always differs between runs, and heads the column already.
         if value in (None, []) or name == "savedir":
             continue

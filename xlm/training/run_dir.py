@@ -16,7 +16,15 @@ from typing import Any
 import torch
 from filelock import Timeout
 
-from xlm.atomic import PARTIAL_SUFFIX, locking, replacing, write_text, writing_to
+from xlm.atomic import (
+    PARTIAL_SUFFIX,
+    locking,
+    remove_leftovers,
+    replacing,
+    replacing_together,
+    write_text,
+    writing_to,
+)
 from xlm.checkpoint import (
     BEST,
     LAST,
@@ -27,7 +35,9 @@ from xlm.checkpoint import (
     periodic_checkpoints,
 )
 from xlm.config.presets import to_toml
+from xlm.data.text_files import text_files
 from xlm.errors import CheckpointError, StorageError
+from xlm.privacy import EVERYONE, Readers
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.field import dump_field
 from xlm.text.tokenizer import on_one_line
@@ -54,11 +64,10 @@ class MetricsFile:
     """metrics.jsonl, kept in step with the checkpoints so that no row is torn or repeated."""
 
     def __init__(self, folder: Path, history: bytes) -> None:
+        """`history` is what the file holds so far."""
         self._path = folder / METRICS
         self._size = len(history)
         self._checksum = zlib.crc32(history)
-        with replacing(self._path) as file:
-            file.write(history)
 
     @property
     def mark(self) -> list[int]:
@@ -129,6 +138,7 @@ def _followed_by(earlier: Files, later: Files) -> Files:
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._readers = EVERYONE  # from `begin` on, only those who can read the run's text
         self._lock: ExitStack | None = None
         self._writer: BackgroundWriter | None = None
         self._best_score = math.inf  # on disk; after a kill, it may be newer than the resumed run
@@ -191,14 +201,20 @@ class RunDirectory:
         origins: Sequence[Path],
     ) -> MetricsFile:
         """Move an earlier run's files aside, and write the files that describe this one."""
+        sources = text_files(network.options.to_dict())
+        if resumed:
+            sources.append(resumed.path)
+        self._readers = Readers.of(sources, self.path)
+        is_new = not self.path.exists()
         self._claim()
+        if is_new:
+            self._readers.restrict(self.path)
+
         history = b""
         if resumed:
             history = MetricsFile.history(resumed.path.parent, resumed.state["metrics"])
         _make_room(self.path, run_id, resumed, origins, network.options.overwrite)
-        with writing_to(self.path, _ADVICE):
-            for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
+        self._tidy()
 
         # A run that resumes into a new folder takes its best checkpoint along.
         if resumed and not (self.path / BEST).exists():
@@ -209,14 +225,34 @@ class RunDirectory:
         self._best_score = best["score"] if best.get("run") == run_id else math.inf
         self._keep_last = network.options.keep_last
 
+        self._write_first_files(network, history)
+        return MetricsFile(self.path, history)
+
+    def _tidy(self) -> None:
+        remove_leftovers(self.path)
+        with writing_to(self.path, _ADVICE):
+            # Where files cannot be locked, that has spared them all. No one else writes these.
+            for leftover in self.path.glob(f".checkpoint_*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+        # The text may have been made private since the run began.
+        described = [self.path / name for name in (*OUTPUTS, STAGES, "report.html")]
+        for path in checkpoints_in(self.path) + described:
+            if path.is_file() and not path.is_symlink():
+                self._readers.restrict(path)
+
+    def _write_first_files(self, network: MultiTaskModel, history: bytes) -> None:
         tokenizer = network.tokenizer
         counts = network.languages.counts
         assert counts is not None
-        write_text(self.path / OPTIONS, to_toml(network.options))
-        write_text(self.path / VOCAB, "".join(f"{on_one_line(t)}\n" for t in tokenizer.tokens))
-        with replacing(self.path / FIELD) as file:
-            file.write(dump_field(tokenizer, counts.sum(0).tolist()))
-        return MetricsFile(self.path, history)
+        texts = {
+            OPTIONS: to_toml(network.options),
+            VOCAB: "".join(f"{on_one_line(token)}\n" for token in tokenizer.tokens),
+        }
+        with replacing_together(self.path, self._readers) as files:
+            for name, text in texts.items():
+                files.open(name).write(text.encode("utf-8", "backslashreplace"))
+            files.open(FIELD).write(dump_field(tokenizer, counts.sum(0).tolist()))
+            files.open(METRICS).write(history)
 
     def save(self, state: dict[str, Any], periodic: bool, in_background: bool) -> None:
         """Save `state`, which must not change any more if it is written `in_background`."""
@@ -254,8 +290,11 @@ class RunDirectory:
                     old.unlink()
 
     def write(self, name: str, state: dict[str, Any]) -> None:
-        with replacing(self.path / name) as file:
+        with replacing(self.path / name, self._readers) as file:
             torch.save(state, file)
+
+    def write_text(self, name: str, text: str) -> None:
+        write_text(self.path / name, text, self._readers)
 
 
 def summary_of(path: Path) -> dict[str, Any]:
@@ -278,7 +317,8 @@ def _precedes(path: Path, run_id: str, update: int) -> bool:
 
 
 def _copy(original: Path, duplicate: Path) -> None:
-    with original.open("rb") as source, replacing(duplicate) as target:
+    readers = Readers.of([original], duplicate.parent)
+    with original.open("rb") as source, replacing(duplicate, readers) as target:
         shutil.copyfileobj(source, target)
 
 

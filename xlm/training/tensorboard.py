@@ -9,11 +9,13 @@ from typing import Any
 
 from xlm.atomic import writing_to
 from xlm.errors import require
+from xlm.privacy import Readers
 from xlm.training.run_dir import METRICS
 
 log = logging.getLogger(__name__)
 
 _SUFFIX = ".xlm"  # marks the event files that are ours to replace
+_EVENT_FILES = f"events.out.tfevents.*{_SUFFIX}"
 
 
 class TensorBoardLog:
@@ -30,13 +32,19 @@ class TensorBoardLog:
     def begin(self) -> None:
         with writing_to(self._folder):
             # Those of an earlier run go too, if this one has no --tensorboard.
-            for outdated in self._folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
+            for outdated in self._folder.glob(_EVENT_FILES):
                 outdated.unlink()
             if not self._wanted:
                 return
             from torch.utils.tensorboard import SummaryWriter
 
+            # The scores' names hold labels, so the mirror is as private as its original.
+            readers = Readers.of([self._run / METRICS], self._run)
+            self._folder.mkdir(exist_ok=True)
+            readers.restrict(self._folder)
             self._writer = SummaryWriter(self._folder, flush_secs=10, filename_suffix=_SUFFIX)
+            for events in self._folder.glob(_EVENT_FILES):
+                readers.restrict(events)
         for line in (self._run / METRICS).read_bytes().splitlines():
             self.add(json.loads(line))
 
