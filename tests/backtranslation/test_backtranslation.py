@@ -111,6 +111,7 @@ def test_text_in_the_target_language_alone_is_enough_beside_pairs_and_its_source
 def test_three_languages_train_in_every_direction():
     third = "yy=" + lines("c.txt", (text.upper() for text in english(100, seed=9)))
     flags = {"train": [*plain_texts(100), third], "denoise_share": 0, "batch_tokens": 128}
+    flags |= {"masked_share": 0, "word_list_share": 0}
     xlm.train(**SPECK | flags, task="backtranslation", max_update=40, lang_embed=True)
     directions = itertools.permutations(["en", "xx", "yy"], 2)
     expected = {f"backtranslation/{source}-{target}" for source, target in directions}

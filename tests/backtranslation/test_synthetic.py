@@ -42,10 +42,9 @@ def test_validation_is_the_same_with_them_and_they_do_not_leak_it(data):
     assert with_synthetic.synthetic.rows("xx") == rows.count("\n")
 
 
-@pytest.mark.parametrize(("languages", "is_swapped"), [("en,xx", False), ("xx,en", True)])
-def test_swapped_columns_are_noticed(data, languages, is_swapped, caplog):
-    prepared(**FLAGS, train=data["train"], synthetic=f"{languages}=written.tsv")
-    assert ("synthetic pairs looks like" in caplog.text) == is_swapped
+def test_swapped_columns_are_refused(data):
+    with pytest.raises(xlm.DataError, match="seem swapped"):
+        prepared(**FLAGS, train=data["train"], synthetic="xx,en=written.tsv")
 
 
 def test_a_run_can_end_on_the_real_pairs_and_counts_its_passes_so(data):

@@ -1,15 +1,21 @@
 """Checks that need no references: of a model's collapse into copying, and of misread data."""
 
+import functools
 import itertools
 import logging
-from collections.abc import Collection, Mapping, Sequence
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from xlm.backtranslation.data import DICTIONARY, is_plain
 from xlm.backtranslation.word_list import is_entry
 from xlm.backtranslation.words import written_words
 from xlm.data.dataset import Corpus
+from xlm.data.formats import Source
+from xlm.errors import DataError, listed
 from xlm.metrics.base import Metric
 from xlm.metrics.translation import bleu_and_chrf
+from xlm.tasks.defaults import Data
 from xlm.tasks.pairs import Direction
 from xlm.tasks.translation import TranslationLM
 
@@ -31,6 +37,7 @@ _COPIED_WORDS_SHARE = 0.7
 # With this share of copies, most of what the model writes for itself teaches it to copy.
 _COLLAPSED_SHARE = 0.5
 _CHECKED_PAIRS = 200  # enough for a majority to be clear
+_FEWEST_SWAPPED = 8  # fewer pairs may look swapped by chance, if the languages are alike
 
 
 # The translations
@@ -97,33 +104,54 @@ def collapse_warnings(scores: Mapping[str, float]) -> list[str]:
 # The data
 
 
-def warn_if_swapped(task: TranslationLM, corpus: Corpus, pair: Direction, kind: str) -> None:
-    """Warn if each side of most pairs looks like the training text of the other's language."""
-    first, second = pair
-    rows = list(itertools.islice(corpus.pair_texts(first, second), _CHECKED_PAIRS))
-    swapped_rows = 0
-    for first_text, second_text in rows:
-        first_guess = _guess_language(task, first_text, pair)
-        second_guess = _guess_language(task, second_text, pair)
-        if first_guess == second and second_guess == first:
-            swapped_rows += 1
-    if 2 * swapped_rows > len(rows):
-        log.warning(
-            "The %s side of the %s pairs looks like %s, and the other way round. "
-            "Are the columns swapped?",
-            first,
-            kind,
-            second,
-        )
+def refuse_swapped(data: Data, corpus: Corpus) -> None:
+    """Raise if each side of most pairs looks like the training text of the other's language."""
+    for source, pair, all_rows in _rows_by_source(corpus):
+        first, second = pair
+        rows = list(itertools.islice(all_rows, _CHECKED_PAIRS))
+        swapped_rows = 0
+        for row in rows:
+            guesses = [data.languages.guess(data.tokenizer.encode(text), pair) for text in row]
+            if guesses == [second, first]:
+                swapped_rows += 1
+        if swapped_rows >= _FEWEST_SWAPPED and 2 * swapped_rows > len(rows):
+            raise DataError(
+                f"the columns of {source.name} seem swapped: its {first} looks like the other "
+                f"files' {second}, and the other way round. Name its languages in the file's "
+                f"order, as in {second},{first}=FILE, or pick with --columns. If it is right, "
+                "give it to --train as ordinary pairs, with translation among the tasks."
+            )
 
 
-def warn_of_unused_pairs(
-    task: TranslationLM, corpus: Corpus, with_word_list: Collection[frozenset[str]]
-) -> None:
-    """Check the pairs of a run that can use them only as entries of its word lists."""
-    dictionary = corpus.only(lambda source: source.role == DICTIONARY)
+def _rows_by_source(
+    corpus: Corpus,
+) -> Iterator[tuple[Source, Direction, Iterator[tuple[str, str]]]]:
+    """Yield each source with each of its pairs of languages, and that pair's texts."""
+    for source in corpus.sources:
+        of_source = corpus.only(functools.partial(operator.eq, source))
+        for pair in of_source.language_pairs:
+            yield source, pair, of_source.pair_texts(*pair)
+
+
+def dictionary_of(corpus: Corpus) -> Corpus:
+    """Return the pairs of a run that can use them only as entries of its word lists."""
+    return corpus.only(lambda source: source.role == DICTIONARY)
+
+
+def refuse_sentence_pairs(dictionary: Corpus) -> None:
+    """Raise if what would be read as a dictionary is mostly sentences, which no list takes."""
+    for source, _, rows in _rows_by_source(dictionary):
+        are_entries = [is_entry(row) for row in rows]
+        if are_entries.count(False) > are_entries.count(True):
+            raise DataError(
+                f"{source.name} has sentence pairs, and --task backtranslation takes only a "
+                "dictionary of words. To learn from them, use --task "
+                "translation+backtranslation; else leave them out of --train."
+            )
+
+
+def warn_of_unused_pairs(dictionary: Corpus, with_word_list: Collection[frozenset[str]]) -> None:
     for pair in dictionary.language_pairs:
-        warn_if_swapped(task, dictionary, pair, DICTIONARY)
         has_word_list = frozenset(pair) in with_word_list
         unused_rows = 0
         for row in dictionary.pair_texts(*pair):
@@ -131,8 +159,8 @@ def warn_of_unused_pairs(
                 unused_rows += 1
         if unused_rows:
             log.warning(
-                "%s %s pairs are not trained on. A dictionary of words serves --preset "
-                "unsupervised, and sentences need --task translation+backtranslation.",
+                "%s %s pairs are not trained on. A dictionary of words serves --word-list-share, "
+                "and phrases need --task translation+backtranslation.",
                 f"{unused_rows:,}",
                 "-".join(pair),
             )
@@ -140,12 +168,16 @@ def warn_of_unused_pairs(
 
 def warn_of_aligned_files(corpus: Corpus) -> None:
     """Warn of plain texts that are named as pairs are, such as train.en and train.de."""
-    paths = [source.paths[0] for source in corpus.sources if is_plain(source)]
-    for first, second in itertools.combinations(paths, 2):
-        if first.with_suffix("") == second.with_suffix(""):
+    names_by_stem: dict[Path, list[str]] = {}
+    for source in corpus.sources:
+        if is_plain(source):
+            path = source.paths[0]
+            names_by_stem.setdefault(path.with_suffix(""), []).append(path.name)
+    for names in names_by_stem.values():
+        if len(names) > 1:
             log.warning(
                 "%s and %s are read as unaligned texts. If their lines translate each other, "
                 "--task translation learns far more from them.",
-                first.name,
-                second.name,
+                listed(names[:-1]),
+                names[-1],
             )

@@ -16,6 +16,7 @@ class BackTranslationOptions(TrainOptions):
         least=0,
         below=1,
         fixed=True,
+        default_help="{}; 0.03 with no pairs or model to start from",
     )
     word_list_share: float = option(
         0.0,
@@ -24,6 +25,7 @@ class BackTranslationOptions(TrainOptions):
         least=0,
         below=1,
         fixed=True,
+        default_help="{}; 0.2 with no pairs or model to start from, or with a dictionary",
     )
     denoise_share: float = option(
         0.8,
@@ -31,6 +33,7 @@ class BackTranslationOptions(TrainOptions):
         least=0,
         most=1,
         fixed=True,
+        default_help="{}; 0.2 with no pairs or model to start from",
     )
     restore_diacritics: bool = option(
         True,

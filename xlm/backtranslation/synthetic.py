@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from xlm.backtranslation.guards import warn_if_swapped
 from xlm.config import TrainOptions
 from xlm.data.dataset import Corpus, pairs_of
 from xlm.data.formats import ParallelText, ReadOptions, Source
@@ -83,7 +82,6 @@ def synthetic_feeds(network: MultiTaskModel, corpus: Corpus) -> tuple[Translatio
 
 def _feed(task: TranslationLM, corpus: Corpus, direction: Direction) -> Feed:
     pairs = corpus.only(lambda source: source.languages == direction)
-    warn_if_swapped(task, pairs, direction, SYNTHETIC)
     feed = task.train().pair_feed(pairs, direction, extra_tokens=1)  # room for the tag
     assert feed is not None
 

@@ -59,6 +59,11 @@ _GUARDED_LINES = 200
 _FEWEST_GUARDED_LINES = 20  # but this many in each, so that a share of them says something.
 _COPYING_STAGE = 0.25  # of the budget; until then, copying is only a stage of learning
 
+# With nothing else to start from, a model that back-translates learns to copy.
+_UNSUPERVISED_START = {"masked_share": 0.03, "word_list_share": 0.2, "denoise_share": 0.2}
+# Of more languages, only some pairs get a word list and are validated, to keep the cost linear.
+_FEW_LANGUAGES = 3
+
 
 class BackTranslationLM(TranslationLM):
     Options = BackTranslationOptions
@@ -72,6 +77,7 @@ class BackTranslationLM(TranslationLM):
         # `feeds` fills these in from the training data. A pair of languages has no order here.
         self._real_pairs: set[frozenset[str]] = set()
         self._word_lists: dict[frozenset[str], WordList] = {}
+        self._routes: dict[Direction, tuple[str, ...]] = {}  # see `_routes`
 
     # Before there is a model
 
@@ -88,6 +94,13 @@ class BackTranslationLM(TranslationLM):
         defaults["best_metric"] = f"valid/{metric.name}"
         if has_real_pairs(options) and _has_unpaired_direction(data.train.sources):
             defaults["finetune_share"] = 0.0  # an ending on the pairs alone would forget it
+
+        dictionary = guards.dictionary_of(data.train)
+        guards.refuse_sentence_pairs(dictionary)
+        guards.refuse_swapped(data, dictionary)
+        has_start = has_real_pairs(options) or (init is not None and not dictionary.sources)
+        if not has_start and _allows_word_list(options):
+            defaults |= _UNSUPERVISED_START
         return defaults
 
     @classmethod
@@ -177,11 +190,9 @@ class BackTranslationLM(TranslationLM):
 
         if has_real_pairs(self.options):
             self._real_pairs = set(map(frozenset, corpus.language_pairs))
-        for pair in self.languages.pairs:
-            if pair in self.directions:
-                self._prepare_start(pair, lines_by_language, corpus)
+        self._prepare_word_lists(lines_by_language, corpus)
         if not has_real_pairs(self.options):
-            guards.warn_of_unused_pairs(self, corpus, with_word_list=self._word_lists.keys())
+            guards.warn_of_unused_pairs(guards.dictionary_of(corpus), self._word_lists.keys())
             guards.warn_of_aligned_files(corpus)
 
         feeds = []
@@ -215,27 +226,43 @@ class BackTranslationLM(TranslationLM):
                 notes.append(word_list.examples(language))
         return "; ".join(notes)
 
-    def _prepare_start(
-        self, pair: Direction, lines_by_language: Mapping[str, Spans], corpus: Corpus
-    ) -> None:
-        """Make a pair of languages its word list, or warn if it has nothing to start from."""
-        texts = [lines_by_language[language] for language in pair if language in lines_by_language]
-        if not texts:
-            return
+    def _prepare_word_lists(self, lines_by_language: Mapping[str, Spans], corpus: Corpus) -> None:
+        """Plan each direction's way word by word, and make the lists along it."""
+        pairs = []
+        for first, second in self.languages.pairs:
+            has_text = first in lines_by_language or second in lines_by_language
+            if has_text and (first, second) in self.directions:
+                pairs.append((first, second))
         if not self.options.word_list_share:
-            if frozenset(pair) not in self._real_pairs and not self.options.init:
-                log.warning(
-                    "From random weights and with no %s-%s pairs, back-translation tends to copy. "
-                    "--preset unsupervised starts it from a word list.",
-                    *pair,
-                )
-            return
-        if len(texts) < 2:
-            log.warning(
-                "A word list for %s-%s needs plain text in both, so that stage denoises.", *pair
-            )
+            self._warn_of_no_start(pairs)
             return
 
+        listed_pairs = [pair for pair in pairs if set(pair) <= lines_by_language.keys()]
+        lacking = ["-".join(pair) for pair in pairs if pair not in listed_pairs]
+        if lacking:
+            log.warning(
+                "A word list for %s needs plain text in both, so that stage denoises.",
+                listed(lacking),
+            )
+        self._routes = _routes(listed_pairs, with_dictionary=corpus.language_pairs)
+        for pair in listed_pairs:
+            for step in itertools.pairwise(self._routes[pair]):
+                if frozenset(step) not in self._word_lists:
+                    self._make_word_list(step, lines_by_language, corpus)
+
+    def _warn_of_no_start(self, pairs: Sequence[Direction]) -> None:
+        unpaired = ["-".join(pair) for pair in pairs if frozenset(pair) not in self._real_pairs]
+        if unpaired and not self.options.init:
+            log.warning(
+                "From random weights and with no %s pairs, back-translation tends to copy. "
+                "--word-list-share 0.2 starts it from a word list.",
+                listed(unpaired),
+            )
+
+    def _make_word_list(
+        self, pair: Direction, lines_by_language: Mapping[str, Spans], corpus: Corpus
+    ) -> None:
+        texts = [lines_by_language[language] for language in pair]
         pieces = [lines.cut(self._longest_line) for lines in texts]
         word_list = WordList(self._words, pair, pieces, corpus, Cache(self.options.cache_dir))
         self._word_lists[frozenset(pair)] = word_list
@@ -266,7 +293,7 @@ class BackTranslationLM(TranslationLM):
             return [dataclasses.replace(batch, name=f"{_DENOISING}/{language}")]
 
         if objective == _WORD_BY_WORD:
-            source = self._word_lists[frozenset(direction)].translate(target, language, python_rng)
+            source = self._word_by_word(target, (language, source_language), python_rng)
             source = self._words.noised(source[:, : self._longest_line], rng)
         else:
             source = self._back_translate(target, (language, source_language))
@@ -283,7 +310,7 @@ class BackTranslationLM(TranslationLM):
             return _MASKED
         back_translation_start = options.masked_share + options.word_list_share
         if self.budget_spent < back_translation_start:
-            if frozenset(direction) in self._word_lists:
+            if direction in self._routes:
                 return _WORD_BY_WORD
             return _DENOISING
         # Denoising fades out as the model's own translations get good enough to learn from.
@@ -291,6 +318,11 @@ class BackTranslationLM(TranslationLM):
         if rng.random() < options.denoise_share * stage_left**2:
             return _DENOISING
         return _BACKTRANSLATION
+
+    def _word_by_word(self, lines: Tensor, direction: Direction, rng: random.Random) -> Tensor:
+        for origin, target in itertools.pairwise(self._routes[direction]):
+            lines = self._word_lists[frozenset([origin, target])].translate(lines, origin, rng)
+        return lines
 
     def _masked_batch(self, lines: Tensor, language: str, rng: torch.Generator | None) -> Batch:
         before, after = self.layout.around_sentence()
@@ -343,11 +375,26 @@ class BackTranslationLM(TranslationLM):
                     scores[f"{_BACKTRANSLATION}/{'-'.join(direction)}/{metric}"] = score
         return scores
 
+    @cached_property
+    def _validated_directions(self) -> list[Direction]:
+        """All directions of a few languages. Of more, each one's with its first partner."""
+        first_partners: dict[str, str] = {}
+        for origin, target in self.directions:
+            first_partners.setdefault(origin, target)
+        if len(first_partners) <= _FEW_LANGUAGES:
+            return self.directions
+        directions = []
+        for origin, target in self.directions:
+            is_first = first_partners[origin] == target or first_partners[target] == origin
+            if is_first or f"/{origin}-{target}/" in self.options.best_metric:
+                directions.append((origin, target))
+        return directions
+
     def _guarded_directions(self, corpus: Corpus, request: Evaluation) -> list[Direction]:
         only_target = self.languages.find(request.to, "--to") if request.to else None
         with_references = set(map(frozenset, corpus.language_pairs))
         directions = []
-        for origin, target in self.directions:
+        for origin, target in self._validated_directions if request.limit else self.directions:
             if only_target not in (None, target):
                 continue
             # Where references tell more, `xlm evaluate` gives these scores only if asked.
@@ -379,8 +426,8 @@ class BackTranslationLM(TranslationLM):
                 if line:
                     lines.append(line)
         if limit:
-            lines_per_direction = max(_FEWEST_GUARDED_LINES, _GUARDED_LINES // len(self.directions))
-            count = min(limit, lines_per_direction)
+            lines_per_direction = _GUARDED_LINES // len(self._validated_directions)
+            count = min(limit, max(_FEWEST_GUARDED_LINES, lines_per_direction))
             step = max(1, len(lines) // count)
             lines = lines[::step][:count]
         return [self._shortened(line) for line in lines]
@@ -410,6 +457,35 @@ class BackTranslationLM(TranslationLM):
         # Directions come in both ways, so a language's source is also a target for it.
         target = self._source_languages(languages[0])[0]
         return Example(self.tokenizer.decode(sides[0]), expected="", to=target)
+
+
+def _allows_word_list(options: TrainOptions) -> bool:
+    """Whether the user's options leave room for the stages of `_UNSUPERVISED_START`."""
+    assert isinstance(options, BackTranslationOptions)
+    masked_share = options.masked_share or _UNSUPERVISED_START["masked_share"]
+    word_list_share = options.word_list_share or _UNSUPERVISED_START["word_list_share"]
+    return masked_share + word_list_share < 1 and not options.subword_dropout
+
+
+def _routes(
+    pairs: Sequence[Direction], with_dictionary: Sequence[Direction]
+) -> dict[Direction, tuple[str, ...]]:
+    """Return the languages that each direction passes word by word. Each step needs a word list.
+
+    Among many languages, the way leads through the first, unless a pair has a dictionary.
+    """
+    languages = list(dict.fromkeys(itertools.chain.from_iterable(pairs)))
+    has_many_pairs = len(languages) > _FEW_LANGUAGES and len(pairs) > len(languages)
+    direct_pairs = set(map(frozenset, with_dictionary))
+    routes = {}
+    for first, second in pairs:
+        pivot = languages[0]
+        route: tuple[str, ...] = (first, second)
+        if has_many_pairs and pivot not in route and frozenset(route) not in direct_pairs:
+            route = (first, pivot, second)
+        routes[first, second] = route
+        routes[second, first] = route[::-1]
+    return routes
 
 
 def _conflicting_option(options: BackTranslationOptions) -> str | None:

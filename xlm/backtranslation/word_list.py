@@ -47,7 +47,7 @@ class WordList:
         self._words = words
         self._pair = pair
         texts = [self._sample(language_lines) for language_lines in lines]
-        dictionary = list(dict.fromkeys(self._dictionary(corpus)))  # without repeats
+        dictionary = self._dictionary(corpus, cache)
 
         digest = hashlib.sha256(repr([texts, dictionary]).encode()).hexdigest()
         cache_key = [digest, words.tokenizer.fingerprint]
@@ -78,24 +78,41 @@ class WordList:
             sentences += self._words.split(tokens)
         return sentences
 
-    def _dictionary(self, corpus: Corpus) -> Iterator[tuple[Word, Word]]:
-        """Yield the entries as they are written, and as they would begin a sentence."""
-        for first, second in corpus.pair_texts(*self._pair):
-            if not is_entry([first, second]):
-                continue
-            yield from self._encodings(first, second)
-            if first[0].islower() and second[0].islower():
-                yield from self._encodings(_capitalised(first), _capitalised(second))
+    def _dictionary(self, corpus: Corpus, cache: Cache) -> list[tuple[Word, Word]]:
+        """Return the user's entries as ids, without repeats."""
+        entries = [texts for texts in corpus.pair_texts(*self._pair) if is_entry(texts)]
+        if not entries:
+            return []
+        cache_key = [entries, self._words.tokenizer.fingerprint]
+        encoded = cache.json("dictionary", cache_key, lambda: self._encode(entries))
+        # JSON has turned the tuples into lists.
+        return [(tuple(word), tuple(translation)) for word, translation in encoded]
 
-    def _encodings(self, first_text: str, second_text: str) -> Iterator[tuple[Word, Word]]:
-        first = self._words.encode(first_text)
-        second = self._words.encode(second_text)
-        yield first, second
-        # If the tokenizer puts no space before a line, a word has other tokens at a line's start.
-        first_at_start = tuple(self._words.tokenizer.encode(first_text))
-        second_at_start = tuple(self._words.tokenizer.encode(second_text))
-        if first_at_start != first and second_at_start != second:
-            yield first_at_start, second_at_start
+    def _encode(self, entries: Sequence[tuple[str, str]]) -> list[tuple[Word, Word]]:
+        """Encode the entries as they are written, and as they would begin a sentence."""
+        first_texts = []
+        second_texts = []
+        for first_text, second_text in entries:
+            first_texts.append(first_text)
+            second_texts.append(second_text)
+            if first_text[0].islower() and second_text[0].islower():
+                first_texts.append(_capitalised(first_text))
+                second_texts.append(_capitalised(second_text))
+
+        encodings = zip(
+            self._words.within_sentence(first_texts),
+            self._words.within_sentence(second_texts),
+            self._words.at_line_start(first_texts),
+            self._words.at_line_start(second_texts),
+            strict=True,
+        )
+        pairs = []
+        for first, second, first_at_start, second_at_start in encodings:
+            pairs.append((first, second))
+            # If the tokenizer puts no space before a line, a word has other tokens at its start.
+            if first_at_start != first and second_at_start != second:
+                pairs.append((first_at_start, second_at_start))
+        return list(dict.fromkeys(pairs))
 
     def _induce(
         self, texts: Sequence[_Sentences], dictionary: Sequence[tuple[Word, Word]]

@@ -1,18 +1,21 @@
 """Words in rows of token ids, and the noise that denoising undoes."""
 
+from collections.abc import Sequence
+
 import regex
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from xlm.data.languages import UNSPACED
-from xlm.text.tokenizer import Tokenizer
+from xlm.text.tokenizer import Tokenizer, normalise
 
 Word = tuple[int, ...]  # its token ids
 
 # A letter of a script that has spaces between words. A lone byte of one decodes to U+FFFD.
 _LETTER = rf"(?!{UNSPACED})[\w\ufffd]"
 _WRITTEN_WORD = regex.compile(f"{UNSPACED}|(?:{_LETTER})+")
+_BEGINS_UNSPACED = regex.compile(f"^{UNSPACED}")
 _BEGINS_WITH_LETTER = regex.compile(f"^{_LETTER}")
 # A token that is only a space belongs to the word after it.
 _LEAVES_WORD_OPEN = regex.compile(f"{_LETTER}$|^ $")
@@ -46,12 +49,25 @@ class Words:
         self._may_continue_word = torch.tensor(may_continue_word)
         self._leaves_word_open = torch.tensor(leaves_word_open)
 
-    def encode(self, text: str) -> Word:
-        """Return the ids that `text` has within a sentence: after a space, if it needs one."""
-        if regex.match(UNSPACED, text):
-            return tuple(self.tokenizer.encode(text, continued=True))
-        ids = self.tokenizer.encode(f"a {text}")
-        return tuple(ids[len(self._first_word) :])
+    def within_sentence(self, texts: Sequence[str]) -> list[Word]:
+        """Return the ids that each text has within a sentence: after a space, if it needs one."""
+        after_word = self.at_line_start([f"a {text}" for text in texts])
+        words = [ids[len(self._first_word) :] for ids in after_word]
+        unspaced = [index for index, text in enumerate(texts) if _BEGINS_UNSPACED.search(text)]
+        encoded = self._encode([texts[index] for index in unspaced], continued=True)
+        for index, word in zip(unspaced, encoded, strict=True):
+            words[index] = word
+        return words
+
+    def at_line_start(self, texts: Sequence[str]) -> list[Word]:
+        return self._encode(texts, continued=False)
+
+    def _encode(self, texts: Sequence[str], continued: bool) -> list[Word]:
+        """Encode all in one call, since a call costs far more than a word does."""
+        if not texts:
+            return []
+        encoded = self.tokenizer.splitter.encode([normalise(text) for text in texts], continued)
+        return [tuple(ids) for ids in encoded]
 
     def starts(self, tokens: Tensor) -> Tensor:
         """Return which of `tokens` [..., time] begin a word."""
