@@ -73,7 +73,7 @@ def test_extending_keeps_the_old_ids_and_starts_new_pieces_from_their_spelling(o
 @pytest.mark.parametrize("origin", ORIGINS, indirect=True)
 def test_trimming_keeps_the_corpus_as_it_was_and_any_text_encodable(origin):
     lines = TEXT[:12:2]
-    old, new = xlm.load(origin), reshaped(origin, lines, trim_vocab=True)
+    old, new = xlm.load(origin), reshaped(origin, lines, trim_vocab=True, trim_keep="used")
     dropped = set(old.tokenizer.tokens) - set(new.tokenizer.tokens)
     assert len(dropped) > 30
     for text in lines:
@@ -101,6 +101,20 @@ def test_trimming_to_the_alphabet_splits_unseen_words_as_before(origin):
         )
 
     assert changed("alphabet") == 0 < changed("used")
+
+
+@pytest.mark.parametrize("task", ["classify", "masked"])
+def test_trimming_keeps_unseen_words_whole_by_default(published, task):
+    origin = published("bert")
+    rows = write("rows.tsv", "text\tlabel\n" + "the dog\tyes\nthe cat\tno\n" * 9)
+    data = rows if task == "classify" else write("text.txt", "the dog\nthe cat\n" * 9)
+    flags = {"task": task, "train": data, "valid": data, "trim_vocab": True}
+    old = xlm.load(origin).tokenizer
+    new = xlm.train(init=origin, **flags, **STILL).tokenizer
+    for text in filter(str.isascii, TEXT[:40]):
+        assert [new.tokens[i] for i in new.encode(text)] == [
+            old.tokens[i] for i in old.encode(text)
+        ]
 
 
 @pytest.mark.parametrize("name", ["bert", "modernbert", "llama"])

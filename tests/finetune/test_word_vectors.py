@@ -7,6 +7,7 @@ import xlm
 from tests.support import SPECK, state_of, write
 from xlm.finetune.word_vectors import VectorFile
 from xlm.nn.transformer import TransformerConfig
+from xlm.text.learn import learn_listed
 
 GLOVE = "The 9 9 9\nthe 1 0 2\nDog 0 1 -1\n. . . 5 5 5\nzebra 3 3 3\n"
 WORDS = xlm.Tokenizer.learn(["the the dog dog cat"], kind="word")
@@ -26,6 +27,17 @@ def test_text_formats(content):
     vectors = VectorFile(write("vectors.txt", content)).read(WORDS)
     assert {WORDS.tokens[i]: v.tolist() for i, v in vectors.items()} == {
         "the": [1, 0, 2],
+        "dog": [0, 1, -1],
+    }
+
+
+def test_a_cased_word_takes_its_own_vector_or_else_that_of_another_case():
+    cased = xlm.Tokenizer(learn_listed(["the The Zebra dog"], "word", size=0, lower=False))
+    vectors = VectorFile(write("vectors.txt", GLOVE)).read(cased)
+    assert {cased.tokens[i]: vector.tolist() for i, vector in vectors.items()} == {
+        "The": [9, 9, 9],
+        "the": [1, 0, 2],
+        "Zebra": [3, 3, 3],
         "dog": [0, 1, -1],
     }
 

@@ -1,8 +1,6 @@
 """--init: starting a run's vocabulary and weights from a trained model."""
 
 import logging
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +18,6 @@ from xlm.data.holdout import HeldOut
 from xlm.data.vocabulary import balanced_sample
 from xlm.errors import OptionError
 from xlm.finetune.adapters import State, base_fingerprint, take_out
-from xlm.finetune.editors import ACCENTS
 from xlm.finetune.vocabulary import (
     Reshaped,
     extended,
@@ -42,8 +39,6 @@ _LEARNING_CHARACTERS = 5_000_000  # of text to learn new tokens from
 _TAGGER_TOKENS_PER_WORD = 2  # Above this, a word's first token says too little of it.
 _GLANCE_CHARACTERS = 100_000  # of text to see how finely its words are split
 _TOKENS_AGAINST_FRAGMENTS = 300  # few enough for little text to train their embeddings
-# If text without its accents takes under this share of the tokens, the model hardly knows them.
-_UNACCENTED_SHARE = 0.8
 
 _EMBEDDING = "transformer.embedding.weight"
 _SEGMENT_EMBEDDING = "transformer.segment_embedding.weight"
@@ -115,12 +110,7 @@ def vocabulary_defaults(
     tokens = len(tokenizer.encode(sample))
     if tokens <= _TAGGER_TOKENS_PER_WORD * len(sample.split()):
         return {}
-    unaccented = re.sub(ACCENTS, "", unicodedata.normalize("NFD", sample))
-    accents_split_words = len(tokenizer.encode(unaccented)) < _UNACCENTED_SHARE * tokens
-    return {
-        "strip_accents": accents_split_words and tokenizer.splitter.kind == "huggingface",
-        "extend_vocab": _TOKENS_AGAINST_FRAGMENTS,
-    }
+    return {"extend_vocab": _TOKENS_AGAINST_FRAGMENTS}
 
 
 def reshape_vocabulary(

@@ -1,6 +1,7 @@
 """Extending and trimming a trained model's vocabulary, and remapping its embedding matrix."""
 
 import itertools
+import string
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -129,6 +130,10 @@ def _cut_into_runs(pieces: list[str]) -> Iterator[tuple[str, ...]]:
 def spelt_alike(tokenizer: Tokenizer, used: Collection[int]) -> set[int]:
     """Return the ids of all tokens that the characters of the `used` ones spell, in any case."""
     characters = "".join(tokenizer.tokens[i] for i in used)
+    # A small text lacks some common characters by chance, such as z, 7 or WordPiece's #.
+    characters += string.digits + string.punctuation
+    if not set(characters).isdisjoint(string.ascii_lowercase):
+        characters += string.ascii_lowercase
     alphabet = set(characters + characters.swapcase())
     return {i for i, token in enumerate(tokenizer.tokens) if alphabet.issuperset(token)}
 

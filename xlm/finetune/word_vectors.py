@@ -97,24 +97,25 @@ class VectorFile:
             )
 
     def read(self, tokenizer: Tokenizer) -> dict[int, Vector]:
-        """Return the vectors by token id. An exact match is preferred to a capitalised form."""
+        """Return the vectors by token id. An exact match is preferred to one in another case."""
         special_ids = set(tokenizer.controls.values())
         id_of = {token: i for i, token in enumerate(tokenizer.tokens) if i not in special_ids}
         capitals = tokenizer.splitter.capitals if isinstance(tokenizer.splitter, Words) else ""
 
+        ids_by_lower_case: dict[str, list[int]] = {}
+        for token, token_id in id_of.items():
+            ids_by_lower_case.setdefault(lower_case(token, capitals), []).append(token_id)
+
         exact: dict[int, Vector] = {}
-        capitalised: dict[int, Vector] = {}
+        in_other_case: dict[int, Vector] = {}
         for line_number, fields in self._word_rows():
             word = fields[0]
-            if word in id_of:
-                matches = exact
-            else:
-                matches = capitalised
-                word = lower_case(word, capitals)
             # These files list frequent words first, so the first match has the best vector.
-            if word in id_of and id_of[word] not in matches:
-                matches[id_of[word]] = self._parse(line_number, fields)
-        return capitalised | exact
+            for token_id in ids_by_lower_case.get(lower_case(word, capitals), ()):
+                matches = exact if token_id == id_of.get(word) else in_other_case
+                if token_id not in matches:
+                    matches[token_id] = self._parse(line_number, fields)
+        return in_other_case | exact
 
     @torch.no_grad()
     def initialize(self, network: MultiTaskModel) -> str:

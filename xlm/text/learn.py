@@ -120,7 +120,9 @@ def _training_sentences(sample: Sequence[str], alphabet: Sequence[str]) -> list[
     return sentences
 
 
-def learn_listed(texts: Iterable[str], kind: str, size: int, min_freq: int = 1) -> Splitter:
+def learn_listed(
+    texts: Iterable[str], kind: str, size: int, min_freq: int = 1, lower: bool = True
+) -> Splitter:
     """Build a vocabulary of the most frequent words or characters. A `size` of 0 is no limit."""
     counts: Counter[str] = Counter()
     if kind == "char":
@@ -130,14 +132,14 @@ def learn_listed(texts: Iterable[str], kind: str, size: int, min_freq: int = 1) 
 
     for text in texts:
         counts.update(text.split())
-    capitals = _turkic_capitals(counts)
-    lower_counts: Counter[str] = Counter()
-    for word, count in counts.items():
-        lower_word = lower_case(word, capitals)
+    capitals = _turkic_capitals(counts) if lower else ""
+    word_counts: Counter[str] = Counter()
+    for written, count in counts.items():
+        word = lower_case(written, capitals) if lower else written
         # A word that is spelt like a special token must not become one.
-        if lower_word not in SPECIALS and not is_tag(lower_word):
-            lower_counts[lower_word] += count
-    return Words(_list_tokens(lower_counts, kind, size, min_freq), capitals=capitals)
+        if word not in SPECIALS and not is_tag(word):
+            word_counts[word] += count
+    return Words(_list_tokens(word_counts, kind, size, min_freq), lower, capitals)
 
 
 def _list_tokens(counts: Counter[str], kind: str, size: int, min_freq: int) -> list[str]:
