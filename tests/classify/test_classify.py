@@ -61,7 +61,6 @@ def test_it_learns_in_one_language_and_is_validated_in_several(tenses):
     assert best["args"]["batch_size"] == 16
 
 
-@pytest.mark.filterwarnings("ignore:a text has over")
 def test_scores_are_those_of_scikit_learn(tenses):
     rows = sample_labelled("de", 80, seed=5)
     scores = tenses.evaluate("de=" + table("test.tsv", rows), batch_size=7)
@@ -188,12 +187,6 @@ def test_mistaken_data_is_named_before_anything_is_written(flags, message):
     with pytest.raises(xlm.DataError, match=message):
         xlm.train(**SMALL | {"train": table("train.tsv", ROWS)} | flags())
     assert not Path("checkpoints").exists()
-
-
-def test_a_label_for_unlabelled_rows_is_named():
-    rows = [(text, str(number % 3 - 1)) for number, (text, _) in enumerate(ROWS[:20])]
-    with pytest.warns(xlm.XLMWarning, match="the label '-1' is learnt as a class"):
-        xlm.Trainer(**SPECK, task="classify", train=table("a.tsv", rows))
 
 
 def test_labels_stay_text_in_the_model_card():

@@ -4,10 +4,11 @@ The classification head matches that of transformers for the architecture, so it
 """
 
 import dataclasses
+import functools
 import operator
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,21 +16,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
-from xlm.classify.data import LabelFormat, Labelled
+from xlm.classify.data import LabelFormat, Labelled, classes_of
+from xlm.classify.labels import plain_label
 from xlm.classify.options import ClassifyOptions
+from xlm.classify.windows import Texts, windows_of
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.data.dataset import Corpus
-from xlm.data.iterators import BucketIterator, Spans
-from xlm.errors import DataError, OptionError, warn
-from xlm.metrics.base import ACCURACY, Metric
+from xlm.data.iterators import BucketIterator, Ids, Spans
+from xlm.errors import DataError, OptionError
+from xlm.metrics.base import ACCURACY, ACCURACY_FLOOR, Metric
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, mean_where, to_device
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
 from xlm.tasks.layout import LabelledLayout
+from xlm.tasks.lengths import LONGEST_ROW, fitted_length
 from xlm.tasks.masked import split_pair
+from xlm.text.splitters import Frame
 from xlm.text.tokenizer import MASK
 
 LABEL = "label text"  # the task's job in `generate`
@@ -38,11 +44,15 @@ MACRO_F1 = Metric("macro_f1", scale=1, needs="a classifier, and a table with lab
 # Of the head's dense layer. XLM has none, and ModernBERT takes its language-model head's.
 _ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh, "distilbert": nn.ReLU}
 
+# Memory grows with the tokens of one pass through the model, so long rows and many windows take
+# several passes. This is 16 rows of 256 tokens.
+_TOKENS_AT_ONCE = 4096
+_SHORT_ROW = 256  # tokens; a batch of such rows is not divided, whatever its size
+_USUAL_CONTEXT = 512  # BERT's. A new model's windows grow up to this, which a laptop trains on.
+
 # A column with over 20 values, each on under 2 rows on average, holds texts or ids, and no labels.
 _MOST_UNQUESTIONED_LABELS = 20
 _FEWEST_ROWS_PER_LABEL = 2
-# What data sets and spreadsheets write where a row has no label.
-_UNLABELLED = {"-1", "-1.0", "-100", "?", "na", "n/a", "nan", "null", "unlabeled", "unlabelled"}
 _SHOWN_LABELS = 12  # so that a message stays on a line or two
 
 
@@ -55,6 +65,14 @@ class Classified:
     def output(self) -> Output:
         details = {"probability": self.probability, "probabilities": self.probabilities}
         return Output(self.label, details, kind="label")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TextBatch(Batch):
+    """Whole texts without special tokens, which `losses` lays out in windows."""
+
+    language: str
+    widths: list[int]  # the columns of `tokens` that the first text has, and any second
 
 
 class Classifier(Task):
@@ -102,7 +120,15 @@ class Classifier(Task):
         paired = options.paired
         if paired is None:
             paired = len(tables[0].texts) > 1
-        return {"labels": options.labels or _labels_of(tables, init), "paired": paired}
+        defaults = {
+            "labels": options.labels or _labels_of(tables, init),
+            "paired": paired,
+            "bptt_len": _text_length(options, data, text_count=2 if paired else 1),
+        }
+        if _labelled_tables(data.valid):
+            # The loss turns while the labels still improve, and accuracy ignores rare labels.
+            defaults["best_metric"] = f"valid/{MACRO_F1.name}"
+        return defaults
 
     # What it reads
 
@@ -120,30 +146,36 @@ class Classifier(Task):
         before, after = self.layout.around_sentence()
         return len(before) + (text_count - 1) * len(self.layout.between) + len(after)
 
-    def _longest_text(self, text_count: int) -> int:
-        """Return how many tokens of each text of a row are read."""
+    def _room(self, text_count: int) -> int:
+        """Return how many tokens a window has for a row's texts together."""
         if self.options.paired is not None:
-            return self.options.bptt_len
-        # An imported classifier's training length is unknown, so its texts share its context.
-        return (self.context - self._special_tokens(text_count)) // text_count
+            return text_count * self.options.bptt_len
+        # An imported classifier's training length is unknown, so it reads its whole context.
+        return self.context - self._special_tokens(text_count)
+
+    @property
+    def longest_row(self) -> int:
+        """The most tokens that are read at once, special ones included."""
+        text_count = 2 if self.options.paired else 1
+        return self._room(text_count) + self._special_tokens(text_count)
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
         return [self._feed(table) for table in _labelled_tables(corpus)]
 
     def _feed(self, table: Labelled) -> Feed:
+        all_rows = len(table.ids)
+        table = table.labelled_as(self.labels)
         counts = table.counts()
         self._check_table(table, counts)
-        longest = self._longest_text(len(table.texts))
-        texts = []
-        cut_texts = 0
-        for side in table.texts:
-            texts.append(Spans(side.stream, side.starts, np.minimum(side.lengths, longest)))
-            cut_texts += int(np.count_nonzero(side.lengths > longest))
-        batches = BucketIterator(*texts, self._targets(table), **self.batching())
+        batches = BucketIterator(*table.texts, self._targets(table), **self.batching())
 
         summary = _listed([f"{label} {count:,}" for label, count in counts.most_common()])
-        if cut_texts:
-            summary += f"; {cut_texts:,} text(s) cut to --bptt-len"
+        if len(table.ids) < all_rows:
+            summary += f"; left out {all_rows - len(table.ids):,} without a label"
+        room = self._room(len(table.texts))
+        long_rows = np.count_nonzero(_row_lengths(table) > room)
+        if long_rows:
+            summary += f"; {long_rows:,} row(s) of over {room} tokens are read in windows"
         return Feed(table.source.languages[:1], batches, summary)
 
     def _check_table(self, table: Labelled, counts: Counter[str]) -> None:
@@ -175,8 +207,19 @@ class Classifier(Task):
         self, sides: Sequence[Tensor], languages: Sequence[str], rng: torch.Generator | None
     ) -> list[Batch]:
         """`sides` are the texts' token ids, and then the label ids [rows, 1]."""
-        batch = self._pack(sides[:-1], languages[0])
-        return [dataclasses.replace(batch, name=f"classify/{languages[0]}", targets=sides[-1])]
+        *texts, targets = sides
+        tokens = torch.cat(texts, 1)
+        batch = _TextBatch(
+            name=f"classify/{languages[0]}",
+            tokens=tokens,
+            targets=targets,
+            prefix=self.layout.prefix(tokens),
+            language=languages[0],
+            widths=[side.size(1) for side in texts],
+        )
+        rows, width = tokens.shape
+        most_tokens = max(_TOKENS_AT_ONCE, rows * _SHORT_ROW)
+        return list(batch.split(max(1, most_tokens // max(1, width))))
 
     def _pack(self, texts: Sequence[Tensor], language: str) -> Batch:
         before, after = self.layout.around_sentence()
@@ -186,7 +229,11 @@ class Classifier(Task):
         return self.layout.pack([[before, first, self.layout.between], [second, after]], [language])
 
     def losses(self, batch: Batch) -> dict[str, Loss]:
-        logits = self._logits(batch)
+        assert isinstance(batch, _TextBatch)
+        rows = []
+        for row in batch.tokens:
+            rows.append([ids[ids != self.tokenizer.pad_id] for ids in row.split(batch.widths)])
+        logits = self._row_logits(rows, batch.language)
         gold = to_device(batch.targets[:, 0], logits.device)
         counts = {}  # each is [labels]
         if not self.training:  # counting would make training wait for the GPU
@@ -196,6 +243,41 @@ class Classifier(Task):
             counts["matched"] = gold[gold == predicted].bincount(minlength=len(self.labels))
         total = F.cross_entropy(logits, gold, reduction="sum")
         return {batch.name: Loss(total, len(gold), counts=counts)}
+
+    def _row_logits(self, rows: Sequence[Texts], language: str) -> Tensor:
+        """Return [rows, labels]: for each row, the mean of its windows' logits."""
+        room = self._room(len(rows[0]))
+        windows = []
+        window_counts = []
+        for texts in rows:
+            row_windows = windows_of(texts, room)
+            windows += row_windows
+            window_counts.append(len(row_windows))
+        if len(windows) == len(rows):
+            return self._window_logits(windows, language)
+        logits = self._logits_in_passes(windows, language, max(1, _TOKENS_AT_ONCE // room))
+        return torch.stack([of_row.mean(0) for of_row in logits.split(window_counts)])
+
+    def _logits_in_passes(self, windows: Sequence[Texts], language: str, at_once: int) -> Tensor:
+        """Return [windows, labels], with the activations of only `at_once` in memory."""
+        # Processes that share a sharded model must all make equally many passes.
+        if len(windows) <= at_once or (self.training and self.options.shard):
+            return self._window_logits(windows, language)
+        logits = []
+        for start in range(0, len(windows), at_once):
+            run = functools.partial(self._window_logits, windows[start : start + at_once], language)
+            if self.training:
+                logits.append(_recomputed_in_backward(run, self.transformer.device))
+            else:
+                logits.append(run())
+        return torch.cat(logits)
+
+    def _window_logits(self, windows: Sequence[Texts], language: str) -> Tensor:
+        pad_id = self.tokenizer.pad_id
+        sides = []  # the first texts [windows, time], and the second if they are pairs
+        for texts in zip(*windows, strict=True):
+            sides.append(pad_sequence(list(texts), batch_first=True, padding_value=pad_id))
+        return self._logits(self._pack(sides, language))
 
     def _logits(self, batch: Batch) -> Tensor:
         config = self.transformer.config
@@ -233,7 +315,11 @@ class Classifier(Task):
         occurrences = counts["gold"] + counts["predicted"]
         occurs = occurrences > 0
         f1 = 2 * matched[occurs] / occurrences[occurs]
-        return {ACCURACY.name: float(matched.sum()) / targets, MACRO_F1.name: float(f1.mean())}
+        return {
+            ACCURACY.name: float(matched.sum()) / targets,
+            ACCURACY_FLOOR: int(counts["gold"].max()) / targets,
+            MACRO_F1.name: float(f1.mean()),
+        }
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
         (label_id,) = sides[-1]
@@ -254,8 +340,8 @@ class Classifier(Task):
         rows = [self._encode(prompt) for prompt in prompts]
         probabilities = torch.empty(len(rows), len(self.labels))
         for language, indices in self._plan_batches(rows, options):
-            texts = self._padded_sides([rows[index] for index in indices])
-            probabilities[indices] = self._logits(self._pack(texts, language)).softmax(1).cpu()
+            logits = self._row_logits([rows[index] for index in indices], language)
+            probabilities[indices] = logits.softmax(1).cpu()
         return [self._classified(row) for row in probabilities.tolist()]
 
     def _split_prompt(self, prompt: str) -> Sequence[str]:
@@ -271,11 +357,8 @@ class Classifier(Task):
 
     def _encode(self, prompt: str) -> list[Tensor]:
         texts = self._split_prompt(prompt)
-        longest = self._longest_text(len(texts))
         encoded = [self.tokenizer.encode(text.strip().replace("\n", " ")) for text in texts]
-        if max(map(len, encoded)) > longest:
-            warn(f"a text has over {longest} tokens, and the rest of it is not read")
-        return [torch.tensor(ids[:longest], dtype=torch.long) for ids in encoded]
+        return [torch.tensor(ids, dtype=torch.long) for ids in encoded]
 
     def _plan_batches(
         self, rows: Sequence[list[Tensor]], options: GenerateOptions
@@ -291,14 +374,6 @@ class Classifier(Task):
         for (language, _), indices in groups.items():
             for start in range(0, len(indices), options.batch_size):
                 yield language, indices[start : start + options.batch_size]
-
-    def _padded_sides(self, rows: Sequence[list[Tensor]]) -> list[Tensor]:
-        """Return the rows' first texts [rows, time], and their second if they are pairs."""
-        pad_id = self.tokenizer.pad_id
-        sides = []
-        for texts in zip(*rows, strict=True):
-            sides.append(pad_sequence(list(texts), batch_first=True, padding_value=pad_id))
-        return sides
 
     def _classified(self, probabilities: list[float]) -> Classified:
         labelled = zip(self.labels, probabilities, strict=True)
@@ -322,6 +397,44 @@ class Classifier(Task):
         return [[classified.output()] for classified in self.classify(texts, options)]
 
 
+# Long texts
+
+
+def _text_length(options: TrainOptions, data: Data, text_count: int) -> int:
+    """Return the default --bptt-len: enough for the training rows, as far as the model can read."""
+    frame = data.tokenizer.splitter.frame or Frame()
+    # Where a model has no special tokens of its own, one <eos> stands in.
+    special_tokens = max(1, len(frame.opening)) + max(1, len(frame.closing))
+    special_tokens += (text_count - 1) * max(1, len(frame.between))
+
+    def length_in(context: int) -> int:
+        return (context - special_tokens) // text_count
+
+    length = options.bptt_len
+    most = length_in(_USUAL_CONTEXT)
+    if data.context:
+        most = length_in(min(data.context, LONGEST_ROW))
+        length = min(length, length_in(data.context))
+        # The model can read this much already, and short rows are not padded to it.
+        if "+" not in options.task:
+            length = max(length, length_in(min(data.context, _USUAL_CONTEXT)))
+    row_lengths = np.concatenate([_row_lengths(table) for table in _labelled_tables(data.train)])
+    return fitted_length(np.ceil(row_lengths / text_count).astype(int), length, most)
+
+
+def _row_lengths(table: Labelled) -> Ids:
+    """Return how many tokens each row's texts have together."""
+    lengths: Ids = np.sum([side.lengths for side in table.texts], axis=0)
+    return lengths
+
+
+def _recomputed_in_backward(run: Callable[[], Tensor], device: torch.device) -> Tensor:
+    # torch repeats the dropout only of the devices that it finds among the arguments.
+    on_device = torch.empty(0, device=device)
+    result: Tensor = checkpoint(lambda _: run(), on_device, use_reentrant=False)
+    return result
+
+
 # The set of labels
 
 
@@ -331,12 +444,10 @@ def _labelled_tables(corpus: Corpus) -> list[Labelled]:
 
 def _labels_of(tables: Sequence[Labelled], init: TrainOptions | None) -> tuple[str, ...]:
     """Return the labels for a run without --labels."""
-    names = set()
-    row_count = 0
-    for table in tables:
-        names.update(table.names)
-        row_count += len(table.ids)
-    if isinstance(init, ClassifyOptions) and names <= set(init.labels):
+    names = classes_of(tables)
+    row_count = sum(len(table.ids) for table in tables)
+    plain_names = set(map(plain_label, names))
+    if isinstance(init, ClassifyOptions) and plain_names <= set(map(plain_label, init.labels)):
         labels = list(init.labels)  # so that the trained head can be reused
     else:
         # Numbers go last, and by their length first, so that 9 comes before 10.
@@ -349,10 +460,6 @@ def _labels_of(tables: Sequence[Labelled], init: TrainOptions | None) -> tuple[s
             f"{_listed(labels)}. Is that the right column? Name it last in --columns."
         )
     _refuse_look_alikes(labels)
-    if names != {"-1", "1"}:  # there, -1 is the negative class
-        for label in labels:
-            if label.casefold() in _UNLABELLED:
-                warn(f"the label {label!r} is learnt as a class. If it means none, remove its rows")
     return tuple(labels)
 
 

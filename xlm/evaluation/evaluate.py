@@ -19,6 +19,7 @@ from xlm.data.reader import read_source
 from xlm.data.sources import find_sources, map_paths, named_alike
 from xlm.errors import DataError, OptionError
 from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
+from xlm.evaluation.floors import failures_to_learn
 from xlm.evaluation.losses import validation_scores
 from xlm.evaluation.minimal_pairs import MinimalPairs, minimal_pair_scores
 from xlm.inference.ensemble import Ensemble
@@ -211,7 +212,10 @@ def _loss_scores(network: MultiTaskModel, corpus: Corpus, batch_size: int) -> di
                 language,
                 100 * unknown_share,
             )
-    return validation_scores(feeds, batch_size)
+    scores = validation_scores(feeds, batch_size)
+    for failure in failures_to_learn(scores):
+        log.warning("%s", failure)
+    return scores
 
 
 def _warn_of_dropped(feed: Feed) -> None:

@@ -26,6 +26,13 @@ def export_opening(task: Task) -> list[int]:
     return task.layout.opening()
 
 
+def export_length(task: Task) -> int:
+    """Return the exported tokenizer's limit: up to it, transformers reads an input as xlm does."""
+    if isinstance(task, Classifier):
+        return task.longest_row
+    return task.context
+
+
 def written_controls(task: Task) -> list[int]:
     """Return the ids of the special tokens that the task generates, besides <eos>."""
     ids = []
@@ -40,7 +47,10 @@ def export_limits(task: Task, kind: str) -> list[str]:
     if isinstance(task, TranslationLM):
         return _translation_limits(task, kind)
     if isinstance(task, Classifier) and kind == task.exports_as:
-        return [f"xlm reads {task.options.bptt_len} tokens of each text; transformers reads on."]
+        return [
+            f"It reads {task.longest_row} tokens at once, special ones included. xlm averages the "
+            "logits of a longer input's windows; transformers cuts it, with `truncation=True`."
+        ]
     if isinstance(task, Tagger) and kind == task.exports_as:
         return _tagger_limits(task)
     if isinstance(task, PromptedLM):

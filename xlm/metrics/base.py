@@ -35,6 +35,7 @@ LOSSES = (
     Metric("bits_per_byte", lower_is_better=True, needs="a causal or masked model, and text"),
 )
 ACCURACY = Metric("accuracy", scale=1, by_type=True)
+ACCURACY_FLOOR = "accuracy_floor"  # the score of always giving the data's commonest label
 RETRIEVAL = Metric("retrieval", scale=1, slow=True, needs=f"two or more {_PAIRS}")
 GAIN = Metric(
     "gain", slow=True, title="TLM gain", needs=f"a model that fills masks, and two or more {_PAIRS}"

@@ -7,6 +7,8 @@ from xlm.config import TrainOptions
 from xlm.metrics.base import Metric
 
 _FORGIVEN_PER_UPDATE = 0.1  # ten good updates cancel a skipped one
+# Of two equal scores, the one with the lower loss is better. Unequal ones differ by far more.
+_TIE_BREAKING_WEIGHT = 1e-9
 
 
 @dataclass
@@ -61,6 +63,8 @@ class Progress:
         self.scores = dict(scores)
         self.best_loss = min(self.best_loss, scores["valid/loss"])
         self.score = scores[best] if metric.lower_is_better else -scores[best]
+        if metric.scale:  # it counts right answers, and so is often tied
+            self.score += _TIE_BREAKING_WEIGHT * scores["valid/loss"]
         if self.score < self.best_score:
             self.best_score = self.score
             self.stalled = 0

@@ -13,10 +13,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from xlm.checkpoint import describe_network
+from xlm.checkpoint import BEST, describe_network
 from xlm.config import flag
 from xlm.distributed.group import join_processes
 from xlm.errors import OptionError, TrainingError, is_out_of_memory
+from xlm.evaluation.floors import failures_to_learn
 from xlm.model import Model, load
 from xlm.nn.device import pick_precision, training_on
 from xlm.nn.loss import Loss, LossMeter
@@ -27,7 +28,7 @@ from xlm.training.loader import Loader, update_seeds
 from xlm.training.logging import TrainingLog
 from xlm.training.optim import LossScaler, Optimizer, lr_factor
 from xlm.training.resolve import UserOptions
-from xlm.training.run_dir import RunDirectory
+from xlm.training.run_dir import RunDirectory, summary_of
 from xlm.training.setup import run_folder, set_up_run
 from xlm.training.tensorboard import TensorBoardLog
 from xlm.training.throughput import Throughput
@@ -351,7 +352,11 @@ class Trainer:
         return None
 
     def _log_outcome(self) -> None:
-        if self.finished and self.progress.stalled >= _STALLED_TOO_LONG:
+        failures = []
+        if self.finished and self._group.is_main:
+            best = summary_of(self._run_dir.path / BEST)
+            failures = failures_to_learn(best.get("scores", {}))
+        if self.finished and not failures and self.progress.stalled >= _STALLED_TOO_LONG:
             log.warning(
                 "The best checkpoint, which generate uses, is %d validations old. If the model "
                 "overfits, try more --dropout, more text or a shorter run.",
@@ -360,6 +365,8 @@ class Trainer:
         outcome = f"Finished ({self._reached_limit()})" if self.finished else "Paused"
         update = self.progress.update
         log.info("%s after update %d; saved in %s.", outcome, update, self._run_dir.path)
+        for failure in failures:
+            log.warning("%s", failure)
 
     # Failing
 

@@ -22,6 +22,7 @@ from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
 from xlm.errors import DataError, OptionError, XLMError, did_you_mean
 from xlm.evaluation.losses import Map, TaskFeed, validation_batches, validation_scores
+from xlm.metrics.base import ACCURACY, ACCURACY_FLOOR
 from xlm.tasks.base import Task, declared_metrics
 from xlm.tasks.batch import Example, Feed, Request
 from xlm.tasks.multitask import MultiTaskModel
@@ -36,6 +37,7 @@ _DECODED_FOR_ONE = 1000  # if it names one language or direction
 _DECODED_FOR_MEAN = 200  # of all feeds together, if it is their mean
 _FEWEST_DECODED = 20  # of each feed
 _PROBED_ROWS = 2  # enough to learn the names of the scores
+_BASELINES = ("/chance", f"/{ACCURACY_FLOOR}")  # scores that no training changes
 
 # What validation costs, in tokens of training.
 _COST_OF_READING = 0.25  # a token, without a backward pass
@@ -74,7 +76,7 @@ class Validation:
             decoded_feeds = len(paired) or len(feeds) or 1
             self._decoded_rows = max(_FEWEST_DECODED, _DECODED_FOR_MEAN // decoded_feeds)
 
-        names = [name for name in self.scores(probe=True) if not name.endswith("/chance")]
+        names = [name for name in self.scores(probe=True) if not name.endswith(_BASELINES)]
         if "valid/loss" not in names:
             raise DataError("the validation data has nothing to predict. Give other --valid data.")
         if best not in names:
@@ -96,7 +98,7 @@ class Validation:
             self._maps += result.maps
 
         best = self._best_metric.name
-        by_language = [score for name, score in scores.items() if name.endswith(f"/{best}")]
+        by_language = _by_language(scores, best)
         if self._best_is_mean and by_language:
             scores[best] = statistics.fmean(by_language)
         if not probe:
@@ -185,6 +187,21 @@ class Validation:
             log.info("  %s  →  %s", on_one_line(prompt), on_one_line(sample["output"]))
         content = {"update": update, "samples": samples, "maps": self._maps}
         write_text(folder / SAMPLES, json.dumps(content, ensure_ascii=False))
+
+
+def _by_language(scores: dict[str, float], metric: str) -> list[float]:
+    """Return a metric's scores. Beside a tagger's accuracy, that of masked tokens is left out."""
+    of_tokens = []
+    of_labels = []
+    for name, score in scores.items():
+        subject, _, name_of_metric = name.rpartition("/")
+        if not subject or name_of_metric != metric:
+            continue
+        if metric == ACCURACY.name and f"{subject}/perplexity" in scores:
+            of_tokens.append(score)
+        else:
+            of_labels.append(score)
+    return of_labels or of_tokens
 
 
 @torch.no_grad()

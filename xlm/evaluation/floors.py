@@ -1,0 +1,43 @@
+"""Telling from its scores that a classifier or a tagger has not learnt."""
+
+from collections.abc import Mapping
+
+from xlm.metrics.base import ACCURACY, ACCURACY_FLOOR
+
+# Guessing has a macro-F1 of 0.5 at most. A model that is clearly above that finds rare labels,
+# which can cost it more accuracy than it gains.
+_LEARNT_MACRO_F1 = 0.6
+
+_ADVICE = (
+    "Check that the labels belong to the texts; then train for longer, with a lower --lr, on more "
+    "rows, or from a pretrained model (--init)."
+)
+
+
+def failures_to_learn(scores: Mapping[str, float]) -> list[str]:
+    """Return a message for each objective and language in which a constant answer is as good."""
+    messages = []
+    for name in scores:
+        subject, _, metric = name.rpartition("/")
+        sign = None
+        if metric == ACCURACY_FLOOR:
+            sign = _no_better_than_majority(scores, subject)
+        elif metric == "recall" and scores[name] == 0:
+            sign = "it finds none of the spans"
+        if sign:
+            where = subject.removeprefix("valid/")
+            messages.append(f"The model has not learnt {where}: {sign}. {_ADVICE}")
+    return messages
+
+
+def _no_better_than_majority(scores: Mapping[str, float], subject: str) -> str | None:
+    accuracy = scores[f"{subject}/{ACCURACY.name}"]
+    floor = scores[f"{subject}/{ACCURACY_FLOOR}"]
+    if floor == 1:  # data with a single label cannot tell
+        return None
+    if accuracy > floor or scores.get(f"{subject}/macro_f1", 0) >= _LEARNT_MACRO_F1:
+        return None
+    return (
+        f"its accuracy is {accuracy:.1%}, and always giving the commonest label "
+        f"would score {floor:.1%}"
+    )
