@@ -26,10 +26,10 @@ from xlm.backtranslation.words import Words
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.config.inference import Evaluation
 from xlm.config.train import BUDGETS
-from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, pairs_of
 from xlm.data.formats import Source
 from xlm.data.iterators import BucketIterator, Spans
+from xlm.data.text_files import cache_of
 from xlm.decoding.search import generate, plan_search
 from xlm.errors import OptionError, listed, warn
 from xlm.metrics.base import CHRF, Metric
@@ -264,7 +264,7 @@ class BackTranslationLM(TranslationLM):
     ) -> None:
         texts = [lines_by_language[language] for language in pair]
         pieces = [lines.cut(self._longest_line) for lines in texts]
-        word_list = WordList(self._words, pair, pieces, corpus, Cache(self.options.cache_dir))
+        word_list = WordList(self._words, pair, pieces, corpus, cache_of(self.options))
         self._word_lists[frozenset(pair)] = word_list
         warning = word_list.warning()
         if warning:

@@ -18,7 +18,12 @@ from xlm.errors import CheckpointError, OptionError, StorageError, require
 from xlm.huggingface.card import limits_of, model_card
 from xlm.huggingface.convert import Unsupported, to_hf_weights, write_config
 from xlm.huggingface.families import FAMILIES, LABELLING_TASKS, Family
-from xlm.huggingface.task_notes import export_obstacle, export_opening, written_controls
+from xlm.huggingface.task_notes import (
+    export_length,
+    export_obstacle,
+    export_opening,
+    written_controls,
+)
 from xlm.huggingface.tokenizer_json import Template, tokenizer_json
 from xlm.nn.stock import find_change
 from xlm.nn.transformer import LANGUAGE_HEAD, VOCABULARY_WEIGHTS
@@ -358,7 +363,7 @@ def _tokenizer_config(plan: _Plan) -> dict[str, Any]:
     config: dict[str, Any] = {
         # The classes named after models rebuild parts of tokenizer.json; this one takes it whole.
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": plan.context,
+        "model_max_length": max(export_length(task) for task in plan.tasks),
         "model_input_names": input_names,
         "clean_up_tokenization_spaces": False,
     }

@@ -251,7 +251,7 @@ class Trainer:
                 if validates:
                     self._validate()
                 if self._group.is_main:
-                    self._validation.show_samples(self._run_dir.path, progress.update)
+                    self._validation.show_samples(self._run_dir, progress.update)
             self.network.train()
         if not validates and self._log.row_is_due(progress.step):
             self._log_row({})

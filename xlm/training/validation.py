@@ -10,12 +10,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from xlm.atomic import write_text
 from xlm.checkpoint import BEST, Checkpoint
 from xlm.config import GenerateOptions
 from xlm.config.inference import Evaluation
@@ -174,7 +172,7 @@ class Validation:
             calibration = {name: task.calibrate(self._corpus) for name, task in tasks.items()}
         run.write(BEST, best.state | {"calibration": calibration})
 
-    def show_samples(self, folder: Path, update: int) -> None:
+    def show_samples(self, run: RunDirectory, update: int) -> None:
         """Log sample generations, and save them for the report with the latest sentence maps."""
         if not self._options.show_samples:
             return
@@ -186,7 +184,7 @@ class Validation:
                 prompt = f"{prompt[:_SHOWN_CHARACTERS]}…{prompt[-_SHOWN_CHARACTERS:]}"
             log.info("  %s  →  %s", on_one_line(prompt), on_one_line(sample["output"]))
         content = {"update": update, "samples": samples, "maps": self._maps}
-        write_text(folder / SAMPLES, json.dumps(content, ensure_ascii=False))
+        run.write_text(SAMPLES, json.dumps(content, ensure_ascii=False))
 
 
 def _by_language(scores: dict[str, float], metric: str) -> list[float]:
