@@ -64,13 +64,15 @@ def test_a_slipped_alignment_is_found_where_it_begins(check, monkeypatch, line, 
     english, german = map(list, zip(*PAIRS, strict=True))
     assert check(*aligned(english, german))["check/en-de/slipped_alignment"] == 0
     del german[line - 1 : line - 1 + lost]
-    (place,) = check(*aligned(english[:-lost], german))["check/en-de/slipped_alignment_at"]
+    key = "slipped_alignment" if lost < 6 else "unrelated_sides"
+    (place,) = check(*aligned(english[:-lost], german))[f"check/en-de/{key}_at"]
     assert int(place.removeprefix("t.en:")) == pytest.approx(line, abs=10 if lost < 6 else 60)
 
 
 def test_a_corpus_sorted_by_length_has_not_slipped(check):
     rows = sorted(PAIRS * 10, key=lambda pair: (len(pair[0]), random.Random(pair[1]).random()))
-    assert check(*aligned(*zip(*rows, strict=True)))["check/en-de/slipped_alignment"] == 0
+    report = check(*aligned(*zip(*rows, strict=True)))
+    assert report["check/en-de/slipped_alignment"] == report["check/en-de/unrelated_sides"] == 0
 
 
 def test_dictionary_entries_vary_in_length_and_have_not_slipped(check):
@@ -80,9 +82,9 @@ def test_dictionary_entries_vary_in_length_and_have_not_slipped(check):
     second = ["Wort " * (rng.choice((1, 20)) if rng.random() < 0.15 else n) for n in lengths]
     report = check(*aligned(first, second))
     assert report["check/en-de/unequal_sides"] > 150
-    assert report["check/en-de/slipped_alignment"] == 0
+    assert report["check/en-de/slipped_alignment"] == report["check/en-de/unrelated_sides"] == 0
     slipped = aligned(first[:-40], second[:1000] + second[1040:])
-    (place,) = check(*slipped)["check/en-de/slipped_alignment_at"]
+    (place,) = check(*slipped)["check/en-de/unrelated_sides_at"]
     assert int(place.removeprefix("t.en:")) == pytest.approx(1000, abs=60)
 
 

@@ -55,3 +55,8 @@ def test_it_replaces_nothing_and_a_failure_leaves_no_file(cli, output):
     status, _, message = cli("clean", *specs, "--output", output)
     assert status == 2 and ("same number" if output == "out" else "not an empty folder") in message
     assert snapshot(".") == before
+
+
+def test_a_line_past_the_limit_is_refused(cli):
+    status, _, message = cli("clean", write("a.txt", "One.\n" + "word " * 250_000), "--output", "o")
+    assert status == 2 and "a.txt, line 2: over 1,000,000 characters" in message

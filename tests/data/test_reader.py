@@ -103,18 +103,6 @@ def test_other_encodings_must_be_named(text, encoding):
     assert read_rows(path, encoding=encoding)[1] == (text,)
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding", "shown"),
-    [("Muž jede přes řeku.", "cp1250", "pøes øeku"), ("Çocuk dışarıda.", "cp1254", "dýþarýda")],
-)
-def test_a_wrong_guess_shows_in_its_sample_and_is_overridden(text, encoding, shown):
-    path, findings = write("a.txt", f"{text}\n".encode(encoding)), Findings()
-    read_rows(path, findings=findings)
-    note, _ = findings.describe("a", [path])
-    assert shown in note and "use --encoding" in note
-    assert read_rows(path, encoding=encoding) == [(text,)]
-
-
 @pytest.mark.parametrize("named", [None, "cp1250", "cp932", "cp437", "iso8859-7"])
 @pytest.mark.parametrize("text", ["Männer", "—", "Päivämäärä", "àbádòfin", "hÃ¤tte", "×", "👍🏽"])
 def test_utf8_stays_utf8_however_short_or_odd(text, named):

@@ -1,6 +1,8 @@
 """What all checks share. A `Check` is fed `Rows`, and reports figures and `Problem`s."""
 
+import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,13 +40,23 @@ class Problem:
     description: str  # follows the count, as in "12 repeated lines"
     count: int = 0
     places: list[Place] = field(default_factory=list)  # the first few
+    count_by_file: Counter[int] = field(default_factory=Counter)
+    first_line_by_file: dict[int, int] = field(default_factory=dict)
+    lines_searched: int = sys.maxsize  # in each file, from its start
 
     def add(self, rows: Rows, indices: Iterable[int]) -> None:
         """Record that the rows at these `indices` have the problem."""
         for index in indices:
-            self.count += 1
-            if len(self.places) < SHOWN_PLACES:
-                self.places.append(rows.place(index))
+            self.add_run(rows.place(index), 1)
+
+    def add_run(self, start: Place, length: int) -> None:
+        """Record that `length` rows in a row have the problem."""
+        file, line = start
+        self.count += length
+        self.count_by_file[file] += length
+        self.first_line_by_file.setdefault(file, line)
+        if len(self.places) < SHOWN_PLACES:
+            self.places.append(start)
 
     def describe(self, files: Sequence[str]) -> str:
         """Return a line such as "12 repeated lines: a.txt, lines 3, 8; b.txt, line 1 …"."""

@@ -3,17 +3,21 @@
 import itertools
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import regex
 
-from xlm.check.alignment import LENGTH_PADDING, MAX_LOG_RATIO
+from xlm.check.alignment import MAX_LOG_RATIO, Alignment, FalsePairs
+from xlm.check.base import Rows
+from xlm.check.questions import are_many_unrelated
 from xlm.check.quick import DAMAGE
+from xlm.check.slips import LENGTH_PADDING
 from xlm.check.slow import digest_of, script_of
 from xlm.data.blocks import Findings
+from xlm.data.files import LONGEST_LINE, line_too_long
 from xlm.data.formats import Source
 from xlm.data.reader import read_source
 from xlm.data.sources import few_pairs
@@ -23,6 +27,10 @@ _SAMPLE_ROWS = 20_000  # The first rows show a source's scripts and its ratios o
 # scripts have less of its letters. The share is low because names keep their Latin letters.
 _SCRIPT_SHARE = 0.2
 _JAPANESE = {"Hiragana": "Han", "Katakana": "Han"}  # A Japanese line may use any one of the three.
+# Lengths place a slip only roughly, so this many lines on either side of it are dropped too.
+_SLIP_MARGIN = 15
+# A slip is not likely to have mended itself this close to the end of its file.
+_SLIP_REACH = 100
 _DAMAGED = regex.compile("|".join(symptom.pattern for symptom in DAMAGE))
 _SPACE_AND_PUNCTUATION = regex.compile(r"[\s\p{P}]+")
 
@@ -34,16 +42,62 @@ class WholeRow(NamedTuple):
 
 
 def whole_rows(source: Source, findings: Findings | None = None) -> Iterator[WholeRow]:
-    """Yield each row of a source. The reader cuts a long line into pieces, which are joined."""
+    """Yield each row of a source. The reader cuts a long line into pieces, which are joined.
+
+    A line of over `LONGEST_LINE` characters is no sentence, and is refused.
+    """
     paths = source.paths
     first_side = ""  # Only text that has a single side is ever cut.
     for block in read_source(source, findings):
         rows = zip(*block.sides, strict=True)
         for line, ends_line, texts in zip(block.lines, block.ends, rows, strict=True):
             first_side += texts[0]
+            if len(first_side) > LONGEST_LINE:
+                raise line_too_long(paths[block.file], line)
             if ends_line:
                 yield WholeRow(paths[block.file], line, (first_side, *texts[1:]))
                 first_side = ""
+
+
+def misaligned_lines(source: Source) -> dict[Path, set[int]]:
+    """Return the lines at which any two sides are out of step or unrelated, by `WholeRow.path`."""
+    checks = {sides: Alignment() for sides in few_pairs(source.parallel_sides)}
+    if not checks:
+        return {}
+    last_line_of_file = {}
+    for block in read_source(source):
+        last_line_of_file[block.file] = block.lines[-1]
+        for (first, second), check in checks.items():
+            sides = [block.sides[first], block.sides[second]]
+            check.add(Rows(block.file, block.lines, sides, block.ends))
+
+    stretches_by_file: defaultdict[int, list[FalsePairs]] = defaultdict(list)
+    for check in checks.values():
+        for stretch in check.false_pairs():
+            stretches_by_file[stretch.file].append(stretch)
+    lines_by_path = {}
+    for file, stretches in stretches_by_file.items():
+        last_line = last_line_of_file[file]
+        unrelated = [stretch for stretch in stretches if not stretch.is_shifted]
+        unrelated_lines = sum(stretch.last_line - stretch.first_line + 1 for stretch in unrelated)
+        if not are_many_unrelated(source, unrelated_lines, last_line):
+            stretches = [stretch for stretch in stretches if stretch.is_shifted]
+        lines_by_path[source.paths[file]] = _lines_around(stretches, last_line)
+    return lines_by_path
+
+
+def _lines_around(stretches: Sequence[FalsePairs], last_line: int) -> set[int]:
+    lines: set[int] = set()
+    for stretch in stretches:
+        first = stretch.first_line - _SLIP_MARGIN
+        last = stretch.last_line + _SLIP_MARGIN
+        if last_line - last < _SLIP_REACH:
+            last = last_line
+        # Files that are unrelated from near their start are so from their very start.
+        if first < _SLIP_REACH and not stretch.is_shifted:
+            first = 1
+        lines.update(range(first, last + 1))
+    return lines
 
 
 def _wording(text: str) -> str:

@@ -1,9 +1,9 @@
 """Running the checks over a corpus, in one pass and in bounded memory."""
 
-import dataclasses
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from xlm.check.alignment import Alignment
 from xlm.check.base import Check, Problem, Rows
@@ -18,6 +18,18 @@ from xlm.data.sources import few_pairs
 Sides = tuple[int, ...]  # the index of one of a source's languages, or the two of a pair
 
 
+class Tally(NamedTuple):
+    """How common one problem is in one file."""
+
+    key: str
+    description: str
+    file: int
+    first_line: int
+    rows_affected: int
+    rows_searched: int
+    rows_of_language: int  # or of the pair, in all its files
+
+
 @dataclass(frozen=True)
 class Section:
     """The checks of one language or one pair, in either the training or the validation data."""
@@ -25,6 +37,13 @@ class Section:
     name: str  # such as en, or en-de
     is_validation: bool
     checks: list[Check]
+    rows_by_file: Counter[int] = field(default_factory=Counter)
+
+    def add(self, rows: Rows) -> None:
+        # A blank side, as of a verse that one translation lacks, can have no problem.
+        self.rows_by_file[rows.file] += sum(map(all, zip(*rows.sides, strict=True)))
+        for check in self.checks:
+            check.add(rows)
 
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = {}
@@ -38,6 +57,23 @@ class Section:
         for check in self.checks:
             problems += check.problems()
         return problems
+
+    def tallies(self) -> list[Tally]:
+        all_rows = self.rows_by_file.total()
+        tallies = []
+        for problem in self.problems():
+            for file, count in problem.count_by_file.items():
+                tally = Tally(
+                    key=problem.key,
+                    description=problem.description,
+                    file=file,
+                    first_line=problem.first_line_by_file[file],
+                    rows_affected=count,
+                    rows_searched=min(self.rows_by_file[file], problem.lines_searched),
+                    rows_of_language=all_rows,
+                )
+                tallies.append(tally)
+        return tallies
 
 
 class Inspection:
@@ -102,8 +138,7 @@ class Inspection:
                 checks.append(self._overlaps[name])
             self._sections[name, is_validation] = Section(name, is_validation, checks)
 
-        checks = self._sections[name, is_validation].checks
-        consumers: list[Callable[[Rows], None]] = [check.add for check in checks]
+        consumers: list[Callable[[Rows], None]] = [self._sections[name, is_validation].add]
         if not is_validation and name in self._overlaps:
             consumers.append(self._overlaps[name].add_training)
         return consumers
@@ -131,26 +166,40 @@ def _select_rows(source: Source, block: Block, sides: Sides, first_file: int) ->
 
 def quick_check(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> list[str]:
     """Run the quick checks, cached, and return the warnings to show before training."""
-    contents = [[source.cache_key for source in train], [source.cache_key for source in valid]]
-    problems = cache.json("checks", contents, lambda: _quick_problems(train, valid))
-
     # The cache has no paths, since a file may have moved. This is the order of `Inspection.files`.
     files = []
     for source in [*valid, *train]:
         files += [str(path) for path in source.paths]
+    problems = _cached_findings(train, valid, cache)["problems"]
     return [f"{name}: {Problem(**fields).describe(files)}" for name, fields in problems]
 
 
-def _quick_problems(
-    train: Sequence[Source], valid: Sequence[Source]
-) -> list[tuple[str, dict[str, Any]]]:
-    """Return the section's name and the fields of each problem, in a form that JSON can hold."""
+def quick_tallies(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> list[Tally]:
+    """Run the quick checks, cached. The files are numbered from the first of `valid`."""
+    return [Tally(*fields) for fields in _cached_findings(train, valid, cache)["tallies"]]
+
+
+def _cached_findings(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> Any:
+    contents = [[source.cache_key for source in train], [source.cache_key for source in valid]]
+    return cache.json("findings", contents, lambda: _quick_findings(train, valid))
+
+
+def _quick_findings(train: Sequence[Source], valid: Sequence[Source]) -> dict[str, list[Any]]:
+    """Return the problems with their sections' names, and the tallies, as JSON can hold them."""
     inspection = Inspection(thorough=False)
     inspection.read(train, valid)
     problems = []
+    tallies = []
     for section in inspection.sections():
+        tallies += section.tallies()
         for problem in section.problems():
             # The run's summary of its data already counts the blank sides.
             if problem.count and problem.key != "blank_sides":
-                problems.append((section.name, dataclasses.asdict(problem)))
-    return problems
+                fields = {
+                    "key": problem.key,
+                    "description": problem.description,
+                    "count": problem.count,
+                    "places": problem.places,
+                }
+                problems.append((section.name, fields))
+    return {"problems": problems, "tallies": tallies}

@@ -54,7 +54,7 @@ DAMAGE = (
 _MARKUP = (
     Symptom(
         key="markup",
-        description="line(s) with tags or entities, which are read as text",
+        description="line(s) with tags or entities",
         # HTML's tags and entities, and a wiki's templates and links.
         pattern=r"</\w+>|<\w+ ?/>|<\w+ [\w:-]+=|<br>|&(amp|quot|apos|[lg]t|nbsp|#\d+);|\{\{|\[\[",
     ),
@@ -65,11 +65,11 @@ _MARKUP = (
     ),
     Symptom(
         key="annotations",
-        description="line(s) of a word and its tag, or of subtitles' times, which are read as text",
+        description="line(s) of a word and its tag, or of subtitles' times",
         pattern=r"^\S+( \S+){0,2}[ \t](O|[BI]-[A-Z]+)$|\d --> \d",
     ),
 )
-_MARKUP_LINES = 100_000  # Only the first lines are searched: a format shows from the start.
+_MARKUP_LINES = 100_000  # Only a file's first lines are searched: a format shows from the start.
 _MARKUP_SHARE = 0.02  # of the lines; a few such lines are normal in text from the web
 _ONE_VALUE_SHARE = 0.1  # of the lines; no real sentence is so common
 _SHOWN_CHARACTERS = 40  # of a text that is quoted in a problem's description
@@ -113,18 +113,21 @@ class Markup(Check):
     """Finds text that is still in some format, such as HTML or CoNLL."""
 
     def __init__(self) -> None:
-        self._searched_lines = 0
-        self._problems = [Problem(symptom.key, symptom.description) for symptom in _MARKUP]
+        self._searched_lines: Counter[int] = Counter()  # by file
+        self._problems = []
+        for symptom in _MARKUP:
+            problem = Problem(symptom.key, symptom.description, lines_searched=_MARKUP_LINES)
+            self._problems.append(problem)
 
     def add(self, rows: Rows) -> None:
-        texts = rows.texts[: _MARKUP_LINES - self._searched_lines]
-        self._searched_lines += len(texts)
+        texts = rows.texts[: _MARKUP_LINES - self._searched_lines[rows.file]]
+        self._searched_lines[rows.file] += len(texts)
         for symptom, problem in zip(_MARKUP, self._problems, strict=True):
             search = re.compile(symptom.pattern).search
             problem.add(rows, [index for index, text in enumerate(texts) if search(text)])
 
     def problems(self) -> list[Problem]:
-        tolerated = _MARKUP_SHARE * self._searched_lines
+        tolerated = _MARKUP_SHARE * self._searched_lines.total()
         return [problem for problem in self._problems if problem.count > tolerated]
 
 

@@ -3,14 +3,14 @@
 import json
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from xlm.cli.common import add_reading_arguments, named_sources
-from xlm.cli.output import output_file
+from xlm.cli.output import output_folder
 from xlm.cli.parser import Parser
+from xlm.config import TrainOptions
 from xlm.errors import StorageError
 from xlm.paths import shell_line, user_path
 
@@ -42,29 +42,41 @@ def add_arguments(parser: Parser) -> None:
         help="validation or test data: drop every row that shares a text with it",
     )
     add_reading_arguments(parser)
+    parser.add_options(TrainOptions, only=("trust_data",))
 
 
 def run(flags: dict[str, Any]) -> int:
-    from xlm.check.cleaning import Cleaner
+    from xlm.check.cleaning import Cleaner, misaligned_lines
+    from xlm.check.swaps import require_right_order
 
     folder = user_path(flags["output"])
     _require_empty(folder)
     # For each language or pair: how many rows were kept, and how many dropped for each reason.
     verdicts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     train_arguments = []
+    is_trusted = flags.get("trust_data")
 
     # No file appears before all are whole, so a failure leaves no corpus that looks complete.
-    with named_sources(flags, pairs=True) as find, ExitStack() as outputs:
+    with named_sources(flags, pairs=True) as find:
         sources = find(flags["data"])
-        cleaner = Cleaner(find(flags["exclude"]))
-        dropped_file = outputs.enter_context(output_file(str(folder / _DROPPED)))
-        for number, source in enumerate(sources, start=1):
-            stem = "clean" if len(sources) == 1 else f"clean-{number}"
-            paths = _output_paths(folder, stem, source.languages)
-            side_files = [outputs.enter_context(output_file(path)) for path in paths]
-            counts = _clean_source(source, cleaner, side_files, dropped_file)
-            verdicts["-".join(source.languages)].update(counts)
-            train_arguments.append(f"{','.join(source.languages)}={','.join(paths)}")
+        if not is_trusted:
+            # The output's names would vouch for the wrong languages.
+            require_right_order(sources)
+        inputs = []
+        for source in sources:
+            inputs += source.paths
+        with output_folder(flags["output"], inputs) as files:
+            dropped_file = files.open(_DROPPED)
+            cleaner = Cleaner(find(flags["exclude"]))
+            for number, source in enumerate(sources, start=1):
+                stem = "clean" if len(sources) == 1 else f"clean-{number}"
+                names = _output_names(stem, source.languages)
+                side_files = [files.open(name) for name in names]
+                misaligned = {} if is_trusted else misaligned_lines(source)
+                counts = _clean_source(source, cleaner, misaligned, side_files, dropped_file)
+                verdicts["-".join(source.languages)].update(counts)
+                paths = ",".join(str(folder / name) for name in names)
+                train_arguments.append(f"{','.join(source.languages)}={paths}")
 
     if flags["json"]:
         print(json.dumps(_json_report(verdicts)))
@@ -85,17 +97,21 @@ def _require_empty(folder: Path) -> None:
         )
 
 
-def _output_paths(folder: Path, stem: str, languages: Sequence[str]) -> list[str]:
+def _output_names(stem: str, languages: Sequence[str]) -> list[str]:
     """Return a file for each language, named so that `--train DIR/clean*` pairs them up."""
-    paths = []
+    names = []
     for language in languages:
         suffix = "txt" if language == "und" else language  # und is text of no named language
-        paths.append(str(folder / f"{stem}.{suffix}"))
-    return paths
+        names.append(f"{stem}.{suffix}")
+    return names
 
 
 def _clean_source(
-    source: "Source", cleaner: "Cleaner", side_files: Sequence[IO[bytes]], dropped_file: IO[bytes]
+    source: "Source",
+    cleaner: "Cleaner",
+    misaligned: Mapping[Path, set[int]],
+    side_files: Sequence[IO[bytes]],
+    dropped_file: IO[bytes],
 ) -> Counter[str]:
     """Write each row to the `side_files` or to the `dropped_file`, and count the verdicts."""
     from xlm.check.cleaning import Profile, whole_rows
@@ -105,7 +121,8 @@ def _clean_source(
     findings = Findings()
     counts = Counter(kept=0)
     for row in whole_rows(source, findings):
-        reason = cleaner.judge(row.texts, profile)
+        is_misaligned = row.line in misaligned.get(row.path, ())
+        reason = "misaligned" if is_misaligned else cleaner.judge(row.texts, profile)
         if reason is None:
             counts["kept"] += 1
             for file, text in zip(side_files, row.texts, strict=True):

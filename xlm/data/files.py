@@ -42,15 +42,20 @@ def read_lines(path: Path, layout: FileLayout, longest: int = LONGEST_LINE) -> I
     unfinished = ""
     for chunk in read_chunks(path, layout):
         lines = (unfinished + chunk).split("\n")
-        # Only a line that spans chunks can be too long.
-        if len(lines[0]) > longest:
-            raise DataError(
-                f"{path}, line {lines_read + 1}: over {longest:,} characters. "
-                "This file should hold one sentence or record a line."
-            )
+        if len(unfinished) + len(chunk) > longest:
+            for number, line in enumerate(lines, start=lines_read + 1):
+                if len(line) > longest:
+                    raise line_too_long(path, number, longest)
         unfinished = lines.pop()
         lines_read += len(lines)
         yield from lines
+
+
+def line_too_long(path: Path, line: int, longest: int = LONGEST_LINE) -> DataError:
+    return DataError(
+        f"{path}, line {line}: over {longest:,} characters. "
+        "This file should hold one sentence or record a line."
+    )
 
 
 def read_chunks(path: Path, layout: FileLayout) -> Iterator[str]:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from xlm.config import TrainOptions
 from xlm.data.blocks import Block, Findings
 from xlm.data.cache import Cache
+from xlm.data.code_pages import require_right_code_page
 from xlm.data.columns import ColumnChoice
 from xlm.data.files import LONGEST_LINE
 from xlm.data.layout import FileLayout, StoredFile
@@ -44,6 +45,8 @@ class ReadOptions:
     stored_files: Mapping[str, Sequence[StoredFile]] = field(
         default_factory=dict, compare=False, repr=False
     )
+    # For a resumed run: the digests of the sources that it was trained and validated on.
+    trained_digests: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     @property
     def column_names(self) -> list[str]:
@@ -226,6 +229,11 @@ class Source:
         sides = range(len(set(self.languages)))
         return list(itertools.combinations(sides, 2))
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the run was already using this very data, which it is then not asked about."""
+        return bool(self.options.trained_digests) and self.digest in self.options.trained_digests
+
     def text_key(self, side: int) -> object:
         """Return a key that deduplicates sides, as when one file is aligned with several."""
         files = tuple(part[side % len(part)] for part in self.parts)
@@ -236,14 +244,23 @@ class Source:
     def file_layout(self, file: int) -> FileLayout:
         """Return how path number `file` is read: as a resumed run has read it, or by a guess."""
         if file not in self._file_layouts:
-            layout = self._stored_layout(file) or self.format.sniff(self, self.paths[file])
-            self._file_layouts[file] = layout
+            self._file_layouts[file] = self._stored_layout(file) or self._guess_layout(file)
         return self._file_layouts[file]
+
+    def _guess_layout(self, file: int) -> FileLayout:
+        path = self.paths[file]
+        layout = self.format.sniff(self, path)
+        if not self.options.encoding and not self.is_resumed:
+            languages = self.languages
+            if self.kind == ALIGNED:
+                languages = (languages[file % len(languages)],)
+            require_right_code_page(path, layout, languages)
+        return layout
 
     def load_file_layouts(self, cache: Cache) -> None:
         """Take the guesses from the cache, which saves a new run a pass over a known corpus."""
         # A format's own guesses may depend on more than is in this key.
-        if self.format.layout or self.options.stored_files:
+        if self.format.layout or self.options.stored_files or self.is_resumed:
             return
         key = [self.digest, [path.name for path in self.paths]]
         for file, state in enumerate(cache.json("layouts", key, self._layout_states)):

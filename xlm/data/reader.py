@@ -1,6 +1,7 @@
 """The reader: a source's rows, in blocks. It follows each file's layout, and never guesses."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -25,6 +26,12 @@ JOINED_LINES = "line breaks in cells"
 # In characters. A passage of a paragraph ends at a blank line, and one of a page at any line.
 _SHORTEST_PASSAGE = 200
 _LONGEST_PASSAGE = 2000
+# In a file with a verse a line, such as eBible's, it marks a verse that the line above includes.
+_RANGE = "<range>"
+_RANGE_LINE = re.compile(rf"^[^\S\n]*{_RANGE}[^\S\n]*$", re.MULTILINE)
+
+# A line's number, and its sides or cells.
+_Line = tuple[int, list[str]]
 
 
 def read_source(source: Source, findings: Findings | None = None) -> Iterator[Block]:
@@ -36,7 +43,7 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
         for file in range(first_file, first_file + len(part)):
             for note in source.file_layout(file).notes:
                 findings.notes.append((file, note))
-        for block in _read_part(source, first_file, findings):
+        for block in read_part(source, first_file, findings):
             if not has_text:
                 findings.first_row = _first_row(source, block)
                 has_text = bool(findings.first_row)
@@ -46,7 +53,8 @@ def read_source(source: Source, findings: Findings | None = None) -> Iterator[Bl
         raise DataError(f"{source.name} holds no text: it is empty, or all its lines are blank.")
 
 
-def _read_part(source: Source, file: int, findings: Findings) -> Iterator[Block]:
+def read_part(source: Source, file: int, findings: Findings) -> Iterator[Block]:
+    """Stream the part that starts at path number `file`, before its format edits it."""
     if source.kind == source.format.layout:
         return source.format.read(source, file, findings)
     if source.kind == ALIGNED:
@@ -80,6 +88,8 @@ def _sentences(chunks: Iterable[str], file: int, findings: Findings) -> Iterator
     first_line = 1
     starts = True  # whether the next text starts a sentence
     for chunk in chunks:
+        if _RANGE in chunk:
+            chunk = _RANGE_LINE.sub("", chunk)
         *lines, unfinished = chunk.split("\n")
         if starts and not unfinished and max(map(len, lines), default=0) <= LONGEST_PIECE:
             block = _short_sentences(lines, first_line, file, findings)
@@ -161,6 +171,11 @@ def _lines_with_newlines(chunks: Iterable[str]) -> Iterator[str]:
 
 def aligned_rows(source: Source, first_file: int, findings: Findings) -> Iterator[TextRow]:
     """Yield the rows of the part of line-aligned files that starts at path `first_file`."""
+    lines = _join_ranges(_aligned_lines(source, first_file), first_file, findings)
+    return _filled_rows(lines, first_file, findings)
+
+
+def _aligned_lines(source: Source, first_file: int) -> Iterator[_Line]:
     files = []
     for file in range(first_file, first_file + len(source.parts[0])):
         files.append((source.paths[file], source.file_layout(file)))
@@ -170,10 +185,7 @@ def aligned_rows(source: Source, first_file: int, findings: Findings) -> Iterato
         # Further blank lines at the end of one file do no harm.
         if None in lines and any(sides):
             raise _unequal_lengths(files)
-        if not MISSING.isdisjoint(sides):
-            sides = _without_missing(sides, first_file, number, findings)
-        if any(sides):
-            yield number, sides, True, True
+        yield number, sides
 
 
 def _unequal_lengths(files: list[tuple[Path, FileLayout]]) -> DataError:
@@ -191,6 +203,19 @@ def table_rows(
     source: Source, file: int, findings: Findings, keep_line_breaks: bool = False
 ) -> Iterator[TextRow]:
     """Yield the rows of a table, with the cells that its layout picks."""
+    lines = _table_lines(source, file, findings, keep_line_breaks)
+    layout = source.file_layout(file)
+    has_label = len(layout.columns or layout.fields) > len(source.languages)
+    if has_label:  # which cannot be joined, as text can
+        lines = (line for line in lines if _RANGE not in line[1])
+    else:
+        lines = _join_ranges(lines, file, findings)
+    return _filled_rows(lines, file, findings)
+
+
+def _table_lines(
+    source: Source, file: int, findings: Findings, keep_line_breaks: bool
+) -> Iterator[_Line]:
     path = source.paths[file]
     advice = "Repair them, or save the table again as TSV or JSON Lines."
     bad_rows = BadRows(path, file, findings, advice)
@@ -198,6 +223,8 @@ def table_rows(
     for number, cells in read_cells(path, source.file_layout(file)):
         if isinstance(cells, BadRow):
             bad_rows.drop(number, cells.reason, cells.text)
+            # As a blank row, it keeps a range below it from joining the row above it.
+            yield number, [""] * len(source.languages)
             continue
         bad_rows.good += 1
         if not keep_line_breaks:
@@ -205,10 +232,7 @@ def table_rows(
                 findings.notes.append((file, f"{JOINED_LINES}, as on line {number}, become spaces"))
                 has_noted_breaks = True
             cells = [_one_line(cell) for cell in cells]
-        if not MISSING.isdisjoint(cells):
-            cells = _without_missing(cells, file, number, findings)
-        if any(map(str.strip, cells)):
-            yield number, cells, True, True
+        yield number, cells
     bad_rows.check()
 
 
@@ -217,6 +241,45 @@ def _one_line(cell: str) -> str:
         return cell.strip()
     lines = [line.strip() for line in cell.split("\n")]
     return " ".join(filter(None, lines))
+
+
+def _join_ranges(lines: Iterable[_Line], file: int, findings: Findings) -> Iterator[_Line]:
+    """Join a line in which any side is `<range>` to the line above it, on all sides."""
+    first_number = 0
+    verses: list[list[str]] = []  # the lines of the range so far
+    for number, sides in lines:
+        if _RANGE in sides:
+            findings.drop_row(
+                f"{_RANGE}: joined to the line above", file, number, " | ".join(sides)
+            )
+            if verses:
+                verses.append(sides)
+            continue
+        if verses:
+            yield first_number, _joined_verses(verses)
+        first_number = number
+        verses = [sides]
+    if verses:
+        yield first_number, _joined_verses(verses)
+
+
+def _joined_verses(verses: list[list[str]]) -> list[str]:
+    if len(verses) == 1:
+        return verses[0]
+    sides = []
+    for texts in zip(*verses, strict=True):
+        # A side that lacks one of the verses is no translation of the whole range.
+        is_whole = all(texts) and MISSING.isdisjoint(texts)
+        sides.append(" ".join(text for text in texts if text != _RANGE) if is_whole else "")
+    return sides
+
+
+def _filled_rows(lines: Iterable[_Line], file: int, findings: Findings) -> Iterator[TextRow]:
+    for number, sides in lines:
+        if not MISSING.isdisjoint(sides):
+            sides = _without_missing(sides, file, number, findings)
+        if any(map(str.strip, sides)):
+            yield number, sides, True, True
 
 
 def _without_missing(sides: list[str], file: int, line: int, findings: Findings) -> list[str]:
