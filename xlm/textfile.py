@@ -20,7 +20,7 @@ from xlm.paths import failure_advice
 
 # Files that people mistake for text, by their first bytes.
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
+    b"PK\x03\x04": "a zip archive or a document. Unpack it, or save it as text",
     b"\xd0\xcf\x11\xe0": "an old Office file. Save it as text or CSV",
     b"%PDF-": "a PDF. Extract its text first",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the file",

@@ -5,10 +5,11 @@ Lines end at newlines only, never at U+2028, U+0085 or a form feed.
 
 import io
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from xlm.data.converters import CONVERTERS
+from xlm.data.converters import SGML, convert
+from xlm.data.converters.sgml import paired_texts
 from xlm.data.layout import FileLayout
 from xlm.errors import DataError
 from xlm.text.tokenizer import normalise
@@ -58,6 +59,15 @@ def line_too_long(path: Path, line: int, longest: int = LONGEST_LINE) -> DataErr
     )
 
 
+def aligned_lines(files: Sequence[tuple[Path, FileLayout]]) -> list[Iterator[str]]:
+    """Return the lines of each of several aligned files. Segments with ids are paired by those."""
+    if any(layout.converter != SGML for _, layout in files):
+        return [read_lines(path, layout) for path, layout in files]
+    paths = [path for path, _ in files]
+    chunks = [raw_chunks(path, layout) for path, layout in files]
+    return [map(normalise, texts) for texts in paired_texts(paths, chunks)]
+
+
 def read_chunks(path: Path, layout: FileLayout) -> Iterator[str]:
     """Yield normalised text in chunks that end at a newline, or within a very long line."""
     if layout.converter:
@@ -67,7 +77,7 @@ def read_chunks(path: Path, layout: FileLayout) -> Iterator[str]:
 
 def converted_lines(path: Path, layout: FileLayout) -> Iterator[str]:
     """Yield the lines that a publisher's format stands for, not yet normalised."""
-    return CONVERTERS[layout.converter](path, raw_chunks(path, layout))
+    return convert(path, layout, raw_chunks(path, layout))
 
 
 def _joined(lines: Iterable[str]) -> Iterator[str]:

@@ -15,7 +15,7 @@ from xlm.data.blocks import (
     pieces_of,
     shortened,
 )
-from xlm.data.files import read_chunks, read_lines
+from xlm.data.files import aligned_lines, read_chunks, read_lines
 from xlm.data.formats import ALIGNED, TABLE, Source
 from xlm.data.layout import FileLayout
 from xlm.data.tabular import MISSING, BadRow, read_cells
@@ -179,7 +179,7 @@ def _aligned_lines(source: Source, first_file: int) -> Iterator[_Line]:
     files = []
     for file in range(first_file, first_file + len(source.parts[0])):
         files.append((source.paths[file], source.file_layout(file)))
-    readers = [read_lines(path, layout) for path, layout in files]
+    readers = aligned_lines(files)
     for number, lines in enumerate(itertools.zip_longest(*readers), start=1):
         sides = [(line or "").strip() for line in lines]
         # Further blank lines at the end of one file do no harm.
