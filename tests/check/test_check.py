@@ -122,12 +122,11 @@ def test_train_prints_the_quick_checks_also_from_the_cache(train, caplog):
     rows = "".join(f"{a}\t{b}\n" for a, b in [*PAIRS[:50], ("CafÃ©", "CafÃ©")])
     for name in ("a.tsv", "moved.tsv"):
         caplog.clear()
-        train(train=write(name, rows), valid=write("v.tsv", rows[: rows.index("\n")]))
+        train(train=write(name, rows))
         assert (
             f"src-tgt: 1 pair(s) with identical sides: {Path.cwd() / name}, line 51" in caplog.text
         )
         assert "once read in another encoding" in caplog.text
-        assert f"also in the training data: {Path.cwd() / 'v.tsv'}, line 1" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from xlm.check.alignment import Alignment
 from xlm.check.base import Check, Problem, Rows
-from xlm.check.quick import Damage, Markup, OneValue, Overlap
-from xlm.check.slow import Duplicates, Scripts, Sizes
+from xlm.check.quick import Damage, Markup, OneValue
+from xlm.check.slow import Duplicates, Overlap, Scripts, Sizes
 from xlm.data.blocks import Block, Findings
 from xlm.data.cache import Cache
 from xlm.data.formats import Source
@@ -133,7 +133,8 @@ class Inspection:
         if (name, is_validation) not in self._sections:
             is_pair = len(languages) > 1
             checks = self._new_checks(is_pair)
-            if is_validation and not is_pair:
+            # A run leaves such lines out of its training, so only `xlm check` reports them.
+            if self._thorough and is_validation and not is_pair:
                 self._overlaps[name] = Overlap()
                 checks.append(self._overlaps[name])
             self._sections[name, is_validation] = Section(name, is_validation, checks)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xlm.check.base import MAX_REMEMBERED, SHOWN_PLACES, Check, Place, Problem, Rows, code_points
+from xlm.check.base import SHOWN_PLACES, Check, Problem, Rows, code_points
 
 
 @dataclass(frozen=True)
@@ -159,29 +159,3 @@ class OneValue(Check):
             if problem.count > tolerated:
                 return [problem]
         return []
-
-
-class Overlap(Check):
-    """Finds validation lines in the training data. Call `add` first, then `add_training`."""
-
-    def __init__(self) -> None:
-        self._unmatched: dict[str, Place] = {}  # the validation lines not yet met in training
-        self._matched: list[Place] = []
-
-    def add(self, rows: Rows) -> None:
-        for index, text in enumerate(rows.texts):
-            if text.strip() and len(self._unmatched) < MAX_REMEMBERED:
-                self._unmatched.setdefault(text, rows.place(index))
-
-    def add_training(self, rows: Rows) -> None:
-        for text in self._unmatched.keys() & rows.texts:
-            self._matched.append(self._unmatched.pop(text))
-
-    def problems(self) -> list[Problem]:
-        problem = Problem(
-            key="overlap",
-            description="validation line(s) that are also in the training data",
-            count=len(self._matched),
-            places=sorted(self._matched)[:SHOWN_PLACES],
-        )
-        return [problem]

@@ -1,4 +1,4 @@
-"""The slower checks, which only `xlm check` makes: sizes, scripts and duplicates."""
+"""The slower checks, which only `xlm check` makes: sizes, scripts, duplicates and overlap."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xlm.check.base import MAX_REMEMBERED, Check, Problem, Rows, code_points
+from xlm.check.base import MAX_REMEMBERED, SHOWN_PLACES, Check, Place, Problem, Rows, code_points
 
 _LONG_LINE_WORDS = 200  # a longer line is a paragraph or a document, and no sentence
 _QUANTILES = {"shortest": 0, "median": 0.5, "p95": 0.95, "longest": 1}
@@ -146,3 +146,35 @@ class Scripts(Check):
             if count < _STRAY_SHARE * self._letters.total():
                 problems.append(self._lines_with[script])
         return problems
+
+
+class Overlap(Check):
+    """Finds validation lines in the training data. Call `add` first, then `add_training`."""
+
+    def __init__(self) -> None:
+        self._unmatched: dict[str, Place] = {}  # the validation lines not yet met in training
+        self._matched: list[Place] = []
+        self._is_full = False
+
+    def add(self, rows: Rows) -> None:
+        for index, text in enumerate(rows.texts):
+            if len(self._unmatched) >= MAX_REMEMBERED:
+                self._is_full = True
+            elif text.strip():
+                self._unmatched.setdefault(text, rows.place(index))
+
+    def add_training(self, rows: Rows) -> None:
+        for text in self._unmatched.keys() & rows.texts:
+            self._matched.append(self._unmatched.pop(text))
+
+    def problems(self) -> list[Problem]:
+        description = "validation line(s) that are also in the training data"
+        if self._is_full:
+            description += f", of the first {MAX_REMEMBERED:,}"
+        problem = Problem(
+            key="overlap",
+            description=description,
+            count=len(self._matched),
+            places=sorted(self._matched)[:SHOWN_PLACES],
+        )
+        return [problem]

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import regex
 
+from xlm.data.converters import declared_encoding
 from xlm.data.files import raw_chunks
 from xlm.data.languages import identify
 from xlm.data.layout import FileLayout
 from xlm.errors import DataError
+from xlm.textfile import CHUNK_BYTES, open_bytes
 
 _WESTERN = "cp1252"
 # The languages of the Latin script that it cannot spell, by the code page that Windows gave them.
@@ -50,6 +52,9 @@ def require_right_code_page(path: Path, layout: FileLayout, languages: Sequence[
     """Raise if a guess of Windows-1252 does not suit the text, or the languages named for it."""
     if layout.encoding != _WESTERN:
         return
+    with open_bytes(path) as file:
+        if declared_encoding(file.read(CHUNK_BYTES)):
+            return
     words = _words_beyond_ascii(path, layout)
     letters = Counter(regex.findall(r"[\p{L}--\p{ASCII}]", " ".join(words).lower(), regex.V1))
     codes = []
