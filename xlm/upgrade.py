@@ -37,6 +37,7 @@ _STAGE_DEFAULTS: dict[str, Any] = {
     "src_maxlen": 128,
     "tgt_maxlen": 128,
     "translate_share": 0.75,
+    "trust_data": True,
     "valid_pairs": 1000,
     "valid_share": 1.0,
 }

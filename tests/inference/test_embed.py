@@ -13,7 +13,6 @@ from xlm.inference.embedding import Embedder
 ENGLISH = TEXT[:40:2]
 GERMAN = TEXT[1:40:2]
 # The tiny models' context is shorter than some of the texts.
-pytestmark = pytest.mark.filterwarnings("ignore:a text has over")
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "xlm-roberta"])

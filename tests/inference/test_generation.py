@@ -148,10 +148,8 @@ def test_text_longer_than_the_context(models):
     with pytest.warns(xlm.XLMWarning, match="its last 32 tokens"):
         assert models["causal"].generate(long, seed=0).startswith(long.strip())
     assert len(models["masked"].fill(f"<mask> {long}<mask>.").candidates) == 2
-    with pytest.warns(xlm.XLMWarning, match="one sentence a line"):
-        models["translation"].translate(long, to="de", max_new_tokens=2)
     with pytest.raises(xlm.DataError, match="one sentence a line"):
-        models["translation"].translate(long * 10, to="de")
+        models["translation"].score(f"{long * 10}\tDer Hund.")
 
 
 def test_filling_lists_the_models_own_probabilities(models):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from xlm.config.fields import Options, option
-from xlm.config.train import COLUMNS_HELP, ENCODING_HELP, check_encoding
+from xlm.config.train import COLUMNS_HELP, ENCODING_HELP, TRUST_DATA_HELP, check_encoding
 from xlm.errors import OptionError
 
 DEFAULT_TEMPERATURE = 0.8
@@ -34,7 +34,7 @@ class SearchOptions(Options):
         most=100)
     max_length_ratio: float | None = option(
         None, "a translation has at most R times its source's tokens", "R", above=0, most=100,
-        default_help="three times, and ten more")
+        default_help="three times, or what the training pairs need, and ten more")
     off_target_penalty: float | None = option(
         None, "keep a translation from tokens that are commoner in the source's language; 1 is "
         f"usual {_CALIBRATED}", "W", least=0, most=100)
@@ -65,8 +65,8 @@ class GenerateOptions(SearchOptions):
         None, "template to use, if the model has several (default: the one that fits)", "NAME")
 
     max_new_tokens: int | None = option(
-        None, f"longest output (default: {DEFAULT_NEW_TOKENS}; for a translation, three times the "
-        "source plus 10; for a record, its template's limit)", group="Decoding", least=1,
+        None, f"longest output (default: {DEFAULT_NEW_TOKENS}; for a translation, see "
+        "--max-length-ratio; for a record, the longest in training)", group="Decoding", least=1,
         most=100_000)
     min_new_tokens: int = option(
         1, "shortest output; a continuation runs on over line ends to reach it", least=0,
@@ -156,6 +156,7 @@ class EvaluateOptions(SearchOptions):
 
     columns: tuple[str, ...] = option((), COLUMNS_HELP, "COLUMN", group="Data", numbered=True)
     encoding: str | None = option(None, ENCODING_HELP, "NAME")
+    trust_data: bool = option(False, TRUST_DATA_HELP)
     # fmt: on
 
     def __post_init__(self) -> None:

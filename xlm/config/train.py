@@ -31,7 +31,11 @@ ADAPTER_RATES = {"muon": 3e-3, "adamw": 1e-3, "adam": 1e-3, "sgd": 0.02, "adagra
 
 COLUMNS_HELP = "columns of a table to read, by name or by number from 1; a label comes last"
 ENCODING_HELP = "text encoding of the files that are not UTF-8 (default: detected)"
+TRUST_DATA_HELP = (
+    "take the data as it is, where it would be refused as misaligned, swapped or damaged"
+)
 _FITTED = "fitted to the data, else {}"
+_PAIR_LENGTH_HELP = "{}, or more to fit long pairs, as far as the model's context allows"
 
 
 class TrainOptions(Options):
@@ -79,6 +83,7 @@ class TrainOptions(Options):
         (), "the labels of a classifier or a tagger, in order (default: those of --train, sorted)",
         "LABEL", fixed=True, numbered=True)
     encoding: str | None = option(None, ENCODING_HELP, "NAME")
+    trust_data: bool = option(False, TRUST_DATA_HELP)
     cache_dir: str | None = option(
         None, "where tokenized corpora are kept", "DIR",
         default_help="$XLM_CACHE, else the system's cache folder, such as ~/.cache/xlm")
@@ -87,15 +92,16 @@ class TrainOptions(Options):
         fixed=True)
     bptt_len: int = option(
         128, "sequence length (context window), in tokens", least=2, most=1e18, fixed=True,
-        inherited=True)
+        inherited=True,
+        default_help="{}, or more to fit the rows of classify, table and --lines records")
     src_minlen: int = option(1, "drop pairs with fewer source tokens", least=1, fixed=True)
     src_maxlen: int = option(
         256, "drop pairs with more source tokens", least=1, fixed=True,
-        default_help="{}, or as many as learned positions allow")
+        default_help=_PAIR_LENGTH_HELP)
     tgt_minlen: int = option(1, "drop pairs with fewer target tokens", least=1, fixed=True)
     tgt_maxlen: int = option(
         256, "drop pairs with more target tokens", least=1, fixed=True,
-        default_help="{}, or as many as learned positions allow")
+        default_help=_PAIR_LENGTH_HELP)
 
     tokenizer: str | None = option(
         None, "bpe, unigram, word, char, or the path of a sentencepiece model, text.field, "
@@ -177,7 +183,11 @@ class TrainOptions(Options):
     target_position: int = option(
         0, "position at which every translation begins, so that attention soon finds the source's "
         "diagonal; 0 is right after its source", "N", least=0, most=1e5, fixed=True, inherited=True,
-        default_help="512 for a llama translator that is not from Hugging Face, else {}")
+        default_help="512, or more for long pairs, in a llama translator that is not from Hugging "
+        "Face, else {}")
+    longest_ratio: float | None = option(
+        None, "set by xlm: how many times its source's tokens a translation may have, if the "
+        "training pairs need more than three", "R", above=0, fixed=True, derived=True)
     contrastive: float | None = option(
         None, "weight of a contrastive loss between translations' sentence embeddings "
         f"(default: {DEFAULT_CONTRASTIVE:g}, but 0 with --translate-share 0 or 1)", "W", least=0)

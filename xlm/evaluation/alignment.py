@@ -11,18 +11,21 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from xlm.data.dataset import Corpus
+from xlm.data.iterators import Ids, Spans
+from xlm.errors import warn
 from xlm.inference.pooling import embedding_task, sentence_vectors
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch
+from xlm.tasks.lengths import loses_too_much
 from xlm.tasks.masked import MaskingTask
+from xlm.tasks.model_config import MOST_CONTROLS
 from xlm.tasks.multitask import MultiTaskModel
+from xlm.tasks.pair_lengths import ANY_LENGTH
 
 Sentence = tuple[int, ...]  # its token ids
 
-_MOST_CONTROLS = 4  # special tokens around and between the two sentences
 _FEWEST_PAIRS = 2  # both scores need a wrong translation to compare the true one with
 _QUERIES_AT_ONCE = 1024  # their cosines with 10,000 sentences take 41 MB
-_PADDING = -1  # no token has this id
 
 
 @dataclass(frozen=True)
@@ -42,33 +45,28 @@ class Pool:
 
 def pools_of(network: MultiTaskModel, corpus: Corpus, most: int) -> list[Pool]:
     """Return a pool per language pair: up to `most` evenly spaced pairs, without duplicates."""
-    longest = max(network.options.src_maxlen, network.options.tgt_maxlen)
-    positions = network.transformer.config.positions
-    if positions:
-        # The TLM gain reads both sentences in one row.
-        longest = min(longest, (positions - _MOST_CONTROLS) // 2)
-
     pools = []
     for languages in corpus.language_pairs:
-        pairs = corpus.pairs(*languages, limits=[(1, longest), (1, longest)])
+        pairs = corpus.pairs(*languages, ANY_LENGTH)
         available = len(pairs.first)
         count = min(available, most)
         if count < _FEWEST_PAIRS:
             continue
         rows = np.linspace(0, available - 1, count).round().astype(int)
-        sources = _unpadded(pairs.first.read(rows, _PADDING))
-        targets = _unpadded(pairs.second.read(rows, _PADDING))
+        sources = _sentences(pairs.first, rows)
+        targets = _sentences(pairs.second, rows)
         pool = Pool(languages, _without_repeats(sources, targets))
         if len(pool) >= _FEWEST_PAIRS:
             pools.append(pool)
     return pools
 
 
-def _unpadded(rows: Tensor) -> list[Sentence]:
+def _sentences(side: Spans, rows: Ids) -> list[Sentence]:
+    """Read each row by itself, since one long document would pad all the others."""
     sentences = []
-    for row in rows.tolist():
-        length = len(row) - row.count(_PADDING)
-        sentences.append(tuple(row[:length]))
+    for index in range(len(rows)):
+        (ids,) = side.read(rows[index : index + 1], pad_id=0).tolist()
+        sentences.append(tuple(ids))
     return sentences
 
 
@@ -141,6 +139,9 @@ def gain_scores(network: MultiTaskModel, pool: Pool, batch_size: int) -> dict[st
     task = _masking_task(network)
     if task is None:
         return {}
+    pool = _within_one_row(network, pool)
+    if len(pool) < _FEWEST_PAIRS:
+        return {}
     # Each sentence is masked once, so that the two losses have the same targets.
     rng = torch.Generator().manual_seed(0)
     first = _mask(task, pool.sides[0], rng)
@@ -153,6 +154,26 @@ def gain_scores(network: MultiTaskModel, pool: Pool, batch_size: int) -> dict[st
     neighbours = second.select(order.roll(1))
     wrong_loss = _pair_loss(task, sentences, neighbours, pool.languages, batch_size)
     return {f"tlm/{'-'.join(pool.languages)}/gain": wrong_loss - true_loss}
+
+
+def _within_one_row(network: MultiTaskModel, pool: Pool) -> Pool:
+    """Return the pairs that the gain is defined for: those whose sentences can share a row."""
+    longest = max(network.options.src_maxlen, network.options.tgt_maxlen)
+    positions = network.transformer.config.positions
+    if positions:
+        longest = min(longest, (positions - MOST_CONTROLS) // 2)
+    sources = []
+    targets = []
+    for source, target in zip(*pool.sides, strict=True):
+        if max(len(source), len(target)) <= longest:
+            sources.append(source)
+            targets.append(target)
+    if loses_too_much(len(pool) - len(sources), len(pool)):
+        warn(
+            f"the TLM gain is that of the {len(sources):,} of {len(pool):,} "
+            f"{'-'.join(pool.languages)} pairs with up to {longest} tokens a side"
+        )
+    return Pool(pool.languages, (sources, targets))
 
 
 def _masking_task(network: MultiTaskModel) -> MaskingTask | None:

@@ -59,7 +59,7 @@ class Teacher:
         source_language, target_language = direction
         source_side = languages.index(source_language)
         target_side = languages.index(target_language)
-        prompts = [self._blank_if_too_long(text) for text in block.sides[source_side]]
+        prompts = list(block.sides[source_side])
         options = GenerateOptions(lang=source_language, to=target_language)
         translations = self._cached_targets(
             self._translate, prompts, options, extract=lambda output: output.text
@@ -75,14 +75,6 @@ class Teacher:
         sides = list(block.sides)
         sides[target_side] = targets
         return dataclasses.replace(block, sides=sides)
-
-    def _blank_if_too_long(self, text: str) -> str:
-        """Skip a source longer than the teacher was trained on, which it might refuse."""
-        trained_with = self._checkpoint.options
-        longest = max(trained_with.src_maxlen, trained_with.tgt_maxlen)
-        if len(self._checkpoint.tokenizer.encode(text)) > longest:
-            return ""
-        return text
 
     def _cached_targets(
         self,

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xlm.config import EmbedOptions
-from xlm.errors import DataError, warn
-from xlm.inference.pooling import embedding_task, layer_index, longest_sentence, sentence_vectors
+from xlm.errors import DataError
+from xlm.inference.pooling import embedding_task, layer_index, sentence_vectors
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.text.tokenizer import checked
 
@@ -45,10 +45,6 @@ class Embedder:
         task = self._task
         continued = task.layout.continues_line
         rows = [task.tokenizer.encode(checked(text).strip(), continued=continued) for text in texts]
-        longest = longest_sentence(task)
-        if any(len(ids) > longest for ids in rows):
-            warn(f"a text has over {longest} tokens, and the rest of it is not read")
-
         language_ids = np.array([self._language_id(ids) for ids in rows], np.int32)
         vectors = np.zeros((len(rows), self.width), np.float32)
         for language_id in set(language_ids.tolist()) - {_BLANK}:

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from xlm.errors import OptionError
 from xlm.nn.ops import mean_where
 from xlm.tasks.base import Task
+from xlm.tasks.lengths import equal_windows
 
 
 def embedding_task(tasks: Iterable[Task]) -> Task:
@@ -51,18 +52,33 @@ def layer_states(task: Task, tokens: Tensor, language: str, layers: range) -> It
 def sentence_vectors(
     task: Task, rows: Sequence[Sequence[int]], language: str, layers: range, batch_size: int
 ) -> Tensor:
-    """Return mean-pooled embeddings [layers, rows, dim] on the CPU. Layer 0 is the embeddings."""
+    """Return mean-pooled embeddings [layers, rows, dim] on the CPU. Layer 0 is the embeddings.
+
+    A row longer than the context is read in windows, each of which counts by its tokens.
+    """
+    longest = longest_sentence(task)
+    windows = []
+    row_of_window = []
+    for row, ids in enumerate(rows):
+        for window in equal_windows(ids, longest):
+            windows.append(window)
+            row_of_window.append(row)
+
     pad_id = task.tokenizer.pad_id
     before, after = task.layout.around_sentence()
-    longest = longest_sentence(task)
     vectors = torch.zeros(len(layers), len(rows), task.transformer.config.embed_dim)
-    for indices in batches_by_length(rows, batch_size):
-        framed_rows = []
+    for indices in batches_by_length(windows, batch_size):
+        framed_windows = []
+        shares = []
         for index in indices:
-            ids = [*before, *rows[index][:longest], *after]
-            framed_rows.append(torch.tensor(ids, dtype=torch.long))
-        tokens = pad_sequence(framed_rows, batch_first=True, padding_value=pad_id)
+            ids = [*before, *windows[index], *after]
+            framed_windows.append(torch.tensor(ids, dtype=torch.long))
+            shares.append(len(windows[index]) / len(rows[row_of_window[index]]))
+        tokens = pad_sequence(framed_windows, batch_first=True, padding_value=pad_id)
         is_token = (tokens != pad_id).to(task.transformer.device)
+        batch_rows = torch.tensor([row_of_window[index] for index in indices])
+        weights = torch.tensor(shares)[:, None]
         for layer, states in enumerate(layer_states(task, tokens, language, layers)):
-            vectors[layer, indices] = mean_where(states.float(), is_token).cpu()
+            means = mean_where(states.float(), is_token).cpu()  # [windows, dim]
+            vectors[layer].index_add_(0, batch_rows, weights * means)
     return vectors

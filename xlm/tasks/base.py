@@ -27,6 +27,7 @@ from xlm.nn.transformer import Transformer
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import AutoRules, Data
 from xlm.tasks.layout import TokenLayout
+from xlm.tasks.lengths import fitted_length, room_in
 from xlm.tasks.model_config import transformer_config
 from xlm.text.tokenizer import Tokenizer
 
@@ -129,7 +130,15 @@ class Task(nn.Module):
         cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
         """Return a new run's defaults that depend on its data. `init` is the --init model's."""
-        return {}
+        if options.lines != "records" or cls.data is not DataFormat:
+            return {}
+        # A record is read whole, since its end depends on its start.
+        most = room_in(data.context)
+        longest = options.bptt_len
+        for language in data.train.languages:
+            lengths = data.train.sentences(language).lengths + 1  # with its <eos>
+            longest = max(longest, fitted_length(lengths, options.bptt_len, most))
+        return {"bptt_len": longest} if longest > options.bptt_len else {}
 
     @classmethod
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
@@ -164,6 +173,9 @@ class Task(nn.Module):
 
     def check_lengths(self, data: Data, chosen: Collection[str]) -> None:
         """Raise if a new run would lose much of its data to a limit that is not `chosen`."""
+
+    def check_scored_lengths(self, corpus: Corpus) -> None:
+        """Raise if the losses of `xlm evaluate` would leave out much of `corpus` as too long."""
 
     @property
     def context(self) -> int:

@@ -93,7 +93,10 @@ class CausalLM(Task):
         return outputs
 
     def _prompt(self, request: Request, options: GenerateOptions) -> Prompt:
-        new_tokens = options.max_new_tokens or max(DEFAULT_NEW_TOKENS, options.min_new_tokens)
+        default_tokens = max(DEFAULT_NEW_TOKENS, options.min_new_tokens)
+        if self.options.lines == "records":  # A record ends by itself, and is written whole.
+            default_tokens = max(default_tokens, self.options.bptt_len)
+        new_tokens = options.max_new_tokens or default_tokens
         ids = self._encode(request.text) or [self.tokenizer.bos_id]
         ids = self._truncated(ids, new_tokens)
         segment = self.layout.segment(self.layout.language_of(ids, options))

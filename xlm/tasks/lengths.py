@@ -1,6 +1,7 @@
-"""Fitting a length limit to the data, and how much of the data a limit may lose."""
+"""Fitting a length limit to the data, how much a limit may lose, and windows beyond it."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,3 +35,14 @@ def fitted_length(lengths: Ids, default: int, most: int) -> int:
 
 def loses_too_much(lost: int, total: int) -> bool:
     return lost > MOST_LOST_SHARE * total
+
+
+def equal_windows(ids: Sequence[int], longest: int) -> list[Sequence[int]]:
+    """Split `ids` into as few windows of up to `longest` as hold them, of about equal length."""
+    count = math.ceil(len(ids) / longest)
+    windows = []
+    for index in range(count):
+        start = len(ids) * index // count
+        end = len(ids) * (index + 1) // count
+        windows.append(ids[start:end])
+    return windows

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -17,6 +16,7 @@ from xlm.errors import OptionError
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Output, Request, example_line
 from xlm.tasks.defaults import AutoRules
+from xlm.tasks.lengths import equal_windows
 from xlm.text.tokenizer import MASK, Tokenizer
 
 FILL = "fill masks"
@@ -215,13 +215,7 @@ class MaskedLM(MaskingTask):
             ids = self.layout.opening() + ids + self.layout.opening()
         frame = self.layout.frame
         room = self.context - len(frame.opening) - len(frame.closing)
-        count = math.ceil(len(ids) / room)
-        windows = []
-        for index in range(count):
-            start = len(ids) * index // count
-            end = len(ids) * (index + 1) // count
-            windows.append(self._framed(ids[start:end]))
-        return windows
+        return [self._framed(list(window)) for window in equal_windows(ids, room)]
 
     def scoring_batches(self, text: str, options: GenerateOptions) -> list[Batch] | None:
         """Return batches for the pseudo-log-likelihood: each token is masked in turn."""

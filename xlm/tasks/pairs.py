@@ -19,6 +19,9 @@ from xlm.text.splitters import language_tag
 
 Direction = tuple[str, str]  # the source's language, and the target's
 
+# A longer side is surely no sentence. Only a model that was trained on such texts reads it at once.
+_LONGEST_SENTENCE = 1024  # tokens
+
 
 class PairLayout(TokenLayout):
     """The layout of sentence pairs. Texts are given as padded ids, [rows, time]."""
@@ -27,6 +30,19 @@ class PairLayout(TokenLayout):
     def controls_in_row(self) -> int:
         """The most special tokens in a row: before, between and after its two texts."""
         return len(self.frame.opening) + len(self.between) + 1
+
+    @property
+    def longest_trained(self) -> int:
+        """The most tokens that a side had in training."""
+        return max(self.options.src_maxlen, self.options.tgt_maxlen)
+
+    def longest_readable(self, trained: int) -> int:
+        """Return the most tokens of a side that had up to `trained` in training."""
+        if not self.config.positions:
+            return max(trained, _LONGEST_SENTENCE)
+        # The two sides share the positions that training has left unused.
+        used = self.options.src_maxlen + self.options.tgt_maxlen + self.controls_in_row
+        return trained + (self.config.positions - used) // 2
 
     def around_sentence(self) -> tuple[Sequence[int], Sequence[int]]:
         return self.frame.opening, [self.tokenizer.eos_id]

@@ -7,7 +7,7 @@ predicts the target from left to right. pairs.py builds the rows of both, and tr
 import dataclasses
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -29,8 +29,10 @@ from xlm.tasks.batch import Batch, Example, Feed, Output, Request
 from xlm.tasks.calibration import COUNTED_PAIRS, calibrate
 from xlm.tasks.contrastive import CONTRASTED_SHARE, contrastive_batches, contrastive_loss
 from xlm.tasks.defaults import AutoRules, Data
+from xlm.tasks.lengths import loses_too_much
 from xlm.tasks.lookup import task_classes
 from xlm.tasks.masked import MaskedLM, MaskingTask, as_output, fill_masks, split_pair, with_a_mask
+from xlm.tasks.pair_lengths import ANY_LENGTH, fitted_limits, fitted_ratio, refuse_lost_pairs
 from xlm.tasks.pairs import Direction, PairLayout, one_row, prefix_prompts
 from xlm.tasks.translator import Translator, encode_sentence
 from xlm.text.splitters import SYNTHETIC_TAG, language_tag
@@ -42,7 +44,7 @@ TRANSLATE = "translate"
 FILL_PAIR = "fill masks in a pair"
 
 MOST_PAIRS = 10_000  # of languages; each has its own batches, and a multi-way corpus has n² / 2
-_TARGET_POSITION = 512  # twice the longest source, so that a target never overlaps it
+_TARGET_POSITION = 512  # twice the default --src-maxlen; `resolve` moves it on for long pairs
 _MOST_CALIBRATED = 24  # directions; each takes some seconds
 
 
@@ -66,10 +68,11 @@ class TranslationLM(MaskingTask):
     def defaults_for(
         cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
+        defaults = fitted_limits(options, data)
         if not options.translate_share:
-            return {}
+            return defaults
         tasks = task_classes(options.task).values()
-        defaults = diagonal_defaults(options)
+        defaults |= diagonal_defaults(options)
         if all(issubclass(task, TranslationLM) for task in tasks):
             # With no other objective to serve, TLM is only an aid to translating.
             defaults["translate_share"] = 0.9
@@ -78,7 +81,8 @@ class TranslationLM(MaskingTask):
                 defaults["reverse_share"] = 0.3
 
         directions = directions_of(options, data.languages.pairs)
-        if _has_references(options, data, directions):
+        defaults |= fitted_ratio(data.train, directions)
+        if _has_references(data.valid, directions):
             defaults["calibrate"] = len(directions) <= _MOST_CALIBRATED
             # A translator's loss turns long before its translations get worse. Beside a
             # classifier or a tagger, though, translating is not what the model is for.
@@ -147,6 +151,38 @@ class TranslationLM(MaskingTask):
         both_sides = self.options.src_maxlen + self.options.tgt_maxlen
         return both_sides + self.layout.controls_in_row, "--src-maxlen and --tgt-maxlen together"
 
+    def check_lengths(self, data: Data, chosen: Collection[str]) -> None:
+        if self.decodes_batches:  # It reads plain text, and a long line of that in pieces.
+            return
+        for corpus in (data.train, data.synthetic):
+            for pair in corpus.language_pairs:
+                if self.learns_masks or self._directions_in(pair):
+                    refuse_lost_pairs(corpus, self._as_trained(pair), self.options, data, chosen)
+
+    def _as_trained(self, pair: Direction) -> Direction:
+        """Return two languages in the order in which --src-maxlen and --tgt-maxlen apply."""
+        return pair if pair in self.languages.pairs else (pair[1], pair[0])
+
+    def check_scored_lengths(self, corpus: Corpus) -> None:
+        limits = [(1, longest) for longest in self._longest_sides()]
+        for pair in self._language_pairs_in(corpus):
+            kept = len(corpus.pairs(*pair, limits).first)
+            total = len(corpus.pairs(*pair, ANY_LENGTH).first)
+            if loses_too_much(total - kept, total):
+                raise DataError(
+                    f"{total - kept:,} of the {total:,} {'-'.join(pair)} pairs are too long for "
+                    "this model to read at once, and a loss without them would flatter it. Split "
+                    "them into sentences, or choose among --metrics chrf bleu retrieval, which "
+                    "read them in parts."
+                )
+
+    def _longest_sides(self) -> list[int]:
+        """Return the limits of a pair's sides. Scores take all that the model can read."""
+        limits = [self.options.src_maxlen, self.options.tgt_maxlen]
+        if self.training:
+            return limits
+        return [self.layout.longest_readable(limit) for limit in limits]
+
     def feeds(self, corpus: Corpus) -> list[Feed]:
         """Return a feed for each pair of languages. It serves both directions, and TLM."""
         feeds = []
@@ -175,9 +211,10 @@ class TranslationLM(MaskingTask):
     def pair_feed(self, corpus: Corpus, pair: Direction, extra_tokens: int = 0) -> Feed | None:
         """Return the pairs that fit, if any. `extra_tokens` will be added to each source."""
         options = self.options
+        longest_source, longest_target = self._longest_sides()
         length_limits = [
-            (options.src_minlen, options.src_maxlen - extra_tokens),
-            (options.tgt_minlen, options.tgt_maxlen),
+            (options.src_minlen, longest_source - extra_tokens),
+            (options.tgt_minlen, longest_target),
         ]
         pairs = corpus.pairs(pair[0], pair[1], length_limits)
         if not len(pairs.first):
@@ -284,20 +321,12 @@ class TranslationLM(MaskingTask):
     def _pairs_to_score(
         self, corpus: Corpus, direction: Direction, limit: int | None, evenly: bool
     ) -> list[tuple[str, str]]:
-        """Return all pairs, or up to `limit` that fit the model: `evenly` spread, or the first."""
+        """Return all pairs, or up to `limit`: `evenly` spread, or the first."""
         pairs = list(corpus.pair_texts(*direction))
         if not limit:
             return pairs
-        longest = max(self.options.src_maxlen, self.options.tgt_maxlen)
         step = max(1, len(pairs) // limit) if evenly else 1
-        chosen = []
-        for start in range(step):  # A later pass makes up for the pairs that were too long.
-            for source, reference in pairs[start::step]:
-                if len(self.tokenizer.encode(source)) <= longest:
-                    chosen.append((source, reference))
-                if len(chosen) == limit:
-                    return chosen
-        return chosen
+        return pairs[::step][:limit]
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
         texts = [self.tokenizer.decode(ids) for ids in sides]
@@ -375,10 +404,10 @@ class TranslationLM(MaskingTask):
         return FILL_PAIR if self.learns_masks and split_pair(prompt) else None
 
     def check_prompt(self, prompt: str, options: GenerateOptions) -> None:
-        """Raise if a sentence of the prompt is too long."""
+        """Raise if a side of a pair to fill is too long. A source may have any length."""
         pair = split_pair(prompt) if MASK in prompt else None
-        for sentence in pair or [prompt]:
-            encode_sentence(self.layout, sentence, with_masks=pair is not None)
+        for sentence in pair or []:
+            encode_sentence(self.layout, sentence, with_masks=True)
 
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
@@ -428,11 +457,6 @@ def _wants_both_directions(train: Corpus, back_translates: bool) -> bool:
     return False
 
 
-def _has_references(options: TrainOptions, data: Data, directions: Sequence[Direction]) -> bool:
-    """Whether validation has a pair whose source is short enough to translate."""
-    longest = max(options.src_maxlen, options.tgt_maxlen)
-    for origin, target in directions:
-        for source, _ in data.valid.pair_texts(origin, target):
-            if len(data.tokenizer.encode(source)) <= longest:
-                return True
-    return False
+def _has_references(valid: Corpus, directions: Sequence[Direction]) -> bool:
+    """Whether validation has a pair to translate."""
+    return any(next(valid.pair_texts(*direction), None) for direction in directions)

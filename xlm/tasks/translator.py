@@ -1,7 +1,9 @@
 """Translating a user's text: choosing the direction and the decoding settings, and searching."""
 
 import dataclasses
+import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from xlm.config import GenerateOptions
 from xlm.config.inference import DEFAULT_BEAM
+from xlm.data.files import find_cut
 from xlm.data.languages import Languages
 from xlm.decoding.filling import encode_masked
 from xlm.decoding.prompts import Prompt
@@ -17,13 +20,14 @@ from xlm.errors import DataError, OptionError, listed, warn
 from xlm.nn.transformer import Transformer
 from xlm.tasks.batch import Output, Request
 from xlm.tasks.pairs import Direction, PairLayout, one_row, prefix_prompts
+from xlm.text.tokenizer import Tokenizer
 
-# A longer text is surely no sentence. It is refused, unless the model was trained on such texts.
-LONGEST_SOURCE = 1024  # tokens
 _FEWEST_TOKENS_TO_GUESS = 4  # The language of a shorter text is too uncertain to warn about.
 # The default limit on a translation's length, which only one that loops should reach.
-_MAX_LENGTH_RATIO = 3
-_MAX_LENGTH_MARGIN = 10  # tokens
+MAX_LENGTH_RATIO = 3
+MAX_LENGTH_MARGIN = 10  # tokens
+# Where a sentence ends, in the Latin, Arabic, Devanagari, Ethiopic and Chinese scripts.
+_SENTENCE_END = re.compile(r"(?<=[.!?\u061f\u06d4\u0964\u1362])\s+|(?<=[\u3002\uff01\uff1f])")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,22 +43,27 @@ class Translator:
     def translate(
         self, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
-        sources = [encode_sentence(self.layout, request.text) for request in requests]
         # Each direction has its own calibration, so it is searched by itself.
         rows_by_direction: dict[Direction, list[int]] = {}
-        for row, source in enumerate(sources):
-            rows_by_direction.setdefault(self.direction(source, options), []).append(row)
+        sources = []
+        for row, request in enumerate(requests):
+            parts = encode_in_parts(self.layout, request.text)
+            sources.append(parts)
+            direction = self.direction(list(itertools.chain.from_iterable(parts)), options)
+            rows_by_direction.setdefault(direction, []).append(row)
 
         outputs: list[list[Output]] = [[] for _ in requests]
         for direction, rows in rows_by_direction.items():
             settings = _with_calibration(options, self.calibration.get("-".join(direction), {}))
             prompts = []
             for row in rows:
-                prompts.append(self._prompt(sources[row], requests[row].seed, direction, settings))
-            hypotheses_by_row = self._search(prompts, direction, settings)
-            for row, hypotheses in zip(rows, hypotheses_by_row, strict=True):
-                for hypothesis in hypotheses:
-                    outputs[row].append(self._output(sources[row], hypothesis, direction))
+                for part in sources[row]:
+                    prompts.append(self._prompt(part, requests[row].seed, direction, settings))
+            results = iter(self._search(prompts, direction, settings))
+            for row in rows:
+                hypotheses_by_part = [next(results) for _ in sources[row]]
+                for hypotheses in zip(*hypotheses_by_part, strict=True):
+                    outputs[row].append(self._output(sources[row], hypotheses, direction, options))
         return outputs
 
     def direction(self, source: Sequence[int], options: GenerateOptions) -> Direction:
@@ -95,7 +104,8 @@ class Translator:
     ) -> Prompt:
         rows = self.layout.translation_rows(one_row(source), one_row([]), direction)
         (prompt,) = prefix_prompts(rows)
-        shortest, longest = _length_limits(len(source), options)
+        default_ratio = self.layout.options.longest_ratio or MAX_LENGTH_RATIO
+        shortest, longest = _length_limits(len(source), options, default_ratio)
         return dataclasses.replace(prompt, seed=seed, min_new=shortest, max_new=longest)
 
     def _search(
@@ -106,34 +116,69 @@ class Translator:
         search = dataclasses.replace(search, bias=bias)
         return generate(self.transformer, prompts, search, options.batch_size)
 
-    def _output(self, source: list[int], hypothesis: Hypothesis, direction: Direction) -> Output:
-        if not source:  # Whatever the model makes of it, an empty text stays empty.
+    def _output(
+        self,
+        parts: Sequence[list[int]],
+        hypotheses: Sequence[Hypothesis],
+        direction: Direction,
+        options: GenerateOptions,
+    ) -> Output:
+        """Join the translations of a source's parts. --max-new-tokens counts them together."""
+        if not any(parts):  # Whatever the model makes of it, an empty text stays empty.
             return Output("", {"to": direction[1], "log_probability": 0.0})
-        text = self.layout.tokenizer.decode(hypothesis.ids)
-        return Output(text, {"to": direction[1], "log_probability": hypothesis.log_probability})
+        texts = []
+        log_probability = 0.0
+        room = options.max_new_tokens or sum(len(hypothesis.ids) for hypothesis in hypotheses)
+        for hypothesis in hypotheses:
+            texts.append(self.layout.tokenizer.decode(hypothesis.ids[:room]))
+            log_probability += hypothesis.log_probability
+            room -= len(hypothesis.ids)
+            if room <= 0:
+                break
+        return Output(" ".join(texts), {"to": direction[1], "log_probability": log_probability})
+
+
+def encode_in_parts(layout: PairLayout, text: str) -> list[list[int]]:
+    """Encode a source whole, or by sentences if it is longer than any in training."""
+    text = _on_one_line(text)
+    ids = layout.tokenizer.encode(text)
+    if len(ids) <= layout.longest_trained:
+        return [ids]
+    parts = []
+    for sentence in _SENTENCE_END.split(text):
+        parts += _halved_to_fit(layout.tokenizer, sentence, layout.longest_trained)
+    return parts
+
+
+def _halved_to_fit(tokenizer: Tokenizer, text: str, longest: int) -> list[list[int]]:
+    """Encode a text in parts of up to `longest` tokens, split between words where it has any."""
+    text = text.strip()
+    ids = tokenizer.encode(text)
+    if not ids:
+        return []
+    if len(ids) <= longest or len(text) == 1:
+        return [ids]
+    middle = max(1, find_cut(text, len(text) // 2))
+    first_parts = _halved_to_fit(tokenizer, text[:middle], longest)
+    return first_parts + _halved_to_fit(tokenizer, text[middle:], longest)
 
 
 def encode_sentence(layout: PairLayout, text: str, with_masks: bool = False) -> list[int]:
-    """Encode one side of a pair, and refuse one that is far too long."""
-    text = text.strip().replace("\n", " ")
+    """Encode one side of a pair that is read at once, and refuse one that is too long for that."""
+    text = _on_one_line(text)
     tokenizer = layout.tokenizer
     ids = encode_masked(tokenizer, text) if with_masks else tokenizer.encode(text)
-
-    longest_trained = max(layout.options.src_maxlen, layout.options.tgt_maxlen)
-    longest_readable = LONGEST_SOURCE
-    if layout.config.positions:  # The other side needs half of them.
-        longest_readable = (layout.config.positions - layout.controls_in_row) // 2
-    if len(ids) > max(longest_trained, longest_readable):
+    longest = layout.longest_readable(layout.longest_trained)
+    if len(ids) > longest:
         raise DataError(
-            f"{text[:40]!r}… has {len(ids):,} tokens, and this model reads sentences of up to "
-            f"{longest_trained}. Give it one sentence a line."
-        )
-    if len(ids) > longest_trained:
-        warn(
-            f"a sentence has over {longest_trained} tokens, more than any in training; give one "
-            "sentence a line"
+            f"{text[:40]!r}… has {len(ids):,} tokens, and this model reads a pair's sides up to "
+            f"{longest:,}. Give it one sentence a line."
         )
     return ids
+
+
+def _on_one_line(text: str) -> str:
+    return text.strip().replace("\n", " ")
 
 
 def off_target_bias(
@@ -166,7 +211,9 @@ def _with_calibration(options: GenerateOptions, calibrated: Mapping[str, Any]) -
     return dataclasses.replace(options, **settings)
 
 
-def _length_limits(source_length: int, options: GenerateOptions) -> tuple[int, int]:
+def _length_limits(
+    source_length: int, options: GenerateOptions, default_ratio: float
+) -> tuple[int, int]:
     """Return the fewest and the most tokens of a translation."""
     shortest = options.min_new_tokens
     if options.min_length_ratio:
@@ -178,5 +225,5 @@ def _length_limits(source_length: int, options: GenerateOptions) -> tuple[int, i
     if options.max_new_tokens:
         limits.append(options.max_new_tokens)
     if not limits:
-        limits.append(max(_MAX_LENGTH_RATIO * source_length + _MAX_LENGTH_MARGIN, shortest))
+        limits.append(max(math.ceil(default_ratio * source_length) + MAX_LENGTH_MARGIN, shortest))
     return shortest, min(limits)

@@ -24,6 +24,7 @@ from xlm.tasks.lookup import task_classes
 
 _BYTES_PER_TOKEN = 3.5  # as these vocabularies split text
 _MOST_BYTES = 2e9  # no rule changes beyond this, so counting stops
+_LARGEST_BATCH = 32_768  # tokens; a larger one leaves even a long run too few updates
 
 _CPU_TOKENS_PER_MINUTE = 600_000  # for four layers of width 128, on two cores
 _GPU_SPEEDUP = 1.25e-12  # over that, for each FLOP/s of a card's peak: a tenth of it is reached
@@ -41,6 +42,14 @@ class TextSize:
     bytes: int
     paired_bytes: int  # of the real sentence pairs among them
     alphabet: int  # distinct characters
+    paired_texts: int = 0  # how many texts those pairs have, two for each
+
+    @property
+    def pair_tokens(self) -> float:
+        """The mean length of a pair."""
+        if not self.paired_texts:
+            return 0
+        return 2 * self.paired_bytes / _BYTES_PER_TOKEN / self.paired_texts
 
     @property
     def tokens(self) -> float:
@@ -62,12 +71,13 @@ class Budget:
 
 def measure(sources: Sequence[Source], cache: Cache) -> TextSize:
     keys = [[source.cache_key, source.role] for source in sources]
-    return TextSize(*cache.json("sizes", keys, lambda: _count(sources)))
+    return TextSize(*cache.json("text_sizes", keys, lambda: _count(sources)))
 
 
 def _count(sources: Sequence[Source]) -> list[int]:
     total = 0
     paired = 0
+    paired_texts = 0
     alphabet: set[str] = set()
     for source in sources:
         for number, block in enumerate(read_source(source)):
@@ -76,11 +86,12 @@ def _count(sources: Sequence[Source]) -> list[int]:
             total += size
             if len(block.sides) > 1 and source.role != SYNTHETIC:
                 paired += size
+                paired_texts += len(block.sides) * len(block)
             if number == 0:  # a source's first block shows enough of its script
                 alphabet.update(text)
             if total >= _MOST_BYTES:
                 break
-    return [total, paired, len(alphabet)]
+    return [total, paired, len(alphabet), paired_texts]
 
 
 def rules_of(options: TrainOptions) -> AutoRules | None:
@@ -129,13 +140,15 @@ def fit(
     sizes = fitted | dict(preset)
     pace = Pace.of(sizes["embed_dim"], sizes["layers"], gpu_flops)
     fitted["batch_tokens"] = batch_tokens(text.tokens, distinct, budget, pace, rules)
+    has_real_pairs = text.paired_bytes and any(task.data.parallel for task in tasks)
+    if has_real_pairs:
+        fitted["batch_tokens"] = batch_for_pairs(fitted["batch_tokens"], text.pair_tokens)
     batch = preset.get("batch_tokens", fitted["batch_tokens"])
     if "batch_size" in preset:
         batch = preset["batch_size"] * preset.get("bptt_len", TrainOptions.bptt_len)
 
     trained = training_tokens(text.tokens, budget, pace, batch)
     passes = trained / text.tokens
-    has_real_pairs = text.paired_bytes and any(task.data.parallel for task in tasks)
     if has_real_pairs and (decodes or options.synthetic):
         # Real pairs teach most, so they are repeated, and are what the model would memorize.
         # Beside decoded rows, which are twice their text, they take half of their share.
@@ -221,8 +234,15 @@ def batch_tokens(
 
     is_long = min(tokens, trained, 1024 * budget.updates) >= rules.large_batch_from
     smallest = 2048 if is_long else 1024
-    power: int = 2 ** round(math.log2(_clamp(size, smallest, 32_768)))
+    power: int = 2 ** round(math.log2(_clamp(size, smallest, _LARGEST_BATCH)))
     return power
+
+
+def batch_for_pairs(batch: int, pair_tokens: float) -> int:
+    """Double a batch until it holds four pairs of the mean length, which contrasting them needs."""
+    while batch < min(4 * pair_tokens, _LARGEST_BATCH):
+        batch *= 2
+    return batch
 
 
 def training_tokens(tokens: float, budget: Budget, pace: Pace, batch: int) -> float:

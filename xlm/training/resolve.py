@@ -137,11 +137,16 @@ def laid_over(lower: Values, upper: Values) -> dict[str, Any]:
 
 def resolve(user: UserOptions, init: InitModel | None, fitted: Values) -> TrainOptions:
     """Return a new run's options. `fitted` holds the defaults that were chosen for its data."""
-    values = laid_over(fitted, stated_values(user, init))
+    stated = stated_values(user, init)
+    values = laid_over(fitted, stated)
     for name in _LENGTHS:
         if name in fitted and name not in user.values:
             values[name] = max(values[name], fitted[name])
     values = _implied(values, init) | values
+    if "src_maxlen" in fitted and "target_position" in fitted and "target_position" not in stated:
+        # A target begins twice as far on as the longest source ends, so the two never overlap.
+        longest = max(values["src_maxlen"], values["tgt_maxlen"])
+        values["target_position"] = max(values["target_position"], 2 * longest)
     if "best_metric" in values:
         values["best_metric"] = score_name(values["best_metric"])
     return user.kind.of(values)
