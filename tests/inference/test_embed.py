@@ -12,7 +12,6 @@ from xlm.inference.embedding import Embedder
 
 ENGLISH = TEXT[:40:2]
 GERMAN = TEXT[1:40:2]
-# The tiny models' context is shorter than some of the texts.
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "xlm-roberta"])
@@ -76,9 +75,11 @@ def test_the_command_streams_a_file_in_bounded_memory(models, cli, monkeypatch):
     assert np.load("new/out.npy").shape == (45_300, 512) and peaks[1] < 1.5 * peaks[0]
 
 
-def test_a_long_text_is_cut_with_a_warning(published):
-    with pytest.warns(xlm.XLMWarning, match="over 298 tokens"):
-        assert np.isfinite(xlm.load(published("bert")).embed(" ".join(TEXT))).all()
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_all_of_a_text_beyond_an_imported_models_positions_counts(published, name):
+    start = " ".join(TEXT)
+    first, second = xlm.load(published(name)).embed([f"{start} {TEXT[0]}", f"{start} {TEXT[1]}"])
+    assert not np.allclose(first, second, atol=1e-6)
 
 
 @pytest.mark.parametrize(

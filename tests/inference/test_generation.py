@@ -97,7 +97,7 @@ def test_beam_one_is_greedy(models, pairs, task):
 def test_control_tokens_are_never_written(models, monkeypatch):
     tokenizer = models["translation"].tasks["translation"].tokenizer
     written = Counter()
-    monkeypatch.setattr(tokenizer, "decode", lambda ids: written.update(ids))
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: written.update(ids) or "")
     models["translation"].translate("A dog.", to="de", temperature=1000, num_samples=150, seed=0)
     assert len(written) > 380
     assert not written.keys() & tokenizer.controls.values()

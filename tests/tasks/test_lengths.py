@@ -83,7 +83,7 @@ def test_the_loss_of_evaluate_takes_pairs_longer_than_trainings(models, pairs):
 def test_a_translation_may_be_as_long_as_the_targets_in_training(train, pairs):
     rows = [(en, " ".join([de] * 8)) for en, de in pairs]
     model = train(task="translation", train=pair_file(rows), max_update=1, calibrate=False)
-    assert model.options.longest_ratio > 8
+    assert model.tasks["translation"].options.longest_ratio > 8
     source_tokens = len(model.tokenizer.encode(SENTENCE))
     untrained = model.translate(SENTENCE, to="de", beam=1)
     assert len(model.tokenizer.encode(untrained)) > 3 * source_tokens + 10

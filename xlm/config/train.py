@@ -84,6 +84,12 @@ class TrainOptions(Options):
         "LABEL", fixed=True, numbered=True)
     encoding: str | None = option(None, ENCODING_HELP, "NAME")
     trust_data: bool = option(False, TRUST_DATA_HELP)
+    train_on_all: bool = option(
+        False, "train on all that --train names: also a folder's dev and test files, and rows that "
+        "are in --valid too", fixed=True)
+    is_stage: bool = option(
+        False, "whether the run is a stage of a recipe, whose data was checked for all stages",
+        once=True, derived=True)
     cache_dir: str | None = option(
         None, "where tokenized corpora are kept", "DIR",
         default_help="$XLM_CACHE, else the system's cache folder, such as ~/.cache/xlm")
@@ -168,7 +174,8 @@ class TrainOptions(Options):
     reverse_share: float = option(
         0.5, "share of a pair's translation batches that go from its second language to its "
         "first", above=0, below=1, fixed=True,
-        default_help="0.3, or {} in a mixture with other objectives or on a multi-way corpus")
+        default_help="0.3, or {} in a mixture with other objectives, on a multi-way corpus, or if "
+        "only the alphabet orders the languages")
     directions: tuple[str, ...] = option(
         (), "translate only in these directions, as in en-de (default: all)", "FROM-TO", fixed=True)
     synthetic: tuple[str, ...] = option(

@@ -25,6 +25,8 @@ class Data:
     # The most tokens that the --init model can read at once. 0 is no bound: a new model is built
     # to fit, and one of ours with rotary positions learns any length.
     context: int = 0
+    names_direction: bool = True  # whether the user, and not the alphabet, ordered the pairs' sides
+    validates_on_training: bool = False  # whether validation rows are trained on too
 
 
 @dataclass(frozen=True)

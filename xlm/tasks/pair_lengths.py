@@ -38,7 +38,11 @@ def fitted_limits(options: TrainOptions, data: Data) -> dict[str, Any]:
             longest = max(longest, fitted_length(lengths[lengths > 0], default, most))
     if longest == default:
         return {}
-    return {"src_maxlen": longest, "tgt_maxlen": longest}
+    # An --init model keeps any further room that it has had.
+    return {
+        "src_maxlen": max(longest, options.src_maxlen),
+        "tgt_maxlen": max(longest, options.tgt_maxlen),
+    }
 
 
 def fitted_ratio(train: Corpus, directions: Sequence[Direction]) -> dict[str, Any]:

@@ -45,7 +45,7 @@ FILL_PAIR = "fill masks in a pair"
 
 MOST_PAIRS = 10_000  # of languages; each has its own batches, and a multi-way corpus has n² / 2
 _TARGET_POSITION = 512  # twice the default --src-maxlen; `resolve` moves it on for long pairs
-_MOST_CALIBRATED = 24  # directions; each takes some seconds
+MOST_CALIBRATED = 24  # directions; each takes some seconds
 
 
 class TranslationLM(MaskingTask):
@@ -77,13 +77,14 @@ class TranslationLM(MaskingTask):
             # With no other objective to serve, TLM is only an aid to translating.
             defaults["translate_share"] = 0.9
             back_translates = any(task.decodes_batches for task in tasks)
-            if not _wants_both_directions(data.train, back_translates):
+            has_main_direction = bool(options.directions) or data.names_direction
+            if has_main_direction and not _wants_both_directions(data.train, back_translates):
                 defaults["reverse_share"] = 0.3
 
         directions = directions_of(options, data.languages.pairs)
         defaults |= fitted_ratio(data.train, directions)
         if _has_references(data.valid, directions):
-            defaults["calibrate"] = len(directions) <= _MOST_CALIBRATED
+            defaults["calibrate"] = len(directions) <= MOST_CALIBRATED
             # A translator's loss turns long before its translations get worse. Beside a
             # classifier or a tagger, though, translating is not what the model is for.
             if all(task.predicts_tokens for task in tasks):
@@ -295,10 +296,14 @@ class TranslationLM(MaskingTask):
         if request.limit:  # BLEU and chrF cost little beside the decoding, so validation logs both.
             metrics |= {BLEU.name, CHRF.name}
 
+        validated_pairs = {frozenset(pair) for pair in corpus.language_pairs}
         scores: dict[str, float | str] = {}
         for origin, target in self.directions:
             name = f"translation/{origin}-{target}"
             if only_target not in (None, target) or request.subject not in (None, name):
+                continue
+            # Of a multi-way corpus's many pairs, validation decodes only a few.
+            if request.limit and frozenset([origin, target]) not in validated_pairs:
                 continue
             evenly = not request.subject
             pairs = self._pairs_to_score(corpus, (origin, target), request.limit, evenly)

@@ -43,7 +43,7 @@ Values = Mapping[str, Any]
 _SAMPLE_PRESET = "tiny"  # the built-in sample is for a quick look
 # The options that must match the --init checkpoint.
 _SHAPE = ("architecture", "embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
-# The --init model's are the least that these can be: they still grow with the data.
+# These follow a run's data, even if the --init model or a task's defaults have a value.
 _LENGTHS = ("bptt_len", "src_maxlen", "tgt_maxlen")
 _PUBLISHED_MASK_RATE = 0.15  # BERT's, which most published models were trained with
 
@@ -141,7 +141,7 @@ def resolve(user: UserOptions, init: InitModel | None, fitted: Values) -> TrainO
     values = laid_over(fitted, stated)
     for name in _LENGTHS:
         if name in fitted and name not in user.values:
-            values[name] = max(values[name], fitted[name])
+            values[name] = fitted[name]
     values = _implied(values, init) | values
     if "src_maxlen" in fitted and "target_position" in fitted and "target_position" not in stated:
         # A target begins twice as far on as the longest source ends, so the two never overlap.
