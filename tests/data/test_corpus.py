@@ -77,6 +77,14 @@ def test_a_half_written_entry_is_rebuilt(tokenizer, victim):
     assert not list(Path("cache").glob("*.partial"))
 
 
+def test_an_entry_that_is_damaged_but_has_its_size_is_rebuilt(tokenizer):
+    path = write("a.txt", "The dog sleeps.\n")
+    encoded(path, tokenizer)
+    (tokens,) = Path("cache").glob("tokens-*/train0.tokens")
+    write(tokens, bytes(tokens.stat().st_size))
+    assert tokenizer.decode(encoded(path, tokenizer)) == "The dog sleeps.\n"
+
+
 def test_two_builders_of_one_entry_both_succeed(tokenizer, caplog):
     caplog.set_level(logging.INFO, "xlm")
     path = write("a.txt", "The dog sleeps.\n" * 20_000)
