@@ -93,6 +93,8 @@ class Model:
         self.tokenizer = self._trained.tokenizer
         self.languages = self._trained.languages.names
         self.tasks = self._trained.by_name
+        # How training read its files. The commands look for the same columns in their --input.
+        self.file_layouts: dict[str, Any] = checkpoint.state.get("file_layouts", {})
         self.adapters = [*self._trained.earlier_adapters, *self._trained.options.adapters]
 
     def __repr__(self) -> str:

@@ -27,7 +27,8 @@ _MODEL_FILE = re.compile(
 )
 # What the cache holds, which a user may have put beside the data.
 _CACHE_ENTRY = re.compile(r"\w+-[0-9a-f]{24}|[\w.-]+\.(lock|partial)")
-_WINDOWS_LITTER = ("Thumbs.db", "desktop.ini")
+# What Windows puts in a folder, and what Excel puts beside a workbook that is open.
+_WINDOWS_LITTER = re.compile(r"Thumbs\.db|desktop\.ini|~\$.*")
 _STANDARD_INPUT = 0  # its file descriptor
 
 
@@ -91,7 +92,7 @@ def _data_in(folder: Path) -> Iterator[Path]:
     children = []
     for path in folder.glob("[!.]*"):
         may_loop = path.is_symlink() and not path.is_file()
-        if not may_loop and path.name not in _WINDOWS_LITTER:
+        if not may_loop:
             children.append(path)
     return _data_among(sorted(children))
 
@@ -100,6 +101,8 @@ def _data_among(paths: Iterable[Path]) -> Iterator[Path]:
     """Yield the files, and those in the folders, but not what xlm itself has written there."""
     for path in paths:
         if _CACHE_ENTRY.fullmatch(path.name) or is_run_file(path) or is_model_file(path):
+            continue
+        if _WINDOWS_LITTER.fullmatch(path.name):
             continue
         if is_run_folder(path):
             # Whatever else lies there may be the model's own output.

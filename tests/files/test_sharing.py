@@ -10,8 +10,9 @@ from markdown_it import MarkdownIt
 
 import xlm
 from tests.records import RECORDS
-from tests.support import ROOT, jsonl, snapshot, write
+from tests.support import jsonl, snapshot, write
 from xlm.config.sharing import without_folders
+from xlm.prompted.templates import FOLDER
 
 QUICK = {"device": "cpu", "threads": 1, "max_update": 1}
 
@@ -21,7 +22,7 @@ def home(models):
     """A folder with a user's name, that holds everything that a run can be given."""
     folder = Path("alice").absolute()
     shutil.copytree(models["causal"].path.parent, folder / "base")
-    shutil.copy(next(ROOT.glob("xlm/**/qa.toml")), folder / "questions.toml")
+    shutil.copy(FOLDER / "qa.toml", folder / "questions.toml")
     jsonl(folder / "qa.jsonl", RECORDS["qa"])
     write(folder / "preset.toml", "batch_tokens = 256\n")
     return folder
