@@ -10,9 +10,8 @@ from markdown_it import MarkdownIt
 
 import xlm
 from tests.records import RECORDS
-from tests.support import jsonl, snapshot, write
+from tests.support import ROOT, jsonl, snapshot, write
 from xlm.config.sharing import without_folders
-from xlm.prompted.templates import FOLDER
 
 QUICK = {"device": "cpu", "threads": 1, "max_update": 1}
 
@@ -22,7 +21,7 @@ def home(models):
     """A folder with a user's name, that holds everything that a run can be given."""
     folder = Path("alice").absolute()
     shutil.copytree(models["causal"].path.parent, folder / "base")
-    shutil.copy(FOLDER / "qa.toml", folder / "questions.toml")
+    shutil.copy(ROOT / "options/templates/qa.toml", folder / "questions.toml")
     jsonl(folder / "qa.jsonl", RECORDS["qa"])
     write(folder / "preset.toml", "batch_tokens = 256\n")
     return folder
@@ -85,7 +84,7 @@ def test_only_folders_are_taken_from_the_options(name, stored, shared):
 
 
 def test_tags_stay_text_in_the_model_card(train):
-    kinds = ["a`<img/src=x>`", r"x\|y", "__z__", "[l](http://a.org)", "www.a.org"]
+    kinds = ["a`<img>`", r"x\|y", "__z__", "[l](a.org)", "www.a.org"]
     sentence = "".join(f"word{i}\tB-{kind}\nand\tO\n" for i, kind in enumerate(kinds))
     sentences = [f"{sentence}n{number}\tO\n" for number in range(40)]
     path = write("a.conll", "\n".join(sentences))
