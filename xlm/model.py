@@ -16,7 +16,7 @@ from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOpti
 from xlm.config.train import check_encoding
 from xlm.decoding.filling import Filled
 from xlm.dispatch import Dispatcher, Seeder, TaskFinder, at_each_temperature
-from xlm.errors import DataError, OptionError
+from xlm.errors import CheckpointError, DataError, OptionError
 from xlm.evaluation.evaluate import evaluate
 from xlm.finetune.adapters import Adapters
 from xlm.huggingface.exporting import export
@@ -83,6 +83,7 @@ class Model:
         self._dtype = inference_type(precision, self._device)
         self._trained = in_precision(checkpoint.network(task), self._dtype, self._device)
         self._scores = checkpoint.scores
+        self._has_untrained_head = checkpoint.state.get("untrained_head", False)
         # Exports and the adapters' fingerprints need the weights as they were stored. The file is
         # mapped into memory, so it is kept open only if rounding has changed them.
         is_rounded = self._dtype.itemsize < 4
@@ -151,7 +152,7 @@ class Model:
         """Return the log-probability of `text`, or of the target of a pair or a record."""
         settings = GenerateOptions.of(options)
         settings.refuse_ensemble("score a text")
-        tasks = self.network(settings.adapter).by_name
+        tasks = self.predicting_network(settings.adapter).by_name
         return _one_or_all(text, list(score_texts(tasks, _as_prompts(text), settings)))
 
     @overload
@@ -283,7 +284,7 @@ class Model:
         refuse_replacing(path / "config.json", checkpoint=self.path)
         # A private model's vocabulary and weights tell of its text in any format.
         readers = Readers.of([self.path], path)
-        export(self.network(adapter), self._scores, path, as_, overwrite, readers)
+        export(self.predicting_network(adapter), self._scores, path, as_, overwrite, readers)
         return path
 
     # For the commands, which work through files of any size
@@ -293,6 +294,15 @@ class Model:
         if adapter is None:
             return self._trained
         return in_precision(self._adapters.network(adapter), self._dtype, self._device)
+
+    def predicting_network(self, adapter: str | None = None) -> MultiTaskModel:
+        """Return `network`, for a use that needs its predictions and not just its hidden states."""
+        if self._has_untrained_head and adapter is None:
+            raise CheckpointError(
+                f"{self.path} was saved without a head that xlm can use, so its predictions would "
+                "be random. Train one with `xlm train --init`. It can embed, align and mine as is."
+            )
+        return self.network(adapter)
 
     def dispatcher(self, **options: Any) -> Dispatcher:
         """Return `generate` as an object, to call on one chunk of prompts after another."""
@@ -304,7 +314,7 @@ class Model:
         return TaskFinder(self._tasks_for(options), self.path)
 
     def _tasks_for(self, options: GenerateOptions) -> Mapping[str, Task]:
-        network = self.network(options.adapter)
+        network = self.predicting_network(options.adapter)
         if options.template and not getattr(network.options, "template", ()):
             raise OptionError(
                 f"{self.path} has no template. One is trained with `xlm train --template`."

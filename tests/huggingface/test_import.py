@@ -207,6 +207,7 @@ def test_a_pickle_with_tensorflows_names_loads(published):
 
 
 def test_an_encoder_without_its_head_gets_a_new_one(published, caplog):
+    caplog.set_level("INFO", "xlm")
     shutil.copytree(published("bert"), "bare")
     encoder = transformers.AutoModel.from_pretrained("bare")
     encoder.save_pretrained("bare")
@@ -216,6 +217,18 @@ def test_an_encoder_without_its_head_gets_a_new_one(published, caplog):
     tokens = torch.tensor([[3, 20, 30, 4]])
     states = transformer(tokens, prefix=torch.tensor([4]))
     torch.testing.assert_close(states, encoder(tokens).last_hidden_state)
+
+
+def test_an_encoder_without_its_head_embeds_but_predicts_nothing(published, cli):
+    shutil.copytree(published("bert"), "bare")
+    transformers.AutoModel.from_pretrained("bare").save_pretrained("bare")
+    model = xlm.load("bare")
+    assert model.embed(TEXT[0]).any()
+    for use in (model.fill, model.generate, model.score, model.export):
+        with pytest.raises(xlm.CheckpointError, match="would be random"):
+            use("a <mask>")
+    Path("a.txt").write_text("a dog\n")
+    assert cli("score", "bare", "--input", "a.txt")[0] == 2
 
 
 def test_an_untied_head_counts_though_the_config_says_tied(published):

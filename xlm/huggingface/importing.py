@@ -85,9 +85,7 @@ def import_model(name: str) -> Checkpoint:
         options = dataclasses.replace(options, tied_embed=False)
 
     label_head = _read_label_head(hf_weights, repository.config, family)
-    weights = _transformer_weights(
-        repository, hf_weights, config, tokenizer, has_labels=label_head is not None
-    )
+    weights, lacks_lm_head = _transformer_weights(repository, hf_weights, config, tokenizer)
     if label_head:
         weights |= label_head.weights
         options = options.of(vars(options) | {"task": label_head.task, "labels": label_head.labels})
@@ -103,6 +101,9 @@ def import_model(name: str) -> Checkpoint:
         languages=languages,
         imported=_describe_origin(repository, tokenizer),
     )
+    state["untrained_head"] = lacks_lm_head and not label_head
+    if state["untrained_head"]:
+        log.info("%s was saved without its language-model head, and gets a new one.", name)
     return Checkpoint.in_memory(repository.path, state, tokenizer)
 
 
@@ -243,9 +244,8 @@ def _transformer_weights(
     hf_weights: dict[str, Tensor],
     config: TransformerConfig,
     tokenizer: Tokenizer,
-    has_labels: bool,
-) -> dict[str, Tensor]:
-    """Return every weight of the transformer, named as in a checkpoint."""
+) -> tuple[dict[str, Tensor], bool]:
+    """Return the transformer's weights, as a checkpoint names them, and whether its head is new."""
     family = FAMILIES[repository.config["model_type"]]
     published_tokens = len(tokenizer.splitter.tokens)
     if published_tokens > config.vocab_size:
@@ -262,12 +262,6 @@ def _transformer_weights(
     is_labeller = _labelling_kind(repository.config, family) is not None
     is_bare = config.switches.head == "dense" and "before_head.0.weight" not in weights
     lacks_lm_head = is_labeller or is_bare
-    if lacks_lm_head and not has_labels:
-        log.warning(
-            "%s was saved without its language-model head. It needs training before it can "
-            "predict a token.",
-            repository.name,
-        )
     if lacks_lm_head and "embedding.weight" in weights:
         for name, weight in _new_lm_head(config, weights["embedding.weight"]).items():
             if name in expected:
@@ -282,7 +276,7 @@ def _transformer_weights(
     for name in VOCABULARY_WEIGHTS:
         if name in weights:
             weights[name] = resized(weights[name][:published_tokens], len(tokenizer))
-    return {f"transformer.{name}": weight for name, weight in weights.items()}
+    return {f"transformer.{name}": weight for name, weight in weights.items()}, lacks_lm_head
 
 
 def _new_lm_head(config: TransformerConfig, embeddings: Tensor) -> dict[str, Tensor]:
