@@ -4,6 +4,7 @@ import gzip
 import json
 import sys
 import tracemalloc
+from pathlib import Path
 from xml.sax.saxutils import escape
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from xopen import zstd
 
 import xlm
 from tests.support import read_rows, write
+from xlm.data.converters import for_known_labels
 from xlm.data.files import read_lines
 from xlm.data.formats import ReadOptions
 from xlm.data.sniff import sniff_text
@@ -84,6 +86,28 @@ def test_tmx_that_spells_a_language_in_two_ways():
     assert read_rows("en,de=" + write("a.tmx", merged)) == PAIRS
 
 
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ('First line<ph type="lb"/>second line', "First line second line"),
+        ("One.<ph>&lt;br/&gt;</ph>(Two.)", "One. (Two.)"),
+        ('One<ept i="1">&lt;/p&gt;</ept><bpt i="2">&lt;p&gt;</bpt>two', "One two"),
+        ("One<ut>\\tab </ut>two", "One two"),
+        ('One<ph x="1"/>two <ph x="2"/> three<ph x="3"/>.', "One two three."),
+        ('<bpt i="1">&lt;b&gt;</bpt>W<ept i="1">&lt;/b&gt;</ept>or<hi>d</hi>s', "Words"),
+        ("H<ph>&lt;sub&gt;</ph>2<ph>&lt;/sub&gt;</ph>O", "H2O"),
+        ("Word<ph>{note <sub>A footnote.</sub>}</ph>.", "Word."),
+    ],
+)
+def test_an_inline_code_leaves_a_space_only_between_words(written, read):
+    path = write("a.tmx", tmx([*PAIRS, ("Go.", "HERE")]).replace(b"HERE", written.encode()))
+    assert read_rows(f"de={path}")[-1] == (read,)
+
+
+def test_a_line_break_in_wmt_xml_is_a_space():
+    assert read_rows(write("a.xml", WMT.replace(", ", ",<br/>"))) == PAIRS
+
+
 def test_wmt_xml_gives_the_source_and_the_first_reference():
     assert read_rows(write("wmttest.en-de.xml", WMT)) == PAIRS
     assert read_rows("de,en=wmttest.en-de.xml") == [pair[::-1] for pair in PAIRS]
@@ -96,6 +120,47 @@ def test_sgm_files_pair_up_and_give_their_first_reference(escaped):
     names = write("t-ende-src.en.sgm", source), write("t-ende-ref.de.sgm", "".join(documents))
     assert read_rows(*names) == read_rows("en,de=" + ",".join(names)) == PAIRS
     assert find_sources(names, ReadOptions(), pairs=True)[0].languages == ("en", "de")
+
+
+def sgm(name, documents):
+    """`documents` has each one's segment ids, by its own. A segment's text is its document's id."""
+    text = ""
+    for document, ids in documents.items():
+        text += f'<doc docid="{document}">' if document else "<doc>"
+        text += "".join(f'<seg id="{n}">{document}{n}</seg>\n' for n in ids) + "</doc>\n"
+    return write(name, text)
+
+
+@pytest.mark.parametrize(
+    ("documents", "texts"),
+    [
+        ({"b": "1", "a": "21"}, "a1 a2 b1"),
+        ({"b": "1", "a": "23"}, "a2 a3 b1"),
+        ({"x": "12", "y": "1"}, "x1 x2 y1"),
+    ],
+)
+def test_sgm_files_are_paired_by_id(documents, texts):
+    names = sgm("t.en.sgm", {"a": "12", "b": "1"}), sgm("t.de.sgm", documents)
+    assert read_rows(*names) == list(zip(["a1", "a2", "b1"], texts.split(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("documents", "fault"),
+    [
+        ({"": "121"}, "no docid in common"),
+        ({"a": "12", "c": "1"}, "only one has the document 'b'"),
+        ({"a": "1", "b": "12"}, "only one has the segment '2' in the document 'a'"),
+        ({"a": "13", "b": "1"}, "only one has the segment '2'"),
+    ],
+)
+def test_sgm_files_whose_ids_differ_get_a_question(documents, fault):
+    with pytest.raises(xlm.DataError, match=fault):
+        read_rows(sgm("t.en.sgm", {"a": "12", "b": "1"}), sgm("t.de.sgm", documents))
+
+
+def test_sgm_entities_are_decoded_once():
+    path = write("a.sgm", '<seg id="1">M&#228;nner &#xE4;&auml; &amp;lt; R&D; ?a&copy=2</seg>')
+    assert read_rows(path) == [("Männer ää &lt; R&D; ?a&copy=2",)]
 
 
 @pytest.mark.parametrize("opening", ['<seg\u00a0id="2">', 'seg id="2">', '<sg id="2">', ""])
@@ -133,6 +198,47 @@ def test_parquet():
     assert read_rows("en,de=" + parquet(rows, row_group_size=1)) == PAIRS
     rows = [{"text": de and de.encode(), "url": "https://a.org"} for (de,) in [*GERMAN, (None,)]]
     assert read_rows(parquet(rows, "piped")) == GERMAN
+
+
+def test_parquet_columns_that_are_no_text_do_no_harm():
+    nanoseconds = pa.array([1, 2], pa.timestamp("ns"))
+    sides = [pa.array(side) for side in zip(*PAIRS, strict=True)]
+    columns = {
+        "crawled": nanoseconds,
+        "visits": pa.array([[1], [2]], pa.list_(pa.duration("ns"))),
+        "never": pa.array([2**30, 2**30], pa.date32()),
+        "translation": pa.StructArray.from_arrays(
+            [*sides, pa.array([5, 6]), nanoseconds], ["en", "de", "num_bytes", "added"]
+        ),
+    }
+    pq.write_table(pa.table(columns), "a.parquet")
+    assert read_rows("en,de=a.parquet") == PAIRS
+
+
+def test_parquet_class_labels_get_their_names_unless_the_model_knows_numbers():
+    label = {"_type": "ClassLabel", "names": ["no", "yes"]}
+    features = {"label": label, "tags": {"_type": "Sequence", "feature": label}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    rows = [{"label": 1, "tags": [0, 1]}, {"label": -1, "tags": []}]
+    path = Path("a.parquet")
+    pq.write_table(pa.Table.from_pylist(rows, metadata=metadata), path)
+
+    def read(known_labels):
+        layout = for_known_labels(path, sniff_text(path, None), known_labels)
+        return [json.loads(line) for line in read_lines(path, layout)]
+
+    assert read([]) == [{"label": "yes", "tags": ["no", "yes"]}, {"label": None, "tags": []}]
+    assert read(["0", "1"]) == rows
+
+
+def test_a_parquet_row_over_the_limit_is_refused():
+    path = parquet([{"text": "Go."}, {"text": "a" * 20_000_001}], compression="zstd")
+    with pytest.raises(xlm.DataError, match="row 2: over 20,000,000 characters"):
+        read_rows(path)
+
+
+def test_an_accent_after_a_line_break_in_parquet_is_kept():
+    assert read_rows(parquet([{"text": "Go\n\u0301 on."}])) == [("Go \u0301 on.",)]
 
 
 def test_parquet_names_its_extra(monkeypatch):
