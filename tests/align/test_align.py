@@ -83,8 +83,18 @@ def test_each_line_has_a_line_of_links(encoder, cli, form):
     assert output == f"{WRITTEN}\n\n\n{WRITTEN}\n\n"
 
 
-@pytest.mark.parametrize("gold", ["0-0 1-3 2p4 3-3 4?0", "1-1 2-4 3p5 4-4 5?1"])
-def test_aer_counts_sure_and_possible_links_from_either_base(encoder, cli, gold):
+@pytest.mark.parametrize(
+    "gold",
+    [
+        "0-0 1-3 2p4 3-3 4?0",
+        "1-1 2-4 3p5 4-4 5?1",
+        "1-1-S 2s4 3-5/P 4-4:0.9 5P1",
+        "1 1 1 S\n1 2 4 S\n1 3 5 P\n1 4 4 S\n1 5 1 P\n1 0 2 S\n1 3 0 P\n",
+        "0101\t1\t1\n0101\t2\t4\t0.7\n\n0101\t3\t5\tp\t.5\n0101\t4\t4\tS\t1\n0101\t5\t1\tP",
+        "0,0,0,S\n0,1,3,S\n0,2,4,P\n0,3,3,S\n0,4,0,P",
+    ],
+)
+def test_aer_counts_sure_and_possible_links_however_they_are_written(encoder, cli, gold):
     data = "en,de=" + write("a.txt", f"{SOURCE} ||| {TARGET}\n")
     command = ["align", encoder.path, "--data", data, "--gold", write("gold", gold)]
     sure = Alignment([(0, 0), (1, 3), (3, 3)])
@@ -120,11 +130,38 @@ def test_the_links_replace_no_input(encoder, cli, output):
         ("0-0\n0:1", "line 2: '0:1' is no link"),
         ("0-0", "has 1 lines, but there are 2 pairs"),
         ("0p0\n\n", "no sure link"),
+        ("1 1 1 S\n2 4 1 S", "line 2 links 4-1, in a pair of 3 and 2 words"),
+        ("1 1 1 S\n2 0 3 S", "line 2 links 0-3"),
+        ("1 1 1 S\n3 1 1 S", "from 1 to 3, but there are 2"),
+        ("1 1 1 S\n2 1 1 X", "line 2: '2 1 1 X' is no link"),
     ],
 )
 def test_faults_in_gold_are_named(gold, fault):
     with pytest.raises(xlm.DataError, match=fault):
         Gold(Path(write("gold", gold)), sizes=[(3, 2), (3, 2)], base=None)
+
+
+def test_a_pair_may_lack_a_line_of_links_but_not_most_pairs():
+    path = Path(write("gold", "3 1 1 S\n1 3 2 S\n"))
+    gold = Gold(path, sizes=[(3, 2)] * 3, base=None)
+    assert gold.scores([[(2, 1)], [], [(0, 0)]])["aer"] == 0
+    with pytest.raises(xlm.DataError, match="no line for 8 of the 10 pairs"):
+        Gold(path, sizes=[(3, 2)] * 10, base=None)
+
+
+@pytest.mark.parametrize("side", ["here " * 1001, "here" * 2501], ids=["words", "characters"])
+def test_a_pair_over_the_limit_is_refused_before_any_work(encoder, cli, side):
+    data = "en,de=" + write("a.tsv", f"{SOURCE}\t{TARGET}\n{SOURCE}\t{side}\n")
+    status, _, error = cli("align", "no-model-is-opened", "--data", data)
+    assert status == 2 and "pair 2 has" in error and "1,000 words" in error
+    with pytest.raises(xlm.DataError, match="1,000 words"):
+        encoder.align(side, TARGET)
+
+
+def test_a_blank_line_above_the_header_is_no_pair(encoder, cli):
+    table = write("a.tsv", f"Stories\n\nen\tde\n{SOURCE}\t{TARGET}\n")
+    _, output, _ = cli("align", encoder.path, "--data", f"en,de={table}")
+    assert output == f"{WRITTEN}\n"
 
 
 @pytest.mark.parametrize(("base", "aer"), [(0, 1), (1, 0)])

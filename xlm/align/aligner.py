@@ -10,7 +10,7 @@ from torch import Tensor
 from xlm.align.gold import Link
 from xlm.align.hmm import link_probabilities
 from xlm.align.options import AlignOptions
-from xlm.align.pairs import Pair
+from xlm.align.pairs import Pair, refuse_long_pairs
 from xlm.config import EmbedOptions
 from xlm.inference.pooling import embedding_task, layer_index
 from xlm.inference.words import Pieces, piece_states, split_words
@@ -21,8 +21,9 @@ from xlm.text.tokenizer import checked
 _SOFTMAX_THRESHOLD = 1e-3
 # The HMM links two words if that is likelier than not.
 _HMM_THRESHOLD = 0.5
-# The hidden states of this many pairs are in memory together.
+# The hidden states of this many pairs are in memory together, or of fewer if they are long.
 _PAIRS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 200_000
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,10 @@ class Aligner:
         )
 
     def __call__(self, pairs: Sequence[Pair]) -> Iterator[list[Link]]:
+        refuse_long_pairs(pairs)
         source_language, target_language = self._languages
-        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-            source_texts, target_texts = zip(*pairs[start : start + _PAIRS_AT_ONCE], strict=True)
+        for group in _groups(pairs):
+            source_texts, target_texts = zip(*group, strict=True)
             sources = self._encode(source_texts, source_language)
             targets = self._encode(target_texts, target_language)
             for source, target in zip(sources, targets, strict=True):
@@ -76,6 +78,20 @@ class Aligner:
         if self._method == "hmm":
             return _hmm_links(source, target)
         return _softmax_links(source, target)
+
+
+def _groups(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
+    group: list[Pair] = []
+    characters = 0
+    for source, target in pairs:
+        group.append((source, target))
+        characters += len(source) + len(target)
+        if len(group) == _PAIRS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:
+            yield group
+            group = []
+            characters = 0
+    if group:
+        yield group
 
 
 def _compared_layers(layer: int | None, method: str, blocks: int) -> range:

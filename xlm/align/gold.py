@@ -4,47 +4,46 @@ A gold link is sure or only possible. Missing a sure link is an error, and so is
 that is not even possible.
 """
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from xlm.data.files import read_lines
-from xlm.data.sniff import sniff_text
+from xlm.align.gold_files import GoldFile, WrittenLink, read_gold
 from xlm.errors import DataError
 
 # The index of a word of the source, and that of a word of the target.
 Link = tuple[int, int]
 
-# 2-3 is sure, and 2p3 or 2?3 possible. The digits are limited, as `int` refuses very many.
-_LINK = re.compile(r"(\d{1,9})([-p?])(\d{1,9})")
-_SHOWN_CHARACTERS = 40  # enough to recognise a word in an error message
-
-
-@dataclass(frozen=True)
-class _GoldPair:
-    source_words: int
-    target_words: int
-    sure: set[Link]
-    possible: list[Link]  # every link, the sure ones too, in the file's order
+# Among this many pairs, some sentence's last word has a link.
+_PAIRS_THAT_LINK_A_LAST_WORD = 50
 
 
 class Gold:
-    """The reference links for a list of sentence pairs, from a file with a line for each."""
+    """The reference links for a list of sentence pairs."""
 
     def __init__(self, path: Path, sizes: Sequence[tuple[int, int]], base: int | None) -> None:
         """`sizes` are each pair's numbers of words. `base` is the first word's number, if known."""
         self._path = path
-        self._pairs = []
-        for index, line in enumerate(self._read_lines(sizes)):
-            self._pairs.append(self._parse(index + 1, line, sizes[index]))
-        if not any(pair.sure for pair in self._pairs):
+        self._sizes = sizes
+        file = read_gold(path, sizes)
+        if base is None:
+            base = self._find_base(file)
+        self._refuse_stray_links(file, base)
+
+        self._sure: list[set[Link]] = [set() for _ in sizes]
+        self._possible: list[set[Link]] = [set() for _ in sizes]  # with the sure ones
+        for written in file.links:
+            link = (written.source - base, written.target - base)
+            if min(link) < 0:  # it only says that a word has no partner
+                continue
+            self._possible[written.pair].add(link)
+            if written.is_sure:
+                self._sure[written.pair].add(link)
+        if not any(self._sure):
             raise DataError(f"{path} has no sure link, such as 0-0.")
-        self._base = self._find_base(base)
 
     def scores(self, predicted: Sequence[Sequence[Link]]) -> dict[str, float]:
         """Score each pair's links, counted from 0. `aer_diagonal` is a baseline's AER."""
-        diagonals = [_diagonal(pair.source_words, pair.target_words) for pair in self._pairs]
+        diagonals = [_diagonal(*size) for size in self._sizes]
         scores = self._compare(predicted)
         scores["aer_diagonal"] = self._compare(diagonals)["aer"]
         return scores
@@ -54,79 +53,58 @@ class Gold:
         sure_links = 0
         sure_hits = 0
         possible_hits = 0
-        for links, gold in zip(predicted, self._pairs, strict=True):
-            renumbered = {(i + self._base, j + self._base) for i, j in links}
-            predicted_links += len(renumbered)
-            sure_links += len(gold.sure)
-            sure_hits += len(renumbered.intersection(gold.sure))
-            possible_hits += len(renumbered.intersection(gold.possible))
+        for links, sure, possible in zip(predicted, self._sure, self._possible, strict=True):
+            predicted_links += len(set(links))
+            sure_links += len(sure)
+            sure_hits += len(sure.intersection(links))
+            possible_hits += len(possible.intersection(links))
         return {
             "aer": 1 - (sure_hits + possible_hits) / (predicted_links + sure_links),
             "precision": possible_hits / max(1, predicted_links),
             "recall": sure_hits / sure_links,
         }
 
-    def _read_lines(self, sizes: Sequence[tuple[int, int]]) -> list[str]:
-        """Return a line for each pair. The links or the pairs may end in more blank lines."""
-        lines = list(read_lines(self._path, sniff_text(self._path, None)))
-        has_extra_pairs = any(size != (0, 0) for size in sizes[len(lines) :])
-        has_extra_links = any(line.strip() for line in lines[len(sizes) :])
-        if has_extra_pairs or has_extra_links:
-            raise DataError(
-                f"{self._path} has {len(lines):,} lines, but there are {len(sizes):,} pairs. Give "
-                "a line of links for each pair, as in 0-0 1-2 2p1."
-            )
-        while len(lines) < len(sizes):
-            lines.append("")
-        return lines[: len(sizes)]
-
-    def _parse(self, number: int, line: str, size: tuple[int, int]) -> _GoldPair:
-        sure = set()
-        possible = []
-        for written in line.split():
-            match = _LINK.fullmatch(written)
-            if not match:
-                raise DataError(
-                    f"{self._path}, line {number}: {written[:_SHOWN_CHARACTERS]!r} is no link. "
-                    "Write a sure one as 2-3, and a possible one as 2p3."
-                )
-            source, mark, target = match.groups()
-            link = (int(source), int(target))
-            possible.append(link)
-            if mark == "-":
-                sure.add(link)
-        source_words, target_words = size
-        return _GoldPair(source_words, target_words, sure, list(dict.fromkeys(possible)))
-
-    def _find_base(self, stated_base: int | None) -> int:
-        """Published sets count from 0 or from 1. Only one of those keeps every link in its pair."""
-        bases = [0, 1] if stated_base is None else [stated_base]
-        faults = {base: self._links_out_of_range(base) for base in bases}
-        best_base = min(bases, key=lambda base: len(faults[base]))
-        if faults[best_base]:
-            raise DataError(
-                f"{self._path}, {faults[best_base][0]} that are counted from {best_base}. Are the "
-                "links for these pairs, with the sides in this order, and for words split at "
-                "spaces?"
-            )
-        if stated_base is None and not faults[0] and not faults[1]:
+    def _find_base(self, file: GoldFile) -> int:
+        """Published sets count from 0 or from 1. Mostly, only one keeps each link in its pair."""
+        strays_from_0 = len(self._stray_links(file, 0))
+        strays_from_1 = len(self._stray_links(file, 1))
+        if file.has_link_lines:
+            # They count from 1, unless no last word is linked then, and a 0 is not meant as none.
+            has_two_zeros = any(link.source == link.target == 0 for link in file.links)
+            has_zero = any(0 in (link.source, link.target) for link in file.links)
+            is_large = len(self._sizes) >= _PAIRS_THAT_LINK_A_LAST_WORD
+            seems_from_0 = has_two_zeros or (has_zero and is_large)
+            return 0 if seems_from_0 and not strays_from_0 else 1
+        if file.links and not strays_from_0 and not strays_from_1:
             raise DataError(
                 f"{self._path} does not show whether it counts words from 0 or from 1. Add "
                 "--gold-base 0 or --gold-base 1."
             )
-        return best_base
+        return 0 if strays_from_0 <= strays_from_1 else 1
 
-    def _links_out_of_range(self, base: int) -> list[str]:
-        """Describe each link that names no word, if the first word has the number `base`."""
-        faults = []
-        for number, pair in enumerate(self._pairs, start=1):
-            for i, j in pair.possible:
-                if not (0 <= i - base < pair.source_words and 0 <= j - base < pair.target_words):
-                    faults.append(
-                        f"line {number} links {i}-{j}, in a pair of {pair.source_words} and "
-                        f"{pair.target_words} words"
-                    )
-        return faults
+    def _stray_links(self, file: GoldFile, base: int) -> list[WrittenLink]:
+        """Return the links that name no word, if the first word has the number `base`."""
+        lowest = 0 if file.has_link_lines else base
+        strays = []
+        for link in file.links:
+            source_words, target_words = self._sizes[link.pair]
+            has_source = lowest <= link.source < source_words + base
+            has_target = lowest <= link.target < target_words + base
+            if not (has_source and has_target):
+                strays.append(link)
+        return strays
+
+    def _refuse_stray_links(self, file: GoldFile, base: int) -> None:
+        strays = self._stray_links(file, base)
+        if not strays:
+            return
+        link = strays[0]
+        source_words, target_words = self._sizes[link.pair]
+        raise DataError(
+            f"{self._path}, line {link.line} links {link.source}-{link.target}, in a pair of "
+            f"{source_words} and {target_words} words that are counted from {base}. Are the links "
+            "for these pairs, with the sides in this order, and for words split at spaces?"
+        )
 
 
 def _diagonal(source_words: int, target_words: int) -> list[Link]:

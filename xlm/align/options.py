@@ -28,7 +28,8 @@ class AlignCommandOptions(AlignOptions):
 
     gold: str | None = option(
         None,
-        "score against these links, a line a pair: i-j is sure, and ipj or i?j possible",
+        "score against these links: a line a pair (i-j is sure, and ipj or i?j possible), or "
+        "a line a link (PAIR i j S or P)",
         "FILE",
         group="Scoring",
     )
