@@ -103,7 +103,8 @@ def _read_sheets(path: Path) -> list[_Sheet]:
             sheets.append(_Sheet(described.name, is_visible, rows))
     except calamine.CalamineError as error:
         raise DataError(
-            f"{path} is damaged, cut short or locked by a password ({error}). Save it again."
+            f"cannot read the workbook {path}: {error}. It may be cut short, have a password, or "
+            "have a stray cell far from its table. Save the table as a new workbook."
         ) from None
     return [sheet for sheet in sheets if sheet.filled_rows]
 
