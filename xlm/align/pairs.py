@@ -79,8 +79,8 @@ def _refuse_dropped_rows(source: Source, findings: Findings) -> None:
     for reason, examples in findings.examples.items():
         file, line, text = examples[0]
         raise DataError(
-            f"{source.paths[file]}, line {line} ({reason}): {text!r}. Repair it, or the links "
-            "after it would be out of step."
+            f"{source.paths[file]}, line {line} ({reason}): {text!r}. Repair it, or run "
+            "`xlm clean` first. Otherwise the links after it would be out of step."
         )
 
 

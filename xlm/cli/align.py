@@ -1,6 +1,7 @@
 """`xlm align`: link the words of sentence pairs, and score the links."""
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
@@ -17,6 +18,7 @@ from xlm.cli.common import (
 )
 from xlm.cli.output import guard_output, text_output
 from xlm.cli.parser import Parser
+from xlm.config import TrainOptions
 from xlm.errors import DataError, OptionError
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ def add_arguments(parser: Parser) -> None:
         "output, unless --gold prints scores there)",
     )
     add_reading_arguments(parser)
+    parser.add_options(TrainOptions, only=("trust_data",))
     parser.add_options(AlignCommandOptions)
     add_model_arguments(parser.add_argument_group("Model").add_argument)
 
@@ -52,7 +55,7 @@ def run(flags: dict[str, Any]) -> int:
     from xlm.data.languages import UNNAMED_PAIR
 
     # The files are read before the model, so that a fault in them shows early.
-    pairs, languages = _read_data(flags, options)
+    pairs, languages, inputs = _read_data(flags, options)
     gold = None
     if options.gold:
         gold = _read_gold(options.gold, options.gold_base, pairs, flags.get("encoding"))
@@ -61,7 +64,7 @@ def run(flags: dict[str, Any]) -> int:
     aligner = Aligner(network, options, () if languages == UNNAMED_PAIR else languages)
     bar = tqdm(aligner(pairs), total=len(pairs), unit="pair", disable=None, delay=2, leave=False)
     predicted = []
-    with text_output(flags["output"]) as write:
+    with text_output(flags["output"], inputs) as write:
         for links in bar:
             if gold:
                 predicted.append(links)
@@ -75,9 +78,10 @@ def run(flags: dict[str, Any]) -> int:
 
 def _read_data(
     flags: dict[str, Any], options: AlignCommandOptions
-) -> tuple[list[tuple[str, str]], tuple[str, ...]]:
-    """Return the pairs that --data names, and their two languages."""
+) -> tuple[list[tuple[str, str]], tuple[str, ...], list[Path]]:
+    """Return the pairs that --data names, their two languages, and the files that were read."""
     from xlm.align.pairs import read_pairs
+    from xlm.check.questions import require_in_step
 
     with named_sources(flags, pairs=True) as find:
         source, *others = find(flags["data"])
@@ -86,8 +90,11 @@ def _read_data(
                 "--data must be the pairs of two languages: a table (en,de=pairs.tsv), lines of "
                 "`source ||| target`, or two aligned files (en,de=test.en,test.de)."
             )
-        guard_output(flags, *source.paths, options.gold)
-        return read_pairs(source), source.languages
+        inputs = guard_output(flags, *source.paths, options.gold)
+        pairs = read_pairs(source)
+        if not flags.get("trust_data"):
+            require_in_step(source)
+        return pairs, source.languages, inputs
 
 
 def _read_gold(

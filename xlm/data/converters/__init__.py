@@ -157,9 +157,3 @@ def declared_encoding(start: bytes) -> str | None:
     if encoding.startswith("utf") or encoding == "ascii":
         return None
     return encoding
-
-
-CONVERTERS = {
-    name: lambda path, chunks, name=name: convert(path, FileLayout(converter=name), chunks)
-    for name in (PARQUET, TMX, WMT_XML, SGML, CONLLU)
-}
