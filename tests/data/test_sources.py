@@ -156,6 +156,5 @@ def test_runs_and_exported_models_are_no_data(spec, recwarn):
         find_files(spec)
 
 
-def test_a_file_that_is_named_twice_draws_a_warning():
-    with pytest.warns(xlm.XLMWarning, match="named more than once, but read once: wiki/1.txt"):
-        assert len(found("wiki", "wiki/1.txt")[0][2]) == 2
+def test_a_file_that_is_named_twice_is_read_once():
+    assert len(found("wiki", "wiki/1.txt")[0][2]) == 2

@@ -15,7 +15,7 @@ from xlm.data.arrays import Side, array_writer, id_type, mapped, spans_of
 from xlm.data.blocks import Block, Findings
 from xlm.data.cache import Cache
 from xlm.data.formats import DataFormat, Source
-from xlm.data.holdout import HeldOut, split_block
+from xlm.data.holdout import HeldOut, split_block, without_overlap
 from xlm.data.iterators import Spans, Stream
 from xlm.data.reader import read_source
 from xlm.text.splitters import Packed, packed
@@ -177,7 +177,8 @@ def _split_blocks(
     for block in read_source(source, findings):
         training, held_out = split_block(block, held)
         held_out = _without_repeats(held_out, validation_rows)
-        findings.drop("repeating held-out text", len(block) - len(training) - len(held_out))
+        reason = "also in the validation data" if held.overlap else "repeating held-out text"
+        findings.drop(reason, len(block) - len(training) - len(held_out))
         if teacher:
             training = teacher.rewrite(source, training)
         yield from zip(SPLITS, (training, held_out), strict=True)
@@ -208,10 +209,12 @@ class Corpus:
         splits: Sequence[Split],
         held: HeldOut | None = None,
         pairs: Sequence[tuple[str, str]] | None = None,
+        is_held_out: bool = False,
     ) -> None:
-        """`held` makes `blocks` keep only held-out rows, and `pairs` narrows `language_pairs`."""
+        """`held` is what the splits were made by, and `pairs` narrows `language_pairs`."""
         self._splits = splits
-        self._held = held
+        self._held = held or HeldOut()
+        self.is_held_out = is_held_out  # whether these are the held-out splits
         self._pairs = pairs
         self._blocks: dict[int, list[Block]] = {}  # by the index of the split
         self._texts: dict[str, list[tuple[Side, Split]]] = {}  # by language
@@ -246,7 +249,8 @@ class Corpus:
 
     def only(self, wanted: Callable[[Source], bool]) -> "Corpus":
         """Return the part of this corpus that comes from the `wanted` sources."""
-        return Corpus([split for split in self._splits if wanted(split.source)], self._held)
+        splits = [split for split in self._splits if wanted(split.source)]
+        return Corpus(splits, self._held, is_held_out=self.is_held_out)
 
     # Sizes
 
@@ -342,9 +346,11 @@ class Corpus:
 
     def _read(self, source: Source) -> Iterator[Block]:
         for block in read_source(source):
-            if self._held is not None:
-                _, block = split_block(block, self._held)
-            yield block
+            if self.is_held_out:
+                _, held_out = split_block(block, self._held)
+                yield held_out
+            else:
+                yield without_overlap(block, self._held)
 
 
 def pairs_of(sources: Sequence[Source]) -> list[tuple[str, str]]:

@@ -15,8 +15,8 @@ _FILE_TYPES = frozenset(
     re.findall(
         r"\w+",
         """all asc bak bin bpe cfg cpp css csv dat dev doc htm hyp ids idx in ini jpg log lst new
-        old org out pdf php png raw ref rst rtf sgm sh spm sql srt tab tar tex tmp tmx tok trn tst
-        tsv txt utf val vec vtt xls xml yml zip zst""",
+        ods old org out pdf php png po pot raw ref rst rtf sgm sh spm sql srt tab tar tex tmp tmx
+        tok trn tst tsv txt utf val vec vtt xlf xls xml yml zip zst""",
     )
 )
 # These follow the language, as in train.de.txt.

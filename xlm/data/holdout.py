@@ -46,20 +46,39 @@ class HeldOut:
     texts: frozenset[str] = frozenset()
     # Whether one held side makes a validation row. If not, such a row is in neither split.
     by_any_side: bool = False
+    # The texts that --valid shares with the training data. Their rows are in neither split.
+    overlap: frozenset[str] = frozenset()
 
     @cached_property
     def digest(self) -> str:
-        described = json.dumps([sorted(self.texts), self.by_any_side])
+        described = json.dumps([sorted(self.texts), self.by_any_side, sorted(self.overlap)])
         return hashlib.sha256(described.encode()).hexdigest()
 
 
 def split_block(block: Block, held: HeldOut) -> tuple[Block, Block]:
     """Return the training rows and the validation rows."""
+    block = without_overlap(block, held)
     is_held = _is_among(block, held.texts)  # [sides, rows]
     is_training = ~is_held.any(0)
     is_validation = is_held.any(0) if held.by_any_side else is_held.all(0)
     training = block if is_training.all() else _where(block, is_training)
     return training, _where(block, is_validation)
+
+
+def without_overlap(block: Block, held: HeldOut) -> Block:
+    if not held.overlap:
+        return block
+    rows = zip(*identifying_texts(block), strict=True)
+    return _where(block, list(map(held.overlap.isdisjoint, rows)))
+
+
+def identifying_texts(block: Block) -> Sequence[Sequence[str]]:
+    """Return the rows' keys and, of several sides, each row as a whole: [text][row]."""
+    keys = _keys(block)
+    if len(keys) == 1:
+        return keys
+    # A pair may be rare though each of its sides is common.
+    return [*keys, list(map("\t".join, _key_rows(block)))]
 
 
 def choose_held_out(sources: Sequence[Source]) -> tuple[list[str], bool]:

@@ -13,13 +13,21 @@ from typing import TypeVar
 
 from xlm import registry
 from xlm.data.columns import ColumnChoice
-from xlm.data.file_names import languages_by_suffix, split_name, table_language
+from xlm.data.file_names import languages_by_suffix, split_name, suffix_language, table_language
 from xlm.data.files import read_lines
 from xlm.data.formats import ALIGNED, TABLE, TEXT, Claim, DataFormat, ReadOptions, Source
-from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR, language_name
+from xlm.data.languages import (
+    UNDETERMINED,
+    UNNAMED_PAIR,
+    Likeness,
+    by_code,
+    language_name,
+    likeness,
+)
 from xlm.data.sniff import declared_languages, is_json, sniff_text
-from xlm.data.sniff_table import count_columns
-from xlm.errors import DataError, listed, warn
+from xlm.data.sniff_table import count_columns, tables_without
+from xlm.data.stem_languages import StemLanguage, languages_by_stem
+from xlm.errors import DataError
 from xlm.paths import find_files, user_path
 
 T = TypeVar("T")
@@ -111,11 +119,15 @@ def find_sources(
     *,
     pairs: bool = False,
     scoring: bool = False,
+    by_stem: bool = True,
+    beside: Sequence[str] = (),
 ) -> list[Source]:
     """Resolve data arguments to sources. A file that no format claims is text or sentence pairs.
 
     With `pairs`, files that share a stem are aligned, and plain files may turn out to be tables.
     With `scoring`, such files are aligned only if their lines match up.
+    Without `by_stem`, only a suffix names a file's language: train.de does, and de.txt does not.
+    `beside` are the command's other data arguments, for whose tables --columns may be meant.
     """
     arguments = [_Argument.of(spec) for spec in specs]
     unnamed_files = []
@@ -123,9 +135,12 @@ def find_sources(
         if not argument.languages:
             unnamed_files += argument.matches[0]
     suffix_languages = languages_by_suffix(unnamed_files, options.encoding)
-    _warn_of_repeats(arguments)
+    stem_languages = {}
+    if by_stem:
+        stem_languages = languages_by_stem(_without_language(suffix_languages))
 
-    finder = _SourceFinder(options, formats, pairs=pairs, scoring=scoring)
+    other_tables = _tables_with_other_columns([*specs, *beside], options)
+    finder = _SourceFinder(options, formats, other_tables, pairs=pairs, scoring=scoring)
     for argument in arguments:
         if len(argument.matches) > 1:
             finder.add_aligned(argument)
@@ -133,6 +148,8 @@ def find_sources(
         for path in argument.matches[0]:
             if argument.languages:
                 finder.add_file(path, argument.languages)
+            elif path in stem_languages:
+                finder.add_file_by_stem(path, stem_languages[path])
             elif path in suffix_languages:
                 finder.add_unnamed_file(path, suffix_languages[path])
 
@@ -142,29 +159,55 @@ def find_sources(
     return sources
 
 
-def _warn_of_repeats(arguments: Sequence[_Argument]) -> None:
+def _tables_with_other_columns(specs: Sequence[str], options: ReadOptions) -> set[Path]:
+    if not options.columns:
+        return set()
+    files: list[Path] = []
+    for argument in map(_Argument.of, specs):
+        files += itertools.chain.from_iterable(argument.matches)
+    return tables_without(options.column_names, files, options.encoding)
+
+
+def _without_language(suffix_languages: dict[Path, str | None]) -> list[Path]:
+    paths = []
+    for path, language in suffix_languages.items():
+        # A suffix such as that of main.pl has been judged already.
+        _, suffix = split_name(path)
+        if not language and not suffix_language(suffix) and table_language(path) == UNDETERMINED:
+            paths.append(path)
+    return paths
+
+
+def repeated_files(specs: Sequence[str]) -> list[str]:
+    """Return the files that are named more than once, for the same languages."""
     mentions: Counter[tuple[tuple[str, ...], tuple[Path, ...]]] = Counter()
-    for argument in arguments:
+    for argument in map(_Argument.of, specs):
         for part in zip(*argument.matches, strict=False):
             mentions[argument.languages, part] += 1
-    repeated = [str(part[0]) for (_, part), count in mentions.items() if count > 1]
-    if repeated:
-        warn(f"named more than once, but read once: {listed(repeated, 3)}")
+    return [str(part[0]) for (_, part), count in mentions.items() if count > 1]
 
 
 class _SourceFinder:
     """Makes a source of each file. Those such as train.en wait until their partners are known."""
 
     def __init__(
-        self, options: ReadOptions, formats: Sequence[DataFormat], *, pairs: bool, scoring: bool
+        self,
+        options: ReadOptions,
+        formats: Sequence[DataFormat],
+        other_tables: set[Path],
+        *,
+        pairs: bool,
+        scoring: bool,
     ) -> None:
         self._options = options
+        self._other_tables = other_tables  # those that --columns is not meant for
         self._formats = formats
         self._needs_pairs = any(data_format.aligned for data_format in formats)
         self._looks_for_pairs = pairs or self._needs_pairs
         self._is_scoring = scoring
         self._sources: list[Source] = []
         self._files_by_stem: dict[Path, dict[str, Path]] = {}  # and then by language
+        self._loose_stems: set[Path] = set()  # those of files such as en.txt and de.txt
 
     def add_aligned(self, argument: _Argument) -> None:
         counts = [str(len(files)) for files in argument.matches]
@@ -184,25 +227,40 @@ class _SourceFinder:
             source = self._claimed_source(path, language)
         self._sources.append(source or self._text_or_table(path, languages))
 
-    def add_unnamed_file(self, path: Path, suffix_language: str | None) -> None:
-        if not suffix_language:
+    def add_unnamed_file(self, path: Path, language: str | None) -> None:
+        if not language:
             self.add_file(path, ())
             return
-        source = self._claimed_source(path, suffix_language)
+        source = self._claimed_source(path, language)
         if source:
             self._sources.append(source)
             return
         stem, _ = split_name(path)
+        self._wait_for_partners(path, language, stem)
+
+    def add_file_by_stem(self, path: Path, named: StemLanguage) -> None:
+        source = self._claimed_source(path, named.language)
+        if not source:
+            source = self._stored_source(path, ()) or self._text_or_table(path, ())
+        if source.kind == TEXT:
+            self._loose_stems.add(named.stem)
+            self._wait_for_partners(path, named.language, named.stem)
+        elif source.languages == (UNDETERMINED,):
+            self._sources.append(dataclasses.replace(source, languages=(named.language,)))
+        else:  # a table of pairs, such as deu.txt, may be named after one of its sides
+            self._sources.append(source)
+
+    def _wait_for_partners(self, path: Path, language: str, stem: Path) -> None:
         files = self._files_by_stem.setdefault(stem, {})
-        earlier_file = files.setdefault(suffix_language, path)
+        earlier_file = files.setdefault(language, path)
         if earlier_file != path:
             raise DataError(f"{path} and {earlier_file} look like one file twice.")
 
     def sources(self) -> list[Source]:
         sources = list(self._sources)
-        for files in self._files_by_stem.values():
+        for stem, files in self._files_by_stem.items():
             paths = tuple(files.values())
-            if self._are_aligned(paths):
+            if self._are_aligned(paths) and not self._are_texts_beside_pairs(stem):
                 sources.append(Source(tuple(files), ALIGNED, (paths,), self._options))
             else:
                 for language, path in files.items():
@@ -210,12 +268,27 @@ class _SourceFinder:
         return sources
 
     def _source(self, path: Path, languages: tuple[str, ...], kind: str) -> Source:
-        return Source(languages, kind, ((path,),), self._options)
+        return Source(languages, kind, ((path,),), self._options_for(path))
+
+    def _options_for(self, path: Path) -> ReadOptions:
+        if path in self._other_tables:
+            return dataclasses.replace(self._options, columns=())
+        return self._options
 
     def _are_aligned(self, paths: Sequence[Path]) -> bool:
         if len(paths) < 2:
             return False
         return self._looks_for_pairs or (self._is_scoring and _could_align(paths, self._options))
+
+    def _are_texts_beside_pairs(self, stem: Path) -> bool:
+        """Whether en.txt and de.txt are plain text, which differs in length, beside other pairs."""
+        if stem not in self._loose_stems:
+            return False
+        has_pairs = any(source.parallel_sides for source in self._sources)
+        for other_stem, files in self._files_by_stem.items():
+            if other_stem not in self._loose_stems and len(files) > 1:
+                has_pairs = True
+        return has_pairs and not _could_align(self._files_by_stem[stem].values(), self._options)
 
     def _stored_source(self, path: Path, languages: tuple[str, ...]) -> Source | None:
         """A resumed run does not guess again whether a file is a table, or of how many sides."""
@@ -227,7 +300,7 @@ class _SourceFinder:
         return self._source(path, readings[0].languages, readings[0].kind)
 
     def _claimed_source(self, path: Path, language: str) -> Source | None:
-        options = self._options
+        options = self._options_for(path)
         owner = None
         highest_claim = Claim.NONE
         for data_format in self._formats:
@@ -246,7 +319,7 @@ class _SourceFinder:
         return None
 
     def _text_or_table(self, path: Path, languages: tuple[str, ...]) -> Source:
-        options = self._options
+        options = self._options_for(path)
         is_table = len(languages) > 1 or options.is_table(path)
         if not languages and not options.columns:
             languages = tuple(map(language_name, declared_languages(path, options.encoding)))
@@ -258,7 +331,8 @@ class _SourceFinder:
         """Return whether a file without named languages has one text a row, or two."""
         if not is_table and not self._looks_for_pairs:
             return 1
-        choice = ColumnChoice(asked=self._options.column_names, needs_pairs=self._needs_pairs)
+        asked = self._options_for(path).column_names
+        choice = ColumnChoice(asked=asked, needs_pairs=self._needs_pairs)
         try:
             sides = count_columns(path, self._options.encoding, choice)
         except DataError:
@@ -287,9 +361,10 @@ def _could_align(paths: Iterable[Path], options: ReadOptions) -> bool:
 
 def _merged(sources: list[Source]) -> list[Source]:
     """Merge sources of equal languages and kind, so that many shards make one cache entry."""
-    groups: dict[tuple[tuple[str, ...], str], list[Source]] = {}
+    groups: dict[tuple[object, ...], list[Source]] = {}
     for source in sources:
-        groups.setdefault((source.languages, source.kind), []).append(source)
+        key = (source.languages, source.kind, source.options.columns)
+        groups.setdefault(key, []).append(source)
     merged = []
     for group in groups.values():
         parts = itertools.chain.from_iterable(source.parts for source in group)
@@ -319,6 +394,46 @@ def named_alike(valid: Source, known: Iterable[tuple[str, ...]]) -> Source:
         return valid
     repeats = len(valid.languages) // len(valid_languages)
     return dataclasses.replace(valid, languages=known_languages * repeats)
+
+
+def spelt_alike(valid: Source, known: Iterable[str]) -> Source:
+    """Give scored files the `known` names of their languages: FLORES's eng_Latn is a model's en."""
+    known_names = set(known)
+    is_named_by_file = valid.paths[0] in languages_by_stem(valid.paths)
+    if not valid.parallel_sides and not is_named_by_file:
+        return valid  # the user may want scores for pt_BR beside those for pt
+    names = []
+    for language in valid.languages:
+        alike = [name for name in known_names if likeness(name, language) >= Likeness.RELATED]
+        names.append(alike[0] if len(alike) == 1 else language)
+    if len(set(names)) < len(set(valid.languages)):
+        return valid
+    return dataclasses.replace(valid, languages=tuple(names))
+
+
+def is_alphabetical(names: Sequence[object]) -> bool:
+    """Whether a shell could have sorted them, by their bytes or as in a dictionary."""
+    texts = [str(name) for name in names]
+    letters = [re.sub(r"[\W_]", "", text).casefold() for text in texts]
+    folded = [text.casefold() for text in texts]
+    return any(keys == sorted(keys) for keys in (texts, letters, folded))
+
+
+def names_direction(specs: Sequence[str], source: Source) -> bool:
+    """Whether the order of a pair's languages is the user's or the file's, not the alphabet's."""
+    if any(split_spec(spec)[0] == source.languages for spec in specs):
+        return True
+    if source.kind == ALIGNED:
+        return source.languages == UNNAMED_PAIR or not is_alphabetical(source.parts[0])
+    if source.options.columns:
+        return True
+    # The hub's datasets have their languages in alphabetical order: {"de": …, "en": …}.
+    layout = source.file_layout(0)
+    columns = list(layout.fields)
+    if layout.header and not columns:
+        columns = [layout.header[index] for index in layout.columns]
+    codes = [column.rpartition(".")[2] for column in columns]
+    return not (codes and all(map(by_code, codes)) and is_alphabetical(codes))
 
 
 def few_pairs(pairs: Sequence[tuple[T, T]]) -> list[tuple[T, T]]:

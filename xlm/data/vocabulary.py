@@ -20,6 +20,7 @@ class VocabularyOptions:
     reserved: int  # how much of `size` is kept for the tasks' special tokens
     min_freq: int
     lang_alpha: float
+    lower: bool = True  # whether words lose their capitals
 
 
 def learn_vocabulary(
@@ -31,7 +32,8 @@ def learn_vocabulary(
         # Words and characters are only counted, so they can be streamed from all of the text.
         separator = " " if options.kind == "word" else ""
         blocks = (separator.join(texts) for _, texts in _training_text(sources, held))
-        return Tokenizer(learn_listed(blocks, options.kind, size, options.min_freq))
+        splitter = learn_listed(blocks, options.kind, size, options.min_freq, lower=options.lower)
+        return Tokenizer(splitter)
     sample = balanced_sample(sources, held, options.lang_alpha)
     verbatim = sources[0].options.lines == "document"
     return Tokenizer(learn_subwords(sample, options.kind, size, verbatim))

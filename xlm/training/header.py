@@ -50,7 +50,9 @@ def _data_lines(options: TrainOptions, data: Data, feeds: Sequence[Feed]) -> lis
     lines += _feed_lines(feeds)
     sizes = [f"{name} {_amount(data.valid, name)}" for name in data.valid.languages]
     if sizes:
-        origin = "validation" if options.valid else "no --valid: held out for validation"
+        origin = "no --valid: held out for validation" if data.valid.is_held_out else "validation"
+        if data.validates_on_training:
+            origin = "validation, on training data"
         lines.append(f"{origin}: {listed(sizes)}")
     return lines + data.notes
 

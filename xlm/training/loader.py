@@ -79,8 +79,10 @@ class Loader:
         feeds = task.feeds(data.valid)
         if feeds:
             return feeds
-        if self._options.valid:
-            log.warning("--valid has nothing for the task %s, so it is not validated.", name)
+        if not data.valid.is_held_out:
+            log.warning(
+                "The validation data has nothing for the task %s, which gets no score.", name
+            )
             return []
         log.warning("Too little text to hold any out: %s validates on what it trains on.", name)
         return task.feeds(data.train)

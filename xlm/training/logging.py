@@ -25,7 +25,14 @@ _UTILIZATION = "train/flop_utilisation"
 
 
 class TrainingLog:
-    def __init__(self, epoch_length: int, throughput: Throughput, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        epoch_length: int,
+        throughput: Throughput,
+        metrics: Metrics,
+        validates_on_training: bool = False,
+    ) -> None:
+        self._label = " (on training data)" if validates_on_training else ""
         self._epoch_length = epoch_length
         self._throughput = throughput
         self._metrics = metrics
@@ -149,7 +156,8 @@ class TrainingLog:
         best = "" if progress.stalled else " (best)"
         log.info(
             f"epoch {progress.epoch + 1} | update {progress.update} | {minutes}:{seconds:02} | "
-            f"train {self._status()} | valid loss {loss:.3f}, ppl {perplexity(loss):.1f}{best}"
+            f"train {self._status()} | valid loss {loss:.3f}, ppl {perplexity(loss):.1f}"
+            f"{self._label}{best}"
         )
         losses = []
         for name, score in scores.items():

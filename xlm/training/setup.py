@@ -3,12 +3,14 @@
 import dataclasses
 import logging
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from xlm.backtranslation.guards import refuse_swapped
 from xlm.checkpoint import Checkpoint, checkpoints_in
 from xlm.config import TrainOptions, flag
 from xlm.config.train import (
@@ -39,6 +41,7 @@ from xlm.training.data import (
     options_from_files,
     pinned_paths,
     prepare_data,
+    require_sound_data,
 )
 from xlm.training.resolve import (
     InitModel,
@@ -49,6 +52,7 @@ from xlm.training.resolve import (
     stated_values,
 )
 from xlm.training.state import Progress
+from xlm.training.unused import Run, refuse_unused
 
 log = logging.getLogger(__name__)
 
@@ -133,6 +137,10 @@ def _begin(user: UserOptions) -> RunSetup:
         setup = _from_trained_model(user, draft, checkpoint, init)
     else:
         setup = _from_scratch(user, draft)
+    for task in setup.network.by_name.values():
+        task.check_lengths(setup.data, user.chosen)
+    if not draft.trust_data:
+        refuse_swapped(setup.data, setup.data.synthetic)
     if vectors:
         setup.notes.append(vectors.initialize(setup.network))
         setup.inherited_rows = len(setup.data.tokenizer)
@@ -151,9 +159,17 @@ def check_and_pin(user: UserOptions, init: InitModel | None) -> UserOptions:
     return user.with_flags(options_from_files(draft))
 
 
+def _find_new_data(draft: TrainOptions) -> Sources:
+    sources = find_data(draft)
+    if not draft.is_stage:
+        refuse_unused([Run(draft, sources)])
+    require_sound_data(draft, sources)
+    return sources
+
+
 def _from_scratch(user: UserOptions, draft: TrainOptions) -> RunSetup:
     tokenizer = _named_tokenizer(draft.tokenizer)
-    sources = find_data(draft)
+    sources = _find_new_data(draft)
     stated = stated_values(user, init=None)
 
     fitted: dict[str, Any] = {}
@@ -197,7 +213,7 @@ def _from_trained_model(
 ) -> RunSetup:
     _check_vocabulary(_named_tokenizer(draft.tokenizer), checkpoint)
     notes = finetune.check_start(checkpoint, draft, user.flags)
-    sources = find_data(draft)
+    sources = _find_new_data(draft)
 
     text = finetune.TrainingText(sources.train, sources.held_out, sources.cache, draft.lang_alpha)
     fitted = finetune.vocabulary_defaults(checkpoint.tokenizer, draft, text)
@@ -212,6 +228,9 @@ def _from_trained_model(
     # Languages that have embeddings keep their places.
     known_languages = checkpoint.languages.names if draft.lang_embed else ()
     data = prepare_data(draft, sources, reshaped.tokenizer, known_languages)
+    data = dataclasses.replace(data, context=init.context)
+    if init.translates:
+        notes += _lost_pairs_notes(checkpoint.languages, data.languages)
     fitted |= _task_defaults(draft, data, checkpoint.options)
     options = resolve(user, init, fitted)
 
@@ -225,6 +244,18 @@ def _from_trained_model(
         inherited_rows=finetune.inherited_rows(network, checkpoint),
         origins=[checkpoint.path],
     )
+
+
+def _lost_pairs_notes(before: Languages, now: Languages) -> list[str]:
+    """A model soon forgets a pair that it is not trained on, so it does not go on offering it."""
+    kept = set(map(frozenset, now.pairs))
+    lost = ["-".join(pair) for pair in before.pairs if frozenset(pair) not in kept]
+    if not lost:
+        return []
+    return [
+        f"the --init model's languages are not kept: this model will not translate {listed(lost)}. "
+        "To keep a pair, name its data in --train too, with the same language names"
+    ]
 
 
 def _task_defaults(draft: TrainOptions, data: Data, init: TrainOptions | None) -> dict[str, Any]:
@@ -270,6 +301,7 @@ def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
     options = _resumed_options(user, saved, spent, checkpoint)
 
     sources = _find_data_again(options, checkpoint)
+    require_sound_data(options, sources)
     data = prepare_data(options, sources, checkpoint.tokenizer, checkpoint.languages.names)
     _require_same_languages(data.languages, checkpoint)
     notes = [
@@ -334,16 +366,32 @@ def _find_data_again(options: TrainOptions, checkpoint: Checkpoint) -> Sources:
     # The run goes on reading its files as it did, unless the user now says how to read them.
     stored_files = {}
     saved = checkpoint.options
-    if (options.columns, options.encoding) == (saved.columns, saved.encoding):
-        with checkpoint.unpacking():
+    with checkpoint.unpacking():
+        digests = checkpoint.state["data"]
+        trained_digests = frozenset(digests["train"] + digests["valid"])
+        if (options.columns, options.encoding) == (saved.columns, saved.encoding):
             stored_files = stored_files_from(checkpoint.state["file_layouts"])
     try:
-        return find_data(options, stored_files)
+        sources = find_data(options, stored_files, trained_digests)
     except DataError as error:
         raise DataError(
             f"resuming the {options.task} run of {checkpoint.path}: {error} If its data has moved, "
             "name it again with --train and --valid. For a new run, choose another --savedir."
         ) from None
+
+    # Nor does a file such as de.txt get a language now, if the run has read it without one.
+    if _count_new(sources):
+        with suppress(DataError):
+            unnamed = find_data(options, stored_files, trained_digests, by_stem=False)
+            if _count_new(unnamed) < _count_new(sources):
+                return unnamed
+    return sources
+
+
+def _count_new(sources: Sources) -> int:
+    """Count the files that the resumed run has not read in this way."""
+    new = [source for source in sources.train + sources.valid if not source.is_resumed]
+    return sum(len(source.paths) for source in new)
 
 
 def _require_same_languages(languages: Languages, checkpoint: Checkpoint) -> None:

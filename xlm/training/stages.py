@@ -20,11 +20,12 @@ from xlm.errors import CheckpointError, OptionError, XLMError
 from xlm.loading import load_checkpoint
 from xlm.model import Model, load
 from xlm.paths import user_path
-from xlm.training.data import find_data
+from xlm.training.data import find_data, require_sound_data
 from xlm.training.resolve import InitModel, UserOptions, draft_options, laid_over
 from xlm.training.run_dir import STAGES, summary_of
 from xlm.training.setup import check_and_pin
 from xlm.training.trainer import Trainer
+from xlm.training.unused import Run, refuse_unused
 from xlm.upgrade import FORMAT, upgrade_plan, upgrade_stage
 
 log = logging.getLogger(__name__)
@@ -147,7 +148,7 @@ def _remaining_stages(
                 flags = upgrade_stage(flags, plan.format, peek(before / LAST))
                 flags["init"] = str(before)
         log.info("Stage %d of %d", number + 1, len(plan.stages))
-        trainer = Trainer(**flags | {"savedir": savedir})
+        trainer = Trainer(**flags | {"savedir": savedir, "is_stage": True})
 
         # A flag holds for the stages to come too, also if they begin after another pause.
         lasting = _lasting(shared, user)
@@ -169,6 +170,7 @@ def _new_plan(folder: Path, user: UserOptions) -> _Plan:
     flags = _without(_lasting(user.flags, user), {"preset"})
     common = _without(user.preset, {"re_training", "savedir"})
     stages: list[Flags] = []
+    runs: list[Run] = []
     init: InitModel | None = None
     for number, stage in enumerate(user.stages, start=1):
         # A stage's own budget replaces the recipe's, of whichever kind.
@@ -185,11 +187,11 @@ def _new_plan(folder: Path, user: UserOptions) -> _Plan:
                     unchecked = _FITTED_SHAPE - stages[0].keys()
             elif "init" in values:
                 init = InitModel.of(load_checkpoint(values["init"]), user.kind)
-            options = _checked(
-                UserOptions(user.kind, _without(values, unchecked) | placement), init
-            )
+            run = _checked(UserOptions(user.kind, _without(values, unchecked) | placement), init)
         except XLMError as error:
             raise type(error)(f"stage {number} of {user.flags['preset']}: {error}") from None
+        runs.append(run)
+        options = run.options
         for name in _PINNED:
             if getattr(options, name):
                 values[name] = getattr(options, name)
@@ -198,6 +200,7 @@ def _new_plan(folder: Path, user: UserOptions) -> _Plan:
             init = dataclasses.replace(init, options=options)
         else:
             init = InitModel(options, imported=False)
+    refuse_unused(runs)
 
     plan = _Plan(folder, stages, earlier=[])
     plan.earlier = [plan.run_in(number) for number in range(len(stages))]
@@ -218,11 +221,13 @@ def _following(before: Flags, values: Flags, stage: Flags) -> Flags:
     return {name: value for name, value in before.items() if name in carried} | values
 
 
-def _checked(user: UserOptions, init: InitModel | None) -> TrainOptions:
+def _checked(user: UserOptions, init: InitModel | None) -> Run:
     user = check_and_pin(user.with_sample_sizes(), init)
     options = draft_options(user, init)
-    find_data(options).check()
-    return options
+    sources = find_data(options)
+    require_sound_data(options, sources)
+    sources.check()
+    return Run(options, sources)
 
 
 def _lasting(flags: Flags, user: UserOptions) -> Flags:

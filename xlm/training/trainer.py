@@ -82,7 +82,12 @@ class Trainer:
         self.optimizer = Optimizer(self.strategy, setup.slow_embeddings)
         self._scaler = LossScaler(self.strategy, self.progress)
         throughput = Throughput(self.strategy.trained, precision, group.world_size)
-        self._log = TrainingLog(self.loader.epoch_length, throughput, self.network.metrics)
+        self._log = TrainingLog(
+            self.loader.epoch_length,
+            throughput,
+            self.network.metrics,
+            self.data.validates_on_training,
+        )
         if setup.resumed:
             with setup.resumed.unpacking():
                 self.optimizer.load_state(setup.resumed.state["optimizer"])
