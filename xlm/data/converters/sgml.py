@@ -86,13 +86,23 @@ def segments(path: Path, chunks: Iterator[str]) -> Iterator[Segment]:
 # Pairing
 
 
-def paired_texts(paths: Sequence[Path], chunks: Sequence[Iterator[str]]) -> list[list[str]]:
-    """Return the texts of each of several aligned files, in the order of the first one's ids."""
+def paired_texts(
+    paths: Sequence[Path], chunks: Sequence[Iterator[str]], may_ask: bool = True
+) -> list[list[str]]:
+    """Return the texts of each of several aligned files, in the order of the first one's ids.
+
+    Files whose ids disagree are refused if it `may_ask`, and otherwise keep their order.
+    """
     first = list(segments(paths[0], chunks[0]))
     sides = [first]
     for path, its_chunks in zip(paths[1:], chunks[1:], strict=True):
         other = list(segments(path, its_chunks))
-        sides.append(_in_order_of(first, other, f"{paths[0]} and {path}"))
+        try:
+            sides.append(_in_order_of(first, other, f"{paths[0]} and {path}"))
+        except DataError:
+            if may_ask:
+                raise
+            sides.append(other)
     texts = []
     for side in sides:
         texts.append([segment.text for segment in side])
