@@ -8,6 +8,8 @@ from contextlib import suppress
 import torch
 
 from xlm import registry
+from xlm.check.questions import require_sound
+from xlm.check.swaps import require_model_order
 from xlm.config import EvaluateOptions
 from xlm.config.inference import Evaluation
 from xlm.data.cache import Cache
@@ -60,6 +62,8 @@ def evaluate(
             else:
                 others.append(source)
         if others:
+            if not options.trust_data:
+                _require_sound(network, others, cache)
             corpus = _encode(others, network.tokenizer, cache)
             wanted = asked or list(network.metrics.values())
             scores |= _corpus_scores(network, corpus, options, wanted, ensemble)
@@ -163,6 +167,13 @@ def _with_known_languages(sources: list[Source], languages: Languages) -> list[S
         if before.languages != after.languages:
             log.info("Reading %s as %s.", after.name, ",".join(dict.fromkeys(after.languages)))
     return renamed
+
+
+def _require_sound(network: MultiTaskModel, sources: Sequence[Source], cache: Cache) -> None:
+    """Raise if the scores would be those of misaligned, swapped or damaged text."""
+    require_sound([], sources, cache, pairs=True)
+    for source in sources:
+        require_model_order(source, network.languages, network.tokenizer)
 
 
 def _encode(sources: Sequence[Source], tokenizer: Tokenizer, cache: Cache) -> Corpus:
