@@ -122,6 +122,19 @@ def test_file_names_that_contradict_the_languages_are_asked_about():
     assert "its name says yo-ha" in question(table(ENGLISH, GERMAN, "yo-ha.tsv", "ha,yo"))
 
 
+def test_plain_texts_under_each_others_languages_are_asked_about():
+    aligned(ENGLISH, GERMAN)
+    assert "Give it as de=" in question(["en=t.de", "de=t.en"], task="masked")
+
+
+def test_check_reports_a_swap_and_clean_asks_about_it(cli):
+    swapped = table(GERMAN, ENGLISH)
+    status, report, _ = cli("check", swapped)
+    assert status == 0 and "! the sides of en,de=t.tsv seem swapped" in report
+    assert cli("clean", swapped, "--output", "out")[0] == 2
+    assert cli("clean", swapped, "--output", "out", "--trust-data")[0] == 0
+
+
 def test_the_text_overrules_a_files_name():
     assert set_up(table(ENGLISH, GERMAN, "wmt.de-en.tsv")).task == "translation"
 

@@ -13,6 +13,7 @@ Place = tuple[int, int]  # a file's index and a line number
 
 SHOWN_PLACES = 5  # of each problem: enough to look at, and it fits on a line
 MAX_REMEMBERED = 250_000  # distinct lines, for each check; this bounds the memory for any corpus
+IF_DATA_IS_RIGHT = "If the data is right as it is, add --trust-data."  # ends every question
 
 
 @dataclass(frozen=True)

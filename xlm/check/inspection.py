@@ -9,6 +9,7 @@ from xlm.check.alignment import Alignment
 from xlm.check.base import Check, Problem, Rows
 from xlm.check.quick import Damage, Markup, OneValue
 from xlm.check.slow import Duplicates, Overlap, Scripts, Sizes
+from xlm.check.swaps import find_swap
 from xlm.data.blocks import Block, Findings
 from xlm.data.cache import Cache
 from xlm.data.formats import Source
@@ -21,6 +22,7 @@ Sides = tuple[int, ...]  # the index of one of a source's languages, or the two 
 class Tally(NamedTuple):
     """How common one problem is in one file."""
 
+    section: str  # its name
     key: str
     description: str
     file: int
@@ -64,6 +66,7 @@ class Section:
         for problem in self.problems():
             for file, count in problem.count_by_file.items():
                 tally = Tally(
+                    section=self.name,
                     key=problem.key,
                     description=problem.description,
                     file=file,
@@ -86,6 +89,7 @@ class Inspection:
         self._texts_read: set[object] = set()
         self.files: list[str] = []  # what a Place's file index refers to
         self.notes: list[str] = []  # the reader's remarks on the files
+        self.swap = ""  # if it is `thorough`: which sides seem swapped, and why
 
     def read(self, train: Sequence[Source], valid: Sequence[Source]) -> None:
         """Feed all rows to the checks. If this raises, `sections` tells of the rows read so far."""
@@ -94,6 +98,8 @@ class Inspection:
             self._read_source(source, is_validation=True)
         for source in train:
             self._read_source(source, is_validation=False)
+        if self._thorough:
+            self.swap = find_swap([*train, *valid])
 
     def sections(self) -> list[Section]:
         """Return a section for each language and pair, with those of the training data first."""
@@ -182,7 +188,7 @@ def quick_tallies(train: Sequence[Source], valid: Sequence[Source], cache: Cache
 
 def _cached_findings(train: Sequence[Source], valid: Sequence[Source], cache: Cache) -> Any:
     contents = [[source.cache_key for source in train], [source.cache_key for source in valid]]
-    return cache.json("findings", contents, lambda: _quick_findings(train, valid))
+    return cache.json("tallies", contents, lambda: _quick_findings(train, valid))
 
 
 def _quick_findings(train: Sequence[Source], valid: Sequence[Source]) -> dict[str, list[Any]]:

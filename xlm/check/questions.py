@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from xlm.check.base import IF_DATA_IS_RIGHT
 from xlm.check.inspection import Inspection, Tally, quick_tallies
 from xlm.check.swaps import require_right_order
 from xlm.data.cache import Cache
@@ -51,11 +52,11 @@ def require_sound(
 ) -> None:
     """Raise if much of a file is wrong. `pairs` says whether the sides are read as pairs."""
     require_right_order([*train, *valid])
-    source_of_file = []
+    files = []
     for source in [*valid, *train]:
-        source_of_file += [(source, path) for path in source.paths]
+        files += [(source, path) for path in source.paths]
     for tally in quick_tallies(train, valid, cache):
-        source, path = source_of_file[tally.file]
+        source, path = files[tally.file]
         limits = _text_limits(source)
         if pairs:
             limits |= _alignment_limits(source) | _translation_limits(source)
@@ -119,9 +120,9 @@ def _ask_if_over(limits: dict[str, Limit], tally: Tally, source: Source, path: s
         return
     advice = limit.advice.format(clean=_clean_command(source, path))
     raise DataError(
-        f"{path} has {tally.rows_affected:,} {tally.description}, out of {tally.rows_searched:,}; "
-        f"the first is line {tally.first_line}. {advice}. If the data is right as it is, add "
-        "--trust-data."
+        f"{tally.section}: {path} has {tally.rows_affected:,} {tally.description}, out of "
+        f"{tally.rows_searched:,}; the first is line {tally.first_line}. {advice}. "
+        + IF_DATA_IS_RIGHT
     )
 
 

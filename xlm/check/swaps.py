@@ -9,6 +9,7 @@ from pathlib import Path
 
 import regex
 
+from xlm.check.base import IF_DATA_IS_RIGHT
 from xlm.data.blocks import Findings, shortened
 from xlm.data.file_names import split_name
 from xlm.data.formats import ALIGNED, TABLE, TEXT, Source
@@ -42,7 +43,13 @@ _DIRECTION = re.compile(r"(?<![a-z])(?=([a-z]{2,3})(?:[-_2]|[-_]to[-_])([a-z]{2,
 
 
 def require_right_order(sources: Sequence[Source]) -> None:
-    """Raise if a file's name, its text or an earlier file says that its sides are swapped."""
+    swap = find_swap(sources)
+    if swap:
+        raise DataError(f"{swap} {IF_DATA_IS_RIGHT}")
+
+
+def find_swap(sources: Sequence[Source]) -> str:
+    """Describe the first swap that a file's name, its text or an earlier file shows, or give ""."""
     references: dict[str, tuple[Path, Counter[str]]] = {}  # each language's first sample
     for source in sources:
         if source.kind not in (TEXT, TABLE, ALIGNED):
@@ -54,10 +61,28 @@ def require_right_order(sources: Sequence[Source]) -> None:
                     reason = _sign_in_names_or_text(source, file, sides, samples)
                     reason = reason or _sign_in_other_files(source, sides, trigrams, references)
                     if reason:
-                        raise _question(source, file, sides, reason)
+                        return _describe(source, file, sides, reason)
             for side, language in enumerate(source.languages):
                 if trigrams[side]:
                     references.setdefault(language, (_path_of(source, file, side), trigrams[side]))
+    return _swap_of_texts([source for source in sources if source.kind == TEXT])
+
+
+def _swap_of_texts(texts: Sequence[Source]) -> str:
+    """Look for plain text that is given as in `en=wiki.de de=wiki.en`."""
+    languages = sorted({source.languages[0] for source in texts})
+    for source in texts:
+        path = source.paths[0]
+        _, suffix = split_name(path)
+        if source.is_resumed or likeness(suffix, source.languages[0]):
+            continue
+        for language in languages:
+            if likeness(suffix, language):
+                return (
+                    f"the languages seem swapped: {path} is read as {source.languages[0]}. Give it "
+                    f"as {language}={path}."
+                )
+    return ""
 
 
 def require_model_order(source: Source, languages: Languages, tokenizer: Tokenizer) -> None:
@@ -73,18 +98,19 @@ def require_model_order(source: Source, languages: Languages, tokenizer: Tokeniz
             guesses = [languages.guess(tokenizer.encode(text), pair) for text in texts]
             if guesses == [pair[1], pair[0]]:
                 reason = f"its {pair[0]} side is like the {pair[1]} that the model was trained on"
-                raise _question(source, file, (first, second), reason)
+                swap = _describe(source, file, (first, second), reason)
+                raise DataError(f"{swap} {IF_DATA_IS_RIGHT}")
 
 
-def _question(source: Source, file: int, sides: tuple[int, int], reason: str) -> DataError:
-    """Return the question about two `sides` of the part that starts at path number `file`."""
+def _describe(source: Source, file: int, sides: tuple[int, int], reason: str) -> str:
+    """Describe a swap of two `sides` of the part that starts at path number `file`."""
     first, second = sides
     languages = list(source.languages)
     languages[first], languages[second] = languages[second], languages[first]
     paths = ",".join(map(str, source.paths[file : file + len(source.parts[0])]))
-    return DataError(
+    return (
         f"the sides of {','.join(source.languages)}={paths} seem swapped: {reason}. Give it as "
-        f"{','.join(languages)}={paths}. If the data is right as it is, add --trust-data."
+        f"{','.join(languages)}={paths}."
     )
 
 

@@ -56,6 +56,8 @@ def _print_report(inspection: "Inspection", as_json: bool, is_complete: bool) ->
 def _json_report(inspection: "Inspection") -> dict[str, Any]:
     """Return one flat object, whose keys are [valid/]check/LANG/NAME."""
     report: dict[str, Any] = {"notes": inspection.notes}
+    if inspection.swap:
+        report["check/swapped"] = inspection.swap
     for section in inspection.sections():
         prefix = f"check/{section.name}"
         if section.is_validation:
@@ -79,6 +81,9 @@ def _text_report(inspection: "Inspection", is_complete: bool) -> str:
             if problem.count:
                 lines.append(f"  ! {problem.describe(inspection.files)}")
                 has_problems = True
+    if inspection.swap:
+        lines.append(f"! {inspection.swap}")
+        has_problems = True
 
     names = [section.name for section in inspection.sections() if not section.is_validation]
     has_pairs = any("-" in name for name in names)
