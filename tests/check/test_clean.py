@@ -60,3 +60,10 @@ def test_it_replaces_nothing_and_a_failure_leaves_no_file(cli, output):
 def test_a_line_past_the_limit_is_refused(cli):
     status, _, message = cli("clean", write("a.txt", "One.\n" + "word " * 250_000), "--output", "o")
     assert status == 2 and "a.txt, line 2: over 1,000,000 characters" in message
+
+
+def test_a_folders_test_set_is_not_mixed_into_the_training_text(cli):
+    write("corpus/train.en", "One.\nTwo.\n")
+    write("corpus/test.en", "Three.\n")
+    assert cli("clean", "corpus", "--output", "out")[0] == 0
+    assert Path("out/clean.en").read_text() == "One.\nTwo.\n"

@@ -78,7 +78,7 @@ def test_what_reads_no_pairs_or_no_translations_is_not_asked():
 
 
 def test_the_command_in_the_question_leaves_only_true_pairs(cli):
-    mended_at_600 = SLIPPED[:599] + ["Eine Zeile zu viel."] + GERMAN[600:]
+    mended_at_600 = [*SLIPPED[:599], "Eine Zeile zu viel.", *GERMAN[600:]]
     command = question(aligned(ENGLISH, mended_at_600)).split("`")[1]
     assert cli(*shlex.split(command)[1:])[0] == 0
     kept = read_rows("cleaned/clean.en", "cleaned/clean.de")

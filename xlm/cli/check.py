@@ -1,5 +1,6 @@
 """`xlm check`: print the sizes and the problems of a corpus."""
 
+import itertools
 import json
 from typing import TYPE_CHECKING, Any
 
@@ -28,13 +29,20 @@ def add_arguments(parser: Parser) -> None:
 
 def run(flags: dict[str, Any]) -> int:
     from xlm.check.inspection import Inspection
-    from xlm.data.sources import named_alike
+    from xlm.data.sources import named_alike, spelt_alike
+    from xlm.data.splits import DEV, TRAIN, choose_files
 
     inspection = Inspection(thorough=True)
     with named_sources(flags, pairs=True) as find:
-        train = find(flags["data"])
+        train_choice = choose_files(flags["data"], TRAIN, or_all=True)
+        valid_choice = choose_files(flags["valid"], DEV, or_all=True)
+        inspection.notes += train_choice.notes + valid_choice.notes
+        train = find(train_choice.specs)
         train_languages = [source.languages for source in train]
-        valid = [named_alike(source, train_languages) for source in find(flags["valid"])]
+        names = list(dict.fromkeys(itertools.chain.from_iterable(train_languages)))
+        valid = []
+        for source in find(valid_choice.specs or train_choice.dev_specs):
+            valid.append(named_alike(spelt_alike(source, names), train_languages))
         try:
             inspection.read(train, valid)
         except DataError:

@@ -48,6 +48,7 @@ def add_arguments(parser: Parser) -> None:
 def run(flags: dict[str, Any]) -> int:
     from xlm.check.cleaning import Cleaner, misaligned_lines
     from xlm.check.swaps import require_right_order
+    from xlm.data.splits import TRAIN, choose_files
 
     folder = user_path(flags["output"])
     _require_empty(folder)
@@ -58,7 +59,10 @@ def run(flags: dict[str, Any]) -> int:
 
     # No file appears before all are whole, so a failure leaves no corpus that looks complete.
     with named_sources(flags, pairs=True) as find:
-        sources = find(flags["data"])
+        choice = choose_files(flags["data"], TRAIN)
+        for note in choice.notes:
+            log.info("%s", note)
+        sources = find(choice.specs)
         if not is_trusted:
             # The output's names would vouch for the wrong languages.
             require_right_order(sources)

@@ -59,13 +59,15 @@ def line_too_long(path: Path, line: int, longest: int = LONGEST_LINE) -> DataErr
     )
 
 
-def aligned_lines(files: Sequence[tuple[Path, FileLayout]]) -> list[Iterator[str]]:
+def aligned_lines(
+    files: Sequence[tuple[Path, FileLayout]], may_ask: bool = True
+) -> list[Iterator[str]]:
     """Return the lines of each of several aligned files. Segments with ids are paired by those."""
     if any(layout.converter != SGML for _, layout in files):
         return [read_lines(path, layout) for path, layout in files]
     paths = [path for path, _ in files]
     chunks = [raw_chunks(path, layout) for path, layout in files]
-    return [map(normalise, texts) for texts in paired_texts(paths, chunks)]
+    return [map(normalise, texts) for texts in paired_texts(paths, chunks, may_ask)]
 
 
 def read_chunks(path: Path, layout: FileLayout) -> Iterator[str]:

@@ -250,7 +250,9 @@ class Source:
     def _guess_layout(self, file: int) -> FileLayout:
         path = self.paths[file]
         layout = self.format.sniff(self, path)
-        if not self.options.encoding and not self.is_resumed:
+        # A format's own digest may need this very layout, so any resumed run counts for those.
+        is_resumed = bool(self.options.trained_digests) if self.format.layout else self.is_resumed
+        if not self.options.encoding and not is_resumed:
             languages = self.languages
             if self.kind == ALIGNED:
                 languages = (languages[file % len(languages)],)

@@ -179,7 +179,7 @@ def _aligned_lines(source: Source, first_file: int) -> Iterator[_Line]:
     files = []
     for file in range(first_file, first_file + len(source.parts[0])):
         files.append((source.paths[file], source.file_layout(file)))
-    readers = aligned_lines(files)
+    readers = aligned_lines(files, may_ask=not source.is_resumed)
     for number, lines in enumerate(itertools.zip_longest(*readers), start=1):
         sides = [(line or "").strip() for line in lines]
         # Further blank lines at the end of one file do no harm.
