@@ -18,6 +18,7 @@ _ABSENT_OPTIONS: dict[str, Any] = {
     "count_init": False,
     "finetune_share": 0.0,
     "mask_alpha": 0.0,
+    "record_len": 0,
     "reverse_share": 0.5,
     "spread_masks": False,
     "subword_dropout": 0.0,
@@ -34,6 +35,7 @@ _LARGEST_VOCABULARY = 10**9  # --vocab-size once had no upper bound
 
 # The defaults that 0.1.0 gave a run with --init, and so each later stage of a recipe.
 _STAGE_DEFAULTS: dict[str, Any] = {
+    "record_len": 0,
     "reverse_share": 0.5,
     "src_maxlen": 128,
     "tgt_maxlen": 128,

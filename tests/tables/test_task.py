@@ -9,6 +9,7 @@ import torch
 import xlm
 from tests.huggingface.published import open_folder
 from tests.support import (
+    options_of,
     SPECK,
     jsonl,
     metrics_of,
@@ -382,9 +383,8 @@ def test_a_long_table_and_a_wide_one(namer, caplog):
     assert "504 columns; dropped 485 column(s) that do not fit" in caplog.text
 
     assert namer.encode_table("What was in 1234?", long).rows[0][0] == "1234"
-    with pytest.warns(xlm.XLMWarning, match="do not fit the model"):
-        encoded = namer.encode_table(QUESTION, wide)
-    assert len(encoded.columns) == len(encoded.names) == 500 - encoded.dropped > 1
+    encoded = namer.encode_table(QUESTION, wide)
+    assert len(encoded.columns) == len(encoded.names) == 500
     wide["header"][499] = "<mask>"
     assert namer.generate(wide)
     assert len(set(namer.generate(wide | {"header": [""] * 100, "rows": []}).split("\t"))) == 100
@@ -419,3 +419,23 @@ def test_mistakes_are_explained(namer, models, tables, corpus):
             attempt()
     with pytest.warns(xlm.XLMWarning, match="none is suggested"):
         assert namer.generate(CITIES) == ""
+
+
+def test_all_of_a_long_text_counts(namer):
+    table = {"header": ["year", "tense"], "rows": [["1234", "past"]]}
+    start = f"{QUESTION} " * 30
+    first, second = namer.encode_table([start + "year", start + "tense"], table)
+    assert len(first.tokens) == len(first.pieces) == len(namer.tokenizer.encode(start + "year"))
+    assert not np.allclose(first.columns, second.columns, atol=1e-6)
+
+
+def test_the_length_follows_wide_tables_and_asks_past_the_context(caplog):
+    caplog.set_level(logging.INFO, "xlm")
+    wide = {"header": [f"c{n}" for n in range(40)], "rows": [["past"] * 40] * 2}
+    run = {"task": "table", "train": jsonl("a.jsonl", [wide] * 3), "tokenizer": "word"}
+    assert options_of(**run).bptt_len > 128
+    assert "do not fit" not in caplog.text
+    assert options_of(**run, preset="tiny").bptt_len > 128
+    widest = {"header": [f"c{n}" for n in range(1000)], "rows": [["past"] * 1000]}
+    with pytest.raises(xlm.DataError, match="give --bptt-len 4096"):
+        options_of(**run | {"train": jsonl("b.jsonl", [widest])})

@@ -29,7 +29,7 @@ class CachedExamples:
     prompts: Spans
     targets: Spans
     tags: list[Spans]  # each as long as the prompts
-    cut: Counter[str]  # how many of each "prompt" and "target" were truncated
+    cut: Counter[str]  # how many were truncated: each "prompt" and "target", or by "overflow"
     samples: list[tuple[str, str]]  # the first records, as JSON, each with a reference
 
 
@@ -37,15 +37,15 @@ def write_examples(
     folder: Path, examples: Iterable[tuple[str, RecordExample]], encoder: TemplateEncoder
 ) -> None:
     """Write `examples`, each of which comes with its split."""
-    cut = {split: {"prompt": 0, "target": 0} for split in SPLITS}
+    cut = {split: {"prompt": 0, "target": 0, "overflow": 0} for split in SPLITS}
     samples: dict[str, dict[str, str]] = {split: {} for split in SPLITS}
     with array_writer(folder) as append:
         for split, example in examples:
-            if len(samples[split]) < _SAMPLE_EXAMPLES:
-                samples[split].setdefault(example.input.to_json(), example.references[0][0])
             prompt = encoder.encode_prompt(example.input)
+            if len(samples[split]) < _SAMPLE_EXAMPLES and not prompt.overflows:
+                samples[split].setdefault(example.input.to_json(), example.references[0][0])
             for reference in example.references:
-                target = encoder.encode_target(example.input, reference)
+                target = encoder.encode_target(example.input, reference, len(prompt.ids))
                 append(f"{split}.lengths", [len(target.ids), len(prompt.ids)])
                 append(f"{split}.{_TARGETS}", target.ids)
                 append(f"{split}.{_PROMPTS}", prompt.ids)
@@ -55,6 +55,8 @@ def write_examples(
                     cut[split]["prompt"] += 1
                 if target.was_cut:
                     cut[split]["target"] += 1
+                if prompt.overflows or target.overflows:
+                    cut[split]["overflow"] += 1
     (folder / _SUMMARY_FILE).write_bytes(json.dumps({"cut": cut, "samples": samples}).encode())
 
 

@@ -20,6 +20,7 @@ from xlm.errors import CheckpointError, DataError
 from xlm.prompted.cached import CachedExamples, load_examples, write_examples
 from xlm.prompted.encoding import TemplateEncoder
 from xlm.prompted.files import RecordRow, holds_records, read_records, sniff_records
+from xlm.prompted.options import PromptedOptions
 from xlm.prompted.records import RecordError, RecordExample, RecordInput, Reference, examples_of
 from xlm.prompted.templates import Template, templates_of
 from xlm.tasks.batch import Output
@@ -57,7 +58,9 @@ class RecordFormat(DataFormat):
     has_fields = True
 
     def __init__(self, options: TrainOptions) -> None:
+        assert isinstance(options, PromptedOptions)
         self._templates = templates_of(options)
+        self._record_len = options.record_len
 
     # Finding files. Here a file's "language" is the name of its data, which picks the template.
 
@@ -137,7 +140,10 @@ class RecordFormat(DataFormat):
     def digest(self, source: Source) -> list[object]:
         assert isinstance(source, RecordSource)
         pair_languages = source.pairs.languages if source.pairs else None
-        return [source.template.text, pair_languages]
+        described: list[object] = [source.template.text, pair_languages]
+        if self._record_len:
+            described.append(self._record_len)
+        return described
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
         assert isinstance(source, RecordSource)
@@ -188,7 +194,8 @@ class RecordFormat(DataFormat):
         self, source: Source, blocks: Iterable[tuple[str, Block]], tokenizer: Tokenizer, to: Path
     ) -> None:
         assert isinstance(source, RecordSource)
-        write_examples(to, _examples_by_split(blocks), TemplateEncoder(source.template, tokenizer))
+        encoder = TemplateEncoder(source.template, tokenizer, self._record_len)
+        write_examples(to, _examples_by_split(blocks), encoder)
 
     def load(
         self, source: Source, sides: Sequence[Side], folder: Path, split: str

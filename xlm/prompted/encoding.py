@@ -15,12 +15,14 @@ class EncodedPrompt:
     ids: list[int]  # up to and including the first target's marker
     tag_ids: list[list[int]]  # [the template's tags, ids]; the padding id means no tag
     was_cut: bool
+    overflows: bool  # whether it has lost text that the template's author did not give up
 
 
 @dataclass(frozen=True)
 class EncodedTarget:
     ids: list[int]  # from after the first target's marker
     was_cut: bool
+    overflows: bool
 
 
 class _Token(NamedTuple):
@@ -31,7 +33,9 @@ class _Token(NamedTuple):
 class TemplateEncoder:
     """Tokenizes prompts and targets as a template lays them out, and parses generated ids."""
 
-    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
+    def __init__(self, template: Template, tokenizer: Tokenizer, record_len: int = 0) -> None:
+        """A field outgrows a limit that is not firm, as long as its record fits `record_len`."""
+        self._record_len = record_len
         self.template = template
         self.tokenizer = tokenizer
         self.marker_ids = [tokenizer.controls[marker] for marker in template.markers]
@@ -41,37 +45,60 @@ class TemplateEncoder:
         self._no_tags = (tokenizer.pad_id,) * len(template.tag_values)
 
     def encode_prompt(self, record_input: RecordInput) -> EncodedPrompt:
-        tokens = []
-        was_cut = False
-        for field, items in zip(self.template.inputs, record_input.items_by_field, strict=True):
+        fields = self.template.inputs
+        tokens_by_field = []
+        for items in record_input.items_by_field:
             field_tokens = []
             for item in items:
                 field_tokens += self._encode_item(item)
-            if len(field_tokens) > field.limit:
-                field_tokens = self._truncate(field_tokens, field)
-                was_cut = True
-            tokens += field_tokens
+            tokens_by_field.append(field_tokens)
+        lengths = [len(field_tokens) for field_tokens in tokens_by_field]
+        kept = _kept_lengths(fields, lengths, self._record_len - self.template.longest_target)
+
+        tokens = []
+        for field, field_tokens, length in zip(fields, tokens_by_field, kept, strict=True):
+            tokens += self._truncate(field_tokens, field, length)
         tokens.append(_Token(self.target_marker_ids[0], self._no_tags))
 
         ids, tag_ids_by_token = zip(*tokens, strict=True)
-        tag_ids = list(map(list, zip(*tag_ids_by_token, strict=True)))
-        return EncodedPrompt(list(ids), tag_ids, was_cut)
+        return EncodedPrompt(
+            ids=list(ids),
+            tag_ids=list(map(list, zip(*tag_ids_by_token, strict=True))),
+            was_cut=kept != lengths,
+            overflows=self._overflows(fields, lengths, kept),
+        )
 
-    def encode_target(self, record_input: RecordInput, reference: Reference) -> EncodedTarget:
+    def encode_target(
+        self, record_input: RecordInput, reference: Reference, prompt_length: int = 0
+    ) -> EncodedTarget:
+        fields = self.template.targets
         texts = record_input.to_model(reference)
+        ids_by_field = []
+        for marker_id, text in zip(self.target_marker_ids, texts, strict=True):
+            ids_by_field.append([marker_id, *self._encode_text(text)])
+        lengths = [len(field_ids) for field_ids in ids_by_field]
+        kept = _kept_lengths(fields, lengths, self._record_len - prompt_length)
+
         ids = []
-        cuts = []
-        for field, marker_id, text in zip(
-            self.template.targets, self.target_marker_ids, texts, strict=True
-        ):
-            field_ids = [marker_id, *self._encode_text(text)]
-            ids += field_ids[: field.limit]
-            cuts.append(len(field_ids) > field.limit)
+        for field_ids, length in zip(ids_by_field, kept, strict=True):
+            ids += field_ids[:length]
         # A text that was cut must not teach the model to end there.
-        if not cuts[-1]:
+        if kept[-1] == lengths[-1]:
             ids.append(self.tokenizer.eos_id)
-        # The first marker is the end of the prompt.
-        return EncodedTarget(ids[1:], was_cut=any(cuts))
+        return EncodedTarget(
+            ids=ids[1:],  # The first marker is the end of the prompt.
+            was_cut=kept != lengths,
+            overflows=self._overflows(fields, lengths, kept),
+        )
+
+    def _overflows(self, fields: Sequence[Field], lengths: list[int], kept: list[int]) -> bool:
+        if not self._record_len:  # The template's limits are then all that was asked for.
+            return False
+        for field, length, kept_length in zip(fields, lengths, kept, strict=True):
+            # A field that is cut at its start is a window on a conversation's latest turns.
+            if kept_length < length and not field.is_firm and field.cut == "end":
+                return True
+        return False
 
     def decode_target(self, record_input: RecordInput, ids: Sequence[int]) -> dict[str, str]:
         """Split generated ids at the markers, and return the text of each target field."""
@@ -125,11 +152,11 @@ class TemplateEncoder:
         # The start of a text may take more tokens than the whole, if it ends within a token.
         return words[:token_count]
 
-    def _truncate(self, tokens: list[_Token], field: Field) -> list[_Token]:
-        if field.cut == "end":
-            return tokens[: field.limit]
+    def _truncate(self, tokens: list[_Token], field: Field, length: int) -> list[_Token]:
+        if field.cut == "end" or len(tokens) == length:
+            return tokens[:length]
         # The item in which the cut falls keeps its marker, in place of its first remaining token.
-        start = len(tokens) - field.limit
+        start = len(tokens) - length
         marker_index = start
         while tokens[marker_index].id not in self.marker_ids:
             marker_index -= 1
@@ -148,3 +175,19 @@ class TemplateEncoder:
         if self.tokenizer.starts_word(spaced_id) and not self.tokenizer.starts_word(bare_id):
             return " "
         return ""
+
+
+def _kept_lengths(fields: Sequence[Field], lengths: Sequence[int], room: int) -> list[int]:
+    """Give each field up to its limit, and share out the rest of `room` among those that may grow.
+
+    The shortest come first, so that few are cut, and a conversation's earlier turns come last.
+    """
+    kept = [min(length, field.limit) for field, length in zip(fields, lengths, strict=True)]
+    spare = max(0, room - sum(kept))
+    growing = [index for index, field in enumerate(fields) if not field.is_firm]
+    growing.sort(key=lambda index: (fields[index].cut == "start", lengths[index]))
+    for index in growing:
+        extra = min(spare, lengths[index] - kept[index])
+        kept[index] += extra
+        spare -= extra
+    return kept

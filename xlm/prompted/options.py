@@ -25,6 +25,21 @@ class PromptedOptions(TrainOptions):
         fixed=True,
         derived=True,
     )
+    record_len: int = option(
+        0,
+        "the most tokens of a record, up to which a field outgrows a limit that you have not "
+        "written yourself; with 0, none does",
+        least=0,
+        fixed=True,
+        default_help="as many as the model reads, up to 4,096",
+    )
+    longest_target: int | None = option(
+        None,
+        "set by xlm: the most tokens to write, if the training targets outgrow their limits",
+        least=1,
+        fixed=True,
+        derived=True,
+    )
 
     @classmethod
     def implied_task(cls, values: Mapping[str, Any]) -> str | None:

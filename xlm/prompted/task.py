@@ -36,12 +36,15 @@ from xlm.prompted.templates import FOLDER, Field, Template, templates_of
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.causal import CausalLM
+from xlm.tasks.defaults import Data
 from xlm.tasks.layout import CausalLayout
+from xlm.tasks.lengths import fitted_length, loses_too_much
 
 log = logging.getLogger(__name__)
 
 WRITE_TARGET = "write a record's target"  # the task's job in `generate`
 
+_CUT_FIELD = "a field is longer than its limit, and is cut as in training"
 # In `Batch.added`, this adds no embedding.
 _NOTHING_ADDED = -1
 # Evaluation seeds each record by its number, shifted to leave room for its samples' seeds.
@@ -67,7 +70,7 @@ class PromptedLM(Task):
         super().__init__(*args, **kwargs)
         self.encoders = {}  # by the template's name
         for name, template in templates_of(self.options).items():
-            self.encoders[name] = TemplateEncoder(template, self.tokenizer)
+            self.encoders[name] = TemplateEncoder(template, self.tokenizer, self.options.record_len)
 
     @classmethod
     def auto_rules(cls, options: TrainOptions) -> None:
@@ -79,6 +82,18 @@ class PromptedLM(Task):
         if not templates_of(options):
             shipped = ", ".join(shipped_names(FOLDER))
             raise OptionError(f"--task prompted needs a --template: {shipped}, or a TOML file.")
+
+    @classmethod
+    def defaults_for(
+        cls, options: TrainOptions, data: Data, init: TrainOptions | None
+    ) -> dict[str, Any]:
+        assert isinstance(options, PromptedOptions)
+        limit = min(template.longest_target for template in templates_of(options).values())
+        longest = limit
+        for _, examples in data.train.encoded(RecordFormat.layout):
+            fitted = fitted_length(examples.targets.lengths, limit, options.record_len)
+            longest = max(longest, fitted)
+        return {"longest_target": longest} if longest > limit else {}
 
     @classmethod
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
@@ -107,8 +122,36 @@ class PromptedLM(Task):
 
     def longest_input(self) -> tuple[int, str]:
         longest = max(template.longest_example for template in templates_of(self.options).values())
+        flags = "the template's limits"
+        # Learned positions must hold the longest record. Others were mostly trained on short ones.
+        if self.transformer.config.positions and self.options.record_len > longest:
+            longest = self.options.record_len
+            flags = "--record-len"
         # One more token is the target's <eos>.
-        return len(self.layout.frame.opening) + longest + 1, "the template's limits"
+        return len(self.layout.frame.opening) + longest + 1, flags
+
+    def check_lengths(self, data: Data, chosen: Collection[str]) -> None:
+        if "record_len" in chosen:
+            return
+        advice = (
+            "Shorten them, or write a `limit` for the long field in a template of your own"
+        )
+        if not data.context and not self.transformer.config.positions:
+            advice = "Raise --record-len, which takes more memory"
+        advice += f". To cut them, give --record-len {self.options.record_len}."
+        self._refuse_overflow(data.train, advice)
+
+    def check_scored_lengths(self, corpus: Corpus) -> None:
+        self._refuse_overflow(corpus, "Shorten them, or leave the loss out of --metrics.")
+
+    def _refuse_overflow(self, corpus: Corpus, advice: str) -> None:
+        for _, examples in corpus.encoded(RecordFormat.layout):
+            overflowing = examples.cut["overflow"]
+            if loses_too_much(overflowing, len(examples.prompts)):
+                raise DataError(
+                    f"{overflowing:,} of {len(examples.prompts):,} records do not fit in "
+                    f"{self.options.record_len:,} tokens, and would be cut. {advice}"
+                )
 
     def describe(self) -> str:
         return "; ".join(_describe_template(encoder.template) for encoder in self.encoders.values())
@@ -137,9 +180,9 @@ class PromptedLM(Task):
             examples.prompts, examples.targets, beside=examples.tags, **self.batching()
         )
         notes = []
-        for side, count in examples.cut.items():
-            if count:
-                notes.append(f"{count:,} {side}s cut to the template's limits")
+        for side in ("prompt", "target"):
+            if examples.cut[side]:
+                notes.append(f"{examples.cut[side]:,} {side}s cut to the limits")
         samples = []
         for record, reference in examples.samples:
             samples.append(Example(record, reference, template=self.template_name(data_name)))
@@ -219,7 +262,10 @@ class PromptedLM(Task):
             examples = examples_in(corpus, data_name)[: request.limit]
             if not request.limit:
                 log.info("Writing the targets of %s records", f"{len(examples):,}")
-            data_scores = self._score_examples(data_name, examples, metrics, request.decoding())
+            with warnings.catch_warnings():
+                if request.limit:  # Validation would repeat them each time.
+                    warnings.simplefilter("ignore", XLMWarning)
+                data_scores = self._score_examples(data_name, examples, metrics, request.decoding())
             for metric, score in data_scores.items():
                 scores[f"{subject}/{metric}"] = score
         return scores
@@ -233,9 +279,7 @@ class PromptedLM(Task):
     ) -> dict[str, float | str]:
         inputs = [example.input for example in examples]
         seeds = [number << _SEED_SHIFT for number in range(len(examples))]
-        # Cut prompts were counted when the data was read, and need no warning each.
-        with warnings.catch_warnings(action="ignore", category=XLMWarning):
-            outputs = self._generate(data_name, inputs, seeds, options)
+        outputs = self._generate(data_name, inputs, seeds, options)
 
         first_target = self._encoder_for(data_name).template.targets[0].name
         hypotheses = []
@@ -251,12 +295,23 @@ class PromptedLM(Task):
         return WRITE_TARGET
 
     def check_prompt(self, prompt: str, options: GenerateOptions) -> None:
-        """Raise unless exactly one template can read `prompt`."""
-        self._parse_prompt(prompt, options)
+        """Raise unless exactly one template can read `prompt`, and the model has room for it."""
+        name, record_input = self._parse_prompt(prompt, options)
+        if self.encoders[name].encode_prompt(record_input).overflows:
+            raise self._too_long(prompt)
+
+    def _too_long(self, record: str) -> DataError:
+        return DataError(
+            f"the record {record[:40]!r}… does not fit, with its target, in the "
+            f"{self.options.record_len:,} tokens that this model reads. Shorten its longest field, "
+            "or split it among several records."
+        )
 
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
+        for request in requests:
+            self.check_prompt(request.text, options)
         return self.write_targets(requests, options)
 
     def write_targets(
@@ -313,7 +368,7 @@ class PromptedLM(Task):
         encoder = self._encoder_for(data_name)
         prompt = encoder.encode_prompt(record_input)
         if prompt.was_cut:
-            warn("a field is longer than the template's limit, and is cut as in training")
+            warn(_CUT_FIELD)
         ids = [*self.layout.frame.opening, *prompt.ids]
         is_input = torch.arange(len(ids)) < len(ids) - 1  # all but the target's marker
         tags = list(map(_as_row, prompt.tag_ids))
@@ -322,7 +377,7 @@ class PromptedLM(Task):
         language = data_name
         if language not in self.languages.names:
             language = self.layout.input_language(prompt.ids, options)
-        longest_target = sum(field.limit for field in encoder.template.targets)
+        longest_target = max(encoder.template.longest_target, self.options.longest_target or 0)
         return Prompt(
             ids=ids,
             max_new=options.max_new_tokens or max(longest_target, options.min_new_tokens),
@@ -344,7 +399,11 @@ class PromptedLM(Task):
         except RecordError as error:
             raise DataError(f"the record {error}, so there is nothing to score.") from None
         prompt = encoder.encode_prompt(example.input)
-        target = encoder.encode_target(example.input, example.references[0])
+        target = encoder.encode_target(example.input, example.references[0], len(prompt.ids))
+        if prompt.overflows or target.overflows:
+            raise self._too_long(text)
+        if prompt.was_cut or target.was_cut:
+            warn(_CUT_FIELD)
 
         data_name = name
         if len(self.encoders) == 1:

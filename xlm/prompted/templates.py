@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xlm.config.inference import DEFAULT_BEAM
-from xlm.config.presets import read_toml
+from xlm.config.presets import read_toml, shipped_names
 from xlm.config.train import TrainOptions
 from xlm.errors import OptionError, did_you_mean
 from xlm.prompted.metrics import METRIC_NAMES
@@ -65,6 +65,7 @@ class Field:
     names: Sequence[str]  # its possible keys in a record
     markers: Sequence[str]  # special tokens, which take turns before the items
     limit: int  # in tokens, markers included
+    is_firm: bool  # whether the user wrote that limit; any other gives way while the model has room
     cut: str  # which end is lost beyond the limit: "start" or "end"
     target: bool  # whether the model writes it
     optional: bool
@@ -135,6 +136,10 @@ class Template:
         """In tokens, markers included."""
         return sum(field.limit for field in self.fields)
 
+    @property
+    def longest_target(self) -> int:
+        return sum(field.limit for field in self.targets)
+
     def with_tag_values(self, tag_values: Mapping[str, Sequence[str]]) -> "Template":
         stored = json.loads(self.text)
         return _parse_template(self.source, stored["table"], tag_values)
@@ -194,9 +199,11 @@ def _parse_template(
 ) -> Template:
     where = f"template {source}"
     values = _read_keys(table, _TEMPLATE_KEYS, where)
+    is_users = source not in shipped_names(FOLDER)
     fields = []
     for number, field_table in enumerate(values["field"], start=1):
-        fields.append(_parse_field(field_table, f"{where}, field {number}"))
+        is_firm = is_users and "limit" in field_table
+        fields.append(_parse_field(field_table, f"{where}, field {number}", is_firm))
     template = Template(
         source=source,
         inputs=[field for field in fields if not field.target],
@@ -237,11 +244,11 @@ def _template_fault(template: Template, fields_as_written: list[Field]) -> str |
     return None
 
 
-def _parse_field(table: dict[str, Any], where: str) -> Field:
+def _parse_field(table: dict[str, Any], where: str, is_firm: bool) -> Field:
     values = _read_keys(table, _FIELD_KEYS, where)
     names = values.pop("name")
     markers = values.pop("marker")
-    field = Field(names=names, markers=markers, **values)
+    field = Field(names=names, markers=markers, is_firm=is_firm, **values)
     fault = _field_fault(field)
     if fault:
         raise OptionError(f"{where}: {fault}.")

@@ -57,6 +57,15 @@ class TokenBudget:
         fitting = np.bincount(table_of_column[row_lengths <= self.row], minlength=len(widths))
         return fitting, row_lengths[first_columns + fitting - 1]
 
+    def fit_cached(self, tables: CachedTables, hidden_share: float) -> tuple[Ids, Ids]:
+        return self.fit(
+            tables.context_lengths,
+            tables.widths,
+            tables.name_lengths,
+            tables.value_lengths,
+            hidden_share,
+        )
+
 
 class TableTensors(NamedTuple):
     """Padded tables. These are the `sides` of the table task's feeds."""
@@ -108,13 +117,7 @@ class TableIterator(BucketIterator):
         self._tables = tables
         self._budget = budget
         self._height = height
-        self.widths, row_lengths = budget.fit(
-            tables.context_lengths,
-            tables.widths,
-            tables.name_lengths,
-            tables.value_lengths,
-            hidden_share,
-        )
+        self.widths, row_lengths = budget.fit_cached(tables, hidden_share)
         # The base class buckets sequences. Each table gives it one of a single token, which is the
         # table's index, and declares the rest of its size as extra tokens.
         indices = Spans.tiling([np.arange(len(tables))], np.ones(len(tables), int))

@@ -1,5 +1,6 @@
 """The model of the table task, which gives vectors for a text's tokens and a table's columns."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -34,9 +35,9 @@ class EncodedTable(Generic[V]):
     tokens: V  # [pieces, dim]
     columns: V  # [names, dim]
     pieces: tuple[str, ...]  # the text's tokens
-    names: tuple[str, ...]  # the names of the leading columns that fit
+    names: tuple[str, ...]  # the names of the columns
     rows: tuple[tuple[str, ...], ...]  # the content snapshot
-    dropped: int  # the number of columns that did not fit
+    dropped: int = 0  # the columns without a vector, of which there are none
 
 
 class TableEncoder(MaskingTask):
@@ -106,38 +107,48 @@ class TableEncoder(MaskingTask):
     def encode(
         self, tables: Iterable[Table], options: EmbedOptions
     ) -> Iterator[tuple[int, EncodedTable[Tensor]]]:
-        """Yield each table's index and vectors. Batches go by language, so the order may change."""
+        """Yield each table's index and vectors.
+
+        A long text or a wide table is read in windows, each of the text with each of the columns.
+        A token's or a column's vector is then its mean over the windows that have it.
+        """
         # An imported model may read more at once than the length that it was fine-tuned with.
         budget = self.layout.budget(self.context)
+        wholes = []
+        windows_by_table = []  # for each window of a table's text, how many its columns take
         views = []
-        dropped = []
-        is_context_cut = False
         for table in tables:
             is_hidden = [name == MASK for name in table.header]
             whole = TableView.of_snapshot(table, is_hidden, self.layout)
-            view = whole.window(0, budget)
-            views.append(view)
-            dropped.append(whole.width - view.width)
-            if len(whole.ids.context) > budget.context:
-                is_context_cut = True
-        if any(dropped):
-            warn(f"{sum(dropped):,} last column(s) do not fit the model, and get no vector")
-        if is_context_cut:
-            warn(f"a text has over {budget.context} tokens, and the rest of it is not read")
+            wholes.append(whole)
+            window_counts = []
+            for part in whole.by_context(budget):
+                windows = part.windows(budget)
+                views += windows
+                window_counts.append(len(windows))
+            windows_by_table.append(window_counts)
 
+        vectors_by_view: dict[int, tuple[Tensor, Tensor]] = {}
         for indices, batch in self.view_batches(views, budget, options):
             vectors = self._vectors(batch, [views[index] for index in indices])
-            for index, (tokens, columns) in zip(indices, vectors, strict=True):
-                view = views[index]
-                encoded = EncodedTable(
-                    tokens=tokens,
-                    columns=columns,
-                    pieces=tuple(self.tokenizer.tokens[token] for token in view.ids.context),
-                    names=tuple(view.table.header),
-                    rows=tuple(map(tuple, view.table.rows)),
-                    dropped=dropped[index],
-                )
-                yield index, encoded
+            vectors_by_view.update(zip(indices, vectors, strict=True))
+
+        in_order = (vectors_by_view[index] for index in range(len(views)))
+        for index, whole in enumerate(wholes):
+            tokens_by_part = []
+            columns_by_part = []
+            for count in windows_by_table[index]:
+                tokens, columns = zip(*itertools.islice(in_order, count), strict=True)
+                tokens_by_part.append(torch.stack(tokens).mean(0))
+                columns_by_part.append(torch.cat(columns))
+            encoded = EncodedTable(
+                tokens=torch.cat(tokens_by_part),
+                columns=torch.stack(columns_by_part).mean(0),
+                pieces=tuple(self.tokenizer.tokens[token] for token in whole.ids.context),
+                names=tuple(whole.table.header),
+                rows=tuple(map(tuple, whole.table.rows)),
+            )
+            yield index, encoded
 
     def _vectors(
         self, batch: TableBatch, views: Sequence[TableView]

@@ -38,24 +38,31 @@ def name_columns(
     headers = []
     windows = []
     table_of_window = []
+    part_of_window = []  # which window of a long context it has
     for number, table in enumerate(tables):
         is_hidden = list(map(lacks_name, table.header))
         whole = TableView.of_snapshot(table, is_hidden, encoder.layout)
-        for window in whole.windows_on_hidden(encoder.token_budget):
-            windows.append(window)
-            table_of_window.append(number)
+        for part, view in enumerate(whole.by_context(encoder.token_budget)):
+            for window in view.windows_on_hidden(encoder.token_budget):
+                windows.append(window)
+                table_of_window.append(number)
+                part_of_window.append(part)
         headers.append(table.header)
     if len(set(table_of_window)) < len(headers):
         warn(f"a table has no blank or {MASK} name, so none is suggested")
 
+    # By table and column, and then by the part of the context.
+    states_by_name: dict[tuple[int, int], dict[int, Tensor]] = {}
+    for window_index, column, states in _mask_states(encoder, windows, options):
+        by_part = states_by_name.setdefault((table_of_window[window_index], column), {})
+        # Windows on the columns overlap, and a column is named by the first that has it.
+        by_part.setdefault(part_of_window[window_index], states)
+
     # For each table, the candidates by column.
     rankings: list[dict[int, list[Candidate]]] = [{} for _ in headers]
-    for window_index, column, states in _mask_states(encoder, windows, options):
-        table_rankings = rankings[table_of_window[window_index]]
-        # Windows overlap, and a column is named by the first that has it.
-        if column not in table_rankings:
-            logits = encoder.transformer.logits(states)
-            table_rankings[column] = rank_names(logits, encoder.tokenizer, options.candidates)
+    for (number, column), by_part in states_by_name.items():
+        logits = encoder.transformer.logits(torch.stack(list(by_part.values())).mean(0))
+        rankings[number][column] = rank_names(logits, encoder.tokenizer, options.candidates)
 
     outputs = []
     for header, table_rankings in zip(headers, rankings, strict=True):

@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from xlm.config import EmbedOptions, GenerateOptions, TrainOptions
 from xlm.data.dataset import Corpus
+from xlm.data.iterators import Ids
 from xlm.errors import CheckpointError, DataError
 from xlm.metrics.base import Metric
 from xlm.nn.loss import Loss
 from xlm.nn.ops import to_device
-from xlm.tables.batches import TableIterator, TableTensors, stack_tables
+from xlm.tables.batches import TableIterator, TableTensors, TokenBudget, stack_tables
 from xlm.tables.cached import CachedTables
 from xlm.tables.data import TableFormat
 from xlm.tables.encoder import EncodedTable, TableEncoder
@@ -28,6 +30,8 @@ from xlm.tables.view import TableView
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
+from xlm.tasks.lengths import fitted_length, loses_too_much, room_in
+from xlm.tasks.model_config import MOST_CONTROLS
 from xlm.text.tokenizer import MASK
 
 NAME_COLUMNS = "name columns"  # the task's job in `generate`
@@ -68,7 +72,34 @@ class TableLM(TableEncoder):
         if not name_lengths.any():
             raise DataError("no column in --train has a name, so there is none to learn.")
         long_name = math.ceil(np.quantile(name_lengths[name_lengths > 0], _NAMES_THAT_FIT))
-        return {"table_name_len": options.table_name_len or min(long_name, options.longest_cell)}
+        name_masks = options.table_name_len or min(long_name, options.longest_cell)
+        defaults = {"table_name_len": name_masks}
+
+        lengths = [
+            _whole_lengths(tables, options.longest_cell, name_masks) for _, tables in sources
+        ]
+        longest = fitted_length(np.concatenate(lengths), options.bptt_len, room_in(data.context))
+        if longest > options.bptt_len:
+            defaults["bptt_len"] = longest
+            defaults["table_cell_len"] = options.longest_cell  # The room is for more columns.
+        return defaults
+
+    def check_lengths(self, data: Data, chosen: Collection[str]) -> None:
+        if "bptt_len" in chosen:
+            return
+        budget = self.token_budget
+        for _, tables in data.train.encoded(TableFormat.layout):
+            widths, _ = budget.fit_cached(tables, HIDDEN_SHARE)
+            columns = int(tables.widths.sum())
+            lost_columns = columns - int(widths.sum())
+            cut_contexts = int(np.count_nonzero(tables.context_lengths > budget.context))
+            if loses_too_much(lost_columns, columns) or loses_too_much(cut_contexts, len(tables)):
+                raise DataError(
+                    f"rows of {self.options.bptt_len:,} tokens would drop {lost_columns:,} of "
+                    f"{columns:,} columns, and cut {cut_contexts:,} of {len(tables):,} contexts. "
+                    "Split the tables, or raise --bptt-len if the model has room. To train on "
+                    f"what fits, give --bptt-len {self.options.bptt_len}."
+                )
 
     @property
     def learns_masks(self) -> bool:
@@ -215,6 +246,17 @@ class TableLM(TableEncoder):
     ) -> list[list[Output]]:
         tables = (as_table(request.text) for request in requests)
         return [[output] for output in name_columns(self, tables, options)]
+
+
+def _whole_lengths(tables: CachedTables, longest_cell: int, name_masks: int) -> Ids:
+    """Return the --bptt-len that each table needs for all of its columns and its context."""
+    unlimited = TokenBudget(
+        row=sys.maxsize, context=sys.maxsize, cell=longest_cell, name_masks=name_masks, controls=0
+    )
+    _, row_lengths = unlimited.fit_cached(tables, HIDDEN_SHARE)
+    # A context may take half of a row.
+    lengths: Ids = np.maximum(row_lengths, 2 * tables.context_lengths) + MOST_CONTROLS
+    return lengths
 
 
 def looks_like_table(prompt: str) -> bool:

@@ -11,6 +11,7 @@ from xlm.tables.cached import TableIds, draw_rows
 from xlm.tables.layout import TableLayout
 from xlm.tables.snapshot import snapshot
 from xlm.tables.table import Table
+from xlm.tasks.lengths import equal_windows
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,21 @@ class TableView:
         )
         table = self.table.select_columns(range(start, stop))
         return TableView(table, window_ids, self.is_hidden[start:stop], start)
+
+    def by_context(self, budget: TokenBudget) -> list["TableView"]:
+        """Return a view for each window of the context. Mostly, that is this one alone."""
+        views = []
+        for context in equal_windows(self.ids.context, budget.context):
+            ids = dataclasses.replace(self.ids, context=list(context))
+            views.append(dataclasses.replace(self, ids=ids))
+        return views or [self]
+
+    def windows(self, budget: TokenBudget) -> list["TableView"]:
+        """Return consecutive windows that together have every column."""
+        windows = [self.window(0, budget)]
+        while windows[-1].stop < self.width:
+            windows.append(self.window(windows[-1].stop, budget))
+        return windows
 
     def windows_on_hidden(self, budget: TokenBudget) -> Iterator["TableView"]:
         """Yield windows that together have every hidden column."""

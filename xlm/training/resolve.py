@@ -34,6 +34,7 @@ from xlm.config.train import (
 from xlm.errors import OptionError
 from xlm.nn.transformer import ARCHITECTURES
 from xlm.tasks.base import option_classes
+from xlm.tasks.lengths import room_in
 from xlm.tasks.lookup import options_for, task_classes, task_name
 from xlm.tasks.model_config import MIN_POSITIONS, MOST_CONTROLS
 from xlm.text.splitters import is_tag
@@ -254,6 +255,8 @@ def _implied(values: Values, init: InitModel | None) -> dict[str, Any]:
         longest = max(1, min(TrainOptions.src_maxlen, (positions - MOST_CONTROLS) // 2))
         implied["src_maxlen"] = longest
         implied["tgt_maxlen"] = longest
+    if values.get("template"):
+        implied["record_len"] = room_in(init.context if init else positions)
 
     is_imported = init is not None and init.imported
     if is_imported:
