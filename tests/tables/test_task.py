@@ -9,10 +9,10 @@ import torch
 import xlm
 from tests.huggingface.published import open_folder
 from tests.support import (
-    options_of,
     SPECK,
     jsonl,
     metrics_of,
+    options_of,
     randomised,
     run_script,
     same_weights,

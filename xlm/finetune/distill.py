@@ -10,8 +10,8 @@ from typing import TypeVar
 from xlm.checkpoint import Checkpoint
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.data.blocks import Block
-from xlm.data.cache import Cache
 from xlm.data.formats import Source
+from xlm.data.text_files import cache_of
 from xlm.dispatch import Answer, Seeder, TaskFinder, at_each_temperature
 from xlm.errors import DataError, OptionError
 from xlm.nn.device import pick_device
@@ -31,7 +31,7 @@ class Teacher:
 
     def __init__(self, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> None:
         self._device = options.device
-        self._cache = Cache(options.cache_dir)
+        self._cache = cache_of(options)
         self._checkpoint = Checkpoint.find(str(options.teacher))
         self._directions = directions_of(options, pairs)
         for source_language, target_language in self._directions:

@@ -12,6 +12,7 @@ from torch import Tensor
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.config.inference import Evaluation
 from xlm.config.presets import shipped_names
+from xlm.config.sharing import file_name
 from xlm.data.dataset import Corpus
 from xlm.data.formats import ReadOptions
 from xlm.data.iterators import BucketIterator
@@ -133,9 +134,7 @@ class PromptedLM(Task):
     def check_lengths(self, data: Data, chosen: Collection[str]) -> None:
         if "record_len" in chosen:
             return
-        advice = (
-            "Shorten them, or write a `limit` for the long field in a template of your own"
-        )
+        advice = "Shorten them, or write a `limit` for the long field in a template of your own"
         if not data.context and not self.transformer.config.positions:
             advice = "Raise --record-len, which takes more memory"
         advice += f". To cut them, give --record-len {self.options.record_len}."
@@ -491,7 +490,7 @@ def _describe_template(template: Template) -> str:
     layout = f"{_describe_fields(template.inputs)} → {_describe_fields(template.targets)}"
     if template.tag_values:
         layout += f", with the tags {', '.join(template.tag_values)}"
-    return f"{template.source} ({layout})"
+    return f"{file_name(template.source)} ({layout})"
 
 
 def _describe_fields(fields: Sequence[Field]) -> str:
