@@ -7,7 +7,8 @@
 5. the preset;
 6. the flags.
 
-So a flag changes only itself, and the few options in `_implied` that follow from it.
+So a flag changes only itself, and the few options in `_implied` that follow from it. Lengths
+that were fitted to long rows also override lines 3 and 4: see `_fitted_lengths`.
 """
 
 import dataclasses
@@ -44,8 +45,6 @@ Values = Mapping[str, Any]
 _SAMPLE_PRESET = "tiny"  # the built-in sample is for a quick look
 # The options that must match the --init checkpoint.
 _SHAPE = ("architecture", "embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
-# These follow a run's data, even if the --init model or a task's defaults have a value.
-_LENGTHS = ("bptt_len", "src_maxlen", "tgt_maxlen")
 _PUBLISHED_MASK_RATE = 0.15  # BERT's, which most published models were trained with
 
 
@@ -73,10 +72,14 @@ class UserOptions:
         return laid_over(self.preset, self.flags)
 
     @property
+    def has_shipped_preset(self) -> bool:
+        return self.flags.get("preset") in shipped_names()
+
+    @property
     def chosen(self) -> set[str]:
         """The options that the user has typed, or has set in a file of their own."""
         names = set(self.flags)
-        if self.flags.get("preset") not in shipped_names():
+        if not self.has_shipped_preset:
             for name, value in self.preset.items():
                 if value != getattr(self.kind, name):  # a run's options.toml lists the defaults too
                     names.add(name)
@@ -140,9 +143,7 @@ def resolve(user: UserOptions, init: InitModel | None, fitted: Values) -> TrainO
     """Return a new run's options. `fitted` holds the defaults that were chosen for its data."""
     stated = stated_values(user, init)
     values = laid_over(fitted, stated)
-    for name in _LENGTHS:
-        if name in fitted and name not in user.values:
-            values[name] = fitted[name]
+    values |= _fitted_lengths(user, fitted)
     values = _implied(values, init) | values
     if "src_maxlen" in fitted and "target_position" in fitted and "target_position" not in stated:
         # A target begins twice as far on as the longest source ends, so the two never overlap.
@@ -151,6 +152,18 @@ def resolve(user: UserOptions, init: InitModel | None, fitted: Values) -> TrainO
     if "best_metric" in values:
         values["best_metric"] = score_name(values["best_metric"])
     return user.kind.of(values)
+
+
+def _fitted_lengths(user: UserOptions, fitted: Values) -> dict[str, Any]:
+    """Return the lengths that follow the data, even if the --init model has others."""
+    stated = set(user.values)
+    if user.has_shipped_preset and "bptt_len" not in user.flags:
+        stated.discard("bptt_len")  # A size preset's length is for running text, and not for rows.
+    lengths = {}
+    for name in ("bptt_len", "src_maxlen", "tgt_maxlen"):
+        if name in fitted and name not in stated:
+            lengths[name] = fitted[name]
+    return lengths
 
 
 def draft_options(user: UserOptions, init: InitModel | None) -> TrainOptions:
