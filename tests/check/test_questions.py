@@ -59,6 +59,11 @@ def test_slipped_validation_data_is_asked_about(corpus):
     assert "t.en" in question(corpus, valid=aligned(ENGLISH, SLIPPED))
 
 
+def test_slipped_pairs_for_a_template_are_asked_about():
+    flags = {"task": "prompted", "template": "translation"}
+    assert "out of step" in question(aligned(ENGLISH, SLIPPED), **flags)
+
+
 def test_a_slipped_file_is_not_hidden_by_sound_ones():
     slipped = table(ENGLISH[:150], SLIPPED[:150], "slipped.tsv")
     assert "slipped.tsv" in question([table(ENGLISH * 12, GERMAN * 12), slipped])
@@ -73,8 +78,9 @@ def test_a_slip_is_found_far_into_a_long_file(cli, monkeypatch):
 
 def test_what_reads_no_pairs_or_no_translations_is_not_asked():
     assert set_up(aligned(ENGLISH, SLIPPED), task="masked").task == "masked"
-    answers = table(ENGLISH, SHUFFLED, languages="question,answer")
+    answers = aligned(ENGLISH, SHUFFLED, languages="question,answer")
     assert set_up(answers).task == "translation"
+    assert set_up(table(ENGLISH, SHUFFLED, languages="src,tgt")).task == "translation"
 
 
 def test_the_command_in_the_question_leaves_only_true_pairs(cli):

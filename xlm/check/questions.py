@@ -15,6 +15,7 @@ from xlm.paths import shell_line
 # So few rows never stop a run, however small their file. Nor does so small a part of a language.
 _FEW_ROWS = 5
 _NEGLIGIBLE_SHARE = 0.002
+_LONGEST_CODE = 3  # of a language that the registry lacks; a longer name says what a side holds
 
 
 class Limit(NamedTuple):
@@ -52,6 +53,11 @@ def require_sound(
 ) -> None:
     """Raise if much of a file is wrong. `pairs` says whether the sides are read as pairs."""
     require_right_order([*train, *valid])
+    for source in [*train, *valid]:
+        # A template's pairs may as well be documents and their summaries.
+        if source.pairs and _holds_translations(source.pairs) and not source.is_resumed:
+            require_right_order([source.pairs])
+            require_in_step(source.pairs)
     files = []
     for source in [*valid, *train]:
         files += [(source, path) for path in source.paths]
@@ -89,8 +95,10 @@ def _text_limits(source: Source) -> dict[str, Limit]:
 
 def _alignment_limits(source: Source) -> dict[str, Limit]:
     limits = {"slipped_alignment": _SLIP_LIMIT}
-    # A table of questions and answers has unrelated lengths, and is not easily put out of order.
-    if _holds_translations(source) or (source.kind == ALIGNED and not source.role):
+    # Questions and answers have unrelated lengths. Under names such as `src,tgt`, a table gets the
+    # benefit of the doubt, since its columns are not easily put out of order.
+    has_codes = all(len(name) <= _LONGEST_CODE for name in source.languages)
+    if _holds_translations(source) or (source.kind == ALIGNED and has_codes and not source.role):
         limits["unrelated_sides"] = _UNRELATED_LIMIT
     return limits
 

@@ -207,6 +207,7 @@ class Source:
     options: ReadOptions
     format: DataFormat = field(default=DataFormat(), compare=False)
     role: str = ""  # marks an aid to training, such as a dictionary, of which nothing is held out
+    pairs: Source | None = None  # the parallel text that a format makes its rows from, if any
 
     @cached_property
     def paths(self) -> list[Path]:
