@@ -1,14 +1,18 @@
 import json
 import re
+import string
 from pathlib import Path
 
 import pytest
 
 import xlm
 from tests.support import jsonl, write
-from xlm.data.formats import ReadOptions
+from xlm.config import TrainOptions
+from xlm.data.blocks import Findings
+from xlm.data.formats import Claim, ReadOptions
 from xlm.data.reader import read_source
 from xlm.data.sources import find_sources
+from xlm.data.tagged.schemes import spelling_of_labels
 from xlm.tag.data import TagFormat, open_tagged
 
 WORDS = [["Ada", "Obi", "saw", "#", "Ìbàdàn"], ["#tag", "Eko", "Ife"]]
@@ -51,7 +55,7 @@ def read(path, *columns):
     """Each sentence's words and tags."""
     sentences = []
     for block in read_source(source_of(path, *columns)):
-        sentences += block.payload
+        sentences += [(row.words, row.tags) for row in block.payload]
     return sentences
 
 
@@ -76,6 +80,22 @@ def read(path, *columns):
         "word\tner\tchunk\n" + conll("{word}\t{tag}\tB-NP\n"),
         "sentence_id\twords\tlabels\n" + conll("{s}\t{word}\t{tag}\n", between=""),
         kaggle_csv(),
+        "word\tpos\tner_tag\n" + conll("{word}\tN{n}\t{tag}\n"),
+        "word\tPOS tag\tKategorie\n" + conll("{word}\tN{n}\t{tag}\n"),
+        "Token\tEntity\n" + conll("{word}\t{tag}\n"),
+        "Wort;Kategorie\n" + conll("{word};{tag}\n", between=";\n"),
+        "token nerTag\n" + conll(),
+        "Names in the news\n\nToken\tEntity\n" + conll("{word}\t{tag}\n"),
+        "Names, part 2,\n,\nword,tag\n" + conll("{word},{tag}\n", between=",\n"),
+        "sep=;\nword;tag\n" + conll("{word};{tag}\n", between=";\n"),
+        "tag,word,\n" + conll("{tag}, {word},\n"),
+        "word,tag\n" + conll("{word},{tag}\n", between="word,tag\n"),
+        "word_id,word,tag\n" + conll("{n},{word},{tag}\n", between=""),
+        "word,tag\n" + conll("{word},{tag}\n").replace(",O", ","),
+        conll("{word},{tag}\n"),
+        conll("s{s}\t{word}\t{tag}\n", between=""),
+        conll("{word}\t{tag}\t{s}\n", between=""),
+        json.dumps([{"tokens": w, "bio_tags": t} for w, t in EXPECTED], indent=2),
         "word;tag\n" + conll("{word};{tag}\n", between=";\n"),
         "Token\tTag\n" + conll("{word}\t{tag}\n"),
         conll(tags=[["I-PER", "I-PER", "O", "O", "I-LOC"], ["O", "I-LOC", "B-LOC"]]),
@@ -104,7 +124,7 @@ def test_columns_pick_the_tag_or_also_the_word():
     path = write("a.txt", conll("{word} N{n} x {tag}\n"))
     assert read(path, "2")[1] == (WORDS[1], ["N1", "N2", "N3"])
     assert read(path, "2", "4")[1] == (["N1", "N2", "N3"], TAGS[1])
-    with pytest.raises(xlm.DataError, match=r"no column 5.*Ada N1 x B-PER"):
+    with pytest.raises(xlm.DataError, match=r"(?s)no single column for --columns 5.*Ada.*B-PER"):
         read(path, "5")
     assert read(jsonl("a.jsonl", [{"w": ["a", "b"], "t": [3, 4]}]), "w", "t")[0][1] == ["3", "4"]
 
@@ -114,23 +134,168 @@ def test_single_letters_among_parts_of_speech_are_no_spans():
     assert read(write("a.txt", conll(tags=tags))) == list(zip(WORDS, tags, strict=True))
 
 
+def sixty_sentences(row):
+    """In `row`, {i} numbers the rows, {s} the sentence, {d} its document, {k} its place there."""
+    rows = []
+    for s in range(60):
+        for word, tag in zip(WORDS[s % 2], TAGS[s % 2], strict=True):
+            rows.append(row.format(i=len(rows), s=s, d=s // 20, k=s % 20, word=word, tag=tag))
+    return rows
+
+
 @pytest.mark.parametrize(
-    ("name", "text", "fault"),
+    ("header", "row"),
     [
-        ("a.txt", conll().replace("saw O", "saw"), "line 3: 'saw' has 1 column"),
-        ("a.txt", conll().replace("Eko", "Eko City"), "line 8: 'Eko City B-LOC' has 3 column"),
-        ("a.txt", conll().replace("saw O", "saw 0"), "line 3: '0' is not O"),
-        ("a.txt", conll().replace("I-PER", "PER"), "line 2: 'PER' is not O"),
-        ("a.conllu", CONLLU.replace("\tadvmod", ""), "line 5: .* is not CoNLL-U"),
-        ("a.conllu", CONLLU.replace("PART", "_"), "line 5: a word has no tag"),
-        ("a.jsonl", '{"words": ["a"], "tags": ["O"]}\n{"words": ["a"], "tags": []}', "line 2: it"),
-        ("a.jsonl", '{"words": ["a"], "tags": ["O"]}\n{"words": ["a"], "ta', "line 2: expected"),
-        ("a.jsonl", '{"words": ["a"], "tags": [null]}', "line 1: expected a string"),
+        (",sentence_id,word,tag", "{i},{s},{word},{tag}"),
+        ("word,tag,sentence_id", "{word},{tag},{s}"),
+        ("doc_id,sentence_id,word,tag", "d{d},{k},{word},{tag}"),
+        ("Text,Satz,Wort,Marke", "{d},{k},{word},{tag}"),
+        ('"sent","token","ner"', '"{i}",{s},"{word}","{tag}"'),
+        ("tag;Sentence #;word", "{tag};Sentence: {s};{word}"),
+        ("", "{d}\t{k}\t{word}\t{tag}"),
     ],
 )
-def test_a_bad_line_is_named(name, text, fault):
-    with pytest.raises(xlm.DataError, match=f"{re.escape(name)}, {fault}"):
-        read(write(name, text))
+@pytest.mark.parametrize("empty_row", [None, "", ",,"])
+def test_ids_in_any_column_tell_the_sentences(header, row, empty_row):
+    rows = sixty_sentences(row)
+    if empty_row is not None:
+        rows.insert(10, empty_row if "," in row else "")
+    assert read(write("a.csv", "\n".join([header, *rows]))) == EXPECTED * 30
+
+
+def test_blank_rows_end_the_sentences_of_a_document():
+    text = "doc_id,word,tag\n"
+    for document in range(3):
+        text += conll(f"{document},{{word}},{{tag}}\n", between=",,\n") + ",,\n"
+    assert read(write("a.csv", text)) == EXPECTED * 3
+
+
+def test_full_stops_end_sentences_if_nothing_else_does():
+    path = write("a.csv", "word,tag\n" + "Ada,B-PER\nleft,O\n?,O\n!,O\n" * 60)
+    assert read(path) == [(["Ada", "left", "?", "!"], ["B-PER", "O", "O", "O"])] * 60
+
+
+def test_a_word_may_be_a_delimiter_or_a_quotation_mark():
+    words = ['"', '"', "Ada", ",", "1,000", '"']
+    rows = "".join(f"0,{word},O\n" for word in words) + "1,Eko,B-LOC\n1,is,O\n" * 30
+    assert read(write("a.csv", "sentence,word,tag\n" + rows))[0][0] == words
+    assert read(write("b.txt", conll().replace("Eko", "Eko City")))[1][0][1] == "Eko City"
+
+
+def test_a_workbook_is_read_like_any_table():
+    workbook = pytest.importorskip("openpyxl").Workbook()
+    workbook.active.append(["Names in the news"])
+    workbook.active.append(["Token", "Entity"])
+    for words, tags in EXPECTED:
+        for row in [*zip(words, tags, strict=True), []]:
+            workbook.active.append(row)
+    workbook.save("a.xlsx")
+    assert read("a.xlsx") == EXPECTED
+
+
+# Ada Obi Jr, then Eko and Ife side by side.
+BIO = "B-PER I-PER I-PER O B-LOC B-LOC O"
+SPELLINGS = [
+    BIO,
+    "B_PER I_PER I_PER O B_LOC B_LOC O",
+    "B.PER I.PER I.PER O B.LOC B.LOC O",
+    "PER-B PER-I PER-I O LOC-B LOC-B O",
+    "PER_B PER_I PER_E O LOC_S LOC_S O",
+    "b-per i-per i-per o b-loc b-loc o",
+    "B-PER I-PER I-PER o B-LOC B-LOC o",
+    "B-PER I-PER I-PER 0 B-LOC B-LOC 0",
+    "B-PER I-PER I-PER OTHER B-LOC B-LOC OTHER",
+    "I-PER I-PER I-PER O I-LOC B-LOC O",
+    "I-PER I-PER I-PER O E-LOC I-LOC O",
+    "I-PER I-PER E-PER O E-LOC E-LOC O",
+    "B-PER I-PER E-PER O S-LOC S-LOC O",
+    "B-PER I-PER L-PER O U-LOC U-LOC O",
+    "B-PER M-PER E-PER O S-LOC S-LOC O",
+    "B_PER M_PER E_PER O W_LOC W_LOC O",
+]
+
+
+def tagged_as(tags):
+    return write("a.txt", "".join(f"w{n} {tag}\n" for n, tag in enumerate(tags.split())))
+
+
+@pytest.mark.parametrize("tags", SPELLINGS)
+def test_every_spelling_and_scheme_reads_as_bio(tags):
+    ((_, bio_tags),) = read(tagged_as(tags))
+    assert " ".join(bio_tags).upper() == BIO
+
+
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ("B I O B B", "B I O B B"),
+        ("b i o b", "B I O B"),
+        ("B M E S S", "B I I B B"),
+        ("PERSON PERSON O CITY", "B-PERSON I-PERSON O B-CITY"),
+        ("B-PER i-per O B-PER I_PER", "B-PER I-PER O B-PER I-PER"),
+    ],
+)
+def test_tags_may_lack_their_type_or_their_letter(tags, expected):
+    assert read(tagged_as(tags))[0][1] == expected.split()
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        "S I E",
+        "S I E O",
+        "NN-B PRON S I E O",
+        "NN-B VB PRON",
+        "PRON NOUN O",
+        "N_NN S_X V_VM O",
+        "Loc Nom O",
+    ],
+)
+def test_labels_that_only_look_like_those_of_spans_stay_plain(tags):
+    assert read(tagged_as(tags))[0][1] == tags.split()
+    assert spelling_of_labels(tags.split()) is None
+
+
+GOOD_RECORD = '{"words": ["a"], "tags": ["O"]}\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad", "fault"),
+    [
+        ("a.txt", "Ada B-PER\nsaw O\n", " O\n", "no word"),
+        ("a.txt", "Ada\tB-PER\nsaw\tO\n", "\tO\n", "no word"),
+        ("a.txt", "Ada B-PER\nsaw O\n", "saw\n", "not 2 columns"),
+        ("a.txt", "Ada B-PER\nsaw O\n", "saw O O\n", "not 2 columns"),
+        ("a.txt", "Ada B-PER\nObi I-PER\nsaw O\n", "Obi PER\n", "unlike those of spans"),
+        ("a.csv", "Ada,B-PER\nsaw,O\n", "saw,\n", "without a tag"),
+        ("a.conllu", CONLLU, "1\tDo\n", "nine more columns"),
+        ("a.jsonl", GOOD_RECORD, '{"words": ["a"], "tags": []}\n', "one tag for each"),
+        ("a.jsonl", GOOD_RECORD, '{"words": ["a"], "tags": [null]}\n', "one tag for each"),
+        ("a.jsonl", GOOD_RECORD, '{"words": ["a"], "ta\n', "not a JSON object"),
+    ],
+)
+def test_a_few_bad_lines_are_left_out_and_shown_but_many_are_refused(name, good, bad, fault):
+    sound = (good + "\n") * 30
+    path = write(name, sound + (good + bad + "\n") * 2)
+    assert read(path) == read(write("sound-" + name, (good + "\n") * 32))
+    findings = Findings()
+    list(read_source(source_of(path), findings))
+    line = (sound + good).count("\n") + 1
+    shown = "\n".join(findings.describe(name, [name]))
+    assert re.search(rf"dropped 2 \(.*{fault}.*\)\n  {name}, line {line}: ", shown)
+
+    with pytest.raises(xlm.DataError, match=f"12 of the .* line {line} .*{fault}"):
+        read(write(name, sound + (good + bad + "\n") * 12))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [conll() * 9 + "x" * 1_100_000 + " O\n", GOOD_RECORD + GOOD_RECORD.replace("a", "a" * 600_000)],
+    ids=["conll", "json"],
+)
+def test_a_line_has_a_stated_limit(text):
+    with pytest.raises(xlm.DataError, match="over 1,000,000 characters"):
+        read(write("a.txt", text))
 
 
 @pytest.mark.parametrize(
@@ -165,14 +330,14 @@ def test_a_taggers_input_is_told_from_plain_text(text, words):
 
 
 def test_a_feature_is_written_to_feats():
-    file = open_tagged(Path(write("a.txt", CONLLU)), ReadOptions())
-    written = file.with_tags(next(file.sentences()), ["O", "O", "Ind"], "Mood")
+    file = open_tagged(Path(write("a.txt", CONLLU)), ReadOptions(columns=("Mood",)))
+    written = file.with_tags(next(file.sentences()), ["O", "O", "Ind"])
     assert written == CONLLU.replace("Mood=Imp", "_").replace("VB\t_\t0", "VB\tMood=Ind\t0")
 
 
 def test_tags_are_written_as_a_further_column_of_a_spreadsheet():
     file = open_tagged(Path(write("a.csv", "word,tag\nAda,B-PER\nsaw,O\n")), ReadOptions())
-    written = file.with_tags(next(file.sentences()), ["O", "a,b"], "NER")
+    written = file.with_tags(next(file.sentences()), ["O", "a,b"])
     assert written == 'word,tag,predicted\nAda,B-PER,O\nsaw,O,"a,b"\n'
 
 
@@ -182,6 +347,16 @@ def test_tags_are_written_as_a_further_column_of_a_spreadsheet():
 )
 def test_a_digest_names_the_format_as_stored_checkpoints_do(text, name):
     assert TagFormat().digest(source_of(write("a.txt", text))) == [name]
+
+
+def test_a_dictionary_is_left_to_other_tasks():
+    path = write(
+        "a.tsv", "".join(f"dog{letter}\tHund{letter}\n" for letter in string.ascii_letters)
+    )
+    claim = TagFormat(TrainOptions.of({"task": "tag+masked"})).claim(
+        Path(path), "en", ReadOptions()
+    )
+    assert claim == Claim.NONE
 
 
 def test_plain_text_is_left_to_other_tasks(pairs):

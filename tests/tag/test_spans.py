@@ -1,4 +1,5 @@
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -75,3 +76,61 @@ def test_without_an_outside_tag_every_word_stays_in_a_span():
 )
 def test_spans_end_before_their_end(tags, spans):
     assert spans_in(tags.split()) == spans
+
+
+def dense_decoding(tags, logits):
+    """The textbook algorithms, with a matrix of transitions: the best path and its likely spans."""
+
+    def transitions_from(previous):
+        return [0 if tag[0] != "I" or previous[1:] == tag[1:] else -np.inf for tag in tags]
+
+    transitions = np.array([transitions_from(previous) for previous in tags])
+    best = [transitions_from("O") + logits[0]]
+    forward = [best[0]]
+    for word_logits in logits[1:]:
+        best.append((best[-1][:, None] + transitions).max(0) + word_logits)
+        forward.append(np.logaddexp.reduce(forward[-1][:, None] + transitions) + word_logits)
+    path = [best[-1].argmax()]
+    backward = [np.zeros(len(tags))]
+    for word in reversed(range(1, len(logits))):
+        path.insert(0, (best[word - 1] + transitions[:, path[0]]).argmax())
+        backward.insert(0, np.logaddexp.reduce(transitions + logits[word] + backward[0], axis=1))
+
+    likely_spans = []
+    for span in spans_of(path, tags):
+        score = forward[span.start][path[span.start]] + backward[span.end - 1][tags.index("O")]
+        score += sum(logits[word, path[word]] for word in range(span.start + 1, span.end))
+        if np.exp(score - np.logaddexp.reduce(forward[-1])) >= 0.5:
+            likely_spans.append(span)
+    return path, likely_spans
+
+
+def many_tags(types):
+    tags = ["O"]
+    for number in range(types):
+        tags += [f"B-T{number}", f"I-T{number}"]
+    return tags
+
+
+@pytest.mark.parametrize("types", [1, 5, 60])
+def test_decoding_equals_the_dense_reference(types):
+    rng = np.random.default_rng(types)
+    # One type is never continued, and one never begun.
+    tags = rng.permutation([*many_tags(types), "B-X", "I-Y"]).tolist()
+    viterbi = Viterbi(tags)
+    for logits in 4 * rng.normal(size=(10, 25, len(tags))):
+        path, likely_spans = dense_decoding(tags, logits)
+        assert viterbi.best_path(logits) == path
+        assert spans_of(viterbi.confident(logits), tags) == likely_spans
+        tied = logits.round()
+        assert viterbi.best_path(tied) == dense_decoding(tags, tied)[0]
+
+
+def test_decoding_needs_no_matrix_of_transitions():
+    tags = many_tags(500)
+    logits = 4 * np.random.default_rng(0).normal(size=(10, len(tags)))
+    tracemalloc.start()
+    Viterbi(tags).confident(logits)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < len(tags) ** 2

@@ -268,7 +268,9 @@ def test_conllu_goes_in_and_out(cli):
     path = write("en_x-ud-train.conllu", CONLLU * 20)
     model = xlm.train(**FLAGS, train=path, valid=path, max_epoch=10)
     assert state_of("checkpoints")["args"]["best_metric"] == "valid/accuracy"
-    assert model.evaluate(path, metrics="accuracy") == {"tag/en/accuracy": 1}
+    scores = model.evaluate(path)
+    assert scores["tag/en/accuracy"] == 1
+    assert scores["tag/en/accuracy_floor"] == pytest.approx(1 / 3)
     blank = CONLLU.replace("AUX", "_").replace("PART", "_").replace("VERB", "X")
     assert cli("generate", "--input", write("new.conllu", blank))[1] == CONLLU
     assert model.tag("Do n't go").spans == []
@@ -276,13 +278,118 @@ def test_conllu_goes_in_and_out(cli):
         model.evaluate(path, columns="xpos")
 
 
+TREEBANK = (
+    "1\tAde\tade\tPROPN\tPROPN\tCase=Loc|Number[psor]=Sing\t2\tnsubj\t_\tLang=yo|SpaceAfter=No\n"
+    "2\tsleeps\tsleep\tVERB\tVERB\t_\t0\troot\t_\tLang=en\n"
+    "3\t.\t.\tPUNCT\tPUNCT\t_\t2\tpunct\t_\t_\n\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("column", "gold", "wrong"),
+    [
+        ("Lang", "Lang=yo", "Lang=en"),
+        ("Number[psor]", "=Sing", "=Plur"),
+        ("3", "\tade", "\t_"),
+        ("xpos", "VERB\t_", "X\t_"),
+    ],
+)
+def test_predictions_replace_the_conllu_column_that_was_read(cli, column, gold, wrong):
+    path = write("train.txt", TREEBANK * 20)
+    xlm.train(**FLAGS, train=path, valid=path, columns=column, max_epoch=10)
+    changed = write("new.txt", TREEBANK.replace(gold, wrong))
+    assert cli("generate", "--input", changed)[1] == TREEBANK
+
+
+def retagged(sentences, respell):
+    new_sentences = []
+    for sentence in sentences:
+        new_sentences.append([(word, respell(tag)) for word, tag in sentence])
+    return new_sentences
+
+
+def with_underscore(tag):
+    return tag.replace("-", "_")
+
+
+@pytest.mark.parametrize("respell", [with_underscore, str.lower])
+def test_a_tagger_is_scored_on_any_spelling(tagger, respell):
+    scores = tagger.evaluate("en=" + conll("a.txt", retagged(UNSEEN, respell)))
+    assert scores == tagger.evaluate("en=" + conll("b.txt", UNSEEN))
+
+
+@pytest.mark.parametrize(
+    ("gold", "labels", "answer"),
+    [
+        ("B_X I_X O", [], "B-X I-X O"),
+        ("B_X I_X O", ["O", "B_X", "I_X"], "B_X I_X O"),
+        ("X-B X-E O", ["O", "X-B", "X-E"], "X-B X-E O"),
+        ("PERSON PERSON O", [], "PERSON PERSON O"),
+    ],
+)
+def test_every_spelling_gives_spans_and_f1(gold, labels, answer):
+    path = conll("a.txt", [list(zip("abc", gold.split(), strict=True))] * 30)
+    model = xlm.train(**FLAGS, train=path, valid=path, labels=labels, max_epoch=10)
+    assert state_of("checkpoints")["args"]["best_metric"] == "valid/f1"
+    assert model.evaluate(path)["tag/und/f1"] == 1
+    tagged = model.tag("a b c")
+    assert " ".join(tagged.tags) == answer
+    assert [(span.start, span.end) for span in tagged.spans] == [(0, 2)]
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        "O O B_LOC I_LOC I_LOC O",
+        "o o b-loc i-loc i-loc o",
+        "O O LOC-B LOC-I LOC-I O",
+        "O O I-LOC I-LOC I-LOC O",
+        "O O B-LOC M-LOC E-LOC O",
+        "O O LOC LOC LOC O",
+    ],
+)
+def test_generate_writes_tags_as_the_gold_column_has_them(generate, gold):
+    lines = [f"{word},{tag}" for word, tag in zip(WORDS, gold.split(), strict=True)]
+    output = generate(write("a.csv", "\n".join(["Names", "Token,Entity", *lines])))
+    tagged_lines = [f"{line},{tag}" for line, tag in zip(lines, gold.split(), strict=True)]
+    assert output.splitlines() == ["Names", "Token,Entity,predicted", *tagged_lines]
+
+
+def test_generate_keeps_irregular_lines_and_tags_their_words(generate):
+    text = rows("{} {}\n").replace("sleep O", " O\nsleep")
+    expected = rows("{0} {1} {1}\n").replace("sleep O", " O\nsleep")
+    assert generate(write("a.conll", text)) == expected
+
+
+def test_offsets_train_and_score_a_tagger():
+    record = {"text": "Musa visits Kano, they say.", "label": [[0, 4, "PER"], [12, 16, "LOC"]]}
+    path = jsonl("a.jsonl", [record] * 30)
+    model = xlm.train(**FLAGS, train=path, valid=path, max_epoch=10)
+    assert model.evaluate(path)["tag/und/f1_LOC"] == 1
+    spans = model.tag("Musa visits Kano , they say .").spans
+    assert spans == [xlm.Span("PER", 0, 1), xlm.Span("LOC", 2, 3)]
+
+
+def test_a_text_has_a_stated_limit(tagger):
+    text = "teacher " * 200_000
+    with pytest.raises(xlm.DataError, match="over 1,000,000 characters"):
+        tagger.tag(text)
+    with pytest.raises(xlm.DataError, match="over 1,000,000 characters"):
+        xlm.train(**FLAGS, train=write("a.txt", text))
+
+
 def test_numbers_are_named_by_labels():
     path = jsonl("a.jsonl", [{"tokens": ["a", "b", "c"], "ner_tags": [1, 2, 0]}] * 30)
     flags = FLAGS | {"train": path, "valid": path, "max_epoch": 10}
     model = xlm.train(**flags, labels=["O", "B-X", "I-X"])
     assert model.tag("a b c").spans == [xlm.Span("X", 0, 2)]
-    with pytest.warns(xlm.XLMWarning, match="--labels"):
-        xlm.train(**flags)
+    with pytest.raises(xlm.DataError, match=r"ner_tags .* are numbers.*--labels 0 1 2"):
+        xlm.train(**flags, overwrite=True)
+    assert xlm.train(**flags, labels=["0", "1", "2"], overwrite=True).tag("a b c").tags == [
+        "1",
+        "2",
+        "0",
+    ]
 
 
 def test_wrong_data_and_wrong_models_are_named(models, data):
@@ -322,7 +429,7 @@ def accented(word):
 
 
 @pytest.mark.parametrize("name", ["xlm-roberta", "roberta"])
-def test_trimming_strips_accents_that_the_model_lacks_and_users_keep_theirs(published, name, data):
+def test_accents_are_stripped_only_on_request_and_users_keep_theirs(published, name):
     marked = conll("marked.txt", respelt(SENTENCES, accented))
 
     def strips(train, **flags):
@@ -331,9 +438,8 @@ def test_trimming_strips_accents_that_the_model_lacks_and_users_keep_theirs(publ
         assert encode("తెలుగు") != encode("తలగ")  # its vowels are marks too
         return encode(accented("the house")) == encode("the house")
 
-    assert not strips(data)
-    assert not strips(marked, strip_accents=False)
-    assert strips(marked)
+    assert not strips(marked)
+    assert strips(marked, strip_accents=True)
 
     xlm.train(re_training="checkpoints", max_update=6, device="cpu")
     model = xlm.load("checkpoints")

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from xlm.metrics.base import ACCURACY, Metric
-from xlm.tag.spans import spans_in
+from xlm.tag.spans import Span
 
 _NEEDS = "a tagger, and tags such as B-PER and I-PER"
 F1 = Metric("f1", scale=1, by_type=True, needs=_NEEDS)
@@ -24,10 +24,15 @@ def count_words(predicted: Sequence[str], gold: Sequence[str]) -> Counter[str]:
     return Counter(words=len(gold), correct=correct)
 
 
-def count_spans(predicted: Sequence[str], gold: Sequence[str]) -> Counter[str]:
+def count_labels(gold: Sequence[str]) -> Counter[str]:
+    """Count the words of each plain label, as in "label NOUN"."""
+    return Counter(f"label {tag}" for tag in gold)
+
+
+def count_spans(predicted: Sequence[Span], gold: Sequence[Span]) -> Counter[str]:
     """Count spans in all, as in "gold", and by their type, as in "gold PER"."""
-    predicted_spans = set(spans_in(predicted))
-    gold_spans = set(spans_in(gold))
+    predicted_spans = set(predicted)
+    gold_spans = set(gold)
     spans_by_group = {
         "predicted": predicted_spans,
         "gold": gold_spans,
@@ -44,6 +49,12 @@ def count_spans(predicted: Sequence[str], gold: Sequence[str]) -> Counter[str]:
 
 def word_scores(counts: Counter[str]) -> dict[str, float]:
     return {ACCURACY.name: counts["correct"] / counts["words"]}
+
+
+def label_scores(counts: Counter[str]) -> dict[str, float]:
+    """Return the accuracy of giving every word the commonest label."""
+    label_counts = [count for name, count in counts.items() if name.startswith("label ")]
+    return {f"{ACCURACY.name}_floor": max(label_counts) / counts["words"]}
 
 
 def span_scores(counts: Counter[str]) -> dict[str, float]:

@@ -1,18 +1,16 @@
-"""Tags that mark spans. B- begins one, I- continues it, and O is outside all."""
+"""The spans that BIO tags mark, and decoding the likeliest ones."""
 
 import math
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-OUTSIDE = "O"
-# E and L end a span, S and U are a whole one, and M is its middle. Only B and I may lack a type.
-_IN_SPAN = re.compile(r"[BIESLUM]-.+|[BI]")
-_CONTINUING_LETTERS = "IELM"
-_ENDING_LETTERS = "ESLU"
+from xlm.data.tagged.schemes import OUTSIDE, Spelling
+
+Logits = NDArray[np.float32]  # [words, tags]
+Scores = NDArray[np.float64]  # [tags]
 
 
 @dataclass(frozen=True)
@@ -22,43 +20,15 @@ class Span:
     end: int  # the index after the last word's
 
 
-def in_span(tag: str) -> bool:
-    return bool(_IN_SPAN.fullmatch(tag))
-
-
-def is_span_tag(tag: str) -> bool:
-    """Whether BIO or a relative of it, such as IOB1 or BIOES, may have this tag."""
-    return tag == OUTSIDE or in_span(tag)
-
-
-def mark_spans(tags: Collection[str]) -> bool:
-    """Whether these tags mark spans. Parts of speech do not, even if one is spelt I or O."""
-    return any(map(in_span, tags)) and all(map(is_span_tag, tags))
-
-
 def to_bio(tags: Sequence[str]) -> list[str]:
     """Rewrite IOB1, BIOES or BILOU as BIO. An I- that continues nothing begins a span."""
-    bio_tags = []
-    open_suffix = None  # such as "-PER", while the next word may continue that span
-    for tag in tags:
-        if not in_span(tag):
-            bio_tags.append(tag)
-            open_suffix = None
-            continue
-        letter = tag[0]
-        suffix = tag[1:]
-        if letter in _CONTINUING_LETTERS and suffix == open_suffix:
-            bio_tags.append("I" + suffix)
-        else:
-            bio_tags.append("B" + suffix)
-        open_suffix = None if letter in _ENDING_LETTERS else suffix
-    return bio_tags
+    return Spelling().to_bio(tags)
 
 
 def spans_in(tags: Sequence[str]) -> list[Span]:
     spans: list[Span] = []
     for index, tag in enumerate(to_bio(tags)):
-        if not in_span(tag):
+        if tag == OUTSIDE:
             continue
         start = index
         if tag[0] == "I":
@@ -70,37 +40,47 @@ def spans_in(tags: Sequence[str]) -> list[Span]:
 class Viterbi:
     """Finds the likeliest sequence of tags in which every I- continues a span of its type.
 
-    A path has a tag's index for each word. Its score is the sum of those tags' logits.
+    A path has a tag's index for each word. Its score is the sum of those tags' logits. I-X may
+    follow only B-X and itself, and every other tag may follow any. So a word costs time in
+    proportion to the tags, where a matrix of transitions would cost their square.
     """
 
     def __init__(self, tags: Sequence[str]) -> None:
         self._tags = list(tags)
-        # [previous tag, tag]
-        self._transitions = np.stack([self._transitions_from(previous) for previous in tags])
-        # A sentence may begin with whatever may follow O.
-        self._start = self._transitions_from(OUTSIDE)
+        index_of = {tag: index for index, tag in enumerate(tags)}
+        inside = []
+        begins = []
+        for index, tag in enumerate(tags):
+            # Without its B-, an I- is never reached: its score starts at minus infinity.
+            if tag[0] == "I":
+                inside.append(index)
+                begins.append(index_of.get("B" + tag[1:], index))
+        self._inside = np.array(inside, int)  # [types]
+        self._begins = np.array(begins, int)  # [types]
+        # 0 for the tags that may follow O, and so begin a sentence.
+        self._start = np.zeros(len(tags))
+        self._start[self._inside] = -np.inf
 
-    def _transitions_from(self, previous: str) -> NDArray[np.float64]:
-        """Return 0 for each tag that may follow `previous`, and minus infinity for the others."""
-        is_allowed = [_may_follow(previous, tag) for tag in self._tags]
-        return np.where(is_allowed, 0.0, -np.inf)
-
-    def best_path(self, logits: NDArray[np.float32]) -> list[int]:
-        """Return the likeliest valid path. `logits` is [words, tags]."""
-        best_scores = self._start + logits[0]  # of the best path that ends in each tag
+    def best_path(self, logits: Logits) -> list[int]:
+        """Return the likeliest valid path."""
+        # Of two equal scores, the earlier tag wins, as in `argmax`.
+        earlier = np.minimum(self._begins, self._inside)
+        later = np.maximum(self._begins, self._inside)
+        scores = self._start + logits[0]  # of the best path that ends in each tag
         backpointers = []
         for word_logits in logits[1:]:
-            scores = best_scores[:, None] + self._transitions
-            backpointers.append(scores.argmax(0))
-            best_scores = scores.max(0) + word_logits
+            previous = np.full(len(self._tags), scores.argmax(), np.int32)
+            previous[self._inside] = np.where(scores[later] > scores[earlier], later, earlier)
+            backpointers.append(previous)
+            scores = scores[previous] + word_logits
 
-        path = [int(best_scores.argmax())]
-        for best_previous in reversed(backpointers):
-            path.append(int(best_previous[path[-1]]))
+        path = [int(scores.argmax())]
+        for previous in reversed(backpointers):
+            path.append(int(previous[path[-1]]))
         path.reverse()
         return path
 
-    def confident(self, logits: NDArray[np.float32]) -> list[int]:
+    def confident(self, logits: Logits) -> list[int]:
         """Return the likeliest valid path, without the spans that are less likely than not.
 
         Those are mostly fragments and guesses, and cost more precision than they add recall.
@@ -113,41 +93,44 @@ class Viterbi:
             return path
 
         outside = self._tags.index(OUTSIDE)
-        forward = self._forward(logits)
-        backward = self._backward(logits)
-        log_total = np.logaddexp.reduce(forward[-1])
+        before = self._forward(logits)
+        after = self._backward(logits)
+        log_total = before[-1]
         for span in spans:
             # Add up all the paths that have just this span.
-            up_to_first_word = forward[span.start][path[span.start]]
-            other_words = 0.0
-            for word in range(span.start + 1, span.end):
-                other_words += float(logits[word, path[word]])
-            # The tags that may follow O are those that do not continue the span.
-            after_span = backward[span.end - 1][outside]
-            log_probability = up_to_first_word + other_words + after_span - log_total
+            own_words = 0.0
+            for word in range(span.start, span.end):
+                own_words += float(logits[word, path[word]])
+            log_probability = before[span.start] + own_words + after[span.end] - log_total
             if log_probability < math.log(0.5):
                 path[span.start : span.end] = [outside] * (span.end - span.start)
         return path
 
-    def _forward(self, logits: NDArray[np.float32]) -> list[NDArray[np.float64]]:
-        """For each word and tag, return the log-sum-exp of the scores of the paths up to there."""
-        forward = [self._start + logits[0]]
+    def _forward(self, logits: Logits) -> list[float]:
+        """For each word, and the end, return the log-sum-exp of the paths that lead up to it."""
+        scores = self._start + logits[0]  # of the paths that end in each tag
+        totals = [0.0, _log_sum_exp(scores)]
         for word_logits in logits[1:]:
-            scores = forward[-1][:, None] + self._transitions
-            forward.append(np.logaddexp.reduce(scores, axis=0) + word_logits)
-        return forward
+            arriving = np.full(len(self._tags), totals[-1])
+            arriving[self._inside] = np.logaddexp(scores[self._begins], scores[self._inside])
+            scores = arriving + word_logits
+            totals.append(_log_sum_exp(scores))
+        return totals
 
-    def _backward(self, logits: NDArray[np.float32]) -> list[NDArray[np.float64]]:
-        """For each word and tag, return the log-sum-exp of the scores of the paths after it."""
-        backward = [np.zeros(len(self._tags))]
-        for next_logits in logits[1:][::-1]:
-            scores = self._transitions + next_logits + backward[-1]
-            backward.append(np.logaddexp.reduce(scores, axis=1))
-        backward.reverse()
-        return backward
+    def _backward(self, logits: Logits) -> list[float]:
+        """For each word, and the end, return that of the paths from it on that continue no span."""
+        leaving = np.zeros(len(self._tags))  # of the paths that follow each tag
+        totals = [0.0]
+        for word_logits in logits[::-1]:
+            scores = word_logits + leaving
+            totals.append(_log_sum_exp(self._start + scores))
+            leaving = np.full(len(self._tags), totals[-1])
+            continuing = np.logaddexp(totals[-1], scores[self._inside])
+            leaving[self._begins] = continuing
+            leaving[self._inside] = continuing
+        totals.reverse()
+        return totals
 
 
-def _may_follow(previous: str, tag: str) -> bool:
-    if tag[0] != "I":
-        return True
-    return previous[0] in "BI" and previous[1:] == tag[1:]
+def _log_sum_exp(scores: Scores) -> float:
+    return float(np.logaddexp.reduce(scores))

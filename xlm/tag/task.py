@@ -12,15 +12,28 @@ from torch import Tensor, nn
 
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.data.dataset import Corpus
+from xlm.data.files import LONGEST_LINE
 from xlm.data.iterators import BucketIterator, Ids, Spans
+from xlm.data.tagged.columns import names_entities
+from xlm.data.tagged.schemes import OUTSIDE, are_bio, spelling_of_labels
 from xlm.errors import DataError, OptionError, listed, warn
 from xlm.inference.words import Pieces, in_windows, split_words
 from xlm.metrics.base import ACCURACY
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, to_device
 from xlm.tag.data import TagFormat, TaggedText
-from xlm.tag.scores import F1, PRECISION, RECALL, count_spans, count_words, span_scores, word_scores
-from xlm.tag.spans import OUTSIDE, Span, Viterbi, mark_spans, spans_in, to_bio
+from xlm.tag.scores import (
+    F1,
+    PRECISION,
+    RECALL,
+    count_labels,
+    count_spans,
+    count_words,
+    label_scores,
+    span_scores,
+    word_scores,
+)
+from xlm.tag.spans import Span, Viterbi, spans_in, to_bio
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
@@ -29,7 +42,7 @@ from xlm.text.tokenizer import checked
 
 TAG = "tag words"  # the task's job in `generate`
 
-_MOST_WINDOWS = 4  # a longer sentence is cut for training, so that a batch stays small
+_MOST_WINDOWS = 4  # a longer sentence is trained on in parts, so that a batch stays small
 _WINDOWS_AT_ONCE = 64  # outside training, where a sentence may have any length
 
 # A column with over 50 values, each on under 8 words on average, holds words or ids, and no tags.
@@ -42,7 +55,7 @@ _SHOWN_TAGS = 12  # enough to recognise such a column
 class Tagged:
     words: list[str]
     tags: list[str]
-    spans: list[Span]  # empty unless the tags are BIO
+    spans: list[Span]  # empty unless the tags mark spans
 
     def output(self) -> Output:
         spans = []
@@ -62,7 +75,6 @@ class Tagger(Task):
         "batch_size": 8,  # tagged sentences are few, so small batches give enough updates
         "lines": "sentences",
         "valid_share": 1,
-        "trim_keep": "alphabet",  # or unseen names would fall apart into fragments
     }
     # A small model soon learns the training names by heart. Subword dropout helps most.
     tuning_defaults: ClassVar[Mapping[str, Any]] = {
@@ -77,7 +89,10 @@ class Tagger(Task):
         if len(self.labels) < 2:
             raise OptionError("a tagger needs two or more labels.")
         self.output = nn.Linear(self.transformer.config.embed_dim, len(self.labels))
-        self.has_spans = mark_spans(self.labels)
+        # Labels of other spellings, such as B_PER or PERSON, are read and written as they are.
+        self.is_bio = are_bio(self.labels)
+        self._spelling = spelling_of_labels(self.labels)
+        self.has_spans = self._spelling is not None
         # A target is an index into this: the labels, and then the tags that only scored data has.
         self._gold_tags = list(self.labels)
 
@@ -85,7 +100,7 @@ class Tagger(Task):
         self._is_published = self.languages.counts is None
         # A published tagger may have learnt IOB1, and is decoded as transformers decodes it.
         self.viterbi = None
-        if self.has_spans and not self._is_published:
+        if self.is_bio and not self._is_published:
             self.viterbi = Viterbi(self.labels)
 
     # Before there is a model
@@ -104,14 +119,8 @@ class Tagger(Task):
         cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
         texts = _tagged_texts(data.train)
-        if not texts:
-            raise DataError(
-                "--task tag needs tagged words, but --train names none. Give CoNLL (a word and its "
-                "tag a line, split by a space or a tab, and a blank line between sentences), "
-                'CoNLL-U, CSV with the header word,tag, or JSON Lines with "words" and "tags".'
-            )
-        labels = options.labels or _labels_of(texts, init)
-        metric = F1 if mark_spans(labels) else ACCURACY
+        labels = options.labels or _labels_of(texts, init, has_columns=bool(options.columns))
+        metric = F1 if spelling_of_labels(labels) else ACCURACY
         return {"labels": labels, "best_metric": f"valid/{metric.name}"}
 
     # What it reads
@@ -136,7 +145,8 @@ class Tagger(Task):
         return [self._feed(text) for text in _tagged_texts(corpus)]
 
     def _feed(self, text: TaggedText) -> Feed:
-        text = dataclasses.replace(text, names=_named_by_labels(text.names, self.labels))
+        names = text.names if self.is_bio else text.written_names
+        text = dataclasses.replace(text, names=_named_by_labels(names, self.labels))
         counts = text.counts()
         self._admit_unknown_tags(counts, text.source.name)
         pieces = Spans.tiling([text.pieces], text.lengths)
@@ -255,8 +265,11 @@ class Tagger(Task):
             else:
                 label_ids = sentence_logits.argmax(1).tolist()
             tags = [self.labels[label_id] for label_id in label_ids]
-            sentences.append(to_bio(tags) if self.has_spans else tags)
+            sentences.append(to_bio(tags) if self.is_bio else tags)
         return sentences
+
+    def _spans(self, tags: Sequence[str]) -> list[Span]:
+        return spans_in(self._spelling.to_bio(tags)) if self._spelling else []
 
     # Validation
 
@@ -267,19 +280,20 @@ class Tagger(Task):
         predictions = self._decode(logits, word_counts)
         for predicted_tags, targets in zip(predictions, gold.split(word_counts), strict=True):
             gold_tags = [self._gold_tags[target] for target in targets.tolist()]
-            counts += count_words(predicted_tags, gold_tags)
+            counts.update(count_words(predicted_tags, gold_tags))
             if self.has_spans:
-                counts += count_spans(predicted_tags, gold_tags)
+                counts.update(count_spans(self._spans(predicted_tags), self._spans(gold_tags)))
+            else:
+                counts.update(count_labels(gold_tags))
         return {name: torch.tensor(count) for name, count in counts.items()}
 
     def scores(
         self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
     ) -> dict[str, float]:
         totals = Counter({name: int(count) for name, count in counts.items()})
-        scores = word_scores(totals)
         if self.has_spans:
-            scores |= span_scores(totals)
-        return scores
+            return word_scores(totals) | span_scores(totals)
+        return word_scores(totals) | label_scores(totals)
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
         pieces, targets = sides
@@ -306,6 +320,10 @@ class Tagger(Task):
         if options.num_samples > 1 or options.asks_for_sampling:
             raise OptionError("tags are not sampled. Leave out --num-samples and --temperature.")
         checked_sentences = [list(map(checked, words)) for words in sentences]
+        if any(sum(map(len, words)) > LONGEST_LINE for words in checked_sentences):
+            raise DataError(
+                f"a text to tag has over {LONGEST_LINE:,} characters. Split it into sentences."
+            )
         encoded = split_words(self.tokenizer, checked_sentences)
 
         tags_by_index: dict[int, list[str]] = {}
@@ -316,8 +334,7 @@ class Tagger(Task):
         results = []
         for index, words in enumerate(sentences):
             tags = tags_by_index.get(index, [])  # an empty sentence is in no batch
-            spans = spans_in(tags) if self.has_spans else []
-            results.append(Tagged(list(words), tags, spans))
+            results.append(Tagged(list(words), tags, self._spans(tags)))
         return results
 
     def _plan_batches(
@@ -364,30 +381,56 @@ def _tagged_texts(corpus: Corpus) -> list[TaggedText]:
     return [text for _, text in corpus.encoded(TagFormat.layout)]
 
 
-def _labels_of(texts: Sequence[TaggedText], init: TrainOptions | None) -> tuple[str, ...]:
+def _labels_of(
+    texts: Sequence[TaggedText], init: TrainOptions | None, has_columns: bool
+) -> tuple[str, ...]:
     """Return the labels for a run without --labels."""
     tags = set()
+    written_tags = set()
     word_count = 0
     for text in texts:
         tags.update(text.names)
+        written_tags.update(text.written_names)
         word_count += text.counts().total()
-    if init and "tag" in init.task.split("+") and tags <= set(init.labels):
-        return init.labels  # so that the trained head can be reused
+    if init and "tag" in init.task.split("+"):
+        init_tags = tags if are_bio(init.labels) else written_tags
+        if init_tags <= set(init.labels):
+            return init.labels  # so that the trained head can be reused
 
+    # Bare types, such as PERSON, say nothing that letters could add to.
+    spelling = spelling_of_labels(written_tags)
+    if spelling and not spelling.has_letters:
+        tags = written_tags
     labels = _in_label_order(tags)
     most_tags = max(_MOST_UNQUESTIONED_TAGS, word_count // _FEWEST_WORDS_PER_TAG)
-    if len(labels) < 2 or len(labels) > most_tags:
+    are_too_many = len(labels) > most_tags and not has_columns and not are_bio(labels)
+    if len(labels) < 2 or are_too_many:
         raise DataError(
             f"the {word_count:,} words of --train have {len(labels):,} different tag(s): "
             f"{listed(labels, _SHOWN_TAGS)}. Is that the right column? Name it with --columns."
         )
     if all(map(str.isdecimal, labels)):
-        warn("the tags are numbers. If they stand for BIO tags, name those in order with --labels")
+        _refuse_numbered_entities(texts, labels)
     return tuple(labels)
 
 
+def _refuse_numbered_entities(texts: Sequence[TaggedText], labels: Sequence[str]) -> None:
+    """Hugging Face's `ner_tags` are indices of BIO tags. Only their names give spans."""
+    for text in texts:
+        layout = text.source.file_layout(0)
+        names = layout.fields[-1:]
+        if layout.header:
+            names = layout.header[layout.columns[-1] :][:1]
+        if any(map(names_entities, names)):
+            raise DataError(
+                f"the tags in {names[0]} of {text.source.name} are numbers. Name them in order, as "
+                "in --labels O B-PER I-PER …, or keep them as plain classes with --labels "
+                f"{' '.join(labels[:_SHOWN_TAGS])}."
+            )
+
+
 def _in_label_order(tags: Collection[str]) -> list[str]:
-    if mark_spans(tags):
+    if are_bio(tags):
         # O, B-LOC, I-LOC, B-PER, I-PER
         return sorted(tags, key=lambda tag: (tag != OUTSIDE, tag[1:], tag[0]))
     # Numbers go last, and by their length first, so that 9 comes before 10.
@@ -395,8 +438,13 @@ def _in_label_order(tags: Collection[str]) -> list[str]:
 
 
 def _named_by_labels(tags: Sequence[str], labels: Sequence[str]) -> list[str]:
-    """Read the tags as indices into `labels` if all are, as in Hugging Face's data sets."""
-    for tag in tags:
-        if not tag.isdecimal() or tag in labels or int(tag) >= len(labels):
-            return list(tags)
-    return [labels[int(tag)] for tag in tags]
+    """Read the tags as indices into `labels` if all are, as in Hugging Face's data sets.
+
+    Otherwise spans' tags get the labels' capitals, since one file's B-per is another's B-PER.
+    """
+    if all(tag.isdecimal() and tag not in labels and int(tag) < len(labels) for tag in tags):
+        return [labels[int(tag)] for tag in tags]
+    if not are_bio(labels):
+        return list(tags)
+    spellings = {label.lower(): label for label in labels} | {label: label for label in labels}
+    return [spellings.get(tag) or spellings.get(tag.lower(), tag) for tag in tags]
