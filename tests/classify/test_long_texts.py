@@ -57,13 +57,18 @@ def test_windows_fit_and_leave_no_token_out(lengths, room):
             assert all(torch.equal(piece, text) for piece in pieces)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bptt_len", "expected_length"), [(None, 192), (64, 64)])
 def test_a_verdict_at_the_end_of_a_review_is_learnt(bptt_len, expected_length):
     model = xlm.train(
-        **SMALL | {"bptt_len": bptt_len, "tokenizer": "word", "dropout": 0, "batch_size": 4},
+        **SMALL | {"bptt_len": bptt_len, "tokenizer": "word", "embed_dim": 32, "dropout": 0},
+        weight_init="standard",
+        optimizer="adamw",
+        lr=0.01,
+        batch_size=8,
         train=table("train.tsv", reviews(80, words=150)),
         valid=table("valid.tsv", reviews(20, words=150, seed=1)),
-        max_epoch=6,
+        max_epoch=24,
     )
     assert model.tasks["classify"].options.bptt_len == expected_length
     texts, labels = zip(*reviews(20, words=150, seed=2), strict=True)
