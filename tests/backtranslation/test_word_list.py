@@ -72,6 +72,7 @@ def test_a_dictionary_with_swapped_columns_is_refused():
     with pytest.raises(xlm.DataError, match=r"seem swapped.*as in en,xx=FILE"):
         prepared(preset="unsupervised", train=[*texts, "xx,en=words.tsv"])
     prepared(preset="unsupervised", train=[*texts, "en,xx=words.tsv"])
+    prepared(preset="unsupervised", train=[*texts, "xx,en=words.tsv"], trust_data=True)
 
 
 def test_sentence_pairs_are_not_left_unused_as_a_dictionary():

@@ -119,7 +119,7 @@ def refuse_swapped(data: Data, corpus: Corpus) -> None:
                 f"the columns of {source.name} seem swapped: its {first} looks like the other "
                 f"files' {second}, and the other way round. Name its languages in the file's "
                 f"order, as in {second},{first}=FILE, or pick with --columns. If it is right, "
-                "give it to --train as ordinary pairs, with translation among the tasks."
+                "add --trust-data."
             )
 
 
@@ -146,7 +146,7 @@ def refuse_sentence_pairs(dictionary: Corpus) -> None:
             raise DataError(
                 f"{source.name} has sentence pairs, and --task backtranslation takes only a "
                 "dictionary of words. To learn from them, use --task "
-                "translation+backtranslation; else leave them out of --train."
+                "translation+backtranslation. To take only its words, add --trust-data."
             )
 
 

@@ -37,7 +37,7 @@ from xlm.tasks.base import declared_metrics
 from xlm.tasks.batch import Batch, Example, Feed
 from xlm.tasks.defaults import Data
 from xlm.tasks.pairs import Direction, prefix_prompts
-from xlm.tasks.translation import TranslationLM, diagonal_defaults, directions_of
+from xlm.tasks.translation import MOST_CALIBRATED, TranslationLM, diagonal_defaults, directions_of
 from xlm.tasks.translator import off_target_bias
 from xlm.text.splitters import SYNTHETIC_TAG
 
@@ -86,18 +86,19 @@ class BackTranslationLM(TranslationLM):
         cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
         defaults = diagonal_defaults(options)
-        defaults["calibrate"] = True
         # The checkpoint is chosen by chrF where there are references, else by the round trip.
         directions = directions_of(options, data.languages.pairs)
-        has_references = set(directions) & set(pairs_of(data.valid.sources))
-        metric = CHRF if has_references else guards.ROUND_TRIP_GAIN
+        with_references = set(directions) & set(pairs_of(data.valid.sources))
+        defaults["calibrate"] = 2 * len(with_references) <= MOST_CALIBRATED  # each goes both ways
+        metric = CHRF if with_references else guards.ROUND_TRIP_GAIN
         defaults["best_metric"] = f"valid/{metric.name}"
         if has_real_pairs(options) and _has_unpaired_direction(data.train.sources):
             defaults["finetune_share"] = 0.0  # an ending on the pairs alone would forget it
 
         dictionary = guards.dictionary_of(data.train)
-        guards.refuse_sentence_pairs(dictionary)
-        guards.refuse_swapped(data, dictionary)
+        if not options.trust_data:
+            guards.refuse_sentence_pairs(dictionary)
+            guards.refuse_swapped(data, dictionary)
         has_start = has_real_pairs(options) or (init is not None and not dictionary.sources)
         if not has_start and _allows_word_list(options):
             defaults |= _UNSUPERVISED_START
@@ -245,6 +246,9 @@ class BackTranslationLM(TranslationLM):
                 listed(lacking),
             )
         self._routes = _routes(listed_pairs, with_dictionary=corpus.language_pairs)
+        pivots = {route[1] for route in self._routes.values() if len(route) > 2}
+        for pivot in pivots:
+            log.info("Word by word, the other languages reach each other through %s.", pivot)
         for pair in listed_pairs:
             for step in itertools.pairwise(self._routes[pair]):
                 if frozenset(step) not in self._word_lists:
@@ -413,8 +417,7 @@ class BackTranslationLM(TranslationLM):
         translations = self.translations(sources, request.decoding(lang=origin, to=target))
         scores = guards.output_scores(self, direction, sources, translations)
         if with_round_trip:
-            shortened = [self._shortened(text) for text in translations]
-            round_trips = self.translations(shortened, request.decoding(lang=target, to=origin))
+            round_trips = self.translations(translations, request.decoding(lang=target, to=origin))
             scores |= guards.round_trip_scores(sources, translations, round_trips)
         return scores
 
@@ -430,16 +433,7 @@ class BackTranslationLM(TranslationLM):
             count = min(limit, max(_FEWEST_GUARDED_LINES, lines_per_direction))
             step = max(1, len(lines) // count)
             lines = lines[::step][:count]
-        return [self._shortened(line) for line in lines]
-
-    def _shortened(self, text: str) -> str:
-        """Cut a text until the model can read it."""
-        token_count = len(self.tokenizer.encode(text))
-        while token_count > self._longest_line:
-            # Tokens differ in length, so one cut in proportion may not be enough.
-            text = text[: len(text) * self._longest_line // token_count]
-            token_count = len(self.tokenizer.encode(text))
-        return text
+        return lines
 
     def warnings(self, scores: Mapping[str, float]) -> list[str]:
         if self.budget_spent < _COPYING_STAGE:
