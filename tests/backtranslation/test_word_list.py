@@ -65,14 +65,15 @@ def test_a_dictionary_matches_hyphens_and_a_lines_first_word(kind):
     assert translate("mother-in-law mother-in-law", "en") == "ъъ ъъ"
 
 
-def test_a_dictionary_with_swapped_columns_is_refused():
-    texts = plain_texts(200)
+def test_a_small_dictionary_with_swapped_columns_is_refused():
+    plain_texts(200)
+    texts = ["yy=a.txt", "xx=b.txt"]
     words = sorted(set(Path("a.txt").read_text().split()))
-    pairs_of("words.tsv", words[:30])
-    with pytest.raises(xlm.DataError, match=r"seem swapped.*as in en,xx=FILE"):
-        prepared(preset="unsupervised", train=[*texts, "xx,en=words.tsv"])
-    prepared(preset="unsupervised", train=[*texts, "en,xx=words.tsv"])
-    prepared(preset="unsupervised", train=[*texts, "xx,en=words.tsv"], trust_data=True)
+    pairs_of("words.tsv", words[:15])
+    with pytest.raises(xlm.DataError, match=r"seem swapped.*as in yy,xx=FILE"):
+        prepared(preset="unsupervised", train=[*texts, "xx,yy=words.tsv"])
+    prepared(preset="unsupervised", train=[*texts, "yy,xx=words.tsv"])
+    prepared(preset="unsupervised", train=[*texts, "xx,yy=words.tsv"], trust_data=True)
 
 
 def test_sentence_pairs_are_not_left_unused_as_a_dictionary():
