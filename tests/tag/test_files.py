@@ -93,6 +93,8 @@ def read(path, *columns):
         "word_id,word,tag\n" + conll("{n},{word},{tag}\n", between=""),
         "word,tag\n" + conll("{word},{tag}\n").replace(",O", ","),
         conll("{word},{tag}\n"),
+        conll("{n}\t{word}\t{tag}\tO\n", before="#\thttp://example.org\t[2009-10-17]\n"),
+        "token,Kategorie,predicted\n" + conll("{word},{tag},O\n"),
         conll("s{s}\t{word}\t{tag}\n", between=""),
         conll("{word}\t{tag}\t{s}\n", between=""),
         json.dumps([{"tokens": w, "bio_tags": t} for w, t in EXPECTED], indent=2),
@@ -161,6 +163,11 @@ def test_ids_in_any_column_tell_the_sentences(header, row, empty_row):
     if empty_row is not None:
         rows.insert(10, empty_row if "," in row else "")
     assert read(write("a.csv", "\n".join([header, *rows]))) == EXPECTED * 30
+
+
+def test_a_header_in_any_language_stands_out_over_parts_of_speech():
+    path = write("a.tsv", "Palabra\tEtiqueta\n" + "Ada\tPROPN\nvino\tVERB\n\n" * 5)
+    assert read(path) == [(["Ada", "vino"], ["PROPN", "VERB"])] * 5
 
 
 def test_blank_rows_end_the_sentences_of_a_document():

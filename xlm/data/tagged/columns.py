@@ -12,7 +12,7 @@ from xlm.data.tagged.schemes import OUTSIDE, find_spelling, is_span_tag
 
 # The words of names, in a header or as keys of JSON.
 _WORD_NAMES = {"words", "tokens", "word", "token", "form", "wordform", "surface"}
-_TAG_NAMES = {"tags", "tag", "labels", "label"}
+_TAG_NAMES = {"tags", "tag", "labels", "label", "gold"}
 _ENTITY_NAMES = {"ner", "ne", "entity", "entities", "bio", "iob", "slot", "slots"}
 _GRAMMAR_NAMES = ("upos", "pos", "xpos", "postag", "chunk", "chunks")  # in order of preference
 _NUMBER_NAMES = {"id", "ids", "idx", "index", "no", "nr", "num", "number", "position", "count"}
@@ -33,6 +33,7 @@ def mostly(truths: Iterable[bool]) -> bool:
 
 def _name_words(name: str) -> set[str]:
     """Return the words of `ner_tags`, `NER Tag` or `nerTag`."""
+    name = name.replace("#", " number")
     return set(words_in(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
@@ -82,25 +83,29 @@ class TaggedHeader(ColumnChoice):
         return True
 
     def is_header(self, cells: list[str], below: Sample) -> bool:
+        if any(map(is_span_tag, cells)):
+            return False
         if named_words(cells) is not None and named_tags(cells) is not None:
             return True
-        span_columns = []
-        for column, cell in enumerate(cells):
-            values = below.cells(column)
-            if values.count(cell) > 1 or is_span_tag(cell):
-                return False
-            if _is_of_spans(values):
-                span_columns.append(column)
-        # Names in any language stand out over spans' tags.
-        for column in span_columns:
-            name = cells[column]
-            is_name = len(name) > 1 and words_in(name) and not _is_of_spans([name, OUTSIDE])
-            if is_name and len(cells) == below.width:
-                return True
+        columns = [(cell, below.cells(column)) for column, cell in enumerate(cells)]
+        if any(values.count(cell) > 1 for cell, values in columns):
+            return False
+        if len(cells) == below.width and any(itertools.starmap(_stands_over_tags, columns)):
+            return True
         return super().is_header(cells, below)
 
     def choose(self, table: Sample) -> list[int]:
         return list(range(table.width))
+
+
+def _stands_over_tags(cell: str, values: Sequence[str]) -> bool:
+    """A name in any language stands out over spans' tags, or over a few labels in capitals."""
+    if len(cell) < 2 or not words_in(cell) or not values:
+        return False
+    if _is_of_spans(values):
+        return not _is_of_spans([cell, OUTSIDE])
+    are_few = 4 * len(set(values)) <= len(values)
+    return are_few and not cell.isupper() and all(value == value.upper() for value in values)
 
 
 # Words and tags
@@ -116,13 +121,16 @@ def choose_columns(table: Sample) -> tuple[int, int]:
     if word_column is None:
         word_column = _first_column_after_ids(table, tag_column)
 
-    others = [column for column in range(table.width) if column != word_column]
+    others = []
+    for column in range(table.width):
+        if column != word_column and _name_words(table.names[column]).isdisjoint(_OUTPUT_NAMES):
+            others.append(column)
     unnamed = [column for column in others if _tag_rank(table.names[column]) is None]
     if tag_column is not None:
         # Spans under a name that is unknown here still beat parts of speech.
         if not _name_words(table.names[tag_column]).isdisjoint(_GRAMMAR_NAMES):
             for column in unnamed:
-                if find_spelling(Counter(table.cells(column))) and not _is_output(table, column):
+                if find_spelling(Counter(table.cells(column))):
                     return word_column, column
         return word_column, tag_column
     if not is_named:
@@ -133,10 +141,6 @@ def choose_columns(table: Sample) -> tuple[int, int]:
         if others and has_typed_tags and _is_of_spans(first_cells):
             return word_column + 1, word_column
     return word_column, _tags_by_content(table, word_column, others)
-
-
-def _is_output(table: Sample, column: int) -> bool:
-    return bool(_name_words(table.names[column]) & _OUTPUT_NAMES)
 
 
 def _first_column_after_ids(table: Sample, tag_column: int | None) -> int:

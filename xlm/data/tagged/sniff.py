@@ -368,7 +368,8 @@ def _with_rows(
     rows_after_blanks = []
     follows_blank = False
     for row in rows:
-        is_short = len(row) < width and dialect == SPACES
+        # Blank cells may be left off a row's end, but a title or a comment has too few anyway.
+        is_short = len(row) < width and (dialect == SPACES or len(row) == 1 or row[:1] == ["#"])
         if not row:
             follows_blank = bool(regular_rows)
         elif not is_short and filled_width(row) <= width:
