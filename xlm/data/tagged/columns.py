@@ -105,7 +105,7 @@ def _stands_over_tags(cell: str, values: Sequence[str]) -> bool:
     if _is_of_spans(values):
         return not _is_of_spans([cell, OUTSIDE])
     are_few = 4 * len(set(values)) <= len(values)
-    return are_few and not cell.isupper() and all(value == value.upper() for value in values)
+    return are_few and cell != cell.upper() and all(value == value.upper() for value in values)
 
 
 # Words and tags
