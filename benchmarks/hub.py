@@ -93,7 +93,7 @@ def trimming(bench: Bench) -> None:
     whole = []
     theirs = []
     for _ in range(bench.rounds):
-        trimmed.append(bench.ours(flags | {"trim_vocab": True}, _WARM_UP))
+        trimmed.append(bench.ours(flags | {"trim_vocab": True, "trim_keep": "used"}, _WARM_UP))
         trimmed_size = _parameters(Path(flags["savedir"]))
         whole.append(bench.ours(flags, _WARM_UP))
         whole_size = _parameters(Path(flags["savedir"]))

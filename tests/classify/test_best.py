@@ -63,6 +63,9 @@ def test_a_tagger_that_says_only_o_says_so(caplog):
     caplog.clear()
     model.evaluate(f"en={valid}")
     assert "has not learnt tag/en" in caplog.text
+    caplog.clear()
+    model.evaluate(f"en={train}")  # which has no span to find
+    assert "has not learnt" not in caplog.text
 
 
 @pytest.mark.parametrize(

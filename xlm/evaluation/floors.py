@@ -23,7 +23,8 @@ def failures_to_learn(scores: Mapping[str, float]) -> list[str]:
         if metric == ACCURACY_FLOOR:
             sign = _no_better_than_majority(scores, subject)
         elif metric == "recall" and scores[name] == 0:
-            sign = "it finds none of the spans"
+            is_faultless = scores.get(f"{subject}/{ACCURACY.name}", 1) == 1  # there are no spans
+            sign = None if is_faultless else "it finds none of the spans"
         if sign:
             where = subject.removeprefix("valid/")
             messages.append(f"The model has not learnt {where}: {sign}. {_ADVICE}")
