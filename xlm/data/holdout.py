@@ -74,11 +74,10 @@ def without_overlap(block: Block, held: HeldOut) -> Block:
 
 def identifying_texts(block: Block) -> Sequence[Sequence[str]]:
     """Return the rows' keys and, of several sides, each row as a whole: [text][row]."""
-    keys = _keys(block)
-    if len(keys) == 1:
-        return keys
-    # A pair may be rare though each of its sides is common.
-    return [*keys, list(map("\t".join, _key_rows(block)))]
+    if len(block.sides) == 1:
+        return _keys(block)
+    # A row may be rare though its key, or each of its sides, is common.
+    return [*_keys(block), list(map("\t".join, zip(*block.sides, strict=True)))]
 
 
 def choose_held_out(sources: Sequence[Source]) -> tuple[list[str], bool]:
