@@ -68,7 +68,9 @@ def test_records_of_the_validation_data_leave_training():
 
 def test_a_document_that_all_records_share_does_not_take_them_along():
     context = " ".join(sentences(0, 3))
-    records = [{"context": context, "question": f"Is {n} there?", "answer": "no"} for n in range(40)]
+    records = [
+        {"context": context, "question": f"Is {n} there?", "answer": "no"} for n in range(40)
+    ]
     train = jsonl("a.jsonl", records[:30])
     valid = jsonl("b.jsonl", records[28:])
     assert data_of(template="qa", train=train, valid=valid).train.rows("und") == 28

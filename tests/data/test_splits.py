@@ -120,6 +120,14 @@ def test_a_test_set_never_stands_in_for_a_dev_set():
         choose_files(["corpus"], DEV)
 
 
+def test_a_folder_is_scored_by_its_test_files(models, pairs):
+    write_corpus(pairs)
+    model = models["causal"]
+    assert model.evaluate("corpus", metrics="loss") == model.evaluate(
+        "corpus/test.*", metrics="loss"
+    )
+
+
 def test_a_run_trains_on_a_folders_training_files_and_validates_on_its_dev_files(pairs, caplog):
     write_corpus(pairs)
     caplog.set_level("INFO")
@@ -211,3 +219,9 @@ def test_flores_validates_a_run_with_other_codes(corpus):
     valid = folder("deu_Latn.dev eng_Latn.dev")
     sources = find_data(options_class()(task="translation", train=(corpus,), valid=tuple(valid)))
     assert sources.valid[0].languages == ("de", "en")
+
+
+def test_flores_scores_a_translator_with_other_codes(models, pairs):
+    write_pairs("eng_Latn.devtest", "deu_Latn.devtest", pairs[:20])
+    scores = models["translation"].evaluate("*.devtest", metrics="loss")
+    assert "translation/en-de/loss" in scores

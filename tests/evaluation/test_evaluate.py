@@ -224,7 +224,8 @@ def test_any_score_can_choose_the_best_checkpoint(train, score, caplog):
         train(task="translation", max_update=24, valid_updates=4, best_metric=score)
     rows = [row for row in metrics_of("checkpoints") if "valid/loss" in row]
     best = max(rows, key=lambda row: row[f"valid/{score}"])
-    assert state_of("checkpoints/checkpoint_best.pt")["iteration"] == best["update"]
+    ties = [row["update"] for row in rows if row[f"valid/{score}"] == best[f"valid/{score}"]]
+    assert state_of("checkpoints/checkpoint_best.pt")["iteration"] in ties
     if score.endswith("chrf"):
         assert f"chrF: de-en {best[f'valid/{score}']:.3f}" in caplog.text
 

@@ -27,6 +27,7 @@ from xlm.data.languages import (
 from xlm.data.sniff import declared_languages, is_json, sniff_text
 from xlm.data.sniff_table import count_columns, tables_without
 from xlm.data.stem_languages import StemLanguage, languages_by_stem
+from xlm.data.tagged.text import TaggedSentences
 from xlm.errors import DataError
 from xlm.paths import find_files, user_path
 
@@ -316,6 +317,10 @@ class _SourceFinder:
                 other_format: DataFormat = format_class()
                 if other_format.claim(path, language, options) == Claim.BY_CONTENT:
                     return other_format.source(path, language, options)
+        # To any task but tagging, a file of tagged words is its sentences.
+        sentences = TaggedSentences()
+        if sentences.claim(path, language, options):
+            return sentences.source(path, language, options)
         return None
 
     def _text_or_table(self, path: Path, languages: tuple[str, ...]) -> Source:

@@ -1,8 +1,9 @@
 """`xlm evaluate`: computing all the metrics of a trained model on given data."""
 
+import dataclasses
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import torch
@@ -14,11 +15,12 @@ from xlm.config import EvaluateOptions
 from xlm.config.inference import Evaluation
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, encode_source
-from xlm.data.formats import ReadOptions, Source
+from xlm.data.formats import ALIGNED, TEXT, ReadOptions, Source
 from xlm.data.holdout import HeldOut
 from xlm.data.languages import UNDETERMINED, Languages
 from xlm.data.reader import read_source
-from xlm.data.sources import find_sources, map_paths, named_alike
+from xlm.data.sources import find_sources, map_paths, named_alike, spelt_alike
+from xlm.data.splits import TEST, choose_files
 from xlm.errors import DataError, OptionError
 from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
 from xlm.evaluation.floors import failures_to_learn
@@ -42,9 +44,16 @@ _MOST_PAIRS = 10_000
 
 
 def evaluate(
-    network: MultiTaskModel, data: Sequence[str], options: EvaluateOptions, ensemble: Ensemble
+    network: MultiTaskModel,
+    data: Sequence[str],
+    options: EvaluateOptions,
+    ensemble: Ensemble,
+    trained_digests: Collection[str] = (),
 ) -> Scores:
-    """Return the scores that --metrics names, or else all that this model has on `data`."""
+    """Return the scores that --metrics names, or else all that this model has on `data`.
+
+    `trained_digests` are those of the sources that it was trained on.
+    """
     asked = [_find_metric(name, network.metrics) for name in options.metrics]
     if not data:
         raise DataError("there is no data to score. Name some, as for --train.")
@@ -53,10 +62,14 @@ def evaluate(
     # A temporary cache keeps test data, which is read once, from filling the user's.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         cache = Cache(scratch)
-        specs = [map_paths(spec, cache.keep_pipe) for spec in data]
+        choice = choose_files([map_paths(spec, cache.keep_pipe) for spec in data], TEST)
+        for note in choice.notes:
+            log.info("%s", note)
         minimal_pairs = []
         others = []
-        for source in _sources(network, specs, options):
+        for source in _sources(network, choice.specs, options):
+            if _is_among(source, trained_digests):
+                log.warning("%s is training data: its scores do not tell of new text.", source.name)
             if source.kind == MinimalPairs.layout:
                 minimal_pairs.append(source)
             else:
@@ -156,7 +169,7 @@ def _with_known_languages(sources: list[Source], languages: Languages) -> list[S
     """Where the data or the model has no names for its languages, take the model's."""
     known: list[tuple[str, ...]] = [(name,) for name in languages.names if name != UNDETERMINED]
     known += languages.pairs
-    renamed = [named_alike(source, known) for source in sources]
+    renamed = [named_alike(spelt_alike(source, languages.names), known) for source in sources]
 
     names_before = {source.languages for source in sources}
     names_after = {source.languages for source in renamed}
@@ -167,6 +180,20 @@ def _with_known_languages(sources: list[Source], languages: Languages) -> list[S
         if before.languages != after.languages:
             log.info("Reading %s as %s.", after.name, ",".join(dict.fromkeys(after.languages)))
     return renamed
+
+
+def _is_among(source: Source, digests: Collection[str]) -> bool:
+    """Aligned files may have been trained on in the other order, or as plain text."""
+    readings = [source]
+    if source.kind == ALIGNED:
+        mirrored = tuple(part[::-1] for part in source.parts)
+        readings.append(
+            dataclasses.replace(source, languages=source.languages[::-1], parts=mirrored)
+        )
+        for side, language in enumerate(source.languages):
+            files = tuple((part[side],) for part in source.parts)
+            readings.append(Source((language,), TEXT, files, source.options))
+    return any(reading.digest in digests for reading in readings)
 
 
 def _require_sound(network: MultiTaskModel, sources: Sequence[Source], cache: Cache) -> None:
