@@ -137,6 +137,7 @@ def test_a_stored_run_goes_on_with_the_data_that_it_had(train, caplog):
     valid = lines("b.txt", sentences(50, 70))
     train(train="und=corpus", valid=valid, train_on_all=True, max_update=2, stop_after=1)
     state = state_of("checkpoints")
+    state["file_layouts"] = {}
     del state["args"]["train_on_all"]
     state["args"]["train"] = ["corpus"]
     torch.save(state, "checkpoints/checkpoint_last.pt")

@@ -120,14 +120,14 @@ def find_sources(
     *,
     pairs: bool = False,
     scoring: bool = False,
-    by_stem: bool = True,
+    literal: bool = False,
     beside: Sequence[str] = (),
 ) -> list[Source]:
     """Resolve data arguments to sources. A file that no format claims is text or sentence pairs.
 
     With `pairs`, files that share a stem are aligned, and plain files may turn out to be tables.
     With `scoring`, such files are aligned only if their lines match up.
-    Without `by_stem`, only a suffix names a file's language: train.de does, and de.txt does not.
+    With `literal`, only a suffix names a language, not de.txt, and tags are part of the text.
     `beside` are the command's other data arguments, for whose tables --columns may be meant.
     """
     arguments = [_Argument.of(spec) for spec in specs]
@@ -137,11 +137,13 @@ def find_sources(
             unnamed_files += argument.matches[0]
     suffix_languages = languages_by_suffix(unnamed_files, options.encoding)
     stem_languages = {}
-    if by_stem:
+    if not literal:
         stem_languages = languages_by_stem(_without_language(suffix_languages))
 
     other_tables = _tables_with_other_columns([*specs, *beside], options)
-    finder = _SourceFinder(options, formats, other_tables, pairs=pairs, scoring=scoring)
+    finder = _SourceFinder(
+        options, formats, other_tables, pairs=pairs, scoring=scoring, literal=literal
+    )
     for argument in arguments:
         if len(argument.matches) > 1:
             finder.add_aligned(argument)
@@ -199,6 +201,7 @@ class _SourceFinder:
         *,
         pairs: bool,
         scoring: bool,
+        literal: bool,
     ) -> None:
         self._options = options
         self._other_tables = other_tables  # those that --columns is not meant for
@@ -206,6 +209,7 @@ class _SourceFinder:
         self._needs_pairs = any(data_format.aligned for data_format in formats)
         self._looks_for_pairs = pairs or self._needs_pairs
         self._is_scoring = scoring
+        self._is_literal = literal
         self._sources: list[Source] = []
         self._files_by_stem: dict[Path, dict[str, Path]] = {}  # and then by language
         self._loose_stems: set[Path] = set()  # those of files such as en.txt and de.txt
@@ -319,7 +323,7 @@ class _SourceFinder:
                     return other_format.source(path, language, options)
         # To any task but tagging, a file of tagged words is its sentences.
         sentences = TaggedSentences()
-        if sentences.claim(path, language, options):
+        if not self._is_literal and sentences.claim(path, language, options):
             return sentences.source(path, language, options)
         return None
 

@@ -238,6 +238,7 @@ def _corpus_scores(
 def _loss_scores(network: MultiTaskModel, corpus: Corpus, batch_size: int) -> dict[str, float]:
     feeds = []
     for task in network.by_name.values():
+        task.check_scored_lengths(corpus)
         for feed in task.feeds(corpus):
             _warn_of_dropped(feed)
             feeds.append((task, feed))

@@ -139,7 +139,7 @@ def find_data(
     options: TrainOptions,
     stored_files: Mapping[str, Sequence[StoredFile]] | None = None,
     trained_digests: frozenset[str] = frozenset(),
-    by_stem: bool = True,
+    literal: bool = False,
 ) -> Sources:
     """Find a run's files. Those among a resumed run's `stored_files` are read as they were."""
     cache = cache_of(options)
@@ -157,13 +157,13 @@ def find_data(
     valid_specs = valid_files.specs or train_files.dev_specs
     notes = train_files.notes + valid_files.notes
 
-    train = find_sources(train_files.specs, reading, formats, by_stem=by_stem, beside=valid_specs)
+    train = find_sources(train_files.specs, reading, formats, literal=literal, beside=valid_specs)
     for data_format in formats:
         train = data_format.for_training(train)
     valid = find_sources(
-        valid_specs, reading, formats, scoring=True, by_stem=by_stem, beside=train_files.specs
+        valid_specs, reading, formats, scoring=True, literal=literal, beside=train_files.specs
     )
-    if by_stem:
+    if not literal:
         valid = [spelt_alike(source, _language_names((), train)) for source in valid]
     trained_languages = [source.languages for source in train]
     valid = [named_alike(source, trained_languages) for source in valid]

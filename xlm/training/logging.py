@@ -197,7 +197,7 @@ def _highlights(scores: Mapping[str, float], metrics: Metrics) -> dict[str, list
         if layer:
             title = metric.title or metric.name.replace("_", " ")
             entries.setdefault(title, {})[language, ""] = f"{language} {shown} at layer {layer}"
-        elif metric.by_type and label_type != score_name:
+        elif metric.by_type and label_type not in (score_name, "floor"):
             title = f"{metric.name} by type"
             entries.setdefault(title, {})[language, score_name] = f"{language} {label_type} {shown}"
         else:

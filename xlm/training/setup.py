@@ -379,12 +379,12 @@ def _find_data_again(options: TrainOptions, checkpoint: Checkpoint) -> Sources:
             "name it again with --train and --valid. For a new run, choose another --savedir."
         ) from None
 
-    # Nor does a file such as de.txt get a language now, if the run has read it without one.
+    # If it has read de.txt without a language, or a tagged file as plain lines, it goes on so too.
     if _count_new(sources):
         with suppress(DataError):
-            unnamed = find_data(options, stored_files, trained_digests, by_stem=False)
-            if _count_new(unnamed) < _count_new(sources):
-                return unnamed
+            literal = find_data(options, stored_files, trained_digests, literal=True)
+            if _count_new(literal) < _count_new(sources):
+                return literal
     return sources
 
 
