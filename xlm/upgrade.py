@@ -4,6 +4,7 @@ To rename a stored field or to add one, raise `FORMAT` and add a step to `upgrad
 option, or to change a default, give the behaviour that older runs had in `_ABSENT_OPTIONS`.
 """
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,6 +67,7 @@ def upgrade(state: Mapping[str, Any]) -> State:
     upgraded.setdefault("task_options", list(state["args"]))
     if upgraded.get("format") == 1:
         _from_format_1(upgraded)
+    _upgrade_tagged_layouts(upgraded)
     if "adapters" in upgraded:
         adapters = upgraded["adapters"]
         upgraded["adapters"] = {name: upgrade(adapter) for name, adapter in adapters.items()}
@@ -87,6 +89,25 @@ def _from_format_1(state: State) -> None:
         state["progress"].setdefault("scores", {})
     if "monitor" in state:
         state["monitor"] = {"least_seconds": 0.0} | state["monitor"]
+
+
+def _upgrade_tagged_layouts(state: State) -> None:
+    """CoNLL once had a dialect of its own, and only its first column could number sentences."""
+    state["file_layouts"] = copy.deepcopy(state.get("file_layouts", {}))
+    for readings in state["file_layouts"].values():
+        for reading in readings:
+            layout = reading["layout"]
+            extras = layout["extras"]
+            if "numbers_sentences" not in extras:
+                continue
+            delimiter = extras["comma"] or ("\t" if extras["has_tabs"] else " ")
+            layout["dialect"] = {"delimiter": delimiter, "quoted": bool(extras["comma"])}
+            layout["extras"] = {
+                "id_columns": [0] if extras["numbers_sentences"] else [],
+                "ends_at_blanks": True,
+                "position_column": -1,
+                "ends_at_stops": False,
+            }
 
 
 def _renamed(fields: Mapping[str, Any], names: Mapping[str, str]) -> State:

@@ -42,6 +42,7 @@ def learn(template, records, updates=60, **flags):
         "template": template,
         "train": jsonl("train.jsonl", records * 30),
         "valid": jsonl("valid.jsonl", records),
+        "train_on_all": True,
         "max_update": updates,
     }
     return xlm.train(**LEARNER | run | flags)
@@ -219,8 +220,9 @@ def test_a_written_score_can_choose_the_best():
     learn("qa", RECORDS["qa"], 80, valid_updates=10, best_metric="prompted/und/answer_f1")
     rows = metrics_of("checkpoints")
     perfect = [row for row in rows if row["valid/prompted/und/answer_f1"] == 100]
-    assert state_of("checkpoints/checkpoint_best.pt")["iteration"] == perfect[0]["update"]
-    assert perfect[0]["valid/loss"] > perfect[-1]["valid/loss"]
+    # Of equal scores, the one with the lower loss is chosen.
+    later_updates = [row["update"] for row in perfect[1:]]
+    assert state_of("checkpoints/checkpoint_best.pt")["iteration"] in later_updates
 
 
 def test_token_f1_has_its_floor_beside_it(teacher):

@@ -177,3 +177,11 @@ def test_only_the_built_in_causal_task_had_slow_counted_embeddings(task, is_slow
     state = state_of(FORMAT_1 / "runs/causal")
     state["args"] |= {"task": task, "count_init": True}
     assert upgrade(state)["slow_embeddings"] is is_slow
+
+
+def test_a_tagged_files_own_dialect_becomes_a_tables():
+    extras = {"comma": ";", "has_tabs": False, "numbers_sentences": True}
+    state = {"args": {}, "format": 2, "file_layouts": {"digest": [{"layout": {"extras": extras}}]}}
+    (reading,) = upgrade(state)["file_layouts"]["digest"]
+    assert reading["layout"]["dialect"] == {"delimiter": ";", "quoted": True}
+    assert reading["layout"]["extras"]["id_columns"] == [0]

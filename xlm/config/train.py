@@ -484,7 +484,8 @@ class TrainOptions(Options):
         # With --init, the vocabulary and the default rate depend on the model.
         if not self.init:
             implied["lr"] = self.default_lr
-            if not self.keeps_case:
+            # For a tagger, naming the word vocabulary changes it: see `keeps_case`.
+            if not ("tag" in self.task.split("+") and self.default_tokenizer == "word"):
                 implied["tokenizer"] = self.default_tokenizer
         return implied
 

@@ -37,7 +37,6 @@ class RecordSource(Source):
     """A source of records, whose two sides are the prompt's text and the target's text."""
 
     template: Template
-    pairs: Source | None = None  # the parallel text that the records are made from, if any
 
 
 class _Row(NamedTuple):
