@@ -216,10 +216,6 @@ class Dispatcher:
         if isinstance(task, TranslationLM | Classifier | PromptedLM | TableLM):
             task.check_prompt(prompt, self.options)
 
-    def reads_as_json(self, prompt: str) -> bool:
-        """Whether a task of this model parses the prompt, instead of taking it as plain text."""
-        return any(_priority(task, prompt) > 0 for task in self.tasks)
-
     def blank_outputs(self) -> list[Output]:
         """Return what stands for a blank line of input, with the keys of the other lines."""
         if isinstance(self.tasks[0], Tagger):

@@ -212,15 +212,6 @@ def test_a_full_disk_under_standard_output():
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
 
 
-@pytest.mark.parametrize(
-    ("name", "text"), [("a.csv", "id,text\n1,The dog\n"), ("a", '{"text": "The dog"}\n')]
-)
-def test_a_table_as_input_draws_a_warning(cli, models, name, text):
-    flags = models["causal"].path, "--input", write(name, text)
-    assert "each whole line" in cli("generate", "--checkpoint", *flags, "--max-new-tokens", 1)[2]
-    assert "each whole line" in cli("embed", *flags, "--output", "a.npy")[2]
-
-
 def test_init_without_a_task_keeps_the_models(cli, models, corpus):
     status, printed, _ = cli(
         "train", "--init", models["masked"].path, "--train", corpus, "--dry-run"

@@ -175,12 +175,27 @@ def test_quoted_cells_with_spaces_between_them():
     assert read_rows(path) == PAIRS
 
 
-@pytest.mark.parametrize(("name", "mark"), [("talks.yor-eng.tsv", "1"), ("a.tsv", "yo-en")])
-@pytest.mark.parametrize("languages", ["en,yo", "yo,en"])
-def test_a_pair_that_is_marked_the_other_way_draws_a_note(name, mark, languages):
-    findings, path = Findings(), table(name, None, [(mark, *pair) for pair in PAIRS])
-    read_rows(f"{languages}={path}", findings=findings)
-    assert any("Swap" in note for _, note in findings.notes) == (languages == "en,yo")
+def test_a_column_that_marks_the_direction_is_followed():
+    path = table("a.tsv", None, [("en-yo", *pair) for pair in PAIRS])
+    assert read_rows(f"en,yo={path}") == PAIRS
+    assert read_rows(f"yo,en={path}") == [pair[::-1] for pair in PAIRS]
+
+
+def test_columns_that_contradict_the_languages_are_a_question():
+    path = table("a.tsv", ("en", "yo"), PAIRS)
+    with pytest.raises(xlm.DataError, match="calls a column en, but --columns would read it as yo"):
+        read_rows(f"en,yo={path}", columns=("yo", "en"))
+    assert read_rows(f"en,yo={path}", columns=("2", "1")) == [pair[::-1] for pair in PAIRS]
+    assert read_rows(path, columns=("English", "Yoruba")) == PAIRS
+
+
+def test_the_source_beside_another_language():
+    assert read_rows("en=" + table("a.jsonl", ("source", "yo"), PAIRS)) == TEXTS
+
+
+def test_a_csv_is_a_table_under_any_name():
+    rows = "".join(f'{n},"{text}"\n' for n, (text,) in enumerate(TEXTS))
+    assert read_rows("en=" + write("a.txt", "id,text\n" + rows), pairs=False) == TEXTS
 
 
 def test_text_in_lists_is_not_passed_over_in_silence():

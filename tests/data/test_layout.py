@@ -114,7 +114,7 @@ def stopped_run(train):
 
 
 def test_other_columns_are_not_overruled_by_the_stored_layout(stopped_run):
-    xlm.train(re_training="checkpoints", device="cpu", columns=["de", "en"])
+    xlm.train(re_training="checkpoints", device="cpu", columns=["2", "1"], trust_data=True)
     assert stored_layout().columns == (1, 0)
 
 

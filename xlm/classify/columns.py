@@ -4,7 +4,9 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+from xlm.classify.labels import may_mean_no_label, plain_label
 from xlm.data.columns import ColumnChoice
+from xlm.data.input_columns import InputColumns
 from xlm.data.table_sample import TEXT_WORDS, Kind, Sample, words_in
 from xlm.errors import DataError
 
@@ -56,6 +58,63 @@ class LabelColumns(ColumnChoice):
         if len(label_columns) != 1 or len(text_columns) not in (1, 2):
             raise table.question("does not show which columns are the text and the label", _ADVICE)
         return text_columns + label_columns
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClassifierColumns(InputColumns):
+    """Picks the texts of a table that is to be labelled, and may or may not have labels."""
+
+    labelled = True
+    labels: Sequence[str]  # the model's
+
+    @property
+    def known_names(self) -> list[str]:
+        return [*_TEXT_NAMES, *_FALLBACK_TEXT_NAMES, *super().known_names]
+
+    def is_header(self, cells: list[str], below: Sample) -> bool:
+        # A label such as `question` names no column. Numbers do, in a file from pandas.
+        if any(cell in self.labels and not cell.isdecimal() for cell in cells):
+            return False
+        # In a single column, texts that are short and repeat are still no labels.
+        return super().is_header(cells, below) or (below.width > 1 and _names_labels(cells, below))
+
+    def among_asked(self, table: Sample, columns: list[int]) -> list[int]:
+        """--columns may name the label last, as in training."""
+        if len(columns) > max(self.counts) or columns[-1] in self._surely_labels(table):
+            return columns[:-1] or columns
+        return columns
+
+    def is_all_text(self, table: Sample) -> bool:
+        has_labels = table.width > 1 and self._surely_labels(table)
+        return not has_labels and super().is_all_text(table)
+
+    def find(self, table: Sample) -> list[int]:
+        columns = self.own_columns(table)
+        if len(columns) in self.counts:
+            return columns
+        # Where no column surely has the labels, one that looks like them may be a text after all.
+        sure_labels = self._surely_labels(table)
+        for label_columns in (sure_labels or _label_columns(table), sure_labels):
+            columns = _text_columns(table, label_columns)
+            if len(columns) > max(self.counts):
+                columns = table.best(columns, max(self.counts))
+            if len(columns) in self.counts:
+                return _in_reading_order(table, columns)
+        raise self.question(table)
+
+    def _surely_labels(self, table: Sample) -> list[int]:
+        """Return the columns that have a label's name, or nothing but the model's labels."""
+        labels = {plain_label(label) for label in self.labels}
+        columns = []
+        for column, name in enumerate(table.names):
+            values = {plain_label(cell) for cell in table.cells(column)}
+            are_labels = values and all(map(may_mean_no_label, values - labels))
+            is_called_so = (
+                _plain_name(name) in _LABEL_NAMES and table.kinds[column] < Kind.SENTENCES
+            )
+            if are_labels or is_called_so:
+                columns.append(column)
+        return columns
 
 
 # The label

@@ -12,8 +12,10 @@ import numpy as np
 
 from xlm.classify.columns import LabelColumns
 from xlm.classify.labels import classes_among, may_mean_no_label, plain_label
+from xlm.config import TrainOptions
 from xlm.data.arrays import Side, array_writer, mapped, spans_of
 from xlm.data.blocks import Block, Findings, TextRow, blocks_of
+from xlm.data.converters import for_known_labels
 from xlm.data.formats import Claim, DataFormat, ReadOptions, Source
 from xlm.data.iterators import Ids, Spans
 from xlm.data.layout import FileLayout
@@ -75,6 +77,9 @@ class LabelFormat(DataFormat):
     layout = "labelled"
     has_fields = True
 
+    def __init__(self, options: TrainOptions | None = None) -> None:
+        self._labels = options.labels if options else ()
+
     def claim(self, path: Path, language: str, options: ReadOptions) -> Claim:
         return Claim.BY_SHAPE if options.is_table(path) else Claim.NONE
 
@@ -91,6 +96,7 @@ class LabelFormat(DataFormat):
     def sniff(self, source: Source, path: Path) -> FileLayout:
         choice = LabelColumns(asked=source.options.column_names)
         layout = sniff_table(path, source.options.encoding, choice)
+        layout = for_known_labels(path, layout, self._labels)
         for _, cells in itertools.islice(read_cells(path, layout), SAMPLE_ROWS):
             if cells[-1].strip() == "+":
                 return dataclasses.replace(layout, extras={_HAS_PLUS: True})

@@ -4,9 +4,10 @@ Whatever needs torch is imported inside the functions, so that --help is quick.
 """
 
 import argparse
+import functools
 import logging
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from xlm.cli.parser import Parser
 from xlm.config import TrainOptions
 from xlm.config.fields import Options
+from xlm.config.train import ENCODING_HELP
 from xlm.errors import OptionError
 from xlm.paths import find_files
 
@@ -60,6 +62,19 @@ def add_model_arguments(add: Callable[..., object]) -> None:
         "on a CUDA GPU (default: float32)",
     )
     add("--threads", type=int, metavar="N", help="CPU threads (default: torch's choice)")
+
+
+def add_input_arguments(add: Callable[..., object]) -> None:
+    """Add the flags that say how to read --input."""
+    add(
+        "--columns",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="COLUMN",
+        help="columns of a table to read, by name or by number from 1 (default: as in training)",
+    )
+    add("--encoding", metavar="NAME", help=ENCODING_HELP)
 
 
 def add_table_arguments(add: Callable[..., object]) -> None:
@@ -128,6 +143,7 @@ def open_model(flags: dict[str, Any]) -> "Model":
 def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
     """Yield the input's paths. A pipe is copied to a temporary file, to be read twice."""
     from xlm.data.cache import copy_pipe, is_pipe
+    from xlm.data.code_pages import require_right_code_page
     from xlm.data.sniff import sniff_text
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -138,42 +154,12 @@ def input_files(name: str, encoding: str | None) -> Iterator[list[Path]]:
         else:
             paths = find_files(name)
         for path in paths:
-            for note in sniff_text(path, encoding).notes:
+            layout = sniff_text(path, encoding)
+            if not encoding:
+                require_right_code_page(path, layout)
+            for note in layout.notes:
                 log.warning("%s: %s", path, note)
         yield paths
-
-
-def lines_of(
-    paths: Iterable[Path], encoding: str | None, longest: int | None = None
-) -> Iterator[str]:
-    """Yield every line, blank ones too. `longest` replaces the reader's limit, in characters."""
-    from xlm.data.files import LONGEST_LINE, read_lines
-    from xlm.data.sniff import sniff_text
-
-    for path in paths:
-        yield from read_lines(path, sniff_text(path, encoding), longest or LONGEST_LINE)
-
-
-def warn_of_tables(paths: Iterable[Path], encoding: str | None, fields: bool = False) -> None:
-    """Warn of the first file that has columns or keys, since its lines are read whole.
-
-    A model that takes inputs with `fields` expects tabs between them, so those need no warning.
-    """
-    from xlm.data.files import file_type
-    from xlm.data.sniff import is_json
-    from xlm.data.sniff_table import is_table
-
-    for path in paths:
-        is_tabbed = file_type(path) != ".csv" and not is_json(path, encoding)
-        if fields and is_tabbed:
-            continue
-        if is_table(path, encoding):
-            log.warning(
-                "%s looks like a table or JSON, but each whole line of it is taken as one text, a "
-                "header too. Give only the text, one a line.",
-                path,
-            )
-            return
 
 
 def table_files(paths: Sequence[Path], flags: dict[str, Any]) -> "TableFiles":
@@ -204,10 +190,13 @@ def named_sources(
     options = TrainOptions.of({name: flags.get(name) for name in READING_OPTIONS})
     reading = ReadOptions(columns=options.columns, encoding=options.encoding)
     with tempfile.TemporaryDirectory() as scratch:
-        cache = Cache(scratch)
+        # A pipe can be copied only once, and may be met again among the other arguments.
+        keep_pipe = functools.cache(Cache(scratch).keep_pipe)
 
         def find(specs: list[str]) -> list["Source"]:
-            rereadable = [map_paths(spec, cache.keep_pipe) for spec in specs]
-            return find_sources(rereadable, reading, pairs=pairs)
+            rereadable = [map_paths(spec, keep_pipe) for spec in specs]
+            all_specs = [*flags["data"], *(flags.get("valid") or ())]
+            beside = [map_paths(spec, keep_pipe) for spec in all_specs]
+            return find_sources(rereadable, reading, pairs=pairs, beside=beside)
 
         yield find

@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from xlm.cli.common import (
     CHECKPOINT_HELP,
+    add_input_arguments,
     add_model_arguments,
     add_table_arguments,
     input_files,
-    lines_of,
     open_model,
     options_in,
     refuse_table_flags,
     table_files,
-    warn_of_tables,
 )
 from xlm.cli.output import guard_output, output_file
 from xlm.cli.parser import Parser
 from xlm.config import EmbedOptions
-from xlm.config.train import ENCODING_HELP, check_encoding
+from xlm.config.train import check_encoding
 from xlm.errors import OptionError
 from xlm.paths import user_path
 
 if TYPE_CHECKING:
+    from xlm.model import Model
     from xlm.tasks.multitask import MultiTaskModel
 
 log = logging.getLogger(__name__)
@@ -37,16 +37,16 @@ def add_arguments(parser: Parser) -> None:
         "--input",
         required=True,
         metavar="FILE",
-        help="one text a line, or tables for a table model; - is standard input",
+        help="one text a line or a table's row, or tables for a table model; - is standard input",
     )
     parser.add_argument(
         "--output",
         required=True,
         metavar="OUT.npy",
-        help="a NumPy array of float32, with a row for each line or for each column of the "
+        help="a NumPy array of float32, with a row for each text or for each column of the "
         "tables; a .npz also has their tokens', or the vectors of --words",
     )
-    parser.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
+    add_input_arguments(parser.add_argument)
     parser.add_options(EmbedOptions)
     add_table_arguments(parser.add_argument_group("Tables").add_argument)
     add_model_arguments(parser.add_argument_group("Model").add_argument)
@@ -55,18 +55,22 @@ def add_arguments(parser: Parser) -> None:
 def run(flags: dict[str, Any]) -> int:
     options = options_in(flags, EmbedOptions)
     check_encoding(flags["encoding"])
-    guard_output(flags)
+    inputs = guard_output(flags)
     output = flags["output"]
     if options.words and not output.endswith(".npz"):
         raise OptionError(f"with --words, --output {output} must end in .npz.")
     if not output.endswith((".npy", ".npz")):
         raise OptionError(f"--output {output} must end in .npy, or for tables in .npz.")
 
-    network = open_model(flags).network(options.adapter)
-    with input_files(flags["input"], flags["encoding"]) as paths, output_file(output) as file:
+    model = open_model(flags)
+    network = model.network(options.adapter)
+    with (
+        input_files(flags["input"], flags["encoding"]) as paths,
+        output_file(output, inputs) as file,
+    ):
         summary = _embed_tables(network, paths, flags, options, file)
         if summary is None:
-            summary = _embed_lines(network, paths, flags, options, file)
+            summary = _embed_lines(model, paths, flags, options, file)
     log.info("Wrote %s to %s.", summary, output)
     return 0
 
@@ -82,7 +86,7 @@ def _embed_tables(
     from xlm.tables.commands import has_tables_to_embed, write_vectors
     from xlm.tables.task import TableLM
 
-    if options.words:
+    if options.words or flags["columns"]:
         return None
     files = table_files(paths, flags)
     for task in network.by_name.values():
@@ -92,7 +96,7 @@ def _embed_tables(
 
 
 def _embed_lines(
-    network: "MultiTaskModel",
+    model: "Model",
     paths: Sequence[Path],
     flags: dict[str, Any],
     options: EmbedOptions,
@@ -101,21 +105,20 @@ def _embed_lines(
     """Embed each line or each word of the input, and return a summary."""
     from tqdm import tqdm
 
+    from xlm.cli.inputs import prompts_to_embed
     from xlm.inference.embedding import Embedder
     from xlm.inference.word_embedding import WordEmbedder
 
     output = flags["output"]
-    encoding = flags["encoding"]
     refuse_table_flags(flags)
     if output.endswith(".npz") and not options.words:
         raise OptionError(
             f"--output {output} must end in .npy. A .npz is for a table model, or --words."
         )
-    warn_of_tables(paths, encoding)
 
-    line_count = sum(1 for _ in lines_of(paths, encoding))  # so that a bad line fails early
-    lines = lines_of(paths, encoding)
-    bar = tqdm(lines, total=line_count, unit="line", disable=None, delay=2, leave=False)
+    prompts = prompts_to_embed(model, options, paths, flags)
+    bar = tqdm(prompts, total=prompts.check(), unit="line", disable=None, delay=2, leave=False)
+    network = model.network(options.adapter)
     embedder = WordEmbedder(network, options) if options.words else Embedder(network, options)
     vector_count = embedder.save(bar, file, scratch=user_path(output).parent)
     return f"{vector_count:,} vectors of {embedder.width} numbers"

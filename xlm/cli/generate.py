@@ -5,29 +5,28 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xlm.cli.common import (
     CHECKPOINT_HELP,
+    add_input_arguments,
     add_model_arguments,
     add_table_arguments,
     input_files,
-    lines_of,
     open_model,
     refuse_table_flags,
     table_files,
-    warn_of_tables,
 )
 from xlm.cli.output import guard_output, text_output
 from xlm.cli.parser import Parser
 from xlm.config import GenerateOptions
-from xlm.config.train import ENCODING_HELP, check_encoding
-from xlm.errors import DataError, OptionError, XLMError
+from xlm.config.train import check_encoding
+from xlm.errors import OptionError, XLMError
 
 if TYPE_CHECKING:
     from xlm.dispatch import Dispatcher
+    from xlm.model import Model
     from xlm.tasks.batch import Output
 
 log = logging.getLogger(__name__)
@@ -58,10 +57,10 @@ def add_arguments(parser: Parser) -> None:
     files.add_argument(
         "--input",
         metavar="FILE",
-        help="one input a line, a record or a table as JSON; CoNLL to tag; or a CSV or TSV file "
-        "whose columns lack names; - is standard input",
+        help="one input a line or a row of a table; CoNLL to tag; or a CSV or TSV file whose "
+        "columns lack names; - is standard input",
     )
-    files.add_argument("--encoding", metavar="NAME", help=ENCODING_HELP)
+    add_input_arguments(files.add_argument)
     files.add_argument("--output", metavar="FILE", help="where to write (default: standard output)")
     files.add_argument(
         "--format",
@@ -81,19 +80,22 @@ def run(flags: dict[str, Any]) -> int:
     if flags["prompt"] is not None:
         if flags["input"] is not None:
             raise OptionError("give --prompt or --input, not both.")
+        if flags["columns"]:
+            raise OptionError("--columns is for a table as --input, and not for --prompt.")
         refuse_table_flags(flags)
-    guard_output(flags)
+    inputs = guard_output(flags)
 
-    dispatcher = open_model(flags).dispatcher(**decoding)
+    model = open_model(flags)
+    dispatcher = model.dispatcher(**decoding)
     as_json = flags["format"] == "jsonl"
-    with text_output(flags["output"]) as write:
+    with text_output(flags["output"], inputs) as write:
         if flags["prompt"] is not None:
             _answer_prompt(dispatcher, flags, as_json, write)
         elif flags["input"] is None and sys.stdin.isatty():
             _prompt_loop(dispatcher, as_json, write)
         else:
             with input_files(flags["input"] or "-", flags["encoding"]) as paths:
-                _answer_files(dispatcher, paths, flags, as_json, write)
+                _answer_files(model, dispatcher, paths, flags, as_json, write)
     return 0
 
 
@@ -132,12 +134,15 @@ def _prompt_loop(dispatcher: "Dispatcher", as_json: bool, write: Write) -> None:
 
 
 def _answer_files(
+    model: "Model",
     dispatcher: "Dispatcher",
     paths: Sequence[Path],
     flags: dict[str, Any],
     as_json: bool,
     write: Write,
 ) -> None:
+    from xlm.cli.inputs import prompts_to_answer
+
     rewritten = _rewrite_files(dispatcher, paths, flags)
     if rewritten is not None:
         for output, text in rewritten:
@@ -145,14 +150,9 @@ def _answer_files(
         return
 
     refuse_table_flags(flags)
-    longest_line = max(task.data.longest_line for task in dispatcher.tasks)
-    read_lines = partial(lines_of, paths, flags["encoding"], longest_line)
-    first_prompt = _first_prompt(read_lines())
-    if not dispatcher.reads_as_json(first_prompt):
-        has_fields = any(task.data.has_fields for task in dispatcher.tasks)
-        warn_of_tables(paths, flags["encoding"], has_fields or "<mask>" in first_prompt)
-    count = _check_lines(dispatcher, read_lines())
-    _answer_lines(dispatcher, read_lines(), count, as_json, write)
+    prompts = prompts_to_answer(model, dispatcher.options, paths, flags)
+    count = prompts.check(dispatcher.check)
+    _answer_lines(dispatcher, prompts, count, as_json, write)
 
 
 def _rewrite_files(
@@ -172,30 +172,11 @@ def _rewrite_files(
             sentences = tag_files(task, paths, flags["encoding"], dispatcher.options)
             if sentences is not None:
                 return sentences
-        if isinstance(task, TableLM):
+        if isinstance(task, TableLM) and not flags["columns"]:
             files = table_files(paths, flags)
             if is_csv_to_name(task, files):
                 return [name_csv_columns(task, files, dispatcher.options)]
     return None
-
-
-def _first_prompt(lines: Iterable[str]) -> str:
-    for line in lines:
-        if line.strip():
-            return line
-    return ""
-
-
-def _check_lines(dispatcher: "Dispatcher", lines: Iterable[str]) -> int:
-    """Refuse a bad line before any time is spent on the others. Return the number of lines."""
-    count = 0
-    for count, line in enumerate(lines, start=1):
-        try:
-            if line.strip():
-                dispatcher.check(line.strip())
-        except XLMError as error:
-            raise DataError(f"input line {count}: {error}") from None
-    return count
 
 
 def _answer_lines(

@@ -27,9 +27,8 @@ from xlm.errors import DataError, listed
 
 # Columns of language codes often come from a detector, which errs on some rows.
 _TOLERATED_WRONG_CODES = 0.1
-# A direction, as in de-en.tsv or deu2eng. The lookahead lets matches overlap, for wmt-de-en.
-_DIRECTION = re.compile(r"(?<![a-z])(?=([a-z]{2,3})[-_2]([a-z]{2,3})\b)")
-_LONGEST_DIRECTION = len("deu-eng")
+# A direction, as in de-en or deu2eng.
+_DIRECTION = re.compile(r"([a-z]{2,3})[-_2]([a-z]{2,3})")
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class ColumnChoice:
         if tuple(self.languages) in ((), (UNDETERMINED,), UNNAMED_PAIR):
             return self._columns_without_languages(table)
         columns = _Assignment(table, self.languages).complete()
-        _refuse_other_languages(table, columns, self.languages)
+        refuse_other_languages(table, columns, self.languages)
         if _is_backwards(table, columns, self.languages):
             columns.reverse()
         return columns
@@ -67,7 +66,19 @@ class ColumnChoice:
                 f"--columns names {len(self.asked)} of {table.path}, but it is given "
                 f"{len(languages)} language(s): {','.join(languages)}. Name a column for each."
             )
-        return [table.asked(name) for name in self.asked]
+        columns = [table.asked(name) for name in self.asked]
+        # Numbers say nothing of languages, so they are the way to overrule a header.
+        are_names = not any(name.isdecimal() for name in self.asked)
+        named = columns_by_language(table, languages) if are_names else {}
+        for side, column in named.items():
+            if column in columns and columns[side] != column:
+                raise table.question(
+                    f"calls a column {table.names[column]}, but --columns would read it as "
+                    f"{languages[columns.index(column)]}",
+                    f"Name the columns in the order {','.join(languages)} or, if the header is "
+                    "wrong, by their numbers.",
+                )
+        return columns
 
     def _columns_without_languages(self, table: Sample) -> list[int]:
         language_columns = _language_columns(table)
@@ -115,7 +126,7 @@ class _Assignment:
         self._called_text = [column for column in called_text if column not in self._targets]
 
     def complete(self) -> list[int]:
-        self._by_language_names()
+        self.by_language_names()
         self._by_role_names()
         candidates = self._likeliest_of_the_rest()
         self._by_language_in_names(candidates)
@@ -134,7 +145,7 @@ class _Assignment:
         if len(best) == 1:
             self._column_of_side[side] = best[0]
 
-    def _by_language_names(self) -> None:
+    def by_language_names(self) -> dict[int, int]:
         """Take the columns that are called `de`, `German` or `text_de`, closest names first."""
         names = self._table.names
         columns = list(filter(self._may_be_a_language, range(self._table.width)))
@@ -143,6 +154,7 @@ class _Assignment:
                 language = self._languages[side]
                 fitting = [c for c in columns if language_fit(names[c], language) >= least]
                 self._assign(side, fitting)
+        return self._column_of_side
 
     def _may_be_a_language(self, column: int) -> bool:
         table = self._table
@@ -155,13 +167,23 @@ class _Assignment:
     def _by_role_names(self) -> None:
         """Take the column called `text` for one side, or `source` and `target` for two."""
         if len(self._languages) == 1:
-            columns_by_side = [self._called_text]
+            columns_by_side = [self._called_text or self._beside_another_language()]
         elif len(self._languages) == 2:
             columns_by_side = list(self._sources_and_targets())
         else:
             return
         for side in self._open_sides():
             self._assign(side, [c for c in columns_by_side[side] if c in self._worded])
+
+    def _beside_another_language(self) -> list[int]:
+        """Of `source` and `de`, as in a catalogue of messages, `source` is the English."""
+        table = self._table
+        others = list(filter(self._may_be_a_language, _language_columns(table)))
+        if len(others) != 1 or not identify(self._languages[0]):
+            return []
+        as_much_text = table.at_least(table.kinds[others[0]])
+        rest = [column for column in as_much_text if column not in others]
+        return table.called(SOURCE_WORDS | TARGET_WORDS, rest)
 
     def _sources_and_targets(self) -> tuple[list[int], list[int]]:
         table = self._table
@@ -215,6 +237,12 @@ class _Assignment:
         self._column_of_side.update(zip(sides, _source_first(self._table, columns), strict=True))
 
 
+def columns_by_language(table: Sample, languages: Sequence[str]) -> dict[int, int]:
+    """Return the filled columns that are named for `languages`, by the index of the language."""
+    named = _Assignment(table, languages).by_language_names()
+    return {side: column for side, column in named.items() if table.cells(column)}
+
+
 def _wrong_count(table: Sample, text_columns: int, wanted: int) -> DataError:
     if text_columns < wanted:
         advice = "separate the sides by a tab, or name two aligned files: en,de=train.en,train.de"
@@ -247,7 +275,7 @@ def _language_columns(table: Sample) -> list[int]:
     return [column for column in texts if names_language(language_part(table.names[column]))]
 
 
-def _refuse_other_languages(table: Sample, columns: list[int], languages: Sequence[str]) -> None:
+def refuse_other_languages(table: Sample, columns: list[int], languages: Sequence[str]) -> None:
     """Raise if a column that is called French would be read as German."""
     if not _language_columns(table):
         return
@@ -265,52 +293,42 @@ def _is_chosen_by_name(table: Sample, columns: list[int], languages: Sequence[st
 
 
 def _is_backwards(table: Sample, columns: list[int], languages: Sequence[str]) -> bool:
-    """Whether two columns of codes, such as `src_lang`, give a pair the opposite direction."""
-    codes = [column for column in table.code_columns if column not in columns]
-    if len(columns) != 2 or len(codes) != 2 or _is_chosen_by_name(table, columns, languages):
+    """Whether the table's own codes give a pair the opposite direction."""
+    if len(columns) != 2 or _is_chosen_by_name(table, columns, languages):
         return False
-    source_codes, target_codes = _source_first(table, codes)
     first, second = languages
-    rows = list(zip(table.cells(source_codes), table.cells(target_codes), strict=False))
+    directions = _marked_directions(table, columns)
     backward_rows = 0
-    for source, target in rows:
+    for source, target in directions:
         forwards = likeness(source, first) + likeness(target, second)
         backwards = likeness(target, first) + likeness(source, second)
         if backwards > forwards:
             backward_rows += 1
-    share = backward_rows / len(rows)
+    share = backward_rows / max(1, len(directions))
     if _TOLERATED_WRONG_CODES < share < 1 - _TOLERATED_WRONG_CODES:
         advice = "Give each direction a file of its own, or keep the order with --columns."
         raise table.question("has pairs in several directions", advice)
     return share > 0.5
 
 
+def _marked_directions(table: Sample, text_columns: list[int]) -> list[tuple[str, str]]:
+    """Return the rows' directions, from two columns such as `src_lang`, or one of `de-en`."""
+    codes = [column for column in table.code_columns if column not in text_columns]
+    if len(codes) == 2:
+        source_codes, target_codes = _source_first(table, codes)
+        return list(zip(table.cells(source_codes), table.cells(target_codes), strict=False))
+    for column in range(table.width):
+        marks = [_DIRECTION.fullmatch(cell) for cell in table.cells(column)]
+        if marks and all(marks) and column not in text_columns:
+            return [(mark[1], mark[2]) for mark in marks if mark]
+    return []
+
+
 def choice_notes(table: Sample, columns: list[int], choice: ColumnChoice) -> list[str]:
-    """Say which columns are read, if others hold words too, and if a pair may be backwards."""
-    if choice.asked:
-        return []
-    notes = []
+    """Say which columns are read, if others hold words too."""
     unread = [column for column in table.at_least(Kind.CATEGORIES) if column not in columns]
-    if unread:
-        read = listed(map(table.label, columns), 6)
-        others = listed(map(table.label, unread), 6)
-        notes.append(f"reading the column(s) {read}, and not {others}; --columns picks others")
-    languages = choice.languages
-    is_direction_known = (
-        _is_chosen_by_name(table, columns, languages) or len(table.code_columns) >= 2
-    )
-    if len(languages) == 2 and not is_direction_known:
-        notes += _opposite_direction_notes(table, languages[0], languages[1])
-    return notes
-
-
-def _opposite_direction_notes(table: Sample, first: str, second: str) -> list[str]:
-    """Look for a mark such as de-en in the file's name and in its first row."""
-    if likeness(first, second):
+    if choice.asked or not unread:
         return []
-    short_cells = [cell for cell in table.rows[0] if len(cell) <= _LONGEST_DIRECTION]
-    notes = []
-    for source, target in _DIRECTION.findall(" ".join([table.path.name, *short_cells])):
-        if likeness(source, second) and likeness(target, first):
-            notes.append(f"marked {source}-{target}, but read as {first},{second}. Swap them?")
-    return notes
+    read = listed(map(table.label, columns), 6)
+    others = listed(map(table.label, unread), 6)
+    return [f"reading the column(s) {read}, and not {others}; --columns picks others"]

@@ -43,6 +43,20 @@ def holds_asked_names(cells: Sequence[str], asked: Sequence[str]) -> bool:
     return bool(asked_names) and asked_names <= {cell.casefold() for cell in cells}
 
 
+def holds_known_name(cells: list[str], below: Sample, known_names: Sequence[str]) -> bool:
+    """Whether a cell is one of these names, and not a value that recurs below it."""
+    names = {name.casefold() for name in known_names}
+    for column, cell in enumerate(cells):
+        if cell.casefold() in names and not _recurs(cell, column, below):
+            return True
+    return False
+
+
+def _recurs(cell: str, column: int, below: Sample) -> bool:
+    """What recurs in most rows below is a value, such as a language's code."""
+    return 2 * below.cells(column).count(cell) > len(below.rows)
+
+
 def _is_numbered_by_pandas(cells: list[str]) -> bool:
     """pandas calls unnamed columns 0, 1, 2 and so on, after a blank cell for its index."""
     numbers = cells if cells[0] else cells[1:]
@@ -61,8 +75,7 @@ def _possible_names(cells: list[str], below: Sample) -> list[str]:
     for column, cell in enumerate(cells):
         if not 0 < len(words_in(cell)) <= _MOST_WORDS_IN_A_NAME or cell[-1] in ".!?":
             continue
-        # What recurs in most rows below is a value, such as a language's code.
-        if 2 * below.cells(column).count(cell) <= len(below.rows):
+        if not _recurs(cell, column, below):
             names.append(cell)
     return names
 

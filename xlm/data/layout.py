@@ -45,6 +45,16 @@ class FileLayout:
     # What to tell the user about the guesses.
     notes: tuple[str, ...] = ()
 
+    @property
+    def column_names(self) -> list[str]:
+        """The names of the columns that are read, or "" for one that has none."""
+        if self.fields:
+            return list(self.fields)
+        # R leaves the name of its row numbers out of the header.
+        unnamed = [""] if self.header and len(self.header) == self.width - 1 else []
+        names = dict(enumerate([*unnamed, *self.header]))
+        return [names.get(column, "") for column in self.columns]
+
     def with_notes(self, notes: Iterable[str]) -> "FileLayout":
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
@@ -76,6 +86,11 @@ class StoredFile:
     languages: tuple[str, ...]  # of its source
     kind: str  # of its source
     layout: FileLayout
+
+    @property
+    def text_names(self) -> list[str]:
+        """The names of its columns of text. Each has a language, which a label has not."""
+        return self.layout.column_names[: len(self.languages)]
 
     def to_state(self) -> dict[str, Any]:
         return {

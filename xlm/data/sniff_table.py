@@ -15,7 +15,7 @@ from typing import Any
 from xlm.data.columns import ColumnChoice, choice_notes
 from xlm.data.converters import TABLE_CONVERTERS
 from xlm.data.files import LONGEST_LINE, file_type, read_lines
-from xlm.data.header import MOST_TITLE_ROWS
+from xlm.data.header import MOST_TITLE_ROWS, is_header
 from xlm.data.layout import Dialect, FileLayout
 from xlm.data.sniff import (
     SAMPLE_ROWS,
@@ -50,6 +50,8 @@ _NEARLY_ALL = 0.9
 _WEIGHT_OF_ONE_CELL = 0.3
 # A title can have a delimiter in it, so this many rows are tried as the header.
 _HEADER_CANDIDATES = 3
+# Fewer rows than this may be alike by chance.
+_FEWEST_TELLING_ROWS = 3
 
 
 def is_table(
@@ -69,8 +71,28 @@ def is_table(
     rows = [line for line in lines if "\t" in line or " ||| " in line or is_json_row(line)]
     if len(rows) >= _NEARLY_ALL * len(lines):
         return True
-    # Prose has commas too, so they count only if the user expects columns.
-    return has_columns and _find_delimiter(lines, named_csv=False) is not None
+    delimiter = _find_delimiter(lines, named_csv=False)
+    # Prose has commas too, so they count only if the user expects columns, or the rows show some.
+    return delimiter is not None and (has_columns or _shows_columns(path, lines, delimiter))
+
+
+def _shows_columns(path: Path, lines: list[str], delimiter: str) -> bool:
+    """Whether a file that is not called .csv, such as a pipe, is surely split by `delimiter`."""
+    if delimiter not in (",", ";"):
+        return False
+    if sum(1 for line in lines if _is_programs(delimiter, line)) < _NEARLY_ALL * len(lines):
+        return False
+    rows = [_cleaned(cells) for _, cells in filled_rows(lines, Dialect(delimiter, quoted=True))]
+    if len(rows) < 2:
+        return False
+    below = Sample(path, None, rows[1:], _commonest_width(map(len, rows)))
+    if len(rows[0]) == below.width and is_header(rows[0], below, (), ()):
+        return True
+    # Ids or labels beside a text, or whole sentences side by side.
+    has_text = max(below.kinds) >= Kind.PHRASES
+    has_values = any(below.cells(c) and kind < Kind.PHRASES for c, kind in enumerate(below.kinds))
+    are_sentences = all(row[0].endswith((".", "!", "?")) for row in rows[:_FEWEST_TELLING_ROWS])
+    return len(rows) >= _FEWEST_TELLING_ROWS and has_text and (has_values or are_sentences)
 
 
 def sniff_table(path: Path, encoding: str | None, choice: ColumnChoice) -> FileLayout:
@@ -104,7 +126,7 @@ def names_at_top(path: Path, encoding: str | None) -> set[str]:
         dialect = detect_dialect(lines.copy, file_type(path) == ".csv")
         top = itertools.islice(filled_rows(lines, dialect), MOST_TITLE_ROWS + 1)
         rows = [cells for _, cells in top]
-    names = set()
+    names: set[str] = set()
     for cells in rows:
         for number, cell in enumerate(cells, start=1):
             names.update((cell.strip().casefold(), str(number)))
@@ -246,10 +268,19 @@ def _splits_prose(path: Path, read: Lines, dialect: Dialect, choice: ColumnChoic
     names = [name.strip(' "') for name in first_line.split(mark)]
     rows = [cells for _, cells in filled_rows(lines, dialect)]
     if choice.is_header(names, Sample(path, None, rows, len(names))):
-        return len(names) == 1 and names[0].casefold() in TEXT_WORDS
-    # People write a space after the mark, except within a number. Programs do not.
-    written_by_program = rf"{mark}[^\s\d]|(?<!\d){mark}\d|^{QUOTED_CELL}{mark} +{QUOTED_CELL}$"
-    return not any(re.search(written_by_program, line) for line in lines or [first_line])
+        if len(names) > 1:
+            return False
+        if names[0].casefold() in TEXT_WORDS:  # any other lone name may be a table's title
+            return True
+    marked_rows = [text for _, text, _ in quoted_rows(lines or [first_line], mark) if mark in text]
+    programs_rows = [text for text in marked_rows if _is_programs(mark, text)]
+    return 2 * len(programs_rows) < len(marked_rows) or not programs_rows
+
+
+def _is_programs(mark: str, line: str) -> bool:
+    """People write a space after a comma, except within a number. Programs do not."""
+    pattern = rf"{mark}[^\s\d]|(?<!\d){mark}\d|^{QUOTED_CELL}{mark} +{QUOTED_CELL}$"
+    return re.search(pattern, line) is not None
 
 
 # Delimited tables
@@ -270,11 +301,16 @@ def _delimited_layout(
         rows.append([cell.strip() for cell in cells])
     if not rows:
         raise DataError(f"{path} holds only empty cells.")
+    voting_rows = rows
+    # One stray delimiter does not make a second column, however few the rows are.
+    narrow_rows = [row for row in rows if len(row) == 1]
+    if not choice.needs_several and len(narrow_rows) == len(rows) - 1 > 0:
+        voting_rows = narrow_rows
     layout = dataclasses.replace(
         layout,
         dialect=dialect,
-        width=_commonest_width(map(len, rows)),
-        filled_width=_commonest_width(map(filled_width, rows)),
+        width=_commonest_width(map(len, voting_rows)),
+        filled_width=_commonest_width(map(filled_width, voting_rows)),
     )
 
     start, header = _find_start(path, rows, layout, choice)
@@ -312,10 +348,8 @@ def _count_filled(cells: list[str]) -> int:
     return len(cells) - cells.count("")
 
 
-def _count_titles(rows: list[list[str]], layout: FileLayout) -> int:
+def _count_titles(rows: list[list[str]]) -> int:
     """Count the rows of one cell at the top of a table that is wider."""
-    if layout.filled_width <= 1:
-        return 0
     most = min(MOST_TITLE_ROWS, len(rows) - 1)
     titles = 0
     while titles < most and _count_filled(rows[titles]) < 2:
@@ -327,21 +361,34 @@ def _find_start(
     path: Path, rows: list[list[str]], layout: FileLayout, choice: ColumnChoice
 ) -> tuple[int, tuple[str, ...]]:
     """Return the index of the first row of data, and the header above it, if there is one."""
-    titles = _count_titles(rows, layout)
+    if layout.filled_width == 1:
+        return _find_start_of_one_column(path, rows, layout, choice)
+    titles = _count_titles(rows)
     for index in range(titles, min(titles + _HEADER_CANDIDATES, len(rows))):
         cells = rows[index]
         below = Sample(path, None, rows[index + 1 :], layout.width)
-        if _count_filled(cells) >= min(2, layout.filled_width) and choice.is_header(cells, below):
+        if _count_filled(cells) >= 2 and choice.is_header(cells, below):
             return index + 1, tuple(cells)
         if not _may_be_a_split_title(cells, layout):
             break
     return titles, ()
 
 
+def _find_start_of_one_column(
+    path: Path, rows: list[list[str]], layout: FileLayout, choice: ColumnChoice
+) -> tuple[int, tuple[str, ...]]:
+    """Here a title has the shape of a row, so it takes a header above sentences to show one."""
+    for index, cells in enumerate(rows[: MOST_TITLE_ROWS + 1]):
+        below = Sample(path, None, rows[index + 1 :], layout.width)
+        if (index == 0 or below.kinds[0] == Kind.SENTENCES) and choice.is_header(cells, below):
+            return index + 1, tuple(cells)
+        if cells[0].endswith((".", "!", "?")):
+            break
+    return 0, ()
+
+
 def _may_be_a_split_title(cells: list[str], layout: FileLayout) -> bool:
     """Whether this may be a title with a delimiter in it, such as `Proverbs, volume 2`."""
-    if layout.filled_width == 1:
-        return False
     # People write no tabs in a title, and end it with no full stop.
     if layout.dialect.delimiter == "\t" and filled_width(cells) == layout.filled_width:
         return False

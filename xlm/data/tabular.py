@@ -7,6 +7,8 @@ below it.
 import csv
 import itertools
 import json
+import operator
+import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -20,6 +22,10 @@ from xlm.text.tokenizer import is_unicode, normalise
 MISSING = frozenset(("__NULL__", "NULL", "NaN", "\\N", "#N/A", "<NA>"))
 # A regular expression for a cell in CSV's quotes.
 QUOTED_CELL = r'"(?:[^"]|"")*+"'
+# The lines around a table that was copied from Markdown.
+FENCE = re.compile(r"```\w*")
+# JSON has no comments, but people write them.
+_COMMENT_STARTS = ("#", "//")
 # How far to look for the end of a quoted cell. These lines are held in memory.
 MOST_LINES_IN_A_ROW = 1000
 # In characters. A line of JSON may be a whole book.
@@ -36,11 +42,20 @@ class BadRow(NamedTuple):
     text: str
 
 
-def read_cells(path: Path, layout: FileLayout) -> Iterator[tuple[int, list[str] | BadRow]]:
-    """Yield each row's line number, with the cells that the layout picks or what is wrong."""
+def read_cells(
+    path: Path, layout: FileLayout, blanks_too: bool = False
+) -> Iterator[tuple[int, list[str] | BadRow]]:
+    """Yield each row's line number, with the cells that the layout picks or what is wrong.
+
+    With `blanks_too`, a blank row and a repeated header come as rows without cells.
+    """
     if layout.is_json:
-        return _json_cells(read_lines(path, layout, LONGEST_RECORD), layout)
-    return _delimited_cells(read_lines(path, layout), layout)
+        rows = _json_cells(read_lines(path, layout, LONGEST_RECORD), layout)
+    else:
+        rows = _delimited_cells(read_lines(path, layout), layout)
+    if blanks_too:
+        return rows
+    return filter(operator.itemgetter(1), rows)
 
 
 # Delimited tables
@@ -52,9 +67,12 @@ def _delimited_cells(
     header = list(layout.header)
     labels = set(layout.labels)
     last_column = max(layout.columns)
-    for number, cells in filled_rows(lines, layout.dialect):
+    for number, cells in all_rows(lines, layout.dialect):
+        if number <= layout.header_line or (header and _is_fence(cells)):
+            continue
         # Files that were concatenated repeat their header.
-        if number <= layout.header_line or cells == header:
+        if cells == header or not any(map(str.strip, cells)):
+            yield number, []
             continue
         if labels:
             cells = without_extra_labels(cells, layout.width, labels)
@@ -65,6 +83,10 @@ def _delimited_cells(
         else:
             reason = f"not {layout.used_width} columns like the other rows"
             yield number, BadRow(reason, layout.dialect.delimiter.join(cells))
+
+
+def _is_fence(cells: list[str]) -> bool:
+    return len(cells) == 1 and FENCE.fullmatch(cells[0]) is not None
 
 
 def filled_width(cells: list[str]) -> int:
@@ -177,6 +199,9 @@ def _json_cells(
     may_lack_fields = bool(layout.converter)
     for number, line in enumerate(lines, start=1):
         if not line.strip():
+            yield number, []
+            continue
+        if FENCE.fullmatch(line) or line.startswith(_COMMENT_STARTS):
             continue
         record = flat_record(line, layout.numbers_as_text)
         if record is None:

@@ -1,6 +1,7 @@
 """Minimal pairs, as in BLiMP: how often the acceptable sentence is the likelier of two."""
 
 import dataclasses
+import logging
 import re
 import statistics
 from collections.abc import Iterator, Sequence
@@ -15,13 +16,13 @@ from xlm.data.columns import ColumnChoice
 from xlm.data.formats import Claim, DataFormat, ReadOptions, Source
 from xlm.data.layout import FileLayout
 from xlm.data.reader import read_source, table_rows
-from xlm.data.sniff import head_lines
-from xlm.data.sniff_table import sniff_table
+from xlm.data.sniff_table import names_at_top, sniff_table
 from xlm.data.table_sample import Sample
-from xlm.data.tabular import parse_record
 from xlm.errors import DataError, warn
 from xlm.inference.scoring import score_texts
 from xlm.tasks.multitask import MultiTaskModel
+
+log = logging.getLogger(__name__)
 
 # The acceptable sentence's column and the other's, in BLiMP, MultiBLiMP and their relatives.
 _SENTENCE_COLUMNS = (
@@ -77,21 +78,12 @@ class _NamedColumns(ColumnChoice):
 
 def _columns(path: Path, encoding: str | None) -> list[str]:
     """Return the names of the two sentences and of any group; none if it has no minimal pairs."""
-    names = _field_names(path, encoding)
+    names = names_at_top(path, encoding)
     groups = [name for name in _GROUP_COLUMNS if name in names]
     for good, bad in _SENTENCE_COLUMNS:
         if good in names and bad in names:
             return [good, bad, *groups[:1]]
     return []
-
-
-def _field_names(path: Path, encoding: str | None) -> set[str]:
-    """Return the keys of a file's first record, or else the cells of its first row."""
-    for line in head_lines(path, encoding):
-        if line.strip():
-            fields = parse_record(line) or re.split("[\t,;]", line)
-            return {field.strip('" ').casefold() for field in fields}
-    return set()
 
 
 # Scoring
@@ -129,7 +121,7 @@ def _read_pairs(source: Source) -> list[_Pair]:
     # The columns were found by name, so the user need not check the first row.
     findings.first_row = ""
     for note in findings.describe(source.name, source.paths):
-        warn(note)
+        log.info("%s", note)
     return pairs
 
 
