@@ -267,6 +267,18 @@ def test_masks_are_filled_in_a_column(read, models):
     assert read(models["masked"], table("a.tsv", ["id", "text"], enumerate(texts))) == texts
 
 
+def test_a_tagged_file_gives_its_sentences(read, translator):
+    path = write("a.conll", "Musa\tB-PER\nsings\tO\n\nKano\tB-LOC\nsleeps\tO\n")
+    assert read(translator, path) == ["Musa sings", "Kano sleeps"]
+
+
+def test_a_tagger_reads_a_column_of_sentences(read, train, english):
+    path = write("a.conll", "".join(f"Musa\tB-PER\nsings\tO\n{n}\tO\n\n" for n in range(20)))
+    model = train(task="tag", train=f"en={path}")
+    for name in FORMATS:
+        assert read(model, table(name, ["id", "text"], enumerate(english))) == english
+
+
 def test_a_template_reads_rows_as_records(read, train, pairs):
     path = table("train.tsv", ["source", "target"], pairs[:20])
     model = train(task="prompted", template="translation", train=f"en={path}", bptt_len=128)

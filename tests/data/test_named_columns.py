@@ -39,4 +39,5 @@ def test_train_and_valid_may_differ(train, cli, pairs):
     valid = "en=" + table("c.csv", ("sentence", "note", "class"), rows[40:50])
     model = train(task="classify", train=[first, second], valid=valid, columns=["a", "b"])
     assert model.evaluate([first, second]) == model.evaluate([second, first], columns=["a", "b"])
-    assert cli("check", first, "--valid", valid, "--columns", "a")[0] == 0
+    status, _, error = cli("check", first, "--valid", valid, "--columns", "a")
+    assert status == 0, error

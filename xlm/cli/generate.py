@@ -169,7 +169,9 @@ def _rewrite_files(
 
     for task in dispatcher.tasks:
         if isinstance(task, Tagger):
-            sentences = tag_files(task, paths, flags["encoding"], dispatcher.options)
+            sentences = tag_files(
+                task, paths, flags["encoding"], dispatcher.options, flags["columns"]
+            )
             if sentences is not None:
                 return sentences
         if isinstance(task, TableLM) and not flags["columns"]:

@@ -22,6 +22,7 @@ from xlm.data.languages import UNDETERMINED
 from xlm.data.layout import FileLayout, StoredFile
 from xlm.data.sniff import head_lines, is_json, sniff_text
 from xlm.data.sniff_table import tables_without
+from xlm.data.tagged.text import sentences_of
 from xlm.errors import DataError, XLMError
 from xlm.model import Model
 from xlm.prompted.task import PromptedLM
@@ -50,22 +51,20 @@ class Prompts:
         longest: int = LONGEST_LINE,
     ) -> None:
         """Without a `choice` of columns, each whole line is a prompt."""
+        self._encoding = encoding
         self._choice = choice
         self._longest = longest
-        self._layouts = {}
         lacking = tables_without(choice.asked, paths, encoding) if choice else set()
+        self._layouts: dict[Path, FileLayout | None] = {}  # None stands for a tagged file
         for path in paths:
             if choice is None:
                 self._layouts[path] = sniff_text(path, encoding)
+            elif 1 in choice.counts and sentences_of(path, encoding, choice.asked):
+                self._layouts[path] = None
             elif path in lacking:
-                unasked = dataclasses.replace(choice, asked=())
-                self._layouts[path] = sniff_input(path, encoding, unasked)
+                self._layouts[path] = _sniff(path, encoding, dataclasses.replace(choice, asked=()))
             else:
-                self._layouts[path] = sniff_input(path, encoding, choice)
-            # `input_files` has told of the encoding.
-            for note in self._layouts[path].notes:
-                if note not in sniff_text(path, encoding).notes:
-                    log.info("%s: %s", path.name, note)
+                self._layouts[path] = _sniff(path, encoding, choice)
 
     def __iter__(self) -> Iterator[str]:
         for path in self._layouts:
@@ -93,11 +92,23 @@ class Prompts:
 
     def _read(self, path: Path, findings: Findings) -> Iterator[tuple[int, str]]:
         layout = self._layouts[path]
+        if layout is None:
+            return enumerate(sentences_of(path, self._encoding) or (), start=1)
         if isinstance(self._choice, RecordColumns):
             names = self._choice.field_names(layout)
             if names:
                 return read_as_records(path, layout, names, findings)
         return read_prompts(path, layout, findings, self._longest)
+
+
+def _sniff(path: Path, encoding: str | None, choice: InputColumns) -> FileLayout:
+    """Guess a file's layout, and say which rows and columns are read."""
+    layout = sniff_input(path, encoding, choice)
+    told_notes = sniff_text(path, encoding).notes  # by `input_files`
+    for note in layout.notes:
+        if note not in told_notes:
+            log.info("%s: %s", path.name, note)
+    return layout
 
 
 # For each command
@@ -109,7 +120,7 @@ def prompts_to_answer(
     """Return what `xlm generate` reads, which depends on the task that will answer."""
     tasks = list(model.network(options.adapter).by_name.values())
     start = "\n".join(head_lines(paths[0], flags["encoding"]))
-    # The candidates are plain text, a text with a mask, and a pair with one.
+    # The tasks are asked what they would do with a text or, if it has masks, with a pair too.
     probes = [MASK, f"{MASK}\t{MASK}"] if MASK in start else ["text"]
     answering = []
     counts = set()
@@ -117,7 +128,7 @@ def prompts_to_answer(
         for probe in probes:
             if isinstance(task, _TASKS_OF_TEXT) and task.job(probe, options):
                 answering.append(task)
-                counts.add(1 + probe.count("\t"))
+                counts.add(len(probe.split("\t")))
 
     choice = None
     if not _are_own_records(tasks, paths, flags):

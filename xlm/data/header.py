@@ -7,6 +7,7 @@ from xlm.data.languages import identify
 from xlm.data.table_sample import (
     HEADER_WORDS,
     NUMBER,
+    TEXT_WORDS,
     Kind,
     Sample,
     language_fit,
@@ -33,6 +34,7 @@ def is_header(
     return (
         _count_known_names(names, languages) >= min(2, filled_cells)
         or _names_a_language_over_sentences(names, filled_cells, below, languages)
+        or (len(set(names)) == filled_cells and _calls_sentences_text(cells, below))
         or _stands_over_numbers(cells, below)
     )
 
@@ -120,6 +122,12 @@ def _names_a_language_over_sentences(
     if are_all_the_users or (has_a_language and are_all_names):
         return len(below.at_least(Kind.SENTENCES)) > 1
     return False
+
+
+def _calls_sentences_text(cells: list[str], below: Sample) -> bool:
+    """One name such as `text` will do above whole sentences, as in `text,stars`."""
+    columns = [column for column, cell in enumerate(cells) if cell.casefold() in TEXT_WORDS]
+    return bool(columns) and not set(columns).isdisjoint(below.at_least(Kind.SENTENCES))
 
 
 def _stands_over_numbers(cells: list[str], below: Sample) -> bool:
