@@ -16,6 +16,7 @@ from torch import Tensor
 
 from xlm.config import GenerateOptions, TrainOptions
 from xlm.config.inference import Evaluation
+from xlm.data.converters import PO, XLIFF
 from xlm.data.dataset import Corpus
 from xlm.data.formats import ParallelText
 from xlm.data.iterators import BucketIterator
@@ -222,7 +223,13 @@ class TranslationLM(MaskingTask):
             if not self.training:
                 return None
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in pairs.dropped.items())
-            raise DataError(f"no {'-'.join(pair)} pair is left to train on: {reasons}.")
+            message = f"no {'-'.join(pair)} pair is left to train on: {reasons}."
+            if any(source.file_layout(0).converter in (PO, XLIFF) for source in corpus.sources):
+                message += (
+                    " A translation that is marked as fuzzy, a draft or a machine's counts as "
+                    "blank. Confirm it in your translation tool."
+                )
+            raise DataError(message)
         batches = BucketIterator(
             pairs.first,
             pairs.second,
