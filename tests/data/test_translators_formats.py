@@ -15,6 +15,7 @@ from xlm.data.files import read_lines
 from xlm.data.formats import ReadOptions
 from xlm.data.sniff import sniff_text
 from xlm.data.sources import find_sources
+from xlm.tables.csv_table import open_csv_table
 
 PAIRS = [
     ('He said "yes", and left.', 'Er sagte "ja" und ging.'),
@@ -283,3 +284,28 @@ def test_a_missing_extra_is_named(monkeypatch, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(xlm.DataError, match=rf"pip install '\.\[{extra}\]'"):
         read_rows(path)
+
+
+# Commands
+
+
+def test_generate_translates_the_sources_alone(models, pairs, cli):
+    rows = [tuple(pair) for pair in pairs[:3]]
+    command = "generate", "--checkpoint", models["translation"].path, "--beam", 1, "--input"
+    _, expected, _ = cli(*command, write("a.en", "".join(f"{en}\n" for en, _ in rows)))
+    paths = [
+        xliff_1("".join(unit(en, "") for en, _ in rows)),
+        catalogue(entries(rows)),
+        workbook({"Sheet": [["en", "de"], *rows]}),
+    ]
+    for path in paths:
+        _, output, _ = cli(*command, path)
+        assert output == expected
+
+
+def test_a_table_model_reads_a_workbook():
+    path = workbook({"Sheet": [["city", "people"], ["Kano", 4100000], ["Bern, BE", 134000]]})
+    table = open_csv_table(Path(path), None)
+    assert table.header == ["city", "people"]
+    assert [cells for _, cells in table.rows()] == [["Kano", "4100000"], ["Bern, BE", "134000"]]
+    assert table.renamed({0: "town"}).startswith('town\t"people"\n"Kano"')
