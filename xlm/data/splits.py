@@ -184,7 +184,7 @@ def _group_of(spec: str) -> _Group:
 
 def _expanded_by_shell(specs: Sequence[str], wanted: str) -> _Group:
     """Return the plain paths as one group, if they seem to come from a pattern such as corpus/*."""
-    names = [spec for spec in specs if user_path(spec).is_file() or user_path(spec).is_dir()]
+    names = [spec for spec in specs if os.path.lexists(user_path(spec)) and not is_pipe(spec)]
     paths = [user_path(name) for name in names]
     nothing = _Group([], (), [])
     if len(set(paths)) < max(2, len(paths)):
