@@ -252,6 +252,27 @@ def test_a_translation_memory(read, translator):
     assert read(translator, path, "--to", "en") == ["Ja."]
 
 
+def test_translators_files_give_their_sources(read, translator):
+    pytest.importorskip("polib")
+    header = 'msgid ""\nmsgstr "Language: de\\n"\n\n'
+    path = write("a.po", header + 'msgid "Yes."\nmsgstr "Ja."\n\nmsgid "A dog."\nmsgstr ""\n')
+    assert read(translator, path) == ["Yes.", "A dog."]
+    unit = '<trans-unit id="1"><source>Yes.</source></trans-unit>'
+    languages = 'source-language="en" target-language="de"'
+    path = write(
+        "a.xlf", f'<xliff version="1.2"><file {languages}><body>{unit}</body></file></xliff>'
+    )
+    assert read(translator, path) == ["Yes."]
+
+
+def test_a_workbook(read, classifier):
+    workbook = pytest.importorskip("openpyxl").Workbook()
+    for row in (["id", "text"], [1, "A dog runs."], [], [3, None], [4, 'It says "no".']):
+        workbook.active.append(row)
+    workbook.save("a.xlsx")
+    assert read(classifier, "a.xlsx") == ["A dog runs.", "", "", 'It says "no".']
+
+
 def test_parquet(read, classifier, english):
     pyarrow = pytest.importorskip("pyarrow")
     parquet = pytest.importorskip("pyarrow.parquet")

@@ -176,7 +176,9 @@ def _are_own_records(tasks: Sequence[Task], paths: Sequence[Path], flags: dict[s
         return False
     holds_tables = any(map(looks_like_table, head_lines(paths[0], flags["encoding"])))
     for task in tasks:
-        if isinstance(task, PromptedLM) or (isinstance(task, TableLM) and holds_tables):
+        if isinstance(task, TableLM) and not holds_tables:
+            continue
+        if task.data.layout and not isinstance(task, Classifier | Tagger):
             return True
     return False
 
@@ -227,7 +229,9 @@ def _completed(
     asked = ReadOptions(columns=tuple(flags.get("columns", ()))).column_names
     if choice is None:
         return InputColumns(asked=asked) if asked else None
-    return dataclasses.replace(choice, asked=asked, trained=_trained_tables(model, tasks))
+    trained = _trained_tables(model, tasks)
+    is_document = tasks[0].options.lines == "document"
+    return dataclasses.replace(choice, asked=asked, trained=trained, is_document=is_document)
 
 
 def _trained_tables(model: Model, tasks: Sequence[Task]) -> list[StoredFile]:

@@ -24,6 +24,7 @@ class InputColumns(ColumnChoice):
 
     counts: tuple[int, ...] = (1,)  # how many texts a prompt may have
     trained: Sequence[StoredFile] = ()  # how the run has read its own tables
+    is_document: bool = False  # whether the run has --lines document, where tabs are text
 
     @property
     def needs_several(self) -> bool:

@@ -49,7 +49,7 @@ def _is_table(path: Path, encoding: str | None, choice: InputColumns) -> bool:
         return False  # one tab in one line shows no columns
     names = names_at_top(path, encoding)
     has_columns = any(name.casefold() in names for name in choice.known_names)
-    return is_table(path, encoding, has_columns=has_columns)
+    return is_table(path, encoding, has_columns=has_columns, is_document=choice.is_document)
 
 
 # Reading
