@@ -10,6 +10,7 @@ import xlm
 from tests.support import SPECK, TASKS, randomised, write
 from xlm.checkpoint import Checkpoint
 from xlm.cli import main
+from xlm.nn import kernels
 from xlm.sample import sample_pairs
 
 
@@ -36,6 +37,12 @@ def _offline(request, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA card")
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """torch does all the work, as where the C kernels cannot be built."""
+    monkeypatch.setattr(kernels, "library", lambda: None)
 
 
 @pytest.fixture(scope="session")

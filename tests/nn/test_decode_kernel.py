@@ -10,7 +10,8 @@ from xlm.data.cache import Cache
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import Search, generate
 from xlm.decoding.states import read_prompts
-from xlm.nn.decode_kernel import KernelStep, load_kernel
+from xlm.nn import kernels
+from xlm.nn.decode_kernel import KernelStep
 from xlm.nn.decode_step import Inputs, PlainStep, TorchStep
 from xlm.nn.kv_cache import KVCache
 from xlm.nn.transformer import Transformer, TransformerConfig
@@ -47,9 +48,9 @@ def threads():
 
 @pytest.fixture
 def unloaded():
-    load_kernel.cache_clear()
+    kernels.library.cache_clear()
     yield
-    load_kernel.cache_clear()
+    kernels.library.cache_clear()
 
 
 @torch.no_grad()
@@ -59,6 +60,7 @@ def unloaded():
         ({"vocab": 5}, 1, 1, None, 1),
         ({"vocab": 67, "tied_embed": False}, 2, 1, 3, 2),
         ({"vocab": 33, "dim": 72, "gated": 8, "heads": 3}, 1, 5, None, 3),
+        ({"vocab": 35, "dim": 24, "gated": 40, "heads": 3}, 7, 2, None, 5),
         ({"dim": 32, "gated": 88, "heads": 1, "segments": 2}, 25, 4, 6, 2),
     ],
 )
@@ -118,8 +120,8 @@ def test_without_it_the_outputs_are_the_same(lack, beam, monkeypatch, unloaded, 
     transformer, search = model(), Search(eos_id=3, beam=beam)
     prompts = [Prompt([7] * n + [n], 12 - n) for n in range(5)]
     compiled = generate(transformer, prompts, search, 4)
-    assert load_kernel()
-    load_kernel.cache_clear()
+    assert kernels.library()
+    kernels.library.cache_clear()
     if lack == "no cache":
         (tmp_path / "file").touch()
         monkeypatch.setenv("XLM_CACHE", str(tmp_path / "file"))
@@ -130,27 +132,27 @@ def test_without_it_the_outputs_are_the_same(lack, beam, monkeypatch, unloaded, 
         (tmp_path / "gcc").write_text("#!/bin/sh\nexit 1\n")
         (tmp_path / "gcc").chmod(0o755)
     plain = generate(transformer, prompts, search, 4)
-    assert load_kernel() is None
+    assert kernels.library() is None
     assert [each[0].ids for each in plain] == [each[0].ids for each in compiled]
 
 
 def test_it_is_compiled_only_once(monkeypatch, unloaded):
-    load_kernel()
-    load_kernel.cache_clear()
+    kernels.library()
+    kernels.library.cache_clear()
     monkeypatch.setenv("PATH", "")
-    assert load_kernel()
+    assert kernels.library()
 
 
 @pytest.mark.parametrize("damage", ["zeros", "cut short"])
 def test_a_damaged_one_is_rebuilt_and_never_loaded(damage, monkeypatch, unloaded, tmp_path):
     # The damage is done to a copy: this process has the original mapped into its memory.
-    load_kernel()
-    load_kernel.cache_clear()
+    kernels.library()
+    kernels.library.cache_clear()
     for entry in Cache().folder.glob("kernel-*/"):
         shutil.copytree(entry, tmp_path / "cache" / entry.name)
     monkeypatch.setenv("XLM_CACHE", str(tmp_path / "cache"))
-    (library,) = tmp_path.glob("cache/kernel-*/step.so")
+    (library,) = tmp_path.glob("cache/kernel-*/kernels.so")
     sound = library.read_bytes()
     rest = bytes(4096) + sound[8192:] if damage == "zeros" else b""
     library.write_bytes(sound[:4096] + rest)
-    assert load_kernel() and library.read_bytes() == sound
+    assert kernels.library() and library.read_bytes() == sound

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 import xlm
 from tests.support import randomised
 from xlm.decoding.search import best_tokens
+from xlm.nn import kernels
 from xlm.nn import loss as loss_module
-from xlm.nn.decode_kernel import KernelStep, load_kernel
+from xlm.nn.decode_kernel import KernelStep
 from xlm.nn.decode_step import Inputs, PlainStep, TorchStep
 from xlm.nn.kv_cache import KVCache
 from xlm.nn.ops import RMSNorm, dropout
@@ -97,7 +98,7 @@ def test_selecting_positions_equals_indexing(transformer, takes_shortcuts):
 def test_cached_steps_equal_one_pass_while_hypotheses_change_places(transformer, kind):
     if kind is not KernelStep:
         transformer.double()
-    elif not load_kernel():
+    elif not kernels.library():
         pytest.skip("it needs gcc and Linux on x86")
     # The kernel has only float32, in which logits of about 3 agree to five or six digits.
     tolerance = 5e-5 if kind is KernelStep else 1e-9
@@ -221,6 +222,7 @@ def test_a_block_that_is_built_alone_has_random_weights():
 
 
 @pytest.mark.parametrize(("width", "heads"), [(128, 4), (256, 8), (256, 4)])
+@pytest.mark.usefixtures("no_compiler")
 def test_a_new_model_looks_at_neighbours_and_favours_no_token(width, heads, monkeypatch):
     torch.manual_seed(0)
     new, attention = Transformer(TransformerConfig(1000, width, 8, 1, heads)), []
@@ -247,6 +249,7 @@ def test_tlm_leaves_half_the_upper_heads_free_to_search_the_other_sentence(token
 
 
 @pytest.mark.parametrize(("width", "heads"), [(128, 4), (256, 4)])
+@pytest.mark.usefixtures("no_compiler")
 def test_a_new_translator_looks_at_the_diagonal_of_its_source(width, heads, monkeypatch):
     torch.manual_seed(0)
     config, attention = TransformerConfig(1000, width, 8, 2, heads), []

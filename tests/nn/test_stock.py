@@ -144,7 +144,7 @@ def test_the_stock_code_gives_the_stored_fingerprints(architecture):
     assert computed == stored, (
         "The model computes something else now. For an experiment that is as it should be: it "
         "decodes by its own forward, and is not exported. To change xlm's stock model, make the "
-        "same change in decode_step.py, decode_kernel.c and xlm/huggingface, and then set "
+        "same change in decode_step.py, kernels/decode.c and xlm/huggingface, and then set "
         f"FINGERPRINTS[{architecture!r}] in stock.py to {tuple(round(x, 7) for x in computed)}."
     )
     assert find_change(Transformer(config)) is None

@@ -11,6 +11,7 @@ import math
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,8 +55,7 @@ class Search:
     bias: Tensor | None = None  # [vocabulary], added to the logits
 
 
-@dataclass(frozen=True)
-class Hypothesis:
+class Hypothesis(NamedTuple):
     ids: list[int]  # without the closing <eos>
     log_probability: float  # includes that of <eos>, if it was generated
 

@@ -101,6 +101,7 @@ class CachedState:
     def advance(self, tokens: Tensor, parents: Tensor | None) -> None:
         if parents is not None and self._is_wide:
             self._select(self._cache_rows.gather(1, parents).flatten())
+            self.cache.compact()  # Several hypotheses may have one parent.
             self._cache_rows = torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
         elif parents is not None:
             self.cache.follow(parents)

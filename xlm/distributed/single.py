@@ -13,8 +13,9 @@ from torch import Tensor
 
 from xlm.checkpoint import LAST
 from xlm.errors import OptionError, TrainingError
+from xlm.nn import kernels
 from xlm.nn.compile import compile_blocks
-from xlm.nn.device import pick_precision
+from xlm.nn.device import has_bfloat16, pick_precision
 from xlm.nn.loss import LossMeter
 from xlm.paths import user_path
 from xlm.tasks.batch import Batch
@@ -171,7 +172,19 @@ class Strategy(ShardLayout):
         words = [str(self.precision).removeprefix("torch.")]
         if self._options.compile:
             words.append("compiled")
+        elif kernels.can_take(*self.parameters):
+            words.append("C kernels")
         return words
+
+    @property
+    def rounds_products(self) -> bool:
+        """Whether this is mixed precision on a CPU that has bfloat16; see `xlm.nn.matmul`."""
+        is_cpu = self.device.type == "cpu"
+        return is_cpu and self.precision == torch.bfloat16 and has_bfloat16(self.device)
+
+    def validation_autocast(self) -> AbstractContextManager[object]:
+        """A CPU validates in float32, in which it has the fast decoding step."""
+        return nullcontext() if self.rounds_products else self.autocast()
 
     def autocast(self) -> AbstractContextManager[object]:
         if self.precision == torch.float32:

@@ -15,7 +15,10 @@ from xlm.tasks.multitask import MultiTaskModel
 
 def inference_type(name: str, device: torch.device) -> torch.dtype:
     """Return the type that --precision names, or that `auto` takes on `device`."""
-    return pick_precision(TrainOptions.declared()["precision"].convert(name), device)
+    name = TrainOptions.declared()["precision"].convert(name)
+    if name == "auto" and device.type == "cpu":
+        return torch.float32  # in which it has the fast decoding step
+    return pick_precision(name, device)
 
 
 def in_precision(

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xlm.nn import cpu_ops
+from xlm.nn.matmul import rounds_products
 from xlm.nn.ops import to_device
 
 
@@ -88,6 +90,8 @@ def attend(
     queries: Tensor, keys: Tensor, values: Tensor, mask: AttentionMask, dropout: float
 ) -> Tensor:
     """Attend over inputs [batch, heads, time, head_dim]. Return [batch, time, heads, head_dim]."""
+    if mask.spans is None and queries.is_cpu:
+        return _attend_on_cpu(queries, keys, values, mask, dropout)
     if mask.spans is None:
         return _attend_with_mask(queries, keys, values, mask, dropout)
     within_spans = _attend_within_spans(queries, keys, values, mask.spans)
@@ -95,6 +99,20 @@ def attend(
         return within_spans
     causal = _attend_with_mask(queries, keys, values, mask, dropout)
     return torch.where(mask.in_span, within_spans, causal)
+
+
+def _attend_on_cpu(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: AttentionMask, dropout: float
+) -> Tensor:
+    by_time = (queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2))
+    if cpu_ops.Attention.suits(*by_time, mask.bias):
+        attended: Tensor = cpu_ops.Attention.apply(*by_time, mask.bias, mask.causal, dropout)  # type: ignore[no-untyped-call]
+        return attended
+    if rounds_products(queries, keys, values):
+        # torch's backward pass is several times slower in bfloat16 than in float32.
+        with torch.autocast("cpu", enabled=False):
+            return _attend_with_mask(queries, keys, values, mask, dropout)
+    return _attend_with_mask(queries, keys, values, mask, dropout)
 
 
 def _attend_with_mask(

@@ -1,5 +1,6 @@
 """Choosing the device and the mixed-precision type, and what a CUDA card can do."""
 
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -98,19 +99,32 @@ def peak_rate(card: str) -> float | None:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    """Whether the device has instructions for bfloat16 products. Emulating them is very slow."""
+    if device.type == "cpu":
+        return _cpu_has_bfloat16()
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):  # torch answers for the current card.
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    # torch's name for the CPU follows ATEN_CPU_CAPABILITY, so that also turns bfloat16 off.
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and torch.cpu._is_avx512_bf16_supported()
 
 
 def pick_precision(name: str, device: torch.device) -> torch.dtype:
-    """Return the type that --precision names. `auto` is 16 bits on a CUDA card, and else 32."""
+    """Return the type that --precision names. `auto` is 16 bits where those are faster."""
     if name == "bfloat16" and device.type == "cuda" and not has_bfloat16(device):
         raise OptionError("this GPU has no bfloat16. Use --precision auto or float16.")
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if has_bfloat16(device) else torch.float16
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
 
 
 def describe_device(device: torch.device) -> str:

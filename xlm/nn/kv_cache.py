@@ -18,6 +18,8 @@ class KVCache:
         self.width = width
         self.filled = 0  # slots in use
         self.layers: list[Tensor] = []  # each [2, batch, heads, slots, head_dim]
+        # Where each row is in `layers`, once some have been dropped; see `select`.
+        self.stored_rows: Tensor | None = None
         self._window = window
         self._prompt_slots = int(lengths.max())
         self.slots = self._prompt_slots + width * new_tokens
@@ -63,6 +65,7 @@ class KVCache:
     def store_stacked(self, layer: int, stacked: Tensor) -> tuple[Tensor, ...]:
         """`store`, for keys and values that are one tensor [2, batch, heads, time, head_dim]."""
         _, batch, heads, time, head_dim = stacked.shape
+        self.compact()
         if layer == len(self.layers):
             self.layers.append(stacked.new_empty(2, batch, heads, self.slots, head_dim))
         stored = self.layers[layer]
@@ -75,10 +78,17 @@ class KVCache:
         past.copy_(past.gather(1, parents[:, :, None].expand_as(past)))
 
     def select(self, rows: Tensor) -> None:
-        """Keep only these rows."""
+        """Keep only these rows. Their keys and values stay where they are until `compact`."""
         self._steps = self._steps[rows]
         self._mask = self._mask[rows]
+        self.stored_rows = rows if self.stored_rows is None else self.stored_rows[rows]
+
+    def compact(self) -> None:
+        """Give each row its own keys and values, at its own index."""
+        if self.stored_rows is None:
+            return
         for layer, old in enumerate(self.layers):
-            new = old.new_empty(2, len(rows), *old.shape[2:])
-            new[:, :, :, : self.filled] = old[:, rows, :, : self.filled]
+            new = old.new_empty(2, self.rows, *old.shape[2:])
+            new[:, :, :, : self.filled] = old[:, self.stored_rows, :, : self.filled]
             self.layers[layer] = new
+        self.stored_rows = None

@@ -13,6 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xlm.nn import kernels
+from xlm.nn.matmul import add_product, matmul, rounds_products
+from xlm.nn.ops import linear
+
 # The logits of one chunk: 32 MB for a CPU's cache, and enough to keep a GPU busy.
 CPU_CHUNK_LOGITS = 2**23
 GPU_CHUNK_LOGITS = 2**27
@@ -67,7 +71,7 @@ def output_loss(
         plain = weight.new_zeros(())
         counts["correct"] = targets.new_zeros(())
         for rows in _chunks(hidden, weight):
-            chunk_loss = loss_of_logits(F.linear(hidden[rows], weight, bias), targets[rows])
+            chunk_loss = loss_of_logits(linear(hidden[rows], weight, bias), targets[rows])
             plain += chunk_loss.total
             counts["correct"] += chunk_loss.counts["correct"]
     if not smoothing:
@@ -108,22 +112,24 @@ class _ChunkedLoss(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight) if weight.requires_grad else None
         bias_grad = None if bias is None else torch.zeros_like(bias)
 
-        hidden, weight, bias = _autocast(hidden, weight, bias)
+        rounded = rounds_products(hidden, weight)
+        if not rounded:
+            hidden, weight, bias = _autocast(hidden, weight, bias)
         chunks = _chunks(hidden, weight)
         # One buffer serves all chunks: repeated large allocations would fragment the heap.
         most_rows = math.ceil(len(hidden) / max(1, len(chunks)))
         buffer = weight.new_empty(most_rows, len(weight))
         for rows in chunks:
             chunk = hidden[rows]
-            logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
+            logits = matmul(chunk, weight.T, rounded=rounded, out=buffer[: len(chunk)])
             if bias is not None:
                 logits += bias
             total -= turn_into_gradient(logits, targets[rows, None]).sum()
             logits_grad = logits
 
-            hidden_grad[rows] = logits_grad @ weight
+            hidden_grad[rows] = matmul(logits_grad, weight, rounded=rounded)
             if weight_grad is not None:
-                _add_weight_gradient(weight_grad, logits_grad, chunk)
+                _add_weight_gradient(weight_grad, logits_grad, chunk, rounded)
             if bias_grad is not None:
                 bias_grad += logits_grad[:, :vocab_size].sum(0, dtype=bias_grad.dtype)
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
@@ -138,6 +144,12 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def turn_into_gradient(logits: Tensor, targets: Tensor) -> Tensor:
     """Overwrite `logits` with the loss's gradient. Return the log-probabilities of `targets`."""
+    if kernels.can_take(logits) and logits.is_contiguous():
+        rows, vocab_size = logits.shape
+        logits.gather(1, targets)  # This checks the targets, as C does not.
+        log_probs = logits.new_empty(targets.shape)
+        kernels.call("cross_entropy", log_probs, logits, targets.contiguous(), rows, vocab_size)
+        return log_probs
     if logits.element_size() > 2:
         probs = torch.softmax(logits, -1, out=logits).gather(1, targets)
         logits.scatter_(1, targets, probs - 1)
@@ -169,10 +181,12 @@ def _autocast(
     return hidden.to(dtype), weight, None if bias is None else bias.to(dtype)
 
 
-def _add_weight_gradient(weight_grad: Tensor, logits_grad: Tensor, hidden: Tensor) -> None:
+def _add_weight_gradient(
+    weight_grad: Tensor, logits_grad: Tensor, hidden: Tensor, rounded: bool
+) -> None:
     vocab_size = len(weight_grad)  # The logits may be padded beyond it.
     if weight_grad.dtype == logits_grad.dtype:
-        weight_grad.addmm_(logits_grad[:, :vocab_size].T, hidden)
+        add_product(weight_grad, logits_grad[:, :vocab_size].T, hidden, rounded=rounded)
         return
     # A sum over the rows could overflow 16 bits, so `hidden` is first divided by a power of two.
     largest_sum = hidden.abs().sum(0, dtype=torch.float32).amax()  # A logit's gradient is ≤ 1.

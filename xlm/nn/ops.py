@@ -10,8 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# A CPU multiplies up to about this many rows on one core alone, unless the weight is split.
+from xlm.nn import cpu_ops, kernels
+from xlm.nn.matmul import FastLinear, has_fast_product
+
+# torch multiplies up to about this many rows on one core alone, unless the weight is split.
 _FEW_ROWS = 64
+# For fewer rows, copying the weight into the kernel's order costs more than it saves.
+_FEWEST_KERNEL_ROWS = 12
 WEIGHT_PARTS = 8  # enough to keep a laptop's cores busy
 
 _skips_init = ContextVar("skips_init", default=False)
@@ -47,10 +52,16 @@ class Linear(nn.Linear):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """F.linear. For a few rows on a CPU, split the weight so that all cores share the matmul."""
+    """F.linear, by the fastest way that the CPU has for so many rows."""
     outputs, inputs = weight.shape
-    if torch.is_grad_enabled() or not x.is_cpu or not 0 < x.numel() <= _FEW_ROWS * inputs:
+    is_training = torch.is_grad_enabled()
+    if (is_training or x.numel() >= _FEWEST_KERNEL_ROWS * inputs) and has_fast_product(x, weight):
+        product: Tensor = FastLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+        return product
+    if is_training or not x.is_cpu or not 0 < x.numel() <= _FEW_ROWS * inputs:
         return F.linear(x, weight, bias)
+
+    # With the weight split, all cores share the work.
     rows = x.reshape(-1, inputs)
     divisible = outputs - outputs % WEIGHT_PARTS
     if divisible == outputs:
@@ -98,10 +109,14 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.to(x.dtype)  # Under mixed precision, either may have 16 bits.
-        if x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            normed: Tensor = _RMSNorm.apply(x, weight, self.eps)  # type: ignore[no-untyped-call]
-            return normed
-        return F.rms_norm(x, x.shape[-1:], weight, self.eps)
+        normed: Tensor
+        if kernels.can_take(x, weight) and x.shape[-1:] == weight.shape:
+            normed = cpu_ops.RMSNorm.apply(x, weight, self.eps)  # type: ignore[no-untyped-call]
+        elif x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            normed = _RMSNorm.apply(x, weight, self.eps)  # type: ignore[no-untyped-call]
+        else:
+            normed = F.rms_norm(x, x.shape[-1:], weight, self.eps)
+        return normed
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -128,12 +143,23 @@ class _RMSNorm(torch.autograd.Function):
         return x_grad, weight_grad, None
 
 
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    if kernels.can_take(gate, up) and gate.shape == up.shape:
+        result: Tensor = cpu_ops.SwiGLU.apply(gate, up)  # type: ignore[no-untyped-call]
+        return result
+    return F.silu(gate) * up
+
+
 def dropout(x: Tensor, rate: float, training: bool = True) -> Tensor:
-    """Apply dropout. On a CPU, sampling is the main cost, so one 64-bit draw serves four units."""
     if not rate or not training:
         return x
+    if kernels.can_take(x):
+        dropped: Tensor = cpu_ops.Dropout.apply(x, rate)  # type: ignore[no-untyped-call]
+        return dropped
     if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, rate)
+
+    # On a CPU, sampling is the main cost, so one 64-bit draw serves four units.
     random_bits = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
     draws = random_bits.view(torch.int16)[: x.numel()].view(x.shape)
     # A draw is one of 2**16 values, from -2**15 up. The lowest of them drop the unit.

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from xlm.nn.cpu_ops import Rotate
+
 
 @functools.lru_cache  # This is no buffer, since casting the model would round a buffer.
 def inverse_frequencies(
@@ -44,5 +46,8 @@ class Rotation:
 
     def apply(self, x: Tensor) -> Tensor:
         """Rotate queries or keys [batch, time, heads, head_dim]."""
+        if Rotate.suits(x, self.cos, self.signed_sin):
+            rotated: Tensor = Rotate.apply(x, self.cos, self.signed_sin)  # type: ignore[no-untyped-call]
+            return rotated
         partners = x.roll(x.size(-1) // 2, -1)
         return torch.addcmul(x * self.cos, partners, self.signed_sin).to(x.dtype)

@@ -27,6 +27,7 @@ import xlm.nn.attention
 import xlm.nn.ops
 import xlm.nn.rotary
 import xlm.nn.transformer
+from xlm.nn import kernels
 from xlm.nn.kv_cache import KVCache
 from xlm.nn.transformer import Transformer, TransformerConfig
 
@@ -265,23 +266,33 @@ def _digest(logits: Tensor) -> float:
 
 
 def check_shortcuts(transformer: Transformer) -> None:
-    """Turn `takes_shortcuts` off if the model has been changed in a way that they would miss.
+    """Turn off the shortcuts that would miss a change of the model.
 
-    Skipping positions breaks a feed-forward layer that looks at its neighbours, and the chunked
-    loss never calls `logits`. Most changes are indifferent to both, and keep their speed.
+    The C kernels know nothing of an edit to the torch code that they stand in for. Skipping
+    positions breaks a feed-forward layer that looks at its neighbours, and the chunked loss never
+    calls `logits`. Most changes are indifferent to all three, and keep their speed.
     """
-    if not transformer.takes_shortcuts or find_change(transformer) is None:
+    kernels.set_enabled(True)
+    if find_change(transformer) is None:
         return
     with _trial_weights(transformer), torch.random.fork_rng(devices=[]), torch.no_grad():
-        try:
-            quick = _trial_loss(transformer)
-            transformer.takes_shortcuts = False
-            plain = _trial_loss(transformer)
-            # In float32 the two differ by rounding, about 1e-7.
-            transformer.takes_shortcuts = math.isclose(quick, plain, rel_tol=2e-6)
-        except Exception:
-            # If the model is at fault rather than a shortcut, its first real batch will say so.
-            transformer.takes_shortcuts = False
+        if transformer.takes_shortcuts:
+            _keep_if_same(transformer, functools.partial(setattr, transformer, "takes_shortcuts"))
+        if edited_fingerprint(transformer.config) is not None:
+            _keep_if_same(transformer, kernels.set_enabled)
+
+
+def _keep_if_same(transformer: Transformer, switch: Callable[[bool], None]) -> None:
+    """Leave a shortcut's `switch` on only if a trial gives the same loss without it."""
+    try:
+        switch(False)
+        plain = _trial_loss(transformer)
+        switch(True)
+        # In float32 the two differ by rounding, about 1e-7.
+        switch(math.isclose(_trial_loss(transformer), plain, rel_tol=2e-6))
+    except Exception:
+        # If the model is at fault rather than a shortcut, its first real batch will say so.
+        switch(False)
 
 
 def _trial_loss(transformer: Transformer) -> float:

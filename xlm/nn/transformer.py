@@ -32,6 +32,7 @@ from xlm.nn.ops import (
     dropout,
     linear,
     skipping_init,
+    swiglu,
     to_device,
 )
 from xlm.nn.rotary import Rotation, inverse_frequencies
@@ -206,7 +207,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.activation == "swiglu":
-            inner = F.silu(self.gate(x)) * self.up(x)
+            inner = swiglu(self.gate(x), self.up(x))
         elif self.activation == "geglu":
             inner = F.gelu(self.gate(x)) * self.up(x)
         elif self.activation == "gelu":

@@ -3,12 +3,15 @@
 torch's own works in bfloat16 only, which most CPUs emulate very slowly, and one matrix at a time.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from xlm.distributed.single import ShardLayout
 from xlm.nn.device import has_bfloat16
+from xlm.nn.matmul import matmul
 
 # The coefficients of Newton–Schulz steps x -> ax + bx³ + cx⁵.
 _STANDARD_STEPS = [(3.4445, -4.7750, 2.0315)] * 5
@@ -19,31 +22,34 @@ _MAX_QUICK_WIDTH = 256
 _TINY = 1e-12  # keeps a matrix of zeros from being divided by zero
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push the singular values of `matrices` [n, rows, columns] to about 1, by Newton–Schulz."""
+def orthogonalise(matrices: Tensor, rounded: bool = False) -> Tensor:
+    """Push the singular values of `matrices` [n, rows, columns] to about 1, by Newton–Schulz.
+
+    With `rounded`, a CPU that has bfloat16 multiplies in it.
+    """
     if matrices.size(1) > matrices.size(2):  # the Gram matrix of the shorter side is cheaper
-        return orthogonalise(matrices.mT).mT
+        return orthogonalise(matrices.mT, rounded).mT
     x: Tensor = matrices
     if matrices.size(1) <= _MAX_QUICK_WIDTH:
         steps = _QUICK_STEPS
     else:
         steps = _STANDARD_STEPS
-        if has_bfloat16(matrices.device):
+        if matrices.is_cuda and has_bfloat16(matrices.device):
             x = matrices.bfloat16()
 
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=_TINY)
     for number, (a, b, c) in enumerate(steps):
-        gram = x @ x.mT
+        gram = matmul(x, x.mT, rounded=rounded)
         if number == 0:
             # The Gram matrix's norm bounds the largest singular value more tightly than x's does,
             # so x is scaled up. The scale goes into the small matrices, where it costs less.
             scale = gram.norm(dim=(1, 2), keepdim=True).clamp(min=_TINY).rsqrt()
             gram *= scale.square()
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b * gram + c * gram²
+        factor = matmul(gram, gram, rounded=rounded).mul_(c).add_(gram, alpha=b)
         factor.diagonal(dim1=1, dim2=2).add_(a)
         if number == 0:
             factor *= scale
-        x = factor @ x
+        x = matmul(factor, x, rounded=rounded)
     return x
 
 
@@ -55,9 +61,11 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float,
         momentum: float = 0.85,
         layout: ShardLayout | None = None,
+        rounded: bool = False,
     ) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
         self._layout = layout or ShardLayout()
+        self._orthogonalise = functools.partial(orthogonalise, rounded=rounded)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -69,7 +77,7 @@ class Muon(torch.optim.Optimizer):
                     by_shape.setdefault(matrix.shape, []).append(matrix)
             for (rows, columns), matrices in by_shape.items():
                 directions = self._nesterov(matrices, group["momentum"])
-                steps = self._layout.by_owner(orthogonalise, directions, rows)
+                steps = self._layout.by_owner(self._orthogonalise, directions, rows)
                 weights = [self._layout.local(matrix) for matrix in matrices]
                 steps = steps.to(weights[0].dtype).contiguous()
                 # A tall orthogonal matrix has smaller entries, which this makes up for.

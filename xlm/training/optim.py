@@ -102,7 +102,13 @@ def _make_optimizers(strategy: Strategy, slow_embeddings: bool) -> list[torch.op
             scale = _SLOW_EMBEDDING_LR_SCALE if slow_embeddings else _EMBEDDING_LR_SCALE
             adamw_lr = lr * scale * network.transformer.config.embed_std
             return [
-                Muon([matrix_group], lr, options.weight_decay, layout=strategy),
+                Muon(
+                    [matrix_group],
+                    lr,
+                    options.weight_decay,
+                    layout=strategy,
+                    rounded=strategy.rounds_products,
+                ),
                 torch.optim.AdamW([other_group], adamw_lr, _EMBEDDING_BETAS, fused=True),
             ]
         case "adamw":

@@ -1,30 +1,28 @@
 /* One decoding step of the default block, or the pass over a few prompts, in float32 on a CPU.
-   decode_kernel.py builds and calls it. Begin with `decode_step`, at the end.
+   decode_kernel.py calls it. Begin with `decode_step`, at the end.
 
    It reads the model's own weights, in torch's layout. All threads run `decode_step`, and share
-   out each of its loops. Every inner width is a multiple of LANES. */
+   out each of its loops. Every inner width is a multiple of DOT_LANES. */
 
-#include <string.h>
+#include "vectors.h"
 
-#define LANES 8        /* floats in an AVX2 register */
+#define DOT_LANES 8    /* floats in an AVX2 register */
 #define TILE_ROWS 3    /* 3 x 4 sums and their operands fill AVX2's 16 registers */
 #define TILE_COLUMNS 4
 #define BLOCK_ROWS 48  /* inputs that stay in the L2 cache while the weights pass by */
 #define CACHE_LINE 16  /* floats; no two threads write to the same line */
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define INLINE static inline __attribute__((always_inline))
+#define MANY_ROWS 12   /* from here on, it pays to copy the weights for matmul.c's faster tiles */
 
-typedef float float8 __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float float8 __attribute__((vector_size(4 * DOT_LANES), aligned(4), may_alias));
 typedef float float4 __attribute__((vector_size(16), aligned(4), may_alias));
-typedef int int8 __attribute__((vector_size(4 * LANES)));
-
-enum { OVERWRITE, ACCUMULATE };
+typedef int int8 __attribute__((vector_size(4 * DOT_LANES)));
 
 __attribute__((simd("notinbranch"))) float expf(float); /* glibc has a vectorized one. */
 
 typedef struct {
-    long threads, layers, dim, intermediate_size, heads, vocab_size;
+    long layers, dim, intermediate_size, heads, vocab_size;
     long rows;   /* prompts */
+    long stored_rows; /* in the KV cache, with those of finished prompts */
     long width;  /* new tokens in a row: its hypotheses, or the padded prompt's length */
     long slots;  /* in a row of the KV cache */
     long filled; /* slots in use, with the new tokens' */
@@ -50,7 +48,7 @@ INLINE float4 sum_lanes(const float8 v[TILE_COLUMNS]) {
 INLINE void multiply_tile(float *y, const float *x, const float *const weights[TILE_COLUMNS],
                           int rows, long inputs, long outputs, int mode) {
     float8 sums[TILE_ROWS][TILE_COLUMNS] = {0};
-    for (long k = 0; k < inputs; k += LANES) {
+    for (long k = 0; k < inputs; k += DOT_LANES) {
         for (int column = 0; column < TILE_COLUMNS; column++) {
             float8 weight = *(const float8 *)(weights[column] + k);
             __asm__("" : "+x"(weight)); /* Load it once, and not for each row. */
@@ -70,6 +68,14 @@ INLINE void multiply_tile(float *y, const float *x, const float *const weights[T
    threads: whatever reads y begins with a barrier. */
 static void linear(float *y, const float *x, const float *weight, long rows, long inputs,
                    long outputs, int mode) {
+    if (rows >= MANY_ROWS) {
+        long share = ROUND_UP(DIVIDE_UP(outputs, omp_get_num_threads()), CACHE_LINE);
+        long first = share * omp_get_thread_num();
+        Matrix weights = transposed(by_rows(weight + first * inputs, inputs));
+        multiply(by_rows(y + first, outputs), by_rows(x, inputs), weights, rows, inputs,
+                 MIN(share, outputs - first), mode);
+        return;
+    }
     for (long first_row = 0; first_row < rows; first_row += BLOCK_ROWS) {
 #pragma omp for schedule(static) nowait
         for (long line = 0; line < outputs; line += CACHE_LINE) {
@@ -79,7 +85,7 @@ static void linear(float *y, const float *x, const float *weight, long rows, lon
             for (long row = first_row; row < MIN(first_row + BLOCK_ROWS, rows); row += TILE_ROWS) {
                 for (long start = line; start < line_end; start += TILE_COLUMNS) {
                     /* Fetch the next line's weights bit by bit, while these are multiplied. */
-                    for (long k = 0; k < inputs && upcoming < upcoming_end; k += LANES) {
+                    for (long k = 0; k < inputs && upcoming < upcoming_end; k += DOT_LANES) {
                         __builtin_prefetch(upcoming, 0, 2);
                         upcoming += CACHE_LINE;
                     }
@@ -166,7 +172,7 @@ static void attend(float *restrict y, const float *query, const float *keys, con
         sum += scores[n];
     }
 
-    for (long k = 0; k < head_dim; k += LANES) {
+    for (long k = 0; k < head_dim; k += DOT_LANES) {
         float8 weighted = {0};
         for (int n = 0; n < count; n++)
             weighted += scores[n] * *(const float8 *)(values + visible[n] * head_dim + k);
@@ -174,9 +180,11 @@ static void attend(float *restrict y, const float *query, const float *keys, con
     }
 }
 
-/* Store the new keys and values in `cache` [2, rows, heads, slots, head_dim], and attend. */
+/* Store the new keys and values in `cache` [2, stored_rows, heads, slots, head_dim], and attend.
+   `places` [rows] says where each row is there, unless each is at its own index. */
 static void attention(const Sizes *sizes, float *y, const float *queries, const float *keys,
-                      const float *values, float *cache, const float *rotations, const float *mask) {
+                      const float *values, float *cache, const long *places,
+                      const float *rotations, const float *mask) {
     long head_dim = sizes->dim / sizes->heads;
     long all_heads = sizes->rows * sizes->heads;
     long floats_per_head = sizes->slots * head_dim;
@@ -186,8 +194,9 @@ static void attention(const Sizes *sizes, float *y, const float *queries, const 
     for (long n = 0; n < all_heads; n++) {
         long first_token = n / sizes->heads * sizes->width;
         long head_start = n % sizes->heads * head_dim;
-        float *cached_keys = cache + n * floats_per_head;
-        float *cached_values = cached_keys + all_heads * floats_per_head;
+        long place = places ? places[n / sizes->heads] : n / sizes->heads;
+        float *cached_keys = cache + (place * sizes->heads + n % sizes->heads) * floats_per_head;
+        float *cached_values = cached_keys + sizes->stored_rows * sizes->heads * floats_per_head;
         /* All keys are stored first, since a prefix's tokens attend to later ones. */
         for (long token = first_token; token < first_token + sizes->width; token++) {
             long source = token * sizes->dim + head_start;
@@ -227,7 +236,8 @@ static void gather_last(const Sizes *sizes, float *y, const float *x, const long
 
 /* Turn the embeddings x [rows * width, dim] into logits: of all tokens or, given the rows'
    `lengths`, of each row's last. `scratch` is [5, rows * width, the widest layer's width]. */
-void decode_step(const Sizes *sizes, const Block *blocks, float *const *caches,
+void decode_step(long threads, const Sizes *sizes, const Block *blocks, float *const *caches,
+                 const long *places,
                  const float *final_norm, const float *head, const float *inv_freq, float *x,
                  const long *positions, const float *mask, float *scratch, float *logits,
                  const long *lengths, float eps) {
@@ -246,7 +256,7 @@ void decode_step(const Sizes *sizes, const Block *blocks, float *const *caches,
     float *up = keys;
     float *last_states = keys;
 
-#pragma omp parallel num_threads(sizes->threads)
+#pragma omp parallel num_threads(threads)
     {
         compute_rotations(rotations, positions, inv_freq, tokens, dim / sizes->heads / 2);
         for (long layer = 0; layer < sizes->layers; layer++) {
@@ -255,7 +265,7 @@ void decode_step(const Sizes *sizes, const Block *blocks, float *const *caches,
             linear(queries, normed, block->query, tokens, dim, dim, OVERWRITE);
             linear(keys, normed, block->key, tokens, dim, dim, OVERWRITE);
             linear(values, normed, block->value, tokens, dim, dim, OVERWRITE);
-            attention(sizes, attended, queries, keys, values, caches[layer], rotations, mask);
+            attention(sizes, attended, queries, keys, values, caches[layer], places, rotations, mask);
             linear(x, attended, block->output, tokens, dim, dim, ACCUMULATE);
 
             rms_norm(normed, x, block->feed_forward_norm, tokens, dim, eps);
