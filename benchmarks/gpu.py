@@ -27,6 +27,7 @@ from benchmarks.command import (
 )
 from benchmarks.presets import fixed_preset
 from benchmarks.speed.bench import CORPORA, TASKS, Bench
+from benchmarks.speed.switches import Switches
 from xlm.nn.device import describe_device, has_bfloat16
 
 TESTS = Path(__file__).parents[1] / "tests" / "training" / "test_gpu.py"
@@ -47,7 +48,15 @@ def time_task(bench: Bench, task: str, device: str, updates: int) -> None:
         for name, runs in ours.items():
             runs.append(bench.ours(flags | {"optimizer": name}, warm_up))
         for name, rates in theirs.items():
-            run = bench.peer(name, batches, 3e-4, updates=updates, warm_up=warm_up, device=device)
+            run = bench.peer(
+                name,
+                batches,
+                3e-4,
+                updates=updates,
+                warm_up=warm_up,
+                device=device,
+                switches=Switches("bfloat16", compile=True),
+            )
             rates.append(run.tokens_per_second)
     best = max(theirs.values(), key=statistics.median)
     for name, runs in ours.items():

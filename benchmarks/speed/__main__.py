@@ -3,18 +3,20 @@
     pip install -e '.[bench]'
     python -m benchmarks.speed DATA
 
-DATA holds multi30k/{train,val}.{en,de}, wikitext-2/{train,valid}.txt and yoruba-news/news.yor.
+DATA holds multi30k/{train,val}.{en,de}, wikitext-2/{train,valid}.txt and yoruba-news/news.yor,
+and for `versions` masakhaner/hau/{train,dev}.txt.
 """
 
 import tempfile
 from pathlib import Path
 
 from benchmarks.command import add_rounds, describe_machine, parser_for, require_data
-from benchmarks.speed import decoding, preparing, quality, training
+from benchmarks.speed import decoding, preparing, quality, training, versions
 from benchmarks.speed.bench import CORPORA, TASKS, Bench
 
 MEASURES = {
     "throughput": training.throughput,
+    "versions": versions.compare,
     "processes": training.processes,
     "memory": training.memory,
     "padding": training.padding,
@@ -27,6 +29,9 @@ MEASURES = {
 def main() -> None:
     parser = parser_for("speed", __doc__, MEASURES)
     add_rounds(parser)
+    parser.add_argument(
+        "--baseline", type=Path, help="a checkout of another version of xlm, for `versions`"
+    )
     add = parser.add_argument_group("time to quality").add_argument
     add("--corpora", nargs="+", choices=CORPORA, default=["wikitext-2", "yoruba-news"])
     add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))

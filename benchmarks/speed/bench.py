@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ import torch
 
 from benchmarks.command import as_words
 from benchmarks.lab import logged_rows
+from benchmarks.speed.switches import Switches
 from xlm.evaluation.losses import validation_batches
+from xlm.nn.device import has_bfloat16
 from xlm.tasks.batch import Batch
 from xlm.training.loader import Loader
 from xlm.training.resolve import UserOptions
@@ -30,6 +32,12 @@ CORPORA = {
 }
 _HELD_OUT_LINES = 1000
 TASKS = {"causal": ("Llama", "GPT-2"), "masked": ("ModernBERT", "BERT")}  # and their peers
+
+CHECKOUT = Path(__file__).parents[2]
+# `xlm train` tells glibc to keep freed memory, rather than map it again. This does so for a peer.
+_KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+_TRIAL_SECONDS = 3
+_TRIAL_WARM_UP = 3  # updates, in which oneDNN generates its code
 
 Flags = dict[str, Any]
 
@@ -58,6 +66,8 @@ class Bench:
     first_lead: float = 4
     seeds: Sequence[int] = (1,)
     rates: Path | None = None
+    baseline: Path | None = None
+    _fastest: dict[str, Switches] = field(default_factory=dict)
 
     def flags(self, corpus: str, **flags: Any) -> Flags:
         paths = [self.data / name for name in CORPORA[corpus]]
@@ -82,7 +92,7 @@ class Bench:
         if processes > 1:
             launcher = ["torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
             command = [*launcher, "-m", *command]
-        _, seconds, peak = self._run(command)
+        _, seconds, peak = self.run_module(command)
 
         rows = logged_rows(Path(flags["savedir"]))
         timed = [row for row in rows if row["update"] > warm_up]
@@ -98,22 +108,57 @@ class Bench:
             utilisation=_mean_over_time(timed, "train/flop_utilisation"),
         )
 
-    def peer(self, name: str, batches: Path, lr: float, **more: Any) -> Run:
+    def peer(
+        self, name: str, batches: Path, lr: float, keeps_memory: bool = True, **more: Any
+    ) -> Run:
         """`more` are the other arguments of `peer.train`, such as its budget."""
+        malloc = _KEEPING_MEMORY if keeps_memory else {}
         settings = json.dumps({"name": name, "batches": str(batches), "lr": lr, **more})
-        output, seconds, peak = self._run(["benchmarks.speed.peer", settings])
+        output, seconds, peak = self.run_module(["benchmarks.speed.peer", settings], **malloc)
         figures = json.loads(output)
         other = seconds - figures["training_seconds"] - figures["validation_seconds"]
         return Run(**figures, other_seconds=other, peak_megabytes=peak)
 
-    def _run(self, module: list[str]) -> tuple[str, float, float]:
+    def fastest_switches(self, name: str, batches: Path) -> Switches:
+        """Try a peer with each kind of product and attention, and the best of those compiled."""
+        recorded = torch.load(batches, weights_only=True)
+        workload = json.dumps([name, recorded["config"], recorded["train"][0].shape])
+        if workload not in self._fastest:
+            self._fastest[workload] = self._try_switches(name, batches)
+        return self._fastest[workload]
+
+    def _try_switches(self, name: str, batches: Path) -> Switches:
+        speeds: dict[Switches, float] = {}
+
+        def try_out(switches: Switches) -> None:
+            trial = {"seconds": _TRIAL_SECONDS, "warm_up": _TRIAL_WARM_UP, "validates": False}
+            speeds[switches] = self.peer(
+                name, batches, 1e-4, switches=switches, **trial
+            ).tokens_per_second
+            print(
+                f"{name}, {switches}: {speeds[switches]:,.0f} tokens/s", file=sys.stderr, flush=True
+            )
+
+        products = ["float32", "oneDNN"]
+        if has_bfloat16(torch.device("cpu")):
+            products.append("bfloat16")
+        for kind in products:
+            try_out(Switches(kind, "sdpa"))
+            try_out(Switches(kind, "eager"))
+        try_out(max(speeds, key=speeds.get)._replace(compile=True))
+        return max(speeds, key=speeds.get)
+
+    def run_module(
+        self, module: list[str], checkout: Path = CHECKOUT, **environment: str
+    ) -> tuple[str, float, float]:
         """A module's output, its seconds and its peak resident megabytes."""
         began = time.monotonic()
         finished = subprocess.run(
             [sys.executable, str(Path(__file__).with_name("peak.py")), *module],
             capture_output=True,
             encoding="utf-8",
-            env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
+            cwd=self.scratch,  # `python -m` would prefer an xlm in the current folder
+            env=os.environ | environment | {"PYTHONPATH": str(checkout)},
         )
         if finished.returncode:
             sys.exit(finished.stderr)

@@ -1,7 +1,7 @@
 """Muon as Jordan et al. (2024) describe it, for the peers. It imports nothing of xlm.
 
-torch's own works in bfloat16, which would slow the peers on most CPUs. This one is float32, takes
-all matrices of one shape together, and treats the parts of a fused matrix apart.
+torch's own works only in bfloat16, which would slow the peers on most CPUs. This one takes all
+matrices of one shape together, and treats the parts of a fused matrix apart.
 """
 
 from collections import defaultdict
@@ -18,8 +18,9 @@ _FUSED = {"Wqkv": 3, "Wi": 2}  # in ModernBERT
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Mapping[str, Tensor], lr: float) -> None:
+    def __init__(self, matrices: Mapping[str, Tensor], lr: float, in_bfloat16: bool) -> None:
         super().__init__(matrices.values(), {"lr": lr})
+        self._dtype = torch.bfloat16 if in_bfloat16 else torch.float32
         self._parts = {p: _FUSED.get(name.split(".")[-2], 1) for name, p in matrices.items()}
         self._momenta = {p: torch.zeros_like(p) for p in matrices.values()}
 
@@ -34,7 +35,7 @@ class Muon(torch.optim.Optimizer):
                 by_shape[weight.shape].append((weight, direction))
         for (rows, columns), pairs in by_shape.items():
             weights, directions = zip(*pairs, strict=True)
-            steps = _newton_schulz(torch.stack(directions)).unbind()
+            steps = _newton_schulz(torch.stack(directions).to(self._dtype)).float().unbind()
             torch._foreach_mul_(weights, 1 - lr * _WEIGHT_DECAY)
             torch._foreach_add_(weights, steps, alpha=-lr * max(1, rows / columns) ** 0.5)
 

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,20 +14,27 @@ import transformers
 from torch import Tensor, nn
 
 from benchmarks.speed.muon import Muon
+from benchmarks.speed.switches import Switches
 
 PAD = 1
 NO_TARGET = -100
 # Shares of the budget, as in xlm's default schedule.
 _WARMUP = 0.05
 _DECAY = 0.7
+_COMPILING_BATCHES = 4  # The number of masks varies, which takes a second graph.
 
 
-def build(name: str, config: dict[str, Any], options: dict[str, Any]) -> nn.Module:
+def build(
+    name: str, config: dict[str, Any], options: dict[str, Any], attention: str = "sdpa"
+) -> nn.Module:
     """Each at xlm's size and dropout, as far as it has a place for dropout."""
     dropout = config["dropout"]
     if "/" in name:
         return transformers.AutoModelForMaskedLM.from_pretrained(
-            name, hidden_dropout_prob=dropout, attention_probs_dropout_prob=0.0
+            name,
+            hidden_dropout_prob=dropout,
+            attention_probs_dropout_prob=0.0,
+            attn_implementation=attention,
         )
     shared = {
         "vocab_size": config["vocab_size"],
@@ -38,7 +46,7 @@ def build(name: str, config: dict[str, Any], options: dict[str, Any]) -> nn.Modu
         "pad_token_id": PAD,
         "bos_token_id": 2,
         "eos_token_id": 3,
-        "attn_implementation": "sdpa",
+        "attn_implementation": attention,
     }
     gated = {"intermediate_size": config["intermediate_size"]}
     match name:
@@ -85,7 +93,9 @@ def mean_loss(model: nn.Module, batch: Tensor, causal: bool, padded: bool = True
     return model(tokens, attention_mask=tokens != PAD if padded else None, labels=targets).loss
 
 
-def _optimizers(model: nn.Module, lr: float, muon_lr: float) -> list[torch.optim.Optimizer]:
+def _optimizers(
+    model: nn.Module, lr: float, muon_lr: float, in_bfloat16: bool
+) -> list[torch.optim.Optimizer]:
     """With a `muon_lr`, Muon trains the blocks' matrices, and AdamW the rest."""
     matrices = {}
     rest = []
@@ -99,13 +109,21 @@ def _optimizers(model: nn.Module, lr: float, muon_lr: float) -> list[torch.optim
         {"params": [p for p in rest if p.dim() == 1], "weight_decay": 0.0},
     ]
     adamw = torch.optim.AdamW(groups, lr, (0.9, 0.98), fused=True)
-    return [adamw, Muon(matrices, muon_lr)] if muon_lr else [adamw]
+    return [adamw, Muon(matrices, muon_lr, in_bfloat16)] if muon_lr else [adamw]
 
 
 def _clock(device: str) -> float:
     if device == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+@torch.no_grad()
+def _validation_loss(model: nn.Module, batches: list[Tensor], causal: bool, device: str) -> float:
+    model.eval()
+    counts = [int((batch[1] != NO_TARGET).sum()) for batch in batches]
+    losses = [float(mean_loss(model, batch.to(device), causal)) for batch in batches]
+    return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
 def train(
@@ -117,21 +135,33 @@ def train(
     warm_up: int = 0,
     device: str = "cpu",
     muon_lr: float = 0.0,
+    switches: Sequence[Any] = (),
+    validates: bool = True,
 ) -> dict[str, float]:
-    """It is compiled, and in bfloat16, if xlm is. The `warm_up` updates are not timed."""
+    """The `warm_up` updates are not timed, and neither is compiling."""
+    products, attention, compiles = Switches(*switches)
     recorded = torch.load(batches, weights_only=True)
     options = recorded["options"]
     causal = options["task"] == "causal"
     torch.manual_seed(options["seed"])
-    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
-    model = build(name, recorded["config"], options).train().to(device)
-    autocast = torch.autocast(device, torch.bfloat16, options["precision"] == "bfloat16")
-    loss_of = torch.compile(mean_loss) if options["compile"] else mean_loss
+    if device == "cuda":
+        torch.set_float32_matmul_precision("high")
+    if products == "oneDNN":
+        # Without AMX, this keeps float32's precision, and only leaves torch's default library.
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    model = build(name, recorded["config"], options, attention).train().to(device)
+    autocast = torch.autocast(device, torch.bfloat16, products == "bfloat16")
+    loss_of = torch.compile(mean_loss) if compiles else mean_loss
     ready = [(batch.to(device), int((batch[0] != PAD).sum())) for batch in recorded["train"]]
-    if options["compile"]:  # another shape would compile again, on the clock
+    if compiles:  # another shape would compile again, on the clock
         full = max(real for _, real in ready)
         ready = [(batch, real) for batch, real in ready if real == full]
-    optimizers = _optimizers(model, lr, muon_lr)
+        for batch, real in ready[:_COMPILING_BATCHES]:
+            with autocast:
+                loss = loss_of(model, batch, causal, real < batch[0].numel())
+            loss.backward()
+        model.zero_grad()
+    optimizers = _optimizers(model, lr, muon_lr, products == "bfloat16")
     peaks = []
     for optimizer in optimizers:
         peaks += [(group, group["lr"]) for group in optimizer.param_groups]
@@ -141,7 +171,8 @@ def train(
         if update == warm_up:
             began = _clock(device)
             tokens = 0
-        spent = max((time.perf_counter() - began) / seconds, update / updates)
+        elapsed = time.perf_counter() - began if update >= warm_up else 0
+        spent = max(elapsed / seconds, update / updates)
         if spent >= 1:
             break
         for group, peak in peaks:
@@ -155,12 +186,8 @@ def train(
             optimizer.zero_grad()
         tokens += real
     trained = _clock(device)
-    model.eval()
-    with torch.no_grad():
-        counts = [int((batch[1] != NO_TARGET).sum()) for batch in recorded["valid"]]
-        losses = [float(mean_loss(model, batch.to(device), causal)) for batch in recorded["valid"]]
     return {
-        "loss": sum(loss * n for loss, n in zip(losses, counts, strict=True)) / sum(counts),
+        "loss": _validation_loss(model, recorded["valid"], causal, device) if validates else 0.0,
         "tokens_per_second": tokens / (trained - began),
         "training_seconds": trained - began,
         "validation_seconds": time.perf_counter() - trained,

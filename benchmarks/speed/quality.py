@@ -20,7 +20,7 @@ _FIRST_RATES = {"Llama": 3e-3, "GPT-2": 3e-3, "ModernBERT": 3e-3, "BERT": 1.5e-3
 _FIRST_WITH_MUON = {"Llama": (0.048, 0.01), "ModernBERT": (0.003, 0.01)}
 _MOST_DOUBLINGS = 4
 _STEP = 1.5  # between xlm's budgets
-_RECORDED_TOKENS_PER_SECOND = 40_000  # a faster peer would see its masks twice
+_RECORDED_TOKENS_PER_SECOND = 60_000  # a faster peer would see its masks twice
 
 
 class Peer(NamedTuple):
@@ -40,6 +40,7 @@ def time_to_quality(bench: Bench) -> None:
             "Corpus",
             "Task",
             "Best peer (its rates)",
+            "Its switches",
             "Its loss",
             "xlm needs, s",
             "Sooner",
@@ -82,6 +83,7 @@ def _race(bench: Bench, corpus: str, task: str) -> None:
             corpus,
             task,
             peer,
+            bench.fastest_switches(peer.name, batches),
             spread([run.loss for run in runs], ".3f"),
             f"{statistics.median(our_seconds[peer]):.0f}",
             spread([bench.peer_seconds / seconds for seconds in our_seconds[peer]], ".1f"),
@@ -107,7 +109,10 @@ def _store_peers(bench: Bench, key: str, peers: list[Peer]) -> None:
 
 def _run_peer(bench: Bench, peer: Peer, batches: Path, seconds: float) -> Run:
     muon_lr = peer.rates[1] if len(peer.rates) > 1 else 0
-    run = bench.peer(peer.name, batches, peer.rates[0], seconds=seconds, muon_lr=muon_lr)
+    switches = bench.fastest_switches(peer.name, batches)
+    run = bench.peer(
+        peer.name, batches, peer.rates[0], seconds=seconds, muon_lr=muon_lr, switches=switches
+    )
     print(f"{peer}: {run}", file=sys.stderr, flush=True)
     return run
 

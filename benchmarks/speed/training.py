@@ -1,7 +1,8 @@
 """What an update costs: time, memory and padding."""
 
 import statistics
-import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,13 +10,16 @@ import torch
 from benchmarks.command import ratios, row, spread, table
 from benchmarks.presets import fixed_preset
 from benchmarks.speed.bench import TASKS, Bench, set_up, training_batches
+from xlm.nn.device import pick_precision
+from xlm.nn.matmul import matmul
 from xlm.nn.transformer import TransformerConfig
 from xlm.tasks.batch import Batch
 from xlm.training.throughput import operations
 
 PAIR_FILES = ("multi30k/train.en", "multi30k/train.de")
 _PAD = 1
-_UPDATES = 16
+_UPDATES = 24
+_WARM_UP = 6  # of those, which are not timed
 _SHAPE = fixed_preset("small") | {"heads": 4, "dropout": 0, "optimizer": "adamw"}
 # A preset, a task, the tokens of an update, and the updates to make.
 _SHARED_RUNS = [
@@ -26,19 +30,23 @@ _SHARED_RUNS = [
 ]
 
 
-def product_rate() -> float:
-    """Float32 operations a second: the best of several sizes of torch's matrix product."""
+def product_rate(dtype: torch.dtype) -> float:
+    """Operations a second of the fastest product in `dtype`: torch's, oneDNN's or xlm's."""
     rates = []
     for rows, inner, columns in ((2048, 256, 1024), (1024, 1024, 1024), (2048, 2048, 2048)):
         left = torch.randn(rows, inner)
-        right = torch.randn(inner, columns)
-        result = left @ right
-        times = []
-        for _ in range(7):
-            began = time.perf_counter()
-            torch.mm(left, right, out=result)
-            times.append(time.perf_counter() - began)
-        rates.append(2 * rows * inner * columns / statistics.median(times))
+        weight = torch.randn(columns, inner)
+        result = torch.empty(rows, columns)
+        products = [
+            partial(matmul, left, weight.T, rounded=dtype == torch.bfloat16, out=result),
+            partial(torch.mm, left.to(dtype), weight.T.to(dtype), out=result.to(dtype)),
+        ]
+        if torch.backends.mkldnn.is_available():
+            onednn = torch.ops.mkldnn._linear_pointwise
+            products.append(partial(onednn, left.to(dtype), weight.to(dtype), None, "none", [], ""))
+        for product in products:
+            seconds = min(timeit.repeat(product, number=1, repeat=7))
+            rates.append(2 * rows * inner * columns / seconds)
     return max(rates)
 
 
@@ -53,28 +61,42 @@ def operations_per_token(batches: Path) -> float:
 
 
 def throughput(bench: Bench) -> None:
+    precision = pick_precision("auto", torch.device("cpu"))
     table(
         "Training tokens/s on AdamW: `small` with 4 heads, 8,000 types, 2,048 tokens an update",
-        ["Task", "xlm", "Peers", "Against the best", "Products, GFLOP/s", "xlm's share of that"],
+        [
+            "Task",
+            "xlm",
+            "Peers",
+            "Against the best",
+            f"Fastest product in {precision}, GFLOP/s",
+            "xlm's share of that",
+        ],
     )
     for task, peers in TASKS.items():
         flags = bench.flags("multi30k", task=task, mask_rate=0.15, max_update=_UPDATES, **_SHAPE)
         flags = bench.with_short_validation(flags)
         batches = bench.record_batches(flags, updates=_UPDATES)
+        switches = {name: bench.fastest_switches(name, batches) for name in peers}
         peaks = []
         ours = []
         theirs = {name: [] for name in peers}
         for _ in range(bench.rounds):
-            peaks.append(product_rate() / 1e9)
-            ours.append(bench.ours(flags).tokens_per_second)
+            peaks.append(product_rate(precision) / 1e9)
+            ours.append(bench.ours(flags | {"valid_updates": _WARM_UP}, _WARM_UP).tokens_per_second)
             for name, rates in theirs.items():
-                rates.append(bench.peer(name, batches, 1e-3, updates=_UPDATES).tokens_per_second)
+                run = bench.peer(
+                    name, batches, 1e-3, updates=_UPDATES, warm_up=_WARM_UP, switches=switches[name]
+                )
+                rates.append(run.tokens_per_second)
         best = max(theirs.values(), key=statistics.median)
         work = operations_per_token(batches) / 1e9
         row(
             task,
             spread(ours),
-            ", ".join(f"{name} {spread(rates)}" for name, rates in theirs.items()),
+            ", ".join(
+                f"{name} ({switches[name]}) {spread(rates)}" for name, rates in theirs.items()
+            ),
             ratios(ours, best),
             spread(peaks),
             f"{statistics.median(ours) * work / statistics.median(peaks):.0%}",
@@ -125,7 +147,9 @@ def memory(bench: Bench) -> None:
     for _ in range(bench.rounds):  # where the heap puts its blocks differs from run to run
         ours.append(bench.ours(flags).peak_megabytes)
         for name, peaks in theirs.items():
-            peaks.append(bench.peer(name, batches, 1e-3, updates=4).peak_megabytes)
+            peaks.append(
+                bench.peer(name, batches, 1e-3, keeps_memory=False, updates=4).peak_megabytes
+            )
         leanest.append(min(peaks[-1] for peaks in theirs.values()))
     row(spread(ours), *[spread(peaks) for peaks in theirs.values()], ratios(ours, leanest))
 
