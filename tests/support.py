@@ -29,6 +29,7 @@ SPECK = {
     "batch_tokens": 512,
     "device": "cpu",
     "threads": 1,
+    "precision": "float32",  # `auto` depends on the CPU
 }
 
 

@@ -4,10 +4,12 @@ import math
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks.speed import quality
 from benchmarks.speed.bench import Bench, Run
 
+FASTEST = Switches("oneDNN", "eager", compile=True)
 BEST_RATE, BEST_MUON_RATE = 0.012, 0.005
 
 
@@ -20,7 +22,8 @@ def peer_runs(monkeypatch):
     """xlm is 6 times as fast as the best AdamW peer, and twice as fast as the Muon one."""
     runs = []
 
-    def peer(_, name, batches, lr, seconds, muon_lr):
+    def peer(_, name, batches, lr, seconds, muon_lr, switches):
+        assert switches == FASTEST
         runs.append(name)
         mistuned = abs(math.log(lr / BEST_RATE))
         if muon_lr:
@@ -35,6 +38,7 @@ def peer_runs(monkeypatch):
 
     monkeypatch.setattr(Bench, "peer", peer)
     monkeypatch.setattr(Bench, "ours", ours)
+    monkeypatch.setattr(Bench, "fastest_switches", lambda *_: FASTEST)
     monkeypatch.setattr(Bench, "record_batches", lambda *_, **__: None)
     monkeypatch.setattr(quality, "counting_seconds", lambda _: 0)
     return runs
@@ -43,7 +47,7 @@ def peer_runs(monkeypatch):
 def race(capsys, **settings):
     quality.time_to_quality(Bench(Path(), Path(), 1, ["multi30k"], ["causal"], **settings))
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]
-    return [(row[2], float(row[5].split()[0])) for row in rows]
+    return [(row[2], float(row[6].split()[0])) for row in rows]
 
 
 def test_it_tunes_the_peers_once_and_finds_the_crossings(peer_runs, capsys):
@@ -72,3 +76,18 @@ def test_only_the_peers_in_the_rates_file_race(peer_runs, capsys):
     quality.time_to_quality(bench)
     assert "| GPT-2 (AdamW 0.012) | -2.996" in capsys.readouterr().out.splitlines()[-1]
     assert peer_runs == ["GPT-2"]
+
+
+def test_a_peer_gets_the_switches_that_are_fastest_for_it(monkeypatch):
+    tried = []
+
+    def peer(_, name, batches, lr, switches, **__):
+        tried.append(switches)
+        return Run(0, sum(a == b for a, b in zip(switches, FASTEST, strict=True)), 0, 0, 0, 0)
+
+    monkeypatch.setattr(Bench, "peer", peer)
+    torch.save({"config": {}, "train": [torch.zeros(2, 3)]}, "batches")
+    bench = Bench(Path(), Path(), 1)
+    assert bench.fastest_switches("Llama", Path("batches")) == FASTEST
+    assert bench.fastest_switches("Llama", Path("batches")) == FASTEST
+    assert len(tried) == len(set(tried))

@@ -36,6 +36,7 @@ _LARGEST_VOCABULARY = 10**9  # --vocab-size once had no upper bound
 
 # The defaults that 0.1.0 gave a run with --init, and so each later stage of a recipe.
 _STAGE_DEFAULTS: dict[str, Any] = {
+    "precision": "auto-gpu",
     "record_len": 0,
     "reverse_share": 0.5,
     "src_maxlen": 128,
@@ -76,6 +77,7 @@ def upgrade(state: Mapping[str, Any]) -> State:
 
 def _from_format_1(state: State) -> None:
     state["format"] = 2
+    state["args"] = _in_float32_on_cpus(state["args"])
     state["model"] = _renamed(state["model"], _RENAMED_IN_MODEL)
     state.setdefault("imported", None)
     state.setdefault("adapters", {})
@@ -110,6 +112,13 @@ def _upgrade_tagged_layouts(state: State) -> None:
             }
 
 
+def _in_float32_on_cpus(options: State) -> State:
+    """In 0.1.0, that is what `auto` meant."""
+    if options.get("precision", "auto") == "auto":
+        return options | {"precision": "auto-gpu"}
+    return options
+
+
 def _renamed(fields: Mapping[str, Any], names: Mapping[str, str]) -> State:
     return {names.get(name, name): value for name, value in fields.items()}
 
@@ -137,7 +146,7 @@ def upgrade_preset(options: Mapping[str, Any], is_current: bool) -> State:
         del upgraded["preset"]
     if is_current or len(upgraded) < _FEWEST_RECORDED_OPTIONS:
         return upgraded
-    return _upgrade_options(upgraded)
+    return _in_float32_on_cpus(_upgrade_options(upgraded))
 
 
 def upgrade_plan(plan: Mapping[str, Any]) -> State:

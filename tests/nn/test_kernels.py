@@ -219,6 +219,9 @@ def test_attentions_dropout_drops_the_same_weights_in_both_passes(is_causal):
     is_kept = dropped(queries, keys, identity).transpose(1, 2) > 0
     is_visible = torch.ones(time, time).tril(0 if is_causal else time).bool()
     assert is_kept[..., is_visible].float().mean() == pytest.approx(0.75, abs=0.03)
+    for axis in range(4):  # Neighbours are dropped independently.
+        both_are_kept = is_kept & is_kept.roll(1, axis)
+        assert is_causal or both_are_kept.float().mean() == pytest.approx(0.75**2, abs=0.03)
 
     def attention(queries, keys, values):
         if queries.dtype == torch.float32:
@@ -228,20 +231,6 @@ def test_attentions_dropout_drops_the_same_weights_in_both_passes(is_causal):
         return torch.einsum("bhqk,bkhd->bqhd", weights, values)
 
     assert_like_float64(attention, queries, keys, values)
-
-
-@pytest.mark.usefixtures("threads")
-def test_dropout_is_unbiased_and_independent(calls):
-    torch.manual_seed(0)
-    x = torch.ones(1001, 128, requires_grad=True)
-    first, second = ops.dropout(x, 0.2), ops.dropout(x, 0.2)
-    assert first.unique().tolist() == [0, 1.25]
-    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
-    # The standard error of each mean is about 0.002.
-    assert first.mean().item() == pytest.approx(1, abs=0.01)
-    for other in (second, first.roll(1, 0), first.roll(1, 1), first.roll(16, 1)):
-        assert (first * other).mean().item() == pytest.approx(1, abs=0.01)
-    assert set(calls) == {"dropout"}
 
 
 def test_an_edit_of_the_torch_code_turns_them_off(monkeypatch):

@@ -299,8 +299,9 @@ class TrainOptions(Options):
 
     gpu: bool = option(False, "require a GPU", group="Hardware", once=True)
     precision: str = option(
-        "auto", "mixed-precision type; auto is bfloat16 on a CUDA GPU that has it, float16 on an "
-        "older one, and float32 elsewhere", choices=("auto", "float32", "bfloat16", "float16"))
+        "auto", "mixed-precision type; auto is bfloat16 on a CPU or CUDA GPU that has it, float16 "
+        "on an older GPU, and else float32; auto-gpu keeps every CPU to float32",
+        choices=("auto", "auto-gpu", "float32", "bfloat16", "float16"))
     compile: bool = option(
         False, "torch.compile the blocks for training: a slower start, and faster on a GPU")
     shard: bool = option(

@@ -16,8 +16,8 @@ from xlm.tasks.multitask import MultiTaskModel
 def inference_type(name: str, device: torch.device) -> torch.dtype:
     """Return the type that --precision names, or that `auto` takes on `device`."""
     name = TrainOptions.declared()["precision"].convert(name)
-    if name == "auto" and device.type == "cpu":
-        return torch.float32  # in which it has the fast decoding step
+    if name == "auto":
+        name = "auto-gpu"  # A CPU has its fast decoding step in float32.
     return pick_precision(name, device)
 
 

@@ -14,11 +14,6 @@ from xlm.nn import kernels
 _ROW_GROUPS = 32
 
 
-def _draw_seed() -> int:
-    """Draw from torch's generator, which a run seeds and activation checkpointing restores."""
-    return int(torch.randint(2**62, ()))
-
-
 class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -61,25 +56,6 @@ class SwiGLU(torch.autograd.Function):
         up_grad = torch.empty_like(up)
         kernels.call("swiglu_backward", gate_grad, up_grad, grad.contiguous(), gate, up, up.numel())
         return gate_grad, up_grad
-
-
-class Dropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
-        ctx.seed = _draw_seed()
-        ctx.rate = float(rate)
-        return _drop(x.contiguous(), ctx.seed, ctx.rate)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _drop(grad.contiguous(), ctx.seed, ctx.rate), None
-
-
-def _drop(x: Tensor, seed: int, rate: float) -> Tensor:
-    result = torch.empty_like(x)
-    kernels.call("dropout", result, x, x.numel(), seed, rate)
-    return result
 
 
 class Rotate(torch.autograd.Function):
@@ -161,7 +137,8 @@ class Attention(torch.autograd.Function):
         ctx.save_for_backward(*inputs)
         ctx.settings = {"is_causal": is_causal, "dropout": dropout}
         if dropout:
-            ctx.settings["seed"] = _draw_seed()
+            # A run seeds torch's generator, and activation checkpointing restores it.
+            ctx.settings["seed"] = int(torch.randint(2**62, ()))
         result = queries.new_empty(queries.shape)
         _attend("attention_forward", inputs, ctx.settings, [result])
         return result

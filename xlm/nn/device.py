@@ -119,7 +119,9 @@ def pick_precision(name: str, device: torch.device) -> torch.dtype:
     """Return the type that --precision names. `auto` is 16 bits where those are faster."""
     if name == "bfloat16" and device.type == "cuda" and not has_bfloat16(device):
         raise OptionError("this GPU has no bfloat16. Use --precision auto or float16.")
-    if name != "auto":
+    if name == "auto-gpu" and device.type == "cpu":
+        return torch.float32
+    if name not in ("auto", "auto-gpu"):
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if has_bfloat16(device):

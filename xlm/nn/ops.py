@@ -153,9 +153,6 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def dropout(x: Tensor, rate: float, training: bool = True) -> Tensor:
     if not rate or not training:
         return x
-    if kernels.can_take(x):
-        dropped: Tensor = cpu_ops.Dropout.apply(x, rate)  # type: ignore[no-untyped-call]
-        return dropped
     if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, rate)
 

@@ -98,7 +98,7 @@ class Trainer:
             log.info("%s\n%s", self.network.transformer, self.optimizer)
         with self.strategy.evaluating(), group.main_first():
             self._validation = Validation(
-                self.network, self.data.valid, self.loader.valid, self.strategy.autocast
+                self.network, self.data.valid, self.loader.valid, self.strategy.validation_autocast
             )
             self._valid_epochs = self._validation.epochs_between(
                 self.loader.epoch_length, self.device

@@ -74,7 +74,12 @@ def are_plain_floats(*tensors: Tensor) -> bool:
             return False
         if not tensor.is_cpu or tensor.dtype != torch.float32 or not tensor.numel():
             return False
-    return not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
+    # Nor could torch.jit.trace, vmap or a FLOP counter follow the work into C.
+    return not (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+    )
 
 
 def can_take(*tensors: Tensor) -> bool:

@@ -72,13 +72,6 @@ void swiglu_backward(long threads, float *gate_grad, float *up_grad, const float
     }
 }
 
-/* The backward pass is the same call. */
-void dropout(long threads, float *y, const float *x, long size, long seed, float rate) {
-#pragma omp parallel for num_threads(threads)
-    for (long k = 0; k < size; k += LANES)
-        store(y + k, load(x + k, size - k) * dropout_factors(k, seed, rate), size - k);
-}
-
 /* Turn x [tokens, heads, head_dim] by `cos` and `signed_sin` [turns, head_dim], which repeat if
    the rows share their positions. The backward pass turns it back, with a `direction` of -1. */
 void rotate(long threads, float *y, const float *x, const float *cos, const float *signed_sin, long turns,

@@ -94,16 +94,6 @@ INLINE floats exponential(floats x) {
 
 INLINE floats sigmoid(floats x) { return 1 / (1 + exponential(-larger(broadcast(-80), x))); }
 
-/* Dropout's factors for the units from `first` on: 0, or 1 / (1 - rate). They are a hash of the
-   seed and the unit's number, so the backward pass makes them again, on any thread. */
-INLINE floats dropout_factors(long first, long seed, float rate) {
-    bits hash = ((bits)LANE_NUMBERS + (unsigned)first) * 0x9e3779b9u + (unsigned)seed;
-    hash = (hash ^ (hash >> 16) ^ (unsigned)(seed >> 32)) * 0x85ebca6bu;
-    hash = (hash ^ (hash >> 13)) * 0xc2b2ae35u;
-    ints is_kept = (ints)(hash >> 8) >= (int)(rate * 0x1p24f);
-    return where(is_kept, broadcast(1 / (1 - rate)), (floats){0});
-}
-
 /* Element [row, column] is at data[row * row_stride + column * column_stride]. */
 typedef struct {
     float *data;
