@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.speed import quality
 from benchmarks.speed.bench import Bench, Run
+from benchmarks.speed.switches import Switches
 
 FASTEST = Switches("oneDNN", "eager", compile=True)
 BEST_RATE, BEST_MUON_RATE = 0.012, 0.005

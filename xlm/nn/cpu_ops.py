@@ -70,13 +70,14 @@ class Rotate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-        ctx.angles = (cos.contiguous(), signed_sin.expand_as(cos).contiguous())
-        return _rotate(x.contiguous(), *ctx.angles, direction=1.0)
+        ctx.cos = cos.contiguous()
+        ctx.signed_sin = signed_sin.expand_as(cos).contiguous()
+        return _rotate(x.contiguous(), ctx.cos, ctx.signed_sin, direction=1.0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _rotate(grad.contiguous(), *ctx.angles, direction=-1.0), None, None
+        return _rotate(grad.contiguous(), ctx.cos, ctx.signed_sin, direction=-1.0), None, None
 
 
 def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor, direction: float) -> Tensor:

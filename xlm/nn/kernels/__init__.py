@@ -44,10 +44,9 @@ def library() -> ctypes.CDLL | None:
         command.append("-mavx512bf16")
 
     def build(folder: Path) -> None:
-        files = [*sorted(_FOLDER.glob("*.c")), "-o", folder / "kernels.so", "-lm"]
-        subprocess.run(
-            [*command, *files], check=True, capture_output=True, stdin=subprocess.DEVNULL
-        )
+        sources = [str(path) for path in sorted(_FOLDER.glob("*.c"))]
+        words = [*command, *sources, "-o", str(folder / "kernels.so"), "-lm"]
+        subprocess.run(words, check=True, capture_output=True, stdin=subprocess.DEVNULL)
 
     try:
         sources = [path.read_text("utf-8") for path in sorted(_FOLDER.glob("*.[ch]"))]
