@@ -100,4 +100,4 @@ def test_tags_stay_text_in_the_model_card(train):
     for kind in kinds:
         assert any(f"B-{kind}" in text for text in texts)
         assert any(text.endswith(f"/f1_{kind}") for text in texts)
-    assert "www.a.org" not in card
+    assert r"B-www\.a.org" in card  # GitHub and the hub would make it a link.
