@@ -83,6 +83,7 @@ class Model:
         self._dtype = inference_type(precision, self._device)
         self._trained = in_precision(checkpoint.network(task), self._dtype, self._device)
         self._scores = checkpoint.scores
+        self._trained_digests = checkpoint.state.get("data", {}).get("train", ())
         self._has_untrained_head = checkpoint.state.get("untrained_head", False)
         # Exports and the adapters' fingerprints need the weights as they were stored. The file is
         # mapped into memory, so it is kept open only if rounding has changed them.
@@ -185,7 +186,8 @@ class Model:
         specs = TrainOptions.declared()["valid"].convert(data)
         settings = EvaluateOptions.of(options)
         network = self.network(settings.adapter)
-        return evaluate(network, specs, settings, self._ensemble(settings.ensemble))
+        ensemble = self._ensemble(settings.ensemble)
+        return evaluate(network, specs, settings, ensemble, self._trained_digests)
 
     # Using its hidden states
 

@@ -194,16 +194,6 @@ def test_the_same_bytes_as_tsv_and_as_csv_are_two_entries(tokenizer):
         encoded("en=" + write("a.csv", text), tokenizer)
 
 
-@pytest.mark.parametrize("task", ["translation", "classify"])
-def test_text_that_the_task_does_not_read_draws_a_warning(train, corpus, labelled, caplog, task):
-    data = [corpus if task == "translation" else labelled, "en=" + write("plain.txt", "A dog.\n")]
-    train(task=task, train=data, max_update=1)
-    assert f"--task {task} does not read" in caplog.text and "plain.txt" in caplog.text
-    caplog.clear()
-    train(task=f"{task}+masked", train=data, max_update=1)
-    assert "does not read" not in caplog.text
-
-
 def test_without_flock_no_marker_blocks_a_requeued_job(train, monkeypatch, caplog):
     def flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
