@@ -125,6 +125,13 @@ def test_the_same_files_are_allowed_and_labelled(train, corpus, caplog):
     assert "(on training data) (best)" in caplog.text
 
 
+def test_scores_of_the_training_files_are_labelled(models, corpus, caplog):
+    models["causal"].evaluate("en=" + lines("new.txt", sentences(0, 9)), metrics="loss")
+    assert "is training data" not in caplog.text
+    models["causal"].evaluate(corpus, metrics="loss")
+    assert "pairs.tsv is training data" in caplog.text
+
+
 def test_a_shard_that_is_validated_on_leaves_training():
     shards = [lines("wiki/a.txt", sentences(0, 9)), lines("wiki/b.txt", sentences(9, 12))]
     assert len(trained_rows(["wiki"], shards[1:])) == 9
