@@ -52,11 +52,13 @@ def require_sound(
     train: Sequence[Source], valid: Sequence[Source], cache: Cache, *, pairs: bool
 ) -> None:
     """Raise if much of a file is wrong. `pairs` says whether the sides are read as pairs."""
-    require_right_order([*train, *valid])
+    if all(source.is_resumed for source in [*train, *valid]):
+        return
+    require_right_order([*train, *valid], cache)
     for source in [*train, *valid]:
         # A template's pairs may as well be documents and their summaries.
         if source.pairs and _holds_translations(source.pairs) and not source.is_resumed:
-            require_right_order([source.pairs])
+            require_right_order([source.pairs], cache)
             require_in_step(source.pairs)
     files = []
     for source in [*valid, *train]:

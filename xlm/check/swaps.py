@@ -11,6 +11,7 @@ import regex
 
 from xlm.check.base import IF_DATA_IS_RIGHT
 from xlm.data.blocks import Findings, shortened
+from xlm.data.cache import Cache
 from xlm.data.file_names import split_name
 from xlm.data.formats import ALIGNED, TABLE, TEXT, Source
 from xlm.data.languages import Languages, identify, is_major, likeness
@@ -42,8 +43,15 @@ _LEAST_SIMILARITY = 0.4  # below it, a sample is like neither language
 _DIRECTION = re.compile(r"(?<![a-z])(?=([a-z]{2,3})(?:[-_2]|[-_]to[-_])([a-z]{2,3})(?![a-z]))")
 
 
-def require_right_order(sources: Sequence[Source]) -> None:
-    swap = find_swap(sources)
+def require_right_order(sources: Sequence[Source], cache: Cache | None = None) -> None:
+    if cache:
+        # The files' names are evidence too.
+        keys = [
+            [source.cache_key, source.is_resumed, *map(str, source.paths)] for source in sources
+        ]
+        swap = cache.json("swaps", keys, lambda: find_swap(sources))
+    else:
+        swap = find_swap(sources)
     if swap:
         raise DataError(f"{swap} {IF_DATA_IS_RIGHT}")
 
