@@ -75,7 +75,10 @@ def test_only_the_peers_in_the_rates_file_race(peer_runs, capsys):
     Path("rates.json").write_text('{"multi30k causal": [["GPT-2", [0.012]]]}')
     bench = Bench(Path(), Path(), 1, ["multi30k"], ["causal"], rates=Path("rates.json"))
     quality.time_to_quality(bench)
-    assert "| GPT-2 (AdamW 0.012) | -2.996" in capsys.readouterr().out.splitlines()[-1]
+    assert (
+        "| GPT-2 (AdamW 0.012) | oneDNN, eager attention, compiled | -2.996"
+        in capsys.readouterr().out.splitlines()[-1]
+    )
     assert peer_runs == ["GPT-2"]
 
 

@@ -69,11 +69,11 @@ def test_blocking_everything_still_gives_an_output(models):
 def test_ratios_are_to_the_sources_tokens(models, monkeypatch):
     model, sources = models["translation"], ["The dog sleeps.", "The old woman buys a red car."]
     sizes = [len(model.tokenizer.encode(source)) for source in sources]
-    monkeypatch.setattr(type(model.tokenizer), "decode", lambda _, ids: len(ids))
+    monkeypatch.setattr(type(model.tokenizer), "decode", lambda _, ids: "x" * len(ids))
     written = model.translate(sources, to="de", min_length_ratio=4, max_length_ratio=4)
-    assert written == [4 * size for size in sizes]
-    assert model.translate(sources, to="de", max_length_ratio=0.01) == [1, 1]
-    assert model.translate(sources, to="de", min_length_ratio=4, max_new_tokens=3) == [3, 3]
+    assert written == ["x" * 4 * size for size in sizes]
+    assert model.translate(sources, to="de", max_length_ratio=0.01) == ["x", "x"]
+    assert model.translate(sources, to="de", min_length_ratio=4, max_new_tokens=3) == ["xxx", "xxx"]
     with pytest.raises(xlm.OptionError, match="above --max-length-ratio"):
         model.translate(sources, min_length_ratio=2, max_length_ratio=1)
 
@@ -81,12 +81,13 @@ def test_ratios_are_to_the_sources_tokens(models, monkeypatch):
 def test_the_off_target_penalty_keeps_to_the_target_language(train, pairs, monkeypatch):
     model = train(task="translation", max_update=1)
     english, german = model.tasks["translation"].languages.counts
-    monkeypatch.setattr(type(model.tokenizer), "decode", lambda _, ids: ids)
+    monkeypatch.setattr(type(model.tokenizer), "decode", lambda _, ids: " ".join(map(str, ids)))
 
     def english_tokens(penalty):
         sampling = {"temperature": 1, "seed": 1, "off_target_penalty": penalty}
         written = model.translate([en for en, _ in pairs[:8]], to="de", **sampling)
-        return sum(bool(english[i] > 5 and not german[i]) for ids in written for i in ids)
+        ids = map(int, " ".join(written).split())
+        return sum(bool(english[i] > 5 and not german[i]) for i in ids)
 
     assert english_tokens(0) > 0 == english_tokens(20)
 

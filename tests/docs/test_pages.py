@@ -8,6 +8,7 @@ import pytest
 from tests.docs.pages import PAGES, blocks_of, commands_in, prose_of, words_of, xlm_arguments
 from tests.support import ROOT, write
 from xlm.sample import sample_pairs
+from xlm.training import auto
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -66,8 +67,9 @@ def test_the_flags_in_the_text_exist(page):
 
 
 @pytest.mark.slow
-def test_the_worked_example_is_what_its_command_chooses(cli):
+def test_the_worked_example_is_what_its_command_chooses(cli, monkeypatch):
     """The rules go by the text's size, so any pairs of Multi30k's size will do."""
+    monkeypatch.setattr(auto.Machine, "of", lambda _: auto.Machine())  # the example's CPU
     blocks = blocks_of(ROOT / "docs/defaults.md")
     (header_line,) = [block.text.strip() for block in blocks if block.language == "text"]
     size = 1e6 * float(re.search(r"([\d.]+) MB", header_line)[1])

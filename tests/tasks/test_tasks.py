@@ -104,7 +104,7 @@ def test_targets_begin_at_one_position_unless_the_source_reaches_it(tokenizer, s
 def test_decoding_uses_the_positions_of_training(tokenizer, beam, monkeypatch):
     task = make("translation", tokenizer, target_position=512, directions="src-tgt").eval()
     source, written = "The dog sleeps.", []
-    monkeypatch.setattr(xlm.Tokenizer, "decode", lambda _, ids: written.append(list(ids)))
+    monkeypatch.setattr(xlm.Tokenizer, "decode", lambda _, ids: written.append(list(ids)) or "")
     options = GenerateOptions(beam=beam, min_new_tokens=6, max_new_tokens=6)
     ((output,),) = task.translate([Request(source, 0)], options)
     sides = [torch.tensor([ids]) for ids in (tokenizer.encode(source), written[0])]

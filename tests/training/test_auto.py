@@ -16,9 +16,9 @@ from xlm.config import TrainOptions
 from xlm.training import auto
 
 BOTH = "translation+backtranslation"
-CPU = 0
-T4 = 65e12  # FLOP/s
-H100 = 989e12
+CPU = auto.Machine()
+T4 = auto.Machine.with_gpu(65e12)  # FLOP/s
+H100 = auto.Machine.with_gpu(989e12)
 SIZES = [1, 4e4, 4e5, 4e6, 4e7, 4e8, 2e9]  # in bytes
 BUDGETS = [{}, {"max_minutes": 2}, {"max_minutes": 600}, {"max_update": 50}, {"max_epoch": 0}]
 TWO_MILLION_TOKENS = 7e6  # bytes
@@ -122,13 +122,24 @@ def test_a_faster_device_gets_a_larger_model_and_batch_only_if_there_is_text_for
 
 
 def test_a_card_that_is_not_known_counts_as_a_modest_one(monkeypatch):
-    def flops_of(card):
+    def machine_with(card):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: card)
-        return auto.peak_flops(torch.device("cuda"))
+        return auto.Machine.of(torch.device("cuda"))
 
-    assert auto.peak_flops(torch.device("cpu")) == CPU
-    assert CPU < flops_of("NVIDIA GeForce RTX 3060") < flops_of("Tesla T4") == T4
-    assert flops_of("NVIDIA H100 80GB HBM3") == H100
+    cpu = auto.Machine.of(torch.device("cpu"))
+    assert cpu.speedup < machine_with("NVIDIA GeForce RTX 3060").speedup < T4.speedup
+    assert machine_with("Tesla T4") == T4
+    assert machine_with("NVIDIA H100 80GB HBM3") == H100
+
+
+def test_a_faster_kind_of_cpu_is_regularized_for_its_further_passes(monkeypatch):
+    dropouts = []
+    for library, has_bfloat16 in ((None, False), (object(), False), (object(), True)):
+        monkeypatch.setattr(auto.kernels, "library", lambda library=library: library)
+        monkeypatch.setattr(auto, "has_bfloat16", lambda _, answer=has_bfloat16: answer)
+        machine = auto.Machine.of(torch.device("cpu"))
+        dropouts.append(fitted(4e6, machine, max_minutes=10).dropout)
+    assert dropouts[0] < dropouts[1] < dropouts[2]
 
 
 def test_the_settings_depend_on_neither_the_cores_nor_the_clock(corpus, monkeypatch):

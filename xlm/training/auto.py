@@ -18,7 +18,8 @@ from xlm.data.cache import Cache
 from xlm.data.formats import Source
 from xlm.data.reader import read_source
 from xlm.data.sources import SYNTHETIC
-from xlm.nn.device import peak_rate
+from xlm.nn import kernels
+from xlm.nn.device import has_bfloat16, peak_rate
 from xlm.tasks.defaults import AutoRules
 from xlm.tasks.lookup import task_classes
 
@@ -26,7 +27,9 @@ _BYTES_PER_TOKEN = 3.5  # as these vocabularies split text
 _MOST_BYTES = 2e9  # no rule changes beyond this, so counting stops
 _LARGEST_BATCH = 32_768  # tokens; a larger one leaves even a long run too few updates
 
-_CPU_TOKENS_PER_MINUTE = 600_000  # for four layers of width 128, on two cores
+_CPU_TOKENS_PER_MINUTE = 600_000  # for four layers of width 128, on two cores, in plain torch
+# Over that, by whether the C kernels are built and whether the CPU has bfloat16.
+_CPU_SPEEDUPS = {(False, False): 1.0, (True, False): 1.4, (False, True): 1.6, (True, True): 2.8}
 _GPU_SPEEDUP = 1.25e-12  # over that, for each FLOP/s of a card's peak: a tenth of it is reached
 _UNKNOWN_CARD = 24e12  # FLOP/s that a card is credited with if its peak is not known
 _HOST_MINUTES = 0.007 / 60  # that Python takes to launch an update of four layers
@@ -102,20 +105,30 @@ def rules_of(options: TrainOptions) -> AutoRules | None:
     return rules.pop() if len(rules) == 1 else AutoRules()
 
 
-def peak_flops(device: torch.device) -> float:
-    """Return a GPU's peak FLOP/s, or 0 for a CPU."""
-    if device.type == "cpu":
-        return 0
-    if device.type == "cuda":
-        return peak_rate(torch.cuda.get_device_name(device)) or _UNKNOWN_CARD
-    return _UNKNOWN_CARD
+@dataclass(frozen=True)
+class Machine:
+    speedup: float = 1.0  # over a CPU in plain torch
+    is_gpu: bool = False
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Machine":
+        if device.type == "cpu":
+            has_kernels = kernels.library() is not None
+            return cls(_CPU_SPEEDUPS[has_kernels, has_bfloat16(device)])
+        if device.type == "cuda":
+            return cls.with_gpu(peak_rate(torch.cuda.get_device_name(device)) or _UNKNOWN_CARD)
+        return cls.with_gpu(_UNKNOWN_CARD)
+
+    @classmethod
+    def with_gpu(cls, peak_flops: float) -> "Machine":
+        return cls(_GPU_SPEEDUP * peak_flops, is_gpu=True)
 
 
 def fit(
     options: TrainOptions,
     rules: AutoRules,
     text: TextSize,
-    gpu_flops: float,
+    machine: Machine,
     *,
     has_budget: bool,
     preset: Mapping[str, Any],
@@ -130,15 +143,15 @@ def fit(
         fitted["max_epoch"] = default_epochs(text.tokens)
         budget = Budget(fitted["max_epoch"], math.inf, math.inf)
 
-    distinct = distinct_tokens(text.tokens, budget, gpu_flops)
-    fitted["embed_dim"] = model_width(distinct, max_width=768 if gpu_flops else 256)
+    distinct = distinct_tokens(text.tokens, budget, machine)
+    fitted["embed_dim"] = model_width(distinct, max_width=768 if machine.is_gpu else 256)
     fitted["layers"] = max(4, fitted["embed_dim"] // 64)
     has_subwords = options.tokenizer_name in ("bpe", "unigram")
     if has_subwords:
         fitted["vocab_size"] = vocab_size(distinct, text.alphabet, rules)
 
     sizes = fitted | dict(preset)
-    pace = Pace.of(sizes["embed_dim"], sizes["layers"], gpu_flops)
+    pace = Pace.of(sizes["embed_dim"], sizes["layers"], machine)
     fitted["batch_tokens"] = batch_tokens(text.tokens, distinct, budget, pace, rules)
     has_real_pairs = text.paired_bytes and any(task.data.parallel for task in tasks)
     if has_real_pairs:
@@ -186,11 +199,11 @@ class Pace:
     host_minutes: float  # the least that an update takes on a GPU, however small; 0 on a CPU
 
     @classmethod
-    def of(cls, width: int, layers: int, gpu_flops: float) -> "Pace":
-        speed = _CPU_TOKENS_PER_MINUTE * (_GPU_SPEEDUP * gpu_flops if gpu_flops else 1)
+    def of(cls, width: int, layers: int, machine: Machine) -> "Pace":
+        speed = _CPU_TOKENS_PER_MINUTE * machine.speedup
         # The work grows with the square of the width, but wider products run more efficiently.
         speed *= (128 / width) ** 1.5 * 4 / layers
-        return cls(speed, _HOST_MINUTES * layers / 4 if gpu_flops else 0)
+        return cls(speed, _HOST_MINUTES * layers / 4 if machine.is_gpu else 0)
 
 
 def default_epochs(tokens: float) -> int:
@@ -198,9 +211,9 @@ def default_epochs(tokens: float) -> int:
     return round(_clamp(10 * (2e6 / tokens) ** 0.5, 1, 40))
 
 
-def distinct_tokens(tokens: float, budget: Budget, gpu_flops: float) -> float:
+def distinct_tokens(tokens: float, budget: Budget, machine: Machine) -> float:
     """Return how much of the text the budget lets the smallest model see about four times."""
-    by_time = Pace.of(128, 4, gpu_flops).tokens_per_minute * budget.minutes / 4
+    by_time = Pace.of(128, 4, machine).tokens_per_minute * budget.minutes / 4
     # With a budget in updates, the batch can grow as well.
     by_updates = 4096 * budget.updates
     return min(tokens, by_time, by_updates)

@@ -176,10 +176,10 @@ def _from_scratch(user: UserOptions, draft: TrainOptions) -> RunSetup:
     rules = auto.rules_of(draft)
     text_size = auto.measure(sources.train, sources.cache) if rules else None
     if rules and text_size:
-        gpu_flops = auto.peak_flops(pick_device(draft.device))
+        machine = auto.Machine.of(pick_device(draft.device))
         has_budget = auto.has_budget(stated)
         fitted = auto.fit(
-            draft, rules, text_size, gpu_flops, has_budget=has_budget, preset=user.preset
+            draft, rules, text_size, machine, has_budget=has_budget, preset=user.preset
         )
     if tokenizer is None:
         size = (fitted | stated).get("vocab_size", draft.vocab_size)
