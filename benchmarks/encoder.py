@@ -189,7 +189,7 @@ def _rows(precision: str) -> dict[str, Callable[[Lab, str], None]]:
     trimmed = published | {"trim_vocab": True}
     return {
         "names-hau": partial(_names, language="hau", **trimmed, max_minutes=30),
-        "names-yor": partial(_names, language="yor", **trimmed, max_minutes=30),
+        "names-yor": partial(_names, language="yor", **trimmed, strip_accents=True, max_minutes=30),
         "names-yor-adapted": partial(
             _names_after_pretraining,
             tagging={"max_minutes": 30, "precision": precision},
