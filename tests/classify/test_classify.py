@@ -172,7 +172,7 @@ def test_labels_may_be_numbers_and_blank_ones_are_dropped(caplog):
     [
         (
             lambda: {"train": write("t.txt", "\n".join(TEXTS))},
-            "--task classify does not read",
+            "--task classify needs a table",
         ),
         (lambda: {"train": table("t.tsv", [(t, "a") for t in TEXTS])}, "1 different label"),
         (lambda: {"columns": ["label", "text"]}, "Is that the right column"),

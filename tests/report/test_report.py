@@ -74,7 +74,7 @@ def test_only_a_share_is_drawn_from_0_to_1(cli, task, metric, is_share):
 
 def test_text_from_a_corpus_stays_text(train, pairs, cli):
     data = write("pairs.tsv", "".join(f"{en} {MARKUP}\t{de} {MARKUP}\n" for en, de in pairs))
-    train(task="translation", train=[data], max_update=2, savedir="<b>$x$")
+    train(task="translation", train=[data], max_update=2, savedir="<b>$x$", trust_data=True)
     cli("report", "<b>$x$")
     page = Page("<b>$x$/report.html")
     assert MARKUP in page.text and "<b>$x$" in page.text

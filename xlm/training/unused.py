@@ -32,6 +32,8 @@ def refuse_unused(runs: Sequence[Run]) -> None:
         if options.trust_data or not options.train:
             continue
         _refuse_repeats(options)
+        if all(used_paths.isdisjoint(source.paths) for source in sources.train):
+            continue  # The task has no data at all, and will say what kind it needs.
         for flag, group in (("--train", sources.train), ("--valid", sources.valid)):
             unused = [source for source in group if used_paths.isdisjoint(source.paths)]
             if unused:
