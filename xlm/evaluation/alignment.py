@@ -134,12 +134,14 @@ class _MaskedSide:
 
 
 @torch.no_grad()
-def gain_scores(network: MultiTaskModel, pool: Pool, batch_size: int) -> dict[str, float]:
+def gain_scores(
+    network: MultiTaskModel, pool: Pool, batch_size: int, most_pairs: int | None = None
+) -> dict[str, float]:
     """Return the TLM gain: masked loss with wrong translations minus that with true ones."""
     task = _masking_task(network)
     if task is None:
         return {}
-    pool = _within_one_row(network, pool)
+    pool = _within_one_row(network, pool).first(most_pairs)
     if len(pool) < _FEWEST_PAIRS:
         return {}
     # Each sentence is masked once, so that the two losses have the same targets.

@@ -49,18 +49,17 @@ class PairValidation:
     def jobs(self, most_pairs: int | None) -> list[Callable[[], JobResult]]:
         jobs: list[Callable[[], JobResult]] = []
         for pool in self._pools:
-            pairs = pool.first(most_pairs)
-            jobs.append(partial(self._gain, pairs))
-            jobs.append(partial(self._retrieval, pairs))
+            jobs.append(partial(self._gain, pool, most_pairs))
+            jobs.append(partial(self._retrieval, pool.first(most_pairs)))
         return jobs
 
     def _batch_rows(self, pool: Pool) -> int:
         longest_pair = sum(max(map(len, side)) for side in pool.sides)
         return self._network.options.micro_batch_size or max(1, _BATCH_TOKENS // longest_pair)
 
-    def _gain(self, pool: Pool) -> JobResult:
+    def _gain(self, pool: Pool, most_pairs: int | None) -> JobResult:
         with self._autocast():
-            return JobResult(gain_scores(self._network, pool, self._batch_rows(pool)))
+            return JobResult(gain_scores(self._network, pool, self._batch_rows(pool), most_pairs))
 
     def _retrieval(self, pool: Pool) -> JobResult:
         with self._autocast():
