@@ -12,6 +12,8 @@ import numpy as np
 import sentencepiece
 from numpy.typing import NDArray
 
+from xlm.text.model_proto import parse_model
+
 Packed = tuple[NDArray[np.int32], NDArray[np.int64]]  # concatenated token ids, and row lengths
 
 UNK = "<unk>"
@@ -246,9 +248,7 @@ class Subwords(Splitter):
 
     def description(self) -> Any:
         """Return the sentencepiece model as a protobuf message, to read or to change."""
-        from sentencepiece import sentencepiece_model_pb2  # slow to import, and seldom needed
-
-        return sentencepiece_model_pb2.ModelProto.FromString(self._model)  # type: ignore[attr-defined]
+        return parse_model(self._model)
 
 
 class _TokenList(Splitter):
