@@ -36,10 +36,12 @@ class XLMWarning(UserWarning):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """torch reports it as a RuntimeError, which is worded differently on a CPU and a GPU."""
+    """torch reports it as a RuntimeError, which is worded differently on each device."""
     if isinstance(error, MemoryError):
         return True
-    return "can't allocate memory" in str(error) or "out of memory" in str(error)
+    # The last is what MPS says of a single tensor that is too large.
+    wordings = ("can't allocate memory", "out of memory", "Invalid buffer size")
+    return any(wording in str(error) for wording in wordings)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """What only a GPU would show, by CPU autocast, fake tensors and mocks."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import xlm
 from xlm.nn import attention
-from xlm.nn.device import pick_device, training_on
+from xlm.nn.device import pick_device, pick_precision, training_on
 from xlm.nn.loss import output_loss
 
 
@@ -96,6 +96,43 @@ def test_a_card_without_kernels_is_passed_over_or_refused(card, capability):
         assert pick_device().type == "cpu"
     with pytest.raises(xlm.OptionError, match="no kernels"):
         pick_device("cuda")
+
+
+def test_bfloat16_is_checked_on_the_card_that_is_asked_for(monkeypatch):
+    current = [torch.device("cuda:0")]
+
+    @contextmanager
+    def made_current(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", made_current)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: current[-1].index == 0)
+    assert pick_precision("auto", torch.device("cuda:0")) == torch.bfloat16
+    assert pick_precision("auto", torch.device("cuda:1")) == torch.float16
+    with pytest.raises(xlm.OptionError, match="no bfloat16"):
+        pick_precision("bfloat16", torch.device("cuda:1"))
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "MPS backend out of memory (MPS allocated: 5.56 GB, max allowed: 6.80 GB).",
+        "Invalid buffer size: 19.45 GB",
+    ],
+)
+def test_an_update_is_split_after_either_error_of_mps(train, monkeypatch, caplog, message):
+    hidden = xlm.Task.hidden
+
+    def cramped(task, batch, **arguments):
+        if task.training and len(batch.tokens) > 8:
+            raise RuntimeError(message)
+        return hidden(task, batch, **arguments)
+
+    monkeypatch.setattr(xlm.Task, "hidden", cramped)
+    train(max_update=1)
+    assert "split into micro-batches" in caplog.text
 
 
 def test_the_users_own_float32_precision_stays(card):

@@ -132,6 +132,10 @@ def test_a_card_that_is_not_known_counts_as_a_modest_one(monkeypatch):
     assert machine_with("NVIDIA H100 80GB HBM3") == H100
 
 
+def test_an_apple_gpu_is_expected_to_reach_a_tenth_of_a_base_m1s_peak():
+    assert auto.Machine.of(torch.device("mps")) == auto.Machine.with_gpu(2.6e12)
+
+
 def test_a_faster_kind_of_cpu_is_regularized_for_its_further_passes(monkeypatch):
     dropouts = []
     for library, has_bfloat16 in ((None, False), (object(), False), (object(), True)):

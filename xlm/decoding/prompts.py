@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
+from xlm.errors import is_out_of_memory
 from xlm.nn.decode_step import Inputs
+from xlm.nn.ops import to_device
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +35,9 @@ class Prompt:
     min_new: int = 0  # <eos> is forbidden before this many new tokens
 
 
-def prompt_inputs(prompts: Sequence[Prompt], device: torch.device) -> Inputs:
-    """Return the prompts as right-padded tensors [batch, time]."""
+def prompt_inputs(prompts: Sequence[Prompt], device: torch.device, time: int = 0) -> Inputs:
+    """Return the prompts as right-padded tensors [batch, time], by default of the longest's."""
+    time = time or max(len(prompt.ids) for prompt in prompts)
     tokens = []
     positions = []
     segments = []
@@ -44,26 +48,29 @@ def prompt_inputs(prompts: Sequence[Prompt], device: torch.device) -> Inputs:
     added = None
     if prompts[0].added is not None:
         rows = [torch.tensor(prompt.added) for prompt in prompts]
-        added = pad_sequence(rows, batch_first=True).to(device)
+        added = pad_sequence(rows, batch_first=True)
+        added = to_device(F.pad(added, (0, 0, 0, time - added.size(1))), device)
     return Inputs(
-        tokens=_padded(tokens, device),
-        positions=_padded(positions, device),
-        segments=_padded(segments, device),
+        tokens=_padded(tokens, time, device),
+        positions=_padded(positions, time, device),
+        segments=_padded(segments, time, device),
         added=added,
     )
 
 
-def _padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+def _padded(rows: Sequence[Sequence[int]], time: int, device: torch.device) -> Tensor:
     """Right-pad rows with 0. The padding id does not matter, as no real token attends to it."""
-    longest = max(len(row) for row in rows)
-    padded_rows = [list(row) + [0] * (longest - len(row)) for row in rows]
-    return torch.tensor(padded_rows, device=device)
+    padded_rows = [list(row) + [0] * (time - len(row)) for row in rows]
+    return to_device(torch.tensor(padded_rows), device)
 
 
 def in_batches(
     prompts: Sequence[Prompt], size: int, run: Callable[[list[Prompt]], Sequence[Result]]
 ) -> list[Result]:
-    """Call `run` on batches of similar length, and return the results in the prompts' order."""
+    """Call `run` on batches of similar length, and return the results in the prompts' order.
+
+    If a batch does not fit in memory, it and the later ones are halved, which changes no result.
+    """
     by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
     results: dict[int, Result] = {}
     # With None, tqdm shows the bar only on a terminal.
@@ -71,9 +78,17 @@ def in_batches(
     with tqdm(
         total=len(prompts), unit="text", disable=disable, delay=_PROGRESS_DELAY, leave=False
     ) as progress:
-        for start in range(0, len(by_length), size):
-            indices = by_length[start : start + size]
+        while len(results) < len(prompts):
+            indices = by_length[len(results) : len(results) + size]
             batch = [prompts[index] for index in indices]
-            results.update(zip(indices, run(batch), strict=True))
+            try:
+                batch_results = run(batch)
+            except RuntimeError as error:
+                if len(batch) == 1 or not is_out_of_memory(error):
+                    raise
+                size = len(batch) // 2
+                log.debug("%d prompts do not fit in memory; trying %d.", len(batch), size)
+                continue
+            results.update(zip(indices, batch_results, strict=True))
             progress.update(len(batch))
     return [results[index] for index in range(len(prompts))]

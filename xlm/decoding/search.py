@@ -19,8 +19,10 @@ from torch import Tensor
 from xlm.config import GenerateOptions
 from xlm.config.inference import DEFAULT_TEMPERATURE, MOST_BEAM
 from xlm.decoding.prompts import Prompt, in_batches
-from xlm.decoding.states import WIDEST_SHARED_BEAM, read_prompts
+from xlm.decoding.states import WIDEST_SHARED_BEAM, CachedState, read_prompts
 from xlm.errors import OptionError
+from xlm.nn.ops import to_device
+from xlm.nn.shapes import pads_shapes
 from xlm.nn.transformer import Transformer
 from xlm.text.tokenizer import Tokenizer
 
@@ -29,6 +31,9 @@ _REPEAT_PENALTY = -1e4  # A blocked n-gram's is finite, as nothing else may be l
 _LOWEST_TEMPERATURE = 1e-200  # Dividing by it stays finite in float64.
 _VOCABULARY_BLOCK = 64  # tokens; see `best_tokens`
 _FEW_SCORES = 2**14  # With fewer, the extra calls of `best_tokens` cost more than they save.
+# Reading a CUDA card's tokens waits for it, so it writes this many first. A row that has ended
+# meanwhile goes on, and the rest of it is ignored.
+_CUDA_STEPS_PER_READ = 8
 
 # An extension of a hypothesis: the total log-probability, the parent's index, and the new token.
 Extension = tuple[float, int, int]
@@ -126,16 +131,25 @@ class Decoder:
     def __init__(self, transformer: Transformer, prompts: Sequence[Prompt], search: Search) -> None:
         self.steps = 0
         self._search = search
-        self._device = transformer.device
+        # Where the tokens are chosen. The search's shapes change at every step.
+        self.device = transformer.device
+        if pads_shapes(self.device):
+            self.device = torch.device("cpu")
         self._states = []
         for model in (transformer, *search.ensemble):
             self._states.append(read_prompts(model, prompts, search.beam or 1, search.window))
-        self._logits = [state.logits() for state in self._states]
+        self._read_logits()
+        self.steps_per_read = 1
+        is_cached = all(isinstance(state, CachedState) for state in self._states)
+        if self.device.type == "cuda" and is_cached:
+            self.steps_per_read = _CUDA_STEPS_PER_READ
 
         vocab_size = self._logits[0].size(-1)  # An adapter's own tokens may have no logits.
         banned = [i for i in search.banned if i < vocab_size]
-        self._banned = torch.tensor(banned, dtype=torch.long, device=self._device)
-        self._bias = None if search.bias is None else search.bias[:vocab_size].to(self._device)
+        self._banned = self.indices(banned)
+        self._bias = None
+        if search.bias is not None:
+            self._bias = to_device(search.bias[:vocab_size], self.device)
         self._min_new = [prompt.min_new for prompt in prompts]
 
         self._written: Tensor | None = None  # [rows, hypotheses, steps]
@@ -148,6 +162,13 @@ class Decoder:
                 if not prompt.may_copy:
                     ids = [i for i in prompt.ids[prompt.prefix :] if i < vocab_size]
                     self._is_repeat[row, 0, ids] = True
+
+    def _read_logits(self) -> None:
+        self._logits = [state.logits().to(self.device) for state in self._states]
+
+    def indices(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        """Return `values` on the device, without waiting for it."""
+        return to_device(torch.tensor(values, dtype=torch.long), self.device)
 
     @property
     def may_end(self) -> bool:
@@ -181,7 +202,7 @@ class Decoder:
             return
         too_short = [row for row, min_new in enumerate(self._min_new) if self.steps < min_new]
         if too_short:
-            log_probs[too_short, :, self._search.eos_id] = -torch.inf
+            log_probs[..., self._search.eos_id].index_fill_(0, self.indices(too_short), -torch.inf)
 
     def _block_repeated_ngrams(self, log_probs: Tensor) -> None:
         size = self._search.no_repeat_ngram
@@ -197,7 +218,7 @@ class Decoder:
         """Keep only these rows of the batch."""
         if len(rows) == len(self._min_new):
             return
-        indices = torch.tensor(rows, device=self._device)
+        indices = self.indices(rows)
         self._min_new = [self._min_new[row] for row in rows]
         if self._is_repeat is not None:
             self._is_repeat = self._is_repeat[indices]
@@ -221,7 +242,7 @@ class Decoder:
         self.steps += 1
         for state in self._states:
             state.advance(tokens, parents)
-        self._logits = [state.logits() for state in self._states]
+        self._read_logits()
 
 
 def best_tokens(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -259,37 +280,56 @@ def sample(transformer: Transformer, prompts: Sequence[Prompt], search: Search) 
     totals = [0.0] * len(prompts)
     active = list(range(len(prompts)))  # the prompt of each row
     while True:
-        log_probs = decoder.log_probs()[:, 0]
-        if search.temperature == 0:
-            scores, tokens = best_tokens(log_probs, 1)  # each [rows, 1]
-        else:
-            tokens = _draw(log_probs, [rngs[index] for index in active], search)
-            scores = log_probs.gather(1, tokens)
+        steps_left = max(prompts[index].max_new for index in active) - decoder.steps
+        steps = min(decoder.steps_per_read, steps_left)
+        scores, tokens = _write(decoder, steps, [rngs[index] for index in active], search)
 
         unfinished_rows = []
         choices = zip(active, tokens.tolist(), scores.tolist(), strict=True)
-        for row, (index, [token], [score]) in enumerate(choices):
-            totals[index] += score
-            if token == search.eos_id and decoder.may_end:
-                continue
-            written[index].append(token)
-            if len(written[index]) < prompts[index].max_new:
+        for row, (index, row_tokens, row_scores) in enumerate(choices):
+            ids = written[index]
+            for token, score in zip(row_tokens, row_scores, strict=True):
+                totals[index] += score
+                if token == search.eos_id and len(ids) >= search.min_new:
+                    break
+                ids.append(token)
+                if len(ids) >= prompts[index].max_new:
+                    break
+            else:
                 unfinished_rows.append(row)
 
         if not unfinished_rows:
             return [Hypothesis(ids, total) for ids, total in zip(written, totals, strict=True)]
         if len(unfinished_rows) < len(active):
             decoder.keep(unfinished_rows)
-            tokens = tokens[unfinished_rows]
+            tokens = tokens[decoder.indices(unfinished_rows)]
             active = [active[row] for row in unfinished_rows]
-        decoder.advance(tokens)
+        decoder.advance(tokens[:, -1:])
 
 
-def _draw(log_probs: Tensor, rngs: Sequence[random.Random], search: Search) -> Tensor:
-    """Sample tokens [rows, 1], each row with its own generator."""
-    device = torch.device("cpu") if log_probs.is_mps else log_probs.device  # MPS has no float64.
-    uniform = torch.tensor([rng.random() for rng in rngs], dtype=torch.float64, device=device)
-    return choose(log_probs.to(device), uniform, search).to(log_probs.device)[:, None]
+def _write(
+    decoder: Decoder, steps: int, rngs: Sequence[random.Random], search: Search
+) -> tuple[Tensor, Tensor]:
+    """Return the next scores and tokens [rows, steps]. The decoder has yet to read the last."""
+    scores, tokens = _next_tokens(decoder, rngs, search)
+    for _ in range(steps - 1):
+        decoder.advance(tokens[:, -1:])
+        next_scores, next_tokens = _next_tokens(decoder, rngs, search)
+        scores = torch.cat([scores, next_scores], 1)
+        tokens = torch.cat([tokens, next_tokens], 1)
+    return scores, tokens
+
+
+def _next_tokens(
+    decoder: Decoder, rngs: Sequence[random.Random], search: Search
+) -> tuple[Tensor, Tensor]:
+    """Return scores and tokens [rows, 1]: the best, or samples by each row's own generator."""
+    log_probs = decoder.log_probs()[:, 0]
+    if search.temperature == 0:
+        return best_tokens(log_probs, 1)
+    uniform = torch.tensor([rng.random() for rng in rngs], dtype=torch.float64)
+    tokens = choose(log_probs, to_device(uniform, decoder.device), search)[:, None]
+    return log_probs.gather(1, tokens), tokens
 
 
 def choose(log_probs: Tensor, uniform: Tensor, search: Search) -> Tensor:
@@ -336,8 +376,7 @@ def beam_search(
             return [beam.best() for beam in beams]
         active = [active[row] for row in unfinished_rows]
         decoder.keep(unfinished_rows)
-        device = transformer.device
-        decoder.advance(torch.tensor(tokens, device=device), torch.tensor(parents, device=device))
+        decoder.advance(decoder.indices(tokens), decoder.indices(parents))
 
 
 class _Beam:

@@ -16,6 +16,8 @@ from xlm.decoding.prompts import Prompt, prompt_inputs
 from xlm.nn.decode_kernel import KernelStep
 from xlm.nn.decode_step import PlainStep, TorchStep, has_default_block
 from xlm.nn.kv_cache import KVCache
+from xlm.nn.ops import to_device
+from xlm.nn.shapes import pads_shapes, power_of_two, with_rows
 from xlm.nn.stock import find_change
 from xlm.nn.transformer import Transformer
 
@@ -48,13 +50,13 @@ def read_prompts(
 ) -> State:
     """Start decoding with `beam` hypotheses for each prompt, which see `window` tokens back."""
     change = find_change(transformer)
-    if change is None:
-        return CachedState(transformer, prompts, beam, window, is_stock=True)
-    if _works_with_cache(transformer, prompts, window):
+    if change is not None:
+        if not _works_with_cache(transformer, prompts, window):
+            log.debug("Decoding without a KV cache, which changes this model's logits.")
+            return RecomputedState(transformer, prompts, window)
         log.debug("Decoding with the model's own forward, since %s.", change)
-        return CachedState(transformer, prompts, beam, window, is_stock=False)
-    log.debug("Decoding without a KV cache, which changes this model's logits.")
-    return RecomputedState(transformer, prompts, window)
+    kind = PaddedState if pads_shapes(transformer.device) else CachedState
+    return kind(transformer, prompts, beam, window, is_stock=change is None)
 
 
 class CachedState:
@@ -70,10 +72,11 @@ class CachedState:
         is_stock: bool,
     ) -> None:
         device = transformer.device
-        lengths = torch.tensor([len(prompt.ids) for prompt in prompts], device=device)
+        lengths = torch.tensor([len(prompt.ids) for prompt in prompts])
         most_new = max(prompt.max_new for prompt in prompts)
         self._is_wide = beam > WIDEST_SHARED_BEAM
-        self.cache = KVCache(lengths, most_new, 1 if self._is_wide else beam, window)
+        self.cache = KVCache(lengths, most_new, 1 if self._is_wide else beam, window, device)
+        self._positions = transformer.config.positions
         # In a wide beam, each hypothesis's row of the cache: [prompts, hypotheses].
         self._cache_rows = torch.arange(len(prompts), device=device)[:, None]
 
@@ -84,10 +87,10 @@ class CachedState:
         else:
             self.step = TorchStep(transformer, self.cache)
 
-        inputs = prompt_inputs(prompts, device)
+        inputs = prompt_inputs(prompts, device, self.cache.prompt_slots)
         prefix = torch.tensor([prompt.prefix for prompt in prompts])
         self._logits = self.step.prefill(inputs, prefix, lengths)
-        self._last_inputs = inputs[self._cache_rows, lengths[:, None] - 1]
+        self._last_inputs = inputs[self._cache_rows, to_device(lengths[:, None] - 1, device)]
 
     def logits(self) -> Tensor:
         return self._logits
@@ -106,11 +109,58 @@ class CachedState:
         elif parents is not None:
             self.cache.follow(parents)
         self._last_inputs = self._last_inputs.followed_by(tokens.reshape(-1, self.cache.width))
+        if self._positions:
+            # A finished row may stay in the batch, and run past the last learned position.
+            self._last_inputs.positions.clamp_(max=self._positions - 1)
         self._logits = self.step(self._last_inputs).view(*tokens.shape, -1)
 
     def _select(self, rows: Tensor) -> None:
         self.cache.select(rows)
         self._last_inputs = self._last_inputs[rows]
+
+
+class PaddedState:
+    """A `CachedState` whose rows are a power of two, for a device that needs few shapes.
+
+    It takes and returns tensors on the CPU, so that the search's own shapes do not matter.
+    """
+
+    def __init__(
+        self,
+        transformer: Transformer,
+        prompts: Sequence[Prompt],
+        beam: int,
+        window: int | None,
+        *,
+        is_stock: bool,
+    ) -> None:
+        self._device = transformer.device
+        self._size = power_of_two(len(prompts))
+        self._rows = torch.arange(len(prompts))  # those of the padded state that are in use
+        padding = [prompts[0]] * (self._size - len(prompts))
+        self._state = CachedState(
+            transformer, [*prompts, *padding], beam, window, is_stock=is_stock
+        )
+
+    def logits(self) -> Tensor:
+        return self._state.logits().cpu()[self._rows]
+
+    def keep(self, rows: Tensor) -> None:
+        self._rows = self._rows[rows]
+        if power_of_two(len(rows)) < self._size:
+            self._size = power_of_two(len(rows))
+            self._state.keep(with_rows(self._rows, self._size).to(self._device))
+            self._rows = torch.arange(len(rows))
+
+    def advance(self, tokens: Tensor, parents: Tensor | None) -> None:
+        if parents is not None:
+            parents = self._padded(parents)
+        self._state.advance(self._padded(tokens), parents)
+
+    def _padded(self, values: Tensor) -> Tensor:
+        padded = values.new_zeros(self._size, values.size(1))
+        padded[self._rows] = values
+        return padded.to(self._device)
 
 
 class RecomputedState:

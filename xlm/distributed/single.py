@@ -1,5 +1,6 @@
 """Training on one device. `group.py` and `strategies.py` extend these classes to many."""
 
+import dataclasses
 import logging
 import math
 import os
@@ -25,6 +26,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# MPS keeps a graph for each shape that it has seen. Building the needed ones again takes a while.
+_MPS_UPDATES_PER_RELEASE = 1000
 
 
 class PeerError(TrainingError):
@@ -200,6 +204,8 @@ class Strategy(ShardLayout):
             rows = math.ceil(len(batch.tokens) / passes)
             if self._options.micro_batch_size:
                 rows = min(rows, self._options.micro_batch_size)
+            if not batch.divisible and rows < len(batch.tokens):
+                batch = dataclasses.replace(batch, rows_at_once=rows)
             micro_batches += [MicroBatch(piece) for piece in batch.split(rows)]
         return micro_batches
 
@@ -207,17 +213,23 @@ class Strategy(ShardLayout):
         """Make micro-batches half as large as those of `batches`. Return whether that can be."""
         sizes = []
         for batch, _ in self.micro_batches(batches):
-            if batch.divisible and len(batch.tokens) > 1:
-                sizes.append(batch.tokens.numel())
+            at_once = batch.tokens[: batch.rows_at_once]
+            if len(at_once) > 1:
+                sizes.append(at_once.numel())
         if not sizes:
             return False
         self._fitting_tokens = max(sizes) // 2
         log.warning(
-            "An update does not fit in the GPU's memory, so it is split into micro-batches of "
-            "about %s tokens.",
+            "An update does not fit in memory, so it is split into micro-batches of about %s "
+            "tokens.",
             f"{self._fitting_tokens:,}",
         )
         return True
+
+    def release_memory(self, update: int) -> None:
+        """Now and then, free what the device has cached. Call this after each update."""
+        if self.device.type == "mps" and update % _MPS_UPDATES_PER_RELEASE == 0:
+            torch.mps.empty_cache()
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:

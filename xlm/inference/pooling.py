@@ -40,8 +40,8 @@ def batches_by_length(rows: Sequence[Sequence[int]], batch_size: int) -> list[li
 
 def layer_states(task: Task, tokens: Tensor, language: str, layers: range) -> Iterator[Tensor]:
     """Yield the hidden states [rows, time, dim] of each of `layers`. Later layers are not run."""
+    prefix = task.layout.prefix(tokens)  # On the CPU, reading it does not wait for a GPU.
     tokens = tokens.to(task.transformer.device)
-    prefix = task.layout.prefix(tokens)
     states = task.transformer.states(
         tokens, prefix=prefix, segments=task.segments(tokens, language)
     )

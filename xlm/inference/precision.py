@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from xlm.config import TrainOptions
-from xlm.nn.device import pick_precision
+from xlm.nn.device import pick_precision, without_cudnn_attention
 from xlm.nn.stock import EquivalentForward
 from xlm.tasks.multitask import MultiTaskModel
 
@@ -37,5 +37,7 @@ def _round_block(block: nn.Module, dtype: torch.dtype, device: torch.device) -> 
     for parameter in block.parameters():
         if parameter.dim() == 2:
             parameter.data = parameter.data.to(dtype)
-    autocast = torch.autocast(device.type, dtype)
-    EquivalentForward.install(block, autocast(block.forward))
+    forward = torch.autocast(device.type, dtype)(block.forward)
+    if device.type == "cuda":
+        forward = without_cudnn_attention()(forward)
+    EquivalentForward.install(block, forward)

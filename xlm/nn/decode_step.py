@@ -125,7 +125,7 @@ class TorchStep(PlainStep):
         self._inv_freq = transformer.inv_freq()
         self._unit = torch.ones_like(self._inv_freq)
         # RMSNorm's epsilon, as the shortest length that a vector is divided by.
-        self._least_length = self._inv_freq.new_tensor((config.norm_eps * config.embed_dim) ** 0.5)
+        self._least_length = self._unit.new_full((), (config.norm_eps * config.embed_dim) ** 0.5)
         self._final_scales = transformer.norm.weight * config.embed_dim**0.5
 
         divisible = config.vocab_size - config.vocab_size % WEIGHT_PARTS

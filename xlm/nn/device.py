@@ -149,8 +149,16 @@ def training_on(device: torch.device) -> Iterator[None]:
                 previous = torch.get_float32_matmul_precision()
                 stack.callback(torch.set_float32_matmul_precision, previous)
                 torch.set_float32_matmul_precision("high")
-            # cuDNN's attention would build a plan for each shape; flash attention needs none.
-            cuda = torch.backends.cuda
-            stack.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
-            cuda.enable_cudnn_sdp(False)
+            stack.enter_context(without_cudnn_attention())
         yield
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """An H100 prefers it in 16 bits, but it builds a plan for each shape. The others need none."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

@@ -16,6 +16,7 @@ from torch import Tensor
 from xlm.nn import kernels
 from xlm.nn.matmul import add_product, matmul, rounds_products
 from xlm.nn.ops import linear
+from xlm.nn.shapes import padded_rows
 
 # The logits of one chunk: 32 MB for a CPU's cache, and enough to keep a GPU busy.
 CPU_CHUNK_LOGITS = 2**23
@@ -23,6 +24,7 @@ GPU_CHUNK_LOGITS = 2**27
 _MIN_CHUNK_ROWS = 256  # Below this, the matrix multiplications become slow.
 _ALIGNMENT = 8  # 16-bit matmuls on a GPU are fastest at multiples of this.
 _PADDING_LOGIT = -1e4  # It gives no probability, and still fits in float16.
+_IGNORED = -100  # the target that torch's cross-entropy skips
 _LARGEST_EXPONENT = 700  # math.exp overflows soon after this.
 
 
@@ -64,9 +66,14 @@ def output_loss(
     bias: Tensor | None = None,
 ) -> Loss:
     """Cross-entropy of `hidden @ weight.T` ([n, dim], [vocab, dim]) against `targets` ([n])."""
+    count = len(targets)
+    hidden = padded_rows(hidden)
+    ids = padded_rows(targets)  # These are tokens also in the padding, and so can be looked up.
+    targets = padded_rows(targets, _IGNORED)
+
     counts = {}
     if torch.is_grad_enabled():
-        plain = _ChunkedLoss.apply(hidden, weight, bias, targets)  # type: ignore[no-untyped-call]
+        plain = _ChunkedLoss.apply(hidden, weight, bias, ids, count)  # type: ignore[no-untyped-call]
     else:
         plain = weight.new_zeros(())
         counts["correct"] = targets.new_zeros(())
@@ -75,13 +82,13 @@ def output_loss(
             plain += chunk_loss.total
             counts["correct"] += chunk_loss.counts["correct"]
     if not smoothing:
-        return Loss(plain, len(targets), counts=counts)
+        return Loss(plain, count, counts=counts)
 
     # Label smoothing: the loss on a uniform target is the plain loss + target logit - mean logit.
-    above_mean = (hidden * (F.embedding(targets, weight) - weight.mean(0))).sum()
+    above_mean = (hidden * (F.embedding(ids, weight) - weight.mean(0))).sum()
     if bias is not None:
-        above_mean = above_mean + (bias.gather(0, targets) - bias.mean()).sum()
-    return Loss(plain + smoothing * above_mean, len(targets), reported=plain, counts=counts)
+        above_mean = above_mean + ((bias.gather(0, ids) - bias.mean()) * (targets >= 0)).sum()
+    return Loss(plain + smoothing * above_mean, count, reported=plain, counts=counts)
 
 
 def _is_argmax(logits: Tensor, targets: Tensor) -> Tensor:
@@ -104,8 +111,9 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, count: int
     ) -> Tensor:
+        """Any rows after the first `count` are padding."""
         vocab_size = len(weight)
         total = weight.new_zeros(())
         hidden_grad = torch.empty_like(hidden)
@@ -124,8 +132,13 @@ class _ChunkedLoss(torch.autograd.Function):
             logits = matmul(chunk, weight.T, rounded=rounded, out=buffer[: len(chunk)])
             if bias is not None:
                 logits += bias
-            total -= turn_into_gradient(logits, targets[rows, None]).sum()
+            log_probs = turn_into_gradient(logits, targets[rows, None])
             logits_grad = logits
+            if rows.stop > count:
+                padding = slice(max(0, count - rows.start), None)
+                log_probs[padding].zero_()
+                logits_grad[padding].zero_()
+            total -= log_probs.sum()
 
             hidden_grad[rows] = matmul(logits_grad, weight, rounded=rounded)
             if weight_grad is not None:
@@ -139,7 +152,7 @@ class _ChunkedLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [None if saved is None else saved * grad for saved in ctx.saved_tensors]
-        return *gradients, None  # The targets have no gradient.
+        return *gradients, None, None  # The targets and their count have no gradient.
 
 
 def turn_into_gradient(logits: Tensor, targets: Tensor) -> Tensor:

@@ -36,6 +36,7 @@ from xlm.nn.ops import (
     to_device,
 )
 from xlm.nn.rotary import Rotation, inverse_frequencies
+from xlm.nn.shapes import BatchPadding, in_few_shapes, padded_rows
 
 # The weights that have a row for each token.
 VOCABULARY_WEIGHTS = ("embedding.weight", "head.weight", "output_bias")
@@ -307,6 +308,7 @@ class Transformer(nn.Module):
         has_bias = switches.head != "plain"
         self.output_bias = nn.Parameter(torch.zeros(config.vocab_size)) if has_bias else None
 
+    @in_few_shapes
     def forward(
         self,
         tokens: Tensor,
@@ -341,7 +343,7 @@ class Transformer(nn.Module):
         last = contexts[-1]
         if select is not None and not select.all():
             wanted = to_device(select.flatten().nonzero()[:, 0], self.device)
-            last = dataclasses.replace(last, select=wanted)
+            last = dataclasses.replace(last, select=padded_rows(wanted))
         if self.takes_shortcuts:
             contexts[-1] = last
 
@@ -359,14 +361,16 @@ class Transformer(nn.Module):
         self, tokens: Tensor, *, prefix: Tensor | None = None, segments: Tensor | None = None
     ) -> Iterator[Tensor]:
         """Lazily yield the embeddings, then each block's output. The last equals `forward`'s."""
-        positions = torch.arange(tokens.size(1), device=self.device)[None]
-        x = self.embed(tokens, positions, segments, None)
+        padding = BatchPadding.of(tokens)
+        positions = padding.added_to(torch.arange(tokens.size(1), device=self.device)[None])
+        tokens = padding.added_to(tokens)
+        x = self.embed(tokens, positions, padding.added_to(segments), None)
         x = dropout(x, self.config.dropout, self.training)
-        contexts = self._contexts(tokens.size(1), positions, prefix)
+        contexts = self._contexts(tokens.size(1), positions, padding.prefix(prefix))
         for layer, block in enumerate(self.blocks):
-            yield x
+            yield padding.removed_from(x)
             x = self._adapted(block(x, contexts[layer]), layer)
-        yield x if self.config.switches.post_norm else self.norm(x)
+        yield padding.removed_from(x if self.config.switches.post_norm else self.norm(x))
 
     def embed(
         self, tokens: Tensor, positions: Tensor, segments: Tensor | None, added: Tensor | None

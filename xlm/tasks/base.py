@@ -5,6 +5,7 @@ some of it into inputs and targets, and `losses` runs the model on those.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from xlm.config import GenerateOptions, TrainOptions, options_class
 from xlm.config.inference import Evaluation
@@ -244,6 +246,20 @@ class Task(nn.Module):
 
     def hidden(self, batch: Batch, select: Tensor | None = None) -> Tensor:
         """Return the final hidden states: [rows, time, dim], or [n, dim] where `select` is true."""
+        if batch.rows_at_once is None:
+            return self._hidden(batch, select, to_device(batch.tokens, self.transformer.device))
+        # The loss needs all rows, so each piece keeps only its result, and is run again for its
+        # gradient. Its tokens go as an argument, so that their device repeats the same dropout.
+        pieces = dataclasses.replace(batch, divisible=True).split(batch.rows_at_once)
+        selects = [None] * len(pieces) if select is None else select.split(batch.rows_at_once)
+        states = []
+        for piece, piece_select in zip(pieces, selects, strict=True):
+            tokens = to_device(piece.tokens, self.transformer.device)
+            run = functools.partial(self._hidden, piece, piece_select)
+            states.append(checkpoint(run, tokens, use_reentrant=False))
+        return torch.cat(states)
+
+    def _hidden(self, batch: Batch, select: Tensor | None, tokens: Tensor) -> Tensor:
         transformer = self.transformer.through(batch.adapter)
 
         def on_device(tensor: Tensor | None) -> Tensor | None:
@@ -251,7 +267,7 @@ class Task(nn.Module):
 
         # The other arguments stay on the CPU, where reading them does not wait for a GPU.
         states: Tensor = transformer(
-            on_device(batch.tokens),
+            tokens,
             positions=on_device(batch.positions),
             segments=on_device(batch.segments),
             added=on_device(batch.added),

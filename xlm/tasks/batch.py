@@ -29,6 +29,7 @@ class Batch:
     divisible: bool = True  # into micro-batches; false if the loss compares rows
     added: Tensor | None = None  # [rows, time, n]; tokens whose embeddings are added, or -1
     adapter: str = ""  # which one to run, if the task has several
+    rows_at_once: int | None = None  # for `Task.hidden`, if a batch that is not divisible is large
 
     def split(self, rows: int | None) -> list[Self]:
         """Split into micro-batches of at most `rows` rows."""

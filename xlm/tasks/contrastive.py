@@ -18,7 +18,7 @@ from xlm.tasks.layout import TokenLayout
 
 CONTRASTED_SHARE = 0.2  # of updates, since the sentences must be read once more, each alone
 _TEMPERATURE = 0.05  # It spreads the cosines over a range in which a softmax can be sure.
-_GROUP_ROWS = 64  # the most pairs contrasted together, since micro-batching cannot split them
+_GROUP_ROWS = 64  # the most pairs contrasted together; one process holds all their states
 
 
 def contrastive_batches(

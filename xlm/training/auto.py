@@ -32,6 +32,7 @@ _CPU_TOKENS_PER_MINUTE = 600_000  # for four layers of width 128, on two cores, 
 _CPU_SPEEDUPS = {(False, False): 1.0, (True, False): 1.4, (False, True): 1.6, (True, True): 2.8}
 _GPU_SPEEDUP = 1.25e-12  # over that, for each FLOP/s of a card's peak: a tenth of it is reached
 _UNKNOWN_CARD = 24e12  # FLOP/s that a card is credited with if its peak is not known
+_APPLE_GPU = 2.6e12  # FLOP/s of the slowest, a base M1
 _HOST_MINUTES = 0.007 / 60  # that Python takes to launch an update of four layers
 
 # A budget covers less text if the model writes each line's source: a row is twice as long as its
@@ -117,7 +118,7 @@ class Machine:
             return cls(_CPU_SPEEDUPS[has_kernels, has_bfloat16(device)])
         if device.type == "cuda":
             return cls.with_gpu(peak_rate(torch.cuda.get_device_name(device)) or _UNKNOWN_CARD)
-        return cls.with_gpu(_UNKNOWN_CARD)
+        return cls.with_gpu(_APPLE_GPU)
 
     @classmethod
     def with_gpu(cls, peak_flops: float) -> "Machine":

@@ -162,6 +162,7 @@ class Trainer:
                 self._raise_diverged("updates keep being skipped")
             losses = LossMeter()
         self._log.record(self.progress, batches, losses, seconds, factor * self.options.peak_lr)
+        self.strategy.release_memory(self.progress.update)
 
     def train_step(
         self, task: Task, batches: Sequence[Batch], factor: float
@@ -189,8 +190,8 @@ class Trainer:
         while True:
             try:
                 return self._backward(task, batches)
-            except torch.OutOfMemoryError:
-                if not self.strategy.halve_micro_batches(batches):
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self.strategy.halve_micro_batches(batches)):
                     raise
                 self.optimizer.zero_grad()
 
