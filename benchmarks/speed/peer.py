@@ -115,6 +115,8 @@ def _optimizers(
 def _clock(device: str) -> float:
     if device == "cuda":
         torch.cuda.synchronize()
+    elif device == "mps":
+        torch.mps.synchronize()
     return time.perf_counter()
 
 

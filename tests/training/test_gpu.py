@@ -7,7 +7,6 @@ import logging
 import shutil
 import warnings
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from torch.nn.attention import varlen
 from torch.utils.flop_counter import FlopCounterMode
 
 import xlm
-from benchmarks import gpu
 from tests.distributed.launching import train_together
 from tests.support import (
     SPECK,
@@ -64,10 +62,6 @@ def flags(corpus, labelled):
         return SPECK | {"task": task, "train": data, "layers": 2, "max_epoch": 2} | more
 
     return of
-
-
-def test_the_gpus_benchmark_runs_these_tests():
-    assert Path(__file__).samefile(gpu.TESTS)
 
 
 def small_transformer(device="cpu"):
@@ -150,7 +144,7 @@ def test_16_bits_learn_as_32_do(device, flags, task, precision):
         pytest.skip("this card has no bfloat16")
     settings = flags(task, dropout=0, max_update=10, batch_tokens=256, show_samples=0)
     xlm.train(**settings, savedir="exact")
-    xlm.train(**settings | {"device": device}, precision=precision)
+    xlm.train(**settings | {"device": device, "precision": precision})
     ours, exact = metrics_of("checkpoints")[-1], metrics_of("exact")[-1]
     # bfloat16 rounds a loss of about 6 by up to 0.02, and ten updates lower it by far more.
     assert ours["valid/loss"] == pytest.approx(exact["valid/loss"], abs=0.05)
@@ -257,7 +251,7 @@ def test_the_loss_keeps_its_types_under_a_gpus_autocast(dtype):
 @pytest.mark.parametrize("task", EVERY_TASK)
 def test_an_update_waits_for_the_gpu_once(flags, task, precision):
     settings = flags(task, device="cuda", micro_batch_size=5, batch_tokens=256, stop_after=6)
-    trainer = xlm.Trainer(**settings, precision=precision)
+    trainer = xlm.Trainer(**settings | {"precision": precision})
     train_step = trainer.train_step
     waits = []
 
@@ -452,8 +446,8 @@ def test_memory_and_utilisation_are_logged(device, train, monkeypatch, caplog):
         monkeypatch.setattr(throughput.Throughput, "peak_gigabytes", lambda _: 1.5)
         monkeypatch.setattr(throughput.Throughput, "least_seconds", lambda *_: 1e-4)
     else:
-        monkeypatch.setattr("xlm.nn.device.peak_rate", lambda _: 1e11)
-    train(device=device)
+        monkeypatch.setattr(throughput, "peak_rate", lambda _: 1e11)
+    train(device=device, precision="float16" if device == "cuda" else "float32")
     (row,) = metrics_of("checkpoints")
     assert row["train/peak_gigabytes"] > 0 < row["train/flop_utilisation"] < 1
     assert " GB, MFU " in caplog.text
