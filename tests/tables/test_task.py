@@ -204,6 +204,7 @@ def test_only_several_rows_solve_a_task_that_needs_them():
     flags = {"train": jsonl("a.jsonl", steady_or_varying(400, 0)), "tokenizer": "word"}
     flags |= {"valid": jsonl("b.jsonl", steady_or_varying(200, 1)), "bptt_len": 32, "dropout": 0}
     flags |= {"embed_dim": 32, "hidden_dim": 64, "batch_tokens": None, "batch_size": 50}
+    flags["train_on_all"] = True  # There are so few such tables that most are in both files.
     unseen = steady_or_varying(100, 2)
     gold_names = np.array([table["header"][0] for table in unseen])
     accuracy = {}
@@ -439,3 +440,32 @@ def test_the_length_follows_wide_tables_and_asks_past_the_context(caplog):
     widest = {"header": [f"c{n}" for n in range(1000)], "rows": [["past"] * 1000]}
     with pytest.raises(xlm.DataError, match="give --bptt-len 4096"):
         options_of(**run | {"train": jsonl("b.jsonl", [widest])})
+
+
+# Nothing is cut
+
+
+def test_the_end_of_a_long_cell_counts(model):
+    def vector(verdict):
+        table = {"header": ["id", "review"], "rows": [["1", "the river runs " * 40 + verdict]]}
+        return model.encode_table(QUESTION, table).columns[1]
+
+    assert np.abs(vector("through lyon") - vector("not at all")).max() > ROUNDING
+
+
+@pytest.mark.parametrize("changed", ["column", "context"])
+def test_evaluate_scores_all_of_a_table_that_does_not_fit(model, changed, caplog):
+    def scores(ending):
+        table = {
+            "context": "the river runs " * 60,
+            "header": [f"city {number}" for number in range(40)],
+            "rows": [["oslo"] * 40],
+        }
+        if changed == "column":
+            table["rows"][0][-1] = ending
+        else:
+            table["context"] += ending
+        return model.evaluate("en=" + jsonl("wide.jsonl", [table]))
+
+    assert scores("lyon") != scores("river")
+    assert "leave out" not in caplog.text

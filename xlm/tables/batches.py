@@ -1,6 +1,7 @@
 """Batching tables: how many columns fit a row, and padding tables into tensors."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from xlm.data.iterators import BucketIterator, Ids, Spans
-from xlm.tables.cached import CachedTables, TableIds
+from xlm.tables.cached import CachedTables, TableIds, Window
+from xlm.tasks.lengths import equal_windows
 
 # Beside its name and its value, a cell has two bars, the type, and the separator after it.
 CONTROLS_IN_CELL = 4
@@ -104,7 +106,10 @@ def stack_tables(tables: Sequence[TableIds], budget: TokenBudget, pad_id: int) -
 
 
 class TableIterator(BucketIterator):
-    """Yields `TableTensors` of `height` random rows. If shuffled, each epoch draws other rows."""
+    """Yields `TableTensors` of `height` random rows. If shuffled, each epoch draws other rows.
+
+    Training takes what fits of each table. Scoring, which is not shuffled, takes all in windows.
+    """
 
     def __init__(
         self,
@@ -118,9 +123,19 @@ class TableIterator(BucketIterator):
         self._budget = budget
         self._height = height
         self.widths, row_lengths = budget.fit_cached(tables, hidden_share)
-        # The base class buckets sequences. Each table gives it one of a single token, which is the
-        # table's index, and declares the rest of its size as extra tokens.
-        indices = Spans.tiling([np.arange(len(tables))], np.ones(len(tables), int))
+        # By the index of an example. Without them, an example is what fits of that table.
+        self._windows: list[Window] = []
+        if not batching.get("shuffle", True):
+            lengths = []
+            for part in range(len(tables)):
+                for window, length in _windows_of(tables, part, budget, hidden_share):
+                    self._windows.append(window)
+                    lengths.append(length)
+            self.widths = tables.widths
+            row_lengths = np.array(lengths)
+        # The base class buckets sequences. Each example gives it one of a single token, which is
+        # its index, and declares the rest of its size as extra tokens.
+        indices = Spans.tiling([np.arange(len(row_lengths))], np.ones(len(row_lengths), int))
         table_sizes = height * (row_lengths + budget.controls)
         super().__init__(indices, extra_tokens=table_sizes - 1, **batching)
 
@@ -134,5 +149,38 @@ class TableIterator(BucketIterator):
         rng = np.random.default_rng([self._epoch_seed, step])
         tables = []
         for index in indices[:, 0].tolist():
-            tables.append(self._tables.draw(index, self.widths[index], self._height, rng))
+            tables.append(self._tables.draw(self._window(index), self._height, rng))
         return stack_tables(tables, self._budget, self._pad_id)
+
+    def _window(self, index: int) -> Window:
+        if self._windows:
+            return self._windows[index]
+        return Window(index, slice(self.widths[index]), slice(self._budget.context))
+
+
+def _windows_of(
+    tables: CachedTables, part: int, budget: TokenBudget, hidden_share: float
+) -> Iterator[tuple[Window, int]]:
+    """Yield windows until every column and all of the context were in one, with their lengths."""
+    name_lengths, value_lengths = tables.column_lengths(part)
+    context = range(tables.context_lengths[part])
+    contexts = equal_windows(context, budget.context) or [context]
+    widest = budget.row // CONTROLS_IN_CELL  # even if all cells are empty
+    start = 0
+    has_covered_columns = False
+    for count, tokens in enumerate(itertools.cycle(contexts), start=1):
+        names = name_lengths[start : start + widest]
+        widths, lengths = budget.fit(
+            context_lengths=np.array([len(tokens)]),
+            widths=np.array([len(names)]),
+            name_lengths=names,
+            value_lengths=value_lengths[start : start + widest],
+            hidden_share=hidden_share,
+        )
+        stop = start + int(widths[0])
+        context_slice = slice(tokens[0], tokens[-1] + 1) if tokens else slice(0)
+        yield Window(part, slice(start, stop), context_slice), int(lengths[0])
+        has_covered_columns = has_covered_columns or stop == len(name_lengths)
+        if has_covered_columns and count >= len(contexts):
+            return
+        start = stop % len(name_lengths)

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,14 @@ class TableIds:
     names: list[list[int]]
     numeric: list[bool]
     rows: list[list[list[int]]]
+
+
+class Window(NamedTuple):
+    """The columns and the context's tokens that one example has of a part."""
+
+    part: int
+    columns: slice
+    context: slice
 
 
 def write_tables(
@@ -90,8 +99,14 @@ class CachedTables:
     def __len__(self) -> int:
         return len(self.widths)
 
-    def draw(self, part: int, width: int, height: int, rng: np.random.Generator) -> TableIds:
-        """Return a part's first `width` columns, with `height` randomly sampled rows."""
+    def column_lengths(self, part: int) -> tuple[Ids, Ids]:
+        """Return the lengths of a part's names, and of each column's longest value."""
+        columns = slice(self._first_columns[part], self._first_columns[part + 1])
+        return self.name_lengths[columns], self.value_lengths[columns]
+
+    def draw(self, window: Window, height: int, rng: np.random.Generator) -> TableIds:
+        """Return a window of a part, with `height` randomly sampled rows."""
+        part = window.part
         lengths = self._text_lengths[self._first_texts[part] : self._first_texts[part + 1]]
         ends = self._first_tokens[part] + np.cumsum(lengths)
         starts = ends - lengths
@@ -100,15 +115,15 @@ class CachedTables:
             return [self._tokens[starts[text] : ends[text]].tolist() for text in texts]
 
         # Text 0 is the context. The numbers of the others form a grid, with the names on top.
-        grid = np.arange(1, len(lengths)).reshape(-1, self.widths[part])[:, :width]
+        grid = np.arange(1, len(lengths)).reshape(-1, self.widths[part])[:, window.columns]
         cells = grid[1:]
         drawn_rows = draw_rows(lengths[cells] > 0, height, rng)
         drawn_cells = np.take_along_axis(cells, drawn_rows, 0)
-        first_column = self._first_columns[part]
+        numeric = self._numeric[self._first_columns[part] :][window.columns]
         return TableIds(
-            context=tokens_of([0])[0],
+            context=tokens_of([0])[0][window.context],
             names=tokens_of(grid[0]),
-            numeric=self._numeric[first_column : first_column + width].astype(bool).tolist(),
+            numeric=numeric.astype(bool).tolist(),
             rows=list(map(tokens_of, drawn_cells)),
         )
 

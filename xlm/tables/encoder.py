@@ -109,13 +109,13 @@ class TableEncoder(MaskingTask):
     ) -> Iterator[tuple[int, EncodedTable[Tensor]]]:
         """Yield each table's index and vectors.
 
-        A long text or a wide table is read in windows, each of the text with each of the columns.
+        A long text, long cells and a wide table are read in windows, each with each of the others.
         A token's or a column's vector is then its mean over the windows that have it.
         """
         # An imported model may read more at once than the length that it was fine-tuned with.
         budget = self.layout.budget(self.context)
         wholes = []
-        windows_by_table = []  # for each window of a table's text, how many its columns take
+        windows_by_table = []  # for each window of a table's text, how many its cells take
         views = []
         for table in tables:
             is_hidden = [name == MASK for name in table.header]
@@ -123,7 +123,9 @@ class TableEncoder(MaskingTask):
             wholes.append(whole)
             window_counts = []
             for part in whole.by_context(budget):
-                windows = part.windows(budget)
+                windows = []
+                for view in part.by_cells(budget):
+                    windows += view.windows(budget)
                 views += windows
                 window_counts.append(len(windows))
             windows_by_table.append(window_counts)
@@ -140,7 +142,9 @@ class TableEncoder(MaskingTask):
             for count in windows_by_table[index]:
                 tokens, columns = zip(*itertools.islice(in_order, count), strict=True)
                 tokens_by_part.append(torch.stack(tokens).mean(0))
-                columns_by_part.append(torch.cat(columns))
+                # Each window of the cells gives every column once.
+                by_cells = torch.cat(columns).unflatten(0, (-1, whole.width))
+                columns_by_part.append(by_cells.mean(0))
             encoded = EncodedTable(
                 tokens=torch.cat(tokens_by_part),
                 columns=torch.stack(columns_by_part).mean(0),

@@ -38,11 +38,14 @@ def name_columns(
     headers = []
     windows = []
     table_of_window = []
-    part_of_window = []  # which window of a long context it has
+    part_of_window = []  # which window of a long context and of long cells it has
     for number, table in enumerate(tables):
         is_hidden = list(map(lacks_name, table.header))
         whole = TableView.of_snapshot(table, is_hidden, encoder.layout)
-        for part, view in enumerate(whole.by_context(encoder.token_budget)):
+        views = []
+        for view in whole.by_context(encoder.token_budget):
+            views += view.by_cells(encoder.token_budget)
+        for part, view in enumerate(views):
             for window in view.windows_on_hidden(encoder.token_budget):
                 windows.append(window)
                 table_of_window.append(number)
@@ -51,7 +54,7 @@ def name_columns(
     if len(set(table_of_window)) < len(headers):
         warn(f"a table has no blank or {MASK} name, so none is suggested")
 
-    # By table and column, and then by the part of the context.
+    # By table and column, and then by that part.
     states_by_name: dict[tuple[int, int], dict[int, Tensor]] = {}
     for window_index, column, states in _mask_states(encoder, windows, options):
         by_part = states_by_name.setdefault((table_of_window[window_index], column), {})

@@ -33,7 +33,7 @@ class TableOptions(TrainOptions):
     )
     table_cell_len: int | None = option(
         None,
-        "tokens to read of a column's name and of a value (default: a tenth of --bptt-len, "
+        "tokens to read at once of a column's name and of a value (default: a tenth of --bptt-len, "
         f"up to {_LONGEST_DEFAULT_CELL})",
         least=1,
         fixed=True,

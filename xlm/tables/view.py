@@ -1,6 +1,7 @@
 """What the model reads of a user's table: a few of its rows, and the columns that fit."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -97,6 +98,24 @@ class TableView:
             ids = dataclasses.replace(self.ids, context=list(context))
             views.append(dataclasses.replace(self, ids=ids))
         return views or [self]
+
+    def by_cells(self, budget: TokenBudget) -> list["TableView"]:
+        """Return a view for each window of the longest name or value. Shorter ones are repeated."""
+        texts = [self.ids.names, *self.ids.rows]
+        longest = max(max(_lengths(row)) for row in texts)
+        if longest <= budget.cell:
+            return [self]
+        windows_by_cell = []  # [the names and then each row, columns, windows]
+        for row in texts:
+            windows_by_cell.append([equal_windows(ids, budget.cell) or [[]] for ids in row])
+        views = []
+        for index in range(math.ceil(longest / budget.cell)):
+            rows = []
+            for cells in windows_by_cell:
+                rows.append([list(windows[index % len(windows)]) for windows in cells])
+            ids = dataclasses.replace(self.ids, names=rows[0], rows=rows[1:])
+            views.append(dataclasses.replace(self, ids=ids))
+        return views
 
     def windows(self, budget: TokenBudget) -> list["TableView"]:
         """Return consecutive windows that together have every column."""
