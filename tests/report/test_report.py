@@ -138,3 +138,10 @@ def test_runs_that_differ_only_in_seed_get_a_mean_and_a_spread(train, cli):
     cli("report", "a", "b", "c")
     spread = f"{(first + second) / 2:.3f} ± {abs(first - second) / 2**0.5:.3f}"
     assert f"a, bvalid/loss{spread}" in Page("report.html").text
+
+
+@pytest.mark.parametrize("is_on_training", [False, True])
+def test_scores_on_training_data_are_labelled(train, corpus, cli, is_on_training):
+    train(valid=[corpus] if is_on_training else [], max_update=1, savedir="run")
+    assert cli("report", "run")[0] == 0
+    assert ("on training data" in Page("run/report.html").text) == is_on_training

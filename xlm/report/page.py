@@ -52,7 +52,10 @@ def page(runs: Sequence[Run]) -> str:
     title = escape(", ".join(run.name for run in runs))
     legend = ""
     for index, run in enumerate(runs):
-        legend += f'<span><b style="color: {colour(index)}">━</b> {escape(run.name)}</span>'
+        name = escape(run.name)
+        if run.validates_on_training:
+            name += " (scored on training data)"
+        legend += f'<span><b style="color: {colour(index)}">━</b> {name}</span>'
     parts = [f"{_HEAD}<title>{title}</title>", f"<header><h1>xlm</h1>{legend}</header>"]
     for section in _sections(runs):
         if section.body:

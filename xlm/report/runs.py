@@ -60,6 +60,14 @@ class Run:
         data = text_files(self.checkpoint.state["args"])
         return [self.checkpoint.path, self.folder / SAMPLES, *data]
 
+    @property
+    def validates_on_training(self) -> bool:
+        """Whether --valid names training data. Without it, the held-out slice has its digests."""
+        digests = self.checkpoint.state.get("data")
+        if not digests or not self.checkpoint.options.valid:
+            return False
+        return not set(digests["valid"]).isdisjoint(digests["train"])
+
     def curve(self, score: str) -> tuple[list[float], list[float]]:
         """Return the updates at which `score` was logged, and its values there."""
         updates = []

@@ -78,6 +78,8 @@ def _summary_facts(run: Run) -> Facts:
         "Updates": f"{state['iteration']:,}",
         "Minutes of training": minutes,
     }
+    if run.validates_on_training:
+        facts["Validation"] = "on training data: its scores do not tell of new text"
     if run.best:
         facts["Best checkpoint"] = f"update {run.best.state['iteration']:,}"
         for name, score in run.best.scores.items():
