@@ -226,7 +226,8 @@ def _find_newline(path: Path, encoding: str) -> str:
             raise DataError(
                 f"{path}, line {line}: byte 0x{error.object[error.start]:02X} is not "
                 f"{encoding.upper()}. Name the file's encoding, as in --encoding cp1250, or repair "
-                "that line if the rest is sound."
+                "that line if the rest is sound. cp1250 is Central European, cp1251 Cyrillic, "
+                "cp1253 Greek, cp1255 Hebrew, cp1256 Arabic, cp874 Thai and gb18030 Chinese."
             ) from None
         except UnicodeError as error:  # "utf-16" was named, but the file has no BOM
             raise DataError(f"{path}: {error}. Try --encoding {encoding}-le.") from None

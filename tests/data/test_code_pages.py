@@ -66,3 +66,13 @@ def test_a_named_language_decides_where_the_letters_could_be_western():
 def test_each_aligned_file_is_judged_by_its_own_language():
     spanish = write("a.es", "El maestro ve a unos niños.\n".encode("cp1252"))
     assert read_rows(spanish, write("a.cs", CZECH)) == [("El maestro ve a unos niños.", CZECH)]
+
+
+def test_the_question_offers_the_code_page_that_reads_the_file():
+    lines = [f"Żółta łódź płynie {number} razy przez rzekę, śpiewając.\n" for number in range(30)]
+    write("polish.txt", "".join(lines).encode("iso8859-2"))
+    with pytest.raises(xlm.DataError, match=r"--encoding iso8859-2 '[^']*śpiewając"):
+        read_rows("pl=polish.txt")
+    write("russian.txt", "Учитель видит детей в школе.\n".encode("cp1251") * 30)
+    with pytest.raises(xlm.DataError, match="cp1251 Cyrillic"):
+        read_rows("ru=russian.txt")

@@ -22,6 +22,8 @@ _LANGUAGES_OF_CODE_PAGE = {
     "cp1258": ("vi",),
     "iso8859-3": ("eo", "mt"),
 }
+# The same languages on Unix, where a few of their letters have other bytes.
+_UNIX_CODE_PAGES = {"cp1250": "iso8859-2", "cp1257": "iso8859-4"}
 
 # What the letters of other code pages turn into, and Western words do not have.
 _MISREAD = regex.compile(
@@ -94,12 +96,17 @@ def _is_in_rare_alphabet(letters: Counter[str], codes: Sequence[str]) -> bool:
 def _question(path: Path, words: Sequence[str], code_page: str | None) -> DataError:
     shown = " ".join(words[:_SHOWN_WORDS])[:_SHOWN_CHARACTERS]
     if code_page:
-        reread = shown.encode(_WESTERN, "replace").decode(code_page, "replace")
+        raw = shown.encode(_WESTERN, "replace")
+        reread = raw.decode(code_page, "replace")
         advice = f"--encoding {code_page} gives {reread!r}"
+        unix_code_page = _UNIX_CODE_PAGES.get(code_page, code_page)
+        unix_reread = raw.decode(unix_code_page, "replace")
+        if unix_reread != reread and unix_reread.isprintable():
+            advice += f", and --encoding {unix_code_page} {unix_reread!r}"
     else:
         advice = (
-            "--encoding cp1250 is Central European, cp1254 Turkish, cp1257 Baltic, cp1258 "
-            "Vietnamese, mac_roman an old Mac's and cp850 DOS's"
+            "--encoding cp1250 is Central European, as is iso8859-2, cp1251 Cyrillic, cp1254 "
+            "Turkish, cp1257 Baltic, cp1258 Vietnamese, mac_roman an old Mac's and cp850 DOS's"
         )
     return DataError(
         f"{path} is not UTF-8, and as Windows-1252 it has words such as {shown!r}. Save it as "

@@ -178,7 +178,8 @@ def find_data(
         raise DataError(
             f"--task {options.task} needs sentence pairs, but --train names only plain text. "
             "Give a table (en,de=pairs.tsv) or two aligned files (en,de=train.en,train.de); "
-            "unnamed files pair up only if their names differ just in a language's code."
+            "unnamed files pair up only if their names differ just in a language's code. "
+            "To learn from plain text, give --task masked or --task causal."
         )
     for source in train + valid:
         source.load_file_layouts(cache)
