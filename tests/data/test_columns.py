@@ -305,3 +305,10 @@ def test_the_first_row_is_shown_as_it_was_read(train, cli, caplog):
     with caplog.at_level("INFO"):
         train(train=f"en,yo={path}", max_update=1)
     assert shown in caplog.text
+
+
+@pytest.mark.parametrize("name", ["labels", "polarity", "gender"])
+def test_a_word_that_begins_with_a_rare_language_does_not_name_it(name, pairs):
+    lines = [f"{en}\t{'ab'[number % 2] * 4} and others" for number, (en, _) in enumerate(pairs)]
+    path = write("table.tsv", "\n".join([f"text\t{name}", *lines]))
+    assert read_rows(path, pairs=False) == [(en,) for en, _ in pairs]

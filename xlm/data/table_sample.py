@@ -107,7 +107,14 @@ def names_language(name: str) -> bool:
     is_short = len(name) <= 3
     if not language or (is_short and name.istitle()):
         return False
-    return is_major(language) or (not is_short and name.casefold() not in HEADER_WORDS)
+    if is_major(language):
+        return True
+    # A name is also found by its start: `labels` as Label, and `polarity` as Polari.
+    own_name = language.language_name().casefold()
+    is_longer = len(name) > len(own_name) and name.casefold().startswith(own_name)
+    if is_longer and name.isalpha() and not name.endswith("ese"):  # as in Ambonese
+        return False
+    return not is_short and name.casefold() not in HEADER_WORDS
 
 
 def language_part(name: str) -> str:
