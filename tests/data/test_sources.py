@@ -158,3 +158,13 @@ def test_runs_and_exported_models_are_no_data(spec, recwarn):
 
 def test_a_file_that_is_named_twice_is_read_once():
     assert len(found("wiki", "wiki/1.txt")[0][2]) == 2
+
+
+def test_patterns_pair_their_files_by_name_where_the_alphabet_would_not():
+    for stem in ("a", "a.e"):  # a.de comes before a.e.de, but a.en after a.e.en
+        write(f"both/{stem}.en", f"{stem} in English\n")
+        write(f"both/{stem}.de", f"{stem} auf Deutsch\n")
+    assert sorted(read_rows("en,de=both/*.en,both/*.de")) == [
+        ("a in English", "a auf Deutsch"),
+        ("a.e in English", "a.e auf Deutsch"),
+    ]

@@ -19,6 +19,7 @@ from xlm.data.files import aligned_lines, read_chunks, read_lines
 from xlm.data.formats import ALIGNED, TABLE, Source
 from xlm.data.layout import FileLayout
 from xlm.data.tabular import MISSING, BadRow, read_cells
+from xlm.data.tagged.text import sentences_in
 from xlm.errors import DataError, listed
 
 # Begins the note of a table whose rows span lines.
@@ -179,7 +180,10 @@ def _aligned_lines(source: Source, first_file: int) -> Iterator[_Line]:
     files = []
     for file in range(first_file, first_file + len(source.parts[0])):
         files.append((source.paths[file], source.file_layout(file)))
-    readers = aligned_lines(files, may_ask=not source.is_resumed)
+    if any(_is_tagged(layout) for _, layout in files):
+        readers = [_texts(path, layout) for path, layout in files]
+    else:
+        readers = aligned_lines(files, may_ask=not source.is_resumed)
     for number, lines in enumerate(itertools.zip_longest(*readers), start=1):
         sides = [(line or "").strip() for line in lines]
         # Further blank lines at the end of one file do no harm.
@@ -188,11 +192,21 @@ def _aligned_lines(source: Source, first_file: int) -> Iterator[_Line]:
         yield number, sides
 
 
+def _is_tagged(layout: FileLayout) -> bool:
+    """Of aligned files, only one of tagged words has columns."""
+    return bool(layout.columns or layout.fields)
+
+
+def _texts(path: Path, layout: FileLayout) -> Iterator[str]:
+    return sentences_in(path, layout) if _is_tagged(layout) else read_lines(path, layout)
+
+
 def _unequal_lengths(files: list[tuple[Path, FileLayout]]) -> DataError:
     lengths = []
     for path, layout in files:
-        lines = sum(1 for _ in read_lines(path, layout))
-        lengths.append(f"{path} has {lines:,}")
+        lines = sum(1 for _ in _texts(path, layout))
+        unit = " tagged sentences" if _is_tagged(layout) else ""
+        lengths.append(f"{path} has {lines:,}{unit}")
     return DataError(
         f"aligned files must have the same number of lines, but {' and '.join(lengths)}. "
         "A line is missing or split on one side; `xlm check` looks for the place."

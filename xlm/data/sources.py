@@ -27,7 +27,7 @@ from xlm.data.languages import (
 from xlm.data.sniff import declared_languages, is_json, sniff_text
 from xlm.data.sniff_table import count_columns, tables_without
 from xlm.data.stem_languages import StemLanguage, languages_by_stem
-from xlm.data.tagged.text import TaggedSentences
+from xlm.data.tagged.text import AlignedFiles, TaggedSentences
 from xlm.errors import DataError
 from xlm.paths import find_files, user_path
 
@@ -107,7 +107,23 @@ class _Argument:
     @classmethod
     def of(cls, spec: str) -> "_Argument":
         languages, patterns = split_spec(spec)
-        return cls(spec, languages, [find_files(pattern) for pattern in patterns])
+        return cls(spec, languages, find_sides(patterns))
+
+
+def find_sides(patterns: Sequence[str]) -> list[list[Path]]:
+    """Return the files of each pattern, such that those with one stem have the same place."""
+    matches = [find_files(pattern) for pattern in patterns]
+    if len(matches) == 1:
+        return matches
+    # The alphabet puts a.de before a.dev.de, but a.en after a.dev.en.
+    stems = [split_name(path)[0] for path in matches[0]]
+    sides = []
+    for files in matches:
+        file_by_stem = {split_name(path)[0]: path for path in files}
+        if len(files) != len(stems) or sorted(file_by_stem) != sorted(stems):
+            return matches
+        sides.append([file_by_stem[stem] for stem in stems])
+    return sides
 
 
 # Sources
@@ -213,6 +229,7 @@ class _SourceFinder:
         self._sources: list[Source] = []
         self._files_by_stem: dict[Path, dict[str, Path]] = {}  # and then by language
         self._loose_stems: set[Path] = set()  # those of files such as en.txt and de.txt
+        self._tagged: dict[Path, Source] = {}  # what a waiting file is, if it gets no partner
 
     def add_aligned(self, argument: _Argument) -> None:
         counts = [str(len(files)) for files in argument.matches]
@@ -222,7 +239,7 @@ class _SourceFinder:
                 "so they cannot align."
             )
         parts = tuple(zip(*argument.matches, strict=True))
-        self._sources.append(Source(argument.languages, ALIGNED, parts, self._options))
+        self._sources.append(self._aligned(argument.languages, parts))
 
     def add_file(self, path: Path, languages: tuple[str, ...]) -> None:
         """Add a file that the user gave these languages, or none."""
@@ -237,7 +254,9 @@ class _SourceFinder:
             self.add_file(path, ())
             return
         source = self._claimed_source(path, language)
-        if source:
+        if source and self._needs_pairs and source.kind == TaggedSentences.layout:
+            self._tagged[path] = source
+        elif source:
             self._sources.append(source)
             return
         stem, _ = split_name(path)
@@ -266,11 +285,14 @@ class _SourceFinder:
         for stem, files in self._files_by_stem.items():
             paths = tuple(files.values())
             if self._are_aligned(paths) and not self._are_texts_beside_pairs(stem):
-                sources.append(Source(tuple(files), ALIGNED, (paths,), self._options))
+                sources.append(self._aligned(tuple(files), (paths,)))
             else:
                 for language, path in files.items():
-                    sources.append(self._source(path, (language,), TEXT))
+                    sources.append(self._tagged.get(path) or self._source(path, (language,), TEXT))
         return sources
+
+    def _aligned(self, languages: tuple[str, ...], parts: tuple[tuple[Path, ...], ...]) -> Source:
+        return Source(languages, ALIGNED, parts, self._options, AlignedFiles())
 
     def _source(self, path: Path, languages: tuple[str, ...], kind: str) -> Source:
         return Source(languages, kind, ((path,),), self._options_for(path))

@@ -13,7 +13,7 @@ from xlm.data.cache import is_pipe
 from xlm.data.file_names import split_name, suffix_language
 from xlm.data.files import file_type
 from xlm.data.languages import by_code
-from xlm.data.sources import is_alphabetical, split_spec
+from xlm.data.sources import find_sides, is_alphabetical, split_spec
 from xlm.errors import DataError, listed
 from xlm.paths import find_files, user_path
 
@@ -173,7 +173,7 @@ def _groups(specs: Sequence[str], wanted: str) -> list[_Group]:
 def _group_of(spec: str) -> _Group:
     languages, patterns = split_spec(spec)
     if not any(map(is_pipe, patterns)):
-        matches = [find_files(pattern) for pattern in patterns]
+        matches = find_sides(patterns)
         # Sides that do not match up are reported when the sources are found.
         if len({len(files) for files in matches}) == 1:
             path = user_path(patterns[0])

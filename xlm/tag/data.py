@@ -21,7 +21,13 @@ from xlm.data.sniff import head_lines
 from xlm.data.tagged.rows import ConllU
 from xlm.data.tagged.schemes import OUTSIDE, Spelling, find_spelling
 from xlm.data.tagged.sentence import Sentence, TaggedFile
-from xlm.data.tagged.sniff import HEAD_LINES, language_in_name, reader_for, sniff_tagged
+from xlm.data.tagged.sniff import (
+    HEAD_LINES,
+    language_in_name,
+    reader_for,
+    sniff_tagged,
+    without_titles,
+)
 from xlm.errors import DataError, OptionError
 from xlm.inference.words import split_words
 from xlm.sample import sample_tagged
@@ -116,6 +122,8 @@ class TagFormat(DataFormat):
     def sniff(self, source: Source, path: Path) -> FileLayout:
         layout = sniff_tagged(path, source.options.encoding, source.options.column_names)
         assert layout is not None  # or the file would not have been claimed
+        if not source.options.trained_digests:  # a resumed run keeps the labels that it has
+            layout = without_titles(path, source.options.encoding, layout)
         return for_known_labels(path, layout, self._labels)
 
     def digest(self, source: Source) -> list[object]:

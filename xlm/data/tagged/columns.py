@@ -61,6 +61,10 @@ def names_entities(name: str) -> bool:
     return not _name_words(name).isdisjoint(_ENTITY_NAMES)
 
 
+def names_numbers(name: str) -> bool:
+    return not _name_words(name).isdisjoint(_NUMBER_NAMES)
+
+
 def _tag_rank(name: str) -> int | None:
     words = _name_words(name)
     if not words or words & _NUMBER_NAMES or words & _OUTPUT_NAMES:

@@ -34,8 +34,9 @@ from xlm.data.tagged.records import (
     read_records,
 )
 from xlm.data.tagged.rows import COMMENT, NO_COLUMN, SPACES, Conll, ConllU, split_rows
-from xlm.data.tagged.schemes import OUTSIDE, in_span
+from xlm.data.tagged.schemes import OUTSIDE, find_spelling, in_span
 from xlm.data.tagged.sentence import TaggedFile
+from xlm.data.tagged.sentence_rows import SentenceRows, is_list, items_in
 from xlm.errors import DataError, listed
 
 SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bmes", ".ner", ".pos")
@@ -43,6 +44,7 @@ SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bmes", ".ner", ".pos
 # About a hundred sentences: enough for a column of names to show more than O.
 HEAD_LINES = 2000
 _LONGEST_ROW = 2000  # characters: room for a word's sentence in a further column
+_MOST_TITLES = 5  # more lines than this without a tag are words that lack one
 # More rows than this without a sentence's end are running text, and not one sentence.
 _MOST_WORDS_IN_A_SENTENCE = 200
 # The keys of an annotation tool's spans and of its text, in order of preference.
@@ -70,7 +72,12 @@ def sniff_tagged(
     if converter not in ("", WORKBOOK):
         return None
     head = read_head(path, encoding, asked)
-    if head is None or not _is_tagged(head, asked, labels):
+    if head is None:
+        return None
+    if _has_sentence_rows(head):
+        layout = head.layout(sniff_text(path, encoding), asked)
+        return dataclasses.replace(layout, labels=(), extras={"has_sentence_rows": True})
+    if not _is_tagged(head, asked, labels):
         return None
     return head.layout(sniff_text(path, encoding), asked)
 
@@ -82,7 +89,40 @@ def reader_for(path: Path, layout: FileLayout) -> TaggedFile:
         return Offsets(path, layout)
     if layout.is_json:
         return JsonLines(path, layout)
+    if "has_sentence_rows" in layout.extras:
+        return SentenceRows(path, layout)
     return Conll(path, layout)
+
+
+def without_titles(path: Path, encoding: str | None, layout: FileLayout) -> FileLayout:
+    """Pass over the first lines of a file without a header, as long as they have no tag."""
+    reader = reader_for(path, layout)
+    if not isinstance(reader, Conll) or layout.header or layout.columns[1] == NO_COLUMN:
+        return layout
+    tag_by_line: dict[int, str] = {}
+    for sentence in reader.parse(first_lines(path, encoding)):
+        tag_by_line.update(zip(sentence.line_numbers, sentence.tags, strict=True))
+    counts = Counter(tag_by_line.values())
+    spelling = find_spelling(counts)
+    are_capitals = mostly(tag.isupper() for tag in counts.elements())
+
+    last_title = 0
+    for number, tag in itertools.islice(tag_by_line.items(), _MOST_TITLES + 1):
+        if spelling:
+            is_tag = spelling.parse(tag) is not None
+        else:
+            # In "My corpus", the second word stands where a tag would.
+            is_stray = are_capitals and counts[tag] == 1 and tag != tag.upper()
+            is_tag = bool(tag) and not is_stray
+        if is_tag:
+            break
+        last_title = number
+    else:
+        return layout
+    if not last_title:
+        return layout
+    layout = dataclasses.replace(layout, header_line=last_title)
+    return layout.with_notes([f"the text up to line {last_title} has no tags: it is a title"])
 
 
 def language_in_name(path: Path, language: str) -> str:
@@ -390,6 +430,27 @@ def _with_rows(
     )
 
 
+def _has_sentence_rows(head: Head) -> bool:
+    """Whether a cell has a sentence's words, and another as many tags."""
+    word_column, tag_column = head.chosen
+    word_cells = head.table.cells(word_column)
+    if head.dialect == SPACES or not mostly(len(items_in(cell)) > 1 for cell in word_cells):
+        return False
+    if head.names_words and mostly(map(is_list, word_cells)):
+        return True
+    if tag_column == NO_COLUMN:
+        return False
+    tags: Counter[str] = Counter()
+    are_as_many = []
+    for row in head.table.rows:
+        row_tags = items_in(row[tag_column])
+        tags.update(row_tags)
+        are_as_many.append(len(row_tags) == len(items_in(row[word_column])))
+    # A gloss or a short translation also has as many words.
+    are_tags = find_spelling(tags) or columns.named_tags([head.table.names[tag_column]]) is not None
+    return mostly(are_as_many) and bool(are_tags)
+
+
 def _is_tagged(head: Head, asked: Sequence[str], labels: Collection[str] | None) -> bool:
     """Tell tagged words from plain text, for a tagger. text.py is stricter, for other tasks."""
     if file_type(head.table.path) in SUFFIXES:
@@ -399,7 +460,8 @@ def _is_tagged(head: Head, asked: Sequence[str], labels: Collection[str] | None)
     if head.names_words or (head.header and len(asked) > 1):
         return True
     word_column, _ = head.chosen
-    lacks_words = columns.named_tags([head.table.names[word_column]]) is not None
+    name = head.table.names[word_column]
+    lacks_words = columns.named_tags([name]) is not None or columns.names_numbers(name)
     if head.has_prose or lacks_words:
         return False
 

@@ -19,6 +19,7 @@ from xlm.data.files import file_type
 from xlm.data.formats import ALIGNED, TABLE, TEXT, Claim, DataFormat, ReadOptions, Source
 from xlm.data.layout import FileLayout
 from xlm.data.sniff import SAMPLE_ROWS, converter_of, head_lines, sniff_text
+from xlm.data.table_sample import TEXT_WORDS
 from xlm.data.tabular import parse_record
 from xlm.data.tagged.columns import mostly, named_words
 from xlm.data.tagged.rows import FULL_STOPS, Conll
@@ -33,12 +34,15 @@ from xlm.data.tagged.sniff import (
     read_head,
     reader_for,
     sniff_tagged,
+    without_titles,
 )
 from xlm.errors import DataError
 from xlm.text.tokenizer import Tokenizer
 
 # Unlike .pos and .bio, which may be positive reviews and biographies.
 _SURE_SUFFIXES = (".conll", ".iob", ".iob2", ".bmes")
+_LIST_START = re.compile(r"""(^|[,;\t])"?\[['"]""")  # in a row's cell
+_NOTE = "it has tagged words, and only its sentences are read"
 
 
 class TaggedSentences(DataFormat):
@@ -62,7 +66,7 @@ class TaggedSentences(DataFormat):
     def sniff(self, source: Source, path: Path) -> FileLayout:
         layout = _sure_layout(path, source.options.encoding, source.options.column_names)
         assert layout is not None  # or the file would not have been claimed
-        return layout.with_notes(["it has tagged words, and only its sentences are read"])
+        return layout.with_notes([_NOTE])
 
     def read(self, source: Source, file: int, findings: Findings) -> Iterator[Block]:
         return blocks_of(_text_rows(source, file, findings), file)
@@ -74,6 +78,22 @@ class TaggedSentences(DataFormat):
 
     def load(self, source: Source, sides: Sequence[Any], folder: Path, split: str) -> None:
         return None
+
+
+class AlignedFiles(DataFormat):
+    """Files with a side each. One of tagged words is aligned by its sentences, not by its lines."""
+
+    def sniff(self, source: Source, path: Path) -> FileLayout:
+        options = source.options
+        if not source.is_resumed and options.lines != "document":
+            layout = _sure_layout(path, options.encoding, asked=())
+            if layout:
+                return layout.with_notes([_NOTE])
+        return super().sniff(source, path)
+
+
+def sentences_in(path: Path, layout: FileLayout) -> Iterator[str]:
+    return (sentence.text for sentence in reader_for(path, layout).sentences() if sentence.words)
 
 
 def _text_rows(source: Source, file: int, findings: Findings) -> Iterator[TextRow]:
@@ -105,11 +125,14 @@ def _sure_layout(path: Path, encoding: str | None, asked: Sequence[str]) -> File
     if holds_records(path, encoding):
         layout = _records_layout(path, encoding)
         word_names = layout.fields[:1] if layout else ()
+    elif _may_have_lists_of_words(path, encoding):
+        layout = sniff_tagged(path, encoding)
+        word_names = tuple(layout.column_names[:1]) if layout else ()
     else:
         head = _sure_head(path, encoding)
         if head is None:
             return None
-        layout = head.layout(sniff_text(path, encoding), asked=())
+        layout = without_titles(path, encoding, head.layout(sniff_text(path, encoding), asked=()))
         word_column, _ = head.chosen
         word_names = (head.table.names[word_column], str(word_column + 1))
     if asked and " ".join(asked).casefold() not in map(str.casefold, word_names):
@@ -130,6 +153,17 @@ def _records_layout(path: Path, encoding: str | None) -> FileLayout | None:
     with suppress(DataError):  # the reader of tables says what is wrong
         return sniff_tagged(path, encoding)
     return None
+
+
+def _may_have_lists_of_words(path: Path, encoding: str | None) -> bool:
+    """Whether a table has a column such as `tokens`, with a list in it, and none of plain text."""
+    if converter_of(path, encoding) not in ("", WORKBOOK):
+        return False
+    top = head_lines(path, encoding)[:2]
+    if len(top) < 2 or not _LIST_START.search(top[1]):
+        return False
+    names = [name.strip('" ').casefold() for name in re.split(r"[,;\t]", top[0])]
+    return named_words(names) is not None and TEXT_WORDS.isdisjoint(names)
 
 
 def _sure_head(path: Path, encoding: str | None) -> Head | None:
