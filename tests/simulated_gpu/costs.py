@@ -134,7 +134,7 @@ def test_padding_changes_no_loss_or_gradient(architecture, attention):
     config = TransformerConfig(50, 16, 24, 2, 2, architecture=architecture, positions=positions)
     steps = torch.arange(11).expand(9, 11)
     tokens = (steps * torch.arange(1, 10)[:, None]) % 50
-    select = tokens % 3 == 1
+    select = torch.arange(99).view(9, 11) % 3 == 1  # 33 targets, which are padded to 40
     arguments = {
         "causal": {},
         "prefix": {"prefix": torch.arange(9) * 2},
