@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-_DATA_OPTIONS = ("train", "valid", "synthetic")
+from xlm.config.train import DATA_OPTIONS
+
 _PATH_OPTIONS = (
     "savedir",
     "cache_dir",
@@ -26,7 +27,7 @@ _BETWEEN_PATHS = re.compile(r",(?=[/\\]|[A-Za-z]:[/\\])")
 def without_folders(values: Mapping[str, Any], hub_name: str | None) -> dict[str, Any]:
     """Return a run's options for others to see. The `hub_name` of its base is no path."""
     shared = dict(values)
-    for name in _DATA_OPTIONS:
+    for name in DATA_OPTIONS:
         if values.get(name):
             shared[name] = [_data_without_folders(spec) for spec in values[name]]
     for name in _PATH_OPTIONS:

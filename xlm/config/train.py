@@ -15,6 +15,7 @@ from xlm.errors import OptionError
 
 AUTO = "auto"  # the preset that sets nothing, so that `training/auto.py` fits all that it can
 BUDGETS = ("max_epoch", "max_update", "max_minutes")
+DATA_OPTIONS = ("train", "valid", "synthetic")  # those whose values are data arguments
 TOKENIZER_KINDS = ("bpe", "unigram", "word", "char")
 VOCABULARY_CHANGES = ("extend_vocab", "trim_vocab", "strip_accents")
 

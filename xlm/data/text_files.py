@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from xlm.config import TrainOptions
+from xlm.config.train import DATA_OPTIONS
 from xlm.data.cache import Cache
 from xlm.data.sources import split_spec
 from xlm.errors import DataError
 from xlm.paths import find_files, user_path
 
-_DATA_OPTIONS = ("train", "valid", "synthetic")
 # A model, a vocabulary or word vectors hold the words of the text that they were made from.
 _MODEL_OPTIONS = ("init", "teacher", "tokenizer", "embed_path")
 
@@ -20,7 +20,7 @@ _MODEL_OPTIONS = ("init", "teacher", "tokenizer", "embed_path")
 def text_files(values: Mapping[str, Any]) -> list[Path]:
     """Return the existing files that these options name: data, models and vocabularies."""
     files = []
-    for name in _DATA_OPTIONS:
+    for name in DATA_OPTIONS:
         for spec in values.get(name) or ():
             files += _data_files(spec)
     for name in _MODEL_OPTIONS:

@@ -15,6 +15,7 @@ from xlm.checkpoint import Checkpoint, checkpoints_in
 from xlm.config import TrainOptions, flag
 from xlm.config.train import (
     ADAPTER_RATES,
+    DATA_OPTIONS,
     FINE_TUNING_RATES,
     TOKENIZER_KINDS,
     refuse_unnamed_code,
@@ -58,7 +59,7 @@ log = logging.getLogger(__name__)
 
 # Options that may differ between the machines of one run: their own settings, and paths.
 _PER_MACHINE = {"device", "gpu", "threads", "verbose", "savedir", "cache_dir", "re_training"}
-_PATHS = {"train", "valid", "synthetic", "preset", "init", "tokenizer", "embed_path", "teacher"}
+_PATHS = {*DATA_OPTIONS, "preset", "init", "tokenizer", "embed_path", "teacher"}
 # Outside these multiples of its default, a learning rate is likely meant for another optimizer.
 _LOWEST_LIKELY_RATE = 1 / 30
 _HIGHEST_LIKELY_RATE = 10
@@ -328,6 +329,8 @@ def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
     with checkpoint.unpacking():
         network = _empty_network(options, data, checkpoint)
         network.load_weights(checkpoint.state["weights"])
+    if "train" in changed and not is_finished:
+        _check_new_data(user, sources, data, network, checkpoint)
     checkpoint.check_code()
     network.earlier_adapters = checkpoint.earlier_adapters
     return RunSetup(
@@ -392,6 +395,30 @@ def _count_new(sources: Sources) -> int:
     """Count the files that the resumed run has not read in this way."""
     new = [source for source in sources.train + sources.valid if not source.is_resumed]
     return sum(len(source.paths) for source in new)
+
+
+def _check_new_data(
+    user: UserOptions, sources: Sources, data: Data, network: MultiTaskModel, checkpoint: Checkpoint
+) -> None:
+    """Ask what a new run would, but only of the data that the resumed one has not had."""
+    if not _count_new(sources):
+        return
+    if not network.options.is_stage:
+        refuse_unused([Run(network.options, sources)])
+    new_data = dataclasses.replace(
+        data,
+        train=data.train.only(lambda source: not source.is_resumed),
+        synthetic=data.synthetic.only(lambda source: not source.is_resumed),
+        context=InitModel.of(checkpoint, user.kind).context,
+    )
+    try:
+        for task in network.by_name.values():
+            task.check_lengths(new_data, user.chosen)
+    except DataError as error:
+        raise DataError(
+            f"{error} A resumed run keeps its limits: for higher ones, start a new run with "
+            f"--init {checkpoint.path}."
+        ) from None
 
 
 def _require_same_languages(languages: Languages, checkpoint: Checkpoint) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from xlm.atomic import write_text, writing_to
 from xlm.checkpoint import LAST, peek
 from xlm.config import TrainOptions
-from xlm.config.train import BUDGETS, VOCABULARY_CHANGES, refuse_unnamed_code
+from xlm.config.train import BUDGETS, DATA_OPTIONS, VOCABULARY_CHANGES, refuse_unnamed_code
 from xlm.distributed.single import Launch, refuse_blind_restart
 from xlm.errors import CheckpointError, OptionError, XLMError
 from xlm.loading import load_checkpoint
@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 # Options that later stages inherit through the first stage's checkpoint.
 _FIRST_ONLY = {"init", "tokenizer", "vocab_size", "min_freq", "embed_path", *VOCABULARY_CHANGES}
 # A stage that names no data takes these options from the previous stage.
-_DATA_OPTIONS = {"train", "valid", "synthetic", "columns", "directions"}
+_CARRIED_WITH_DATA = {*DATA_OPTIONS, "columns", "directions"}
 _TASK_OPTIONS = {"task", "template", "template_text"}
 _FITTED_SHAPE = {"embed_dim", "hidden_dim", "layers", "heads"}
 # A run pins these, so a plan does too.
-_PINNED = ("train", "valid", "synthetic", "teacher", "template_text")
+_PINNED = (*DATA_OPTIONS, "teacher", "template_text")
 
 Flags = dict[str, Any]
 
@@ -217,7 +217,7 @@ def _following(before: Flags, values: Flags, stage: Flags) -> Flags:
     if values.keys() & {"task", "template"}:  # another task may read the same files otherwise
         carried = {"train", "valid"}
     else:
-        carried = _DATA_OPTIONS | _TASK_OPTIONS
+        carried = _CARRIED_WITH_DATA | _TASK_OPTIONS
     return {name: value for name, value in before.items() if name in carried} | values
 
 

@@ -1,4 +1,4 @@
-"""Refusing data that a new run would not use as the user must have meant it."""
+"""Refusing data that a run would not use as the user must have meant it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +23,8 @@ def refuse_unused(runs: Sequence[Run]) -> None:
     has_tables = False
     for options, sources in runs:
         for source in sources.train + sources.valid:
-            if _is_used(source, options, is_training=source in sources.train):
+            is_training = source in sources.train
+            if source.is_resumed or _is_used(source, options, is_training):
                 used_paths.update(source.paths)
             if source.kind not in (TEXT, ALIGNED):
                 has_tables = True
