@@ -105,12 +105,21 @@ def test_files_that_are_named_on_purpose_are_trained_on(specs):
     assert choose_files(specs, TRAIN).specs == specs
 
 
-@pytest.mark.parametrize("names", ["test.en test.de", "dev.txt test.txt README.md"])
+@pytest.mark.parametrize("names", ["test.en test.de", "dev.txt test.txt"])
 def test_a_folder_without_training_files_is_asked_about(names):
     folder(names)
     with pytest.raises(xlm.DataError, match=r"none is for training.*--train-on-all"):
         find_data(options_class()(train=("corpus",)))
     assert find_data(options_class()(train=("corpus",), train_on_all=True)).train
+
+
+def test_that_question_does_not_lead_to_training_on_a_readme():
+    folder("dev.txt test.txt README.md")
+    with pytest.raises(xlm.DataError, match="Name the files to train on") as question:
+        find_data(options_class()(train=("corpus",)))
+    assert "README" not in str(question.value)
+    assert "--train-on-all" not in str(question.value)
+    assert find_data(options_class()(train=("corpus/dev.txt",))).train
 
 
 def test_a_test_set_never_stands_in_for_a_dev_set():

@@ -96,7 +96,7 @@ def choose_files(specs: Sequence[str], wanted: str, or_all: bool = False) -> Cho
         parts_by_split = _parts_by_split(group)
         splits = _splits_for(wanted, group, set(parts_by_split))
         if not splits and not or_all:
-            raise _no_such_files(wanted, group)
+            raise _no_such_files(wanted, group, parts_by_split.get(_PAPERWORK, []))
         splits = splits or set(parts_by_split) - {_PAPERWORK}
 
         kept_parts: set[Part] = set()
@@ -135,12 +135,16 @@ def _splits_for(wanted: str, group: _Group, present: set[str]) -> set[str]:
     return data - {TRAIN}
 
 
-def _no_such_files(wanted: str, group: _Group) -> DataError:
-    files = listed(_file_names(group.parts), _SHOWN_FILES)
+def _no_such_files(wanted: str, group: _Group, paperwork: Sequence[Part]) -> DataError:
+    data_parts = [part for part in group.parts if part not in paperwork]
+    files = listed(_file_names(data_parts or group.parts), _SHOWN_FILES)
     if wanted == TRAIN:
+        advice = "Name the files to train on"
+        if not paperwork:  # --train-on-all would take a README too
+            advice += ", or give `xlm train` --train-on-all to use all of these"
         return DataError(
             f"by their names, these files are for validating or testing, and none is for training: "
-            f"{files}. Name the training files, or give `xlm train` --train-on-all to use these."
+            f"{files}. {advice}."
         )
     return DataError(
         f"by their names, none of these files is for validating: {files}. Name the files to "
