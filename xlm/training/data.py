@@ -16,6 +16,7 @@ from xlm.check.inspection import quick_check
 from xlm.check.questions import require_sound
 from xlm.checkpoint import Checkpoint
 from xlm.config import TrainOptions
+from xlm.config.train import DATA_OPTIONS
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, EncodedSource, distinct_pairs, encode_source, pairs_of
 from xlm.data.formats import DataFormat, ReadOptions, Source, stored_files_state
@@ -125,7 +126,7 @@ def pinned_paths(values: Mapping[str, Any], cache_dir: str | None) -> dict[str, 
         return absolute(cache.keep_pipe(path))
 
     pinned: dict[str, Any] = {}
-    for name in ("train", "valid", "synthetic"):
+    for name in DATA_OPTIONS:
         if values.get(name):
             pinned[name] = tuple(map_paths(spec, pin) for spec in values[name])
     if values.get("teacher"):
