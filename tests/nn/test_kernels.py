@@ -157,6 +157,16 @@ def test_the_layers_between_products(width, calls):
     assert set(calls) == {"rms_norm", "rms_norm_backward", "swiglu", "swiglu_backward", "rotate"}
 
 
+@pytest.mark.usefixtures("threads")
+def test_dropout_drops_the_same_units_as_without_the_kernel(calls):
+    def dropped(x):
+        torch.manual_seed(0)
+        return ops.dropout(x, 0.3)
+
+    assert_like_float64(dropped, torch.randn(37, 51).T)
+    assert calls == ["dropout"] * 2
+
+
 def test_swiglu_at_the_extremes():
     gate = torch.tensor([-1e30, -200, -81, 0, 81, 200, 1e30, torch.nan])
     result = ops.swiglu(gate, torch.ones(8))

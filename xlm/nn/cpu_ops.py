@@ -58,6 +58,26 @@ class SwiGLU(torch.autograd.Function):
         return gate_grad, up_grad
 
 
+class Dropout(torch.autograd.Function):
+    """Scales the units whose draw, a contiguous int16, is at least `threshold`. The rest are 0."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, draws: Tensor, threshold: int, scale: float) -> Tensor:
+        ctx.save_for_backward(draws)
+        ctx.settings = (threshold, scale)
+        result = x.new_empty(x.shape)
+        kernels.call("dropout", result, x.contiguous(), draws, x.numel(), *ctx.settings)
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (draws,) = ctx.saved_tensors
+        result = grad.new_empty(grad.shape)
+        kernels.call("dropout", result, grad.contiguous(), draws, grad.numel(), *ctx.settings)
+        return result, None, None, None
+
+
 class Rotate(torch.autograd.Function):
     """Takes the arguments of `Rotation.apply`. The angles get no gradient."""
 

@@ -73,7 +73,8 @@ def output_loss(
 
     counts = {}
     if torch.is_grad_enabled():
-        plain = _ChunkedLoss.apply(hidden, weight, bias, ids, count)  # type: ignore[no-untyped-call]
+        arguments = (hidden, weight, bias, ids, count, smoothing)
+        total, plain = _ChunkedLoss.apply(*arguments)  # type: ignore[no-untyped-call]
     else:
         plain = weight.new_zeros(())
         counts["correct"] = targets.new_zeros(())
@@ -81,14 +82,42 @@ def output_loss(
             chunk_loss = loss_of_logits(linear(hidden[rows], weight, bias), targets[rows])
             plain += chunk_loss.total
             counts["correct"] += chunk_loss.counts["correct"]
-    if not smoothing:
-        return Loss(plain, count, counts=counts)
+        total = plain
+        if smoothing:
+            total = plain + smoothing * _TargetMargin(hidden, weight, bias, ids, count).total
+    return Loss(total, count, reported=plain if smoothing else None, counts=counts)
 
-    # Label smoothing: the loss on a uniform target is the plain loss + target logit - mean logit.
-    above_mean = (hidden * (F.embedding(ids, weight) - weight.mean(0))).sum()
-    if bias is not None:
-        above_mean = above_mean + ((bias.gather(0, ids) - bias.mean()) * (targets >= 0)).sum()
-    return Loss(plain + smoothing * above_mean, count, reported=plain, counts=counts)
+
+class _TargetMargin:
+    """By how much the targets' logits exceed the mean logit, in sum.
+
+    The loss on a uniform target is the plain loss plus this, so label smoothing needs no logits.
+    """
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, count: int
+    ) -> None:
+        self._is_real = (torch.arange(len(targets), device=hidden.device) < count).to(weight.dtype)
+        self._targets = targets
+        self._hidden = hidden * self._is_real[:, None]
+        self._directions = F.embedding(targets, weight) - weight.mean(0)  # [n, dim]
+        self.total = (self._hidden * self._directions).sum()
+        if bias is not None:
+            self.total += ((bias.gather(0, targets) - bias.mean()) * self._is_real).sum()
+
+    def add_gradients(
+        self,
+        share: float,
+        hidden_grad: Tensor,
+        weight_grad: Tensor | None,
+        bias_grad: Tensor | None,
+    ) -> None:
+        """Add them in place. Autograd would make several further tensors of the weight's size."""
+        hidden_grad.addcmul_(self._directions, self._is_real[:, None], value=share)
+        for grad, rows in ((weight_grad, self._hidden), (bias_grad, self._is_real)):
+            if grad is not None:
+                grad.index_add_(0, self._targets, rows.to(grad.dtype), alpha=share)
+                grad.sub_(rows.sum(0), alpha=share / len(grad))
 
 
 def _is_argmax(logits: Tensor, targets: Tensor) -> Tensor:
@@ -111,14 +140,26 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, count: int
-    ) -> Tensor:
-        """Any rows after the first `count` are padding."""
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        count: int,
+        smoothing: float,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the smoothed and the plain loss. Any rows after the first `count` are padding."""
         vocab_size = len(weight)
         total = weight.new_zeros(())
-        hidden_grad = torch.empty_like(hidden)
+        hidden_grad = torch.zeros_like(hidden)
         weight_grad = torch.zeros_like(weight) if weight.requires_grad else None
         bias_grad = None if bias is None else torch.zeros_like(bias)
+
+        smoothed = weight.new_zeros(())
+        if smoothing:
+            margin = _TargetMargin(hidden, weight, bias, targets, count)
+            margin.add_gradients(smoothing, hidden_grad, weight_grad, bias_grad)
+            smoothed += smoothing * margin.total
 
         rounded = rounds_products(hidden, weight)
         if not rounded:
@@ -140,19 +181,20 @@ class _ChunkedLoss(torch.autograd.Function):
                 logits_grad[padding].zero_()
             total -= log_probs.sum()
 
-            hidden_grad[rows] = matmul(logits_grad, weight, rounded=rounded)
+            hidden_grad[rows] += matmul(logits_grad, weight, rounded=rounded)
             if weight_grad is not None:
                 _add_weight_gradient(weight_grad, logits_grad, chunk, rounded)
             if bias_grad is not None:
                 bias_grad += logits_grad[:, :vocab_size].sum(0, dtype=bias_grad.dtype)
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
-        return total
+        ctx.mark_non_differentiable(total)
+        return total + smoothed, total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [None if saved is None else saved * grad for saved in ctx.saved_tensors]
-        return *gradients, None, None  # The targets and their count have no gradient.
+        return *gradients, None, None, None  # The other arguments have no gradient.
 
 
 def turn_into_gradient(logits: Tensor, targets: Tensor) -> Tensor:

@@ -161,8 +161,12 @@ def dropout(x: Tensor, rate: float, training: bool = True) -> Tensor:
     draws = random_bits.view(torch.int16)[: x.numel()].view(x.shape)
     # A draw is one of 2**16 values, from -2**15 up. The lowest of them drop the unit.
     dropping_values = min(round(rate * 2**16), 2**16 - 1)
-    kept = draws.ge_(dropping_values - 2**15).to(x.dtype)
-    return x * kept.mul_(2**16 / (2**16 - dropping_values))
+    threshold = dropping_values - 2**15
+    scale = 2**16 / (2**16 - dropping_values)
+    if kernels.can_take(x):
+        dropped: Tensor = cpu_ops.Dropout.apply(x, draws, threshold, scale)  # type: ignore[no-untyped-call]
+        return dropped
+    return x * draws.ge_(threshold).to(x.dtype).mul_(scale)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

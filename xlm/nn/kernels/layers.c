@@ -72,6 +72,12 @@ void swiglu_backward(long threads, float *gate_grad, float *up_grad, const float
     }
 }
 
+/* Keep the units whose draw is at least `threshold`. The backward pass is the same call. */
+void dropout(long threads, float *y, const float *x, const short *draws, long size, long threshold, float scale) {
+#pragma omp parallel for simd num_threads(threads)
+    for (long k = 0; k < size; k++) y[k] = x[k] * (draws[k] >= (int)threshold ? scale : 0);
+}
+
 /* Turn x [tokens, heads, head_dim] by `cos` and `signed_sin` [turns, head_dim], which repeat if
    the rows share their positions. The backward pass turns it back, with a `direction` of -1. */
 void rotate(long threads, float *y, const float *x, const float *cos, const float *signed_sin, long turns,
