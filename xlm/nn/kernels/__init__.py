@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
 # gcc's OpenMP threads are also torch's.
-_COMMAND = ["gcc", "-O2", "-ftree-vectorize", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+_COMMAND = ["gcc", "-O2", "-ftree-vectorize", "-fno-math-errno", "-fopenmp"]
+_COMMAND += ["-shared", "-fPIC", "-fno-semantic-interposition", "-Wl,-Bsymbolic"]
 # By torch's name for the CPU. Not -march=native, since machines may share a cache.
 _INSTRUCTIONS = {
     "AVX2": ["-mavx2", "-mfma"],

@@ -17,8 +17,6 @@ typedef float float8 __attribute__((vector_size(4 * DOT_LANES), aligned(4), may_
 typedef float float4 __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int int8 __attribute__((vector_size(4 * DOT_LANES)));
 
-__attribute__((simd("notinbranch"))) float expf(float); /* glibc has a vectorized one. */
-
 typedef struct {
     long layers, dim, intermediate_size, heads, vocab_size;
     long rows;   /* prompts */
@@ -110,13 +108,7 @@ static void linear(float *y, const float *x, const float *weight, long rows, lon
 static void rms_norm(float *y, const float *x, const float *scales, long rows, long dim, float eps) {
 #pragma omp barrier
 #pragma omp for
-    for (long start = 0; start < rows * dim; start += dim) {
-        float squares = 0;
-#pragma omp simd reduction(+ : squares)
-        for (long k = 0; k < dim; k++) squares += x[start + k] * x[start + k];
-        float factor = 1 / __builtin_sqrtf(squares / dim + eps);
-        for (long k = 0; k < dim; k++) y[start + k] = x[start + k] * factor * scales[k];
-    }
+    for (long row = 0; row < rows; row++) rms_norm_row(y + row * dim, x + row * dim, scales, dim, eps);
 }
 
 /* Write each token's rotation, as [tokens, head_dim]: the cosines, and then the sines. */
@@ -153,7 +145,7 @@ static void attend(float *restrict y, const float *query, const float *keys, con
         count += mask[slot] == 0;
     }
 
-    float scores[filled + TILE_COLUMNS - 1]; /* The last tile may run over the end. */
+    float scores[filled + LANES]; /* The last tile or vector may run over the end. */
     for (int n = 0; n < count; n += TILE_COLUMNS) {
         const float *tile_keys[TILE_COLUMNS];
         for (int column = 0; column < TILE_COLUMNS; column++)
@@ -162,21 +154,28 @@ static void attend(float *restrict y, const float *query, const float *keys, con
     }
 
     /* Softmax. The division by the sum comes last, where it takes fewer operations. */
-    float highest = -__builtin_inff();
-    for (int n = 0; n < count; n++) highest = scores[n] > highest ? scores[n] : highest;
-    float scale = 1 / __builtin_sqrtf(head_dim);
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int n = 0; n < count; n++) {
-        scores[n] = expf((scores[n] - highest) * scale);
-        sum += scores[n];
+    floats largest = broadcast(-INFINITY);
+    for (int n = 0; n < count; n += LANES) largest = larger(largest, load_logits(scores + n, count - n));
+    float highest = largest_lane(largest);
+    floats sums = {0};
+    for (int n = 0; n < count; n += LANES) {
+        floats odds = exponential((load_logits(scores + n, count - n) - highest) * (1 / sqrtf(head_dim)));
+        *(floats *)(scores + n) = odds;
+        sums += odds;
     }
+    float inverse_sum = 1 / sum_of_lanes(sums);
 
-    for (long k = 0; k < head_dim; k += DOT_LANES) {
-        float8 weighted = {0};
-        for (int n = 0; n < count; n++)
-            weighted += scores[n] * *(const float8 *)(values + visible[n] * head_dim + k);
-        *(float8 *)(y + k) = weighted / sum;
+    /* Two vectors at a time, so that neither sum waits for its last addition. */
+    for (long k = 0; k < head_dim; k += 2 * LANES) {
+        floats first = {0};
+        floats second = {0};
+        for (int n = 0; n < count; n++) {
+            const float *value = values + visible[n] * head_dim + k;
+            first += scores[n] * load(value, head_dim - k);
+            second += scores[n] * load(value + LANES, head_dim - k - LANES);
+        }
+        store(y + k, first * inverse_sum, head_dim - k);
+        store(y + k + LANES, second * inverse_sum, head_dim - k - LANES);
     }
 }
 
@@ -215,12 +214,12 @@ static void attention(const Sizes *sizes, float *y, const float *queries, const 
 }
 
 /* Overwrite `gate` with silu(gate) * up. */
-static void swiglu(float *restrict gate, const float *up, long rows, long dim) {
+static void swiglu(float *restrict gate, const float *up, long size) {
 #pragma omp barrier
 #pragma omp for
-    for (long start = 0; start < rows * dim; start += dim) {
-#pragma omp simd
-        for (long k = start; k < start + dim; k++) gate[k] *= up[k] / (1 + expf(-gate[k]));
+    for (long k = 0; k < size; k += LANES) {
+        floats x = load(gate + k, size - k);
+        store(gate + k, x * sigmoid(x) * load(up + k, size - k), size - k);
     }
 }
 
@@ -271,7 +270,7 @@ void decode_step(long threads, const Sizes *sizes, const Block *blocks, float *c
             rms_norm(normed, x, block->feed_forward_norm, tokens, dim, eps);
             linear(gate, normed, block->gate, tokens, dim, inner, OVERWRITE);
             linear(up, normed, block->up, tokens, dim, inner, OVERWRITE);
-            swiglu(gate, up, tokens, inner);
+            swiglu(gate, up, tokens * inner);
             linear(x, gate, block->down, tokens, inner, dim, ACCUMULATE);
         }
 

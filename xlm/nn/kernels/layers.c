@@ -100,12 +100,6 @@ void rotate(long threads, float *y, const float *x, const float *cos, const floa
     }
 }
 
-/* Read logits, with lanes past their end that have no probability. */
-INLINE floats load_logits(const float *logits, long count) {
-    if (__builtin_expect(count >= LANES, 1)) return *(const floats *)logits;
-    return where(LANE_NUMBERS < (int)count, load(logits, count), broadcast(-INFINITY));
-}
-
 /* Overwrite `logits` [rows, vocab_size] with the cross-entropy's gradient, and write the
    log-probabilities of `targets`. */
 void cross_entropy(long threads, float *log_probs, float *logits, const long *targets, long rows,

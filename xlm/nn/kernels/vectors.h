@@ -41,6 +41,12 @@ INLINE floats load(const float *x, long count) {
 #endif
 }
 
+/* Read logits, with lanes past their end that have no probability. */
+INLINE floats load_logits(const float *logits, long count) {
+    if (__builtin_expect(count >= LANES, 1)) return *(const floats *)logits;
+    return where(LANE_NUMBERS < (int)count, load(logits, count), broadcast(-INFINITY));
+}
+
 /* Write a vector, or its first `count` lanes. */
 INLINE void store(float *y, floats x, long count) {
     if (__builtin_expect(count >= LANES, 1)) {
@@ -119,3 +125,6 @@ enum { OVERWRITE = 0, ACCUMULATE = 1, BFLOAT16 = 2 };
 void pack(float *packed, long width, Matrix x, long depth, long columns, int mode);
 void multiply_packed(Matrix c, Matrix a, Matrix b, long rows, long depth, long columns, int mode);
 void multiply(Matrix c, Matrix a, Matrix b, long rows, long depth, long columns, int mode);
+
+/* This is in layers.c. */
+void rms_norm_row(float *y, const float *x, const float *weight, long width, float eps);
