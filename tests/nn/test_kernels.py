@@ -20,6 +20,7 @@ from xlm.nn.matmul import add_product, matmul
 from xlm.nn.rotary import Rotation
 from xlm.nn.stock import check_shortcuts
 from xlm.nn.transformer import Transformer, TransformerConfig
+from xlm.training.muon import orthogonalise
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.skipif(
@@ -90,10 +91,15 @@ def test_the_product_at_any_shape_and_layout(rows, depth, columns, calls):
 
 
 @pytest.mark.usefixtures("threads")
-@pytest.mark.parametrize("count", [2, 5])
-def test_the_product_of_stacks(count):
-    for a, b in zip(layouts(count, 70, 90), layouts(count, 90, 80), strict=True):
-        torch.testing.assert_close(matmul(a, b), a @ b, **ROUNDING)
+@pytest.mark.parametrize("shape", [(5, 7, 30), (2, 50, 17), (1, 260, 270)])
+def test_muons_steps(shape, calls):
+    matrices = torch.randn(shape)
+    expected = orthogonalise(matrices.double()).float()
+    torch.testing.assert_close(orthogonalise(matrices), expected, **ROUNDING)
+    assert calls == ["orthogonalise"]
+    assert not orthogonalise(0 * matrices).any()
+    if has_bfloat16(CPU):
+        assert (orthogonalise(matrices, rounded=True) - expected).norm() < 0.05 * expected.norm()
 
 
 @needs_bfloat16
@@ -138,7 +144,7 @@ def test_shapes_that_do_not_fit_are_refused():
 def test_a_layers_result_can_be_changed_in_place(calls):
     inputs = torch.randn(3, 7, 20), torch.randn(9, 20), torch.randn(9)
     assert_like_float64(lambda *arguments: ops.linear(*arguments).relu_(), *inputs)
-    assert calls == ["matmul"] * 3
+    assert calls == ["linear_forward", "linear_backward"]
 
 
 @pytest.mark.usefixtures("threads")

@@ -1,6 +1,7 @@
 """The kernels' layers as autograd functions. Callers first ask `kernels.can_take`."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,39 @@ from xlm.nn import kernels
 # A norm's rows are summed in so many groups, however many threads there are, so that the number
 # of threads does not change the rounding.
 _ROW_GROUPS = 32
+
+
+class Linear(torch.autograd.Function):
+    """F.linear, in one of the modes of `kernels.product_mode`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, mode: int) -> Tensor:
+        outputs, inputs = weight.shape
+        *leading, width = x.shape
+        ctx.x_shape = x.shape
+        if width != inputs:
+            raise RuntimeError(
+                f"shapes {[*leading, width]} and {[inputs, outputs]} cannot be multiplied"
+            )
+        x = x.contiguous()
+        weight = weight.contiguous()
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.sizes = (x.numel() // inputs, outputs, inputs, mode)
+        result = x.new_empty((*leading, outputs))
+        kernels.call("linear_forward", result, x, weight, *ctx.sizes)
+        return result if bias is None else result.add_(bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        grad = grad.contiguous()
+        x_grad = grad.new_empty(ctx.x_shape) if needs_x else None
+        weight_grad = torch.empty_like(weight) if needs_weight else None
+        kernels.call("linear_backward", x_grad, weight_grad, grad, x, weight, *ctx.sizes)
+        bias_grad = grad.view(-1, len(weight)).sum(0) if needs_bias else None
+        return x_grad, weight_grad, bias_grad, None
 
 
 class RMSNorm(torch.autograd.Function):
@@ -186,3 +220,16 @@ def _attend(name: str, inputs: list[Tensor], settings: dict[str, Any], rest: lis
         torch.get_num_threads(), library.attention_scratch(ctypes.byref(call))
     )
     kernels.call(name, call, scratch, *rest)
+
+
+def orthogonalise(matrices: Tensor, steps: Sequence[Sequence[float]], mode: int) -> Tensor:
+    """Take Newton–Schulz `steps` on each of `matrices` [n, rows, columns], as Muon does."""
+    count, rows, columns = matrices.shape
+    results = matrices.new_empty(matrices.shape)
+    scratch_size = rows * columns + 2 * min(rows, columns) ** 2
+    scratch = matrices.new_empty(torch.get_num_threads(), scratch_size)
+    arguments = (scratch, scratch_size, matrices.new_tensor(steps), len(steps))
+    kernels.call(
+        "orthogonalise", results, matrices.contiguous(), *arguments, count, rows, columns, mode
+    )
+    return results

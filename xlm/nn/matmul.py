@@ -15,13 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xlm.nn import kernels
+from xlm.nn import cpu_ops, kernels
 from xlm.nn.device import has_bfloat16
 
 _CPU = torch.device("cpu")
-# The modes of kernels/vectors.h.
-_ACCUMULATE = 1
-_BFLOAT16 = 2
 _SIZE_BITS = 4  # oneDNN sees sizes of so many significant bits: eight for each doubling
 
 
@@ -30,15 +27,6 @@ def rounds_products(*operands: Tensor) -> bool:
     if not torch.is_autocast_enabled("cpu") or torch.get_autocast_dtype("cpu") != torch.bfloat16:
         return False
     return kernels.are_plain_floats(*operands) and has_bfloat16(_CPU)
-
-
-def has_fast_product(*operands: Tensor) -> bool:
-    """Whether `matmul` does better than torch on these, in the precision that autocast has set."""
-    if torch.is_autocast_enabled("cpu"):
-        return rounds_products(*operands)
-    return kernels.can_take(*operands) or (
-        _prefers_onednn() and kernels.are_plain_floats(*operands)
-    )
 
 
 @functools.cache
@@ -59,10 +47,10 @@ def matmul(a: Tensor, b: Tensor, *, rounded: bool = False, out: Tensor | None = 
     With `rounded`, which needs a CPU with bfloat16, that is what they are multiplied in. `out` is
     contiguous room that the result may take.
     """
-    if _takes_kernel(a, b, rounded):
+    if a.dim() == 2 and takes_kernel(a, b, rounded):
         if out is None:
-            out = a.new_empty(*a.shape[:-1], b.size(-1))
-        _run_kernel(out, a, b, _BFLOAT16 if rounded else 0)
+            out = a.new_empty(len(a), b.size(1))
+        _run_kernel(out, a, b, kernels.product_mode(rounded))
         return out
     if rounded or (a.dim() == 2 and _prefers_onednn() and kernels.are_plain_floats(a, b)):
         return _multiply_in_onednn(a, b, rounded)
@@ -71,36 +59,29 @@ def matmul(a: Tensor, b: Tensor, *, rounded: bool = False, out: Tensor | None = 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, *, rounded: bool = False) -> None:
     """Add the product of two matrices to `total`."""
-    if _takes_kernel(a, b, rounded) and kernels.can_take(total) and total.is_contiguous():
-        _run_kernel(total, a, b, _ACCUMULATE | _BFLOAT16 if rounded else _ACCUMULATE)
+    if takes_kernel(a, b, rounded) and kernels.can_take(total) and total.is_contiguous():
+        _run_kernel(total, a, b, kernels.product_mode(rounded, accumulates=True))
     elif rounded:
         total += _multiply_in_onednn(a, b, rounded)
     else:
         total.addmm_(a, b)
 
 
-def _takes_kernel(a: Tensor, b: Tensor, rounded: bool) -> bool:
+def takes_kernel(a: Tensor, b: Tensor, rounded: bool) -> bool:
+    """Whether the C kernels are the fastest way to multiply these."""
     return kernels.can_take(a, b) and not (rounded and _has_matrix_units())
 
 
 def _run_kernel(result: Tensor, a: Tensor, b: Tensor, mode: int) -> None:
-    *stack, rows, depth = a.shape
-    columns = b.size(-1)
-    if b.shape != (*stack, depth, columns) or result.shape != (*stack, rows, columns):
+    rows, depth = a.shape
+    columns = b.size(1)
+    if len(b) != depth or result.shape != (rows, columns):
         raise RuntimeError(f"shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
-    if 1 not in a.stride()[-2:]:
+    if 1 not in a.stride():
         a = a.contiguous()
-    if 1 not in b.stride()[-2:]:
+    if 1 not in b.stride():
         b = b.contiguous()
-    if stack:
-        (count,) = stack
-        kernels.call(
-            "matmul", result, a, *a.stride(), b, *b.stride(), count, rows, depth, columns, mode
-        )
-    else:
-        kernels.call(
-            "matmul", result, a, 0, *a.stride(), b, 0, *b.stride(), 1, rows, depth, columns, mode
-        )
+    kernels.call("matmul", result, a, *a.stride(), b, *b.stride(), rows, depth, columns, mode)
 
 
 def _multiply_in_onednn(a: Tensor, b: Tensor, rounded: bool) -> Tensor:
@@ -130,15 +111,26 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return F.pad(matrix, (0, columns - matrix.size(-1), 0, rows - matrix.size(-2)))
 
 
-class FastLinear(torch.autograd.Function):
-    """F.linear, by `matmul`. Callers first ask `has_fast_product`."""
+def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Return F.linear in the precision that autocast has set, or None if torch's is as fast."""
+    rounded = torch.is_autocast_enabled("cpu")
+    if rounded and not rounds_products(x, weight):
+        return None
+    result: Tensor | None = None
+    if takes_kernel(x, weight, rounded):
+        result = cpu_ops.Linear.apply(x, weight, bias, kernels.product_mode(rounded))  # type: ignore[no-untyped-call]
+    elif rounded or (_prefers_onednn() and kernels.are_plain_floats(x, weight)):
+        result = _OneDNNLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    return result
 
+
+class _OneDNNLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.rounded = torch.is_autocast_enabled("cpu")
         rows = x.reshape(-1, x.size(-1))
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
-        result = matmul(rows, weight.T, rounded=ctx.rounded)
+        result = _multiply_in_onednn(rows, weight.T, ctx.rounded)
         if bias is not None:
             result += bias
         # Autograd would forbid changing the result in place if it saw a view.
@@ -152,10 +144,10 @@ class FastLinear(torch.autograd.Function):
         row_grads = grad.reshape(-1, len(weight))
         gradients: list[Tensor | None] = [None, None, None]
         if needs_x:
-            x_grad = matmul(row_grads, weight, rounded=ctx.rounded)
+            x_grad = _multiply_in_onednn(row_grads, weight, ctx.rounded)
             gradients[0] = x_grad.view(*grad.shape[:-1], -1)
         if needs_weight:
-            gradients[1] = matmul(row_grads.T, rows, rounded=ctx.rounded)
+            gradients[1] = _multiply_in_onednn(row_grads.T, rows, ctx.rounded)
         if needs_bias:
             gradients[2] = row_grads.sum(0)
         return tuple(gradients)

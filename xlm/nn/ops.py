@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xlm.nn import cpu_ops, kernels
-from xlm.nn.matmul import FastLinear, has_fast_product
+from xlm.nn.matmul import fast_linear
 
 # torch multiplies up to about this many rows on one core alone, unless the weight is split.
 _FEW_ROWS = 64
@@ -55,9 +55,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """F.linear, by the fastest way that the CPU has for so many rows."""
     outputs, inputs = weight.shape
     is_training = torch.is_grad_enabled()
-    if (is_training or x.numel() >= _FEWEST_KERNEL_ROWS * inputs) and has_fast_product(x, weight):
-        product: Tensor = FastLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
-        return product
+    if x.is_cpu and (is_training or x.numel() >= _FEWEST_KERNEL_ROWS * inputs):
+        product = fast_linear(x, weight, bias)
+        if product is not None:
+            return product
     if is_training or not x.is_cpu or not 0 < x.numel() <= _FEW_ROWS * inputs:
         return F.linear(x, weight, bias)
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from xlm.distributed.single import ShardLayout
+from xlm.nn import cpu_ops, kernels
 from xlm.nn.device import has_bfloat16
-from xlm.nn.matmul import matmul
+from xlm.nn.matmul import matmul, takes_kernel
 
 # The coefficients of Newton–Schulz steps x -> ax + bx³ + cx⁵.
 _STANDARD_STEPS = [(3.4445, -4.7750, 2.0315)] * 5
@@ -27,15 +28,16 @@ def orthogonalise(matrices: Tensor, rounded: bool = False) -> Tensor:
 
     With `rounded`, a CPU that has bfloat16 multiplies in it.
     """
-    if matrices.size(1) > matrices.size(2):  # the Gram matrix of the shorter side is cheaper
+    _, rows, columns = matrices.shape
+    is_narrow = min(rows, columns) <= _MAX_QUICK_WIDTH
+    steps = _QUICK_STEPS if is_narrow else _STANDARD_STEPS
+    if takes_kernel(matrices, matrices, rounded):
+        return cpu_ops.orthogonalise(matrices, steps, kernels.product_mode(rounded))
+    if rows > columns:  # the Gram matrix of the shorter side is cheaper
         return orthogonalise(matrices.mT, rounded).mT
     x: Tensor = matrices
-    if matrices.size(1) <= _MAX_QUICK_WIDTH:
-        steps = _QUICK_STEPS
-    else:
-        steps = _STANDARD_STEPS
-        if matrices.is_cuda and has_bfloat16(matrices.device):
-            x = matrices.bfloat16()
+    if not is_narrow and matrices.is_cuda and has_bfloat16(matrices.device):
+        x = matrices.bfloat16()
 
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=_TINY)
     for number, (a, b, c) in enumerate(steps):

@@ -30,6 +30,8 @@ _INSTRUCTIONS = {
     "AVX512": ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
 }
 _LANES = {"AVX2": 8, "AVX512": 16}
+_ACCUMULATE = 1
+_BFLOAT16 = 2
 
 _are_enabled = True
 
@@ -90,6 +92,14 @@ def set_enabled(are_enabled: bool) -> None:
     """`xlm.nn.stock` turns the kernels off if an edit of the model's code would be lost on them."""
     global _are_enabled
     _are_enabled = are_enabled
+
+
+def product_mode(rounded: bool, *, accumulates: bool = False) -> int:
+    """Return vectors.h's number for a product in bfloat16 or float32, that adds or overwrites."""
+    mode = _BFLOAT16 if rounded else 0
+    if accumulates:
+        mode |= _ACCUMULATE
+    return mode
 
 
 def call(name: str, *arguments: object) -> None:

@@ -112,8 +112,9 @@ static void drop(const Head *head, Matrix block, long first, long rows, long key
     if (!all->dropout) return;
     for (long row = 0; row < rows; row++) {
         long first_unit = (head->number * all->time + first + row) * head->width;
+        floats *units = (floats *)from(block, row, 0).data;
         for (long key = 0; key < keys; key += LANES)
-            *(floats *)from(block, row, key).data *= dropout_factors(first_unit + key, all->seed, all->dropout);
+            units[key / LANES] *= dropout_factors(first_unit + key, all->seed, all->dropout);
     }
 }
 
@@ -156,6 +157,8 @@ void attention_backward(long threads, const Attention *all, float *scratch, cons
     for (long number = 0; number < all->batch * all->heads; number++) {
         Head head = begin_head(all, number, scratch);
         pack(head.values_across.data, head.width, transposed(head.values), dim, all->time, OVERWRITE);
+        Matrix key_grads = part_of(&head, key_grad);
+        Matrix value_grads = part_of(&head, value_grad);
         /* The last block sees every key, so it comes first and overwrites their gradients. */
         int mode = OVERWRITE;
         for (long first = ROUND_UP(all->time, QUERY_BLOCK) - QUERY_BLOCK; first >= 0; first -= QUERY_BLOCK) {
@@ -169,8 +172,8 @@ void attention_backward(long threads, const Attention *all, float *scratch, cons
             softmax_backward(&head, rows, keys);
             drop(&head, head.weights, first, rows, keys);
 
-            multiply_packed(part_of(&head, value_grad), transposed(head.weights), grad, keys, rows, dim, mode);
-            multiply_packed(part_of(&head, key_grad), transposed(head.score_grads), queries, keys, rows, dim, mode);
+            multiply_packed(value_grads, transposed(head.weights), grad, keys, rows, dim, mode);
+            multiply_packed(key_grads, transposed(head.score_grads), queries, keys, rows, dim, mode);
             Matrix block_grad = from(part_of(&head, query_grad), first, 0);
             multiply_packed(block_grad, head.score_grads, head.keys, rows, keys, dim, OVERWRITE);
             mode = ACCUMULATE;

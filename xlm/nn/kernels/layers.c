@@ -3,12 +3,6 @@
 
 #include "vectors.h"
 
-INLINE float dot(const float *a, const float *b, long width) {
-    floats sums = {0};
-    for (long k = 0; k < width; k += LANES) sums += load(a + k, width - k) * load(b + k, width - k);
-    return sum_of_lanes(sums);
-}
-
 INLINE float inverse_rms(const float *x, long width, float eps) {
     return 1 / sqrtf(dot(x, x, width) / width + eps);
 }
@@ -73,7 +67,8 @@ void swiglu_backward(long threads, float *gate_grad, float *up_grad, const float
 }
 
 /* Keep the units whose draw is at least `threshold`. The backward pass is the same call. */
-void dropout(long threads, float *y, const float *x, const short *draws, long size, long threshold, float scale) {
+void dropout(long threads, float *y, const float *x, const short *draws, long size, long threshold,
+             float scale) {
 #pragma omp parallel for simd num_threads(threads)
     for (long k = 0; k < size; k++) y[k] = x[k] * (draws[k] >= (int)threshold ? scale : 0);
 }

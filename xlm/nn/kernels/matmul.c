@@ -1,7 +1,7 @@
 /* c [rows, columns] = a [rows, depth] b [depth, columns], for float32 matrices of any shape.
 
    The method is Goto's: copy a block of b into the order in which it is read, and run a tile of
-   sums, held in registers, along the depth. Begin with `matmul`, at the end.
+   sums, held in registers, along the depth. The entry points are at the end.
 
    With BFLOAT16, the copies are rounded, and two neighbours along the depth share the 32 bits of
    one float. Sums and results stay float32. Each sum is added up in the same order whatever the
@@ -16,7 +16,8 @@
 /* A block of b takes 256 kB, and stays in the L2 cache while all of a passes by. */
 #define BLOCK_DEPTH 256
 #define BLOCK_COLUMNS 256
-#define BLOCK_ROWS 48
+#define BLOCK_ROWS 96
+#define ROWS_AHEAD 16 /* how early a copy asks for its rows */
 /* Waking another thread costs about as much as this many multiply-adds. */
 #define LEAST_SHARED_WORK 200000
 
@@ -36,7 +37,7 @@ INLINE floats add_pair_products(floats sums, floats a, floats b) {
 #else /* No caller asks such a CPU for BFLOAT16. */
 #define BFLOAT16 0
 #define round_neighbours(first_half, second_half) first_half
-#define round_and_interleave(even, odd) even
+#define round_and_interleave(even, odd) (even + odd)
 #define add_pair_products(sums, a, b) sums
 #endif
 
@@ -69,10 +70,12 @@ static void pack_rows(float *packed, long width, Matrix x, long depth, long colu
     for (long k = 0; k < depth; k += step, packed += width) {
         const float *row = x.data + k * x.row_stride;
         for (long column = 0; column < columns; column += LANES) {
+            /* The CPU does not foresee reads that jump from row to row. */
+            for (long n = 0; n < step; n++) __builtin_prefetch(from(x, k + n + ROWS_AHEAD, column).data);
             floats vector = load(row + column, columns - column);
             if (mode & BFLOAT16) {
-                long count = k + 1 < depth ? columns - column : 0;
-                vector = round_and_interleave(vector, load(row + x.row_stride + column, count));
+                floats below = load(row + x.row_stride + column, k + 1 < depth ? columns - column : 0);
+                vector = round_and_interleave(vector, below);
             }
             *(floats *)(packed + column) = vector;
         }
@@ -180,9 +183,12 @@ static Matrix prepare_rows(float *buffer, Matrix a, long rows, long depth, int m
     }
     if (!(mode & BFLOAT16)) return a;
     long width = ROUND_UP(packed_depth(depth, mode), LANES);
-    for (long row = 0; row < rows; row++)
-        for (long k = 0; k < depth; k += 2 * LANES)
-            *(floats *)(buffer + row * width + k / 2) = load_along_depth(from(a, row, k).data, depth - k, mode);
+    for (long row = 0; row < rows; row++) {
+        for (long k = 0; k < depth; k += 2 * LANES) {
+            floats rounded = load_along_depth(from(a, row, k).data, depth - k, mode);
+            *(floats *)(buffer + row * width + k / 2) = rounded;
+        }
+    }
     return by_rows(buffer, width);
 }
 
@@ -208,38 +214,63 @@ void multiply(Matrix c, Matrix a, Matrix b, long rows, long depth, long columns,
                 for (long n = 0; n < width; n += TILE_COLUMNS) {
                     Matrix b_strip = by_rows(b_block + n * steps, TILE_COLUMNS);
                     long strip = MIN(TILE_COLUMNS, width - n);
-                    multiply_packed(from(c, row, first + n), a_rows, b_strip, height, steps, strip, block_mode);
+                    Matrix c_strip = from(c, row, first + n);
+                    multiply_packed(c_strip, a_rows, b_strip, height, steps, strip, block_mode);
                 }
             }
         }
     }
 }
 
-/* Multiply `count` pairs of matrices, which lie `a_stride` and `b_stride` apart, into a contiguous
-   c. The threads share out the pairs or, if those are few, rectangles of each result. */
-void matmul(long threads, float *c, float *a, long a_stride, long a_row_stride, long a_column_stride,
-            float *b, long b_stride, long b_row_stride, long b_column_stride, long count, long rows,
-            long depth, long columns, long mode) {
-    threads = MIN(threads, DIVIDE_UP(count * rows * depth * columns, LEAST_SHARED_WORK));
-    /* Each thread copies its own operands, which is cheapest if its rectangle is nearly square. */
-    long parts = count < threads ? threads : 1;
+/* Multiply the calling thread's rectangle of a contiguous c. Each thread copies its own operands,
+   which is cheapest if the rectangles are nearly square. */
+static void multiply_share(float *c, Matrix a, Matrix b, long rows, long depth, long columns, int mode) {
+    long parts = omp_get_num_threads();
     long row_parts = 1;
-    for (long n = 2; n <= parts; n++)
-        if (parts % n == 0 && rows / n + columns * n / parts <= rows / row_parts + columns * row_parts / parts)
+    long least_copied = rows + columns / parts;
+    for (long n = 2; n <= parts; n++) {
+        long copied = rows / n + columns * n / parts;
+        if (parts % n == 0 && copied <= least_copied) {
             row_parts = n;
+            least_copied = copied;
+        }
+    }
     long height = ROUND_UP(DIVIDE_UP(rows, row_parts), TILE_ROWS);
     long width = ROUND_UP(DIVIDE_UP(columns, parts / row_parts), LANES);
+    long row = omp_get_thread_num() % row_parts * height;
+    long column = omp_get_thread_num() / row_parts * width;
+    if (row >= rows || column >= columns) return;
+    multiply(from(by_rows(c, columns), row, column), from(a, row, 0), from(b, 0, column),
+             MIN(height, rows - row), depth, MIN(width, columns - column), mode);
+}
 
-#pragma omp parallel for num_threads(threads)
-    for (long job = 0; job < count * parts; job++) {
-        long pair = job / parts;
-        long row = job % parts % row_parts * height;
-        long column = job % parts / row_parts * width;
-        if (row >= rows || column >= columns) continue;
-        Matrix left = {a + pair * a_stride, a_row_stride, a_column_stride};
-        Matrix right = {b + pair * b_stride, b_row_stride, b_column_stride};
-        Matrix result = by_rows(c + pair * rows * columns, columns);
-        multiply(from(result, row, column), from(left, row, 0), from(right, 0, column),
-                 MIN(height, rows - row), depth, MIN(width, columns - column), mode);
+static long threads_for(long threads, long multiply_adds) {
+    return MIN(threads, DIVIDE_UP(multiply_adds, LEAST_SHARED_WORK));
+}
+
+void matmul(long threads, float *c, float *a, long a_row_stride, long a_column_stride, float *b,
+            long b_row_stride, long b_column_stride, long rows, long depth, long columns, long mode) {
+    Matrix left = {a, a_row_stride, a_column_stride};
+    Matrix right = {b, b_row_stride, b_column_stride};
+#pragma omp parallel num_threads(threads_for(threads, rows * depth * columns))
+    multiply_share(c, left, right, rows, depth, columns, mode);
+}
+
+/* y [rows, outputs] = x [rows, inputs] weight [outputs, inputs]^T, all contiguous. */
+void linear_forward(long threads, float *y, const float *x, const float *weight, long rows, long outputs,
+                    long inputs, long mode) {
+#pragma omp parallel num_threads(threads_for(threads, rows * inputs * outputs))
+    multiply_share(y, by_rows(x, inputs), transposed(by_rows(weight, inputs)), rows, inputs, outputs, mode);
+}
+
+/* Either gradient may be none, if it is not wanted. */
+void linear_backward(long threads, float *x_grad, float *weight_grad, const float *grad, const float *x,
+                     const float *weight, long rows, long outputs, long inputs, long mode) {
+    Matrix grads = by_rows(grad, outputs);
+#pragma omp parallel num_threads(threads_for(threads, rows * inputs * outputs))
+    {
+        if (x_grad) multiply_share(x_grad, grads, by_rows(weight, inputs), rows, outputs, inputs, mode);
+        if (weight_grad)
+            multiply_share(weight_grad, transposed(grads), by_rows(x, inputs), outputs, rows, inputs, mode);
     }
 }

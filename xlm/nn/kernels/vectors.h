@@ -74,6 +74,12 @@ INLINE float sum_of_lanes(floats x) {
     return x[0];
 }
 
+INLINE float dot(const float *a, const float *b, long width) {
+    floats sums = {0};
+    for (long k = 0; k < width; k += LANES) sums += load(a + k, width - k) * load(b + k, width - k);
+    return sum_of_lanes(sums);
+}
+
 INLINE float largest_lane(floats x) {
     UNROLLED for (int distance = LANES / 2; distance; distance /= 2)
         x = larger(x, __builtin_shuffle(x, LANE_NUMBERS ^ distance));
