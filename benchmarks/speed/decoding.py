@@ -27,7 +27,7 @@ _PROMPT = 16
 _NEW = 48
 _EOS = 3
 _FIRST_WORD = 6  # The ids below it are special tokens.
-_CASES = ((1, 1), (32, 1), (256, 1), (1, 5), (32, 5))  # prompts, beam
+_CASES = ((1, 1), (64, 1), (256, 1), (1, 5), (32, 5))  # prompts, beam
 
 Decode = Callable[[list[list[int]], int], list[list[int]]]  # prompts and a beam, to the new ids
 Contender = Callable[[Path], Decode]  # loads the model in a folder

@@ -80,10 +80,11 @@ def test_the_worked_example_is_what_its_command_chooses(cli, monkeypatch):
     repeats = round(size / len((english + german).encode()))
     write("train.en", english * repeats)
     write("train.de", german * repeats)
-    write("val.en", english)
-    write("val.de", german)
+    valid = sample_pairs(("en", "de"), 20, seed=2)
+    write("val.en", "".join(f"{source}\n" for source, _ in valid))
+    write("val.de", "".join(f"{target}\n" for _, target in valid))
 
     command = commands_in(blocks[0])[0]
     status, _, errors = cli(*xlm_arguments(words_of(command)), "--device", "cpu")
-    assert status == 0
+    assert status == 0, errors
     assert header_line in errors

@@ -380,7 +380,11 @@ with pytest.raises(xlm.CheckpointError, match="edited or patched.*cannot be expo
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("architecture", "old", "new"), [("llama", "F.silu(", "F.relu("), ("gpt2", '"tanh"', '"none"')]
+    ("architecture", "old", "new"),
+    [
+        ("llama", "swiglu(self.gate(x), ", "torch.mul(self.gate(x).relu(), "),
+        ("gpt2", '"tanh"', '"none"'),
+    ],
 )
 def test_an_edited_source_decodes_as_its_forward_and_is_not_exported(
     corpus, tmp_path, architecture, old, new

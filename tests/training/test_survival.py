@@ -197,7 +197,11 @@ def test_a_usual_rate_draws_no_warning(train, caplog):
 
 
 def test_out_of_memory_names_the_flags(train, monkeypatch):
-    poison(monkeypatch, {2}, lambda total: total + torch.empty(2**60, dtype=torch.uint8).sum())
+    poison(
+        monkeypatch,
+        range(2, 1000),
+        lambda total: total + torch.empty(2**60, dtype=torch.uint8).sum(),
+    )
     with pytest.raises(xlm.TrainingError, match=r"out of memory.*--micro-batch-size"):
         train()
 

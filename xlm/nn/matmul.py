@@ -52,7 +52,7 @@ def matmul(a: Tensor, b: Tensor, *, rounded: bool = False, out: Tensor | None = 
             out = a.new_empty(len(a), b.size(1))
         _run_kernel(out, a, b, kernels.product_mode(rounded))
         return out
-    if rounded or (a.dim() == 2 and _prefers_onednn() and kernels.are_plain_floats(a, b)):
+    if rounded or (a.dim() == 2 and kernels.are_plain_floats(a, b) and _prefers_onednn()):
         return _multiply_in_onednn(a, b, rounded)
     return torch.matmul(a, b, out=out)
 
@@ -113,6 +113,8 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """Return F.linear in the precision that autocast has set, or None if torch's is as fast."""
+    if torch.compiler.is_compiling():
+        return None
     rounded = torch.is_autocast_enabled("cpu")
     if rounded and not rounds_products(x, weight):
         return None
