@@ -114,6 +114,12 @@ def test_it_takes_only_the_models_that_it_can_run(shape, dtype, kind):
 
 
 @torch.no_grad()
+def test_it_takes_any_number_of_hypotheses():
+    prompts = [Prompt([7, 8], max_new=2)] * 64
+    assert type(read_prompts(model(), prompts, beam=5, window=None).step) is KernelStep
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("lack", ["no compiler", "failing compiler", "no cache"])
 @pytest.mark.parametrize("beam", [0, 3, 30])
 def test_without_it_the_outputs_are_the_same(lack, beam, monkeypatch, unloaded, tmp_path):

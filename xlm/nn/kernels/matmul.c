@@ -89,6 +89,7 @@ static void pack_columns(float *packed, long width, Matrix x, long depth, long c
             floats square[LANES];
             UNROLLED for (int n = 0; n < LANES; n++) {
                 long count = column + n < columns ? depth - k : 0;
+                __builtin_prefetch(from(x, k, column + n + LANES).data); /* for the next squares */
                 square[n] = load_along_depth(from(x, k, column + n).data, count, mode);
             }
             transpose(square);
