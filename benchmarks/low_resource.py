@@ -1,129 +1,182 @@
-"""Small, hard corpora with no flag but the data and the budget, each score beside its floors.
+"""Small, hard corpora with no flag but the data and the budget, each score beside a dictionary's.
 
-    python -m benchmarks.low_resource DATA --runs runs/low-resource [--eole eole-env/bin/eole]
+    python -m benchmarks.low_resource DATA --runs runs/low-resource [--thot thot-env/bin/python]
 
-It needs the `bench` extra, two idle cores and three and a half hours; eole adds 75 minutes.
---only picks rows, and xlm's finished runs are not repeated. No default is tuned on Wixarika.
+It needs the `bench` extra, two idle cores and about four hours; eole adds 75 minutes. --only picks
+rows. Finished runs and translations are kept and not repeated, so a test set is translated once.
+No default is tuned on Wixarika (hch), Balinese (ban) or Batak (btk).
 """
 
 import argparse
-import lzma
+import csv
+import json
+import subprocess
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import xlm
-from benchmarks.lab import Lab, Scores, choose_rows
+from benchmarks.dictionary import Dictionary
+from benchmarks.lab import Lab, choose_rows
 from benchmarks.recipe import published_bleu
 from benchmarks.rival import RATES, Eole, lines_of
+from xlm.metrics.translation import translation_scores
 
 _AMERICAS = {"aym": "aymara", "bzd": "bribri", "tar": "raramuri", "hch": "wixarika"}
-_SCORES = ("bleu", "chrf", "chrf++", "length_ratio", "chrf_copy", "chrf_wrong_source")
+_SCORES = ("chrf", "chrf++", "bleu", "length_ratio", "chrf_copy", "chrf_wrong_source")
+_WITH_THOT = ("hch", "ban", "btk")
+_EOLE_TYPES = {"multi30k-3000": 2000, "mafand": 4000}  # the size of its vocabulary
+
+Translate = Callable[[list[str]], list[str]]
 
 
 @dataclass(frozen=True)
 class Work:
+    """Data is named as for --train."""
+
     minutes: int
-    train: list[str]
-    valid: list[str]
-    scored: list[str]
-    rival_types: int = 0  # the size of eole's vocabulary, where it takes part
+    train: str
+    valid: str | None
+    scored: dict[str, str]  # by the name of the split
+    lower_cased: bool = False  # whether the published scores ignore case
 
 
 def _works(lab: Lab) -> dict[str, Work]:
-    def americas(minutes: int, *codes: str) -> Work:
-        train, dev = (
-            [lab.pair(f"americasnlp/{_AMERICAS[c]}-spanish", split, "es", c) for c in codes]
-            for split in ("train", "dev")
-        )
-        return Work(minutes, train, dev, dev)
+    works = {}
+    for code, name in _AMERICAS.items():
+        folder = f"americasnlp/{name}-spanish"
+        train, dev, test = (lab.pair(folder, s, "es", code) for s in ("train", "dev", "test"))
+        works[code] = Work(15, train, dev, {"dev": dev, "test": test})
+    for code in ("bam", "ban", "fur"):
+        train, test = (lab.pair("nllb-seed", split, "eng", code) for split in ("train", "test"))
+        works[code] = Work(15, train, None, {"test": test})
+    for code in ("mad", "btk", "rej"):
+        stem = f"ind,{code}={lab.data}/nusawrites/kalimat-mt-{code}"
+        scored = {"test": f"{stem}.test.csv"}
+        works[code] = Work(15, f"{stem}.train.csv", f"{stem}.valid.csv", scored, lower_cased=True)
 
-    captions = [lab.multi30k("val", "en", "de")]
-    czech = [lab.multi30k("val", "cs")]
-    first = [lab.multi30k("train", "en", "de", lines=3000)]
-    test = [lab.multi30k("test_2016_flickr", "en", "de")]
-    mafand = ([lab.pair("mafand", split, "en", "yor")] for split in ("train", "dev", "test"))
-    return {
-        "multi30k-3000": Work(10, first, captions, captions, rival_types=2000),
-        "mafand": Work(30, *mafand, rival_types=4000),
-        **{code: americas(15, code) for code in _AMERICAS},
-        "americas": americas(60, *_AMERICAS),
-        "multi30k": Work(30, [lab.multi30k("train", "en", "de")], captions, test),
-        "czech": Work(5, [lab.multi30k("train", "cs", lines=2000)], czech, czech),
-    }
+    train, dev, test = (lab.pair("mafand", s, "en", "yor") for s in ("train", "dev", "test"))
+    works["mafand"] = Work(30, train, dev, {"test": test})
+    val = lab.multi30k("val", "en", "de")
+    test = lab.multi30k("test_2016_flickr", "en", "de")
+    first = lab.multi30k("train", "en", "de", lines=3000)
+    works["multi30k-3000"] = Work(10, first, val, {"val": val, "test": test})
+    works["multi30k"] = Work(30, lab.multi30k("train", "en", "de"), val, {"test": test})
+    return works
 
 
 def _paths(data: str) -> list[Path]:
     return [*map(Path, data.partition("=")[2].split(","))]
 
 
-def _print_row(*cells: object, scores: Scores | None = None, prefix: str = "") -> None:
-    figures = [f"{scores[prefix + name]:.2f}" for name in _SCORES] if scores else []
-    print("|", " | ".join(map(str, [*cells, *figures])), "|", flush=True)
+def _sides(data: str) -> tuple[list[str], list[str]]:
+    """Return the sources and the targets, of two aligned files or of a table of NusaWrites."""
+    paths = _paths(data)
+    if len(paths) == 2:
+        return lines_of(paths[0]), lines_of(paths[1])
+    with paths[0].open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    return [row["ind_text"] for row in rows], [row["tgt_text"] for row in rows]
 
 
-def print_header() -> None:
-    print("| Row | Scored | Minutes |", " | ".join(_SCORES), "|\n" + "|---" * 9 + "|")
+def _print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def print_translation(lab: Lab, run: Path, minutes: int, data: str) -> None:
-    origin, target = data.partition("=")[0].split(",")
-    scores = lab.evaluate(run, data=data, to=target, metrics=[*_SCORES[:4], "floors"])
-    subject = f"{origin}-{target}"
-    _print_row(run.name, subject, minutes, scores=scores, prefix=f"translation/{subject}/")
+def _report(lab: Lab, name: str, work: Work, system: str, load: Callable[[], Translate]) -> None:
+    """Print a system's scores on each split. It is loaded only for one that it has yet to write."""
+    translate = None
+    for split, data in work.scored.items():
+        sources, references = _sides(data)
+        kept = lab.runs / f"{name}.{split}.{system.replace(' ', '-')}.json"
+        if not kept.exists():
+            translate = translate or load()
+            kept.write_text(json.dumps(translate(sources), ensure_ascii=False, indent=0), "utf-8")
+        texts = [sources, json.loads(kept.read_bytes()), references]
+        if work.lower_cased:
+            texts = [[text.lower() for text in side] for side in texts]
+        scores = translation_scores(*texts, wanted=())
+        _print_row(name, split, system, *(f"{scores[score]:.2f}" for score in _SCORES))
+        if name == "multi30k":
+            tokenised = lines_of(_paths(data)[0].with_suffix(".tok.de"))
+            bleu = published_bleu(texts[1], tokenised)
+            _print_row(name, f"{split}, lower-cased and tokenized", system, "", "", f"{bleu:.2f}")
 
 
-def _report_causal(lab: Lab, name: str, work: Work) -> None:
-    run = lab.train(name, train=work.train, valid=work.valid, max_minutes=work.minutes)
-    (data,) = work.scored
-    subject = f"causal/{data.partition('=')[0]}"
-    bits = lab.evaluate(run, data=data)[f"{subject}/bits_per_byte"]
-    known, new = (_paths(spec)[0].read_bytes() for spec in (work.train[0], data))
-    floor = 8 * (len(lzma.compress(known + new)) - len(lzma.compress(known))) / len(new)
-    _print_row(name, subject, work.minutes, f"{bits:.3f} bits per byte; xz takes {floor:.3f}")
-
-
-def _report_translation(lab: Lab, name: str, work: Work) -> None:
-    flags = {"train": work.train, "valid": work.valid, "max_minutes": work.minutes}
+def _report_xlm(lab: Lab, name: str, work: Work) -> None:
+    flags = {"train": work.train, "max_minutes": work.minutes}
+    if work.valid:
+        flags["valid"] = work.valid
     run = lab.train(name, task="translation", **flags)
-    for data in work.scored:
-        print_translation(lab, run, work.minutes, data)
-    if name == "multi30k":
-        source = _paths(work.scored[0])[0]
-        written = xlm.load(run).translate(lines_of(source), to="de")
-        bleu = published_bleu(written, lines_of(source.with_suffix(".tok.de")))
-        _print_row(name, "lower-cased and tokenized", work.minutes, f"{bleu:.2f}")
+    origin, target = work.train.partition("=")[0].split(",")
+
+    def whole() -> Translate:
+        return lambda sources: xlm.load(run).translate(sources, lang=origin, to=target)
+
+    def lexicon() -> Translate:
+        word_for_word = xlm.load(run).tasks["translation"].lexicon(origin, target).word_for_word
+        return lambda sources: [word_for_word(source) for source in sources]
+
+    def dictionary() -> Translate:
+        translate = Dictionary(*_sides(work.train)).translate
+        return lambda sources: [translate(source) for source in sources]
+
+    _report(lab, name, work, "xlm", whole)
+    _report(lab, name, work, "its lexicon", lexicon)
+    _report(lab, name, work, "dictionary", dictionary)
 
 
-def _report_rival(lab: Lab, name: str, work: Work, program: Path) -> None:
+def _report_thot(lab: Lab, name: str, work: Work, python: Path) -> None:
+    def on_lines(texts: Sequence[str]) -> str:
+        return "".join(" ".join(text.split()) + "\n" for text in texts)
+
+    def translate(sources: list[str]) -> list[str]:
+        folder = lab.runs / f"{name}-thot"
+        folder.mkdir(exist_ok=True)
+        files = [folder / "sources.txt", folder / "targets.txt"]
+        for path, texts in zip(files, _sides(work.train), strict=True):
+            path.write_text(on_lines(texts), "utf-8")
+        command = [python, "-X", "utf8", Path(__file__).with_name("thot.py"), *files, folder]
+        written = subprocess.check_output(command, input=on_lines(sources), encoding="utf-8")
+        return written.removesuffix("\n").split("\n")
+
+    _report(lab, name, work, "Thot", lambda: translate)
+
+
+def _report_eole(lab: Lab, name: str, work: Work, program: Path) -> None:
     """Try each rate for a quarter of the time, then give the best one all of it."""
-    eole = Eole(program, lab.runs / f"{name}-eole", _paths(work.train[0]), work.rival_types)
+    assert work.valid
+    eole = Eole(program, lab.runs / f"{name}-eole", _paths(work.train), _EOLE_TYPES[name])
 
     def measure(rate: float, steps: int, data: str, split: str) -> tuple[float, float]:
         minutes = eole.train(f"{rate}-{steps}", rate, steps) / 60
         scores = eole.scores(f"{rate}-{steps}", *_paths(data))
-        _print_row(name, f"eole at {rate}, {split}", f"{minutes:.1f}", scores=scores)
+        system = f"eole at {rate}, {minutes:.1f} minutes"
+        _print_row(name, split, system, *(f"{scores[score]:.2f}" for score in _SCORES))
         return float(scores["chrf"]), minutes
 
     steps = eole.steps_in(work.minutes / 4)
-    tried = {rate: measure(rate, steps, work.valid[0], "trial") for rate in RATES}
+    tried = {rate: measure(rate, steps, work.valid, "trial") for rate in RATES}
     speed = steps / min(minutes for _, minutes in tried.values())  # any doubt favours the rival
     best = max(tried, key=tried.__getitem__)
-    measure(best, round(speed * work.minutes), work.scored[0], "whole time")
+    split, data = next(iter(work.scored.items()))
+    measure(best, round(speed * work.minutes), data, split)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="with multi30k/, mafand/ and americasnlp/")
-    parser.add_argument("--eole", type=Path, help="the rival's program: see benchmarks/rival.py")
+    parser.add_argument("data", type=Path, help="a folder with the corpora of docs/results.md")
+    parser.add_argument("--thot", type=Path, help="a rival's Python: see benchmarks/thot.py")
+    parser.add_argument("--eole", type=Path, help="a rival's program: see benchmarks/rival.py")
     options, lab, works = choose_rows(parser, _works)
-    print_header()
+    _print_row("Row", "Scored", "System", *_SCORES)
+    print("|---" * (3 + len(_SCORES)) + "|")
     for name, work in works.items():
-        if name == "czech":
-            _report_causal(lab, name, work)
-        else:
-            _report_translation(lab, name, work)
-        if options.eole and work.rival_types:
-            _report_rival(lab, name, work, options.eole)
+        _report_xlm(lab, name, work)
+        if options.thot and name in _WITH_THOT:
+            _report_thot(lab, name, work, options.thot)
+        if options.eole and name in _EOLE_TYPES:
+            _report_eole(lab, name, work, options.eole)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.lab import Lab, choose_rows, run_rows
-from benchmarks.low_resource import print_header, print_translation
+
+_SCORES = ("bleu", "chrf", "chrf++", "length_ratio", "chrf_copy", "chrf_wrong_source")
 
 Row = tuple[dict[str, Any], str]  # the flags of training, and the pairs to score
 
@@ -53,9 +54,14 @@ def main() -> None:
 
     def report(name: str) -> None:
         flags, data = rows[name]
-        print_translation(lab, lab.train(name, **flags), flags["max_minutes"], data)
+        origin, target = data.partition("=")[0].split(",")
+        run = lab.train(name, **flags)
+        scores = lab.evaluate(run, data=data, to=target, metrics=[*_SCORES[:4], "floors"])
+        figures = [f"{scores[f'translation/{origin}-{target}/{score}']:.2f}" for score in _SCORES]
+        cells = [name, f"{origin}-{target}", str(flags["max_minutes"]), *figures]
+        print("|", " | ".join(cells), "|", flush=True)
 
-    print_header()
+    print("| Row | Scored | Minutes |", " | ".join(_SCORES), "|\n" + "|---" * 9 + "|")
     run_rows(report, rows, options.side_by_side)
 
 

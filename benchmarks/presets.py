@@ -22,6 +22,8 @@ _FOR_EVERY_SIZE = {
     "reverse_share": 0.5,
     "target_position": 0,
     "calibrate": False,
+    "lexicon": False,
+    "substitution_share": 0,
     "src_maxlen": 128,
     "tgt_maxlen": 128,
 }

@@ -20,6 +20,7 @@ from xlm.config.train import refuse_unnamed_code
 from xlm.data.languages import Languages
 from xlm.data.text_files import text_files
 from xlm.errors import CheckpointError, OptionError, StorageError
+from xlm.lexicon.lexicon import Lexicon, lexicons_from_state, lexicons_to_state
 from xlm.nn.stock import edited_fingerprint, same_fingerprint
 from xlm.nn.transformer import TransformerConfig
 from xlm.paths import user_path
@@ -125,6 +126,7 @@ def describe_network(network: MultiTaskModel, weights: dict[str, torch.Tensor]) 
         imported=network.imported,
     )
     state["adapters"] = network.earlier_adapters
+    state["lexicons"] = lexicons_to_state(network.lexicons)
     state["code_fingerprint"] = edited_fingerprint(network.transformer.config)
     return state
 
@@ -148,6 +150,7 @@ def describe_model(
         "languages": languages.to_state(),
         "imported": imported,
         "adapters": {},
+        "lexicons": {},
         "code_fingerprint": None,  # The weights are for the stock code of xlm.nn.
     }
 
@@ -258,6 +261,11 @@ class Checkpoint:
             return copy.deepcopy(dict(self.state["adapters"]))
 
     @property
+    def lexicons(self) -> dict[str, Lexicon]:
+        with self.unpacking():
+            return lexicons_from_state(self.state["lexicons"])
+
+    @property
     def scores(self) -> dict[str, float]:
         """The validation scores of these weights, if they were validated."""
         if "progress" not in self.state:  # as in a model that has just been imported
@@ -302,6 +310,7 @@ class Checkpoint:
             network.load_weights(self.state["weights"])
         self.check_code()
         network.earlier_adapters = self.earlier_adapters
+        network.lexicons.update(self.lexicons)
         # Only the best checkpoint of a finished run is calibrated.
         for name, calibration in self.state.get("calibration", {}).items():
             network.by_name[name].calibration = calibration

@@ -13,6 +13,7 @@ from xlm.align.options import AlignOptions
 from xlm.checkpoint import Checkpoint
 from xlm.classify.task import Classified
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, TrainOptions
+from xlm.config.inference import LexiconOptions
 from xlm.config.train import check_encoding
 from xlm.decoding.filling import Filled
 from xlm.dispatch import Dispatcher, Seeder, TaskFinder, at_each_temperature
@@ -25,6 +26,7 @@ from xlm.inference.ensemble import Ensemble
 from xlm.inference.precision import in_precision, inference_type
 from xlm.inference.scoring import Score, score_texts
 from xlm.inference.word_embedding import WordEmbedder
+from xlm.lexicon.lexicon import Entry
 from xlm.loading import load_checkpoint
 from xlm.mine.margin import Mined, mine
 from xlm.mine.options import MineOptions
@@ -118,6 +120,12 @@ class Model:
         requests = Seeder(settings[0].seed).requests(_as_list(text))
         outputs = at_each_temperature(translator.translate, requests, settings)
         return _one_or_all(text, _texts_of(outputs))
+
+    def lexicon(self, **options: Any) -> list[Entry]:
+        """Return a translator's word list, from the language `lang` into the language `to`."""
+        settings = LexiconOptions.of(options)
+        translator = TaskFinder(self.network(settings.adapter).by_name, self.path).translator()
+        return list(translator.lexicon(settings.lang, settings.to).entries())
 
     @overload
     def fill(self, text: str, **options: Any) -> Filled: ...

@@ -49,6 +49,7 @@ COMMANDS = {
     "score": "Write the log-probability of each line.",
     "align": "Link the words of sentence pairs, and score the links.",
     "mine": "Find the translations in two unaligned texts.",
+    "lexicon": "Write a translator's word list.",
     "vocab": "Inspect a vocabulary, and how well it suits a text.",
     "check": "Inspect a corpus before training on it.",
     "clean": "Write a corpus without its duplicates and bad rows.",

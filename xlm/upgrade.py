@@ -18,10 +18,12 @@ _ABSENT_OPTIONS: dict[str, Any] = {
     "calibrate": False,
     "count_init": False,
     "finetune_share": 0.0,
+    "lexicon": False,
     "mask_alpha": 0.0,
     "record_len": 0,
     "reverse_share": 0.5,
     "spread_masks": False,
+    "substitution_share": 0.0,
     "subword_dropout": 0.0,
     "synthetic_share": 0.7,
     "target_position": 0,
@@ -36,6 +38,7 @@ _LARGEST_VOCABULARY = 10**9  # --vocab-size once had no upper bound
 
 # The defaults that 0.1.0 gave a run with --init, and so each later stage of a recipe.
 _STAGE_DEFAULTS: dict[str, Any] = {
+    "lexicon": False,
     "precision": "auto-gpu",
     "record_len": 0,
     "reverse_share": 0.5,
@@ -66,6 +69,7 @@ def upgrade(state: Mapping[str, Any]) -> State:
     upgraded["args"] = _upgrade_options(state["args"])
     # Without this list, any option may belong to a task that the reader does not know.
     upgraded.setdefault("task_options", list(state["args"]))
+    upgraded.setdefault("lexicons", {})
     if upgraded.get("format") == 1:
         _from_format_1(upgraded)
     _upgrade_tagged_layouts(upgraded)

@@ -8,6 +8,7 @@ from xlm.backtranslation.diacritics import with_diacritics
 from xlm.backtranslation.options import BackTranslationOptions
 from xlm.config import TrainOptions
 from xlm.data.dataset import pairs_of
+from xlm.data.dictionaries import DICTIONARY
 from xlm.data.formats import DataFormat, Source
 from xlm.data.languages import UNDETERMINED, Likeness, likeness
 from xlm.data.text_files import cache_of
@@ -15,7 +16,6 @@ from xlm.errors import DataError
 from xlm.sample import sample_pairs
 from xlm.tasks.lookup import task_classes
 
-DICTIONARY = "dictionary"  # a `Source.role`, which checkpoints hash
 _SAMPLE_LINES = 2500  # of each language: enough to induce the built-in sample's small word list
 
 

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from xlm.backtranslation.data import DICTIONARY, is_plain
-from xlm.backtranslation.word_list import is_entry
+from xlm.backtranslation.data import is_plain
 from xlm.backtranslation.words import written_words
 from xlm.data.dataset import Corpus
+from xlm.data.dictionaries import DICTIONARY, is_entry
 from xlm.data.formats import Source
 from xlm.errors import DataError, listed
 from xlm.metrics.base import Metric

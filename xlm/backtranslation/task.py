@@ -30,7 +30,7 @@ from xlm.data.dataset import Corpus, pairs_of
 from xlm.data.formats import Source
 from xlm.data.iterators import BucketIterator, Spans
 from xlm.data.text_files import cache_of
-from xlm.decoding.search import generate, plan_search
+from xlm.decoding.search import generate
 from xlm.errors import OptionError, listed, warn
 from xlm.metrics.base import CHRF, Metric
 from xlm.tasks.base import declared_metrics
@@ -38,7 +38,6 @@ from xlm.tasks.batch import Batch, Example, Feed
 from xlm.tasks.defaults import Data
 from xlm.tasks.pairs import Direction, prefix_prompts
 from xlm.tasks.translation import MOST_CALIBRATED, TranslationLM, diagonal_defaults, directions_of
-from xlm.tasks.translator import off_target_bias
 from xlm.text.splitters import SYNTHETIC_TAG
 
 log = logging.getLogger(__name__)
@@ -346,14 +345,14 @@ class BackTranslationLM(TranslationLM):
 
     @torch.no_grad()
     def _back_translate(self, lines: Tensor, direction: Direction) -> Tensor:
-        """Translate padded rows greedily, without dropout, and away from their own language."""
+        """Translate padded rows greedily, without dropout, and with the lexicon if there is one."""
         no_targets = lines[:, :0]
         prompts = []
         for prompt in prefix_prompts(self.layout.translation_rows(lines, no_targets, direction)):
             max_new = min(round(_LONGEST_RATIO * len(prompt.ids)), self._longest_line)
             prompts.append(dataclasses.replace(prompt, max_new=max_new))
-        bias = off_target_bias(self.languages, direction, _GREEDY.off_target_penalty)
-        search = dataclasses.replace(plan_search(_GREEDY, self.tokenizer), bias=bias)
+        translator = self._translator()
+        search = translator.search(direction, translator.settings(direction, _GREEDY))
         batch_size = self.options.micro_batch_size or len(prompts)
         self.transformer.eval()
         try:

@@ -16,6 +16,7 @@ from xlm.backtranslation.induction import UNLISTED, Entries, Text, commonest, in
 from xlm.backtranslation.words import Word, Words
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus
+from xlm.data.dictionaries import is_entry
 from xlm.data.iterators import Spans
 from xlm.errors import DataError
 from xlm.tasks.pairs import Direction
@@ -25,7 +26,6 @@ log = logging.getLogger(__name__)
 _MOST_TOKENS = 3_000_000  # of a language, to count words in; this keeps induction to seconds
 _ROWS_AT_ONCE = 1000  # rows are read with padding, which would waste memory on all at once
 _FEWEST_SEEDS = 20  # from fewer known pairs of words, induction often goes astray
-_LONGEST_ENTRY = 3  # in words; a longer pair is a sentence
 # The ranks of the words that a run's header shows. The first are punctuation and function words.
 _SHOWN_RANKS = range(10, 400, 50)
 
@@ -205,12 +205,6 @@ class WordList:
                     end = last + 1
             yield phrase
             start = end
-
-
-def is_entry(sides: Sequence[str]) -> bool:
-    """Whether a pair is a dictionary's entry: a word, and a word or a short phrase."""
-    lengths = [len(side.split()) for side in sides]
-    return min(lengths) == 1 and max(lengths) <= _LONGEST_ENTRY
 
 
 def _capitalised(text: str) -> str:

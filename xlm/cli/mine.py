@@ -11,18 +11,14 @@ from xlm.cli.common import (
     open_model,
     options_in,
 )
-from xlm.cli.output import guard_output, text_output
+from xlm.cli.output import guard_output, require_tsv_name, text_output
 from xlm.cli.parser import Parser
 from xlm.config import TrainOptions
-from xlm.errors import DataError, OptionError
+from xlm.errors import DataError
 from xlm.mine.options import MineOptions
 from xlm.paths import shell_line
 
 log = logging.getLogger(__name__)
-
-# Under such a name, other programs would take the output for another format, or for compressed.
-_OTHER_FORMATS = (".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
 
 def add_arguments(parser: Parser) -> None:
@@ -46,10 +42,9 @@ def add_arguments(parser: Parser) -> None:
 def run(flags: dict[str, Any]) -> int:
     options = options_in(flags, MineOptions)
     output = flags["output"]
-    if output and output.lower().endswith(_OTHER_FORMATS + _COMPRESSED):
-        raise OptionError(f"--output {output}: the pairs are text with tabs, so name it .tsv.")
+    require_tsv_name(output, "the pairs are")
 
-    from xlm.mine.files import as_tsv, read_texts
+    from xlm.mine.files import mined_table, read_texts
     from xlm.mine.margin import mine
 
     with named_sources(flags, pairs=False) as find:
@@ -69,7 +64,7 @@ def run(flags: dict[str, Any]) -> int:
                     f"no pair among {sizes} lines has a margin of {options.threshold:g}. Lower "
                     "--threshold, or use a model that knows both languages."
                 )
-            write(as_tsv(pairs, languages))
+            write(mined_table(pairs, languages))
 
     log.info("Found %s pairs among %s lines.", f"{len(pairs):,}", sizes)
     copies = [pair for pair in pairs if pair.source == pair.target]

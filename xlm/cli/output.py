@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 from xlm.atomic import Replacement, replacing, replacing_together, require_writable, writing_to
-from xlm.errors import DataError, StorageError
+from xlm.errors import DataError, OptionError, StorageError
 from xlm.paths import find_files, is_model_file, link_target, refuse_replacing, user_path
 from xlm.privacy import Readers
 
@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 # The names by which a shell refers to a file that the process has open already.
 _STANDARD_DESCRIPTORS = {"/dev/stdout": 1, "/dev/stderr": 2}
 _NUMBERED_DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/(\d+)")
+# Under such a name, other programs would take a TSV file for another format, or for compressed.
+_OTHER_FORMATS = (".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
 
 class Terminated(KeyboardInterrupt):
@@ -62,6 +65,12 @@ def guard_output(flags: dict[str, Any], *data: str | Path | None) -> list[Path]:
             _refuse_protected(output)
             require_writable(link_target(output))
     return inputs
+
+
+def require_tsv_name(name: str | None, subject: str) -> None:
+    """`subject` begins the error's sentence, as in "the pairs are"."""
+    if name and name.lower().endswith(_OTHER_FORMATS + _COMPRESSED):
+        raise OptionError(f"--output {name}: {subject} text with tabs, so name it .tsv.")
 
 
 def _files_of(name: str | Path | None) -> list[Path]:

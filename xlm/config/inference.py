@@ -11,6 +11,7 @@ DEFAULT_TEMPERATURE = 0.8
 DEFAULT_BEAM = 5
 MOST_BEAM = 1000  # each hypothesis has a KV cache of its own
 DEFAULT_NEW_TOKENS = 100
+DEFAULT_COVERAGE_PENALTY = 1.5
 
 ADAPTER_HELP = (
     "adapter to use: one of the model's, or a file from `xlm export --as adapter` "
@@ -38,6 +39,14 @@ class SearchOptions(Options):
     off_target_penalty: float | None = option(
         None, "keep a translation from tokens that are commoner in the source's language; 1 is "
         f"usual {_CALIBRATED}", "W", least=0, most=100)
+    lexicon_weight: float | None = option(
+        None, "weight of a translator's lexicon against its network, for a common word; 0 is the "
+        "network alone (default: as calibrated in training, else by the number of pairs)", "W",
+        least=0, most=1)
+    coverage_penalty: float | None = option(
+        None, "with a lexicon, what a translation's log-probability loses for each word that it "
+        f"leaves out (default: as calibrated in training, else {DEFAULT_COVERAGE_PENALTY:g})", "W",
+        least=0, most=100)
     ensemble: tuple[str, ...] = option(
         (), "average the probabilities of further checkpoints with the same vocabulary", "CKPT")
     # fmt: on
@@ -94,7 +103,6 @@ class GenerateOptions(SearchOptions):
 
     @classmethod
     def each_of(cls, values: Mapping[str, Any]) -> list[Self]:
-        """Return one set of options for each temperature in `values`."""
         """Return the options once for each value of --temperature, which may be a list."""
         temperatures = values.get("temperature")
         if not isinstance(temperatures, list | tuple):
@@ -135,6 +143,16 @@ class EmbedOptions(Options):
         None, "language of all the input (default: guessed for each text, among the model's "
         "languages)", "LANG")
     batch_size: int = option(64, "texts read together; the result does not depend on it", least=1)
+    adapter: str | None = option(None, ADAPTER_HELP, "NAME|FILE")
+    # fmt: on
+
+
+class LexiconOptions(Options):
+    # fmt: off
+    to: str | None = option(
+        None, "language of the translations (default: that of the model's first direction)", "LANG",
+        group="Languages")
+    lang: str | None = option(None, "language of the listed words", "LANG")
     adapter: str | None = option(None, ADAPTER_HELP, "NAME|FILE")
     # fmt: on
 

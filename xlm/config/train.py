@@ -179,6 +179,12 @@ class TrainOptions(Options):
         "only the alphabet orders the languages")
     directions: tuple[str, ...] = option(
         (), "translate only in these directions, as in en-de (default: all)", "FROM-TO", fixed=True)
+    lexicon: bool = option(
+        True, "count the pairs' words and their translations at the start, store them in the "
+        "checkpoints, and translate with them beside the network", fixed=True)
+    substitution_share: float = option(
+        0.0, "share of the training pairs in which some aligned words are replaced by others, on "
+        "both sides", least=0, most=1, default_help=_FITTED)
     synthetic: tuple[str, ...] = option(
         (), "pairs whose first side a machine wrote: en,yo=bt.tsv trains only en-yo, with a tag on "
         "the source, and is never validated on", "DATA")
@@ -244,8 +250,8 @@ class TrainOptions(Options):
         default_help="chrf for a translator, macro_f1 for a classifier, f1 or accuracy for a "
         "tagger, else {}")
     calibrate: bool = option(
-        False, "at the end, fit a translator's output length, n-gram blocking and off-target "
-        "penalty to the validation references, and store them in checkpoint_best.pt",
+        False, "at the end, fit a translator's lexicon weight, output length and other decoding "
+        "settings to the validation references, and store them in checkpoint_best.pt",
         default_help="on for a translator")
     valid_share: float = option(
         0.1, "leave out some epochs' validations, to keep them within about this share of the "

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from xlm.config import GenerateOptions
 from xlm.config.inference import DEFAULT_TEMPERATURE, MOST_BEAM
+from xlm.decoding.pointer import Draft, Pointer
 from xlm.decoding.prompts import Prompt, in_batches
 from xlm.decoding.states import WIDEST_SHARED_BEAM, CachedState, read_prompts
 from xlm.errors import OptionError
@@ -28,6 +29,7 @@ from xlm.text.tokenizer import Tokenizer
 
 _WIDE_BEAM_ROWS = 512  # Wide beams' hypotheses have a cache each, so a batch holds only this many.
 _REPEAT_PENALTY = -1e4  # A blocked n-gram's is finite, as nothing else may be left to write.
+_WANTED_REPEAT = 0.2  # A draft that gives a token this probability may repeat an n-gram with it.
 _LOWEST_TEMPERATURE = 1e-200  # Dividing by it stays finite in float64.
 _VOCABULARY_BLOCK = 64  # tokens; see `best_tokens`
 _FEW_SCORES = 2**14  # With fewer, the extra calls of `best_tokens` cost more than they save.
@@ -58,6 +60,10 @@ class Search:
     no_repeat_ngram: int = 0
     ensemble: Sequence[Transformer] = ()  # further models, whose probabilities are averaged in
     bias: Tensor | None = None  # [vocabulary], added to the logits
+    # A translator's lexicon: it drafts what follows each of a batch's prompts, given as ids.
+    drafts: Callable[[list[Sequence[int]]], Sequence[Draft]] | None = None
+    draft_weight: float = 0.0  # against that of the models, from 0 to 1
+    coverage_penalty: float = 0.0  # for each word of a draft that is left out
 
 
 class Hypothesis(NamedTuple):
@@ -152,6 +158,13 @@ class Decoder:
             self._bias = to_device(search.bias[:vocab_size], self.device)
         self._min_new = [prompt.min_new for prompt in prompts]
 
+        self._pointer = None
+        if search.drafts:
+            drafts = search.drafts([prompt.ids for prompt in prompts])
+            self._pointer = Pointer(
+                drafts, search.draft_weight, search.coverage_penalty, search.eos_id, self.device
+            )
+
         self._written: Tensor | None = None  # [rows, hypotheses, steps]
         if search.no_repeat_ngram:
             self._written = self._banned.new_empty(len(prompts), 1, 0)
@@ -180,6 +193,8 @@ class Decoder:
         log_probs = by_model[0]
         if len(by_model) > 1:
             log_probs = torch.stack(by_model).logsumexp(0) - math.log(len(by_model))
+        if self._pointer is not None:
+            self._pointer.mix(log_probs)
         log_probs.index_fill_(-1, self._banned, -torch.inf)
         self._forbid_early_ends(log_probs)
         self._block_repeated_ngrams(log_probs)
@@ -211,6 +226,8 @@ class Decoder:
         ngrams = self._written.unfold(2, size, 1)  # [rows, hypotheses, n-grams, size]
         # An n-gram would come again if it begins as the text now ends.
         would_repeat = (ngrams[..., :-1] == ngrams[:, :, -1:, 1:]).all(-1)
+        if self._pointer is not None:  # The source may repeat itself.
+            would_repeat &= self._pointer.probabilities(ngrams[..., -1]) < _WANTED_REPEAT
         penalties = torch.where(would_repeat, _REPEAT_PENALTY, 0.0).to(log_probs.dtype)
         log_probs.scatter_add_(2, ngrams[..., -1], penalties)
 
@@ -224,6 +241,8 @@ class Decoder:
             self._is_repeat = self._is_repeat[indices]
         if self._written is not None:
             self._written = self._written[indices]
+        if self._pointer is not None:
+            self._pointer.keep(indices)
         for state in self._states:
             state.keep(indices)
 
@@ -239,6 +258,8 @@ class Decoder:
             self._written = tokens[:, :, None]
         elif self._written is not None:
             self._written = torch.cat([inherited(self._written), tokens[:, :, None]], 2)
+        if self._pointer is not None:
+            self._pointer.advance(tokens, parents)
         self.steps += 1
         for state in self._states:
             state.advance(tokens, parents)

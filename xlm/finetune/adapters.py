@@ -27,6 +27,7 @@ from xlm.config.sharing import without_folders
 from xlm.config.train import refuse_unnamed_code
 from xlm.data.languages import Languages
 from xlm.errors import CheckpointError, OptionError, StorageError
+from xlm.lexicon.lexicon import lexicons_from_state, lexicons_to_state
 from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
 from xlm.paths import link_target, refuse_replacing, user_path
 from xlm.privacy import Readers
@@ -35,6 +36,7 @@ from xlm.prompted.templates import templates_of
 from xlm.tasks.base import Task
 from xlm.tasks.lookup import options_for
 from xlm.tasks.multitask import MultiTaskModel
+from xlm.tasks.translation import TranslationLM
 from xlm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -94,6 +96,13 @@ def take_out(network: MultiTaskModel, name: str, fingerprint: str) -> State:
     for weight_name, weight in network.weights().items():
         if weight_name.startswith(tuple(prefixes)):
             weights[weight_name] = weight.cpu().clone()
+    calibration = {}
+    lexicons = {}
+    for task_name in options.task.split("+"):
+        task = network.by_name[task_name]
+        calibration[task_name] = dict(task.calibration)
+        if isinstance(task, TranslationLM):
+            lexicons = lexicons_to_state(network.lexicons)
 
     config = network.transformer.config
     return {
@@ -106,6 +115,8 @@ def take_out(network: MultiTaskModel, name: str, fingerprint: str) -> State:
         "added": network.tokenizer.added,
         "languages": network.languages.to_state(),
         "weights": weights,
+        "lexicons": lexicons,
+        "calibration": calibration,
     }
 
 
@@ -231,6 +242,9 @@ class Adapters:
             if not name.startswith(ADAPTERS):
                 shared[f"transformer.{name}"] = weight
         network.load_weights(state["weights"], shared)
+        network.lexicons.update(lexicons_from_state(state["lexicons"]))
+        for name, calibration in state.get("calibration", {}).items():
+            network.by_name[name].calibration = calibration
         return network.to(base.transformer.device).eval()
 
     def export(self, adapter: str | None, path: Path, overwrite: bool) -> None:

@@ -45,7 +45,11 @@ CHRF = Metric("chrf", scale=100, slow=True, title="chrF", needs=_TRANSLATOR)
 CHRF_PLUS = Metric("chrf++", scale=100, slow=True, title="chrF++", needs=_TRANSLATOR)
 LENGTH_RATIO = Metric("length_ratio", slow=True, title="length ratio", needs=_TRANSLATOR)
 FLOORS = Metric(
-    "floors", scale=100, slow=True, needs=_TRANSLATOR, variants=("chrf_copy", "chrf_wrong_source")
+    "floors",
+    scale=100,
+    slow=True,
+    needs=_TRANSLATOR,
+    variants=("chrf_copy", "chrf_wrong_source", "chrf_word_for_word", "bleu_word_for_word"),
 )
 
 _OF_EVERY_MODEL = (*LOSSES, ACCURACY, RETRIEVAL, GAIN)

@@ -1,12 +1,12 @@
 """BLEU and chrF by sacreBLEU, with words as the references' script has them, and their floors.
 
-A floor is the chrF that needs no translating: of copying the source, or of the output for another
-source. A model has learnt something only as far as it is above them.
+A floor is a score that needs no network: of copying the source, of the output for another source,
+or of a lexicon alone. A model has learnt something only as far as it is above them.
 """
 
 import itertools
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import regex
 
@@ -96,6 +96,7 @@ def translation_scores(
     hypotheses: Sequence[str],
     references: Sequence[str],
     wanted: Collection[str],
+    word_for_word: Callable[[str], str] | None = None,
 ) -> dict[str, float | str]:
     """Return the `wanted` metrics' scores, or all if none is named."""
     if not wanted:
@@ -109,6 +110,12 @@ def translation_scores(
         if len(set(sources)) > 1:
             mismatched = [hypotheses[index] for index in _wrong_source_indices(sources)]
             scores["chrf_wrong_source"] = _chrf(mismatched, reference_lists)
+        if word_for_word:
+            glosses = [word_for_word(source) for source in sources]
+            glosses, _ = without_subwords(glosses, [[text] for text in references])
+            floors = bleu_and_chrf(glosses, reference_lists)
+            scores["chrf_word_for_word"] = floors["chrf"]
+            scores["bleu_word_for_word"] = floors["bleu"]
     return scores
 
 

@@ -1,7 +1,5 @@
 """The files of `xlm mine`: two texts go in, and a table of pairs comes out."""
 
-import csv
-import io
 import logging
 from collections.abc import Iterable, Sequence
 
@@ -11,12 +9,9 @@ from xlm.data.formats import Source
 from xlm.data.languages import UNDETERMINED
 from xlm.errors import DataError
 from xlm.mine.margin import Mined
+from xlm.tsv import as_tsv
 
 log = logging.getLogger(__name__)
-
-# A spreadsheet runs a cell that starts with one of these as a formula, in CJK locales also if it
-# has full width.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def read_texts(sources: Sequence[Source]) -> dict[str, list[str]]:
@@ -37,20 +32,8 @@ def read_texts(sources: Sequence[Source]) -> dict[str, list[str]]:
     return texts
 
 
-def as_tsv(pairs: Iterable[Mined], languages: Sequence[str]) -> str:
-    """Return a table that `xlm train` reads as pairs, and that a spreadsheet opens safely."""
-    table = io.StringIO()
-    writer = csv.writer(table, delimiter="\t", lineterminator="\n")
-    writer.writerow([*languages, "margin"])
+def mined_table(pairs: Iterable[Mined], languages: Sequence[str]) -> str:
+    rows = [[*languages, "margin"]]
     for pair in pairs:
-        writer.writerow([_cell(pair.source), _cell(pair.target), f"{pair.margin:.4f}"])
-    return table.getvalue()
-
-
-def _cell(text: str) -> str:
-    # Tools such as `cut` ignore quoting, and would split the row at these.
-    text = text.replace("\t", " ").replace("\r", " ").replace("\n", " ")
-    if text.startswith(_FORMULA_STARTS):
-        # After a space, a spreadsheet sees no formula. Our reader trims the space again.
-        return " " + text
-    return text
+        rows.append([pair.source, pair.target, f"{pair.margin:.4f}"])
+    return as_tsv(rows)

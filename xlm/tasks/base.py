@@ -22,6 +22,7 @@ from xlm.data.formats import DataFormat
 from xlm.data.iterators import BPTTIterator, BucketIterator
 from xlm.data.languages import UNDETERMINED, UNNAMED_PAIR, Languages
 from xlm.errors import OptionError
+from xlm.lexicon.lexicon import Lexicon
 from xlm.metrics.base import Metric
 from xlm.nn.loss import Loss, perplexity
 from xlm.nn.ops import to_device
@@ -78,6 +79,7 @@ class Task(nn.Module):
         # Whoever trains or loads the model sets these.
         self.budget_spent = 1.0  # with `decodes_batches`: the share of the run that is over
         self.calibration: Mapping[str, Any] = {}  # what `calibrate` returned
+        self.lexicons: Mapping[str, Lexicon] = {}  # a translator's, by direction, as in en-de
         self.ensemble: Sequence[Transformer] = ()  # the further models of --ensemble
 
     def _complete_options(

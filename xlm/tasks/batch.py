@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from xlm.data.iterators import Batches
 
@@ -57,6 +57,8 @@ class Feed:
     samples: Sequence["Example"] = ()  # sample prompts, if a row's ids do not make one
     synthetic: bool = False  # whether --synthetic-share bounds its updates
     build: Callable[[Sequence[Tensor]], list[Batch]] | None = None  # in place of `Task.batches`
+    # It changes the sides before the task sees them, using only the generator for randomness.
+    augment: Callable[[Sequence[Tensor], Generator], tuple[Tensor, ...]] | None = None
 
     @property
     def name(self) -> str:

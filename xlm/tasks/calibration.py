@@ -1,11 +1,12 @@
 """Fitting a translator's decoding to its validation references.
 
-A small model loops, copies its source, and ends too early. One setting is fitted against each.
+A small model loops, copies its source, and ends too early. One setting is fitted against each. With
+a lexicon, its weight and the coverage penalty are fitted first, and leave the others little to do.
 """
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from xlm.config import GenerateOptions, flag
@@ -19,13 +20,23 @@ Pair = tuple[str, str]  # a source and its reference
 Translate = Callable[[Sequence[str], GenerateOptions], list[str]]
 
 COUNTED_PAIRS = 1000  # of a direction, for statistics that need no decoding and so are cheap
-_DECODED_PAIRS = 256  # of all directions together, since they are decoded up to six times
+_DECODED_PAIRS = 400  # of all directions together, since they are decoded about ten times
 _FEWEST_PAIRS = 16  # of a direction; settings fitted on fewer would be noise
 _BATCH_SIZE = 64
 
 _NGRAM_SIZES = range(3, 9)  # Real text often repeats shorter ones, and longer ones stop no loop.
 _REPEATING_SHARE = 0.05  # of the references may repeat an n-gram of the size that is blocked
 _OFF_TARGET_PENALTIES = (0.0, 1.0)  # It harms closely related languages, so both are tried.
+
+_LEXICON_WEIGHTS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)
+_COVERAGE_PENALTIES = (0.25, 0.5, 1.0, 2.0, 3.0, 4.5, 6.0)
+_FIRST_TRIED = (4, 3)  # places in those two
+# chrF rewards padding. So BLEU counts too, and each 1% of length beyond this costs half a point.
+_BLEU_WEIGHT = 0.5
+_LONGEST_LENGTH = 1.05
+_PADDING_COST = 50
+# The network alone must win by this much, as it does far worse on text unlike its training pairs.
+_NETWORK_MARGIN = 0.3
 
 # The length is fitted to the references' and not to a score, since chrF rewards padding. It stays
 # a little short: the last tenth would be mostly padding.
@@ -40,6 +51,7 @@ def calibrate(
     translate: Translate,
     tokenizer: Tokenizer,
     pairs_by_direction: Mapping[Direction, Sequence[Pair]],
+    with_lexicon: Collection[str],
 ) -> dict[str, Any]:
     """Return the settings by direction. A direction with too few pairs gets none."""
     decoded_pairs = max(_FEWEST_PAIRS, _DECODED_PAIRS // max(1, len(pairs_by_direction)))
@@ -48,7 +60,8 @@ def calibrate(
         if len(pairs) >= _FEWEST_PAIRS:
             step = math.ceil(len(pairs) / decoded_pairs)
             trials = _Trials(translate, direction, pairs[::step])
-            settings["-".join(direction)] = _fit(trials, tokenizer, pairs)
+            name = "-".join(direction)
+            settings[name] = _fit(trials, tokenizer, pairs, has_lexicon=name in with_lexicon)
     return settings
 
 
@@ -60,36 +73,46 @@ class _Trials:
         self._translate = translate
         self._sources = [source for source, _ in pairs]
         self._references = [reference for _, reference in pairs]
+        self._translations: dict[GenerateOptions, list[str]] = {}
+        self._scores: dict[tuple[str, ...], float] = {}
 
-    def translations(self, settings: Mapping[str, Any]) -> list[str]:
+    def _translated(self, settings: Mapping[str, Any]) -> list[str]:
         origin, target = self.direction
-        options = {**settings, "lang": origin, "to": target, "batch_size": _BATCH_SIZE}
-        return self._translate(self._sources, GenerateOptions.of(options))
+        values = {**settings, "lang": origin, "to": target, "batch_size": _BATCH_SIZE}
+        options = GenerateOptions.of(values)
+        if options not in self._translations:
+            self._translations[options] = self._translate(self._sources, options)
+        return self._translations[options]
 
-    def chrf(self, translations: Sequence[str]) -> float:
-        references = [[reference] for reference in self._references]
-        return float(bleu_and_chrf(translations, references, ["chrf++"])["chrf++"])
+    def score(self, settings: Mapping[str, Any]) -> float:
+        translations = tuple(self._translated(settings))
+        if translations not in self._scores:
+            scores = bleu_and_chrf(translations, [[text] for text in self._references])
+            padding = max(0, self.length(settings) - _LONGEST_LENGTH)
+            self._scores[translations] = (
+                float(scores["chrf"])
+                + _BLEU_WEIGHT * float(scores["bleu"])
+                - _PADDING_COST * padding
+            )
+        return self._scores[translations]
 
-    def length(self, translations: Sequence[str]) -> float:
-        """Return their length, as a share of the references'."""
-        return length_ratio(translations, self._references)
+    def length(self, settings: Mapping[str, Any]) -> float:
+        """Return the translations' length, as a share of the references'."""
+        return length_ratio(self._translated(settings), self._references)
 
 
-def _fit(trials: _Trials, tokenizer: Tokenizer, pairs: Sequence[Pair]) -> dict[str, Any]:
+def _fit(
+    trials: _Trials, tokenizer: Tokenizer, pairs: Sequence[Pair], has_lexicon: bool
+) -> dict[str, Any]:
     reference_ids = [tokenizer.encode(reference) for _, reference in pairs]
     settings: dict[str, Any] = {"no_repeat_ngram": unrepeated_ngram(reference_ids)}
-
-    by_penalty = {}
-    for penalty in _OFF_TARGET_PENALTIES:
-        by_penalty[penalty] = trials.translations(settings | {"off_target_penalty": penalty})
-    best_penalty = max(by_penalty, key=lambda penalty: trials.chrf(by_penalty[penalty]))
-    settings["off_target_penalty"] = best_penalty
+    fit = _fit_lexicon if has_lexicon else _fit_off_target
+    settings = fit(trials, settings)
 
     source_tokens = sum(len(tokenizer.encode(source)) for source, _ in pairs)
     reference_tokens = sum(len(ids) for ids in reference_ids)
     highest_ratio = min(_LARGEST_RATIO, _RATIO_HEADROOM * reference_tokens / max(1, source_tokens))
-    free_length = trials.length(by_penalty[best_penalty])
-    min_ratio, length = _fit_length(trials, settings, free_length, highest_ratio)
+    min_ratio, length = _fit_length(trials, settings, highest_ratio)
     settings["min_length_ratio"] = min_ratio
 
     flags = " ".join(f"{flag(name)} {value:g}" for name, value in settings.items())
@@ -98,10 +121,44 @@ def _fit(trials: _Trials, tokenizer: Tokenizer, pairs: Sequence[Pair]) -> dict[s
     return settings
 
 
+def _fit_off_target(trials: _Trials, settings: dict[str, Any]) -> dict[str, Any]:
+    candidates = [settings | {"off_target_penalty": penalty} for penalty in _OFF_TARGET_PENALTIES]
+    return max(candidates, key=trials.score)
+
+
+def _fit_lexicon(trials: _Trials, settings: dict[str, Any]) -> dict[str, Any]:
+    """Climb the grid of weights and coverage penalties, one step along one of them at a time."""
+
+    def settings_at(place: tuple[int, int]) -> dict[str, Any]:
+        return settings | {
+            "lexicon_weight": _LEXICON_WEIGHTS[place[0]],
+            "coverage_penalty": _COVERAGE_PENALTIES[place[1]],
+            "off_target_penalty": _OFF_TARGET_PENALTIES[-1],
+        }
+
+    place = _FIRST_TRIED
+    while True:
+        start = place
+        for weight_step, penalty_step in ((-1, 0), (1, 0), (0, 1), (0, -1)):
+            weight = min(max(place[0] + weight_step, 0), len(_LEXICON_WEIGHTS) - 1)
+            penalty = min(max(place[1] + penalty_step, 0), len(_COVERAGE_PENALTIES) - 1)
+            if trials.score(settings_at((weight, penalty))) > trials.score(settings_at(place)):
+                place = (weight, penalty)
+        if place == start:
+            break
+
+    mixed = _fit_off_target(trials, settings_at(place))
+    alone = settings | {"lexicon_weight": 0.0, "off_target_penalty": mixed["off_target_penalty"]}
+    if trials.score(alone) > trials.score(mixed) + _NETWORK_MARGIN:
+        return alone
+    return mixed
+
+
 def _fit_length(
-    trials: _Trials, settings: Mapping[str, Any], free_length: float, highest_ratio: float
+    trials: _Trials, settings: Mapping[str, Any], highest_ratio: float
 ) -> tuple[float, float]:
     """Bisect for --min-length-ratio. Return the best one tried, and the length that it gives."""
+    free_length = trials.length(settings)
     if free_length >= _WANTED_LENGTH - _LENGTH_TOLERANCE:
         return 0.0, free_length
     lengths = {0.0: free_length}
@@ -109,7 +166,7 @@ def _fit_length(
     high = highest_ratio
     for _ in range(_BISECTIONS):
         ratio = round((low + high) / 2, 2)
-        lengths[ratio] = trials.length(trials.translations({**settings, "min_length_ratio": ratio}))
+        lengths[ratio] = trials.length({**settings, "min_length_ratio": ratio})
         if abs(lengths[ratio] - _WANTED_LENGTH) <= _LENGTH_TOLERANCE:
             break
         if lengths[ratio] < _WANTED_LENGTH:

@@ -41,6 +41,7 @@ class AutoRules:
     # From this many distinct tokens on, an update has at least 2,048 tokens instead of 1,024.
     large_batch_from: float = math.inf
     subword_dropout: float = 0.0  # at 30 passes over the text
+    substitution_share: float = 0.0  # at 30 passes too
     spread_masks: bool = False  # for up to three passes; on repeated text it gains little
     count_init: bool = False  # whether counted embeddings help it, on one language
     # The usual learning rate would soon erase counted embeddings. Either it is lowered for them,

@@ -11,6 +11,7 @@ from xlm.config import TrainOptions
 from xlm.data.formats import DataFormat
 from xlm.data.languages import Languages
 from xlm.errors import OptionError
+from xlm.lexicon.lexicon import Lexicon
 from xlm.metrics.base import Metrics
 from xlm.nn.adapters import Adapter
 from xlm.nn.stock import check_shortcuts
@@ -60,6 +61,8 @@ class MultiTaskModel(nn.Module):
         self.languages = languages
         self.imported = imported
         self.earlier_adapters: dict[str, dict[str, Any]] = {}  # the adapters of earlier runs
+        # By direction, as in en-de. The tasks share this very dict, so it is filled in place.
+        self.lexicons: dict[str, Lexicon] = {}
 
         classes = task_classes(options.task)
         far_heads = any(task.needs_far_heads(options) for task in classes.values())
@@ -94,6 +97,7 @@ class MultiTaskModel(nn.Module):
                 "self.transformer.blocks[0] = MyBlock(…), and keep further modules under other "
                 "names."
             )
+        task.lexicons = self.lexicons
         return task
 
     @property
@@ -103,7 +107,7 @@ class MultiTaskModel(nn.Module):
     def empty_copy(self) -> "MultiTaskModel":
         """Return the same model with uninitialized weights, leaving the random numbers alone."""
         with torch.random.fork_rng(devices=[]):
-            return MultiTaskModel(
+            copy = MultiTaskModel(
                 self.options,
                 self.transformer.config,
                 self.tokenizer,
@@ -111,6 +115,8 @@ class MultiTaskModel(nn.Module):
                 skip_init=True,
                 imported=self.imported,
             )
+        copy.lexicons.update(self.lexicons)
+        return copy
 
     def block_matrices(self) -> set[Tensor]:
         """Return the matrices of all blocks and adapters, but no embeddings."""

@@ -22,7 +22,9 @@ from xlm.data.formats import ParallelText
 from xlm.data.iterators import BucketIterator
 from xlm.decoding.filling import Filled
 from xlm.decoding.prompts import Prompt
-from xlm.errors import DataError, OptionError, listed, warn
+from xlm.errors import CheckpointError, DataError, OptionError, listed, warn
+from xlm.lexicon.lexicon import Lexicon
+from xlm.lexicon.substitution import Substitution
 from xlm.metrics.base import BLEU, CHRF, CHRF_PLUS, FLOORS, LENGTH_RATIO
 from xlm.metrics.translation import translation_scores
 from xlm.nn.loss import Loss
@@ -35,7 +37,7 @@ from xlm.tasks.lookup import task_classes
 from xlm.tasks.masked import MaskedLM, MaskingTask, as_output, fill_masks, split_pair, with_a_mask
 from xlm.tasks.pair_lengths import ANY_LENGTH, fitted_limits, fitted_ratio, refuse_lost_pairs
 from xlm.tasks.pairs import Direction, PairLayout, one_row, prefix_prompts
-from xlm.tasks.translator import Translator, encode_sentence
+from xlm.tasks.translator import Translator, encode_sentence, no_lexicon
 from xlm.text.splitters import SYNTHETIC_TAG, language_tag
 from xlm.text.tokenizer import MASK
 
@@ -55,6 +57,10 @@ class TranslationLM(MaskingTask):
     layout: PairLayout
     metrics = (BLEU, CHRF, CHRF_PLUS, LENGTH_RATIO, FLOORS)
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.substitutions: dict[Direction, Substitution] = {}  # A run's setup fills them in.
+
     # Before there is a model
 
     @classmethod
@@ -63,7 +69,7 @@ class TranslationLM(MaskingTask):
             return MaskedLM.auto_rules(options)
         # A word's counterpart is found soonest if the word is whole, so the tokens are large.
         # The bound keeps a tiny text's rare words in pieces.
-        return AutoRules(types=5800, type_growth=0.25, tokens_per_type=19)
+        return AutoRules(types=5800, type_growth=0.25, tokens_per_type=19, substitution_share=0.33)
 
     @classmethod
     def defaults_for(
@@ -191,7 +197,8 @@ class TranslationLM(MaskingTask):
         for pair in self._language_pairs_in(corpus):
             feed = self.pair_feed(corpus, pair)
             if feed is not None:
-                feeds.append(feed)
+                augment = self.substitutions.get(pair) if self.training else None
+                feeds.append(dataclasses.replace(feed, augment=augment))
         return feeds
 
     def _language_pairs_in(self, corpus: Corpus) -> list[Direction]:
@@ -320,7 +327,10 @@ class TranslationLM(MaskingTask):
                 log.info("Translating %s lines from %s into %s", f"{len(pairs):,}", origin, target)
             sources, references = zip(*pairs, strict=True)
             outputs = self.translations(sources, request.decoding(lang=origin, to=target))
-            for metric, score in translation_scores(sources, outputs, references, metrics).items():
+            lexicon = self.lexicons.get(f"{origin}-{target}")
+            word_for_word = lexicon.word_for_word if lexicon else None
+            by_metric = translation_scores(sources, outputs, references, metrics, word_for_word)
+            for metric, score in by_metric.items():
                 scores[f"{name}/{metric}"] = score
         return scores
 
@@ -328,7 +338,7 @@ class TranslationLM(MaskingTask):
         pairs = {}
         for direction in self.directions:
             pairs[direction] = self._pairs_to_score(corpus, direction, COUNTED_PAIRS, evenly=True)
-        return calibrate(self.translations, self.tokenizer, pairs)
+        return calibrate(self.translations, self.tokenizer, pairs, self.lexicons)
 
     def _pairs_to_score(
         self, corpus: Corpus, direction: Direction, limit: int | None, evenly: bool
@@ -365,12 +375,22 @@ class TranslationLM(MaskingTask):
         requests = [Request(source, seed=0) for source in sources]
         return [output.text for (output,) in self.translate(requests, options)]
 
+    def lexicon(self, origin: str | None, target: str | None) -> Lexicon:
+        """Return that of the first direction that fits. None stands for any language."""
+        origin = self.languages.find(origin, "--lang") if origin else None
+        target = self.languages.find(target, "--to") if target else None
+        name = "-".join(self._translator().directions_between(origin, target)[0])
+        if name not in self.lexicons:
+            raise CheckpointError(no_lexicon(name))
+        return self.lexicons[name]
+
     def _translator(self) -> Translator:
         return Translator(
             transformer=self.transformer,
             layout=self.layout,
             directions=self.directions,
             calibration=self.calibration,
+            lexicons=self.lexicons,
             ensemble=self.ensemble,
         )
 

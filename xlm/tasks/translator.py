@@ -1,6 +1,7 @@
 """Translating a user's text: choosing the direction and the decoding settings, and searching."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import re
@@ -10,13 +11,15 @@ from typing import Any
 from torch import Tensor
 
 from xlm.config import GenerateOptions
-from xlm.config.inference import DEFAULT_BEAM
+from xlm.config.inference import DEFAULT_BEAM, DEFAULT_COVERAGE_PENALTY
 from xlm.data.files import find_cut
 from xlm.data.languages import Languages
 from xlm.decoding.filling import encode_masked
 from xlm.decoding.prompts import Prompt
-from xlm.decoding.search import Hypothesis, generate, plan_search
+from xlm.decoding.search import Hypothesis, Search, generate, plan_search
 from xlm.errors import DataError, OptionError, listed, warn
+from xlm.lexicon.drafts import drafts
+from xlm.lexicon.lexicon import Lexicon
 from xlm.nn.transformer import Transformer
 from xlm.tasks.batch import Output, Request
 from xlm.tasks.pairs import Direction, PairLayout, one_row, prefix_prompts
@@ -26,6 +29,7 @@ _FEWEST_TOKENS_TO_GUESS = 4  # The language of a shorter text is too uncertain t
 # The default limit on a translation's length, which only one that loops should reach.
 MAX_LENGTH_RATIO = 3
 MAX_LENGTH_MARGIN = 10  # tokens
+_WORDS_AT_EQUAL_WEIGHT = 50_000  # of the sources, at which lexicon and network weigh the same
 # Where a sentence ends, in the Latin, Arabic, Devanagari, Ethiopic and Chinese scripts.
 _SENTENCE_END = re.compile(r"(?<=[.!?\u061f\u06d4\u0964\u1362])\s+|(?<=[\u3002\uff01\uff1f])")
 
@@ -38,6 +42,7 @@ class Translator:
     layout: PairLayout
     directions: Sequence[Direction]  # those that it was trained in
     calibration: Mapping[str, Any]  # decoding settings, by direction
+    lexicons: Mapping[str, Lexicon]  # by direction too
     ensemble: Sequence[Transformer]
 
     def translate(
@@ -54,12 +59,13 @@ class Translator:
 
         outputs: list[list[Output]] = [[] for _ in requests]
         for direction, rows in rows_by_direction.items():
-            settings = _with_calibration(options, self.calibration.get("-".join(direction), {}))
+            settings = self.settings(direction, options)
             prompts = []
             for row in rows:
                 for part in sources[row]:
                     prompts.append(self._prompt(part, requests[row].seed, direction, settings))
-            results = iter(self._search(prompts, direction, settings))
+            search = self.search(direction, settings)
+            results = iter(generate(self.transformer, prompts, search, settings.batch_size))
             for row in rows:
                 hypotheses_by_part = [next(results) for _ in sources[row]]
                 for hypotheses in zip(*hypotheses_by_part, strict=True):
@@ -71,7 +77,7 @@ class Translator:
         languages = self.layout.languages
         target = languages.find(options.to, "--to") if options.to else None
         origin = languages.find(options.lang, "--lang") if options.lang else None
-        candidates = self._directions_between(origin, target)
+        candidates = self.directions_between(origin, target)
         can_guess = len(source) >= _FEWEST_TOKENS_TO_GUESS
         if not origin and can_guess and languages.guess(source) == target:
             warn(f"an input seems to be in {target} already; --to names the language to write")
@@ -84,7 +90,7 @@ class Translator:
             warn(f"translating {origin} into {first_targets[origin]}; --to chooses the language")
         return origin, first_targets[origin]
 
-    def _directions_between(self, origin: str | None, target: str | None) -> list[Direction]:
+    def directions_between(self, origin: str | None, target: str | None) -> list[Direction]:
         """Return the trained directions that fit. None stands for any language."""
         directions = []
         for direction in self.directions:
@@ -99,6 +105,33 @@ class Translator:
             )
         return directions
 
+    def settings(self, direction: Direction, options: GenerateOptions) -> GenerateOptions:
+        """Fill in what the user has left open: as calibrated, or else as suits the lexicon."""
+        name = "-".join(direction)
+        if name not in self.lexicons:
+            if options.lexicon_weight or options.coverage_penalty:
+                raise OptionError(f"--lexicon-weight and --coverage-penalty: {no_lexicon(name)}")
+            return _with_defaults(options, self.calibration.get(name, {}))
+        defaults = {
+            "lexicon_weight": usual_weight(self.lexicons[name]),
+            "coverage_penalty": DEFAULT_COVERAGE_PENALTY,
+        }
+        return _with_defaults(options, defaults | self.calibration.get(name, {}))
+
+    def search(self, direction: Direction, settings: GenerateOptions) -> Search:
+        tokenizer = self.layout.tokenizer
+        search = plan_search(settings, tokenizer, self.ensemble, DEFAULT_BEAM)
+        bias = off_target_bias(self.layout.languages, direction, settings.off_target_penalty)
+        search = dataclasses.replace(search, bias=bias)
+        if not settings.lexicon_weight:
+            return search
+        return dataclasses.replace(
+            search,
+            drafts=functools.partial(drafts, self.lexicons["-".join(direction)], tokenizer),
+            draft_weight=settings.lexicon_weight,
+            coverage_penalty=settings.coverage_penalty or 0.0,
+        )
+
     def _prompt(
         self, source: list[int], seed: int, direction: Direction, options: GenerateOptions
     ) -> Prompt:
@@ -107,14 +140,6 @@ class Translator:
         default_ratio = self.layout.options.longest_ratio or MAX_LENGTH_RATIO
         shortest, longest = _length_limits(len(source), options, default_ratio)
         return dataclasses.replace(prompt, seed=seed, min_new=shortest, max_new=longest)
-
-    def _search(
-        self, prompts: Sequence[Prompt], direction: Direction, options: GenerateOptions
-    ) -> list[list[Hypothesis]]:
-        search = plan_search(options, self.layout.tokenizer, self.ensemble, DEFAULT_BEAM)
-        bias = off_target_bias(self.layout.languages, direction, options.off_target_penalty)
-        search = dataclasses.replace(search, bias=bias)
-        return generate(self.transformer, prompts, search, options.batch_size)
 
     def _output(
         self,
@@ -136,6 +161,19 @@ class Translator:
             if room <= 0:
                 break
         return Output(" ".join(texts), {"to": direction[1], "log_probability": log_probability})
+
+
+def no_lexicon(direction: str) -> str:
+    return (
+        f"this model has no lexicon for {direction}. To count one from its pairs: xlm train "
+        "--task translation --init CKPT --train DATA --lexicon"
+    )
+
+
+def usual_weight(lexicon: Lexicon) -> float:
+    """Return the lexicon's weight without calibration: the more words, the better the network."""
+    words = sum(lexicon.counts.occurrences.values())
+    return round(1 / (1 + math.sqrt(words / _WORDS_AT_EQUAL_WEIGHT)), 2)
 
 
 def encode_in_parts(layout: PairLayout, text: str) -> list[list[int]]:
@@ -198,12 +236,11 @@ def off_target_bias(
     return penalty * log_odds.clamp(max=0)
 
 
-def _with_calibration(options: GenerateOptions, calibrated: Mapping[str, Any]) -> GenerateOptions:
-    """Fill in the calibrated settings that the user has left open."""
+def _with_defaults(options: GenerateOptions, defaults: Mapping[str, Any]) -> GenerateOptions:
     length_limits = (options.min_length_ratio, options.max_length_ratio, options.max_new_tokens)
     user_limits_length = any(limit is not None for limit in length_limits)
     settings = {}
-    for name, value in calibrated.items():
+    for name, value in defaults.items():
         if user_limits_length and name.endswith("length_ratio"):
             continue  # It might contradict the user's limit.
         if getattr(options, name) is None:

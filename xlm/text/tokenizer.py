@@ -100,6 +100,13 @@ class Tokenizer:
                 parts.append(self.splitter.decode(run_ids))
         return "".join(parts)
 
+    def decode_rows(self, rows: Iterable[Sequence[int]]) -> list[str]:
+        """Decode rows that have no special token but padding, which is quicker than `decode`."""
+        texts = []
+        for row in rows:
+            texts.append(self.splitter.decode([token for token in row if token != self.pad_id]))
+        return texts
+
     def starts_word(self, token_id: int) -> bool:
         """Return whether the token includes a leading space."""
         return self.splitter.starts_word(token_id)

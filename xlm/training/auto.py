@@ -288,6 +288,7 @@ def regularization(passes: float, updates: float, rules: AutoRules) -> dict[str,
     return {
         "dropout": round(0.22 * repetition, 2),
         "subword_dropout": round(rules.subword_dropout * repetition, 2),
+        "substitution_share": round(rules.substitution_share * repetition, 2),
         "weight_decay": round(_clamp(700 * repetition / updates, 0.01, 0.5), 2),
         "spread_masks": rules.spread_masks and repetition == 0,
     }

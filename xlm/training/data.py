@@ -19,6 +19,7 @@ from xlm.config import TrainOptions
 from xlm.config.train import DATA_OPTIONS
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, EncodedSource, distinct_pairs, encode_source, pairs_of
+from xlm.data.dictionaries import with_dictionaries_marked
 from xlm.data.formats import DataFormat, ReadOptions, Source, stored_files_state
 from xlm.data.holdout import HeldOut, choose_held_out
 from xlm.data.languages import Languages
@@ -161,6 +162,8 @@ def find_data(
     train = find_sources(train_files.specs, reading, formats, literal=literal, beside=valid_specs)
     for data_format in formats:
         train = data_format.for_training(train)
+    if options.lexicon and any(data_format.parallel for data_format in formats):
+        train = with_dictionaries_marked(train)
     valid = find_sources(
         valid_specs, reading, formats, scoring=True, literal=literal, beside=train_files.specs
     )

@@ -141,6 +141,8 @@ class Loader:
         task, feed = self.train[pick.feed]
         rng = torch.Generator().manual_seed(update_seeds(self._options.seed, pick.update).batches)
         sides = feed.sides(pick.batch)
+        if feed.augment:
+            sides = feed.augment(sides, rng)
         if self._subword_dropout:
             sides = self._subword_dropout.split_sides(sides, task, feed, rng)
         if feed.build:

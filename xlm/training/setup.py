@@ -44,6 +44,7 @@ from xlm.training.data import (
     prepare_data,
     require_sound_data,
 )
+from xlm.training.lexicons import align_pairs
 from xlm.training.resolve import (
     InitModel,
     UserOptions,
@@ -142,6 +143,7 @@ def _begin(user: UserOptions) -> RunSetup:
         task.check_lengths(setup.data, user.chosen)
     if not draft.trust_data:
         refuse_swapped(setup.data, setup.data.synthetic)
+    setup.notes += align_pairs(setup.network, setup.data, checkpoint)
     if vectors:
         setup.notes.append(vectors.initialize(setup.network))
         setup.inherited_rows = len(setup.data.tokenizer)
@@ -331,6 +333,10 @@ def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
         network.load_weights(checkpoint.state["weights"])
     if "train" in changed and not is_finished:
         _check_new_data(user, sources, data, network, checkpoint)
+        # Only the checkpoint still has the words that came with --init.
+        notes += align_pairs(network, data, checkpoint if options.init else None)
+    else:
+        align_pairs(network, data, checkpoint, recount=False)
     checkpoint.check_code()
     network.earlier_adapters = checkpoint.earlier_adapters
     return RunSetup(

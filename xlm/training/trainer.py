@@ -23,6 +23,7 @@ from xlm.nn.device import pick_precision, training_on
 from xlm.nn.loss import Loss, LossMeter
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch
+from xlm.training.ending import conclude
 from xlm.training.header import log_header
 from xlm.training.loader import Loader, update_seeds
 from xlm.training.logging import TrainingLog
@@ -344,8 +345,8 @@ class Trainer:
         if self._saved_update != self.progress.update:
             self._save()
         self._run_dir.poll(wait=True)
-        if self.finished and self.options.calibrate and self._group.is_main:
-            self._validation.calibrate(self._run_dir, self.device)
+        if self.finished and self._group.is_main:
+            conclude(self._run_dir, self.options, self.data.valid, self.device)
         self._synchronize()
 
     def _reached_limit(self) -> str | None:

@@ -1,4 +1,4 @@
-"""Validation during training: scores, sample generations, and calibrating at the end."""
+"""Validation during training: scores, and sample generations."""
 
 import itertools
 import json
@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from xlm.checkpoint import BEST, Checkpoint
 from xlm.config import GenerateOptions
 from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
@@ -125,8 +124,13 @@ class Validation:
     @torch.no_grad()
     def _decoded_scores(self, task: Task, rows: int) -> JobResult:
         subject = self._options.best_score_name.removeprefix("valid/").rpartition("/")[0]
+        # A lexicon is the same at every update, and would hide what the network learns.
         greedy = Evaluation(
-            metrics=(self._best_metric.name,), beam=1, subject=subject or None, limit=rows
+            metrics=(self._best_metric.name,),
+            beam=1,
+            lexicon_weight=0,
+            subject=subject or None,
+            limit=rows,
         )
         scores = task.evaluate(self._corpus, greedy)
         # The scores that are text are signatures, which metrics.jsonl leaves out.
@@ -158,19 +162,6 @@ class Validation:
             directions = min(2, len(batches))
             cost += _COST_OF_DECODING * rows * length * directions
         return cost
-
-    @torch.no_grad()
-    def calibrate(self, run: RunDirectory, device: torch.device) -> None:
-        """Store each task's fitted decoding settings in the best checkpoint, once."""
-        if not (run.path / BEST).is_file():
-            return
-        best = Checkpoint(run.path / BEST, whole=True)
-        if "calibration" in best.state:
-            return
-        tasks = best.network(self._options.task).to(device).eval().by_name
-        with warnings.catch_warnings(action="ignore"):
-            calibration = {name: task.calibrate(self._corpus) for name, task in tasks.items()}
-        run.write(BEST, best.state | {"calibration": calibration})
 
     def show_samples(self, run: RunDirectory, update: int) -> None:
         """Log sample generations, and save them for the report with the latest sentence maps."""

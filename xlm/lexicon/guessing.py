@@ -1,0 +1,179 @@
+"""Guessing the translation of a word that the pairs lack, or have only once or twice.
+
+There are three ways: copying it, respelling it as cognates are respelt, and translating a known
+word with the same stem. The pairs' own rare words show how often each way is right.
+"""
+
+import bisect
+import difflib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from xlm.lexicon.counts import LEFT_OUT, Counts, Weights
+from xlm.lexicon.words import CODE, NAME, OPENING, PLAIN, Word, with_space, without_marks
+
+_RARE = 2  # occurrences, up to which a word is taken to behave like an unseen one
+_UNCOMMON = 20  # the same, for respelling, which needs more examples
+_MOST_EXAMPLES = 6000  # words; this bounds the time that learning them takes
+_LEAST_COPY_RATE = 0.05
+
+_RELATIVE_WEIGHT = 5.0  # A near relative is a better guess than a copy.
+_SHORTEST_STEM = 4  # letters
+_LONGEST_PREFIX = 6
+_NEIGHBOURS = 10  # on either side in the alphabet, that may share a word's stem
+_MOST_RELATIVES = 5
+_LIKENESS_POWER = 3  # A relative's weight is the share of letters in common, to this power,
+_PREFIX_WEIGHT = 0.5  # and less if a prefix differs, which tends to change the meaning.
+_RELATIVE_PRIOR = 0.5  # added to a relative's count, so that a doubtful one weighs less
+
+_LEAST_COGNATE_LIKENESS = 0.55
+# A letter's respelling depends on this many letters to its left and right, the widest last.
+_WINDOWS = ((0, 0), (0, 1), (1, 1), (1, 2), (2, 2), (2, 3))
+_WINDOW_PRIOR = 3  # examples, as which the next narrower window counts
+
+
+@dataclass
+class Habits:
+    """How one direction treats its rare words. Checkpoints store these fields as JSON."""
+
+    copy_rates: dict[str, float] = field(default_factory=dict)  # by `Word.shape`
+    cognate_rate: float = 0.0  # of plain words, copied or respelt
+    spellings: dict[str, dict[str, int]] = field(default_factory=dict)  # by `_windows`
+
+
+class Guesser:
+    def __init__(self, counts: Counts, habits: Habits) -> None:
+        self._translations = counts.translations
+        self._habits = habits
+        words = [key for key in counts.translations if key[0].isalpha()]
+        self._alphabetical = sorted((without_marks(key), key) for key in words)
+
+    def guesses(self, word: Word, form: str) -> Weights:
+        """Return translations, with weights. They add up to less than 1 if all are doubtful.
+
+        `form` is how the word would be written within a sentence.
+        """
+        if word.is_punctuation:
+            return {word.key: 1.0}
+        if word.shape == CODE:
+            return {with_space(form): 1.0}
+        rates = self._habits.copy_rates
+        copy_rate = max(rates[word.shape], _LEAST_COPY_RATE)
+        guesses: Weights = defaultdict(float)
+        guesses[with_space(form)] = copy_rate
+
+        respelling_rate = self._habits.cognate_rate - rates[PLAIN]
+        if respelling_rate > 0 and word.shape != NAME and word.key.isalpha():
+            guesses[with_space(self._respelt(word.key))] += respelling_rate * (1 - copy_rate)
+        for likeness, relative in self._relatives(word.key):
+            translations = self._translations[relative]
+            total = sum(translations.values()) + _RELATIVE_PRIOR
+            scale = _RELATIVE_WEIGHT * likeness * (1 - copy_rate) / total
+            for text, weight in translations.items():
+                if text.strip().lower() != relative:  # A copy of it would be the wrong word.
+                    guesses[text] += scale * weight
+        return guesses
+
+    def _relatives(self, key: str) -> list[tuple[float, str]]:
+        """Return the listed words with another ending, or without a prefix, and their likeness."""
+        spelling = without_marks(key)
+        relatives = []
+        place = bisect.bisect_left(self._alphabetical, (spelling, ""))
+        neighbours = self._alphabetical[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
+        for other, other_key in neighbours:
+            if other_key != key and other.startswith(spelling[:_SHORTEST_STEM]):
+                shared = len(os.path.commonprefix([spelling, other]))  # noqa: RUF071 (no paths)
+                relatives.append((_likeness(shared, spelling, other), other_key))
+        for cut in range(1, min(_LONGEST_PREFIX, len(key) - _SHORTEST_STEM) + 1):
+            stem = key[cut:]
+            if stem in self._translations:
+                relatives.append((_PREFIX_WEIGHT * _likeness(len(stem), key, stem), stem))
+        return sorted(relatives, reverse=True)[:_MOST_RELATIVES]
+
+    def _respelt(self, key: str) -> str:
+        letters = []
+        for position in range(len(key) + 1):
+            chances = {key[position : position + 1]: 1.0}
+            for window in _windows(key, position):
+                seen = self._habits.spellings.get(window)
+                if seen is None:
+                    break
+                total = sum(seen.values()) + _WINDOW_PRIOR
+                for text in seen:
+                    chances.setdefault(text, 0.0)
+                for text, chance in chances.items():
+                    chances[text] = (seen.get(text, 0) + _WINDOW_PRIOR * chance) / total
+            letters.append(max(chances, key=chances.__getitem__))
+        return "".join(letters) or key
+
+
+def _likeness(shared_letters: int, first: str, second: str) -> float:
+    return float((2 * shared_letters / (len(first) + len(second))) ** _LIKENESS_POWER)
+
+
+def learn_habits(counts: Counts, sources: Sequence[Sequence[Word]]) -> Habits:
+    best = {}
+    for key, weights in counts.translations.items():
+        best[key] = next(iter(weights)).strip().lower()
+    words = {}
+    for source in sources:
+        for word in source:
+            words[word.key] = word
+    habits = Habits(copy_rates=_copy_rates(counts, list(words.values()), best))
+
+    examples = []
+    for key, word in words.items():
+        is_plain = key.isalpha() and len(key) >= _SHORTEST_STEM and word.shape == PLAIN
+        is_one_word = best[key] != LEFT_OUT and " " not in best[key]
+        if is_plain and is_one_word and counts.occurrences[key] <= _UNCOMMON:
+            examples.append(key)
+    examples = examples[:: 1 + len(examples) // _MOST_EXAMPLES]
+    habits.spellings, habits.cognate_rate = _spellings(examples, best)
+    return habits
+
+
+def _copy_rates(counts: Counts, words: Sequence[Word], best: Mapping[str, str]) -> dict[str, float]:
+    rare: Counter[str] = Counter()
+    copied: Counter[str] = Counter()
+    for word in words:
+        if counts.occurrences[word.key] <= _RARE:
+            rare[word.shape] += 1
+            if word.key in best[word.key].split():
+                copied[word.shape] += 1
+    return {shape: (copied[shape] + 0.5) / (rare[shape] + 1) for shape in (NAME, OPENING, PLAIN)}
+
+
+def _spellings(
+    keys: Sequence[str], best: Mapping[str, str]
+) -> tuple[dict[str, dict[str, int]], float]:
+    """Return what each letter of a cognate became, and the share of the words that are cognates."""
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    cognates = 0
+    for key in keys:
+        translation = best[key]
+        matcher = difflib.SequenceMatcher(None, key, translation)
+        if matcher.quick_ratio() < _LEAST_COGNATE_LIKENESS:
+            continue
+        if matcher.ratio() < _LEAST_COGNATE_LIKENESS:
+            continue
+        cognates += 1
+        became = [""] * (len(key) + 1)  # The last is what was appended.
+        for _, start, end, new_start, new_end in matcher.get_opcodes():
+            if end - start == new_end - new_start:
+                for offset in range(end - start):
+                    became[start + offset] += translation[new_start + offset]
+            else:
+                became[start] += translation[new_start:new_end]
+        for position, text in enumerate(became):
+            for window in _windows(key, position):
+                spellings[window][text] += 1
+    repeated = {window: dict(seen) for window, seen in spellings.items() if seen.total() > 1}
+    return repeated, cognates / (len(keys) + 1)
+
+
+def _windows(key: str, position: int) -> list[str]:
+    padded = f"^^{key}$$$$"
+    middle = position + 2
+    return [f"{left}{padded[middle - left : middle + right + 1]}" for left, right in _WINDOWS]

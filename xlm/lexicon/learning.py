@@ -1,0 +1,118 @@
+"""Aligning a run's training pairs, and learning their lexicons."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from xlm.data.dataset import Corpus
+from xlm.data.dictionaries import DICTIONARY
+from xlm.data.iterators import Spans
+from xlm.lexicon.alignment import Links, align
+from xlm.lexicon.counts import count
+from xlm.lexicon.guessing import learn_habits
+from xlm.lexicon.lexicon import Lexicon
+from xlm.lexicon.words import Word, WordSplitter, is_unspaced
+from xlm.text.tokenizer import Tokenizer
+
+Pair = tuple[str, str]
+
+# Aligning takes time and memory for each token of a source beside each of its target. Of more
+# pairs than have this many, a sample is taken: the network then needs little help anyway.
+MOST_CELLS = 16_000_000
+_ANY_SENTENCE = [(1, 1024)] * 2  # the fewest and the most tokens of each side
+_ROWS_AT_ONCE = 1000  # Rows are read with padding, which would waste memory on all at once.
+
+
+@dataclass(frozen=True)
+class AlignedPairs:
+    texts: list[Pair]
+    sources: list[list[Word]]
+    targets: list[list[Word]]
+    links: list[Links]
+    dictionary: Sequence[Pair]  # the user's own entries, which are among the pairs too
+    pieces: Sequence[str]  # the words of any script without spaces
+
+    @classmethod
+    def of(
+        cls, pairs: Sequence[Pair], dictionary: Sequence[Pair] = (), pieces: Sequence[str] = ()
+    ) -> "AlignedPairs":
+        split = WordSplitter(pieces)
+        texts = [pair for pair in [*pairs, *dictionary] if pair[0].strip() and pair[1].strip()]
+        sources = [split(source) for source, _ in texts]
+        targets = [split(target) for _, target in texts]
+        links = align(_keys(sources), _keys(targets)) if texts else []
+        return cls(texts, sources, targets, links, dictionary, pieces)
+
+    @classmethod
+    def from_corpus(
+        cls, corpus: Corpus, tokenizer: Tokenizer, languages: Pair, most_cells: float
+    ) -> "AlignedPairs":
+        sentences = corpus.only(lambda source: source.role != DICTIONARY)
+        dictionaries = corpus.only(lambda source: source.role == DICTIONARY)
+        return cls.of(
+            pairs=_pairs(sentences, tokenizer, languages, most_cells),
+            dictionary=_pairs(dictionaries, tokenizer, languages, math.inf),
+            pieces=_unspaced_pieces(corpus, tokenizer, languages),
+        )
+
+    def reversed(self) -> "AlignedPairs":
+        return AlignedPairs(
+            texts=[(target, source) for source, target in self.texts],
+            sources=self.targets,
+            targets=self.sources,
+            links=[Links(forward=pair.backward.T, backward=pair.forward.T) for pair in self.links],
+            dictionary=[(target, source) for source, target in self.dictionary],
+            pieces=self.pieces,
+        )
+
+    def lexicon(self) -> Lexicon:
+        split = WordSplitter(self.pieces)
+        single_words = []
+        for source, translation in self.dictionary:
+            words = split(source)
+            if len(words) == 1 and translation.strip():
+                single_words.append((words[0], " ".join(translation.split())))
+        counts = count(self.sources, self.targets, self.links, single_words)
+        return Lexicon.of(counts, learn_habits(counts, self.sources), self.pieces)
+
+
+def _keys(sentences: Sequence[Sequence[Word]]) -> list[list[str]]:
+    """Punctuation is aligned alike, whether or not a space comes before it."""
+    keys = []
+    for words in sentences:
+        keys.append([word.key.strip() for word in words])
+    return keys
+
+
+def _pairs(corpus: Corpus, tokenizer: Tokenizer, languages: Pair, most_cells: float) -> list[Pair]:
+    """Return evenly spread pairs as the network reads them: decoded from their tokens."""
+    if set(languages) not in map(set, corpus.language_pairs):
+        return []
+    pairs = corpus.pairs(*languages, _ANY_SENTENCE)
+    total = len(pairs.first)
+    cells = int(pairs.first.lengths.astype(np.int64) @ pairs.second.lengths)
+    wanted = total if cells <= most_cells else math.ceil(total * most_cells / cells)
+    rows = np.linspace(0, total - 1, wanted).round().astype(np.int64)
+    firsts = _texts(pairs.first, rows, tokenizer)
+    return list(zip(firsts, _texts(pairs.second, rows, tokenizer), strict=True))
+
+
+def _texts(sentences: Spans, rows: np.ndarray, tokenizer: Tokenizer) -> list[str]:
+    texts = []
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        padded = sentences.read(rows[start : start + _ROWS_AT_ONCE], tokenizer.pad_id)
+        texts += tokenizer.decode_rows(padded.tolist())
+    return texts
+
+
+def _unspaced_pieces(corpus: Corpus, tokenizer: Tokenizer, languages: Pair) -> list[str]:
+    """Return the tokens that stand in for words, in the scripts that have no spaces."""
+    pieces = set()
+    for language in set(languages) & set(corpus.languages):
+        for token in np.flatnonzero(corpus.counts(language)).tolist():
+            text = tokenizer.decode([token]).strip()
+            if len(text) > 1 and is_unspaced(text) and is_unspaced(text[-1]):
+                pieces.add(text)
+    return sorted(pieces)

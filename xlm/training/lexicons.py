@@ -1,0 +1,60 @@
+"""Aligning a translator's pairs at the start of a run, for its lexicons and for substitution."""
+
+import logging
+
+from xlm.checkpoint import Checkpoint
+from xlm.errors import listed
+from xlm.lexicon.learning import MOST_CELLS, AlignedPairs
+from xlm.lexicon.substitution import Substitution
+from xlm.tasks.defaults import Data
+from xlm.tasks.multitask import MultiTaskModel
+from xlm.tasks.translation import MOST_CALIBRATED, TranslationLM
+
+log = logging.getLogger(__name__)
+
+
+def align_pairs(
+    network: MultiTaskModel, data: Data, earlier: Checkpoint | None, recount: bool = True
+) -> list[str]:
+    """Give the translator what it takes from aligned pairs. Return notes for the header.
+
+    The lexicons of an `earlier` model are joined with the new ones, or without `recount`, kept.
+    """
+    options = network.options
+    earlier_lexicons = earlier.lexicons if earlier and options.lexicon else {}
+    if not recount:
+        network.lexicons.update(earlier_lexicons)
+    # Without sentence pairs, back-translation has its own word list to start from.
+    tasks = [task for task in network.by_name.values() if task.data.parallel]
+    translators = [task for task in tasks if isinstance(task, TranslationLM) and task.directions]
+    counts = options.lexicon and recount
+    if not translators or not (counts or options.substitution_share):
+        return []
+    directions = translators[0].directions
+    if len(directions) > MOST_CALIBRATED:
+        return [f"words are not aligned in more than {MOST_CALIBRATED} --directions: no lexicons"]
+
+    log.info("Aligning words")
+    language_pairs = [pair for pair in data.languages.pairs if {pair, pair[::-1]} & {*directions}]
+    most_cells = MOST_CELLS / len(language_pairs)
+    for pair in language_pairs:
+        aligned = AlignedPairs.from_corpus(data.train, network.tokenizer, pair, most_cells)
+        if not aligned.texts:
+            continue
+        if options.substitution_share:
+            longest = (options.src_maxlen, options.tgt_maxlen)
+            substitution = Substitution(
+                aligned, network.tokenizer, options.substitution_share, longest
+            )
+            for task in translators:
+                task.substitutions[pair] = substitution
+        for direction, pairs in ((pair, aligned), (pair[::-1], aligned.reversed())):
+            if counts and direction in directions:
+                name = "-".join(direction)
+                lexicon = pairs.lexicon()
+                if name in earlier_lexicons:
+                    lexicon = lexicon.joined(earlier_lexicons[name])
+                network.lexicons[name] = lexicon
+
+    sizes = [f"{name} {lexicon.words:,} words" for name, lexicon in network.lexicons.items()]
+    return [f"lexicons: {listed(sizes)}"] if counts and sizes else []
