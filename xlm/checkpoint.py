@@ -127,6 +127,7 @@ def describe_network(network: MultiTaskModel, weights: dict[str, torch.Tensor]) 
     )
     state["adapters"] = network.earlier_adapters
     state["lexicons"] = lexicons_to_state(network.lexicons)
+    state["base_lexicons"] = lexicons_to_state(network.base_lexicons)
     state["code_fingerprint"] = edited_fingerprint(network.transformer.config)
     return state
 
@@ -151,6 +152,7 @@ def describe_model(
         "imported": imported,
         "adapters": {},
         "lexicons": {},
+        "base_lexicons": {},
         "code_fingerprint": None,  # The weights are for the stock code of xlm.nn.
     }
 
@@ -264,6 +266,11 @@ class Checkpoint:
     def lexicons(self) -> dict[str, Lexicon]:
         with self.unpacking():
             return lexicons_from_state(self.state["lexicons"])
+
+    @property
+    def base_lexicons(self) -> dict[str, Lexicon]:
+        with self.unpacking():
+            return lexicons_from_state(self.state["base_lexicons"])
 
     @property
     def scores(self) -> dict[str, float]:

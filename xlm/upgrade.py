@@ -70,6 +70,7 @@ def upgrade(state: Mapping[str, Any]) -> State:
     # Without this list, any option may belong to a task that the reader does not know.
     upgraded.setdefault("task_options", list(state["args"]))
     upgraded.setdefault("lexicons", {})
+    upgraded.setdefault("base_lexicons", {})
     if upgraded.get("format") == 1:
         _from_format_1(upgraded)
     _upgrade_tagged_layouts(upgraded)

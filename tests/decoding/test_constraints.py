@@ -79,7 +79,7 @@ def test_ratios_are_to_the_sources_tokens(models, monkeypatch):
 
 
 def test_the_off_target_penalty_keeps_to_the_target_language(train, pairs, monkeypatch):
-    model = train(task="translation", max_update=1)
+    model = train(task="translation", max_update=1, lexicon=False)
     english, german = model.tasks["translation"].languages.counts
     monkeypatch.setattr(type(model.tokenizer), "decode", lambda _, ids: " ".join(map(str, ids)))
 

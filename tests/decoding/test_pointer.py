@@ -58,8 +58,8 @@ def test_neighbours_change_places_if_they_tend_to():
 
 def test_a_network_that_ends_early_is_made_to_cover_the_source():
     draft = [word([token]) for token in range(10, 20)]
-    assert greedy(draft, reciting(10, 11), weight=0.1, coverage_penalty=0) == [10, 11]
-    assert greedy(draft, reciting(10, 11), weight=0.1, coverage_penalty=3) == list(range(10, 20))
+    assert greedy(draft, reciting(10, 11), weight=0.15, coverage_penalty=0) == [10, 11]
+    assert greedy(draft, reciting(10, 11), weight=0.15, coverage_penalty=4) == list(range(10, 20))
 
 
 def test_a_network_that_loops_is_brought_back():

@@ -40,4 +40,10 @@ def test_evaluate_prints_them_unasked_and_each_by_name(models, pairs, cli):
     assert all(f"{n} " in shown for n in ("chrf++", "length ratio", "chrf copy", "wrong source"))
     scores = json.loads(cli(*command, "--metrics", "floors", "length_ratio", "--json")[1])
     metrics = {name.rpartition("/")[2] for name in scores}
-    assert metrics == {"chrf_copy", "chrf_wrong_source", "length_ratio"}
+    assert metrics == {
+        "chrf_copy",
+        "chrf_wrong_source",
+        "length_ratio",
+        "chrf_word_for_word",
+        "bleu_word_for_word",
+    }

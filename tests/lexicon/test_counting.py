@@ -167,3 +167,50 @@ def test_the_least_of_corpora_gives_a_lexicon(pairs):
     for position in range(3):
         probabilities = lexicon.translations(lexicon.split("a new !"), position)
         assert sum(probabilities.values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("line", "keys"),
+    [
+        ("'The cat' eats", [" '", "the", "cat", "'", "eats"]),
+        ("a ‘dog’, 'no!'", ["a", " ‘", "dog", "’", ",", " '", "no", "!", "'"]),
+        ("don’t İyi 'aixi", ["don't", "iyi", "'aixi"]),
+    ],
+)
+def test_an_apostrophe_is_a_letter_unless_it_quotes(line, keys):
+    assert [word.key for word in WordSplitter()(line)] == keys
+
+
+def test_a_translation_has_no_comma_and_a_number_no_unit():
+    more = [("The dog eats 100.", "El perro come 100 euros."), ("Owl eats.", "Búho, come.")]
+    lexicon = AlignedPairs.of(spanish(*more)).lexicon()
+    assert likeliest(lexicon, "The 100 cat", 1) == "100"
+    assert likeliest(lexicon, "The owl eats", 1).lower() == "búho"
+
+
+def test_a_dictionary_may_list_several_senses_and_words_without_spaces():
+    dictionary = [("badger", "tejón, tasugo"), ("猫头鹰", "búho")]
+    aligned = AlignedPairs.of(spanish(), dictionary)
+    assert aligned.lexicon().word_for_word("badger 猫头鹰") in ("tejón búho", "tasugo búho")
+    assert aligned.reversed().lexicon().word_for_word("tejón tasugo") == "badger badger"
+
+
+def test_chinese_marks_spaces_and_capitals_become_the_other_languages():
+    names = {"dog": "狗", "cat": "猫", "bird": "鸟"}
+    verbs = {"eats": "吃", "runs": "跑", "sleeps": "睡"}
+    pairs = []
+    for name, verb, other in itertools.product(names, verbs, names):
+        english = f"{name.capitalize()} {verb}, {other} {verb}."
+        pairs.append((english, f"{names[name]}{verbs[verb]}，{names[other]}{verbs[verb]}。"))
+    aligned = AlignedPairs.of(pairs)
+    english = "Dog eats, Tom runs. Cat sleeps 25 bird."
+    chinese = "狗吃，Tom跑。猫睡25鸟。"
+    assert aligned.lexicon().word_for_word(english) == chinese
+    assert aligned.reversed().lexicon().word_for_word(chinese) == english
+
+
+def test_joining_a_small_lexicon_keeps_what_a_large_one_knew_of_order():
+    large = AlignedPairs.of(spanish()).lexicon()
+    small = AlignedPairs.of([("The black cat eats.", "El negro gato come.")]).lexicon()
+    _, black, cat = large.split("The black cat")
+    assert small.joined(large).swap_probability(black, cat) > 0.9

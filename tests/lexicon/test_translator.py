@@ -176,6 +176,37 @@ def test_an_adapters_file_has_its_lexicon(tmp_path):
     assert xlm.load("base.pt").translate("squirrel", to="es", adapter="es.adapter") == "ardilla"
 
 
+def test_an_adapter_has_the_words_of_its_base_and_not_of_another_adapter(model, tmp_path):
+    def tuned(init, name, pair):
+        data = {"train": table("c.tsv", [*spanish()[:20], pair]), "valid": table("d.tsv", VALID)}
+        return xlm.train(init=init.path, adapter=name, max_update=1, savedir=name, **data)
+
+    first = tuned(model, "first", ("The owl eats.", "El búho come."))
+    second = tuned(first, "second", ("The hen eats.", "El gallina come."))
+    assert words_of(second) & {"squirrel", "owl", "hen"} == {"squirrel", "hen"}
+    assert words_of(second, adapter="first") & {"squirrel", "owl", "hen"} == {"squirrel", "owl"}
+
+
+def test_a_teacher_does_not_rewrite_the_dictionary(model, tmp_path):
+    data = [table("pairs.tsv", spanish()), table("words.tsv", [("owl", "búho"), ("hen", "ave")])]
+    options = {"teacher": model.path, "directions": ["en-es"], "max_update": 1}
+    assert train_on(tmp_path, [], train=data, **options).translate("owl") == "búho"
+
+
+def test_going_on_with_plain_text_keeps_the_lexicons(model):
+    texts = []
+    for language, lines in zip(("en", "es"), zip(*spanish(), strict=True), strict=True):
+        lines = lines[::2] if language == "en" else lines[1::2]
+        texts.append(f"{language}=" + write(f"plain.{language}", "\n".join(lines)))
+    tuned = xlm.train(init=model.path, task="backtranslation", train=texts, max_update=1)
+    assert tuned.translate("ardilla", to="en") == "squirrel"
+
+
+def test_an_unknown_token_is_no_word(tmp_path):
+    model = train_on(tmp_path, spanish(ONCE), tokenizer="word", min_freq=2, max_update=1)
+    assert not any("unk" in entry.source + entry.target for entry in model.lexicon())
+
+
 def test_back_translation_writes_its_sources_with_the_lexicon(tmp_path):
     plain = "es=" + write("plain.txt", "El gato negro salta.\nEl pez verde come.\n" * 5)
     options = SPECK | {"task": "translation+backtranslation", "max_update": 1}

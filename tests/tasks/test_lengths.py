@@ -85,7 +85,7 @@ def test_a_translation_may_be_as_long_as_the_targets_in_training(train, pairs):
     model = train(task="translation", train=pair_file(rows), max_update=1, calibrate=False)
     assert model.tasks["translation"].options.longest_ratio > 8
     source_tokens = len(model.tokenizer.encode(SENTENCE))
-    untrained = model.translate(SENTENCE, to="de", beam=1)
+    untrained = model.translate(SENTENCE, to="de", beam=1, lexicon_weight=0)
     assert len(model.tokenizer.encode(untrained)) > 3 * source_tokens + 10
 
 

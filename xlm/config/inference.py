@@ -11,7 +11,6 @@ DEFAULT_TEMPERATURE = 0.8
 DEFAULT_BEAM = 5
 MOST_BEAM = 1000  # each hypothesis has a KV cache of its own
 DEFAULT_NEW_TOKENS = 100
-DEFAULT_COVERAGE_PENALTY = 1.5
 
 ADAPTER_HELP = (
     "adapter to use: one of the model's, or a file from `xlm export --as adapter` "
@@ -41,11 +40,11 @@ class SearchOptions(Options):
         f"usual {_CALIBRATED}", "W", least=0, most=100)
     lexicon_weight: float | None = option(
         None, "weight of a translator's lexicon against its network, for a common word; 0 is the "
-        "network alone (default: as calibrated in training, else by the number of pairs)", "W",
+        "network alone (default: as calibrated in training, else less for more training text)", "W",
         least=0, most=1)
     coverage_penalty: float | None = option(
         None, "with a lexicon, what a translation's log-probability loses for each word that it "
-        f"leaves out (default: as calibrated in training, else {DEFAULT_COVERAGE_PENALTY:g})", "W",
+        "leaves out (default: as calibrated in training, else less for more training text)", "W",
         least=0, most=100)
     ensemble: tuple[str, ...] = option(
         (), "average the probabilities of further checkpoints with the same vocabulary", "CKPT")

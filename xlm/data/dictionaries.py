@@ -10,6 +10,7 @@ DICTIONARY = "dictionary"  # a `Source.role`, which checkpoints hash
 
 _LONGEST_ENTRY = 3  # in words; a longer pair is a sentence
 _ENTRY_SHARE = 0.8  # of a dictionary's rows; the rest may be idioms and examples
+_LARGEST_DICTIONARY = 20e6  # bytes; looking into a larger file would take a pass over it
 _SENTENCE_ENDS = tuple(".!?。！？")
 
 
@@ -22,19 +23,35 @@ def is_entry(sides: Sequence[str]) -> bool:
 def with_dictionaries_marked(sources: Sequence[Source]) -> list[Source]:
     """Give the role of a dictionary to each list of words that stands beside sentence pairs."""
     pair_sources = [source for source in sources if source.parallel_sides and not source.role]
-    if len(pair_sources) < 2:
+    if sum(len(source.parts) for source in pair_sources) < 2:
         return list(sources)
-    word_lists = [source for source in pair_sources if _lists_words(source)]
-    with_sentences = [set(source.languages) for source in pair_sources if source not in word_lists]
+    # Files of the same languages are parts of one source, and each is judged by itself.
+    word_lists = set()
+    with_sentences = []
+    for source in pair_sources:
+        for part in source.parts:
+            if _lists_words(dataclasses.replace(source, parts=(part,))):
+                word_lists.add(part)
+            else:
+                with_sentences.append(set(source.languages))
+
     marked = []
     for source in sources:
-        if source in word_lists and any(set(source.languages) <= each for each in with_sentences):
-            source = dataclasses.replace(source, role=DICTIONARY)
-        marked.append(source)
+        lists = tuple(part for part in source.parts if part in word_lists)
+        has_sentences = any(languages.issuperset(source.languages) for languages in with_sentences)
+        if source not in pair_sources or not lists or not has_sentences:
+            marked.append(source)
+            continue
+        others = tuple(part for part in source.parts if part not in word_lists)
+        if others:
+            marked.append(dataclasses.replace(source, parts=others))
+        marked.append(dataclasses.replace(source, parts=lists, role=DICTIONARY))
     return marked
 
 
 def _lists_words(source: Source) -> bool:
+    if any(path.stat().st_size > _LARGEST_DICTIONARY for path in source.paths):
+        return False
     first_block = next(read_source(source))
     rows = [row for row in zip(*first_block.sides, strict=True) if all(row)]
     entries = 0

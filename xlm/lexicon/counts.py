@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xlm.lexicon.alignment import Links
-from xlm.lexicon.words import Word, usual_forms, with_space
+from xlm.lexicon.words import CODE, Word, usual_forms, with_space
 
 Weights = dict[str, float]  # by translation
 Sentence = Sequence[Word]
@@ -43,6 +43,7 @@ class Counts:
     early: dict[str, list[int]] = field(default_factory=dict)
     forms: dict[str, str] = field(default_factory=dict)  # of the words that usually have capitals
     capitalises: bool = True  # whether a target begins with a capital if its source does
+    is_spaced: bool = True  # whether the targets have spaces between their words
     usual_lengths: list[int] = field(default_factory=lambda: [1, 1])  # of the sources, in words
 
     def joined(self, earlier: "Counts") -> "Counts":
@@ -55,8 +56,8 @@ class Counts:
             occurrences=occurrences,
             translations=_larger_of(self.translations, earlier.translations),
             in_context=_larger_of(self.in_context, earlier.in_context),
-            late=earlier.late | self.late,
-            early=earlier.early | self.early,
+            late=_better_counted(self.late, earlier.late),
+            early=_better_counted(self.early, earlier.early),
             forms=earlier.forms | self.forms,
         )
 
@@ -67,6 +68,16 @@ def _larger_of(first: Mapping[str, Weights], second: Mapping[str, Weights]) -> d
         entry = joined.setdefault(key, {})
         for text, weight in weights.items():
             entry[text] = max(weight, entry.get(text, 0))
+    return joined
+
+
+def _better_counted(
+    first: Mapping[str, list[int]], second: Mapping[str, list[int]]
+) -> dict[str, list[int]]:
+    joined = dict(second)
+    for key, order in first.items():
+        if key not in joined or order[1] >= joined[key][1]:
+            joined[key] = order
     return joined
 
 
@@ -115,6 +126,7 @@ def count(
         early=dict(counter.early),
         forms={key: form for key, form in forms.items() if form != key.strip()},
         capitalises=_capitalises(sources, targets),
+        is_spaced=_is_spaced(targets),
         usual_lengths=[round(length) for length in lengths],
     )
 
@@ -192,8 +204,12 @@ def _runs(
             continue
         indices = list(group)
         surest = max(indices, key=confidences.__getitem__)
-        if len(indices) > _LONGEST_RUN or source[owner].is_punctuation:
+        # A number or a mark stands for nothing but itself.
+        if len(indices) > _LONGEST_RUN or source[owner].shape == CODE:
             indices = [surest]
+        # Nor does the comma beside a word belong to its translation.
+        indices = [index for index in indices if not target[index].is_punctuation] or [surest]
+        surest = max(indices, key=confidences.__getitem__)
         if owner not in runs or confidences[surest] > runs[owner].confidence:
             runs[owner] = _Run(confidences[surest], indices[0], indices[-1] + 1)
     return runs
@@ -211,6 +227,15 @@ def _written(words: Sentence, texts: Sequence[str]) -> str:
 def _likeliest(weights: Mapping[str, float]) -> Weights:
     ranked = sorted(weights, key=weights.__getitem__, reverse=True)[:MOST_TRANSLATIONS]
     return {text: round(weights[text], _DIGITS) for text in ranked}
+
+
+def _is_spaced(sentences: Sequence[Sentence]) -> bool:
+    spaced = 0
+    words = 0
+    for sentence in sentences:
+        spaced += sum(word.is_spaced for word in sentence[1:])
+        words += sum(not word.is_punctuation for word in sentence[1:])
+    return 2 * spaced >= words
 
 
 def _capitalises(sources: Sequence[Sentence], targets: Sequence[Sentence]) -> bool:

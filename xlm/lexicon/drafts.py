@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xlm.decoding.pointer import Choice, Draft, DraftWord
 from xlm.lexicon.counts import LEFT_OUT, Weights
 from xlm.lexicon.lexicon import Lexicon
-from xlm.lexicon.words import Word, capitalised, is_punctuation, is_unspaced
+from xlm.lexicon.words import Word, capitalised, is_opener, is_punctuation
 from xlm.text.tokenizer import Tokenizer, normalise
 
 _MOST_CHOICES = 8
@@ -34,7 +34,7 @@ class _TextWord(NamedTuple):
 
 def drafts(lexicon: Lexicon, tokenizer: Tokenizer, sources: Sequence[Sequence[int]]) -> list[Draft]:
     """Draft each source, which is given as ids. Special tokens among them are ignored."""
-    sentences = [_draft(lexicon, lexicon.split(tokenizer.decode(ids))) for ids in sources]
+    sentences = [_draft(lexicon, lexicon.split(text)) for text in tokenizer.decode_rows(sources)]
     within: set[str] = set()
     opening: set[str] = set()
     for words in sentences:
@@ -81,7 +81,8 @@ def _draft(lexicon: Lexicon, words: Sequence[Word]) -> list[_TextWord]:
     opener = None
     for position, word in enumerate(words):
         translations = lexicon.translations(words, position)
-        if _is_opener(words, position):
+        # The two are drafted as one, so that the word has a space unless the mark is written.
+        if is_opener(words, position):
             opener = _likeliest_mark(translations, word)
             continue
         need = 1 - translations.pop(LEFT_OUT, 0)
@@ -102,17 +103,6 @@ def _draft(lexicon: Lexicon, words: Sequence[Word]) -> list[_TextWord]:
         trust = _RARITY_TRUST * rarity + _LENGTH_TRUST * oddness
         draft.append(_TextWord(within, opening, need, swap, trust))
     return draft
-
-
-def _is_opener(words: Sequence[Word], position: int) -> bool:
-    """Whether it is a mark that the next word clings to, as an opening bracket is.
-
-    The two are drafted as one, so that the word has a space unless the mark is written.
-    """
-    if not words[position].is_punctuation or position + 1 == len(words):
-        return False
-    following = words[position + 1]
-    return not (following.is_spaced or following.is_punctuation or is_unspaced(following.text))
 
 
 def _likeliest_mark(translations: Weights, mark: Word) -> str:

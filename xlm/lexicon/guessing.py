@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xlm.lexicon.counts import LEFT_OUT, Counts, Weights
-from xlm.lexicon.words import CODE, NAME, OPENING, PLAIN, Word, with_space, without_marks
+from xlm.lexicon.words import NAME, OPENING, PLAIN, Word, folded, with_space, without_marks
 
 _RARE = 2  # occurrences, up to which a word is taken to behave like an unseen one
 _UNCOMMON = 20  # the same, for respelling, which needs more examples
@@ -57,8 +57,6 @@ class Guesser:
         """
         if word.is_punctuation:
             return {word.key: 1.0}
-        if word.shape == CODE:
-            return {with_space(form): 1.0}
         rates = self._habits.copy_rates
         copy_rate = max(rates[word.shape], _LEAST_COPY_RATE)
         guesses: Weights = defaultdict(float)
@@ -72,7 +70,7 @@ class Guesser:
             total = sum(translations.values()) + _RELATIVE_PRIOR
             scale = _RELATIVE_WEIGHT * likeness * (1 - copy_rate) / total
             for text, weight in translations.items():
-                if text.strip().lower() != relative:  # A copy of it would be the wrong word.
+                if folded(text.strip()) != relative:  # A copy of it would be the wrong word.
                     guesses[text] += scale * weight
         return guesses
 
@@ -116,7 +114,7 @@ def _likeness(shared_letters: int, first: str, second: str) -> float:
 def learn_habits(counts: Counts, sources: Sequence[Sequence[Word]]) -> Habits:
     best = {}
     for key, weights in counts.translations.items():
-        best[key] = next(iter(weights)).strip().lower()
+        best[key] = folded(next(iter(weights)).strip())
     words = {}
     for source in sources:
         for word in source:

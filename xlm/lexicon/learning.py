@@ -1,6 +1,8 @@
 """Aligning a run's training pairs, and learning their lexicons."""
 
+import itertools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -38,6 +40,9 @@ class AlignedPairs:
     def of(
         cls, pairs: Sequence[Pair], dictionary: Sequence[Pair] = (), pieces: Sequence[str] = ()
     ) -> "AlignedPairs":
+        # The dictionary knows better than the vocabulary what a word is.
+        headwords = [side for entry in dictionary for side in entry if _is_unspaced_word(side)]
+        pieces = list(dict.fromkeys([*pieces, *headwords]))
         split = WordSplitter(pieces)
         texts = [pair for pair in [*pairs, *dictionary] if pair[0].strip() and pair[1].strip()]
         sources = [split(source) for source, _ in texts]
@@ -70,12 +75,23 @@ class AlignedPairs:
     def lexicon(self) -> Lexicon:
         split = WordSplitter(self.pieces)
         single_words = []
-        for source, translation in self.dictionary:
-            words = split(source)
-            if len(words) == 1 and translation.strip():
-                single_words.append((words[0], " ".join(translation.split())))
+        for source, target in self.dictionary:
+            for headword, translation in itertools.product(_senses(source), _senses(target)):
+                words = split(headword)
+                if len(words) == 1:
+                    single_words.append((words[0], translation))
         counts = count(self.sources, self.targets, self.links, single_words)
         return Lexicon.of(counts, learn_habits(counts, self.sources), self.pieces)
+
+
+def _senses(side: str) -> list[str]:
+    """A dictionary often lists several translations in one cell."""
+    senses = [" ".join(sense.split()) for sense in re.split(r"[,;]\s|[，；、]", side)]
+    return [sense for sense in senses if sense]
+
+
+def _is_unspaced_word(text: str) -> bool:
+    return len(text) > 1 and all(map(is_unspaced, text))
 
 
 def _keys(sentences: Sequence[Sequence[Word]]) -> list[list[str]]:
@@ -113,6 +129,6 @@ def _unspaced_pieces(corpus: Corpus, tokenizer: Tokenizer, languages: Pair) -> l
     for language in set(languages) & set(corpus.languages):
         for token in np.flatnonzero(corpus.counts(language)).tolist():
             text = tokenizer.decode([token]).strip()
-            if len(text) > 1 and is_unspaced(text) and is_unspaced(text[-1]):
+            if _is_unspaced_word(text):
                 pieces.add(text)
     return sorted(pieces)

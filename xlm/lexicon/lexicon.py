@@ -12,11 +12,23 @@ from torch import Tensor
 
 from xlm.lexicon.counts import LEFT_OUT, MOST_TRANSLATIONS, Counts, Weights, context_keys
 from xlm.lexicon.guessing import Guesser, Habits
-from xlm.lexicon.words import NAME, Word, WordSplitter, capitalised, is_punctuation, with_space
+from xlm.lexicon.words import (
+    CODE,
+    NAME,
+    OPENING,
+    Word,
+    WordSplitter,
+    capitalised,
+    folded,
+    is_opener,
+    is_punctuation,
+    with_space,
+)
 
 _GUESS_PRIOR = 0.15  # Guesses count for at most this many occurrences of the word itself,
 _CONTEXT_PRIOR = 3.0  # and the word's translations anywhere for this many beside one neighbour.
 _ORDER_PRIOR = 5.0  # The same for the usual order of words, against that of one word.
+_CODE_PRIOR = 2.0  # The same for copying a number or a link, which a few odd pairs must not stop.
 _WELL_KNOWN = 3.0  # occurrences, beside which guesses would be too light to matter
 _REMEMBERED_WORDS = 2**15
 _LEAST_LISTED = 0.05  # probability, for a word's further translations
@@ -52,7 +64,8 @@ class Lexicon:
         """Return this lexicon with the words of an `earlier` one too."""
         pieces = dict.fromkeys([*self._fields["pieces"], *earlier._fields["pieces"]])
         counts = self.counts.joined(earlier.counts)
-        return Lexicon.of(counts, Habits(**self._fields["habits"]), list(pieces))
+        larger = self if self.words >= earlier.words else earlier
+        return Lexicon.of(counts, Habits(**larger._fields["habits"]), list(pieces))
 
     @cached_property
     def _fields(self) -> dict[str, Any]:
@@ -90,12 +103,14 @@ class Lexicon:
         total = sum(weights.values())
         probabilities: Weights = defaultdict(float)
         for text, weight in weights.items():
-            probabilities[self._cased(text, words[position])] += weight / total
+            probabilities[self._as_written(text, words, position)] += weight / total
         return probabilities
 
     def _translations_alone(self, word: Word) -> Weights:
         weights: Weights = defaultdict(float, self.counts.translations.get(word.key, {}))
-        if sum(weights.values()) < _WELL_KNOWN:
+        if word.shape == CODE and not word.is_punctuation:
+            weights[with_space(word.text)] += _CODE_PRIOR
+        elif sum(weights.values()) < _WELL_KNOWN:
             guesses = self._guesser.guesses(word, self._form(word))
             scale = _GUESS_PRIOR / max(1, sum(guesses.values()))
             for text, weight in guesses.items():
@@ -107,14 +122,22 @@ class Lexicon:
     def _form(self, word: Word) -> str:
         """Return a word as it would be written, if it did not begin a sentence."""
         if word.is_initial and word.key in self.counts.occurrences:
-            return self.counts.forms.get(word.key, word.text[0].lower() + word.text[1:])
+            return self.counts.forms.get(word.key, folded(word.text[0]) + word.text[1:])
         return word.text
+
+    def _as_written(self, text: str, words: Sequence[Word], position: int) -> str:
+        text = self._cased(text, words[position])
+        # A text without spaces has one only between two foreign words.
+        is_after_copy = position > 0 and words[position - 1].shape in (NAME, OPENING)
+        if self.counts.is_spaced or (is_after_copy and words[position].shape == NAME):
+            return text
+        return text.lstrip()
 
     def _cased(self, text: str, word: Word) -> str:
         """Pass a word's capitals on to its translation, if they are not the word's usual ones."""
         if word.is_punctuation or word.is_initial:
             return text
-        if text.strip().lower() == word.key:
+        if folded(text.strip()) == word.key:
             return with_space(word.text)
         if word.shape == NAME and word.key not in self.counts.forms:
             return capitalised(text)
@@ -126,6 +149,8 @@ class Lexicon:
 
     def swap_probability(self, first: Word, second: Word) -> float:
         """Return the probability that two neighbours' translations change places."""
+        if first.key == second.key:
+            return 0.0
         usual = self._usual_swaps
         odds = (1 - usual) / usual  # Each of the two factors below includes the usual odds.
         for order in (self.counts.late.get(first.key), self.counts.early.get(second.key)):
@@ -144,23 +169,27 @@ class Lexicon:
 
     def word_for_word(self, line: str) -> str:
         """Replace each word by its likeliest translation, or copy it if it has none."""
+        words = self.split(line)
         written = ""
-        last_was_word = False
-        for word in self.split(line):
-            text = word.text
-            if not word.is_punctuation:
-                translations = self._listed(word.key)
-                if translations:
-                    text = self._cased(translations[0], word).strip()
-                if word.is_initial and self.wants_capital(word):
-                    text = capitalised(text)
-            if word.is_spaced and word.is_punctuation:
-                text = " " + text
-            elif not word.is_punctuation and (word.is_spaced or last_was_word):
-                text = with_space(text)
-            written += text
-            last_was_word = not word.is_punctuation
+        for position, word in enumerate(words):
+            if word.is_punctuation:
+                written += self._likeliest_mark(word)
+                continue
+            translations = self._listed(word.key)
+            text = translations[0] if translations else with_space(word.text)
+            text = self._as_written(text, words, position)
+            if word.is_initial and self.wants_capital(word):
+                text = capitalised(text)
+            written += text.lstrip() if position and is_opener(words, position - 1) else text
         return written.strip()
+
+    def _likeliest_mark(self, mark: Word) -> str:
+        """Return the mark that mostly stands for this one, as `.` does for `。`, or else itself."""
+        weights = self.counts.translations.get(mark.key, {})
+        for text, weight in weights.items():
+            if text and is_punctuation(text.strip()) and 2 * weight > sum(weights.values()):
+                return text
+        return mark.key
 
     def _listed(self, key: str) -> list[str]:
         """Return the translations that the pairs have for a word, the likeliest first."""

@@ -63,6 +63,7 @@ class MultiTaskModel(nn.Module):
         self.earlier_adapters: dict[str, dict[str, Any]] = {}  # the adapters of earlier runs
         # By direction, as in en-de. The tasks share this very dict, so it is filled in place.
         self.lexicons: dict[str, Lexicon] = {}
+        self.base_lexicons: dict[str, Lexicon] = {}  # from before its adapters, for further ones
 
         classes = task_classes(options.task)
         far_heads = any(task.needs_far_heads(options) for task in classes.values())

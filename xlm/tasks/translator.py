@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from xlm.config import GenerateOptions
-from xlm.config.inference import DEFAULT_BEAM, DEFAULT_COVERAGE_PENALTY
+from xlm.config.inference import DEFAULT_BEAM
 from xlm.data.files import find_cut
 from xlm.data.languages import Languages
 from xlm.decoding.filling import encode_masked
@@ -29,7 +29,8 @@ _FEWEST_TOKENS_TO_GUESS = 4  # The language of a shorter text is too uncertain t
 # The default limit on a translation's length, which only one that loops should reach.
 MAX_LENGTH_RATIO = 3
 MAX_LENGTH_MARGIN = 10  # tokens
-_WORDS_AT_EQUAL_WEIGHT = 50_000  # of the sources, at which lexicon and network weigh the same
+_WORDS_AT_EQUAL_WEIGHT = 30_000  # of the sources, at which lexicon and network weigh the same
+_PENALTY_PER_WEIGHT = 3
 # Where a sentence ends, in the Latin, Arabic, Devanagari, Ethiopic and Chinese scripts.
 _SENTENCE_END = re.compile(r"(?<=[.!?\u061f\u06d4\u0964\u1362])\s+|(?<=[\u3002\uff01\uff1f])")
 
@@ -112,10 +113,7 @@ class Translator:
             if options.lexicon_weight or options.coverage_penalty:
                 raise OptionError(f"--lexicon-weight and --coverage-penalty: {no_lexicon(name)}")
             return _with_defaults(options, self.calibration.get(name, {}))
-        defaults = {
-            "lexicon_weight": usual_weight(self.lexicons[name]),
-            "coverage_penalty": DEFAULT_COVERAGE_PENALTY,
-        }
+        defaults = _usual_settings(self.lexicons[name])
         return _with_defaults(options, defaults | self.calibration.get(name, {}))
 
     def search(self, direction: Direction, settings: GenerateOptions) -> Search:
@@ -170,10 +168,11 @@ def no_lexicon(direction: str) -> str:
     )
 
 
-def usual_weight(lexicon: Lexicon) -> float:
-    """Return the lexicon's weight without calibration: the more words, the better the network."""
+def _usual_settings(lexicon: Lexicon) -> dict[str, float]:
+    """Return those for a lexicon without calibration: the more words, the better the network."""
     words = sum(lexicon.counts.occurrences.values())
-    return round(1 / (1 + math.sqrt(words / _WORDS_AT_EQUAL_WEIGHT)), 2)
+    weight = 1 / (1 + math.sqrt(words / _WORDS_AT_EQUAL_WEIGHT))
+    return {"lexicon_weight": weight, "coverage_penalty": _PENALTY_PER_WEIGHT * weight}
 
 
 def encode_in_parts(layout: PairLayout, text: str) -> list[list[int]]:

@@ -101,10 +101,11 @@ class Tokenizer:
         return "".join(parts)
 
     def decode_rows(self, rows: Iterable[Sequence[int]]) -> list[str]:
-        """Decode rows that have no special token but padding, which is quicker than `decode`."""
+        """Return the text of each row, without any special token, not even <unk>."""
+        special = set(self.controls.values())
         texts = []
         for row in rows:
-            texts.append(self.splitter.decode([token for token in row if token != self.pad_id]))
+            texts.append(self.splitter.decode([token for token in row if token not in special]))
         return texts
 
     def starts_word(self, token_id: int) -> bool:

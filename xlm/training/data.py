@@ -19,7 +19,7 @@ from xlm.config import TrainOptions
 from xlm.config.train import DATA_OPTIONS
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, EncodedSource, distinct_pairs, encode_source, pairs_of
-from xlm.data.dictionaries import with_dictionaries_marked
+from xlm.data.dictionaries import DICTIONARY, with_dictionaries_marked
 from xlm.data.formats import DataFormat, ReadOptions, Source, stored_files_state
 from xlm.data.holdout import HeldOut, choose_held_out
 from xlm.data.languages import Languages
@@ -298,8 +298,9 @@ def prepare_data(
 
     encoded_train = []
     for source in sources.train:
+        rewriter = None if source.role == DICTIONARY else teacher
         encoded_train.append(
-            encode_source(source, tokenizer, sources.held_out, sources.cache, teacher)
+            encode_source(source, tokenizer, sources.held_out, sources.cache, rewriter)
         )
     encoded_valid = []
     for source in sources.valid:

@@ -8,6 +8,7 @@ from xlm.lexicon.learning import MOST_CELLS, AlignedPairs
 from xlm.lexicon.substitution import Substitution
 from xlm.tasks.defaults import Data
 from xlm.tasks.multitask import MultiTaskModel
+from xlm.tasks.pairs import Direction
 from xlm.tasks.translation import MOST_CALIBRATED, TranslationLM
 
 log = logging.getLogger(__name__)
@@ -21,12 +22,11 @@ def align_pairs(
     The lexicons of an `earlier` model are joined with the new ones, or without `recount`, kept.
     """
     options = network.options
-    earlier_lexicons = earlier.lexicons if earlier and options.lexicon else {}
-    if not recount:
-        network.lexicons.update(earlier_lexicons)
+    tasks = [task for task in network.by_name.values() if isinstance(task, TranslationLM)]
+    if earlier and options.lexicon:
+        _inherit(network, earlier, [direction for task in tasks for direction in task.directions])
     # Without sentence pairs, back-translation has its own word list to start from.
-    tasks = [task for task in network.by_name.values() if task.data.parallel]
-    translators = [task for task in tasks if isinstance(task, TranslationLM) and task.directions]
+    translators = [task for task in tasks if task.data.parallel and task.directions]
     counts = options.lexicon and recount
     if not translators or not (counts or options.substitution_share):
         return []
@@ -52,9 +52,21 @@ def align_pairs(
             if counts and direction in directions:
                 name = "-".join(direction)
                 lexicon = pairs.lexicon()
-                if name in earlier_lexicons:
-                    lexicon = lexicon.joined(earlier_lexicons[name])
+                if name in network.lexicons:
+                    lexicon = lexicon.joined(network.lexicons[name])
                 network.lexicons[name] = lexicon
 
     sizes = [f"{name} {lexicon.words:,} words" for name, lexicon in network.lexicons.items()]
     return [f"lexicons: {listed(sizes)}"] if counts and sizes else []
+
+
+def _inherit(network: MultiTaskModel, earlier: Checkpoint, directions: list[Direction]) -> None:
+    lexicons = earlier.lexicons
+    of_base = earlier.base_lexicons if earlier.options.freezes_base else lexicons
+    if network.options.freezes_base:
+        network.base_lexicons = of_base
+    if earlier.options.adapters.keys() != network.options.adapters.keys():
+        lexicons = of_base  # What another adapter has learnt is no part of this one.
+    for name in map("-".join, directions):
+        if name in lexicons:
+            network.lexicons[name] = lexicons[name]
