@@ -153,6 +153,11 @@ def test_scripts_without_spaces_are_glossed_without_them():
     assert aligned.reversed().lexicon().word_for_word("猫咪睡觉") == "cat sleeps"
 
 
+def test_a_corpus_that_spaces_its_chinese_gets_spaces():
+    pairs = [(f"{n} {v}", f"{N} {V}") for n, N in ["d狗", "c猫"] for v, V in ["e吃", "r跑"]] * 3
+    assert AlignedPairs.of(pairs).lexicon().word_for_word("c r") == "猫 跑"
+
+
 def test_joining_keeps_the_words_of_both_and_counts_no_pair_twice():
     first = AlignedPairs.of(spanish()).lexicon()
     second = AlignedPairs.of(sample_pairs(("en", "de"), 50, seed=1)).lexicon()

@@ -63,7 +63,7 @@ class _Lattice:
     need: Tensor  # [words]
     swap: Tensor  # [words]
     trust: Tensor  # [words]
-    end_trust: Tensor  # [1]
+    end_trust: Tensor  # [1]: for <eos>; the least of the words', which is the whole sentence's
     types: Tensor  # [types]: the distinct tokens, <eos> first
     token: Tensor  # [slots]
     type: Tensor  # [slots]: the token's place in `types`

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from xlm.lexicon.alignment import Links
-from xlm.lexicon.words import CODE, Word, usual_forms, with_space
+from xlm.lexicon.words import CODE, Word, usual_forms
 
 Weights = dict[str, float]  # by translation
 Sentence = Sequence[Word]
@@ -105,7 +105,7 @@ def count(
         counter.add_pair(source, target, texts, pair_links)
     for word, translation in dictionary:
         counter.occurrences[word.key] += 1
-        counter.translations[word.key][with_space(translation)] += _DICTIONARY_WEIGHT
+        counter.translations[word.key][" " + translation] += _DICTIONARY_WEIGHT
 
     translations = {key: _likeliest(weights) for key, weights in counter.translations.items()}
     in_context = {}
@@ -218,7 +218,7 @@ def _runs(
 def _written(words: Sentence, texts: Sequence[str]) -> str:
     """Join words as they were spaced. The first gets a space unless it is punctuation without."""
     first = words[0]
-    written = first.key if first.is_punctuation else with_space(texts[0])
+    written = first.key if first.is_punctuation else " " + texts[0]
     for word, text in zip(words[1:], texts[1:], strict=True):
         written += " " + text if word.is_spaced else text
     return written

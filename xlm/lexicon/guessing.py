@@ -10,22 +10,22 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from xlm.lexicon.counts import LEFT_OUT, Counts, Weights
-from xlm.lexicon.words import NAME, OPENING, PLAIN, Word, folded, with_space, without_marks
+from xlm.lexicon.words import NAME, OPENING, PLAIN, Word, folded, without_marks
 
 _RARE = 2  # occurrences, up to which a word is taken to behave like an unseen one
-_UNCOMMON = 20  # the same, for respelling, which needs more examples
+_UNCOMMON = 20  # the same, for respelling and stems, which need more examples
 _MOST_EXAMPLES = 6000  # words; this bounds the time that learning them takes
-_LEAST_COPY_RATE = 0.05
+_LEAST_COPY_RATE = 0.2  # Outside the training domain, translators borrow more.
 
-_RELATIVE_WEIGHT = 5.0  # A near relative is a better guess than a copy.
 _SHORTEST_STEM = 4  # letters
 _LONGEST_PREFIX = 6
 _NEIGHBOURS = 10  # on either side in the alphabet, that may share a word's stem
 _MOST_RELATIVES = 5
-_LIKENESS_POWER = 3  # A relative's weight is the share of letters in common, to this power,
-_PREFIX_WEIGHT = 0.5  # and less if a prefix differs, which tends to change the meaning.
+_LIKENESS_STEPS = 10  # Relatives are told apart by the tenths of their letters that they share.
+_RATE_PRIOR = 5  # examples, as which it counts that a relative is right as often as that share
 _RELATIVE_PRIOR = 0.5  # added to a relative's count, so that a doubtful one weighs less
 
 _LEAST_COGNATE_LIKENESS = 0.55
@@ -40,7 +40,21 @@ class Habits:
 
     copy_rates: dict[str, float] = field(default_factory=dict)  # by `Word.shape`
     cognate_rate: float = 0.0  # of plain words, copied or respelt
+    # How often a relative's translation has the right stem: [did, could], by `_Relative.kind`.
+    relatives: dict[str, list[int]] = field(default_factory=dict)
     spellings: dict[str, dict[str, int]] = field(default_factory=dict)  # by `_windows`
+
+
+class _Relative(NamedTuple):
+    """A listed word that may have the same stem as another."""
+
+    likeness: float  # the share of their letters that the two have in common
+    key: str
+    differs_in: str  # "ending" or "prefix"
+
+    @property
+    def kind(self) -> str:
+        return f"{self.differs_in} {int(_LIKENESS_STEPS * self.likeness)}"
 
 
 class Guesser:
@@ -60,22 +74,23 @@ class Guesser:
         rates = self._habits.copy_rates
         copy_rate = max(rates[word.shape], _LEAST_COPY_RATE)
         guesses: Weights = defaultdict(float)
-        guesses[with_space(form)] = copy_rate
+        guesses[" " + form] = copy_rate
 
         respelling_rate = self._habits.cognate_rate - rates[PLAIN]
         if respelling_rate > 0 and word.shape != NAME and word.key.isalpha():
-            guesses[with_space(self._respelt(word.key))] += respelling_rate * (1 - copy_rate)
-        for likeness, relative in self._relatives(word.key):
-            translations = self._translations[relative]
+            guesses[" " + self._respelt(word.key)] += respelling_rate * (1 - copy_rate)
+        for relative in self.relatives(word.key):
+            right, tried = self._habits.relatives.get(relative.kind, (0, 0))
+            rate = (right + _RATE_PRIOR * relative.likeness) / (tried + _RATE_PRIOR)
+            translations = self._translations[relative.key]
             total = sum(translations.values()) + _RELATIVE_PRIOR
-            scale = _RELATIVE_WEIGHT * likeness * (1 - copy_rate) / total
             for text, weight in translations.items():
-                if folded(text.strip()) != relative:  # A copy of it would be the wrong word.
-                    guesses[text] += scale * weight
+                if folded(text.strip()) != relative.key:  # A copy of it would be the wrong word.
+                    guesses[text] += rate * (1 - copy_rate) * weight / total
         return guesses
 
-    def _relatives(self, key: str) -> list[tuple[float, str]]:
-        """Return the listed words with another ending, or without a prefix, and their likeness."""
+    def relatives(self, key: str) -> list[_Relative]:
+        """Return the listed words with another ending, or without a prefix, the nearest first."""
         spelling = without_marks(key)
         relatives = []
         place = bisect.bisect_left(self._alphabetical, (spelling, ""))
@@ -83,11 +98,12 @@ class Guesser:
         for other, other_key in neighbours:
             if other_key != key and other.startswith(spelling[:_SHORTEST_STEM]):
                 shared = len(os.path.commonprefix([spelling, other]))  # noqa: RUF071 (no paths)
-                relatives.append((_likeness(shared, spelling, other), other_key))
+                likeness = 2 * shared / (len(spelling) + len(other))
+                relatives.append(_Relative(likeness, other_key, "ending"))
         for cut in range(1, min(_LONGEST_PREFIX, len(key) - _SHORTEST_STEM) + 1):
             stem = key[cut:]
             if stem in self._translations:
-                relatives.append((_PREFIX_WEIGHT * _likeness(len(stem), key, stem), stem))
+                relatives.append(_Relative(2 * len(stem) / (len(key) + len(stem)), stem, "prefix"))
         return sorted(relatives, reverse=True)[:_MOST_RELATIVES]
 
     def _respelt(self, key: str) -> str:
@@ -105,10 +121,6 @@ class Guesser:
                     chances[text] = (seen.get(text, 0) + _WINDOW_PRIOR * chance) / total
             letters.append(max(chances, key=chances.__getitem__))
         return "".join(letters) or key
-
-
-def _likeness(shared_letters: int, first: str, second: str) -> float:
-    return float((2 * shared_letters / (len(first) + len(second))) ** _LIKENESS_POWER)
 
 
 def learn_habits(counts: Counts, sources: Sequence[Sequence[Word]]) -> Habits:
@@ -129,6 +141,7 @@ def learn_habits(counts: Counts, sources: Sequence[Sequence[Word]]) -> Habits:
             examples.append(key)
     examples = examples[:: 1 + len(examples) // _MOST_EXAMPLES]
     habits.spellings, habits.cognate_rate = _spellings(examples, best)
+    habits.relatives = _relative_rates(examples, best, Guesser(counts, habits))
     return habits
 
 
@@ -141,6 +154,20 @@ def _copy_rates(counts: Counts, words: Sequence[Word], best: Mapping[str, str]) 
             if word.key in best[word.key].split():
                 copied[word.shape] += 1
     return {shape: (copied[shape] + 0.5) / (rare[shape] + 1) for shape in (NAME, OPENING, PLAIN)}
+
+
+def _relative_rates(
+    keys: Sequence[str], best: Mapping[str, str], guesser: Guesser
+) -> dict[str, list[int]]:
+    rates: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+    for key in keys:
+        for relative in guesser.relatives(key):
+            guess = best[relative.key]
+            if guess not in (LEFT_OUT, relative.key):
+                if guess[:_SHORTEST_STEM] in best[key]:
+                    rates[relative.kind][0] += 1
+                rates[relative.kind][1] += 1
+    return dict(rates)
 
 
 def _spellings(

@@ -22,13 +22,12 @@ from xlm.lexicon.words import (
     folded,
     is_opener,
     is_punctuation,
-    with_space,
 )
 
 _GUESS_PRIOR = 0.15  # Guesses count for at most this many occurrences of the word itself,
 _CONTEXT_PRIOR = 3.0  # and the word's translations anywhere for this many beside one neighbour.
-_ORDER_PRIOR = 5.0  # The same for the usual order of words, against that of one word.
-_CODE_PRIOR = 2.0  # The same for copying a number or a link, which a few odd pairs must not stop.
+_ORDER_PRIOR = 5.0  # the same for the usual order of all words, against that of one
+_CODE_PRIOR = 2.0  # the same for copying a number or a link, which an odd pair must not stop
 _WELL_KNOWN = 3.0  # occurrences, beside which guesses would be too light to matter
 _REMEMBERED_WORDS = 2**15
 _LEAST_LISTED = 0.05  # probability, for a word's further translations
@@ -109,7 +108,7 @@ class Lexicon:
     def _translations_alone(self, word: Word) -> Weights:
         weights: Weights = defaultdict(float, self.counts.translations.get(word.key, {}))
         if word.shape == CODE and not word.is_punctuation:
-            weights[with_space(word.text)] += _CODE_PRIOR
+            weights[" " + word.text] += _CODE_PRIOR
         elif sum(weights.values()) < _WELL_KNOWN:
             guesses = self._guesser.guesses(word, self._form(word))
             scale = _GUESS_PRIOR / max(1, sum(guesses.values()))
@@ -138,7 +137,7 @@ class Lexicon:
         if word.is_punctuation or word.is_initial:
             return text
         if folded(text.strip()) == word.key:
-            return with_space(word.text)
+            return " " + word.text
         if word.shape == NAME and word.key not in self.counts.forms:
             return capitalised(text)
         return text
@@ -176,7 +175,7 @@ class Lexicon:
                 written += self._likeliest_mark(word)
                 continue
             translations = self._listed(word.key)
-            text = translations[0] if translations else with_space(word.text)
+            text = translations[0] if translations else " " + word.text
             text = self._as_written(text, words, position)
             if word.is_initial and self.wants_capital(word):
                 text = capitalised(text)

@@ -126,11 +126,6 @@ def is_unspaced(text: str) -> bool:
     return bool(_BEGINS_UNSPACED.match(text))
 
 
-def with_space(text: str) -> str:
-    """Return a word as it stands within a sentence: after a space, if its script has any."""
-    return text if is_unspaced(text) else " " + text
-
-
 def capitalised(text: str) -> str:
     """Capitalise the first letter, which may follow a space or a quote, and leave the others."""
     return _FIRST_LETTER.sub(lambda letter: letter[0].title(), text, count=1)
