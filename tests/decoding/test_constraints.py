@@ -136,7 +136,7 @@ def test_the_blocked_ngram_is_one_that_real_text_does_not_repeat():
 @pytest.mark.slow
 def test_calibrating_fits_the_length_and_the_best_checkpoint_keeps_it(train, corpus):
     flags = {"task": "translation", "directions": "en-de", "valid": corpus, "valid_pairs": 0}
-    model = train(**flags, max_update=40, calibrate=True)
+    model = train(**flags, max_update=40, calibrate=True, lexicon=False)
     assert state_of(model.path)["calibration"]["translation"]["en-de"]["min_length_ratio"] > 0
 
     def ratio(**given):

@@ -54,7 +54,7 @@ _NUMBER = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
 
 def test_every_task_and_every_command_that_runs_a_model_is_here():
     assert registry.TASKS.keys() <= RUNS.keys()
-    without_device = {"train", "vocab", "check", "clean", "report", "export"}
+    without_device = {"train", "vocab", "check", "clean", "report", "export", "lexicon"}
     assert {line.split()[1] for line in COMMANDS} == registry.COMMANDS.keys() - without_device
 
 
