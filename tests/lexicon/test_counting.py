@@ -123,6 +123,8 @@ def test_an_unseen_word_is_backed_off_to_its_stem_or_copied():
     assert likeliest(lexicon, "The horses", 1) == "caballo"
     assert likeliest(lexicon, "The seahorse", 1) == "caballo"
     assert likeliest(lexicon, "The Zanzibar", 1) == "Zanzibar"
+    assert likeliest(lexicon, "The Horseman", 1) == "Horseman"
+    assert likeliest(lexicon, "The ho", 1) == "ho"
     assert likeliest(lexicon, "The 1984", 1) == "1984"
 
 
@@ -219,3 +221,8 @@ def test_joining_a_small_lexicon_keeps_what_a_large_one_knew_of_order():
     small = AlignedPairs.of([("The black cat eats.", "El negro gato come.")]).lexicon()
     _, black, cat = large.split("The black cat")
     assert small.joined(large).swap_probability(black, cat) > 0.9
+
+
+def test_long_pairs_are_not_padded_together_with_many_others():
+    groups = alignment._by_length([500] * 40 + [10] * 300)
+    assert [len(group) for group in groups] == [256, 44, 17, 17, 6]

@@ -149,6 +149,14 @@ def test_no_entry_of_a_dictionary_is_held_out(tmp_path):
     assert model.translate([word for word, _ in entries], to="es") == [v for _, v in entries]
 
 
+def test_a_large_corpus_is_sampled_and_still_gets_the_weight_of_its_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("xlm.training.lexicons.MOST_CELLS", 3000)
+    model = train_on(tmp_path, spanish(), max_update=1)
+    counts = model.tasks["translation"].lexicons["en-es"].counts
+    assert sum(counts.occurrences.values()) < 720 / 3
+    assert counts.corpus_words == pytest.approx(720, rel=0.1)
+
+
 def test_init_keeps_the_earlier_words(model, tmp_path):
     pairs = [*spanish()[:20], ("The red owl eats.", "El búho rojo come.")]
     data = {"train": table("c.tsv", pairs), "valid": table("d.tsv", VALID)}

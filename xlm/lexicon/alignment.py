@@ -29,6 +29,7 @@ Sentences = Sequence[Sequence[str]]
 _MODEL_1_ROUNDS = 4
 _HMM_ROUNDS = 4
 _PAIRS_AT_ONCE = 256
+_CELLS_AT_ONCE = 4_000_000  # with padding, which a few long pairs would multiply
 
 _STEM_LETTERS = 4
 # How many occurrences the level below is worth: spelling for a stem, and the stem for a word.
@@ -59,10 +60,7 @@ def align(sources: Sentences, targets: Sentences) -> list[Links]:
     source_side = _Side(sources)
     target_side = _Side(targets)
     lengths = [max(map(len, pair)) for pair in zip(sources, targets, strict=True)]
-    order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    buckets = []
-    for start in range(0, len(order), _PAIRS_AT_ONCE):
-        buckets.append(_Bucket(order[start : start + _PAIRS_AT_ONCE], source_side, target_side))
+    buckets = [_Bucket(pairs, source_side, target_side) for pairs in _by_length(lengths)]
     tables = [
         _Table(buckets, source_side.stems, target_side.stems, _SPELLING_PRIOR),
         _Table(buckets, source_side.words, target_side.words, _STEM_PRIOR),
@@ -88,6 +86,17 @@ def align(sources: Sentences, targets: Sentences) -> list[Links]:
         for direction in jumps:
             direction.reestimate()
     return [links[pair] for pair in range(len(sources))]
+
+
+def _by_length(lengths: Sequence[int]) -> list[list[int]]:
+    """Return the pairs' numbers, in groups of like length."""
+    groups: list[list[int]] = [[]]
+    for pair in sorted(range(len(lengths)), key=lengths.__getitem__):
+        size = len(groups[-1])
+        if size == _PAIRS_AT_ONCE or size * lengths[pair] ** 2 > _CELLS_AT_ONCE:
+            groups.append([])
+        groups[-1].append(pair)
+    return groups
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class Counts:
     forms: dict[str, str] = field(default_factory=dict)  # of the words that usually have capitals
     capitalises: bool = True  # whether a target begins with a capital if its source does
     is_spaced: bool = True  # whether the targets have spaces between their words
+    corpus_words: int = 0  # of all the sources, though only a sample may have been counted
     usual_lengths: list[int] = field(default_factory=lambda: [1, 1])  # of the sources, in words
 
     def joined(self, earlier: "Counts") -> "Counts":
@@ -59,6 +60,7 @@ class Counts:
             late=_better_counted(self.late, earlier.late),
             early=_better_counted(self.early, earlier.early),
             forms=earlier.forms | self.forms,
+            corpus_words=max(self.corpus_words, earlier.corpus_words),
         )
 
 

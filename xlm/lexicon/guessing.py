@@ -18,7 +18,8 @@ from xlm.lexicon.words import NAME, OPENING, PLAIN, Word, folded, without_marks
 _RARE = 2  # occurrences, up to which a word is taken to behave like an unseen one
 _UNCOMMON = 20  # the same, for respelling and stems, which need more examples
 _MOST_EXAMPLES = 6000  # words; this bounds the time that learning them takes
-_LEAST_COPY_RATE = 0.2  # Outside the training domain, translators borrow more.
+# Outside the training domain, translators borrow more words, and meet more foreign names.
+_LEAST_COPY_RATES = {NAME: 0.5, OPENING: 0.2, PLAIN: 0.2}
 
 _SHORTEST_STEM = 4  # letters
 _LONGEST_PREFIX = 6
@@ -60,6 +61,7 @@ class _Relative(NamedTuple):
 class Guesser:
     def __init__(self, counts: Counts, habits: Habits) -> None:
         self._translations = counts.translations
+        self._capitalised = counts.forms
         self._habits = habits
         words = [key for key in counts.translations if key[0].isalpha()]
         self._alphabetical = sorted((without_marks(key), key) for key in words)
@@ -72,7 +74,7 @@ class Guesser:
         if word.is_punctuation:
             return {word.key: 1.0}
         rates = self._habits.copy_rates
-        copy_rate = max(rates[word.shape], _LEAST_COPY_RATE)
+        copy_rate = max(rates[word.shape], _LEAST_COPY_RATES[word.shape])
         guesses: Weights = defaultdict(float)
         guesses[" " + form] = copy_rate
 
@@ -80,6 +82,8 @@ class Guesser:
         if respelling_rate > 0 and word.shape != NAME and word.key.isalpha():
             guesses[" " + self._respelt(word.key)] += respelling_rate * (1 - copy_rate)
         for relative in self.relatives(word.key):
+            if word.shape == NAME and relative.key not in self._capitalised:
+                continue  # A name that begins like a common word has nothing to do with it.
             right, tried = self._habits.relatives.get(relative.kind, (0, 0))
             rate = (right + _RATE_PRIOR * relative.likeness) / (tried + _RATE_PRIOR)
             translations = self._translations[relative.key]
@@ -92,6 +96,8 @@ class Guesser:
     def relatives(self, key: str) -> list[_Relative]:
         """Return the listed words with another ending, or without a prefix, the nearest first."""
         spelling = without_marks(key)
+        if len(spelling) < _SHORTEST_STEM:
+            return []
         relatives = []
         place = bisect.bisect_left(self._alphabetical, (spelling, ""))
         neighbours = self._alphabetical[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]

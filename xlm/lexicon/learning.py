@@ -1,5 +1,6 @@
 """Aligning a run's training pairs, and learning their lexicons."""
 
+import dataclasses
 import itertools
 import math
 import re
@@ -20,10 +21,11 @@ from xlm.text.tokenizer import Tokenizer
 
 Pair = tuple[str, str]
 
-# Aligning takes time and memory for each token of a source beside each of its target. Of more
-# pairs than have this many, a sample is taken: the network then needs little help anyway.
-MOST_CELLS = 16_000_000
-_ANY_SENTENCE = [(1, 1024)] * 2  # the fewest and the most tokens of each side
+# Aligning takes time and memory for each token of a source beside each of its target. This many
+# are a whole Bible. Beyond that, the network needs little help, and a smaller sample will do.
+MOST_CELLS = 48_000_000
+_SAMPLE_SHARE = 1 / 3  # of that
+_ANY_SENTENCE = [(1, 512)] * 2  # the fewest and the most tokens of each side
 _ROWS_AT_ONCE = 1000  # Rows are read with padding, which would waste memory on all at once.
 
 
@@ -35,6 +37,7 @@ class AlignedPairs:
     links: list[Links]
     dictionary: Sequence[Pair]  # the user's own entries, which are among the pairs too
     pieces: Sequence[str]  # the words of any script without spaces
+    share: float = 1.0  # of the corpus's pairs
 
     @classmethod
     def of(
@@ -56,20 +59,19 @@ class AlignedPairs:
     ) -> "AlignedPairs":
         sentences = corpus.only(lambda source: source.role != DICTIONARY)
         dictionaries = corpus.only(lambda source: source.role == DICTIONARY)
-        return cls.of(
-            pairs=_pairs(sentences, tokenizer, languages, most_cells),
-            dictionary=_pairs(dictionaries, tokenizer, languages, math.inf),
-            pieces=_unspaced_pieces(corpus, tokenizer, languages),
-        )
+        pairs, share = _pairs(sentences, tokenizer, languages, most_cells)
+        dictionary, _ = _pairs(dictionaries, tokenizer, languages, math.inf)
+        aligned = cls.of(pairs, dictionary, _unspaced_pieces(corpus, tokenizer, languages))
+        return dataclasses.replace(aligned, share=share)
 
     def reversed(self) -> "AlignedPairs":
-        return AlignedPairs(
+        return dataclasses.replace(
+            self,
             texts=[(target, source) for source, target in self.texts],
             sources=self.targets,
             targets=self.sources,
             links=[Links(forward=pair.backward.T, backward=pair.forward.T) for pair in self.links],
             dictionary=[(target, source) for source, target in self.dictionary],
-            pieces=self.pieces,
         )
 
     def lexicon(self) -> Lexicon:
@@ -81,6 +83,7 @@ class AlignedPairs:
                 if len(words) == 1:
                     single_words.append((words[0], translation))
         counts = count(self.sources, self.targets, self.links, single_words)
+        counts.corpus_words = round(sum(counts.occurrences.values()) / self.share)
         return Lexicon.of(counts, learn_habits(counts, self.sources), self.pieces)
 
 
@@ -102,17 +105,20 @@ def _keys(sentences: Sequence[Sequence[Word]]) -> list[list[str]]:
     return keys
 
 
-def _pairs(corpus: Corpus, tokenizer: Tokenizer, languages: Pair, most_cells: float) -> list[Pair]:
-    """Return evenly spread pairs as the network reads them: decoded from their tokens."""
+def _pairs(
+    corpus: Corpus, tokenizer: Tokenizer, languages: Pair, most_cells: float
+) -> tuple[list[Pair], float]:
+    """Return evenly spread pairs, as the network reads them, and their share of all."""
     if set(languages) not in map(set, corpus.language_pairs):
-        return []
+        return [], 1.0
     pairs = corpus.pairs(*languages, _ANY_SENTENCE)
     total = len(pairs.first)
     cells = int(pairs.first.lengths.astype(np.int64) @ pairs.second.lengths)
-    wanted = total if cells <= most_cells else math.ceil(total * most_cells / cells)
-    rows = np.linspace(0, total - 1, wanted).round().astype(np.int64)
+    share = 1.0 if cells <= most_cells else _SAMPLE_SHARE * most_cells / cells
+    rows = np.linspace(0, total - 1, math.ceil(share * total)).round().astype(np.int64)
     firsts = _texts(pairs.first, rows, tokenizer)
-    return list(zip(firsts, _texts(pairs.second, rows, tokenizer), strict=True))
+    seconds = _texts(pairs.second, rows, tokenizer)
+    return list(zip(firsts, seconds, strict=True)), share
 
 
 def _texts(sentences: Spans, rows: np.ndarray, tokenizer: Tokenizer) -> list[str]:

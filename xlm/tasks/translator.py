@@ -170,8 +170,7 @@ def no_lexicon(direction: str) -> str:
 
 def _usual_settings(lexicon: Lexicon) -> dict[str, float]:
     """Return those for a lexicon without calibration: the more words, the better the network."""
-    words = sum(lexicon.counts.occurrences.values())
-    weight = 1 / (1 + math.sqrt(words / _WORDS_AT_EQUAL_WEIGHT))
+    weight = 1 / (1 + math.sqrt(lexicon.counts.corpus_words / _WORDS_AT_EQUAL_WEIGHT))
     return {"lexicon_weight": weight, "coverage_penalty": _PENALTY_PER_WEIGHT * weight}
 
 

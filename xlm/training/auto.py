@@ -172,6 +172,8 @@ def fit(
         passes = max(passes, passes_if_alone * (1 - fitted["synthetic_share"]))
 
     fitted |= regularization(passes, trained / batch, rules)
+    if not has_real_pairs:
+        del fitted["substitution_share"]
     if not has_subwords:
         del fitted["subword_dropout"]
     if options.optimizer != "muon":  # the decay is fitted to Muon's learning rate
