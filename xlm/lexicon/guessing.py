@@ -159,7 +159,10 @@ def _copy_rates(counts: Counts, words: Sequence[Word], best: Mapping[str, str]) 
             rare[word.shape] += 1
             if word.key in best[word.key].split():
                 copied[word.shape] += 1
-    return {shape: (copied[shape] + 0.5) / (rare[shape] + 1) for shape in (NAME, OPENING, PLAIN)}
+    rates = {}
+    for shape, prior in _LEAST_COPY_RATES.items():
+        rates[shape] = (copied[shape] + prior) / (rare[shape] + 1)
+    return rates
 
 
 def _relative_rates(
