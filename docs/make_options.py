@@ -8,6 +8,7 @@ from xlm.align.options import AlignCommandOptions
 from xlm.cli import build_parser
 from xlm.config import EmbedOptions, EvaluateOptions, GenerateOptions, options_class
 from xlm.mine.options import MineOptions
+from xlm.serve.options import ServeOptions
 
 PAGE = Path(__file__).with_name("options.md")
 
@@ -26,6 +27,7 @@ OPTIONS = {
     "score": GenerateOptions,
     "align": AlignCommandOptions,
     "mine": MineOptions,
+    "serve": ServeOptions,
 }
 
 

@@ -8,6 +8,7 @@ import torch
 
 import xlm
 from tests.support import SPECK, TASKS, randomised, write
+from tests.toy_translator import train_toy
 from xlm.checkpoint import Checkpoint
 from xlm.cli import main
 from xlm.nn import kernels
@@ -124,3 +125,8 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    return train_toy(tmp_path_factory.mktemp("toy"))

@@ -318,6 +318,7 @@ class Checkpoint:
         self.check_code()
         network.earlier_adapters = self.earlier_adapters
         network.lexicons.update(self.lexicons)
+        network.base_lexicons = self.base_lexicons
         # Only the best checkpoint of a finished run is calibrated.
         for name, calibration in self.state.get("calibration", {}).items():
             network.by_name[name].calibration = calibration

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -29,6 +30,8 @@ from xlm.text.tokenizer import MASK, checked
 
 SomeTask = TypeVar("SomeTask", bound=Task)
 Answer = Callable[[Sequence[Request], GenerateOptions], list[list[Output]]]
+
+_PROMPTS_FOR_DIRECTION = 1000
 
 # Each of these completes "It can …".
 _USAGE: dict[type, str] = {
@@ -193,6 +196,7 @@ class Dispatcher:
         self._settings = settings
         self._ensemble = ensemble
         self._seeder = Seeder(self.options.seed)
+        self._direction: dict[str, Any] = {}  # --lang and --to, if `settle_direction` chose them
 
     def __call__(self, prompts: Sequence[str]) -> list[list[Output]]:
         requests = self._seeder.requests(prompts)
@@ -205,10 +209,30 @@ class Dispatcher:
         for (task, job), indices in indices_by_job.items():
             respond = functools.partial(self._ensemble.join(task).respond, job)
             group = [requests[index] for index in indices]
-            answers = at_each_temperature(respond, group, self._settings)
+            settings = self._settings
+            if job == TRANSLATE:
+                settings = [dataclasses.replace(options, **self._direction) for options in settings]
+            answers = at_each_temperature(respond, group, settings)
             for index, answer in zip(indices, answers, strict=True):
                 outputs[index] = answer
         return outputs
+
+    def settle_direction(self, prompts: Iterable[str]) -> None:
+        """Without --to, translate all of a file in the direction that its start suggests."""
+        if self.options.to or not any(isinstance(task, TranslationLM) for task in self.tasks):
+            return
+        sources = []
+        for prompt in itertools.islice(filter(str.strip, prompts), _PROMPTS_FOR_DIRECTION):
+            if self._finder.for_prompt(prompt.strip(), self.options)[1] == TRANSLATE:
+                sources.append(prompt)
+        if sources:
+            origin, target = self._finder.translator().direction_of(sources, self.options)
+            self._direction = {"lang": origin, "to": target}
+
+    def keeps_spacing(self, prompt: str) -> bool:
+        """Whether the answer to a line has its indentation, or counts its characters."""
+        _, job = self._finder.for_prompt(prompt.strip(), self.options)
+        return job in (TRANSLATE, TAG)
 
     def check(self, prompt: str) -> None:
         """Raise now what answering `prompt` would raise, so that a long file fails early."""
@@ -219,7 +243,7 @@ class Dispatcher:
     def blank_outputs(self) -> list[Output]:
         """Return what stands for a blank line of input, with the keys of the other lines."""
         if isinstance(self.tasks[0], Tagger):
-            blank = Tagged(words=[], tags=[], spans=[]).output()
+            blank = Tagged(words=[], tags=[], spans=[], sentence="").output()
         elif isinstance(self.tasks[0], Classifier):
             blank = Output("", kind="label")
         else:

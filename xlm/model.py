@@ -1,11 +1,13 @@
 """The Python inference API: `load`, and the `Model` that it returns."""
 
+import dataclasses
+import itertools
 import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from xlm.align.aligner import Aligner
 from xlm.align.gold import Link
@@ -17,7 +19,9 @@ from xlm.config.inference import LexiconOptions
 from xlm.config.train import check_encoding
 from xlm.decoding.filling import Filled
 from xlm.dispatch import Dispatcher, Seeder, TaskFinder, at_each_temperature
-from xlm.errors import CheckpointError, DataError, OptionError
+from xlm.documents.formats import open_document
+from xlm.documents.inline import Document
+from xlm.errors import CheckpointError, DataError, OptionError, listed
 from xlm.evaluation.evaluate import evaluate
 from xlm.finetune.adapters import Adapters
 from xlm.huggingface.exporting import export
@@ -32,7 +36,9 @@ from xlm.mine.margin import Mined, mine
 from xlm.mine.options import MineOptions
 from xlm.nn.device import pick_device
 from xlm.paths import refuse_replacing, user_path
+from xlm.portable import inference_entries, write_model
 from xlm.privacy import Readers
+from xlm.serve.options import DECODING, ServeOptions, require_server
 from xlm.tables.commands import encode_with_tables
 from xlm.tables.encoder import EncodedTable
 from xlm.tables.task import table_task
@@ -44,6 +50,10 @@ from xlm.tasks.masked import MaskedLM
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
 from xlm.text.tokenizer import MASK, checked
+from xlm.textfile import open_bytes
+
+if TYPE_CHECKING:
+    from xlm.serve.server import Server
 
 Result = TypeVar("Result")
 Record = Mapping[str, Any]
@@ -91,6 +101,7 @@ class Model:
         # mapped into memory, so it is kept open only if rounding has changed them.
         is_rounded = self._dtype.itemsize < 4
         self._unrounded_checkpoint = checkpoint if is_rounded else None
+        self._entries = inference_entries(checkpoint)
         self._ensemble_members: dict[str, MultiTaskModel] = {}
 
         self.path = checkpoint.path
@@ -110,16 +121,30 @@ class Model:
         """Return the output text for `prompt`, by the model's task. A record may be a dict."""
         prompts = _as_prompts(prompt)
         outputs = self.dispatcher(**options)(prompts)
-        return _one_or_all(prompt, _texts_of(outputs))
+        return _one_or_all(prompt, _results_of(outputs))
 
-    def translate(self, text: str | Sequence[str], **options: Any) -> Any:
-        """Translate `text` into the language `to`."""
-        settings = GenerateOptions.each_of(options)
-        translator = self._finder(settings[0]).translator()
-        translator = self._ensemble(settings[0].ensemble).join(translator)
-        requests = Seeder(settings[0].seed).requests(_as_list(text))
-        outputs = at_each_temperature(translator.translate, requests, settings)
-        return _one_or_all(text, _texts_of(outputs))
+    def translate(self, text: str | Sequence[str], *, details: bool = False, **options: Any) -> Any:
+        """Translate `text` into the language `to`. With `details`, a result is a jsonl row."""
+        outputs = self.translations(_as_list(text), **options)
+        return _one_or_all(text, _results_of(outputs, details))
+
+    def translate_document(
+        self, path: Data, *, encoding: str | None = None, details: bool = False, **options: Any
+    ) -> Any:
+        """Return the bytes of a file whose text is translated: subtitles, HTML, XLIFF or PO.
+
+        With `details`, return a jsonl row for each of its texts instead.
+        """
+        check_encoding(encoding)
+        with open_bytes(user_path(path)) as file:
+            document = open_document(os.fspath(path), file.read(), encoding)
+        origin, target = self.direction_of(document, **options)
+        results = self.translations(document.sources, **options | {"lang": origin, "to": target})
+        outputs = [output for (output,) in results]
+        if details:
+            pairs = zip(document.sources, outputs, strict=True)
+            return [{"source": source} | output.row() for source, output in pairs]
+        return document.translated([output.text for output in outputs], (origin, target))
 
     def lexicon(self, **options: Any) -> list[Entry]:
         """Return a translator's word list, from the language `lang` into the language `to`."""
@@ -179,15 +204,18 @@ class Model:
     @overload
     def tag(self, text: Sequence[str | Sequence[str]], **options: Any) -> list[Tagged]: ...
     def tag(self, text: Sequence[str | Sequence[str]], **options: Any) -> Tagged | list[Tagged]:
-        """Tag the words of a sentence, split at spaces. In a list, one may be a list of words."""
+        """Tag a text, split as the training words were. In a list, one may be a list of words."""
         settings = GenerateOptions.of(options)
         tagger = self._finder(settings).tagger()
         sentences = [text] if isinstance(text, str) else text
-        words: list[Sequence[str]] = []
-        for sentence in sentences:
-            is_split = isinstance(sentence, list | tuple)
-            words.append(sentence if is_split else checked(sentence).split())
-        return _one_or_all(text, tagger.tag(words, settings))
+        are_split = [isinstance(sentence, list | tuple) for sentence in sentences]
+        split = list(itertools.compress(sentences, are_split))
+        raw = [sentence for sentence in sentences if not isinstance(sentence, list | tuple)]
+        for sentence in raw:
+            checked(sentence)
+        of_split = iter(tagger.tag(split, settings))
+        of_raw = iter(tagger.tag_texts(list(map(str, raw)), settings))
+        return _one_or_all(text, [next(of_split if is_split else of_raw) for is_split in are_split])
 
     def evaluate(self, data: Data | Sequence[Data], **options: Any) -> dict[str, Any]:
         """Return the scores that `xlm evaluate --json` prints. `data` is as for --train."""
@@ -282,12 +310,17 @@ class Model:
     ) -> Path:
         """Write a folder for transformers. `as_` is causal, masked, classifier or tagger.
 
-        With `as_="adapter"`, it writes one file instead.
+        With `as_="model"` or `"adapter"`, it writes one file for xlm instead.
         """
         unrounded = self._unrounded()
         if unrounded is not None:
             return unrounded.export(folder, as_=as_, adapter=adapter, overwrite=overwrite)
         path = user_path(folder)
+        if as_ == "model":
+            if adapter:
+                raise OptionError("--as model keeps all of the adapters. Leave out --adapter.")
+            write_model(self._trained, self._entries, self.path, path, overwrite)
+            return path
         if as_ == "adapter" or (adapter and not as_):
             self._adapters.export(adapter, path, overwrite)
             return path
@@ -296,6 +329,21 @@ class Model:
         readers = Readers.of([self.path], path)
         export(self.predicting_network(adapter), self._scores, path, as_, overwrite, readers)
         return path
+
+    # Serving it
+
+    def serve(self, **options: Any) -> None:
+        """Answer over HTTP until Ctrl-C. Options are as for `xlm serve`."""
+        self.server(**options).run()
+
+    def server(self, **options: Any) -> "Server":
+        """Return a server that has its `url`, and that a thread can `run` and another `stop`."""
+        decoding = {name: options.pop(name) for name in DECODING if name in options}
+        settings = ServeOptions.of(options)
+        require_server()
+        from xlm.serve.server import Server
+
+        return Server(self, settings, decoding)
 
     # For the commands, which work through files of any size
 
@@ -313,6 +361,34 @@ class Model:
                 "be random. Train one with `xlm train --init`. It can embed, align and mine as is."
             )
         return self.network(adapter)
+
+    def translations(self, texts: Sequence[str], **options: Any) -> list[list[Output]]:
+        settings = GenerateOptions.each_of(options)
+        translator = self._finder(settings[0]).translator()
+        translator = self._ensemble(settings[0].ensemble).join(translator)
+        requests = Seeder(settings[0].seed).requests(texts)
+        return at_each_temperature(translator.translate, requests, settings)
+
+    def direction_of(self, document: Document, **options: Any) -> tuple[str, str]:
+        """Choose by the options, by the languages that a document names, or else by its text."""
+        settings, *others = GenerateOptions.each_of(options)
+        if others or settings.num_samples > 1 or settings.as_is or settings.max_new_tokens:
+            raise OptionError(
+                "a document gets one whole translation, with its markup. Leave out --num-samples, "
+                "--max-new-tokens, --as-is and further temperatures."
+            )
+        translator = self._finder(settings).translator()
+        origin, target = [translator.languages.nearest(name) for name in document.languages]
+        asked = settings.to and translator.languages.find(settings.to, "--to")
+        if document.languages[1] and not asked and not target:
+            raise OptionError(
+                f"the document is to be in {document.languages[1]}, and this model knows "
+                f"{listed(self.languages)}. If it is one of those, name it with --to."
+            )
+        if target and asked and target != asked:
+            raise OptionError(f"the document is to be in {target}, and not in {asked}.")
+        settings = dataclasses.replace(settings, lang=settings.lang or origin, to=asked or target)
+        return translator.direction_of(document.sources, settings)
 
     def dispatcher(self, **options: Any) -> Dispatcher:
         """Return `generate` as an object, to call on one chunk of prompts after another."""
@@ -375,12 +451,12 @@ def _as_prompts(prompt: str | Record | Sequence[str | Record]) -> list[str]:
     return texts
 
 
-def _texts_of(outputs: Sequence[Sequence[Output]]) -> list[str | list[str]]:
-    """Return each prompt's output text, or a list if it has several."""
-    results: list[str | list[str]] = []
+def _results_of(outputs: Sequence[Sequence[Output]], as_rows: bool = False) -> list[Any]:
+    """Return each prompt's output, as its text or its jsonl row, or a list if it has several."""
+    results = []
     for samples in outputs:
-        texts = [output.text for output in samples]
-        results.append(texts if len(texts) > 1 else texts[0])
+        values = [output.row() if as_rows else output.text for output in samples]
+        results.append(values if len(values) > 1 else values[0])
     return results
 
 

@@ -54,7 +54,8 @@ COMMANDS = {
     "check": "Inspect a corpus before training on it.",
     "clean": "Write a corpus without its duplicates and bad rows.",
     "report": "Write one page with the curves, scores and samples of runs.",
-    "export": "Write a model for transformers, or an adapter as a file.",
+    "export": "Write a model as one small file or for transformers, or an adapter.",
+    "serve": "Serve a model over HTTP, with a page to try it on.",
 }
 
 

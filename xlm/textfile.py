@@ -75,6 +75,12 @@ def _damaged(path: Path, error: Exception) -> DataError:
     return DataError(f"cannot read {path}: it is damaged or cut short ({error}).")
 
 
+def refuse_other_than_text(path: Path, start: bytes) -> None:
+    for magic, description in _NOT_TEXT.items():
+        if start.startswith(magic):
+            raise DataError(f"{path} is not text: it is {description}.")
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
     """Open a file for reading. Its content, not its name, says whether to decompress it."""
@@ -85,9 +91,7 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
         open(named.fileno(), "rb", closefd=False) as raw,
     ):
         head = raw.peek()
-        for magic, description in _NOT_TEXT.items():
-            if head.startswith(magic):
-                raise DataError(f"{path} is not text: it is {description}.")
+        refuse_other_than_text(path, head)
         compression = "zst" if head.startswith(_PZSTD_MAGIC) else None
         with xopen(raw, "rb", threads=0, format=compression) as file:
             try:

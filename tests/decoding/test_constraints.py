@@ -66,6 +66,30 @@ def test_blocking_everything_still_gives_an_output(models):
     assert models["causal"].generate("A", no_repeat_ngram=1, min_new_tokens=420, max_new_tokens=420)
 
 
+@pytest.mark.parametrize("beam", [0, 3])
+@torch.no_grad()
+def test_an_ngram_may_come_as_often_as_the_source_has_it(models, beam):
+    task, tokenizer = models["causal"].tasks["causal"], models["causal"].tokenizer
+    bias = torch.zeros(len(tokenizer))
+    bias[9] = 100  # It would write nothing else.
+    sources = [[7, 9, 8], [9, 9, 9, 9, 8], [7, 7, 7, 7]]
+    prompts = [Prompt(ids, max_new=6, prefix=len(ids)) for ids in sources]
+    search = Search(tokenizer.eos_id, min_new=99, beam=beam, no_repeat_ngram=2, bias=bias)
+    outputs = [best.ids for (best,) in generate(task.transformer, prompts, search, 8)]
+    assert [list(itertools.pairwise(ids)).count((9, 9)) for ids in outputs] == [1, 3, 1]
+
+
+@pytest.mark.parametrize("beam", [0, 3])
+@torch.no_grad()
+def test_a_prompts_spared_tokens_escape_the_bias(models, beam):
+    task, tokenizer = models["causal"].tasks["causal"], models["causal"].tokenizer
+    bias = torch.full((len(tokenizer),), -100.0)
+    prompts = [Prompt([7], max_new=token - 7, spared=[token]) for token in (9, 12, 10)]
+    search = Search(tokenizer.eos_id, beam=beam, bias=bias)
+    outputs = [best.ids for (best,) in generate(task.transformer, prompts, search, 8)]
+    assert outputs == [[9] * 2, [12] * 5, [10] * 3]
+
+
 def test_ratios_are_to_the_sources_tokens(models, monkeypatch):
     model, sources = models["translation"], ["The dog sleeps.", "The old woman buys a red car."]
     sizes = [len(model.tokenizer.encode(source)) for source in sources]

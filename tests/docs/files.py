@@ -53,6 +53,8 @@ def _write_text(folder):
     for name in ("german.txt", "news.txt", "news.de", "wiki.de", "wiki.ne"):
         _write_lines(folder / name, german)
     write(folder / "wiki.txt.gz", gzip.compress("\n".join(german).encode()))
+    write(folder / "film.srt", "1\n00:00:01,000 --> 00:00:02,000\nThe dog sleeps.\n")
+    write(folder / "terms.tsv", "dog\tRüde\n")
     for name in ("sentences.txt", "test.txt"):
         _write_lines(folder / name, [source for source, _ in TEST])
 

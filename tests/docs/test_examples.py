@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,9 +17,11 @@ import xlm
 from tests.distributed.launching import ALONE, finish, launch
 from tests.docs.files import STAND_INS, write_files
 from tests.docs.pages import PAGES, blocks_of, commands_in, words_of, xlm_arguments
+from tests.serve.serving import call
 from tests.support import ROOT, write
 from xlm.cli import build_parser, main
 from xlm.config import flag
+from xlm.serve.server import Server
 
 # These install or download something. files.py writes what the downloads would give.
 NEVER_RUN = ("pip", "make", "git", "cp", "gunzip")
@@ -106,6 +109,8 @@ def run(command, capsys):
         assert_is_a_benchmark(words)
     elif arguments is None:
         run_in_shell(command)
+    elif arguments[0] == "serve":
+        run_server(arguments, capsys)
     elif words[0] == "torchrun":
         run_in_two_processes(arguments)
     else:
@@ -125,6 +130,23 @@ def run_in_this_process(arguments, capsys):
     assert status == 0, f"xlm {' '.join(arguments)}\n{errors}"
     if redirected_to:
         write(redirected_to, output)
+
+
+def run_server(arguments, capsys):
+    """Stop it as soon as it has given its page."""
+    run_until_stopped = Server.run
+
+    def run_for_one_request(server):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(run_until_stopped, server)
+            try:
+                assert call(server.url)[0] == 200
+            finally:
+                server.stop()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Server, "run", run_for_one_request)
+        run_in_this_process([*arguments, "--port", "0"], capsys)
 
 
 def run_in_two_processes(arguments):

@@ -55,6 +55,7 @@ _NUMBER = re.compile(r"-?\d+\.\d+(?:e-?\d+)?")
 def test_every_task_and_every_command_that_runs_a_model_is_here():
     assert registry.TASKS.keys() <= RUNS.keys()
     without_device = {"train", "vocab", "check", "clean", "report", "export", "lexicon"}
+    without_device.add("serve")  # It does what `generate` does, and never ends.
     assert {line.split()[1] for line in COMMANDS} == registry.COMMANDS.keys() - without_device
 
 

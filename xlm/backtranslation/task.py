@@ -351,7 +351,7 @@ class BackTranslationLM(TranslationLM):
         for prompt in prefix_prompts(self.layout.translation_rows(lines, no_targets, direction)):
             max_new = min(round(_LONGEST_RATIO * len(prompt.ids)), self._longest_line)
             prompts.append(dataclasses.replace(prompt, max_new=max_new))
-        translator = self._translator()
+        translator = self.translator()
         search = translator.search(direction, translator.settings(direction, _GREEDY))
         batch_size = self.options.micro_batch_size or len(prompts)
         self.transformer.eval()

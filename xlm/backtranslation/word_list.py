@@ -19,6 +19,7 @@ from xlm.data.dataset import Corpus
 from xlm.data.dictionaries import is_entry
 from xlm.data.iterators import Spans
 from xlm.errors import DataError
+from xlm.lexicon.words import capitalised
 from xlm.tasks.pairs import Direction
 
 log = logging.getLogger(__name__)
@@ -96,8 +97,8 @@ class WordList:
             first_texts.append(first_text)
             second_texts.append(second_text)
             if first_text[0].islower() and second_text[0].islower():
-                first_texts.append(_capitalised(first_text))
-                second_texts.append(_capitalised(second_text))
+                first_texts.append(capitalised(first_text))
+                second_texts.append(capitalised(second_text))
 
         encodings = zip(
             self._words.within_sentence(first_texts),
@@ -205,11 +206,6 @@ class WordList:
                     end = last + 1
             yield phrase
             start = end
-
-
-def _capitalised(text: str) -> str:
-    # `str.capitalize` would lower the other letters.
-    return text[0].upper() + text[1:]
 
 
 def _rows(entries: Entries, words: Sequence[Word], other_words: Sequence[Word]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""`xlm export`: write a folder that transformers loads, or an adapter's file."""
+"""`xlm export`: write a folder that transformers loads, or a model or an adapter as one file."""
 
 import argparse
 from typing import Any
@@ -9,12 +9,13 @@ from xlm.cli.parser import Parser
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("checkpoint", metavar="CKPT", help=CHECKPOINT_HELP)
-    parser.add_argument("folder", metavar="DIR", help="the folder to write, or an adapter's file")
+    parser.add_argument("folder", metavar="DIR", help="the folder to write, or the one file")
     parser.add_argument(
         "--as",
         dest="as_",
-        choices=("causal", "masked", "classifier", "tagger", "adapter"),
-        help="the kind of class, for a model that was trained to be several",
+        choices=("causal", "masked", "classifier", "tagger", "model", "adapter"),
+        help="model or adapter for one small file that xlm opens; else the kind of class for "
+        "transformers, if the model was trained to be several",
     )
     parser.add_argument("--adapter", metavar="NAME", help="which to write, of several")
     parser.add_argument(

@@ -18,7 +18,7 @@ from xlm.cli.common import (
     refuse_table_flags,
     table_files,
 )
-from xlm.cli.output import guard_output, text_output
+from xlm.cli.output import guard_output, output_file, text_output
 from xlm.cli.parser import Parser
 from xlm.config import GenerateOptions
 from xlm.config.train import check_encoding
@@ -57,8 +57,8 @@ def add_arguments(parser: Parser) -> None:
     files.add_argument(
         "--input",
         metavar="FILE",
-        help="one input a line or a row of a table; CoNLL to tag; or a CSV or TSV file whose "
-        "columns lack names; - is standard input",
+        help="one input a line or a row of a table; subtitles, HTML, XLIFF or PO to translate; "
+        "CoNLL to tag; or a CSV or TSV file whose columns lack names; - is standard input",
     )
     add_input_arguments(files.add_argument)
     files.add_argument("--output", metavar="FILE", help="where to write (default: standard output)")
@@ -66,8 +66,8 @@ def add_arguments(parser: Parser) -> None:
         "--format",
         choices=("text", "jsonl"),
         default="text",
-        help="jsonl adds scores, candidates, a target's fields, labels' probabilities, and a "
-        "tagger's words and spans (default: %(default)s)",
+        help="jsonl adds scores, a translation's confidence, candidates, a target's fields, "
+        "labels' probabilities, and a tagger's words and spans (default: %(default)s)",
     )
     parser.add_options(GenerateOptions)
     add_table_arguments(parser.add_argument_group("Naming columns").add_argument)
@@ -83,18 +83,23 @@ def run(flags: dict[str, Any]) -> int:
         if flags["columns"]:
             raise OptionError("--columns is for a table as --input, and not for --prompt.")
         refuse_table_flags(flags)
-    inputs = guard_output(flags)
+    inputs = guard_output(flags, flags.get("glossary"))
 
     model = open_model(flags)
     dispatcher = model.dispatcher(**decoding)
     as_json = flags["format"] == "jsonl"
-    with text_output(flags["output"], inputs) as write:
-        if flags["prompt"] is not None:
+    if flags["prompt"] is not None:
+        with text_output(flags["output"], inputs) as write:
             _answer_prompt(dispatcher, flags, as_json, write)
-        elif flags["input"] is None and sys.stdin.isatty():
+    elif flags["input"] is None and sys.stdin.isatty():
+        with text_output(flags["output"], inputs) as write:
             _prompt_loop(dispatcher, as_json, write)
-        else:
-            with input_files(flags["input"] or "-", flags["encoding"]) as paths:
+    else:
+        with input_files(flags["input"] or "-", flags["encoding"]) as paths:
+            if _is_document(dispatcher, paths, flags):
+                _translate_document(model, paths[0], flags, decoding, inputs)
+                return 0
+            with text_output(flags["output"], inputs) as write:
                 _answer_files(model, dispatcher, paths, flags, as_json, write)
     return 0
 
@@ -130,6 +135,46 @@ def _prompt_loop(dispatcher: "Dispatcher", as_json: bool, write: Write) -> None:
             log.warning("%s", error)
 
 
+# Documents
+
+
+def _is_document(dispatcher: "Dispatcher", paths: Sequence[Path], flags: dict[str, Any]) -> bool:
+    """Whether a translator is given a file that must keep its form."""
+    from xlm.documents.formats import START_BYTES, TEXT, format_of
+    from xlm.tasks.translation import TranslationLM
+    from xlm.textfile import open_bytes
+
+    translators = [task for task in dispatcher.tasks if isinstance(task, TranslationLM)]
+    if not any(task.translates for task in translators) or flags["columns"]:
+        return False
+    for path in paths:
+        with open_bytes(path) as file:
+            if format_of(path.name, file.read(START_BYTES)) == TEXT:
+                continue
+        if len(paths) > 1:
+            raise OptionError(f"{path} is a document, so it needs an --input of its own.")
+        refuse_table_flags(flags)
+        return True
+    return False
+
+
+def _translate_document(
+    model: "Model", path: Path, flags: dict[str, Any], decoding: dict[str, Any], inputs: list[Path]
+) -> None:
+    if flags["format"] == "jsonl":
+        rows = model.translate_document(path, encoding=flags["encoding"], details=True, **decoding)
+        with text_output(flags["output"], inputs) as write:
+            write("".join(_as_json(row) + "\n" for row in rows))
+        return
+    document = model.translate_document(path, encoding=flags["encoding"], **decoding)
+    if flags["output"] in (None, "-"):
+        sys.stdout.buffer.write(document)
+        return
+    with output_file(flags["output"], inputs) as file:
+        file.write(document)
+    log.info("Wrote %s.", flags["output"])
+
+
 # Files
 
 
@@ -146,12 +191,13 @@ def _answer_files(
     rewritten = _rewrite_files(dispatcher, paths, flags)
     if rewritten is not None:
         for output, text in rewritten:
-            write(_as_json(output) + "\n" if as_json else text)
+            write(_as_json(output.row()) + "\n" if as_json else text)
         return
 
     refuse_table_flags(flags)
     prompts = prompts_to_answer(model, dispatcher.options, paths, flags)
     count = prompts.check(dispatcher.check)
+    dispatcher.settle_direction(prompts)
     _answer_lines(dispatcher, prompts, count, as_json, write)
 
 
@@ -188,7 +234,7 @@ def _answer_lines(
 
     most_prompts = max(1, _OUTPUTS_AT_ONCE // dispatcher.outputs_per_prompt)
     chunk_size = min(_BATCHES_AT_ONCE * dispatcher.options.batch_size, most_prompts)
-    prompts = (line.strip() for line in lines)
+    prompts = (_as_prompt(dispatcher, line) for line in lines)
     with tqdm(total=count, unit="line", disable=None, delay=2, leave=False) as bar:
         while True:
             chunk = list(itertools.islice(prompts, chunk_size))
@@ -203,6 +249,10 @@ def _answer_lines(
             bar.update(len(chunk))
 
 
+def _as_prompt(dispatcher: "Dispatcher", line: str) -> str:
+    return line if line.strip() and dispatcher.keeps_spacing(line) else line.strip()
+
+
 # Formatting outputs
 
 
@@ -212,9 +262,8 @@ def _as_text(output: "Output") -> str:
     return output.text
 
 
-def _as_json(output: "Output") -> str:
-    row = json.dumps({output.kind: output.text, **output.details}, ensure_ascii=False)
-    return row.translate(_ESCAPED_LINE_SEPARATORS)
+def _as_json(row: dict[str, Any]) -> str:
+    return json.dumps(row, ensure_ascii=False).translate(_ESCAPED_LINE_SEPARATORS)
 
 
 def _as_lines(outputs: Sequence["Output"], as_json: bool) -> str:
@@ -223,7 +272,7 @@ def _as_lines(outputs: Sequence["Output"], as_json: bool) -> str:
 
     lines = []
     for output in outputs:
-        lines.append(_as_json(output) if as_json else on_one_line(_as_text(output)))
+        lines.append(_as_json(output.row()) if as_json else on_one_line(_as_text(output)))
     return "".join(line + "\n" for line in lines)
 
 

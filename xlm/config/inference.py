@@ -48,12 +48,21 @@ class SearchOptions(Options):
         least=0, most=100)
     ensemble: tuple[str, ...] = option(
         (), "average the probabilities of further checkpoints with the same vocabulary", "CKPT")
+
+    glossary: str | None = option(
+        None, "a table of terms, each with the translation that it must get; a term alone is left "
+        "untranslated", "FILE", group="Raw text")
+    as_is: bool = option(
+        False, "the input is prepared already: a translator reads it whole and unchanged, and a "
+        "tagger splits it only at spaces")
     # fmt: on
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.min_length_ratio or 0) > (self.max_length_ratio or 100):
             raise OptionError("--min-length-ratio is above --max-length-ratio.")
+        if self.as_is and self.glossary:
+            raise OptionError("--as-is changes nothing in the input, so it takes no --glossary.")
 
     def refuse_ensemble(self, job: str) -> None:
         if self.ensemble:

@@ -83,6 +83,9 @@ class TrainOptions(Options):
     labels: tuple[str, ...] = option(
         (), "the labels of a classifier or a tagger, in order (default: those of --train, sorted)",
         "LABEL", fixed=True, numbered=True)
+    word_shapes: tuple[str, ...] = option(
+        (), "which marks stay within a tagger's words, by which it splits raw text", "SHAPE",
+        fixed=True, derived=True)
     encoding: str | None = option(None, ENCODING_HELP, "NAME")
     trust_data: bool = option(False, TRUST_DATA_HELP)
     train_on_all: bool = option(

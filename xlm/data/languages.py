@@ -138,6 +138,11 @@ class Languages:
             raise OptionError(f"{flag} {written}: this model knows {listed(self.names)}.")
         return alike[0]
 
+    def nearest(self, written: str) -> str | None:
+        """Return the model's language that a file or a client may mean: `de` for `de-AT`."""
+        name = max(self.names, key=lambda known: likeness(known, written))
+        return name if written and likeness(name, written) else None
+
     @functools.cached_property
     def _rows(self) -> dict[str, int]:
         return {name: row for row, name in enumerate(self.names)}
@@ -149,14 +154,23 @@ class Languages:
 
     def guess(self, ids: Sequence[int], among: Sequence[str] = ()) -> str:
         """Identify the language of `ids`, with a unigram model of each one's training text."""
+        log_likelihoods = self.log_likelihoods(ids, among)
+        return max(log_likelihoods, key=log_likelihoods.__getitem__)
+
+    def log_likelihoods(self, ids: Sequence[int], among: Sequence[str] = ()) -> dict[str, float]:
         among = among or self.names
         if self.counts is None or len(among) == 1:
-            return among[0]
+            return dict.fromkeys(among, 0.0)
         # Picking the tokens before the languages avoids copying whole rows of counts.
         probabilities = self.counts[:, list(ids)] / self._totals  # [languages, ids]
         rows = [self._rows[name] for name in among]
-        log_likelihoods = (probabilities[rows] + _UNSEEN_TOKEN_PROBABILITY).log().sum(1)
-        return among[int(log_likelihoods.argmax())]
+        sums = (probabilities[rows] + _UNSEEN_TOKEN_PROBABILITY).log().sum(1)
+        return dict(zip(among, sums.tolist(), strict=True))
+
+    def counts_of(self, language: str, vocab_size: int) -> list[int]:
+        """Return how often a language's training text has each token."""
+        counts = [] if self.counts is None else self.counts[self._rows[language]].tolist()
+        return counts + [0] * (vocab_size - len(counts))
 
     def log_odds(self, language: str, other: str) -> "Tensor | None":
         """Return each token's log-odds of being in `language`, if both languages were counted."""

@@ -33,6 +33,8 @@ class Prompt:
     added: Sequence[Sequence[int]] | None = None  # tag ids per token; new ones copy the last's
     may_copy: bool = False  # whether the prompt's tokens are exempt from the repetition penalty
     min_new: int = 0  # <eos> is forbidden before this many new tokens
+    spared: Sequence[int] = ()  # tokens to which the search's bias does not apply
+    terms: Sequence[tuple[str, str]] = ()  # words of a source, and all that a draft offers for them
 
 
 def prompt_inputs(prompts: Sequence[Prompt], device: torch.device, time: int = 0) -> Inputs:

@@ -9,9 +9,10 @@ import dataclasses
 import functools
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,8 +61,8 @@ class Search:
     no_repeat_ngram: int = 0
     ensemble: Sequence[Transformer] = ()  # further models, whose probabilities are averaged in
     bias: Tensor | None = None  # [vocabulary], added to the logits
-    # A translator's lexicon: it drafts what follows each of a batch's prompts, given as ids.
-    drafts: Callable[[list[Sequence[int]]], Sequence[Draft]] | None = None
+    # A translator's lexicon: it drafts what follows each of a batch's prompts.
+    drafts: Callable[[Sequence[Prompt]], Sequence[Draft]] | None = None
     draft_weight: float = 0.0  # against that of the models, from 0 to 1
     coverage_penalty: float = 0.0  # for each word of a draft that is left out
 
@@ -153,14 +154,17 @@ class Decoder:
         vocab_size = self._logits[0].size(-1)  # An adapter's own tokens may have no logits.
         banned = [i for i in search.banned if i < vocab_size]
         self._banned = self.indices(banned)
-        self._bias = None
+        self._bias = None  # [rows, 1, vocabulary]
         if search.bias is not None:
-            self._bias = to_device(search.bias[:vocab_size], self.device)
+            bias = search.bias[:vocab_size].repeat(len(prompts), 1, 1)
+            for row, prompt in enumerate(prompts):
+                bias[row, 0, list(prompt.spared)] = 0
+            self._bias = to_device(bias, self.device)
         self._min_new = [prompt.min_new for prompt in prompts]
 
         self._pointer = None
         if search.drafts:
-            drafts = search.drafts([prompt.ids for prompt in prompts])
+            drafts = search.drafts(prompts)
             self._pointer = Pointer(
                 drafts, search.draft_weight, search.coverage_penalty, search.eos_id, self.device
             )
@@ -168,6 +172,10 @@ class Decoder:
         self._written: Tensor | None = None  # [rows, hypotheses, steps]
         if search.no_repeat_ngram:
             self._written = self._banned.new_empty(len(prompts), 1, 0)
+        self._source_repeats: Tensor | None = None
+        if search.no_repeat_ngram and not search.drafts:
+            repeats = _source_repeats(prompts, search.no_repeat_ngram)
+            self._source_repeats = self.indices(repeats) if any(repeats) else None
         self._is_repeat: Tensor | None = None  # [rows, hypotheses, vocabulary]
         if search.repetition_penalty != 1:
             self._is_repeat = torch.zeros_like(self._logits[0], dtype=torch.bool)
@@ -179,7 +187,7 @@ class Decoder:
     def _read_logits(self) -> None:
         self._logits = [state.logits().to(self.device) for state in self._states]
 
-    def indices(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+    def indices(self, values: Sequence[Any]) -> Tensor:
         """Return `values` on the device, without waiting for it."""
         return to_device(torch.tensor(values, dtype=torch.long), self.device)
 
@@ -228,6 +236,13 @@ class Decoder:
         would_repeat = (ngrams[..., :-1] == ngrams[:, :, -1:, 1:]).all(-1)
         if self._pointer is not None:  # The source may repeat itself.
             would_repeat &= self._pointer.probabilities(ngrams[..., -1]) < _WANTED_REPEAT
+        elif self._source_repeats is not None:
+            repeats = self._source_repeats[:, None]  # [rows, 1, repeats, size + 1]
+            is_next = (repeats[..., :-2] == ngrams[:, :, -1:, 1:]).all(-1)
+            # [rows, hypotheses, n-grams, repeats]
+            is_same = would_repeat[..., None] & (ngrams[..., -1:] == repeats[:, :, None, :, -2])
+            is_owed = is_next & (is_same.sum(2) < repeats[..., -1])
+            would_repeat &= ~(is_same & is_owed[:, :, None]).any(-1)
         penalties = torch.where(would_repeat, _REPEAT_PENALTY, 0.0).to(log_probs.dtype)
         log_probs.scatter_add_(2, ngrams[..., -1], penalties)
 
@@ -237,6 +252,10 @@ class Decoder:
             return
         indices = self.indices(rows)
         self._min_new = [self._min_new[row] for row in rows]
+        if self._bias is not None:
+            self._bias = self._bias[indices]
+        if self._source_repeats is not None:
+            self._source_repeats = self._source_repeats[indices]
         if self._is_repeat is not None:
             self._is_repeat = self._is_repeat[indices]
         if self._written is not None:
@@ -264,6 +283,17 @@ class Decoder:
         for state in self._states:
             state.advance(tokens, parents)
         self._read_logits()
+
+
+def _source_repeats(prompts: Sequence[Prompt], size: int) -> list[list[list[int]]]:
+    """Return the n-grams that each prompt's source repeats, each followed by its count."""
+    rows = []
+    for prompt in prompts:
+        source = prompt.ids[: prompt.prefix]
+        counts = Counter(zip(*(source[start:] for start in range(size)), strict=False))
+        rows.append([[*ngram, count] for ngram, count in counts.items() if count > 1])
+    width = max(map(len, rows))
+    return [row + [[0] * (size + 1)] * (width - len(row)) for row in rows]
 
 
 def best_tokens(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -13,24 +13,21 @@ from typing import Any
 
 import torch
 
-from xlm.atomic import replacing, writing_to
 from xlm.checkpoint import (
     FileKind,
     describe_options,
     read_state,
-    refuse_replacing_data,
     stored_options,
     unpacking,
 )
 from xlm.config import TrainOptions
-from xlm.config.sharing import without_folders
 from xlm.config.train import refuse_unnamed_code
 from xlm.data.languages import Languages
-from xlm.errors import CheckpointError, OptionError, StorageError
+from xlm.errors import CheckpointError, OptionError
 from xlm.lexicon.lexicon import lexicons_from_state, lexicons_to_state
 from xlm.nn.transformer import ADAPTERS, VOCABULARY_WEIGHTS
-from xlm.paths import link_target, refuse_replacing, user_path
-from xlm.privacy import Readers
+from xlm.paths import user_path
+from xlm.portable import shared_adapter, write_shared
 from xlm.prompted.task import PromptedLM
 from xlm.prompted.templates import templates_of
 from xlm.tasks.base import Task
@@ -250,26 +247,11 @@ class Adapters:
     def export(self, adapter: str | None, path: Path, overwrite: bool) -> None:
         """Write an adapter's file. Without a name, it is the one that the last run trained."""
         name = self._name_to_export(adapter)
-        with writing_to(path):
-            if path.is_dir():
-                raise StorageError(f"{path} is a folder. Name a file, such as {name}.adapter.")
-            refuse_replacing(path, checkpoint=self._path)
-            refuse_replacing_data(path, self._path)
-            if path.exists() and not overwrite:
-                raise StorageError(f"{path} exists. Name another file, or add --overwrite.")
-        target = link_target(path)
-        readers = Readers.of([self._path], target.parent)
-        with replacing(target, readers, overwrite=overwrite) as file:
-            torch.save(self._shared_state(name), file)
+        imported = self._network.imported
+        state = shared_adapter(self._state(name), imported["name"] if imported else None)
+        write_shared(state, path, self._path, overwrite)
         megabytes = path.stat().st_size / 1e6
         log.info("Wrote %s (%.2f MB). Use it with its base: --adapter %s", path, megabytes, path)
-
-    def _shared_state(self, name: str) -> State:
-        """Return an adapter's state without the folders of the machine that trained it."""
-        state = self._state(name)
-        imported = self._network.imported
-        args = without_folders(state["args"], hub_name=imported["name"] if imported else None)
-        return state | {"args": args, "base": state["base"] | {"name": args["init"]}}
 
     def _name_to_export(self, adapter: str | None) -> str:
         if not self.names:

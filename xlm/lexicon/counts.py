@@ -5,10 +5,12 @@ the word was left out.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -62,6 +64,21 @@ class Counts:
             forms=earlier.forms | self.forms,
             corpus_words=max(self.corpus_words, earlier.corpus_words),
         )
+
+    def without(self, is_private: Callable[[str], bool]) -> "Counts":
+        is_private = functools.cache(is_private)
+        tables: dict[str, Any] = {}
+        for name, table in vars(self).items():
+            if not isinstance(table, dict):
+                continue
+            tables[name] = {}
+            for key, entry in table.items():
+                if isinstance(entry, dict):
+                    entry = {text: weight for text, weight in entry.items() if not is_private(text)}
+                    entry = entry or {LEFT_OUT: 1.0}
+                if not any(map(is_private, key.split("\t"))):
+                    tables[name][key] = entry
+        return dataclasses.replace(self, **tables)
 
 
 def _larger_of(first: Mapping[str, Weights], second: Mapping[str, Weights]) -> dict[str, Weights]:

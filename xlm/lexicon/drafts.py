@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from xlm.decoding.pointer import Choice, Draft, DraftWord
+from xlm.decoding.prompts import Prompt
 from xlm.lexicon.counts import LEFT_OUT, Weights
 from xlm.lexicon.lexicon import Lexicon
-from xlm.lexicon.words import Word, capitalised, is_opener, is_punctuation
+from xlm.lexicon.words import Word, capitalised, folded, is_opener, is_punctuation
 from xlm.text.tokenizer import Tokenizer, normalise
 
 _MOST_CHOICES = 8
@@ -19,7 +20,8 @@ _OPENING_WORDS = 4  # The translation may begin with one of this many first word
 # What is added to the log-odds of the lexicon's weight, where the network is known to be weak:
 _RARITY_TRUST = 1.5  # for a word that was never seen,
 _HALF_RARE = 3  # and half of that for one that was seen this often;
-_LENGTH_TRUST = 2.0  # for a sentence that is e times longer or shorter than the usual ones.
+_LENGTH_TRUST = 2.0  # for a sentence that is e times longer or shorter than the usual ones;
+_TERM_TRUST = 2.0  # for a number, or a glossary's term.
 
 
 class _TextWord(NamedTuple):
@@ -32,9 +34,12 @@ class _TextWord(NamedTuple):
     trust: float
 
 
-def drafts(lexicon: Lexicon, tokenizer: Tokenizer, sources: Sequence[Sequence[int]]) -> list[Draft]:
-    """Draft each source, which is given as ids. Special tokens among them are ignored."""
-    sentences = [_draft(lexicon, lexicon.split(text)) for text in tokenizer.decode_rows(sources)]
+def drafts(lexicon: Lexicon, tokenizer: Tokenizer, prompts: Sequence[Prompt]) -> list[Draft]:
+    """Draft each prompt's source. Special tokens among its ids are ignored."""
+    sentences = []
+    texts = tokenizer.decode_rows(prompt.ids for prompt in prompts)
+    for text, prompt in zip(texts, prompts, strict=True):
+        sentences.append(_draft(lexicon, lexicon.split(text), prompt.terms))
     within: set[str] = set()
     opening: set[str] = set()
     for words in sentences:
@@ -70,7 +75,9 @@ def _choices(texts: Weights, ids: dict[str, list[int]], opens: bool) -> list[Cho
     return [Choice(ids[text], texts[text], opens) for text in texts if text in ids]
 
 
-def _draft(lexicon: Lexicon, words: Sequence[Word]) -> list[_TextWord]:
+def _draft(
+    lexicon: Lexicon, words: Sequence[Word], terms: Sequence[tuple[str, str]]
+) -> list[_TextWord]:
     if not words:
         return []
     shortest, longest = lexicon.counts.usual_lengths
@@ -79,7 +86,18 @@ def _draft(lexicon: Lexicon, words: Sequence[Word]) -> list[_TextWord]:
 
     draft: list[_TextWord] = []
     opener = None
+    fixed = _fixed_translations(lexicon, words, terms)
     for position, word in enumerate(words):
+        if position in fixed:
+            if fixed[position]:
+                within = _likely({fixed[position]: 1.0}, opener)
+                with_capital = fixed[position].islower() and lexicon.wants_capital(first_word)
+                opening = _at_line_start(within, with_capital)
+                trust = _TERM_TRUST + _LENGTH_TRUST * oddness
+                draft.append(_TextWord(within, opening, need=1.0, swap=0.0, trust=trust))
+                opener = None
+            continue
+
         translations = lexicon.translations(words, position)
         # The two are drafted as one, so that the word has a space unless the mark is written.
         if is_opener(words, position):
@@ -103,6 +121,23 @@ def _draft(lexicon: Lexicon, words: Sequence[Word]) -> list[_TextWord]:
         trust = _RARITY_TRUST * rarity + _LENGTH_TRUST * oddness
         draft.append(_TextWord(within, opening, need, swap, trust))
     return draft
+
+
+def _fixed_translations(
+    lexicon: Lexicon, words: Sequence[Word], terms: Sequence[tuple[str, str]]
+) -> dict[int, str]:
+    """Return, by position, each term's translation for its first word, and none for its others."""
+    texts = [folded(word.text) for word in words] if terms else []
+    space = " " if lexicon.counts.is_spaced else ""
+    fixed: dict[int, str] = {}
+    for source, translation in sorted(terms, key=lambda term: -len(term[0])):
+        term = [folded(word.text) for word in lexicon.split(source)]
+        for start in range(len(texts)):
+            places = range(start, start + len(term))
+            if term and texts[start : places.stop] == term and fixed.keys().isdisjoint(places):
+                fixed |= dict.fromkeys(places, LEFT_OUT)
+                fixed[start] = space + translation
+    return fixed
 
 
 def _likeliest_mark(translations: Weights, mark: Word) -> str:

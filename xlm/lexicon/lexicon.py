@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ class Lexicon:
 
     def __init__(self, packed: bytes) -> None:
         self._packed = packed
-        self._alone = lru_cache(_REMEMBERED_WORDS)(self._translations_alone)
+        self.translations_alone = lru_cache(_REMEMBERED_WORDS)(self._translations_alone)
 
     @classmethod
     def of(cls, counts: Counts, habits: Habits, pieces: Sequence[str]) -> "Lexicon":
@@ -65,6 +65,11 @@ class Lexicon:
         counts = self.counts.joined(earlier.counts)
         larger = self if self.words >= earlier.words else earlier
         return Lexicon.of(counts, Habits(**larger._fields["habits"]), list(pieces))
+
+    def without(self, is_private: Callable[[str], bool]) -> "Lexicon":
+        """Return this lexicon without the words and the translations that are private."""
+        counts = self.counts.without(is_private)
+        return Lexicon.of(counts, Habits(**self._fields["habits"]), self._fields["pieces"])
 
     @cached_property
     def _fields(self) -> dict[str, Any]:
@@ -91,7 +96,7 @@ class Lexicon:
 
     def translations(self, words: Sequence[Word], position: int) -> Weights:
         """Return the probability of each translation of a word, beside its two neighbours."""
-        alone = self._alone(words[position])
+        alone = self.translations_alone(words[position])
         weights = dict(alone)
         for key in context_keys(words, position):
             seen = self.counts.in_context.get(key)
@@ -181,6 +186,10 @@ class Lexicon:
                 text = capitalised(text)
             written += text.lstrip() if position and is_opener(words, position - 1) else text
         return written.strip()
+
+    def lists(self, word: Word) -> bool:
+        """Whether the pairs have a translation of it."""
+        return bool(self._listed(word.key))
 
     def _likeliest_mark(self, mark: Word) -> str:
         """Return the mark that mostly stands for this one, as `.` does for `。`, or else itself."""

@@ -63,6 +63,14 @@ def _bleu_tokenizer(references: References) -> str:
     return "zh" if han > _HAN_SHARE * unspaced else "char"
 
 
+def sentence_chrfs(hypotheses: Sequence[str], references: Sequence[str]) -> list[float]:
+    from sacrebleu.metrics.chrf import CHRF
+
+    metric = CHRF()
+    pairs = zip(hypotheses, references, strict=True)
+    return [metric.sentence_score(text, [reference]).score for text, reference in pairs]
+
+
 def bleu_and_chrf(
     hypotheses: Sequence[str], references: References, wanted: Collection[str] = ("bleu", "chrf")
 ) -> dict[str, float | str]:

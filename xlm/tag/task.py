@@ -1,8 +1,11 @@
 """Token classification: one tag for each word, predicted at its first piece as in transformers."""
 
 import dataclasses
+import itertools
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,6 +25,7 @@ from xlm.metrics.base import ACCURACY
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, to_device
 from xlm.tag.data import TagFormat, TaggedText
+from xlm.tag.raw_text import RawTextSplitter, word_shapes
 from xlm.tag.scores import (
     F1,
     PRECISION,
@@ -38,11 +42,12 @@ from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
 from xlm.tasks.layout import LabelledLayout
-from xlm.text.tokenizer import checked
+from xlm.text.tokenizer import Tokenizer, checked
 
 TAG = "tag words"  # the task's job in `generate`
 
 _MOST_WINDOWS = 4  # a longer sentence is trained on in parts, so that a batch stays small
+_PIECES_FOR_SHAPES = 100_000  # of each source
 _WINDOWS_AT_ONCE = 64  # outside training, where a sentence may have any length
 
 # A column with over 50 values, each on under 8 words on average, holds words or ids, and no tags.
@@ -56,13 +61,24 @@ class Tagged:
     words: list[str]
     tags: list[str]
     spans: list[Span]  # empty unless the tags mark spans
+    # Of raw text only: that text, and each word's start and end in it.
+    sentence: str | None = dataclasses.field(default=None, compare=False)
+    offsets: list[tuple[int, int]] = dataclasses.field(default_factory=list, compare=False)
 
     def output(self) -> Output:
         spans = []
         for span in self.spans:
             text = " ".join(self.words[span.start : span.end])
-            spans.append({"type": span.type, "start": span.start, "end": span.end, "text": text})
-        return Output(" ".join(self.tags), {"words": self.words, "tags": self.tags, "spans": spans})
+            row = {"type": span.type, "start": span.start, "end": span.end, "text": text}
+            if self.sentence is not None:
+                start = self.offsets[span.start][0]
+                end = self.offsets[span.end - 1][1]
+                row |= {"text": self.sentence[start:end], "start_char": start, "end_char": end}
+            spans.append(row)
+        details: dict[str, Any] = {"words": self.words, "tags": self.tags, "spans": spans}
+        if self.sentence is not None:
+            details |= {"sentence": self.sentence, "offsets": self.offsets}
+        return Output(" ".join(self.tags), details)
 
 
 class Tagger(Task):
@@ -121,7 +137,8 @@ class Tagger(Task):
         texts = _tagged_texts(data.train)
         labels = options.labels or _labels_of(texts, init, has_columns=bool(options.columns))
         metric = F1 if spelling_of_labels(labels) else ACCURACY
-        return {"labels": labels, "best_metric": f"valid/{metric.name}"}
+        shapes = word_shapes(_first_words(texts, data.tokenizer))
+        return {"labels": labels, "word_shapes": shapes, "best_metric": f"valid/{metric.name}"}
 
     # What it reads
 
@@ -314,16 +331,37 @@ class Tagger(Task):
     # Inference
 
     @torch.inference_mode()
+    def tag_texts(self, texts: Sequence[str], options: GenerateOptions) -> list[Tagged]:
+        """Tag raw texts, whose words are split as those of training were."""
+        _refuse_long(map(len, texts))
+        places = []
+        for text in texts:
+            if options.as_is:
+                places.append([word.span() for word in re.finditer(r"\S+", text)])
+            else:
+                places.append(self._split_raw_text(text))
+        sentences = []
+        for text, offsets in zip(texts, places, strict=True):
+            sentences.append([text[start:end] for start, end in offsets])
+        results = []
+        for tagged, text, offsets in zip(self.tag(sentences, options), texts, places, strict=True):
+            results.append(dataclasses.replace(tagged, sentence=text, offsets=offsets))
+        return results
+
+    @cached_property
+    def _split_raw_text(self) -> RawTextSplitter:
+        counts = self.languages.counts
+        seen = [] if counts is None else counts.sum(0).nonzero().tolist()
+        pieces = [text.strip() for text in self.tokenizer.decode_rows(seen)]
+        return RawTextSplitter(self.options.word_shapes, self.languages.names[0], pieces)
+
     def tag(self, sentences: Sequence[Sequence[str]], options: GenerateOptions) -> list[Tagged]:
         """Tag sentences that are already split into words."""
         options.refuse_ensemble("tag")
         if options.num_samples > 1 or options.asks_for_sampling:
             raise OptionError("tags are not sampled. Leave out --num-samples and --temperature.")
         checked_sentences = [list(map(checked, words)) for words in sentences]
-        if any(sum(map(len, words)) > LONGEST_LINE for words in checked_sentences):
-            raise DataError(
-                f"a text to tag has over {LONGEST_LINE:,} characters. Split it into sentences."
-            )
+        _refuse_long(sum(map(len, words)) for words in checked_sentences)
         encoded = split_words(self.tokenizer, checked_sentences)
 
         tags_by_index: dict[int, list[str]] = {}
@@ -370,8 +408,27 @@ class Tagger(Task):
     def respond(
         self, job: str, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
-        sentences = [request.text.split() for request in requests]
-        return [[tagged.output()] for tagged in self.tag(sentences, options)]
+        texts = [request.text for request in requests]
+        return [[tagged.output()] for tagged in self.tag_texts(texts, options)]
+
+
+def _refuse_long(lengths: Iterable[int]) -> None:
+    if any(length > LONGEST_LINE for length in lengths):
+        raise DataError(
+            f"a text to tag has over {LONGEST_LINE:,} characters. Split it into sentences."
+        )
+
+
+def _first_words(texts: Sequence[TaggedText], tokenizer: Tokenizer) -> list[str]:
+    """Return enough of the training words to show how they were split."""
+    words = []
+    for text in texts:
+        starts = np.flatnonzero(text.tags[:_PIECES_FOR_SHAPES] != NO_TARGET).tolist()
+        pieces = text.pieces[:_PIECES_FOR_SHAPES].tolist()
+        rows = [pieces[start:end] for start, end in itertools.pairwise(starts)]
+        # WordPiece decodes every mark with spaces around it.
+        words += [word.replace(" ", "") for word in tokenizer.decode_rows(rows)]
+    return words
 
 
 # The set of labels

@@ -86,6 +86,9 @@ class Output:
     details: dict[str, Any] = field(default_factory=dict)  # the rest of a jsonl row
     kind: str = "text"  # the key of `text` in that row
 
+    def row(self) -> dict[str, Any]:
+        return {self.kind: self.text, **self.details}
+
 
 @dataclass(frozen=True)
 class Example:

@@ -2,22 +2,27 @@
 
 A small model loops, copies its source, and ends too early. One setting is fitted against each. With
 a lexicon, its weight and the coverage penalty are fitted first, and leave the others little to do.
+The references also show which kinds of numbers are rewritten, and how far to trust a translation.
 """
 
+import dataclasses
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xlm.config import GenerateOptions, flag
-from xlm.metrics.translation import bleu_and_chrf, length_ratio
+from xlm.metrics.translation import bleu_and_chrf, length_ratio, sentence_chrfs
+from xlm.segments.confidence import fit_confidence, mean_features
+from xlm.segments.verbatim import rewritten_kinds
+from xlm.tasks.batch import Request
 from xlm.tasks.pairs import Direction
+from xlm.tasks.translator import CONFIDENCE, REWRITTEN, Translated, Translator
 from xlm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 Pair = tuple[str, str]  # a source and its reference
-Translate = Callable[[Sequence[str], GenerateOptions], list[str]]
 
 COUNTED_PAIRS = 1000  # of a direction, for statistics that need no decoding and so are cheap
 _DECODED_PAIRS = 400  # of all directions together, since they are decoded about ten times
@@ -48,41 +53,62 @@ _LARGEST_RATIO = 100  # that --min-length-ratio takes
 
 
 def calibrate(
-    translate: Translate,
-    tokenizer: Tokenizer,
-    pairs_by_direction: Mapping[Direction, Sequence[Pair]],
-    with_lexicon: Collection[str],
+    translator: Translator, pairs_by_direction: Mapping[Direction, Sequence[Pair]]
 ) -> dict[str, Any]:
-    """Return the settings by direction. A direction with too few pairs gets none."""
+    """Return the calibration by direction. A direction with too few pairs gets none."""
     decoded_pairs = max(_FEWEST_PAIRS, _DECODED_PAIRS // max(1, len(pairs_by_direction)))
-    settings = {}
+    calibration: dict[str, Any] = {}
+    # It sees each direction's calibration as that grows.
+    translator = dataclasses.replace(translator, calibration=calibration)
     for direction, pairs in pairs_by_direction.items():
-        if len(pairs) >= _FEWEST_PAIRS:
-            step = math.ceil(len(pairs) / decoded_pairs)
-            trials = _Trials(translate, direction, pairs[::step])
-            name = "-".join(direction)
-            settings[name] = _fit(trials, tokenizer, pairs, has_lexicon=name in with_lexicon)
-    return settings
+        if len(pairs) < _FEWEST_PAIRS:
+            continue
+        name = "-".join(direction)
+        calibration[name] = {REWRITTEN: rewritten_kinds(pairs)}
+        step = math.ceil(len(pairs) / decoded_pairs)
+        trials = _Trials(translator, direction, pairs[::step])
+        tokenizer = translator.layout.tokenizer
+        settings = _fit(trials, tokenizer, pairs, has_lexicon=name in translator.lexicons)
+        calibration[name] |= settings | {CONFIDENCE: trials.confidence(settings)}
+    return calibration
 
 
 class _Trials:
     """Translates the same few sources with one set of settings after another."""
 
-    def __init__(self, translate: Translate, direction: Direction, pairs: Sequence[Pair]) -> None:
+    def __init__(self, translator: Translator, direction: Direction, pairs: Sequence[Pair]) -> None:
         self.direction = direction
-        self._translate = translate
-        self._sources = [source for source, _ in pairs]
+        self._translator = translator
+        self._requests = [Request(source, seed=0) for source, _ in pairs]
         self._references = [reference for _, reference in pairs]
-        self._translations: dict[GenerateOptions, list[str]] = {}
+        self._results: dict[GenerateOptions, tuple[list[Translated], list[str]]] = {}
         self._scores: dict[tuple[str, ...], float] = {}
 
+    def _result(self, settings: Mapping[str, Any]) -> tuple[list[Translated], list[str]]:
+        # A least length of 0 is none, and needs no trial of its own.
+        least = {"min_length_ratio": settings.get("min_length_ratio") or None}
+        options = GenerateOptions.of({**settings, **least, "batch_size": _BATCH_SIZE})
+        if options not in self._results:
+            results = self._translator.translated(self._requests, self.direction, options)
+            texts = [result.passage.joined(result.sentences(0, options))[0] for result in results]
+            self._results[options] = (results, texts)
+        return self._results[options]
+
     def _translated(self, settings: Mapping[str, Any]) -> list[str]:
-        origin, target = self.direction
-        values = {**settings, "lang": origin, "to": target, "batch_size": _BATCH_SIZE}
-        options = GenerateOptions.of(values)
-        if options not in self._translations:
-            self._translations[options] = self._translate(self._sources, options)
-        return self._translations[options]
+        return self._result(settings)[1]
+
+    def confidence(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Fit the confidence to the chrF of each translation that the network had a part in."""
+        results, texts = self._result(settings)
+        rows = []
+        chrfs = []
+        for result, chrf in zip(results, sentence_chrfs(texts, self._references), strict=True):
+            segments = [segment for segment in result.passage.segments if segment.has_words]
+            hypotheses = [samples[0] for samples in result.hypotheses if samples]
+            if segments:
+                rows.append(mean_features(segments, hypotheses))
+                chrfs.append(chrf / 100)
+        return fit_confidence(rows, chrfs) if len(rows) >= _FEWEST_PAIRS else None
 
     def score(self, settings: Mapping[str, Any]) -> float:
         translations = tuple(self._translated(settings))

@@ -28,6 +28,7 @@ from xlm.lexicon.substitution import Substitution
 from xlm.metrics.base import BLEU, CHRF, CHRF_PLUS, FLOORS, LENGTH_RATIO
 from xlm.metrics.translation import translation_scores
 from xlm.nn.loss import Loss
+from xlm.segments.segment import Knowledge
 from xlm.tasks.batch import Batch, Example, Feed, Output, Request
 from xlm.tasks.calibration import COUNTED_PAIRS, calibrate
 from xlm.tasks.contrastive import CONTRASTED_SHARE, contrastive_batches, contrastive_loss
@@ -48,6 +49,7 @@ FILL_PAIR = "fill masks in a pair"
 
 MOST_PAIRS = 10_000  # of languages; each has its own batches, and a multi-way corpus has n² / 2
 _TARGET_POSITION = 512  # twice the default --src-maxlen; `resolve` moves it on for long pairs
+_CHARACTERS_FOR_DIRECTION = 50_000
 MOST_CALIBRATED = 24  # directions; each takes some seconds
 
 
@@ -60,6 +62,7 @@ class TranslationLM(MaskingTask):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.substitutions: dict[Direction, Substitution] = {}  # A run's setup fills them in.
+        self._known: dict[Direction, Knowledge] = {}
 
     # Before there is a model
 
@@ -338,7 +341,7 @@ class TranslationLM(MaskingTask):
         pairs = {}
         for direction in self.directions:
             pairs[direction] = self._pairs_to_score(corpus, direction, COUNTED_PAIRS, evenly=True)
-        return calibrate(self.translations, self.tokenizer, pairs, self.lexicons)
+        return calibrate(self.translator(), pairs)
 
     def _pairs_to_score(
         self, corpus: Corpus, direction: Direction, limit: int | None, evenly: bool
@@ -368,23 +371,28 @@ class TranslationLM(MaskingTask):
         self, requests: Sequence[Request], options: GenerateOptions
     ) -> list[list[Output]]:
         """Return `options.num_samples` translations for each request."""
-        return self._translator().translate(requests, options)
+        return self.translator().translate(requests, options)
 
     def translations(self, sources: Sequence[str], options: GenerateOptions) -> list[str]:
         """Return just the text of each source's one translation."""
         requests = [Request(source, seed=0) for source in sources]
         return [output.text for (output,) in self.translate(requests, options)]
 
+    def direction_of(self, sources: Sequence[str], options: GenerateOptions) -> Direction:
+        """Return the one direction in which to translate all of a document's texts."""
+        start = " ".join(sources)[:_CHARACTERS_FOR_DIRECTION]
+        return self.translator().direction(self.tokenizer.encode(start), options)
+
     def lexicon(self, origin: str | None, target: str | None) -> Lexicon:
         """Return that of the first direction that fits. None stands for any language."""
         origin = self.languages.find(origin, "--lang") if origin else None
         target = self.languages.find(target, "--to") if target else None
-        name = "-".join(self._translator().directions_between(origin, target)[0])
+        name = "-".join(self.translator().directions_between(origin, target)[0])
         if name not in self.lexicons:
             raise CheckpointError(no_lexicon(name))
         return self.lexicons[name]
 
-    def _translator(self) -> Translator:
+    def translator(self) -> Translator:
         return Translator(
             transformer=self.transformer,
             layout=self.layout,
@@ -392,6 +400,7 @@ class TranslationLM(MaskingTask):
             calibration=self.calibration,
             lexicons=self.lexicons,
             ensemble=self.ensemble,
+            known=self._known,
         )
 
     def fill(self, texts: Sequence[str], options: GenerateOptions) -> list[Filled]:
@@ -427,7 +436,7 @@ class TranslationLM(MaskingTask):
         if not options.to:
             targets = list(dict.fromkeys(language for _, language in self.directions))
             options = dataclasses.replace(options, to=self.languages.guess(target, among=targets))
-        direction = self._translator().direction(source, options)
+        direction = self.translator().direction(source, options)
         return [self.pair_batch(one_row(source), one_row(target), direction)]
 
     def job(self, prompt: str, options: GenerateOptions) -> str | None:

@@ -296,6 +296,11 @@ def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
     saved = checkpoint.options_as(user.kind)
     if "task" not in user.flags:
         refuse_unnamed_code(saved.task, str(checkpoint.path))
+    if "optimizer" not in checkpoint.state:
+        raise CheckpointError(
+            f"{checkpoint.path} holds a model, and not the state of its run. To train it further, "
+            "start a new run with --init."
+        )
     with checkpoint.unpacking():
         progress = Progress(**checkpoint.state["progress"])
         run_id = checkpoint.state["run"]

@@ -129,6 +129,7 @@ class Validation:
             metrics=(self._best_metric.name,),
             beam=1,
             lexicon_weight=0,
+            as_is=True,
             subject=subject or None,
             limit=rows,
         )

@@ -19,13 +19,13 @@ _SEVERAL = 3
 
 def po_pairs(path: Path, chunks: Iterator[str]) -> Iterator[Pair]:
     """Yield a pair for each message, and a second one for its plural."""
-    catalogue = _parse(path, "".join(chunks))
+    catalogue = parse_po(path, "".join(chunks))
     header = catalogue.metadata
-    source_language = _language(header.get("X-Source-Language", ""))
-    target_language = _language(header.get("Language", ""))
-    singular_form, plural_form = _plural_forms(header.get("Plural-Forms", ""))
+    source_language = language_of_locale(header.get("X-Source-Language", ""))
+    target_language = language_of_locale(header.get("Language", ""))
+    singular_form, plural_form = plural_forms(header.get("Plural-Forms", ""))
     for entry in catalogue:
-        if entry.obsolete or entry.msgid in _CREDITS or entry.msgctxt in _CREDIT_CONTEXTS:
+        if entry.obsolete or is_credit(entry):
             continue
         messages = [(entry.msgid, entry.msgstr)]
         if entry.msgid_plural:
@@ -40,7 +40,11 @@ def po_pairs(path: Path, chunks: Iterator[str]) -> Iterator[Pair]:
                 yield Pair(source_language, target_language, *texts, is_confirmed=not entry.fuzzy)
 
 
-def _parse(path: Path, text: str) -> Any:
+def is_credit(entry: Any) -> bool:
+    return entry.msgid in _CREDITS or entry.msgctxt in _CREDIT_CONTEXTS
+
+
+def parse_po(path: Path, text: str) -> Any:
     polib = require("polib", f"reading {path}", "po", DataError)
     # polib would take the last letter of an unclosed string for its quotation mark.
     for number, line in enumerate(text.split("\n"), start=1):
@@ -58,12 +62,12 @@ def _parse(path: Path, text: str) -> Any:
             raise DataError(f"{path} is not valid PO. {reason}.") from None
 
 
-def _language(written: str) -> str:
+def language_of_locale(written: str) -> str:
     """Drop a locale's encoding and variant: sr_RS.UTF-8@latin gives sr_RS."""
     return re.split(r"[.@]", written)[0].strip()
 
 
-def _plural_forms(rule: str) -> tuple[int, int]:
+def plural_forms(rule: str) -> tuple[int, int]:
     """Return the numbers of the forms for one and for several. Arabic's first is for none."""
     expression = rule.partition("plural=")[2].partition(";")[0]
     try:
