@@ -25,6 +25,7 @@ import xlm
 from benchmarks.lab import Lab, choose_rows
 
 _WORD = re.compile(r"[^\W\d_]+")
+_LINK = re.compile(r"https?://\S*|[@#]\w+")  # or a handle or hashtag; its parts are no words
 _COMMON_WORDS = 200
 _CLIENTS = 32
 _SERVING_SECONDS = 60
@@ -120,7 +121,7 @@ class Trial:
         )
 
     def _common_words(self) -> list[str]:
-        counts = Counter(_WORD.findall(" ".join(self._sources)))
+        counts = Counter(_WORD.findall(_LINK.sub(" ", " ".join(self._sources))))
         return [word for word, _ in counts.most_common() if word.islower()][:_COMMON_WORDS]
 
     def single_words(self) -> str:
@@ -152,9 +153,8 @@ class Trial:
         for source, output in zip(
             self._sources, self._translate(self._sources, glossary=path), strict=True
         ):
-            asked = Counter(
-                word for word in re.findall(r"(?<![\w#@/.])\w+", source.lower()) if word in terms
-            )
+            words = re.findall(r"\w+", _LINK.sub(" ", source).lower())
+            asked = Counter(word for word in words if word in terms)
             found += [output.lower().count(terms[word]) >= asked[word] for word in asked]
         return f"{sum(found)} of {len(found)}"
 

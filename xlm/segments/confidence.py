@@ -17,7 +17,7 @@ from xlm.segments.segment import Segment
 
 Features = dict[str, float]  # Checkpoints store weights under these names.
 
-_RIDGE = 20.0  # as many pairs speak for a weight of 0
+_RIDGE = 60.0  # as many pairs speak for a weight of 0
 _DOUBTFUL_SHARE = 0.2  # of the validation pairs are marked as doubtful
 _UNFITTED_DOUBTFUL = 0.25
 _LOWEST_LOG_PROBABILITY = -10.0  # a token; a blocked n-gram would else outweigh everything
@@ -27,16 +27,18 @@ _STEM = 5  # letters
 def features_of(segment: Segment, hypothesis: Hypothesis) -> Features:
     knowledge = segment.knowledge
     source = segment.words
-    ids = segment.ids
     length = len(hypothesis.ids) + 1
-    output = knowledge.split(knowledge.tokenizer.decode(hypothesis.ids))
+    text = knowledge.tokenizer.decode(hypothesis.ids)
+    output = knowledge.split(text)
     keys = {word.key for word in source}
+    log_probability = max(hypothesis.log_probability / length, _LOWEST_LOG_PROBABILITY)
     features = {
-        "log_probability": max(hypothesis.log_probability / length, _LOWEST_LOG_PROBABILITY),
-        "length": math.log(len(ids) + 1),
-        "length_ratio": math.log(length / (len(ids) + 1)),
-        "frequency": knowledge.forms.mean_log_count(ids),
+        "log_probability": log_probability,
+        "probability": min(1.0, math.exp(log_probability)),
+        "length": math.log(len(segment.ids) + 1),
+        "token_length": len(text) / length,  # A rare or an invented word is in small pieces.
         "copied": _mean(output, [word.key in keys for word in output]),
+        "verbatim": segment.verbatim_share(),
     }
     if knowledge.lexicon:
         features |= _lexicon_features(source, output, knowledge.lexicon)
@@ -107,7 +109,7 @@ def fit_confidence(rows: Sequence[Features], chrfs: Sequence[float]) -> dict[str
 def confidence_of(features: Features, fitted: Mapping[str, Any] | None) -> float:
     """Without a fit, it is the mean probability of a token."""
     if fitted is None:
-        return min(1.0, math.exp(features["log_probability"]))
+        return features["probability"]
     total = sum(weight * features.get(name, 0) for name, weight in fitted["weights"].items())
     return float(min(1.0, max(0.0, fitted["intercept"] + total)))
 

@@ -63,9 +63,6 @@ class KnownForms:
         self._knows_token = lru_cache(None)(self._find_knows_token)
         self.usual = lru_cache(_REMEMBERED_WORDS)(self._find_usual)
 
-    def mean_log_count(self, ids: Sequence[int]) -> float:
-        return sum(math.log1p(self._counts[token]) for token in ids) / max(1, len(ids))
-
     # Characters
 
     def knows(self, text: str) -> bool:

@@ -100,6 +100,10 @@ class Segment:
                 texts.append(word.text)
         return self.knowledge.tokenizer.encode(" ".join(texts))
 
+    def verbatim_share(self) -> float:
+        """Return the share of the typed characters that are in spans."""
+        return 0.0
+
     def accepts(self, outputs: Sequence[Sequence[int]]) -> bool:
         """Whether these outputs will do. If not, `ids` has changed for another attempt."""
         return True
@@ -124,6 +128,9 @@ class Sentence(Segment):
             span.way = self._first_way(span)
         self.has_words = any(part.is_word for part in self._parts)
         self._compose()
+
+    def verbatim_share(self) -> float:
+        return sum(len(span.typed) for span in self._spans) / len(self.typed)
 
     # What the network reads
 
