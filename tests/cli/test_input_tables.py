@@ -256,13 +256,13 @@ def test_translators_files_give_their_sources(read, translator):
     pytest.importorskip("polib")
     header = 'msgid ""\nmsgstr "Language: de\\n"\n\n'
     path = write("a.po", header + 'msgid "Yes."\nmsgstr "Ja."\n\nmsgid "A dog."\nmsgstr ""\n')
-    assert read(translator, path) == ["Yes.", "A dog."]
+    assert read(translator, path, "--columns", 1) == ["Yes.", "A dog."]
     unit = '<trans-unit id="1"><source>Yes.</source></trans-unit>'
     languages = 'source-language="en" target-language="de"'
     path = write(
         "a.xlf", f'<xliff version="1.2"><file {languages}><body>{unit}</body></file></xliff>'
     )
-    assert read(translator, path) == ["Yes."]
+    assert read(translator, path, "--columns", 1) == ["Yes."]
 
 
 def test_a_workbook(read, classifier):

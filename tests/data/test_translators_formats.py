@@ -293,14 +293,14 @@ def test_generate_translates_the_sources_alone(models, pairs, cli):
     rows = [tuple(pair) for pair in pairs[:3]]
     command = "generate", "--checkpoint", models["translation"].path, "--beam", 1, "--input"
     _, expected, _ = cli(*command, write("a.en", "".join(f"{en}\n" for en, _ in rows)))
-    paths = [
-        xliff_1("".join(unit(en, "") for en, _ in rows)),
-        catalogue(entries(rows)),
-        workbook({"Sheet": [["en", "de"], *rows]}),
+    inputs = [
+        (xliff_1("".join(unit(en, "") for en, _ in rows)), "--columns", 1),
+        (catalogue(entries(rows)), "--columns", 1),
+        (workbook({"Sheet": [["en", "de"], *rows]}),),
     ]
-    for path in paths:
-        _, output, _ = cli(*command, path)
-        assert output == expected
+    for arguments in inputs:
+        _, output, error = cli(*command, *arguments)
+        assert output == expected, error
 
 
 def test_a_table_model_reads_a_workbook():

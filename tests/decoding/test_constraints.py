@@ -109,7 +109,9 @@ def test_the_off_target_penalty_keeps_to_the_target_language(train, pairs, monke
 
     def english_tokens(penalty):
         sampling = {"temperature": 1, "seed": 1, "off_target_penalty": penalty}
-        written = model.translate([en for en, _ in pairs[:8]], to="de", **sampling)
+        # In lower case, a source has no names, which would be spared.
+        sources = [en.lower() for en, _ in pairs[:8]]
+        written = model.translate(sources, to="de", as_is=True, **sampling)
         ids = map(int, " ".join(written).split())
         return sum(bool(english[i] > 5 and not german[i]) for i in ids)
 

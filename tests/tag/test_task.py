@@ -247,8 +247,11 @@ def test_generate_tags_each_line(generate):
     path = write("a.txt", f"{sentence}\n\n{sentence}\n")
     assert generate(path) == f"{LINE_OF_TAGS}\n\n{LINE_OF_TAGS}\n"
     first, blank, _ = map(json.loads, generate(path, "--format", "jsonl").splitlines())
-    assert first == RECORD
-    assert blank == {"text": "", "words": [], "tags": [], "spans": []}
+    assert [sentence[start:end] for start, end in first.pop("offsets")] == WORDS
+    span = RECORD["spans"][0] | {"start_char": 9, "end_char": 22}
+    assert first == RECORD | {"sentence": sentence, "spans": [span]}
+    empty = {"text": "", "words": [], "tags": [], "spans": [], "sentence": "", "offsets": []}
+    assert blank == empty
 
 
 def test_generate_adds_a_column_to_conll(generate):

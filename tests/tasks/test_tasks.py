@@ -105,7 +105,7 @@ def test_decoding_uses_the_positions_of_training(tokenizer, beam, monkeypatch):
     task = make("translation", tokenizer, target_position=512, directions="src-tgt").eval()
     source, written = "The dog sleeps.", []
     monkeypatch.setattr(xlm.Tokenizer, "decode", lambda _, ids: written.append(list(ids)) or "")
-    options = GenerateOptions(beam=beam, min_new_tokens=6, max_new_tokens=6)
+    options = GenerateOptions(beam=beam, min_new_tokens=6, max_new_tokens=6, as_is=True)
     ((output,),) = task.translate([Request(source, 0)], options)
     sides = [torch.tensor([ids]) for ids in (tokenizer.encode(source), written[0])]
     batch = task.batches(sides, ["src", "tgt"], rng())[0]

@@ -140,6 +140,7 @@ def _prompt_loop(dispatcher: "Dispatcher", as_json: bool, write: Write) -> None:
 
 def _is_document(dispatcher: "Dispatcher", paths: Sequence[Path], flags: dict[str, Any]) -> bool:
     """Whether a translator is given a file that must keep its form."""
+    from xlm.data.converters import binary_converter
     from xlm.documents.formats import START_BYTES, TEXT, format_of
     from xlm.tasks.translation import TranslationLM
     from xlm.textfile import open_bytes
@@ -148,6 +149,8 @@ def _is_document(dispatcher: "Dispatcher", paths: Sequence[Path], flags: dict[st
     if not any(task.translates for task in translators) or flags["columns"]:
         return False
     for path in paths:
+        if binary_converter(path):  # a workbook or Parquet, which is a table
+            continue
         with open_bytes(path) as file:
             if format_of(path.name, file.read(START_BYTES)) == TEXT:
                 continue

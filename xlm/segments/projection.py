@@ -3,7 +3,6 @@
 The marks keep their order, so markup that was well-formed stays so.
 """
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -35,18 +34,29 @@ def link_words(
     source: Sequence[Word], target: Sequence[str], lexicon: Lexicon | None, terms: Mapping[str, str]
 ) -> Links:
     """Weigh the source words that each target word may translate. `terms` is by `Word.key`."""
-    links = np.zeros((len(target), len(source)))
-    stems = [_stem(text) for text in target]
+    source_places = (np.arange(len(source)) + 0.5) / len(source)
+    target_places = (np.arange(len(target)) + 0.5) / len(target)
+    distances = abs(target_places[:, None] - source_places)
+    occurrences: dict[str, list[int]] = defaultdict(list)
     for i, word in enumerate(source):
+        occurrences[word.key].append(i)
+
+    links = np.full(distances.shape, _CHANCE)
+    stems = [_stem(text) for text in target]
+    for key, indices in occurrences.items():
+        word = source[indices[0]]
         translations = dict(lexicon.translations_alone(word)) if lexicon else {}
-        translations[terms.get(word.key, word.text)] = 1.0
+        translations[terms.get(key, word.text)] = 1.0
         offered: dict[str, float] = defaultdict(float)
         for text, probability in translations.items():
             for part in text.split():
                 offered[_stem(part)] += probability
         for j, stem in enumerate(stems):
-            distance = abs((i + 0.5) / len(source) - (j + 0.5) / len(target))
-            links[j, i] = (offered.get(stem, 0) + _CHANCE) * math.exp(-_DIAGONAL * distance)
+            if stem in offered:
+                # Shared among a word's repeats, the link would point to the middle of them all.
+                nearest = indices[distances[j, indices].argmin()]
+                links[j, nearest] += offered[stem]
+    links *= np.exp(-_DIAGONAL * distances)
     # A word that nothing explains adds up to less than 1, and so has less of a say.
     links /= links.sum(1, keepdims=True) + _CHANCE * len(source)
     return links
