@@ -28,7 +28,8 @@ def partly_unknown_pairs():
     """Validation pairs on which a confidence can be fitted."""
     animals = {"mole": "topo", "hare": "liebre", "seal": "foca", "owl": "búho", "bee": "abeja"}
     unknown = [(f"The {animal} swims.", f"La {animals[animal]} nada.") for animal in animals]
-    return toy_pairs()[:160:10] + unknown
+    # With as many known ones, the doubtful fifth ends midway between the two kinds.
+    return toy_pairs()[:152:8] + unknown
 
 
 def table(path, pairs):

@@ -88,10 +88,10 @@ def test_typing_marking_and_swapping(browser, url):
     page.shows("The dog runs.")
     page["swap"].click()
 
-    page.paste("😀 The black cat jumps. The bear hibernates.\n\nTom sees https://a.org/" + "b" * 80)
+    page.paste("😀 The black cat jumps. The bear swims.\n\nTom sees https://a.org/" + "b" * 80)
     page.shows("https://a.org/")
     doubtful, *_ = [mark.text for mark in page["output"].find_elements("tag name", "mark")]
-    assert doubtful.startswith("El ") and doubtful.endswith(".") and "hibernates" in doubtful
+    assert doubtful.startswith("El bear ") and doubtful.endswith(".")
     assert page["legend"].is_displayed()
     page.fits_each_screen("translator")
     loaded = browser.execute_script(
@@ -144,11 +144,11 @@ def test_a_chosen_or_dropped_document(browser, url, tmp_path):
     [
         ("masked", "The <mask> runs.", "%"),
         ("classify", "A dog.", "%"),
-        ("tag", "Anna, go.", "Anna"),
+        ("tag", "We sleep in the garden.", "LOC"),
     ],
 )
 def test_other_kinds_of_model(browser, task, prompt, shown):
-    with serving(xlm.train(**SPECK, task=task, max_update=30)) as address:
+    with serving(xlm.train(**SPECK, task=task, max_update=200)) as address:
         page = Page(browser, address)
         assert not page["languages"].is_displayed()
         page["input"].send_keys(prompt)
