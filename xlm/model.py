@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -436,7 +436,7 @@ class Model:
 
 
 def _as_list(text: str | Sequence[str]) -> list[str]:
-    texts = [text] if isinstance(text, str) else text
+    texts = text if isinstance(text, Iterable) and not isinstance(text, str) else [text]
     return [checked(item) for item in texts]
 
 

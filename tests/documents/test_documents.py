@@ -129,6 +129,17 @@ def test_webvtt(toy):
     assert translated(toy, "a.vtt", VTT).decode() == expected
 
 
+@pytest.mark.parametrize(
+    ("page", "translation"),
+    [
+        ("<a>Dog</a><a>Cat</a> | <a>Red fish</a>", "<a>Perro</a><a>Gato</a> | <a>Pez rojo</a>"),
+        ("Tom sees the dog<sup><a>a1</a></sup>.", "Tom ve el perro<sup><a>a1</a></sup>."),
+    ],
+)
+def test_menus_and_footnotes_are_no_part_of_a_sentence(toy, page, translation):
+    assert translated(toy, "a.html", page).decode() == translation
+
+
 def test_html(toy):
     assert translated(toy, "a.html", HTML).decode() == HTML_TRANSLATED
 

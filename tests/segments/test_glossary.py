@@ -14,6 +14,7 @@ TRANSLATION = "El can bermejo ve el horse."
         ("a.tsv", "red dog\tcan bermejo\ndog\tchucho\nhorse\n"),
         ("a.txt", "\ufeffhorse\t\r\n\r\n red  dog \t can bermejo\r\n"),
         ("a.csv", 'source,target,note\nred dog,can bermejo,"a, b"\nhorse,,\n'),
+        ("a.csv", "red\tdog,can bermejo\nhorse,\ncat,gata\n"),
         ("a.csv", "sep=;\nOur terms;\nSpanish;English\ncan bermejo;red dog\n;horse\n"),
         ("a.txt", "red dog\tcan bermejo\nhorse\thorse\n".encode("utf-16")),
         ("a.tsv", "English\tinglés\nred dog\tcan bermejo\nhorse\n"),

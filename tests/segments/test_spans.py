@@ -22,13 +22,24 @@ from xlm.segments.verbatim import find_spans, rewritten_kinds
         ("ma`ay ka`a `code here`", ["`code here`"]),
         ("It's e.g. well-known. I'm #1", ["1"]),
         ("3) Go - now", ["3)"]),
+        ("%zu of %c, %dms or %off", ["%zu", "%c", "%dms"]),
+        (
+            "{user name} has {n, plural, one {# {x}} other {#}}.",
+            ["{user name}", "{n, plural, one {# {x}} other {#}}"],
+        ),
+        ("550e8400-e29b-41d4, max_len or B52-like", ["550e8400-e29b-41d4", "max_len", "B52"]),
+        ("a.de, bbc.co.uk, my_a.yaml. It ends.Then", ["a.de", "bbc.co.uk", "my_a.yaml"]),
+        (r"Open C:\Users\a.txt, ~/b/c or and/or/not.", [r"C:\Users\a.txt", "~/b/c"]),
+        ("Tom &amp; Mary & Co; &#39;", ["&amp;", "&#39;"]),
     ],
 )
 def test_spans(text, spans):
     assert [span.written for span in find_spans(text)] == spans
 
 
-@pytest.mark.parametrize("unit", ["a.", "a-", "<a ", "<a b", "1 ", "{", "`", "http://(", " ", "a@"])
+@pytest.mark.parametrize(
+    "unit", ["a.", "a-", "<a ", "<a b", "1 ", "{", "{n,plural,", "`", "http://(", " ", "a@"]
+)
 def test_a_long_line_takes_no_quadratic_time(unit):
     text = unit * 50_000  # which would take minutes
     assert all(text[span.start : span.end] == span.written for span in find_spans(text))

@@ -83,6 +83,10 @@ def scripted(toy, monkeypatch):
         ("THE DOG SEES https://a.org/b.", "EL PERRO VE https://a.org/b."),
         ("The BLACK cat jumps.", "El gato NEGRO salta."),
         ("The Black Horse Sleeps.", "El caballo negro duerme."),
+        ("The Red Dog Sees Tom.", "El perro rojo ve Tom."),
+        ("TOM sees the dog.", "TOM ve el perro."),
+        ("The hor<b>se</b> runs.", "El <b>caballo</b> corre."),
+        ("The dog<i>2</i> runs.", "El perro<i>2</i> corre."),
         ("The dog, it’s big!", "El perro, es grande!"),
         ("The\xa0ho\xadrse sees the ﬁsh.", "El caballo ve el pez."),
         ("The <b>red</b> dog runs.", "El perro <b>rojo</b> corre."),
@@ -129,6 +133,12 @@ def test_a_lost_number_gets_a_stand_in_and_is_then_taken_out(scripted):
     assert read[0] == "The cat eats 45 fish."
     assert re.fullmatch(r"The cat eats (2|20|30|60) fish\.", read[1])
     assert read[2:] == ["The cat eats fish."]
+
+
+def test_a_phrase_is_read_with_a_full_stop_and_written_without(scripted):
+    translate = scripted(lambda source: f"[{source}] pez.")
+    assert translate("The red fish") == "[The red fish.] pez"
+    assert translate("The red fish!") == "[The red fish!] pez."
 
 
 def test_a_stand_ins_ending_is_kept_on_a_name_but_not_on_a_link(scripted):
@@ -212,6 +222,21 @@ def test_a_kind_of_number_that_the_references_rewrite_is_left_to_the_model(tmp_p
     assert model.tasks["translation"].calibration["en-es"]["rewritten"] == ["0.0"]
     assert "2,5" in model.translate("The dog eats 2.5 fish.", lexicon_weight=0.9)
     assert "1,000" in model.translate("The dog eats 1,000 fish.", lexicon_weight=0)
+
+
+@pytest.mark.parametrize(
+    ("written", "translation"),
+    [("20.30", "20.30"), ("20 y 30", "20 y 30"), ("tarde", "tarde"), ("20", "20,30")],
+)
+def test_a_rewritten_number_may_not_lose_digits(scripted, toy, monkeypatch, written, translation):
+    monkeypatch.setattr(toy.tasks["translation"], "calibration", {"en-es": {"rewritten": ["0,0"]}})
+    translate = scripted(lambda source: source.replace("20,30", written))
+    assert translate("Tom eats 20,30 fish.") == f"Tom eats {translation} fish."
+
+
+def test_what_is_no_text_gets_a_clear_error(toy):
+    with pytest.raises(xlm.DataError, match="expected a string"):
+        toy.translate(None)
 
 
 def test_the_sources_names_and_numbers_are_spared_the_off_target_penalty(toy):

@@ -53,6 +53,11 @@ def test_alternatives(url):
     assert len({answer["translatedText"], *answer["alternatives"]}) == 3
 
 
+def test_a_form_may_leave_its_text_unescaped(url):
+    answer = call(f"{url}/translate", "q=El pájaro come.&source=es&target=en".encode())[1]
+    assert answer == {"translatedText": "The bird eats."}
+
+
 def test_a_multipart_form(url):
     parts = [
         f'--b\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n{ASK[name]}\r\n'
@@ -79,7 +84,8 @@ def test_a_document(url):
         (ASK | {"q": [1]}, 400, "q must be"),
         (ASK | {"q": "\ud800"}, 400, "not valid Unicode"),
         (ASK | {"target": "fr"}, 400, "target must be one of en, es"),
-        (ASK | {"source": ["en"]}, 400, "source must be"),
+        (ASK | {"source": ["en"]}, 400, "source must be one of auto, en, es"),
+        (b"q=p%E1jaro&source=es&target=en", 400, "not UTF-8"),
         (ASK | {"format": "pdf"}, 400, "format must be"),
         (ASK | {"alternatives": 1000}, 400, "from 0 to 9"),
         (b'{"q": ', 400, "not valid JSON"),
@@ -87,7 +93,7 @@ def test_a_document(url):
         (ASK | {"q": [""] * 1001}, 413, "takes 1,000 at once"),
         (b"a" * 20_000, 413, "bytes"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_request_gets_a_clear_error(url, body, status, message):
     answer = call(f"{url}/translate", body)

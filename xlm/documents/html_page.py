@@ -12,15 +12,18 @@ from xlm.documents.inline import Document, InlineText, Kind
 # A sentence runs on through these, and ends at any other element.
 _INLINE = {
     "a", "abbr", "b", "bdi", "bdo", "big", "cite", "data", "del", "dfn", "em", "font", "i", "ins",
-    "mark", "q", "s", "small", "span", "strike", "strong", "sub", "sup", "time", "u", "wbr",
+    "mark", "q", "s", "small", "span", "strike", "strong", "time", "u", "wbr",
 }  # fmt: skip
-# These are left as they are, with all that they hold. The first stand within a sentence.
-_OBJECTS = {"code", "img", "kbd", "math", "samp", "svg", "tt", "var"}
+# These are left as they are, with all that they hold. The first two kinds stand within a sentence:
+# beside its words, or in place of one.
+_ORNAMENTS = {"img", "sub", "sup", "svg"}
+_OBJECTS = {"code", "kbd", "math", "samp", "tt", "var", *_ORNAMENTS}
 _UNTRANSLATED = {"pre", "script", "style", "template", "textarea", *_OBJECTS}
 _VOID = {
     "area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "source", "track",
     "wbr",
 }  # fmt: skip
+_BETWEEN_MENU_ITEMS = re.compile(r"[\s|·•/>»]*")
 _SPACES = re.compile(r"[ \t\r\n\f]+")
 
 
@@ -38,6 +41,7 @@ class _Tokenizer(HTMLParser):
         self._line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
         self._open: list[str] = []
         self._skipped_depth: int | None = None  # of the element that is left as it is
+        self._follows_link = False
         self.feed(text)
         self.close()
 
@@ -50,8 +54,10 @@ class _Tokenizer(HTMLParser):
         values = {name: (value or "").lower() for name, value in attrs}
         is_exempt = values.get("translate") == "no" or "notranslate" in values.get("class", "")
         is_skipped = tag in _UNTRANSLATED or is_exempt
+        if tag == "a" and self._follows_link:  # Links in a row are a menu, and no sentence.
+            self._add(None)
         if tag in _OBJECTS or (tag in _INLINE and is_exempt):
-            self._add(Kind.EMPTY if tag in ("img", "svg") else Kind.OBJECT)
+            self._add(Kind.EMPTY if tag in _ORNAMENTS else Kind.OBJECT)
         elif tag in _INLINE:
             self._add(Kind.EMPTY if tag in _VOID else Kind.OPENING)
         else:
@@ -66,6 +72,7 @@ class _Tokenizer(HTMLParser):
         self._add(Kind.EMPTY if tag in _INLINE | _OBJECTS else None)
 
     def handle_endtag(self, tag: str) -> None:
+        self._follows_link = tag == "a"
         if tag in self._open:
             depth = len(self._open) - 1 - self._open[::-1].index(tag)
             del self._open[depth:]
@@ -77,6 +84,8 @@ class _Tokenizer(HTMLParser):
         self._add(Kind.CLOSING if tag in _INLINE else None)
 
     def handle_data(self, data: str) -> None:
+        if not _BETWEEN_MENU_ITEMS.fullmatch(data):
+            self._follows_link = False
         self._add(Kind.TEXT)
 
     def handle_comment(self, data: str) -> None:

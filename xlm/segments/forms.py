@@ -17,6 +17,8 @@ from xlm.text.tokenizer import Tokenizer
 
 _VARIANTS = ("'’‘ʼ´`ʻꞌ′", '"“”„«»″', "-‐‑–—−")
 _SENTENCE_END = regex.compile(r"\p{Sentence_Terminal}")
+_ENDS_A_LINE = 0.9  # sentence ends; with fewer, a model has seen lines without one
+_PARAGRAPH_ENDS = 1.75  # A model whose lines had this many was trained on paragraphs.
 _FAR_COMMONER = 50  # times; a variant that is this much rarer than another is as good as unseen
 _LOWER_CASED = 0.001  # Text with no more capitals than this for each small letter was lower-cased.
 _CAPITALS_A_LINE = 0.9  # With this many, sentences begin with one.
@@ -53,7 +55,12 @@ class KnownForms:
             for character in text:
                 self._characters[character] += counts[token]
         ends = [token for token, text in self.texts.items() if _SENTENCE_END.search(text)]
-        self.sentences_a_line = sum(counts[token] for token in ends) / lines
+        sentences_a_line = sum(counts[token] for token in ends) / lines
+        self.reads_paragraphs = sentences_a_line >= _PARAGRAPH_ENDS
+        self.full_stop = ""  # only if nearly every line is one sentence that ends with a mark
+        if sentences_a_line >= _ENDS_A_LINE and not self.reads_paragraphs:
+            marks = filter(_SENTENCE_END.match, self._characters)
+            self.full_stop = max(marks, key=self._characters.__getitem__)
         capitals = sum(n for letter, n in self._characters.items() if letter.isupper())
         small_letters = sum(n for letter, n in self._characters.items() if letter.islower())
         self.is_lower_cased = capitals < _LOWER_CASED * small_letters and not is_pretrained
@@ -132,7 +139,8 @@ class KnownForms:
     def _is_headline(self, words: Sequence[str]) -> bool:
         """Whether Even Its Common Words Have Capitals."""
         long_words = [word for word in words if len(word) >= _LONG_WORD]
-        if len(long_words) < _FEWEST_IN_HEADLINE or any(word.islower() for word in long_words):
+        judged = long_words if len(long_words) >= _FEWEST_IN_HEADLINE else words
+        if any(word.islower() for word in judged):
             return False
         common = [word for word in words[1:] if word.istitle() and self._is_word(word)]
         return sum(self.usual(word).islower() for word in common) >= _FEWEST_IN_HEADLINE - 1
@@ -143,7 +151,7 @@ class KnownForms:
             return False
         around = words[max(0, position - 1) : position + 2]
         in_capitals = [other for other in around if other.isupper() and len(other) > 1]
-        return len(word) > _LONGEST_ACRONYM or len(in_capitals) > 1
+        return len(word) > _LONGEST_ACRONYM or len(in_capitals) > 1 or self.usual(word).istitle()
 
     def _is_word(self, word: str) -> bool:
         """Whether the training text has it, in any case."""

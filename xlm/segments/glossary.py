@@ -99,9 +99,10 @@ def _rows(path: Path) -> list[Row]:
     if is_json(path, None) or layout.converter not in ("", WORKBOOK):
         raise DataError(f"{path} is not a table of terms. {_ADVICE}")
     lines = list(read_lines(path, layout))
-    has_tabs = any("\t" in line for line in lines)
+    tabbed = sum("\t" in line for line in lines)
     is_csv = file_type(path) == ".csv"
-    if has_tabs:
+    with_commas = sum(bool(re.search("[,;]", line)) and "\t" not in line for line in lines)
+    if tabbed > (with_commas if is_csv else 0):
         dialect = detect_dialect(lambda: iter(lines), is_csv, "\t")
     elif is_csv:
         # Terms that stand alone make the rows uneven, so only the others tell the delimiter.

@@ -23,7 +23,6 @@ from xlm.text.tokenizer import Tokenizer
 Range = tuple[int, int]  # a start and an end, in characters
 
 _LINE = regex.compile(r"[^\t\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")  # a tab ends one too
-_PARAGRAPH_ENDS = 1.75  # A model whose lines had this many sentence ends was trained on paragraphs.
 _LONGEST_PARAGRAPH = 2.5  # times the mean of the training lines
 _MOST_STAND_INS = 12  # of names, and of numbers
 _LEAST_BALANCE = 0.5  # A stand-in has at least this share of its count in the other language.
@@ -169,7 +168,7 @@ class Segmenter:
         """Yield each segment's start and end, and its spans, whose places count from that start."""
         masked = _masked(line, spans)
         ranges = sentence_ranges(masked, self.language)
-        if self._reads_paragraphs:
+        if self.knowledge.forms.reads_paragraphs:
             ranges = self._as_paragraphs(masked, ranges)
         ranges = _with_enclosing_tags(list(self._fitted(masked, ranges)), spans)
         starts = [span.start for span in spans]
@@ -178,10 +177,6 @@ class Segmenter:
             for span in spans[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, end)]:
                 moved.append(span._replace(start=span.start - start, end=span.end - start))
             yield start, end, moved
-
-    @property
-    def _reads_paragraphs(self) -> bool:
-        return self.knowledge.forms.sentences_a_line >= _PARAGRAPH_ENDS
 
     def _as_paragraphs(self, masked: str, ranges: Sequence[Range]) -> list[Range]:
         """Keep a line whole if it is like those of training, or else group its sentences so."""

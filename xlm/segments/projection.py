@@ -28,6 +28,7 @@ class Mark(NamedTuple):
     position: int  # how many of the source's words come before it
     space_before: bool
     space_after: bool
+    clings: bool = False  # whether it stands between two words that have no space
 
 
 def link_words(
@@ -124,7 +125,7 @@ def with_marks(
             if index in closing:
                 text += mark.text
             elif index in pairs:
-                text += space + mark.text
+                text += mark.text if mark.clings else space + mark.text
                 space = ""
             else:
                 text += " " + mark.text if mark.space_before and not is_after_opening else mark.text

@@ -18,14 +18,27 @@ from xlm.lexicon.lexicon import Lexicon
 from xlm.lexicon.words import OPENING, PLAIN, Word, WordSplitter, capitalised, folded
 from xlm.segments.forms import KnownForms
 from xlm.segments.projection import Mark, link_words, place_marks, with_marks
-from xlm.segments.verbatim import LETTER, PLACEHOLDER, SYMBOL, TAG, TERM, UNSEEN, Span, is_number
+from xlm.segments.verbatim import (
+    LETTER,
+    PLACEHOLDER,
+    SYMBOL,
+    TAG,
+    TERM,
+    UNSEEN,
+    Span,
+    is_garbled,
+    is_number,
+)
 from xlm.text.tokenizer import Tokenizer
 
 _PIECE = regex.compile(
     rf"(?P<word>[\w--{UNSPACED}]+(?:['’\xad-][\w--{UNSPACED}]+)*|{UNSPACED}\p{{M}}*)|\s+|\X",
     regex.V1,
 )
+_FINAL_STOP = regex.compile(r"(?<=\S)\s?\p{Sentence_Terminal}$")
+_ENCLOSING_TAG = regex.compile(r"(?is)<(?!br\b).*[^/]>|\{\\.*\}")
 _COUNTS_THINGS = regex.compile(r"(?i)%.*[diuf]$|count|num|total|\{n\}")  # a placeholder that does
+_NO_WORDS = ("", TAG, SYMBOL)  # kinds of parts; spaces and punctuation have the first
 _LONGEST_COPIED = 3  # tokens; a longer span is not even tried as it is
 _MOST_ATTEMPTS = 3  # After as many, all the spans are taken out, which cannot fail.
 _SHORT_SOURCE = 3  # words; a network that has seen only sentences loops on as few
@@ -45,9 +58,10 @@ class Knowledge:
 
 
 class _Way(IntEnum):
-    AS_IT_IS = 0
-    STAND_IN = 1
-    TAKEN_OUT = 2
+    FREE = 0  # a number that the network may rewrite
+    AS_IT_IS = 1
+    STAND_IN = 2
+    TAKEN_OUT = 3
 
 
 @dataclasses.dataclass
@@ -66,6 +80,10 @@ class _Part:
     def expected(self) -> str:
         """What the network should write for a span."""
         return self.stand_in if self.way is _Way.STAND_IN else self.written
+
+    @property
+    def is_expected(self) -> bool:
+        return self.way in (_Way.AS_IT_IS, _Way.STAND_IN)
 
 
 class _Found(NamedTuple):
@@ -147,8 +165,8 @@ class Sentence(Segment):
         knowledge = self.knowledge
         if not knowledge.forms.knows(span.read):
             return _Way.STAND_IN
-        if span.kind == TERM:
-            return _Way.AS_IT_IS
+        if span.kind == TERM or span.way is _Way.FREE:
+            return span.way
         is_short = len(knowledge.tokenizer.encode(span.read)) <= _LONGEST_COPIED
         return _Way.AS_IT_IS if is_short else _Way.STAND_IN
 
@@ -179,30 +197,56 @@ class Sentence(Segment):
         self._choose_stand_ins()
         self._marks: list[Mark] = []
         text = ""
+        touching = 0  # how many marks stand directly before the next part
         for index, part in enumerate(self._parts):
             if part.way is not _Way.TAKEN_OUT:
-                text += part.stand_in if part.way is _Way.STAND_IN else part.read
+                read = part.stand_in if part.way is _Way.STAND_IN else part.read
+                if touching and text[-1:].isalnum() and read[:1].isalnum():
+                    text += self._gap_for_marks(touching, self._parts[index - touching - 1], part)
+                text += read
+                touching = 0
                 continue
             before = self._parts[index - 1].typed if index else ""
             after = self._parts[index + 1].typed if index + 1 < len(self._parts) else ""
             position = len(self.knowledge.split(text))
             self._marks.append(Mark(part.written, position, before.isspace(), after.isspace()))
+            touching += 1
             if regex.match(r"[.,;:!?]", after):
                 text = text.rstrip()
-            elif part.kind != TAG or regex.fullmatch(r"(?i)<br\b.*|.*/>", part.typed):
-                text += " " if after[:1].isalnum() and text[-1:].isalnum() else ""
-        self._read(" ".join(text.split()))
+        words = text.split()
+        # A network that has seen only whole sentences goes on writing until it reads an end.
+        is_open = len(words) > 1 and regex.match(r"[\w\p{M}]", words[-1][-1])
+        self._added_stop = self.knowledge.forms.full_stop if is_open else ""
+        self._read(" ".join(words) + self._added_stop)
         self.terms = []
         for span in self._spans:
-            if span.way is not _Way.TAKEN_OUT:
-                self.terms.append((span.stand_in if span.way else span.read, span.expected))
+            if span.is_expected:
+                read = span.stand_in if span.way is _Way.STAND_IN else span.read
+                self.terms.append((read, span.expected))
+
+    def _gap_for_marks(self, count: int, before: _Part, after: _Part) -> str:
+        """Return what is read for the last marks, which have a letter or a digit on each side."""
+        marks = self._marks[-count:]
+        neighbours = before.typed[-1] + after.typed[0]
+        goes_on = neighbours.isalpha() and (neighbours[1].islower() or neighbours.isupper())
+        if not goes_on or not all(_ENCLOSING_TAG.fullmatch(mark.text) for mark in marks):
+            self._marks[-count:] = [mark._replace(clings=True) for mark in marks]
+            return " "
+        # They are within a word, as in un<b>happy</b>. What opens there takes in all of it.
+        if not any(mark.text.startswith("</") for mark in marks):
+            earlier = [mark.position for mark in self._marks[:-count]]
+            position = max([marks[0].position - 1, *earlier])
+            self._marks[-count:] = [mark._replace(position=position) for mark in marks]
+        return ""
 
     # Checking an output
 
     def accepts(self, outputs: Sequence[Sequence[int]]) -> bool:
         lost = set()
-        for output in outputs if self.terms else []:
-            lost.update(self._find_spans(self._without_loop(output))[1])
+        for ids in outputs if self._spans else []:
+            output = self._output(ids)
+            found, missing = self._find_spans(output)
+            lost.update(missing, self._garbled_numbers(output, found))
         if not lost:
             return True
         self._attempts += 1
@@ -214,11 +258,17 @@ class Sentence(Segment):
         self._compose()
         return False
 
+    def _garbled_numbers(self, output: str, found: Sequence[_Found]) -> list[str]:
+        for span in reversed(found):
+            output = output[: span.start] + output[span.end :]
+        numbers = [span.written for span in self._spans if span.way is _Way.FREE]
+        return [number for number in numbers if is_garbled(number, output)]
+
     def _find_spans(self, output: str) -> tuple[list[_Found], list[str]]:
         """Return the spans in an output, and those that it has too seldom or too often."""
         spans_by_text: dict[str, list[_Part]] = {}
         for span in self._spans:
-            if span.way is not _Way.TAKEN_OUT:
+            if span.is_expected:
                 spans_by_text.setdefault(span.expected, []).append(span)
 
         found: list[_Found] = []
@@ -236,6 +286,10 @@ class Sentence(Segment):
                 text = _as_inflected(spans[0], match, is_first=not output[: match.start()].strip())
                 found.append(_Found(match.start(), match.end(), text))
         return sorted(found), lost
+
+    def _output(self, ids: Sequence[int]) -> str:
+        output = self._without_loop(ids)
+        return _FINAL_STOP.sub("", output) if self._added_stop else output
 
     def _without_loop(self, ids: Sequence[int]) -> str:
         """Decode an output, but that of a short source only until it begins to repeat itself."""
@@ -265,10 +319,10 @@ class Sentence(Segment):
         if not self.has_words:
             texts = [part.written if part.kind else part.typed for part in self._parts]
             return "".join([_at_start(self._parts[0]) or texts[0], *texts[1:]])
-        output = self._without_loop(ids)
+        output = self._output(ids)
         found, _ = self._find_spans(output)
         recased = self._recased_words()
-        first = next(part for part in self._parts if part.is_word or part.kind)
+        first = next(part for part in self._parts if part.is_word or part.kind not in _NO_WORDS)
         lost_capital = first.typed[0].isupper() and first.read[:1].islower()
         if not (found or self._marks or recased or lost_capital or self._is_in_capitals):
             return output
@@ -339,7 +393,8 @@ def _parts_of(text: str, spans: Sequence[Span], forms: KnownForms) -> list[_Part
                 read = " ".join(forms.truecased(read.split()))
             parts.append(_Part(typed, read, kind=TERM, written=span.written))
         elif span.kind:
-            parts.append(_Part(typed, typed, kind=span.kind, written=span.written))
+            way = _Way.FREE if span.may_change else _Way.AS_IT_IS
+            parts.append(_Part(typed, typed, kind=span.kind, written=span.written, way=way))
     return parts
 
 

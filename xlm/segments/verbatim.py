@@ -17,7 +17,7 @@ ADDRESS = "address"
 HANDLE = "handle"
 HASHTAG = "hashtag"
 PLACEHOLDER = "placeholder"
-CODE = "code"  # such as B52
+CODE = "code"  # such as B52 or file_name
 TERM = "term"  # of a glossary
 UNSEEN = "unseen"  # words that the model cannot read
 
@@ -27,6 +27,12 @@ _IN_WORD = rf"[\w--{UNSPACED}]"
 _LINK_PART = rf"""(?:\([^\s<>()]*\)|(?<=[/=]){UNSPACED}+|[[^\s<>"“”«»()\p{{ea=W}}\p{{ea=F}}]])"""
 _LINK_END = rf"{_LINK_PART}*(?<![.,;:!?'’…\]])"
 _NUMBER = r"\d+(?:[.,:/-]\d+)*"
+# Any ending would take in a sentence that follows its full stop without a space.
+_DOMAINS = "com org net edu gov info io app dev au br ca ch cn de eu fr id jp mx ng nl ru uk za"
+_FILE_TYPES = "csv docx? exe html? jpe?g js json md mp[34] pdf png py txt xlsx? xml ya?ml zip"
+_ENDING = "|".join([*_DOMAINS.split(), *_FILE_TYPES.split()])
+_PRINTF = r"%(?:\d+\$|\(\w+\))?[-+#]?\d*(?:\.\d+)?(?:hh?|ll?|[zjtL])?"
+_IN_BRACES = r"\{(?:[^{}]++|\{[^{}]*+\})*+\}"
 _PATTERNS = {
     TAG: (
         r"""</?[A-Za-z][\w:.-]*+(?:\s+[\w:.-]++(?:=(?:"[^"]*"|'[^']*'|[^\s<>]+))?)*+\s*/?>"""
@@ -35,18 +41,24 @@ _PATTERNS = {
     ADDRESS: rf"(?<![{_IN_WORD}.+-])(?:mailto:)?[{_IN_WORD}.+-]++@[\w-]+(?:\.[a-zA-Z\d-]+)+",
     LINK: (
         rf"(?i:(?:https?|ftp)://|(?<!{_IN_WORD})www\.){_LINK_END}"
-        rf"|(?<![{_IN_WORD}.-])(?:[A-Za-z\d-]++\.){{1,4}}(?:com|org|net|edu|gov|info|io)"
+        rf"|(?<![{_IN_WORD}.-])(?:[A-Za-z\d_-]++\.){{1,4}}(?:{_ENDING})"
         rf"(?:\.[a-z]{{2}})?(?!{_IN_WORD})(?:/{_LINK_END})?"
+        rf"|(?<![^\s(\"'“])(?:[A-Za-z]:\\|(?:~|\.\.?)?/[\w.-]++/){_LINK_END}"  # a file's path
     ),
     PLACEHOLDER: (
-        r"\{\{[^{}]*\}\}|[$%]?\{[\w.:!$,-]*\}|\[[A-Z_]{2,}\d*\]|\$[A-Z_]{2,}\b"
-        r"|(?<!\d)%(?:\d+\$|\(\w+\))?[-+#]?\d*(?:\.\d+)?l{0,2}[sdifuxg@](?![a-z])|(?<!\d)%\d\b"
+        r"\{\{[^{}]*\}\}|[$%]?\{[\w .:!$,-]{0,60}\}|\[[A-Z_]{2,}\d*\]|\$[A-Z_]{2,}\b"
+        rf"|\{{\w+, *(?:plural|select)\w*,(?:[^{{}}]++|{_IN_BRACES})*+\}}"  # ICU's, as a whole
+        rf"|(?<!\d)(?:{_PRINTF}(?:[sd][a-z]{{0,2}}|[cefgiopuxEGX@])(?![a-z])|%\d\b)"
         r"|(?<!\w)`[^`\s][^`]{0,80}`(?!\w)"
     ),
     HANDLE: rf"(?<!{_IN_WORD})@{_IN_WORD}+",
     HASHTAG: rf"(?<![{_IN_WORD}&])#(?={LETTER}){_IN_WORD}+",
-    CODE: rf"(?<!{_IN_WORD}){LETTER}++\d{_IN_WORD}*(?:[.,]\d+)*",
+    CODE: (
+        rf"(?<!{_IN_WORD})\d*+{LETTER}++(?:\d|_{_IN_WORD}){_IN_WORD}*"
+        rf"(?:[.,]\d+|-(?=[a-zA-Z]*\d){_IN_WORD}+)*"
+    ),
     SYMBOL: (
+        r"&(?:[A-Za-z]{2,8}|#x?[\da-fA-F]+);|"  # an entity that was left in plain text
         r"(?:(?=[\p{Extended_Pictographic}\p{Regional_Indicator}])\X)+"
         r"|(?<=^\s{0,40})(?:[-*+•–>]|#{1,6}|\d{1,3}[.)])(?=\s+\S)"  # a list's bullet or number
     ),
@@ -66,6 +78,7 @@ class Span(NamedTuple):
     end: int
     kind: str
     written: str  # what the translation must have for it
+    may_change: bool = False  # whether the network may write this number in its own way
 
     @property
     def is_mark(self) -> bool:
@@ -73,12 +86,12 @@ class Span(NamedTuple):
 
 
 def find_spans(line: str, rewritten: Collection[str] = ()) -> list[Span]:
-    """Return a line's spans in order, but for the `rewritten` kinds."""
+    """Return a line's spans in order. Of the `rewritten` kinds, only numbers are spans."""
     spans = []
     for match in _SPAN.finditer(line):
         kind = _shape(match[0]) if match.lastgroup == "number" else str(match.lastgroup)
-        if kind not in rewritten:
-            spans.append(Span(match.start(), match.end(), kind, match[0]))
+        if kind not in rewritten or is_number(kind):
+            spans.append(Span(match.start(), match.end(), kind, match[0], kind in rewritten))
     return spans
 
 
@@ -89,6 +102,16 @@ def _shape(number: str) -> str:
 
 def is_number(kind: str) -> bool:
     return "0" in kind
+
+
+def is_garbled(number: str, text: str) -> bool:
+    """Whether a text has other digits than a number's. Without any, it may have spelt it out."""
+    digits = _digits(text)
+    return bool(digits) and _digits(regex.sub(r"[:.]00$", "", number)) not in digits
+
+
+def _digits(text: str) -> str:
+    return "".join(str(int(digit)) for digit in regex.findall(r"\d", text))
 
 
 def rewritten_kinds(pairs: Iterable[tuple[str, str]]) -> list[str]:

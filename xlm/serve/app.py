@@ -6,6 +6,7 @@ import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from importlib import resources
 from typing import Any, NamedTuple, Protocol
+from urllib.parse import parse_qsl
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -150,7 +151,7 @@ class _Service:
         texts = self._texts(fields)
         target = self._language(fields, "target")
         is_auto = fields.get("source") == "auto"
-        origin = None if is_auto else self._language(fields, "source")
+        origin = None if is_auto else self._language(fields, "source", others=["auto"])
         form = fields.get("format") or "text"
         if form not in ("text", "html"):
             raise OptionError("format must be text or html.")
@@ -278,6 +279,15 @@ class _Service:
             if not isinstance(fields, dict):
                 raise DataError("the request must be a JSON object.")
             return fields
+        if "multipart" not in content_type:
+            # Starlette would read the unescaped text of `curl -d` as Latin-1.
+            try:
+                return {
+                    **request.query_params,
+                    **dict(parse_qsl(body.decode(), True, errors="strict")),
+                }
+            except UnicodeError:
+                raise DataError("the form is not UTF-8.") from None
 
         async def replay() -> Message:
             return {"type": "http.request", "body": body}
@@ -305,11 +315,12 @@ class _Service:
                 f"{self._options.max_characters:,} at once.",
             )
 
-    def _language(self, fields: Fields, name: str) -> str:
+    def _language(self, fields: Fields, name: str, others: Sequence[str] = ()) -> str:
         code = fields.get(name)
         language = self._languages.nearest(code[:100]) if isinstance(code, str) else None
         if not language:
-            raise OptionError(f"{name} must be one of {listed(map(_code, self._languages.names))}.")
+            codes = [*others, *map(_code, self._languages.names)]
+            raise OptionError(f"{name} must be one of {listed(codes)}.")
         return language
 
     def _require_direction(self, origin: str | None, target: str | None) -> None:
