@@ -242,7 +242,7 @@ class Sentence(Segment):
     # Checking an output
 
     def accepts(self, outputs: Sequence[Sequence[int]]) -> bool:
-        lost = set()
+        lost: set[str] = set()
         for ids in outputs if self._spans else []:
             output = self._output(ids)
             found, missing = self._find_spans(output)
