@@ -136,7 +136,14 @@ def _report_thot(lab: Lab, name: str, work: Work, python: Path) -> None:
         files = [folder / "sources.txt", folder / "targets.txt"]
         for path, texts in zip(files, _sides(work.train), strict=True):
             path.write_text(on_lines(texts), "utf-8")
-        command = [python, "-X", "utf8", Path(__file__).with_name("thot.py"), *files, folder]
+        command = [
+            python,
+            "-X",
+            "utf8",
+            Path(__file__).with_name("phrase_based.py"),
+            *files,
+            folder,
+        ]
         written = subprocess.check_output(command, input=on_lines(sources), encoding="utf-8")
         return written.removesuffix("\n").split("\n")
 
@@ -166,7 +173,9 @@ def _report_eole(lab: Lab, name: str, work: Work, program: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="a folder with the corpora of docs/results.md")
-    parser.add_argument("--thot", type=Path, help="a rival's Python: see benchmarks/thot.py")
+    parser.add_argument(
+        "--thot", type=Path, help="a rival's Python: see benchmarks/phrase_based.py"
+    )
     parser.add_argument("--eole", type=Path, help="a rival's program: see benchmarks/rival.py")
     options, lab, works = choose_rows(parser, _works)
     _print_row("Row", "Scored", "System", *_SCORES)

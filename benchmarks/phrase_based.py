@@ -1,7 +1,7 @@
 """Train Thot, the phrase-based system of SIL's Machine, and translate with it.
 
     python -m venv thot-env && thot-env/bin/pip install 'sil-machine[thot]'
-    thot-env/bin/python benchmarks/thot.py SOURCES TARGETS FOLDER < INPUT > OUTPUT
+    thot-env/bin/python benchmarks/phrase_based.py SOURCES TARGETS FOLDER < INPUT > OUTPUT
 
 It has its own environment, so this imports nothing of xlm. The settings are those of Machine's
 own build job: HMM alignment of lower-cased words, tuned weights, and a unigram truecaser.
