@@ -152,13 +152,14 @@ class Bench:
         self, module: list[str], checkout: Path = CHECKOUT, **environment: str
     ) -> tuple[str, float, float]:
         """A module's output, its seconds and its peak resident megabytes."""
+        paths = filter(None, [str(checkout), os.environ.get("PYTHONPATH")])
         began = time.monotonic()
         finished = subprocess.run(
             [sys.executable, str(Path(__file__).with_name("peak.py")), *module],
             capture_output=True,
             encoding="utf-8",
             cwd=self.scratch,  # `python -m` would prefer an xlm in the current folder
-            env=os.environ | environment | {"PYTHONPATH": str(checkout)},
+            env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(paths)},
         )
         if finished.returncode:
             sys.exit(finished.stderr)

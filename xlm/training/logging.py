@@ -106,7 +106,7 @@ class TrainingLog:
         if _PEAK_GIGABYTES in gpu_stats:
             status += f", {gpu_stats[_PEAK_GIGABYTES]:.1f} GB"
         if _UTILIZATION in gpu_stats:
-            status += f", MFU {gpu_stats[_UTILIZATION]:.0%}"
+            status += f", MFU {100 * gpu_stats[_UTILIZATION]:.2g}%"
         return status
 
     def _gpu_stats(self) -> dict[str, float]:
@@ -115,7 +115,8 @@ class TrainingLog:
         if gigabytes:
             stats[_PEAK_GIGABYTES] = round(gigabytes, 3)
         if self._least_seconds:
-            stats[_UTILIZATION] = round(self._least_seconds / self._seconds, 3)
+            # A small model uses under a thousandth of a large card.
+            stats[_UTILIZATION] = round(self._least_seconds / self._seconds, 6)
         return stats
 
     def row_is_due(self, step: int) -> bool:
