@@ -146,8 +146,9 @@ def default_run(task: str, device: str, scratch: Path) -> Part:
 def speed_trial(task: str, device: str, facts: Mapping[str, Any], data: Path | None) -> Part:
     arguments = ["-m", "benchmarks.speed.card", *([str(data.absolute())] if data else [])]
     arguments += ["--only", task, "--device", device, "--rounds", "1", "--contenders", "1"]
+    arguments.append("--no-compile")  # Compiling a peer can take longer than this part has.
     if device != "cuda":
-        arguments += ["--preset", "tiny", "--updates", "30", "--no-compile"]
+        arguments += ["--preset", "tiny", "--updates", "30"]
     elif facts.get("bfloat16") and facts.get("gigabytes", 0) >= _LEAST_GIGABYTES:
         arguments += ["--updates", "90"]
     else:

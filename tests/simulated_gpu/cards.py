@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import varlen
 
 from tests.simulated_gpu.tensor import CPU, OnCard, aten, usage
-from xlm.nn import stock
+from xlm.nn import stock, transformer
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,7 @@ def _install_cuda(card):
     torch.cuda.set_rng_state = lambda state, *_: torch.set_rng_state(state)
     F.scaled_dot_product_attention = functools.partial(_cuda_attention, card)
     varlen.varlen_attn = _flash_attention_of(card)
+    transformer.LONGEST_MASKED_ROW = 24  # so that the tests' short rows take both paths
 
 
 def _supports_bfloat16(card, including_emulation=True):

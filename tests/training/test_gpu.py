@@ -103,6 +103,7 @@ def test_spans_give_what_a_mask_does(device, case, monkeypatch):
 
     model, tokens, calls = small_transformer(device), torch.randint(50, (3, 9), device=device), []
     expected = states_and_gradients(model, tokens, **SPANS_AND_MASKS[case])
+    monkeypatch.setattr(transformer, "LONGEST_MASKED_ROW", 8)
     kernel = varlen.varlen_attn if device == "cuda" else plain
     monkeypatch.setattr(varlen, "varlen_attn", lambda *a: calls.append(1) or kernel(*a))
     if device == "cpu":
@@ -113,6 +114,14 @@ def test_spans_give_what_a_mask_does(device, case, monkeypatch):
         found = states_and_gradients(model, tokens, **SPANS_AND_MASKS[case])
     assert len(calls) >= 2
     assert_near(found, expected, 0.02 if device == "cuda" else 1e-5)
+
+
+def test_only_long_rows_attend_by_spans(monkeypatch):
+    monkeypatch.setattr(transformer, "can_attend_by_spans", lambda *_: True)
+    for time, by_spans in [(128, False), (129, True)]:
+        positions = torch.arange(time)[None]
+        context, _ = small_transformer()._contexts(time, positions, torch.tensor([time, 4]))
+        assert (context.mask.spans is not None) == by_spans
 
 
 def test_torchs_kernel_takes_our_spans_and_is_left_out_where_it_fails():

@@ -2,7 +2,7 @@
 
 Flash attention takes no mask: it is causal, or on a CUDA GPU bidirectional within spans of any
 length. A prefix is such a span and the tokens after it are causal, so there a prefix LM takes two
-calls, and padding one. Everywhere else the mask is spelled out.
+calls, and padding one. Everywhere else, and in short rows, the mask is spelled out.
 """
 
 import functools

@@ -44,6 +44,8 @@ VOCABULARY_WEIGHTS = ("embedding.weight", "head.weight", "output_bias")
 LANGUAGE_HEAD = ("before_head.", "head.", "output_bias")
 # An adapter's name follows this. The _ keeps the name from clashing with a module's method.
 ADAPTERS = "adapters._"
+# Up to this many tokens, a GPU attends sooner through a mask than by spans, which take two calls.
+LONGEST_MASKED_ROW = 128
 
 
 @dataclass(frozen=True)
@@ -435,7 +437,7 @@ class Transformer(nn.Module):
         if step_mask is not None:
             mask = AttentionMask(step_mask.to(like.dtype))
         else:
-            by_spans = cache is None and self._can_attend_by_spans()
+            by_spans = cache is None and self._can_attend_by_spans(time)
             mask = attention_mask(prefix, parts, select, time, like, by_spans)
         rotation = None
         if config.switches.positions == "rotary":
@@ -452,7 +454,9 @@ class Transformer(nn.Module):
                 contexts[layer] = local
         return contexts
 
-    def _can_attend_by_spans(self) -> bool:
+    def _can_attend_by_spans(self, time: int) -> bool:
+        if time <= LONGEST_MASKED_ROW:
+            return False
         # That kernel has neither grouped heads nor dropout.
         if self.config.kv_heads or (self.training and self.config.attention_dropout):
             return False
