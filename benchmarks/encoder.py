@@ -80,6 +80,10 @@ def _names_after_pretraining(
     _names(lab, row, "yor", init=base, **tagging)
 
 
+def names_from_own_model(lab: Lab, row: str) -> None:
+    _names_after_pretraining(lab, row, tagging={"max_minutes": 5})
+
+
 def _parts_of_speech(lab: Lab, row: str, **flags: Any) -> None:
     train = lab.data / "ud/en_ewt-ud-train.part.conllu"
     test = lab.data / "ud/te_mtg-ud-test.conllu"
@@ -200,7 +204,7 @@ def _rows(precision: str) -> dict[str, Callable[[Lab, str], None]]:
             batch_tokens=512,
             valid_share=1,
         ),
-        "names-yor-own": partial(_names_after_pretraining, tagging={"max_minutes": 5}),
+        "names-yor-own": names_from_own_model,
         "pos-te": partial(_parts_of_speech, **published, freeze="embeddings"),
         "align-mbert": _published_alignment,
         "align-own": _own_alignment,

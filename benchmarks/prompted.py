@@ -7,6 +7,7 @@ DATA holds e2e/, vquanda/, personachat/, coqa/ and scitldr/, as docs/results.md 
 Runs are kept: the command resumes them, or only scores them again.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from benchmarks.lab import Lab, effort
 
 _BASE = {"init": "distilbert/distilgpt2", "batch_tokens": 768, "dropout": 0, "attention_dropout": 0}
 _WAYS = {"adapter": {"adapter": "task:256"}, "full": {"lr": 2e-4}}
+_SPARQL_TEMPLATES = ("sparql", "sparql-knowledge", "sparql-masked")
 _CHOOSING = 40  # validation records that choose a run's best checkpoint
 # Each template's data: what it trains on, and what it is scored on.
 _SHORT_RUNS = {
@@ -51,10 +53,10 @@ def e2e(lab: Lab, minutes: float) -> None:
         )
 
 
-def sparql(lab: Lab, minutes: float) -> None:
+def sparql(lab: Lab, minutes: float, templates: Sequence[str] = _SPARQL_TEMPLATES) -> None:
     names = ["exact_match", "parses", "bleu", "token_f1", "token_f1_floor"]
     table(f"VQuAnDa's validation set, after {minutes:g} minutes", ["Template", "Given", *names])
-    for template in ("sparql", "sparql-knowledge", "sparql-masked"):
+    for template in templates:
         # With no --valid, a slice of the training set chooses the checkpoint.
         data = {"train": lab.data / "vquanda/train.jsonl", "template": template}
         run = lab.train(template, **_BASE, **_WAYS["adapter"], **data, max_minutes=minutes)

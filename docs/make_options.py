@@ -23,6 +23,7 @@ OPTIONS = {
     "train": options_class(),
     "generate": GenerateOptions,
     "evaluate": EvaluateOptions,
+    "compare": EvaluateOptions,
     "embed": EmbedOptions,
     "score": GenerateOptions,
     "align": AlignCommandOptions,

@@ -86,7 +86,7 @@ def refuse_replacing_data(output: Path, model: Path) -> None:
     """Raise if a checkpoint or a run, or one that it started from, has learnt from `output`."""
     if not os.path.isfile(output):  # noqa: PTH113 (it raises for no path)
         return
-    for state in _lineage(model):
+    for state in lineage(model):
         files = text_files(state["args"])
         is_named = any(file.samefile(output) for file in files)
         # The data may have moved since, so it is also known by its content.
@@ -98,7 +98,7 @@ def refuse_replacing_data(output: Path, model: Path) -> None:
             )
 
 
-def _lineage(model: Path) -> Iterator[dict[str, Any]]:
+def lineage(model: Path) -> Iterator[dict[str, Any]]:
     """Yield a model's entries, and those of each --init before it, as far as they can be read."""
     visited = set()
     # Opening the model itself reports what is wrong with it.

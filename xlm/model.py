@@ -22,7 +22,7 @@ from xlm.dispatch import Dispatcher, Seeder, TaskFinder, at_each_temperature
 from xlm.documents.formats import open_document
 from xlm.documents.inline import Document
 from xlm.errors import CheckpointError, DataError, OptionError, listed
-from xlm.evaluation.evaluate import evaluate
+from xlm.evaluation.evaluate import Details, evaluate
 from xlm.finetune.adapters import Adapters
 from xlm.huggingface.exporting import export
 from xlm.inference.embedding import Embedder, Vectors
@@ -220,10 +220,15 @@ class Model:
     def evaluate(self, data: Data | Sequence[Data], **options: Any) -> dict[str, Any]:
         """Return the scores that `xlm evaluate --json` prints. `data` is as for --train."""
         specs = TrainOptions.declared()["valid"].convert(data)
-        settings = EvaluateOptions.of(options)
-        network = self.network(settings.adapter)
-        ensemble = self._ensemble(settings.ensemble)
-        return evaluate(network, specs, settings, ensemble, self._trained_digests)
+        return self.evaluate_in_detail(specs, EvaluateOptions.of(options), details=None)
+
+    def evaluate_in_detail(
+        self, data: Sequence[str], options: EvaluateOptions, details: Details | None
+    ) -> dict[str, Any]:
+        """For the commands: evaluate, and put what was scored in `details`."""
+        network = self.network(options.adapter)
+        ensemble = self._ensemble(options.ensemble)
+        return evaluate(network, data, options, ensemble, self._trained_digests, details)
 
     # Using its hidden states
 
@@ -307,15 +312,21 @@ class Model:
         as_: str | None = None,
         adapter: str | None = None,
         overwrite: bool = False,
+        ngrams: bool = True,
     ) -> Path:
         """Write a folder for transformers. `as_` is causal, masked, classifier or tagger.
 
-        With `as_="model"` or `"adapter"`, it writes one file for xlm instead.
+        With `as_="model"` or `"adapter"`, it writes one file for xlm instead. A classifier that
+        uses n-grams is refused for transformers, unless `ngrams=False` asks for its network alone.
         """
         unrounded = self._unrounded()
         if unrounded is not None:
-            return unrounded.export(folder, as_=as_, adapter=adapter, overwrite=overwrite)
+            return unrounded.export(
+                folder, as_=as_, adapter=adapter, overwrite=overwrite, ngrams=ngrams
+            )
         path = user_path(folder)
+        if not ngrams and (as_ in ("model", "adapter") or (adapter and not as_)):
+            raise OptionError("--no-ngrams is for transformers. A file for xlm keeps them.")
         if as_ == "model":
             if adapter:
                 raise OptionError("--as model keeps all of the adapters. Leave out --adapter.")
@@ -327,7 +338,9 @@ class Model:
         refuse_replacing(path / "config.json", checkpoint=self.path)
         # A private model's vocabulary and weights tell of its text in any format.
         readers = Readers.of([self.path], path)
-        export(self.predicting_network(adapter), self._scores, path, as_, overwrite, readers)
+        export(
+            self.predicting_network(adapter), self._scores, path, as_, overwrite, readers, ngrams
+        )
         return path
 
     # Serving it

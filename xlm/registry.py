@@ -45,6 +45,7 @@ COMMANDS = {
     "train": "Pretrain a model on raw text, or resume a run.",
     "generate": "Continue text, fill masks, translate, label, tag or answer.",
     "evaluate": "Score a model: losses, translations, labels, alignment.",
+    "compare": "Set runs' scores side by side, with confidence intervals and paired tests.",
     "embed": "Write an embedding for each line or word, or for a table's columns.",
     "score": "Write the log-probability of each line.",
     "align": "Link the words of sentence pairs, and score the links.",

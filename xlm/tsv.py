@@ -10,8 +10,12 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def as_tsv(rows: Iterable[Iterable[str]]) -> str:
+    return as_table(rows, "\t")
+
+
+def as_table(rows: Iterable[Iterable[str]], delimiter: str) -> str:
     table = io.StringIO()
-    writer = csv.writer(table, delimiter="\t", lineterminator="\n")
+    writer = csv.writer(table, delimiter=delimiter, lineterminator="\n")
     for row in rows:
         writer.writerow(map(_cell, row))
     return table.getvalue()

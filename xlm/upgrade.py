@@ -19,7 +19,9 @@ _ABSENT_OPTIONS: dict[str, Any] = {
     "count_init": False,
     "finetune_share": 0.0,
     "lexicon": False,
+    "logit_adjustment": 0.0,
     "mask_alpha": 0.0,
+    "ngrams": False,
     "record_len": 0,
     "reverse_share": 0.5,
     "spread_masks": False,
@@ -27,7 +29,9 @@ _ABSENT_OPTIONS: dict[str, Any] = {
     "subword_dropout": 0.0,
     "synthetic_share": 0.7,
     "target_position": 0,
+    "topic_share": 0.0,
     "train_on_all": True,
+    "translate_train": 0.0,
     "trim_keep": "used",
     "valid_pairs": 1000,
     "valid_share": 1.0,
@@ -39,6 +43,8 @@ _LARGEST_VOCABULARY = 10**9  # --vocab-size once had no upper bound
 # The defaults that 0.1.0 gave a run with --init, and so each later stage of a recipe.
 _STAGE_DEFAULTS: dict[str, Any] = {
     "lexicon": False,
+    "logit_adjustment": 0.0,
+    "ngrams": False,
     "precision": "auto-gpu",
     "record_len": 0,
     "reverse_share": 0.5,

@@ -9,6 +9,7 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+LOOP = re.compile(r"^for (\w+) in ([^;]+); do\n(.*?)^done\n", re.DOTALL | re.MULTILINE)
 SAVE_IT_AS = re.compile(r"Save it as `([\w.]+)`:\s*$")
 
 
@@ -34,12 +35,17 @@ def prose_of(page):
 
 def commands_in(block):
     """Return the command lines of a `sh` block, or those after a `console` block's prompts."""
-    lines = block.text.replace("\\\n", " ").splitlines()
+    lines = LOOP.sub(unrolled, block.text.replace("\\\n", " ")).splitlines()
     if block.language == "console":
         return [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
     if block.language == "sh":
         return [line for line in lines if words_of(line)]
     return []
+
+
+def unrolled(loop):
+    name, values, body = loop.groups()
+    return "".join(body.replace(f"${name}", value) for value in values.split())
 
 
 def words_of(command):

@@ -4,6 +4,7 @@ A new example is picked up by itself. If it names a new file or model, add that 
 """
 
 import functools
+import glob
 import shutil
 import subprocess
 import sys
@@ -26,7 +27,13 @@ from xlm.serve.server import Server
 # These install or download something. files.py writes what the downloads would give.
 NEVER_RUN = ("pip", "make", "git", "cp", "gunzip")
 # Other pages are slow if they need a published model or torchrun.
-SLOW_PAGES = ("backtranslation.md", "checkpoints.md", "defaults.md", "extending.md")
+SLOW_PAGES = (
+    "backtranslation.md",
+    "checkpoints.md",
+    "defaults.md",
+    "evaluation.md",
+    "extending.md",
+)
 
 
 def is_slow(page):
@@ -121,6 +128,8 @@ def run_in_this_process(arguments, capsys):
     redirected_to = None
     if ">" in arguments:
         *arguments, _, redirected_to = arguments
+    if arguments[0] == "compare":  # A shell would expand the runs' patterns.
+        arguments = [path for word in arguments for path in sorted(glob.glob(word)) or [word]]  # noqa: PTH207
     capsys.readouterr()
     try:
         status = main(with_small_run(arguments))

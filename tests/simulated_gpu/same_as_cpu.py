@@ -39,6 +39,7 @@ COMMANDS = [
     f"backtranslation: generate --input few.de --to en --beam 2 {_FEW_TOKENS}",
     "classify: generate --input few.en --format jsonl",
     "classify: evaluate --data en=labelled.tsv --json",
+    "classify: compare --data en=labelled.tsv --format json",
     "tag: generate --input few.en --format jsonl",
     "tag: evaluate --data en=tagged.conll --json",
     f"prompted: generate --input few.jsonl {_FEW_TOKENS}",

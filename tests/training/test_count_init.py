@@ -31,6 +31,36 @@ def test_tokens_with_the_same_neighbours_start_alike():
     assert (vectors @ vectors.T)[same_kind].min() > 0.5 > (vectors @ vectors.T)[~same_kind].max()
 
 
+def nearest_words(network, words, among):
+    def vectors(texts):
+        rows = network.transformer.embedding.weight[[network.tokenizer.encode(t)[0] for t in texts]]
+        return F.normalize(rows - rows.mean(0))
+
+    return [among[index] for index in (vectors(words) @ vectors(among).T).argmax(1)]
+
+
+def test_a_masked_models_tokens_start_near_those_of_their_topic():
+    """The same word stands between any two, so neighbours tell nothing."""
+    rng = random.Random(0)
+    topics = [[f"{topic}{letter}" for letter in "abcdef"] for topic in "pqrstuvw"]
+    lines = [" and ".join(["so", *rng.sample(rng.choice(topics), 4), "so"]) for _ in range(2000)]
+    flags = {"train": write("a.en", "\n".join(lines)), "tokenizer": "word", "embed_dim": 32}
+    firsts, seconds = [topic[0] for topic in topics], [topic[1] for topic in topics]
+    assert nearest_words(begun(**flags, task="masked"), firsts, seconds) == seconds
+    without = begun(**flags, task="masked", topic_share=0, savedir="without")
+    assert nearest_words(without, firsts, seconds) != seconds
+
+
+def test_a_masked_models_words_start_near_their_translations():
+    rng = random.Random(0)
+    rows = [rng.sample("abcdefghijkl", 3) for _ in range(1000)]
+    lines = [" ".join(f"x{c}" for c in row) + "\t" + " ".join(f"y{c}" for c in row) for row in rows]
+    flags = {"train": "en,de=" + write("a.tsv", "\n".join(lines)), "trust_data": True}
+    network = begun(**flags, task="masked+translation", tokenizer="word", embed_dim=24, heads=2)
+    words, translations = ([side + letter for letter in "abcdefghijkl"] for side in "xy")
+    assert nearest_words(network, words, translations) == translations
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_new_model_prefers_common_tokens(text, tied):
     network = begun(train=text, embed_dim=128, tied_embed=tied)
@@ -41,7 +71,7 @@ def test_a_new_model_prefers_common_tokens(text, tied):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_masked_model_starts_with_larger_embeddings_and_the_same_logits(text, tied):
-    large = begun(train=text, task="masked", tied_embed=tied)
+    large = begun(train=text, task="masked", tied_embed=tied, topic_share=0)
     small = begun(train=text, tied_embed=tied, savedir="small")
     assert large.transformer.embedding.weight.allclose(3 * small.transformer.embedding.weight)
     tokens, models = torch.arange(10, 30)[None], (large.transformer, small.transformer)
@@ -68,6 +98,9 @@ def test_it_learns_sooner(text, task):
         ({"architecture": "gpt2"}, False),
         ({"optimizer": "adamw"}, False),
         ({"train": "pairs"}, False),
+        ({"train": "pairs", "task": "masked"}, True),
+        ({"train": "pairs", "task": "masked+translation"}, True),
+        ({"train": "pairs", "task": "translation"}, False),
         ({"train": "pairs", "task": "translation", "count_init": True}, True),
     ],
 )
@@ -84,8 +117,9 @@ def test_a_large_corpus_is_counted_only_on_request(text, monkeypatch):
 
 @pytest.mark.parametrize("content", ["a", "a a a a", "a b\n" * 5])
 @pytest.mark.parametrize("tokenizer", ["word", "char", "bpe"])
-def test_next_to_no_text_gives_usable_embeddings(content, tokenizer):
-    network = begun(train=write("a.txt", content), tokenizer=tokenizer)
+@pytest.mark.parametrize("task", ["causal", "masked"])
+def test_next_to_no_text_gives_usable_embeddings(content, tokenizer, task):
+    network = begun(train=write("a.txt", content), tokenizer=tokenizer, task=task)
     weight = network.transformer.embedding.weight
     assert weight.isfinite().all() and len(weight.unique(dim=0)) == len(weight)
 

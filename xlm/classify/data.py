@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from xlm.config import TrainOptions
 from xlm.data.arrays import Side, array_writer, mapped, spans_of
 from xlm.data.blocks import Block, Findings, TextRow, blocks_of
 from xlm.data.converters import for_known_labels
+from xlm.data.dataset import Corpus
 from xlm.data.formats import Claim, DataFormat, ReadOptions, Source
 from xlm.data.iterators import Ids, Spans
 from xlm.data.layout import FileLayout
@@ -50,16 +52,41 @@ class Labelled:
 
     def labelled_as(self, labels: Sequence[str]) -> "Labelled":
         """Spell the names as a model's `labels` do, and leave out the rows that have no label."""
-        spellings = {plain_label(label): label for label in labels}
-        names = []
-        for name in self.names:
-            names.append(name if name in labels else spellings.get(plain_label(name), name))
-        is_mark = np.array([name not in labels and may_mean_no_label(name) for name in names])
+        names = [_spelt_as(labels, name) for name in self.names]
+        is_mark = np.array([_marks_no_label(labels, name) for name in names])
         kept = np.flatnonzero(~is_mark[self.ids])
         if len(kept) == 0:
             raise _unlabelled(self.source.name, self.counts())
         texts = [Spans(side.stream, side.starts[kept], side.lengths[kept]) for side in self.texts]
         return Labelled(self.source, texts, names, self.ids[kept])
+
+
+class Row(NamedTuple):
+    """A row as its file has it."""
+
+    texts: tuple[str, ...]
+    label: str
+
+
+def rows_by_language(corpus: Corpus, labels: Sequence[str]) -> dict[str, list[Row]]:
+    """Return the rows that have a label, spelt as a model's `labels` are."""
+    rows: dict[str, list[Row]] = {}
+    for source, block in corpus.blocks(lambda source: source.kind == LabelFormat.layout):
+        for *texts, name in zip(*block.sides, block.payload, strict=True):
+            label = _spelt_as(labels, name)
+            if not _marks_no_label(labels, label):
+                rows.setdefault(source.languages[0], []).append(Row(tuple(texts), label))
+    return rows
+
+
+def _spelt_as(labels: Sequence[str], name: str) -> str:
+    if name in labels:
+        return name
+    return next((label for label in labels if plain_label(label) == plain_label(name)), name)
+
+
+def _marks_no_label(labels: Sequence[str], name: str) -> bool:
+    return name not in labels and may_mean_no_label(name)
 
 
 def classes_of(tables: Iterable[Labelled]) -> set[str]:
@@ -76,6 +103,7 @@ class LabelFormat(DataFormat):
 
     layout = "labelled"
     has_fields = True
+    labels_rows = True
 
     def __init__(self, options: TrainOptions | None = None) -> None:
         self._labels = options.labels if options else ()

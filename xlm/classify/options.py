@@ -12,3 +12,24 @@ class ClassifyOptions(TrainOptions):
         group="Classify task",
         fixed=True,
     )
+    ngrams: bool = option(
+        True,
+        "add a linear model on character n-grams to the finished classifier, if validation favours "
+        "that. transformers cannot run such a mixture",
+    )
+    logit_adjustment: float = option(
+        0.5,
+        "favour rare labels, by this power of their share of the rows: 0 keeps the shares of "
+        "--train, and 1 takes all labels for equally common",
+        "POWER",
+        least=0,
+        most=1,
+    )
+    translate_train: float = option(
+        0.3,
+        "share of the training rows to translate word for word into the model's other languages, "
+        "if it has lexicons for that",
+        "SHARE",
+        least=0,
+        most=1,
+    )

@@ -5,10 +5,10 @@ The classification head matches that of transformers for the architecture, so it
 
 import dataclasses
 import functools
+import itertools
 import operator
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,28 +18,44 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from xlm.classify.data import LabelFormat, Labelled, classes_of
-from xlm.classify.labels import plain_label
+from xlm.classify.data import LabelFormat, Labelled, Row, rows_by_language
+from xlm.classify.defaults import (
+    labelled_tables,
+    labels_of,
+    listed_labels,
+    row_lengths_of,
+    text_length,
+)
+from xlm.classify.mixing import NETWORK_ALONE, Mixture, fit_mixture, log_shares
+from xlm.classify.ngrams import NgramModel
 from xlm.classify.options import ClassifyOptions
+from xlm.classify.translate_train import TranslateTrain
 from xlm.classify.windows import Texts, windows_of
 from xlm.config import GenerateOptions, TrainOptions
+from xlm.config.inference import Evaluation, ScoredRows
 from xlm.data.dataset import Corpus
-from xlm.data.iterators import BucketIterator, Ids, Spans
-from xlm.errors import DataError, OptionError
+from xlm.data.iterators import BucketIterator, Spans
+from xlm.errors import DataError, OptionError, listed
 from xlm.metrics.base import ACCURACY, ACCURACY_FLOOR, Metric
+from xlm.metrics.labels import accuracy_and_f1, label_counts
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, mean_where, to_device
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
 from xlm.tasks.layout import LabelledLayout
-from xlm.tasks.lengths import LONGEST_ROW, fitted_length
 from xlm.tasks.masked import split_pair
-from xlm.text.splitters import Frame
 from xlm.text.tokenizer import MASK
 
 LABEL = "label text"  # the task's job in `generate`
 MACRO_F1 = Metric("macro_f1", scale=1, needs="a classifier, and a table with labels")
+NGRAMS = Metric(
+    "ngrams",
+    scale=1,
+    slow=True,
+    needs="a classifier whose run has finished, and a table with labels",
+    variants=("accuracy_ngrams", "f1_ngrams", "accuracy_network", "f1_network"),
+)
 
 # Of the head's dense layer. XLM has none, and ModernBERT takes its language-model head's.
 _ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh, "distilbert": nn.ReLU}
@@ -48,12 +64,6 @@ _ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh, "distilbert"
 # several passes. This is 16 rows of 256 tokens.
 _TOKENS_AT_ONCE = 4096
 _SHORT_ROW = 256  # tokens; a batch of such rows is not divided, whatever its size
-_USUAL_CONTEXT = 512  # BERT's. A new model's windows grow up to this, which a laptop trains on.
-
-# A column with over 20 values, each on under 2 rows on average, holds texts or ids, and no labels.
-_MOST_UNQUESTIONED_LABELS = 20
-_FEWEST_ROWS_PER_LABEL = 2
-_SHOWN_LABELS = 12  # so that a message stays on a line or two
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +83,7 @@ class _TextBatch(Batch):
 
     language: str
     widths: list[int]  # the columns of `tokens` that the first text has, and any second
+    offsets: list[float]  # for each label's logit
 
 
 class Classifier(Task):
@@ -80,13 +91,19 @@ class Classifier(Task):
     options: ClassifyOptions
     data = LabelFormat
     layout_class = LabelledLayout
-    metrics = (MACRO_F1,)
+    metrics = (MACRO_F1, NGRAMS)
     exports_as = "classifier"
     predicts_tokens = False
     defaults: ClassVar[Mapping[str, Any]] = {
         "batch_size": 16,  # in rows, as BERT's authors fine-tune, since each row is one target
         "lines": "sentences",
         "valid_share": 1,
+    }
+    # At the rate of pretraining, a few hundred labels erase what it has learnt.
+    tuning_defaults: ClassVar[Mapping[str, Any]] = {
+        "lr": 0.003,
+        "dropout": 0.1,
+        "subword_dropout": 0.15,
     }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -99,6 +116,7 @@ class Classifier(Task):
             self.dense = nn.Linear(config.embed_dim, config.embed_dim)
             self.activation = _ACTIVATIONS[config.architecture]()
         self.output = nn.Linear(config.embed_dim, len(self.labels))
+        self._label_rows = torch.zeros(len(self.labels))  # in the training data, once it is read
 
     # Before there is a model
 
@@ -111,7 +129,7 @@ class Classifier(Task):
         cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
         assert isinstance(options, ClassifyOptions)
-        tables = _labelled_tables(data.train)
+        tables = labelled_tables(data.train)
         if not tables:
             raise DataError(
                 "--task classify needs a table with a text and a label in each row, but --train "
@@ -121,11 +139,11 @@ class Classifier(Task):
         if paired is None:
             paired = len(tables[0].texts) > 1
         defaults = {
-            "labels": options.labels or _labels_of(tables, init),
+            "labels": options.labels or labels_of(tables, init),
             "paired": paired,
-            "bptt_len": _text_length(options, data, text_count=2 if paired else 1),
+            "bptt_len": text_length(options, data, text_count=2 if paired else 1),
         }
-        if _labelled_tables(data.valid):
+        if labelled_tables(data.valid):
             # The loss turns while the labels still improve, and accuracy ignores rare labels.
             defaults["best_metric"] = f"valid/{MACRO_F1.name}"
         return defaults
@@ -134,7 +152,7 @@ class Classifier(Task):
 
     def describe(self) -> str:
         subject = "a pair" if self.options.paired else "a text"
-        return f"{subject} as one of {_listed(self.labels)}"
+        return f"{subject} as one of {listed_labels(self.labels)}"
 
     def longest_input(self) -> tuple[int, str]:
         text_count = 2 if self.options.paired else 1
@@ -160,7 +178,9 @@ class Classifier(Task):
         return self._room(text_count) + self._special_tokens(text_count)
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
-        return [self._feed(table) for table in _labelled_tables(corpus)]
+        if self.training:
+            self._label_rows.zero_()
+        return [self._feed(table) for table in labelled_tables(corpus)]
 
     def _feed(self, table: Labelled) -> Feed:
         all_rows = len(table.ids)
@@ -169,22 +189,41 @@ class Classifier(Task):
         self._check_table(table, counts)
         batches = BucketIterator(*table.texts, self._targets(table), **self.batching())
 
-        summary = _listed([f"{label} {count:,}" for label, count in counts.most_common()])
+        summary = listed_labels([f"{label} {count:,}" for label, count in counts.most_common()])
         if len(table.ids) < all_rows:
             summary += f"; left out {all_rows - len(table.ids):,} without a label"
         room = self._room(len(table.texts))
-        long_rows = np.count_nonzero(_row_lengths(table) > room)
+        long_rows = np.count_nonzero(row_lengths_of(table) > room)
         if long_rows:
             summary += f"; {long_rows:,} row(s) of over {room} tokens are read in windows"
-        return Feed(table.source.languages[:1], batches, summary)
+
+        language = table.source.languages[0]
+        augment = None
+        if self.training:
+            self._label_rows += torch.tensor([counts[label] for label in self.labels])
+            directions = self.translated_directions(language, self.lexicons)
+            if directions:
+                share = self.options.translate_train
+                lexicons = [self.lexicons[direction] for direction in directions]
+                augment = TranslateTrain(lexicons, self.tokenizer, share)
+                summary += f"; {share:.0%} are translated word for word ({listed(directions)})"
+        return Feed((language,), batches, summary, augment=augment)
+
+    def translated_directions(self, language: str, directions: Iterable[str]) -> list[str]:
+        """Return those of the lexicons' `directions` that translate the rows of `language`."""
+        # All rows of a batch share one language embedding.
+        if not self.options.translate_train or self.options.lang_embed:
+            return []
+        return [direction for direction in directions if direction.startswith(f"{language}-")]
 
     def _check_table(self, table: Labelled, counts: Counter[str]) -> None:
         name = table.source.name
         unknown_labels = [label for label in counts if label not in self.labels]
         if unknown_labels:
             raise DataError(
-                f"{name} has the label(s) {_listed(unknown_labels)}, but the model's are "
-                f"{_listed(self.labels)}. Correct them, or name all with --labels in a new run."
+                f"{name} has the label(s) {listed_labels(unknown_labels)}, but the model's are "
+                f"{listed_labels(self.labels)}. Correct them, or name all with --labels in a new "
+                "run."
             )
         text_count = 2 if self.options.paired else 1
         if self.options.paired is not None and len(table.texts) != text_count:
@@ -216,10 +255,18 @@ class Classifier(Task):
             prefix=self.layout.prefix(tokens),
             language=languages[0],
             widths=[side.size(1) for side in texts],
+            offsets=self._adjustment(self._label_rows).tolist(),
         )
         rows, width = tokens.shape
         most_tokens = max(_TOKENS_AT_ONCE, rows * _SHORT_ROW)
         return list(batch.split(max(1, most_tokens // max(1, width))))
+
+    def _adjustment(self, label_rows: Tensor) -> Tensor:
+        """Return the part of the logits that only tells how common a label is, [labels].
+
+        Training adds it, so that the network need not learn it (Menon et al., 2021).
+        """
+        return self.options.logit_adjustment * log_shares(label_rows)
 
     def _pack(self, texts: Sequence[Tensor], language: str) -> Batch:
         before, after = self.layout.around_sentence()
@@ -235,12 +282,11 @@ class Classifier(Task):
             rows.append([ids[ids != self.tokenizer.pad_id] for ids in row.split(batch.widths)])
         logits = self._row_logits(rows, batch.language)
         gold = to_device(batch.targets[:, 0], logits.device)
-        counts = {}  # each is [labels]
-        if not self.training:  # counting would make training wait for the GPU
-            predicted = logits.argmax(1)
-            counts["gold"] = gold.bincount(minlength=len(self.labels))
-            counts["predicted"] = predicted.bincount(minlength=len(self.labels))
-            counts["matched"] = gold[gold == predicted].bincount(minlength=len(self.labels))
+        counts = {}
+        if self.training:  # counting would make it wait for the GPU
+            logits = logits + to_device(torch.tensor(batch.offsets), logits.device)
+        else:
+            counts = label_counts(logits.argmax(1), gold, len(self.labels))
         total = F.cross_entropy(logits, gold, reduction="sum")
         return {batch.name: Loss(total, len(gold), counts=counts)}
 
@@ -310,22 +356,100 @@ class Classifier(Task):
     def scores(
         self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
     ) -> dict[str, float]:
-        """Return accuracy, and macro F1 over the labels in the targets or the predictions."""
-        matched = counts["matched"].double()
-        occurrences = counts["gold"] + counts["predicted"]
-        occurs = occurrences > 0
-        f1 = 2 * matched[occurs] / occurrences[occurs]
-        return {
-            ACCURACY.name: float(matched.sum()) / targets,
-            ACCURACY_FLOOR: int(counts["gold"].max()) / targets,
-            MACRO_F1.name: float(f1.mean()),
-        }
+        accuracy, f1 = accuracy_and_f1(counts)
+        majority = int(counts["gold"].max()) / targets
+        return {ACCURACY.name: accuracy, ACCURACY_FLOOR: majority, MACRO_F1.name: f1}
+
+    def needs_evaluating(self, wanted: Collection[Metric]) -> bool:
+        # The pass that computes the loss has scored the network alone.
+        is_outdated = self.is_mixed and (ACCURACY in wanted or MACRO_F1 in wanted)
+        return is_outdated or super().needs_evaluating(wanted)
+
+    def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
+        """Score the n-grams and, if they are part of the model, the whole and the network alone."""
+        scores: dict[str, float | str] = {}
+        for language, rows in rows_by_language(corpus, self.labels).items():
+            subject = f"classify/{language}"
+            logits = {}  # by the names of their accuracy and their F1
+            if self.ngram_model:
+                logits["accuracy_ngrams", "f1_ngrams"] = self.ngram_model.logits(_joined(rows))
+            if self.is_mixed or request.keeps_rows:
+                texts = [row.texts for row in rows]
+                of_network = self._network_logits(texts, request.decoding(), language)
+                whole = self._mixed(of_network, texts)
+                logits[ACCURACY.name, MACRO_F1.name] = whole
+                if self.is_mixed:
+                    logits["accuracy_network", "f1_network"] = of_network
+                request.rows[subject] = ScoredRows(
+                    inputs=texts,
+                    outputs=[self.labels[index] for index in whole.argmax(1).tolist()],
+                    references=[[row.label] for row in rows],
+                )
+            for names, values in logits.items():
+                counts = label_counts(values.argmax(1), self._gold(rows), len(self.labels))
+                for name, score in zip(names, accuracy_and_f1(counts), strict=True):
+                    scores[f"{subject}/{name}"] = score
+        return scores
+
+    def _gold(self, rows: Sequence[Row]) -> Tensor:
+        unknown = sorted({row.label for row in rows} - set(self.labels))
+        if unknown:
+            raise DataError(
+                f"the data has the label(s) {listed_labels(unknown)}, but the model's are "
+                f"{listed_labels(self.labels)}."
+            )
+        return torch.tensor([self.labels.index(row.label) for row in rows])
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
         (label_id,) = sides[-1]
         # In a prompt, a tab separates the two texts of a pair.
         texts = [self.tokenizer.decode(ids).replace("\t", " ") for ids in sides[:-1]]
         return Example("\t".join(texts), self.labels[label_id])
+
+    # The n-grams. They are counted at the end of a run, and stored as its calibration.
+
+    def count_ngrams(self, train: Corpus, valid: Corpus) -> dict[str, Any]:
+        """Return the calibration: the n-grams of `train`, and their weight by `valid`."""
+        rows = list(itertools.chain(*rows_by_language(train, self.labels).values()))
+        model = NgramModel.fit(_joined(rows), self._gold(rows).tolist(), len(self.labels))
+        mixture = NETWORK_ALONE
+        valid_rows = rows_by_language(valid, self.labels)
+        # Only languages that it has counted can tell what the n-grams are worth.
+        counted = {table.source.languages[0] for table in labelled_tables(train)}
+        languages = [name for name in valid_rows if name in counted] or list(valid_rows)
+        if self.options.ngrams and languages:
+            of_network = []
+            rows = []
+            for language in languages:
+                texts = [row.texts for row in valid_rows[language]]
+                of_network.append(self._network_logits(texts, GenerateOptions(), language))
+                rows += valid_rows[language]
+            of_ngrams = model.logits(_joined(rows)) - self._adjustment(model.label_rows)
+            mixture = fit_mixture(
+                torch.cat(of_network), of_ngrams, self._gold(rows), self.layout.is_imported
+            )
+        return {"ngrams": model.to_state(), "mixture": list(mixture)}
+
+    @property
+    def ngram_model(self) -> NgramModel | None:
+        state = self.calibration.get("ngrams")
+        return NgramModel.from_state(state) if state else None
+
+    @property
+    def mixture(self) -> Mixture:
+        return Mixture(*self.calibration.get("mixture", NETWORK_ALONE))
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.mixture != NETWORK_ALONE
+
+    def _mixed(self, of_network: Tensor, texts: Sequence[Sequence[str]]) -> Tensor:
+        """Return the whole model's logits [rows, labels]."""
+        model = self.ngram_model
+        if model is None or not self.is_mixed:
+            return of_network
+        of_ngrams = model.logits([" ".join(row) for row in texts])
+        return self.mixture.logits(of_network, of_ngrams - self._adjustment(model.label_rows))
 
     # Inference
 
@@ -337,12 +461,23 @@ class Classifier(Task):
             raise OptionError(
                 "labels are not sampled. --format jsonl lists every one's probability."
             )
-        rows = [self._encode(prompt) for prompt in prompts]
-        probabilities = torch.empty(len(rows), len(self.labels))
-        for language, indices in self._plan_batches(rows, options):
-            logits = self._row_logits([rows[index] for index in indices], language)
-            probabilities[indices] = logits.softmax(1).cpu()
-        return [self._classified(row) for row in probabilities.tolist()]
+        if not prompts:
+            return []
+        texts = [self._split_prompt(prompt) for prompt in prompts]
+        logits = self._mixed(self._network_logits(texts, options), texts)
+        return [self._classified(row) for row in logits.softmax(1).tolist()]
+
+    def _network_logits(
+        self, texts: Sequence[Sequence[str]], options: GenerateOptions, language: str | None = None
+    ) -> Tensor:
+        """Return [rows, labels] on the CPU, for each row's one or two texts."""
+        if language and self.options.lang_embed:
+            options = dataclasses.replace(options, lang=language)
+        rows = [self._encode(row) for row in texts]
+        logits = torch.empty(len(rows), len(self.labels))
+        for batch_language, indices in self._plan_batches(rows, options):
+            logits[indices] = self._row_logits([rows[i] for i in indices], batch_language).cpu()
+        return logits
 
     def _split_prompt(self, prompt: str) -> Sequence[str]:
         """Return the prompt's one or two texts."""
@@ -355,8 +490,7 @@ class Classifier(Task):
             raise DataError(f"this model labels pairs, but {prompt[:40]!r} has no <TAB>.")
         return [prompt]
 
-    def _encode(self, prompt: str) -> list[Tensor]:
-        texts = self._split_prompt(prompt)
+    def _encode(self, texts: Sequence[str]) -> list[Tensor]:
         encoded = [self.tokenizer.encode(text.strip().replace("\n", " ")) for text in texts]
         return [torch.tensor(ids, dtype=torch.long) for ids in encoded]
 
@@ -397,35 +531,8 @@ class Classifier(Task):
         return [[classified.output()] for classified in self.classify(texts, options)]
 
 
-# Long texts
-
-
-def _text_length(options: TrainOptions, data: Data, text_count: int) -> int:
-    """Return the default --bptt-len: enough for the training rows, as far as the model can read."""
-    frame = data.tokenizer.splitter.frame or Frame()
-    # Where a model has no special tokens of its own, one <eos> stands in.
-    special_tokens = max(1, len(frame.opening)) + max(1, len(frame.closing))
-    special_tokens += (text_count - 1) * max(1, len(frame.between))
-
-    def length_in(context: int) -> int:
-        return (context - special_tokens) // text_count
-
-    length = options.bptt_len
-    most = length_in(_USUAL_CONTEXT)
-    if data.context:
-        most = length_in(min(data.context, LONGEST_ROW))
-        length = min(length, length_in(data.context))
-        # The model can read this much already, and short rows are not padded to it.
-        if "+" not in options.task:
-            length = max(length, length_in(min(data.context, _USUAL_CONTEXT)))
-    row_lengths = np.concatenate([_row_lengths(table) for table in _labelled_tables(data.train)])
-    return fitted_length(np.ceil(row_lengths / text_count).astype(int), length, most)
-
-
-def _row_lengths(table: Labelled) -> Ids:
-    """Return how many tokens each row's texts have together."""
-    lengths: Ids = np.sum([side.lengths for side in table.texts], axis=0)
-    return lengths
+def _joined(rows: Sequence[Row]) -> list[str]:
+    return [" ".join(row.texts) for row in rows]
 
 
 def _recomputed_in_backward(run: Callable[[], Tensor], device: torch.device) -> Tensor:
@@ -433,51 +540,3 @@ def _recomputed_in_backward(run: Callable[[], Tensor], device: torch.device) -> 
     on_device = torch.empty(0, device=device)
     result: Tensor = checkpoint(lambda _: run(), on_device, use_reentrant=False)
     return result
-
-
-# The set of labels
-
-
-def _labelled_tables(corpus: Corpus) -> list[Labelled]:
-    return [table for _, table in corpus.encoded(LabelFormat.layout)]
-
-
-def _labels_of(tables: Sequence[Labelled], init: TrainOptions | None) -> tuple[str, ...]:
-    """Return the labels for a run without --labels."""
-    names = classes_of(tables)
-    row_count = sum(len(table.ids) for table in tables)
-    plain_names = set(map(plain_label, names))
-    if isinstance(init, ClassifyOptions) and plain_names <= set(map(plain_label, init.labels)):
-        labels = list(init.labels)  # so that the trained head can be reused
-    else:
-        # Numbers go last, and by their length first, so that 9 comes before 10.
-        labels = sorted(names, key=lambda name: (len(name) if name.isdecimal() else 0, name))
-
-    most_labels = max(_MOST_UNQUESTIONED_LABELS, row_count // _FEWEST_ROWS_PER_LABEL)
-    if len(labels) < 2 or len(names) > most_labels:
-        raise DataError(
-            f"the {row_count:,} rows of --train have {len(names):,} different label(s): "
-            f"{_listed(labels)}. Is that the right column? Name it last in --columns."
-        )
-    _refuse_look_alikes(labels)
-    return tuple(labels)
-
-
-def _refuse_look_alikes(labels: Sequence[str]) -> None:
-    """`Past.` beside `past` is most likely a slip, and would be learnt as a class of its own."""
-    first_spellings: dict[str, str] = {}
-    for label in labels:
-        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(". ")
-        first_spelling = first_spellings.setdefault(plain, label)
-        if first_spelling != label:
-            raise DataError(
-                f"--train has both the labels {first_spelling!r} and {label!r}. Write them alike "
-                "or, if they do differ, name all labels with --labels."
-            )
-
-
-def _listed(labels: Sequence[str]) -> str:
-    text = ", ".join(labels[:_SHOWN_LABELS])
-    if len(labels) > _SHOWN_LABELS:
-        text += ", …"
-    return text

@@ -11,8 +11,10 @@ from xlm.cli.common import (
     open_model,
     options_in,
 )
+from xlm.cli.output import guard_output, text_output
 from xlm.cli.parser import Parser
 from xlm.config import EvaluateOptions
+from xlm.errors import OptionError
 from xlm.metrics.base import Metrics
 
 
@@ -23,6 +25,12 @@ def add_arguments(parser: Parser) -> None:
         metavar="DATA",
         help="text, pairs, labelled tables, tagged words or minimal pairs, named as for --train",
     )
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        help="keep the translations or labels that were scored, one a line; a .tsv, .csv or .jsonl "
+        "file also has their inputs and references",
+    )
     add_json_flag(parser)
     parser.add_options(EvaluateOptions)
     add_model_arguments(parser.add_argument_group("Model").add_argument)
@@ -30,12 +38,26 @@ def add_arguments(parser: Parser) -> None:
 
 def run(flags: dict[str, Any]) -> int:
     options = options_in(flags, EvaluateOptions)
+    if flags["output"] == "-":
+        raise OptionError("standard output is for the scores. Name a file for --output.")
+
+    from xlm.data.sources import split_spec
+    from xlm.evaluation.evaluate import Details
+    from xlm.evaluation.outputs import as_file
+
+    patterns = [pattern for spec in flags["data"] for pattern in split_spec(spec)[1]]
+    inputs = guard_output(flags, *patterns, options.glossary)
     model = open_model(flags)
-    scores = model.evaluate(flags["data"], **options.to_dict())
+    details = Details() if flags["output"] else None
+    scores = model.evaluate_in_detail(flags["data"], options, details)
     if flags["json"]:
         print(json.dumps(scores, ensure_ascii=False))
     else:
         print(_readable(scores, model.network(options.adapter).metrics))
+    if details is not None:
+        text = as_file(details.rows, flags["output"])
+        with text_output(flags["output"], inputs) as write:
+            write(text)
     return 0
 
 

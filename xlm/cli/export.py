@@ -24,6 +24,13 @@ def add_arguments(parser: Parser) -> None:
         default=False,
         help="write into a folder that is not empty, or replace the file (default: off)",
     )
+    parser.add_argument(
+        "--ngrams",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="refuse a classifier that uses n-grams, which transformers cannot run; --no-ngrams "
+        "writes its network alone (default: on)",
+    )
     parser.add_argument("--task", help="repeat a custom task's name, to allow importing its module")
 
 
@@ -32,6 +39,10 @@ def run(flags: dict[str, Any]) -> int:
 
     model = load(flags["checkpoint"], device="cpu", task=flags["task"])
     model.export(
-        flags["folder"], as_=flags["as_"], adapter=flags["adapter"], overwrite=flags["overwrite"]
+        flags["folder"],
+        as_=flags["as_"],
+        adapter=flags["adapter"],
+        overwrite=flags["overwrite"],
+        ngrams=flags["ngrams"],
     )
     return 0

@@ -1,6 +1,8 @@
 """The options of `xlm generate`, `embed` and `evaluate`, which the methods of `Model` take too."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from xlm.config.fields import Options, option
@@ -190,12 +192,27 @@ class EvaluateOptions(SearchOptions):
         check_encoding(self.encoding)
 
 
+@dataclass(frozen=True)
+class ScoredRows:
+    """What a model wrote for the rows of some data, in their order."""
+
+    inputs: Sequence[Sequence[str]]  # one text a row, or the two of a pair
+    outputs: Sequence[str]
+    references: Sequence[Sequence[str]]  # one or more a row
+
+
 class Evaluation(EvaluateOptions):
     """The request passed to `Task.evaluate`. Empty `metrics` means the task's default ones."""
 
     # Validation computes only --best-metric: on its OBJECTIVE/LANG, and on up to `limit` rows.
     subject: str | None = None
     limit: int | None = None
+    keeps_rows: bool = False  # whether `rows` is wanted, even if no score needs them
+
+    @cached_property
+    def rows(self) -> dict[str, ScoredRows]:
+        """A task puts here what it has scored, by OBJECTIVE/LANG."""
+        return {}
 
     def decoding(self, **more: Any) -> GenerateOptions:
         shared = (*SearchOptions.declared(), "beam", "batch_size")

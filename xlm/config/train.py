@@ -129,7 +129,11 @@ class TrainOptions(Options):
     count_init: bool = option(
         False, "initialize a new llama model's embeddings from the text's bigram counts",
         fixed=True,
-        default_help="on for causal or masked with muon, on one language of up to 4M tokens")
+        default_help="on with muon, on up to 4M tokens: for masked, and for causal on one language")
+    topic_share: float = option(
+        0.0, "share of a counted embedding that tells which lines and sentence pairs its token is "
+        "in, and not its neighbours", least=0, most=1, fixed=True,
+        default_help="0.5 for masked, also beside translation; else {}")
 
     architecture: str = option(
         "llama", "transformer block; only llama has the fast kernels and the tuned initialization",

@@ -15,7 +15,7 @@ from xlm.data.arrays import Side, array_writer, id_type, mapped, spans_of
 from xlm.data.blocks import Block, Findings
 from xlm.data.cache import Cache
 from xlm.data.formats import DataFormat, Source
-from xlm.data.holdout import HeldOut, split_block, without_overlap
+from xlm.data.holdout import HeldOut, split_block
 from xlm.data.iterators import Spans, Stream
 from xlm.data.reader import read_source
 from xlm.text.splitters import Packed, packed
@@ -346,11 +346,8 @@ class Corpus:
 
     def _read(self, source: Source) -> Iterator[Block]:
         for block in read_source(source):
-            if self.is_held_out:
-                _, held_out = split_block(block, self._held)
-                yield held_out
-            else:
-                yield without_overlap(block, self._held)
+            training, held_out = split_block(block, self._held)
+            yield held_out if self.is_held_out else training
 
 
 def pairs_of(sources: Sequence[Source]) -> list[tuple[str, str]]:

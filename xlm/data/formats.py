@@ -93,6 +93,7 @@ class DataFormat:
     # Whether a row's sides are fields, such as a text and its label, and not languages.
     has_fields: ClassVar[bool] = False
     marks_tokens: ClassVar[bool] = False  # whether a feed's second side has the first's targets
+    labels_rows: ClassVar[bool] = False  # whether a feed's last side has each row's label
     longest_line: ClassVar[int] = LONGEST_LINE  # of `generate --input`
 
     def __init__(self, options: TrainOptions | None = None) -> None:

@@ -12,7 +12,7 @@ from xlm import registry
 from xlm.check.questions import require_sound
 from xlm.check.swaps import require_model_order
 from xlm.config import EvaluateOptions
-from xlm.config.inference import Evaluation
+from xlm.config.inference import Evaluation, ScoredRows
 from xlm.data.cache import Cache
 from xlm.data.dataset import Corpus, encode_source
 from xlm.data.formats import ALIGNED, TEXT, ReadOptions, Source
@@ -24,11 +24,10 @@ from xlm.data.splits import TEST, choose_files
 from xlm.errors import DataError, OptionError
 from xlm.evaluation.alignment import gain_scores, pool_vectors, pools_of, retrieval_scores
 from xlm.evaluation.floors import failures_to_learn
-from xlm.evaluation.losses import validation_scores
+from xlm.evaluation.losses import RowLosses, row_losses, validation_scores
 from xlm.evaluation.minimal_pairs import MinimalPairs, minimal_pair_scores
 from xlm.inference.ensemble import Ensemble
-from xlm.metrics.base import GAIN, RETRIEVAL, Metric, Metrics
-from xlm.tasks.base import declared_metrics
+from xlm.metrics.base import GAIN, LOSSES, RETRIEVAL, Metric, Metrics
 from xlm.tasks.batch import Feed
 from xlm.tasks.lookup import get_model, metrics_of
 from xlm.tasks.multitask import MultiTaskModel, data_formats
@@ -43,12 +42,22 @@ Scores = dict[str, float | str]
 _MOST_PAIRS = 10_000
 
 
+@dataclasses.dataclass
+class Details:
+    """What the scores rest on, by OBJECTIVE/LANG. `evaluate` fills it in."""
+
+    rows: dict[str, ScoredRows] = dataclasses.field(default_factory=dict)
+    # Unless it is None, this gets the losses that are asked for, or all if there are no `rows`.
+    losses: dict[str, RowLosses] | None = None
+
+
 def evaluate(
     network: MultiTaskModel,
     data: Sequence[str],
     options: EvaluateOptions,
     ensemble: Ensemble,
     trained_digests: Collection[str] = (),
+    details: Details | None = None,
 ) -> Scores:
     """Return the scores that --metrics names, or else all that this model has on `data`.
 
@@ -79,7 +88,7 @@ def evaluate(
                 _require_sound(network, others, cache)
             corpus = _encode(others, network.tokenizer, cache)
             wanted = asked or list(network.metrics.values())
-            scores |= _corpus_scores(network, corpus, options, wanted, ensemble)
+            scores |= _corpus_scores(network, corpus, options, wanted, ensemble, details)
         scores |= minimal_pair_scores(network, minimal_pairs, options)
     return _only_asked(network, scores, asked)
 
@@ -222,16 +231,26 @@ def _corpus_scores(
     options: EvaluateOptions,
     wanted: Sequence[Metric],
     ensemble: Ensemble,
+    details: Details | None,
 ) -> Scores:
     """Run only the passes that the `wanted` metrics need. A pass may give other scores too."""
     scores: Scores = {}
     if any(not metric.slow for metric in wanted):
         scores |= _loss_scores(network, corpus, options.batch_size)
+    keeps_rows = details is not None and any(metric not in LOSSES for metric in wanted)
+    request = Evaluation(**vars(options), keeps_rows=keeps_rows)
     for task in network.by_name.values():
-        if any(metric.slow and metric in wanted for metric in declared_metrics(type(task))):
-            scores |= ensemble.join(task).evaluate(corpus, Evaluation(**vars(options)))
+        if keeps_rows or task.needs_evaluating(wanted):
+            scores |= ensemble.join(task).evaluate(corpus, request)
+    if details is not None:
+        details.rows |= request.rows
+        if details.losses is not None and (options.metrics or not details.rows):
+            tasks = network.by_name.values()
+            details.losses |= row_losses([(t, feed) for t in tasks for feed in t.feeds(corpus)])
     if GAIN in wanted or RETRIEVAL in wanted:
         scores |= _alignment_scores(network, corpus, options, wanted)
+    for failure in failures_to_learn(scores):
+        log.warning("%s", failure)
     return scores
 
 
@@ -251,10 +270,7 @@ def _loss_scores(network: MultiTaskModel, corpus: Corpus, batch_size: int) -> di
                 language,
                 100 * unknown_share,
             )
-    scores = validation_scores(feeds, batch_size)
-    for failure in failures_to_learn(scores):
-        log.warning("%s", failure)
-    return scores
+    return validation_scores(feeds, batch_size)
 
 
 def _warn_of_dropped(feed: Feed) -> None:

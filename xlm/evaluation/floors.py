@@ -1,6 +1,7 @@
 """Telling from its scores that a classifier or a tagger has not learnt."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from xlm.metrics.base import ACCURACY, ACCURACY_FLOOR
 
@@ -14,7 +15,7 @@ _ADVICE = (
 )
 
 
-def failures_to_learn(scores: Mapping[str, float]) -> list[str]:
+def failures_to_learn(scores: Mapping[str, Any]) -> list[str]:
     """Return a message for each objective and language in which a constant answer is as good."""
     messages = []
     for name in scores:
@@ -31,7 +32,7 @@ def failures_to_learn(scores: Mapping[str, float]) -> list[str]:
     return messages
 
 
-def _no_better_than_majority(scores: Mapping[str, float], subject: str) -> str | None:
+def _no_better_than_majority(scores: Mapping[str, Any], subject: str) -> str | None:
     accuracy = scores[f"{subject}/{ACCURACY.name}"]
     floor = scores[f"{subject}/{ACCURACY_FLOOR}"]
     if floor == 1:  # data with a single label cannot tell

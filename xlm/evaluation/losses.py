@@ -40,6 +40,23 @@ class _Tally:
             self.counts[kind] = self.counts.get(kind, 0) + count
 
 
+@dataclass(frozen=True)
+class RowLosses:
+    bytes_per_token: float | None
+    rows: list[tuple[float, int]] = field(default_factory=list)  # each one's sum and its targets
+
+
+def row_losses(feeds: Sequence[TaskFeed]) -> dict[str, RowLosses]:
+    """Return the loss of each window or row that `validation_scores` reads, by OBJECTIVE/LANG."""
+    by_name: dict[str, RowLosses] = {}
+    for task, feed in feeds:
+        for index in range(len(feed.batches)):
+            for loss in _batch_losses(task, feed, index, rows=1):
+                losses = by_name.setdefault(loss.name, RowLosses(feed.bytes_per_token))
+                losses.rows.append((loss.total, loss.targets))
+    return by_name
+
+
 def validation_batches(task: Task, feed: Feed, index: int) -> list[Batch]:
     """Return the batches at a feed's `index`, with the same masks in every run."""
     rng = torch.Generator().manual_seed(index)

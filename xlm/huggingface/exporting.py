@@ -22,6 +22,7 @@ from xlm.huggingface.task_notes import (
     export_length,
     export_obstacle,
     export_opening,
+    refuse_mixture,
     written_controls,
 )
 from xlm.huggingface.tokenizer_json import Template, tokenizer_json
@@ -97,11 +98,14 @@ def export(
     kind: str | None,
     overwrite: bool,
     readers: Readers,
+    ngrams: bool = True,
 ) -> None:
     """Write the model's files and its card, which lists `scores`. `kind` may be left to infer."""
     safetensors = require("safetensors.torch", "exporting")
     _check_model(network)
     kind = _choose_kind(network, kind)
+    if ngrams and kind == "classifier":
+        refuse_mixture(network)
     _check_folder(folder, overwrite)
     try:
         plan = _make_plan(network, kind)

@@ -2,10 +2,12 @@
 
 from xlm.backtranslation.task import BackTranslationLM
 from xlm.classify.task import Classifier
+from xlm.errors import CheckpointError
 from xlm.prompted.task import PromptedLM
 from xlm.tables.task import TableLM
 from xlm.tag.task import Tagger
 from xlm.tasks.base import Task
+from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
 from xlm.text.splitters import Characters
 
@@ -17,6 +19,16 @@ def export_obstacle(task: Task) -> str | None:
             if encoder.template.add_markers or encoder.template.tag_values:
                 return "its template adds the embeddings of markers or tags to the text's"
     return None
+
+
+def refuse_mixture(network: MultiTaskModel) -> None:
+    """Raise if transformers would label otherwise than the classifier that has been scored."""
+    if any(isinstance(task, Classifier) and task.is_mixed for task in network.by_name.values()):
+        raise CheckpointError(
+            "this classifier adds character n-grams to its network, and transformers cannot run "
+            "those. Keep all of it --as model, or add --no-ngrams for the network alone, which "
+            "`xlm evaluate` scores as f1_network."
+        )
 
 
 def export_opening(task: Task) -> list[int]:

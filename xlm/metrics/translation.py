@@ -7,6 +7,7 @@ or of a lexicon alone. A model has learnt something only as far as it is above t
 import itertools
 import zlib
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import regex
 
@@ -71,13 +72,10 @@ def sentence_chrfs(hypotheses: Sequence[str], references: Sequence[str]) -> list
     return [metric.sentence_score(text, [reference]).score for text, reference in pairs]
 
 
-def bleu_and_chrf(
-    hypotheses: Sequence[str], references: References, wanted: Collection[str] = ("bleu", "chrf")
-) -> dict[str, float | str]:
-    """Return the corpus scores of those of bleu, chrf and chrf++ that are `wanted`.
-
-    Each has its sacreBLEU signature beside it, under NAME_signature.
-    """
+def sacrebleu_metrics(
+    references: References, wanted: Collection[str]
+) -> tuple[dict[str, Any], list[Any]]:
+    """Return those of bleu, chrf and chrf++ that are `wanted`, and the references for them."""
     from sacrebleu.metrics.bleu import BLEU  # slow to import, and most runs never need it
     from sacrebleu.metrics.chrf import CHRF
 
@@ -88,9 +86,15 @@ def bleu_and_chrf(
         metrics["chrf"] = CHRF()
     if "chrf++" in wanted:
         metrics["chrf++"] = CHRF(word_order=2)
-
     # sacreBLEU takes all first references, then all second ones, with None where a text has fewer.
-    streams = list(itertools.zip_longest(*references))
+    return metrics, list(itertools.zip_longest(*references))
+
+
+def bleu_and_chrf(
+    hypotheses: Sequence[str], references: References, wanted: Collection[str] = ("bleu", "chrf")
+) -> dict[str, float | str]:
+    """Return the `wanted` corpus scores, each with its signature under NAME_signature."""
+    metrics, streams = sacrebleu_metrics(references, wanted)
     scores: dict[str, float | str] = {}
     for name, metric in metrics.items():
         scores[name] = float(metric.corpus_score(hypotheses, streams).score)

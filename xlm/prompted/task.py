@@ -1,6 +1,7 @@
 """The prompted task: generating a record's target fields from its inputs, by a template."""
 
 import dataclasses
+import json
 import logging
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from xlm.config import GenerateOptions, TrainOptions
-from xlm.config.inference import Evaluation
+from xlm.config.inference import Evaluation, ScoredRows
 from xlm.config.presets import shipped_names
 from xlm.config.sharing import file_name
 from xlm.data.dataset import Corpus
@@ -264,18 +265,17 @@ class PromptedLM(Task):
             with warnings.catch_warnings():
                 if request.limit:  # Validation would repeat them each time.
                     warnings.simplefilter("ignore", XLMWarning)
-                data_scores = self._score_examples(data_name, examples, metrics, request.decoding())
+                rows = self._written_rows(data_name, examples, request.decoding())
+            request.rows[subject] = rows
+            entities = _gold_entities([example.input for example in examples])
+            data_scores = record_scores(list(rows.outputs), rows.references, metrics, entities)
             for metric, score in data_scores.items():
                 scores[f"{subject}/{metric}"] = score
         return scores
 
-    def _score_examples(
-        self,
-        data_name: str,
-        examples: Sequence[RecordExample],
-        metrics: Collection[str],
-        options: GenerateOptions,
-    ) -> dict[str, float | str]:
+    def _written_rows(
+        self, data_name: str, examples: Sequence[RecordExample], options: GenerateOptions
+    ) -> ScoredRows:
         inputs = [example.input for example in examples]
         seeds = [number << _SEED_SHIFT for number in range(len(examples))]
         outputs = self._generate(data_name, inputs, seeds, options)
@@ -286,7 +286,8 @@ class PromptedLM(Task):
         for example, (output,) in zip(examples, outputs, strict=True):
             hypotheses.append(output.details["fields"][first_target])
             references.append([reference[0] for reference in example.references])
-        return record_scores(hypotheses, references, metrics, _gold_entities(inputs))
+        records = [[json.dumps(each.record, ensure_ascii=False, default=str)] for each in inputs]
+        return ScoredRows(records, hypotheses, references)
 
     # In `generate` and `score`
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xlm.config import GenerateOptions, TrainOptions
+from xlm.config.inference import Evaluation, ScoredRows
 from xlm.data.dataset import Corpus
 from xlm.data.files import LONGEST_LINE
 from xlm.data.iterators import BucketIterator, Ids, Spans
@@ -24,7 +25,7 @@ from xlm.inference.words import Pieces, in_windows, split_words
 from xlm.metrics.base import ACCURACY
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, to_device
-from xlm.tag.data import TagFormat, TaggedText
+from xlm.tag.data import TagFormat, TaggedRow, TaggedText
 from xlm.tag.raw_text import RawTextSplitter, word_shapes
 from xlm.tag.scores import (
     F1,
@@ -311,6 +312,32 @@ class Tagger(Task):
         if self.has_spans:
             return word_scores(totals) | span_scores(totals)
         return word_scores(totals) | label_scores(totals)
+
+    def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
+        """Keep each sentence's tags, if asked to. The scores come with the loss."""
+        if not request.keeps_rows:
+            return {}
+        rows_by_language: dict[str, list[TaggedRow]] = {}
+        for source, block in corpus.blocks(lambda source: source.kind == TagFormat.layout):
+            rows_by_language.setdefault(source.languages[0], []).extend(block.payload)
+        for language, rows in rows_by_language.items():
+            written = [row.tags if self.is_bio else row.written_tags for row in rows]
+            names = sorted(set(itertools.chain(*written)))
+            as_label = dict(zip(names, _named_by_labels(names, self.labels), strict=True))
+            options = request.decoding(lang=language if self.options.lang_embed else None)
+            results = self.tag([row.words for row in rows], options)
+            request.rows[f"tag/{language}"] = ScoredRows(
+                inputs=[[" ".join(row.words)] for row in rows],
+                outputs=[self._as_line(tagged.tags) for tagged in results],
+                references=[[self._as_line([as_label[tag] for tag in tags])] for tags in written],
+            )
+        return {}
+
+    def _as_line(self, tags: Sequence[str]) -> str:
+        """Join a sentence's tags by spaces. Those of spans are written in BIO."""
+        if self._spelling:
+            tags = self._spelling.to_bio(tags)
+        return " ".join(tag.replace(" ", "_") for tag in tags)
 
     def example(self, sides: Sequence[list[int]], languages: Sequence[str]) -> Example | None:
         pieces, targets = sides

@@ -298,6 +298,10 @@ class Task(nn.Module):
             scores["bits_per_byte"] = loss / math.log(2) / feed.bytes_per_token
         return scores
 
+    def needs_evaluating(self, wanted: Collection[Metric]) -> bool:
+        """Whether `evaluate` has to run for the `wanted` metrics."""
+        return any(metric.slow and metric in wanted for metric in declared_metrics(type(self)))
+
     def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
         """Return the scores of the slow `metrics`, such as those that decode, by full name."""
         return {}

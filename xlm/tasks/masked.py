@@ -147,7 +147,7 @@ class MaskedLM(MaskingTask):
     @classmethod
     def auto_rules(cls, options: TrainOptions) -> AutoRules:
         # An update has few targets, so it gains sooner from more tokens.
-        return AutoRules(large_batch_from=2e6, spread_masks=True, count_init=True)
+        return AutoRules(large_batch_from=2e6, spread_masks=True, count_init=True, topic_share=0.5)
 
     def describe(self) -> str:
         rate = self.options.mask_rate

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from xlm.config import GenerateOptions, TrainOptions
-from xlm.config.inference import Evaluation
+from xlm.config.inference import Evaluation, ScoredRows
 from xlm.data.converters import PO, XLIFF
 from xlm.data.dataset import Corpus
 from xlm.data.formats import ParallelText
@@ -330,6 +330,9 @@ class TranslationLM(MaskingTask):
                 log.info("Translating %s lines from %s into %s", f"{len(pairs):,}", origin, target)
             sources, references = zip(*pairs, strict=True)
             outputs = self.translations(sources, request.decoding(lang=origin, to=target))
+            request.rows[name] = ScoredRows(
+                [[source] for source in sources], outputs, [[text] for text in references]
+            )
             lexicon = self.lexicons.get(f"{origin}-{target}")
             word_for_word = lexicon.word_for_word if lexicon else None
             by_metric = translation_scores(sources, outputs, references, metrics, word_for_word)

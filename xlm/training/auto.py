@@ -33,7 +33,7 @@ _CPU_SPEEDUPS = {(False, False): 1.0, (True, False): 1.4, (False, True): 1.6, (T
 _GPU_SPEEDUP = 1.25e-12  # over that, for each FLOP/s of a card's peak: a tenth of it is reached
 _UNKNOWN_CARD = 24e12  # FLOP/s that a card is credited with if its peak is not known
 _APPLE_GPU = 2.6e12  # FLOP/s of the slowest, a base M1
-_HOST_MINUTES = 0.007 / 60  # that Python takes to launch an update of four layers
+_HOST_MINUTES = 0.014 / 60  # that Python takes to launch an update of four layers
 
 # A budget covers less text if the model writes each line's source: a row is twice as long as its
 # line, and decoding takes about as long again as training.
@@ -100,10 +100,20 @@ def _count(sources: Sequence[Source]) -> list[int]:
 
 def rules_of(options: TrainOptions) -> AutoRules | None:
     """Return the numbers for a run's tasks, or None if one of them is not fitted."""
-    rules = {task.auto_rules(options) for task in task_classes(options.task).values()}
-    if None in rules:
-        return None
-    return rules.pop() if len(rules) == 1 else AutoRules()
+    tasks = task_classes(options.task).values()
+    rules = set()
+    for task in tasks:
+        task_rules = task.auto_rules(options)
+        if task_rules is None:
+            return None
+        rules.add(task_rules)
+    if len(rules) == 1:
+        return rules.pop()
+    # Masking beside pairs trains an encoder too, which starts as a masked model's does.
+    topic_share = max(task_rules.topic_share for task_rules in rules)
+    if topic_share and all(t.exports_as == "masked" and not t.decodes_batches for t in tasks):
+        return AutoRules(count_init=True, topic_share=topic_share)
+    return AutoRules()
 
 
 @dataclass(frozen=True)

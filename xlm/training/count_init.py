@@ -1,11 +1,16 @@
-"""--count-init: embeddings that start from the text's bigram counts.
+"""--count-init: embeddings that start from the text's counts.
 
 Counting takes under a second and shows which tokens have similar neighbours, for which gradient
 descent needs hundreds of updates. The vectors are a truncated SVD of the counts' square roots,
 after Stratos, Collins and Hsu (2015).
+
+Masking teaches little of what a text is about, which a classifier needs most. So --topic-share adds
+latent semantic analysis: an SVD of which tokens each line has. A pair counts as one line, which
+puts a word near its translations (Littman, Dumais and Landauer, 1998).
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +19,15 @@ from torch import Tensor
 
 from xlm.config import TrainOptions
 from xlm.data.dataset import Corpus
-from xlm.data.iterators import Ids
+from xlm.data.iterators import Ids, Spans
 from xlm.nn.transformer import Transformer
+from xlm.tasks.pair_lengths import ANY_LENGTH
 from xlm.training.auto import rules_of
 
 MOST_TOKENS = 4_000_000  # are counted, to bound the time and the memory
 _CONTEXTS = 1000  # the commonest tokens; rarer neighbours add more noise than they tell
 _HALF_RANDOM = 10  # a token seen this often keeps half of its random variance
+_LONGEST_LINE = 512  # tokens; a longer one, such as a whole document, is counted in pieces
 _SPARE_AXES = 8  # a randomized SVD finds its last axes better with a few more to work on
 # Embeddings that stay small are drowned by the blocks' outputs, which makes worse taggers. So
 # unless their learning rate is lowered, they are enlarged by this much.
@@ -32,9 +39,11 @@ def is_suited(options: TrainOptions, corpus: Corpus) -> bool:
     rules = rules_of(options)
     if not (rules and rules.count_init and options.allows_count_init):
         return False
-    if options.optimizer != "muon" or options.embed_path or len(corpus.languages) > 1:
+    if options.optimizer != "muon" or options.embed_path:
         return False
-    return len(corpus.stream(corpus.languages[0])) <= MOST_TOKENS
+    if len(corpus.languages) > 1 and not rules.topic_share:
+        return False
+    return sum(len(corpus.stream(language)) for language in corpus.languages) <= MOST_TOKENS
 
 
 def has_slow_embeddings(options: TrainOptions) -> bool:
@@ -51,6 +60,9 @@ def embed_counts(transformer: Transformer, corpus: Corpus, options: TrainOptions
     tokens = np.concatenate([corpus.stream(name).head(per_language) for name in corpus.languages])
     counts = torch.from_numpy(np.bincount(tokens, minlength=len(embeddings))).float()
     vectors = _principal_vectors(_neighbour_counts(tokens, counts), embeddings.size(1))
+    if options.topic_share:
+        topics = _topic_vectors(_line_counts(corpus, len(embeddings)), embeddings.size(1))
+        vectors = (1 - options.topic_share) ** 0.5 * vectors + options.topic_share**0.5 * topics
 
     # Initial embeddings are `std` in every dimension, the shared direction, plus noise.
     std = transformer.config.embed_std
@@ -98,8 +110,67 @@ def _principal_vectors(matrix: Tensor, width: int) -> Tensor:
     # The first axis only tells how frequent a token is.
     strengths = strengths[1 : width + 1]
     axes = axes[:, 1 : width + 1]
-    # A rotation spreads the strong axes over all dimensions. This one also cancels their signs,
-    # which differ between processors.
+    scaled = axes * strengths.clamp(min=1e-3).rsqrt()
+    return _standardized(matrix @ (scaled @ _rotation(axes, width)))
+
+
+def _line_counts(corpus: Corpus, size: int) -> Any:
+    """Return a sparse matrix [lines, vocabulary]. Each sentence pair is a further line."""
+    from scipy import sparse  # slow to import, and only some runs need it
+
+    def counts_of(lines: Spans, count: int) -> Any:
+        lengths = lines.lengths[:count].astype(np.int64)
+        rows = np.repeat(np.arange(count), lengths)  # of each token
+        offsets = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
+        tokens = lines.stream.read(lines.starts[rows] + offsets, np.ones_like(rows), pad_id=0)
+        entries = (np.ones(len(rows)), (rows, tokens.numpy()[:, 0]))
+        return sparse.csr_matrix(entries, shape=(count, size))
+
+    matrices = []
+    for language in corpus.languages:
+        lines = corpus.sentences(language).cut(_LONGEST_LINE)
+        count = _lines_within(lines.lengths, MOST_TOKENS // len(corpus.languages))
+        if count:
+            matrices.append(counts_of(lines, count))
+    for pair in corpus.language_pairs:
+        pairs = corpus.pairs(*pair, ANY_LENGTH)
+        lengths = pairs.first.lengths + pairs.second.lengths
+        count = _lines_within(lengths, MOST_TOKENS // len(corpus.language_pairs))
+        if count:
+            matrices.append(counts_of(pairs.first, count) + counts_of(pairs.second, count))
+    return sparse.vstack(matrices, format="csr")
+
+
+def _lines_within(lengths: Ids, tokens: int) -> int:
+    """Return how many lines begin within the first `tokens`."""
+    return int(np.count_nonzero(np.cumsum(lengths) - lengths < tokens))
+
+
+def _topic_vectors(counts: Any, width: int) -> Tensor:
+    """Return [vocabulary, width], as `_principal_vectors` does, from counts [lines, vocabulary]."""
+    from scipy import sparse
+    from sklearn.feature_extraction.text import TfidfTransformer
+    from sklearn.utils.extmath import randomized_svd
+
+    matrix = TfidfTransformer(sublinear_tf=True).fit_transform(counts)
+    # TF-IDF makes all lines equally long, but one of more words tells more.
+    matrix = sparse.diags(np.diff(matrix.indptr) ** 0.5) @ matrix
+    seed = int(torch.randint(2**31, ()))
+    _, strengths, axes = randomized_svd(matrix, 1 + width // 2, random_state=seed)
+    axes = torch.tensor(axes[1:].T, dtype=torch.float32)  # [vocabulary, topics]
+    scales = torch.tensor(strengths[1:], dtype=torch.float32).sqrt()
+    return _standardized(axes * scales @ _rotation(axes, width))
+
+
+def _rotation(axes: Tensor, width: int) -> Tensor:
+    """Return [axes, width], which spreads the strong `axes` over all dimensions.
+
+    It also cancels their signs, which differ between processors.
+    """
     left, _, right = torch.linalg.svd(axes.T @ torch.randn(len(axes), width), full_matrices=False)
-    vectors = matrix @ (axes * strengths.clamp(min=1e-3).rsqrt() @ left @ right)
-    return F.normalize(vectors - vectors.mean(1, keepdim=True)) * math.sqrt(width)
+    rotation: Tensor = left @ right
+    return rotation
+
+
+def _standardized(vectors: Tensor) -> Tensor:
+    return F.normalize(vectors - vectors.mean(1, keepdim=True)) * math.sqrt(vectors.size(1))

@@ -1,15 +1,20 @@
-"""The end of a run: calibrating its best checkpoint, and scoring it beside its lexicon alone."""
+"""The end of a run: calibrating its best checkpoint, and scoring it beside mere counting."""
 
 import logging
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from xlm.checkpoint import BEST, Checkpoint
+from xlm.classify.task import Classifier
 from xlm.config import TrainOptions
 from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
 from xlm.metrics.base import FLOORS
+from xlm.tasks.defaults import Data
+from xlm.tasks.lookup import task_classes
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
 from xlm.training.run_dir import RunDirectory
@@ -20,22 +25,44 @@ _SCORED_PAIRS = 200  # of each direction
 
 
 @torch.no_grad()
-def conclude(run: RunDirectory, options: TrainOptions, valid: Corpus, device: torch.device) -> None:
+def conclude(run: RunDirectory, options: TrainOptions, data: Data, device: torch.device) -> None:
     if not (run.path / BEST).is_file():
         return
     best = Checkpoint(run.path / BEST, whole=True)
-    if "calibration" in best.state or not (options.calibrate or best.lexicons):
+    classifies = any(issubclass(task, Classifier) for task in task_classes(options.task).values())
+    if "calibration" in best.state or not (options.calibrate or best.lexicons or classifies):
         return
     network = best.network(options.task).to(device).eval()
     with warnings.catch_warnings(action="ignore"):
-        if options.calibrate:
-            calibration = {}
-            for name, task in network.by_name.items():
-                task.calibration = task.calibrate(valid)
-                calibration[name] = task.calibration
+        calibration = {}
+        for name, task in network.by_name.items():
+            if options.calibrate:
+                calibration[name] = task.calibrate(data.valid)
+            if isinstance(task, Classifier):
+                log.info("Counting character n-grams")
+                ngrams = task.count_ngrams(data.train, data.valid)
+                calibration[name] = calibration.get(name, {}) | ngrams
+            task.calibration = calibration.get(name, {})
+        if calibration:
             run.write(BEST, best.state | {"calibration": calibration})
         if network.lexicons:
-            _log_beside_floors(network, valid)
+            _log_beside_floors(network, data.valid)
+        for task in network.by_name.values():
+            if isinstance(task, Classifier):
+                _log_beside_ngrams(task, data.valid, best.scores)
+
+
+def _log_beside_ngrams(task: Classifier, valid: Corpus, validated: Mapping[str, float]) -> None:
+    scores: dict[str, Any] = {name.removeprefix("valid/"): validated[name] for name in validated}
+    scores |= task.evaluate(valid, Evaluation())
+    for name in scores:
+        subject, _, metric = name.rpartition("/")
+        if metric != "f1_ngrams":
+            continue
+        line = f"Validation {subject}: macro-F1 {scores[f'{subject}/macro_f1']:.1%}"
+        if task.is_mixed:
+            line += f" with n-grams; the network alone, {scores[f'{subject}/f1_network']:.1%}"
+        log.info("%s", f"{line}; n-grams alone, {scores[name]:.1%}")
 
 
 def _log_beside_floors(network: MultiTaskModel, valid: Corpus) -> None:

@@ -3,12 +3,12 @@
 import logging
 
 from xlm.checkpoint import Checkpoint
+from xlm.classify.task import Classifier
 from xlm.errors import listed
 from xlm.lexicon.learning import MOST_CELLS, AlignedPairs
 from xlm.lexicon.substitution import Substitution
 from xlm.tasks.defaults import Data
 from xlm.tasks.multitask import MultiTaskModel
-from xlm.tasks.pairs import Direction
 from xlm.tasks.translation import MOST_CALIBRATED, TranslationLM
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,8 @@ def align_pairs(
     options = network.options
     tasks = [task for task in network.by_name.values() if isinstance(task, TranslationLM)]
     if earlier and options.lexicon:
-        _inherit(network, earlier, [direction for task in tasks for direction in task.directions])
+        names = ["-".join(direction) for task in tasks for direction in task.directions]
+        _inherit(network, earlier, names + _for_classifiers(network, data, earlier))
     # Without sentence pairs, back-translation has its own word list to start from.
     translators = [task for task in tasks if task.data.parallel and task.directions]
     counts = options.lexicon and recount
@@ -60,13 +61,23 @@ def align_pairs(
     return [f"lexicons: {listed(sizes)}"] if counts and sizes else []
 
 
-def _inherit(network: MultiTaskModel, earlier: Checkpoint, directions: list[Direction]) -> None:
+def _for_classifiers(network: MultiTaskModel, data: Data, earlier: Checkpoint) -> list[str]:
+    """Return the directions in which --translate-train can translate the labelled rows."""
+    directions = []
+    for task in network.by_name.values():
+        if isinstance(task, Classifier):
+            for language in data.train.languages:
+                directions += task.translated_directions(language, earlier.lexicons)
+    return directions
+
+
+def _inherit(network: MultiTaskModel, earlier: Checkpoint, directions: list[str]) -> None:
     lexicons = earlier.lexicons
     of_base = earlier.base_lexicons if earlier.options.freezes_base else lexicons
     if network.options.freezes_base:
         network.base_lexicons = of_base
     if earlier.options.adapters.keys() != network.options.adapters.keys():
         lexicons = of_base  # What another adapter has learnt is no part of this one.
-    for name in map("-".join, directions):
+    for name in directions:
         if name in lexicons:
             network.lexicons[name] = lexicons[name]

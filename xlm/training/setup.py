@@ -189,6 +189,8 @@ def _from_scratch(user: UserOptions, draft: TrainOptions) -> RunSetup:
         tokenizer = learn_tokenizer(draft, sources, size)
     data = prepare_data(draft, sources, tokenizer)
     fitted["count_init"] = count_init.is_suited(draft, data.train)
+    if rules and (fitted | stated)["count_init"]:
+        fitted["topic_share"] = rules.topic_share
     fitted |= _task_defaults(draft, data, init=None)
     options = resolve(user, None, fitted)
 

@@ -4,6 +4,7 @@ A token falls into two pieces of the vocabulary that spell it, and those may fal
 It works on ids, so the text is tokenized only once.
 """
 
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -45,11 +46,14 @@ class SubwordDropout:
 
     @classmethod
     def for_run(cls, tokenizer: Tokenizer, options: TrainOptions) -> "SubwordDropout":
-        # Apart from tags, what a format keeps beside its text would no longer match the tokens.
-        with_payload = [data_format for data_format in data_formats(options) if data_format.layout]
-        if not all(data_format.marks_tokens for data_format in with_payload):
-            raise OptionError("--subword-dropout is for plain text, sentence pairs and tags.")
-        return cls(tokenizer, options.subword_dropout, marks_tokens=bool(with_payload))
+        # Apart from tags and labels, what a format keeps beside its text would no longer match.
+        formats = [data_format for data_format in data_formats(options) if data_format.layout]
+        if not all(data_format.marks_tokens or data_format.labels_rows for data_format in formats):
+            raise OptionError(
+                "--subword-dropout is for plain text, sentence pairs, labelled texts and tags."
+            )
+        marks_tokens = any(data_format.marks_tokens for data_format in formats)
+        return cls(tokenizer, options.subword_dropout, marks_tokens)
 
     def split_sides(
         self, sides: Sequence[Tensor], task: Task, feed: Feed, rng: torch.Generator
@@ -58,6 +62,9 @@ class SubwordDropout:
         if task.data.marks_tokens:
             return self.with_targets(sides, rng)
         options = task.options
+        if task.data.labels_rows:  # A text that grows is read in more windows.
+            *texts, labels = sides
+            return *(self(side, sys.maxsize, False, rng) for side in texts), labels
         is_pair = len(sides) > 1
         longest = min(options.src_maxlen, options.tgt_maxlen) if is_pair else options.bptt_len
         is_stream = isinstance(feed.batches, BPTTIterator)

@@ -346,7 +346,7 @@ class Trainer:
             self._save()
         self._run_dir.poll(wait=True)
         if self.finished and self._group.is_main:
-            conclude(self._run_dir, self.options, self.data.valid, self.device)
+            conclude(self._run_dir, self.options, self.data, self.device)
         self._synchronize()
 
     def _reached_limit(self) -> str | None:

@@ -1,0 +1,60 @@
+"""How much a classifier believes its network and its n-grams, as fitted to the validation rows."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Mixture(NamedTuple):
+    """The weights of the two models' logits."""
+
+    network: float
+    ngrams: float
+
+    def logits(self, of_network: Tensor, of_ngrams: Tensor) -> Tensor:
+        return self.network * of_network + self.ngrams * of_ngrams
+
+
+NETWORK_ALONE = Mixture(1.0, 0.0)
+
+# A fine-tuned network is too sure of itself, and the regression is not.
+_USUAL = Mixture(0.4, 1.0)
+_NETWORK_WEIGHTS = [step / 10 for step in range(11)]
+_NGRAM_WEIGHTS = [step / 4 for step in range(1, 13)]
+_PULL = 10  # towards the usual weights, in nats, so that a few dozen rows move them little
+
+# A mixture cannot be exported, so it has to gain by this many standard errors of a sign test. A
+# published model is mostly better alone, and one of ours mostly is not.
+_LEAST_GAIN_IF_IMPORTED = 2.0
+_LEAST_GAIN = -1.0
+
+
+def fit_mixture(of_network: Tensor, of_ngrams: Tensor, gold: Tensor, is_imported: bool) -> Mixture:
+    """Take logits [rows, labels], and the right labels [rows]."""
+    was_right = of_network.argmax(1) == gold
+    if was_right.all():
+        return NETWORK_ALONE
+
+    def cost(mixture: Mixture) -> float:
+        loss = F.cross_entropy(mixture.logits(of_network, of_ngrams), gold, reduction="sum")
+        distance = 4 * (mixture.network - _USUAL.network) ** 2
+        distance += (mixture.ngrams - _USUAL.ngrams) ** 2
+        return float(loss) + _PULL * distance
+
+    candidates = itertools.product(_NETWORK_WEIGHTS, _NGRAM_WEIGHTS)
+    best = min(itertools.starmap(Mixture, candidates), key=cost)
+
+    is_right = best.logits(of_network, of_ngrams).argmax(1) == gold
+    wins = int((is_right & ~was_right).sum())
+    losses = int((was_right & ~is_right).sum())
+    gain = (wins - losses) / max(1, wins + losses) ** 0.5
+    least_gain = _LEAST_GAIN_IF_IMPORTED if is_imported else _LEAST_GAIN
+    return best if gain > least_gain else NETWORK_ALONE
+
+
+def log_shares(label_rows: Tensor) -> Tensor:
+    """Return the log of each label's share of the rows, [labels]. Every label counts as seen."""
+    return torch.log((label_rows + 1) / (label_rows + 1).sum())

@@ -1,0 +1,1 @@
+"""`xlm compare`: the test scores of several runs, with intervals and paired tests."""
