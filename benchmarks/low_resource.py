@@ -130,24 +130,21 @@ def _report_thot(lab: Lab, name: str, work: Work, python: Path) -> None:
     def on_lines(texts: Sequence[str]) -> str:
         return "".join(" ".join(text.split()) + "\n" for text in texts)
 
-    def translate(sources: list[str]) -> list[str]:
+    def load() -> Translate:
         folder = lab.runs / f"{name}-thot"
         folder.mkdir(exist_ok=True)
         files = [folder / "sources.txt", folder / "targets.txt"]
         for path, texts in zip(files, _sides(work.train), strict=True):
             path.write_text(on_lines(texts), "utf-8")
-        command = [
-            python,
-            "-X",
-            "utf8",
-            Path(__file__).with_name("phrase_based.py"),
-            *files,
-            folder,
-        ]
+        # It trains whenever it is called, so it gets the sources of all splits at once.
+        sources = [source for data in work.scored.values() for source in _sides(data)[0]]
+        script = Path(__file__).with_name("phrase_based.py")
+        command = [python, "-X", "utf8", script, *files, folder]
         written = subprocess.check_output(command, input=on_lines(sources), encoding="utf-8")
-        return written.removesuffix("\n").split("\n")
+        outputs = dict(zip(sources, written.removesuffix("\n").split("\n"), strict=True))
+        return lambda sources: [outputs[source] for source in sources]
 
-    _report(lab, name, work, "Thot", lambda: translate)
+    _report(lab, name, work, "Thot", load)
 
 
 def _report_eole(lab: Lab, name: str, work: Work, program: Path) -> None:

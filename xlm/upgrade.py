@@ -189,6 +189,9 @@ def upgrade_stage(stage: Mapping[str, Any], plan_format: int, before: Mapping[st
 
     # Back-translation and tagging have always been chosen by their own scores.
     tasks = stage.get("task", defaults["task"]).split("+")
+    is_plain_tuning = not (keeps_task or stage.get("adapter"))
+    if tasks == ["classify"] and is_plain_tuning and stage.get("optimizer", "muon") == "muon":
+        defaults |= {"lr": 0.01, "dropout": earlier["dropout"], "subword_dropout": 0.0}
     if "backtranslation" not in tasks:
         defaults["calibrate"] = False
         if "tag" not in tasks:

@@ -15,7 +15,7 @@ ROWS = sample_labelled("en", 400, seed=1)
 TEXTS = [text for text, _ in ROWS[:6]]
 # Of a probability in float32, whose sums depend on a batch's shape and on the implementation.
 ROUNDING = 1e-5
-BRIEF = {"task": "classify", "max_update": 3, "device": "cpu", "threads": 1}
+BRIEF = {"task": "classify", "max_update": 3, "ngrams": False, "device": "cpu", "threads": 1}
 SMALL = SPECK | {"task": "classify", "batch_tokens": None}
 
 
@@ -113,7 +113,7 @@ def test_the_sample_has_labels_and_mixes_with_masking():
 
 def test_a_head_goes_on_for_the_same_labels_and_starts_afresh_for_others(tenses):
     flags = BRIEF | {"init": tenses.path, "lr": 1e-12}
-    before = tenses.classify(TEXTS[0])
+    before = xlm.load(tenses.export("alone", ngrams=False)).classify(TEXTS[0])
 
     without_future = [(text, label) for text, label in ROWS if label != "future"]
     kept = xlm.train(**flags, train=table("fewer.tsv", without_future)).classify(TEXTS[0])
@@ -192,7 +192,9 @@ def test_mistaken_data_is_named_before_anything_is_written(flags, message):
 def test_labels_stay_text_in_the_model_card():
     labels = ["<img src=x.png>", "[x](https://a.org) *y*"]
     rows = [(text, labels[number % 2]) for number, (text, _) in enumerate(ROWS[:20])]
-    xlm.train(**SPECK, task="classify", train=table("a.tsv", rows), max_update=1).export("out")
+    xlm.train(**SPECK, task="classify", train=table("a.tsv", rows), max_update=1).export(
+        "out", ngrams=False
+    )
     card = Path("out/README.md").read_text()
     assert r"&lt;img src=x.png&gt;" in card
     assert r"\[x\](https\://a.org) \*y\*" in card

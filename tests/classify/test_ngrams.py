@@ -1,6 +1,7 @@
 import logging
 import random
 import string
+from pathlib import Path
 
 import pytest
 import torch
@@ -102,14 +103,33 @@ def test_an_export_behaves_as_it_was_scored_or_is_refused(mixed, cli):
         mixed.export("other.pt", as_="model", ngrams=False)
 
 
-def test_without_ngrams_the_floor_is_still_shown(caplog):
+def test_a_run_ends_with_the_floor_and_judges_the_whole_model(caplog):
     caplog.set_level(logging.INFO, "xlm")
+    flags = {"train": "en=" + table("a.tsv", ROWS), "valid": "en=" + table("b.tsv", TEST)}
+    trainer = xlm.Trainer(**SMALL, **flags, max_update=1, lr=1e-9)
+    Path("a.tsv").unlink()  # The n-grams are those of the rows that it has trained on.
+    trainer.fit()
+    assert "with n-grams; the network alone" in caplog.text and "not learnt" not in caplog.text
+    with pytest.raises(xlm.OptionError, match="cannot change"):
+        xlm.train(re_training="checkpoints", ngrams=False)
+
+
+def test_without_ngrams_it_is_the_network_alone():
     model = xlm.train(**SMALL, train="en=" + table("a.tsv", ROWS), max_update=2, ngrams=False)
-    assert "Validation classify/en: macro-F1" in caplog.text and "n-grams alone" in caplog.text
     scores = model.evaluate("en=" + table("test.tsv", TEST))
-    assert scores["classify/en/f1_ngrams"] > scores["classify/en/macro_f1"]
-    assert "classify/en/f1_network" not in scores
+    assert "classify/en/macro_f1" in scores and "classify/en/f1_ngrams" not in scores
     assert (model.export("out") / "model.safetensors").exists()
+
+
+def test_another_language_is_left_to_the_network(mixed):
+    german = sample_labelled("de", 80, seed=9)
+    model = mixed.tasks["classify"].ngram_model
+    assert model.familiarity(TEXTS).mean() > 0.8
+    assert model.familiarity([text for text, _ in german]).mean() < 0.05
+    assert model.familiarity(["", "字"]).tolist() == [0, 0]
+    russian = [("Собака спит.", "present"), ("Кошка спала.", "past"), ("Он будет.", "future")]
+    scores = mixed.evaluate("ru=" + table("ru.tsv", russian), trust_data=True)
+    assert scores["classify/ru/macro_f1"] == scores["classify/ru/f1_network"]
 
 
 def test_the_rows_that_are_held_out_are_not_counted():
@@ -139,6 +159,12 @@ def test_validation_decides_whether_to_mix(network, counted, imported, is_mixed)
     gold = torch.zeros(100, dtype=torch.long)
     mixture = fit_mixture(logits_with(network), 3 * logits_with(counted), gold, imported)
     assert (mixture != NETWORK_ALONE) == is_mixed
+
+
+def test_two_lucky_rows_do_not_leave_the_network_alone():
+    right, wrong = logits_with([0, 1], rows=2), logits_with([], rows=2)
+    gold = torch.zeros(2, dtype=torch.long)
+    assert fit_mixture(right, wrong, gold, is_imported=False) != NETWORK_ALONE
 
 
 def test_useless_ngrams_change_no_label():

@@ -108,6 +108,17 @@ def test_runs_are_grouped_by_their_settings_and_by_those_of_their_starts(ablatio
     ]
 
 
+def test_what_is_not_known_to_be_one_setting_is_kept_apart(ablation, train, corpus):
+    _, long, other_long, _ = ablation
+    for run in (long, other_long):
+        xlm.load(run).export(f"{run.name}.pt", as_="model")
+    train(seed=1, max_update=2, savedir="whole")
+    train(seed=2, max_update=2, stop_after=1, savedir="paused")
+    for seed, start in enumerate([long, long / "checkpoint_last.pt"]):
+        xlm.train(init=start, train=corpus, max_update=1, seed=seed, savedir=f"from{seed}")
+    assert len(settings_of(["long1.pt", "long2.pt", "whole", "paused", "from0", "from1"])) == 6
+
+
 def data_and_run(task, pairs):
     if task == "classify":
         rows = [{"text": text, "label": label} for text, label in sample_labelled("en", 60, seed=1)]

@@ -6,6 +6,7 @@ import pytest
 import sacrebleu
 
 from tests.support import write
+from xlm.evaluation.floors import failures_to_learn
 from xlm.metrics.translation import translation_scores
 
 SOURCES = ["Go.", "It rains today.", "No.", "We eat at noon.", "Go."]
@@ -47,3 +48,12 @@ def test_evaluate_prints_them_unasked_and_each_by_name(models, pairs, cli):
         "chrf_word_for_word",
         "bleu_word_for_word",
     }
+
+
+def test_pure_tlm_says_if_it_has_learnt_nothing_from_the_pairs():
+    idle = {"valid/tlm/en-de/loss": 4.0, "valid/tlm/en-de/gain": 0.03}
+    (message,) = failures_to_learn(idle)
+    assert "tlm/en-de is 0.03" in message and "--translate-share 0" in message
+    assert not failures_to_learn(idle | {"valid/tlm/en-de/gain": 0.3})
+    assert not failures_to_learn(idle | {"valid/translation/en-de/loss": 3.0})
+    assert not failures_to_learn({"valid/tlm/en-de/gain": 0.03})  # of a masked model

@@ -171,6 +171,7 @@ def test_a_corpus_of_one_line_trains(train, task, caplog):
 @pytest.mark.parametrize("task", TASKS)
 def test_bfloat16_learns_as_float32_does_with_an_untied_head(train, task):
     flags = {"task": task, "tied_embed": False, "activation_dropout": 0.1, "attention_dropout": 0.1}
+    flags["count_init"] = False  # which would leave a few updates little to learn
     train(**flags, lr=1e-12, max_update=1, savedir="untrained")
     for precision in ("float32", "bfloat16"):
         train(**flags, max_update=12, precision=precision, savedir=precision)

@@ -22,20 +22,21 @@ NETWORK_ALONE = Mixture(1.0, 0.0)
 
 # A fine-tuned network is too sure of itself, and the regression is not.
 _USUAL = Mixture(0.4, 1.0)
-_NETWORK_WEIGHTS = [step / 10 for step in range(11)]
+_NETWORK_WEIGHTS = [step / 10 for step in range(1, 11)]  # never 0: a foreign text needs it
 _NGRAM_WEIGHTS = [step / 4 for step in range(1, 13)]
 _PULL = 10  # towards the usual weights, in nats, so that a few dozen rows move them little
 
 # A mixture cannot be exported, so it has to gain by this many standard errors of a sign test. A
 # published model is mostly better alone, and one of ours mostly is not.
 _LEAST_GAIN_IF_IMPORTED = 2.0
-_LEAST_GAIN = -1.0
+_LEAST_GAIN = -2.0
+_FEWEST_FAULTLESS = 30  # rows; a network may label fewer rightly by luck
 
 
 def fit_mixture(of_network: Tensor, of_ngrams: Tensor, gold: Tensor, is_imported: bool) -> Mixture:
     """Take logits [rows, labels], and the right labels [rows]."""
     was_right = of_network.argmax(1) == gold
-    if was_right.all():
+    if was_right.all() and len(gold) >= _FEWEST_FAULTLESS:
         return NETWORK_ALONE
 
     def cost(mixture: Mixture) -> float:

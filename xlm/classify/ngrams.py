@@ -17,10 +17,14 @@ _LENGTHS = (2, 5)
 _HASHES = 2**31 - 1  # so many that n-grams hardly ever share one
 _INVERSE_PENALTY = 30  # scikit-learn's C
 _ITERATIONS = 300
-# These bound the fit to a few minutes and a gigabyte.
+# These bound the fit's time and memory.
 _MOST_CHARACTERS = 10_000_000
-_MOST_WEIGHTS = 4_000_000
+_MOST_WORK = 100_000_000  # characters times labels
+_MOST_WEIGHTS = 2_000_000
 _UNSEEN_LOGIT = -20.0  # of a label that no training row has
+# Of the usual share of known n-grams: a text with under the first is foreign, such as one in
+# another language, and one with over the second is like the training rows.
+_FAMILIAR_SHARES = (0.6, 0.9)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class NgramModel:
     weights: Tensor  # [n-grams, labels]
     bias: Tensor  # [labels]
     label_rows: Tensor  # [labels]; how many training rows have each
+    known_share: Tensor  # of a new row's n-grams, how many it can expect to know
 
     @classmethod
     def fit(cls, texts: Sequence[str], targets: Sequence[int], labels: int) -> "NgramModel":
@@ -38,7 +43,7 @@ class NgramModel:
 
         order = np.random.default_rng(0).permutation(len(texts))
         starts = np.cumsum([0, *(len(texts[row]) for row in order[:-1])])
-        rows = np.sort(order[starts < _MOST_CHARACTERS])
+        rows = np.sort(order[starts < min(_MOST_CHARACTERS, _MOST_WORK // labels)])
         counts = _count([texts[row] for row in rows])
         row_targets = np.asarray(targets)[rows]
 
@@ -46,6 +51,8 @@ class NgramModel:
         commonest = np.sort(np.argsort(-frequencies, kind="stable")[: _MOST_WEIGHTS // labels])
         hashes = hashes[commonest]
         idf = 1 + np.log((1 + len(rows)) / (1 + frequencies[commonest]))
+        # If its own row were new, an n-gram would be known only if another row has it too.
+        known = frequencies[commonest][frequencies[commonest] > 1].sum()
 
         weights = np.zeros((len(hashes), labels))
         bias = np.full(labels, _UNSEEN_LOGIT)
@@ -65,6 +72,7 @@ class NgramModel:
             weights=torch.tensor(weights, dtype=torch.float16),
             bias=torch.tensor(bias, dtype=torch.float32),
             label_rows=torch.tensor(row_targets).bincount(minlength=labels),
+            known_share=torch.tensor(max(1, known) / max(1, counts.nnz), dtype=torch.float32),
         )
 
     @classmethod
@@ -82,6 +90,15 @@ class NgramModel:
         used = np.unique(features.indices)
         products = features[:, used] @ self.weights[used].double().numpy()
         return torch.tensor(products, dtype=torch.float32) + self.bias
+
+    def familiarity(self, texts: Sequence[str]) -> Tensor:
+        """Return [texts], from 0 to 1. In a foreign text, the n-grams that it knows mislead it."""
+        entries = _count(texts).tocoo()
+        is_known = np.isin(entries.col, self.hashes.numpy())
+        known = np.bincount(entries.row, is_known, minlength=len(texts))
+        shares = known / np.bincount(entries.row, minlength=len(texts)).clip(min=1)
+        familiarity = np.interp(shares / float(self.known_share), _FAMILIAR_SHARES, (0, 1))
+        return torch.tensor(familiarity, dtype=torch.float32)
 
 
 def _count(texts: Sequence[str]) -> Any:

@@ -14,8 +14,9 @@ class ClassifyOptions(TrainOptions):
     )
     ngrams: bool = option(
         True,
-        "add a linear model on character n-grams to the finished classifier, if validation favours "
-        "that. transformers cannot run such a mixture",
+        "at the end, fit a linear model on character n-grams as the floor, and add it to the "
+        "classifier if validation favours that. transformers cannot run such a mixture",
+        fixed=True,
     )
     logit_adjustment: float = option(
         0.5,
@@ -24,6 +25,7 @@ class ClassifyOptions(TrainOptions):
         "POWER",
         least=0,
         most=1,
+        fixed=True,
     )
     translate_train: float = option(
         0.3,
@@ -32,4 +34,5 @@ class ClassifyOptions(TrainOptions):
         "SHARE",
         least=0,
         most=1,
+        fixed=True,
     )

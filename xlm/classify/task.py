@@ -417,14 +417,14 @@ class Classifier(Task):
         # Only languages that it has counted can tell what the n-grams are worth.
         counted = {table.source.languages[0] for table in labelled_tables(train)}
         languages = [name for name in valid_rows if name in counted] or list(valid_rows)
-        if self.options.ngrams and languages:
+        if languages:
             of_network = []
             rows = []
             for language in languages:
                 texts = [row.texts for row in valid_rows[language]]
                 of_network.append(self._network_logits(texts, GenerateOptions(), language))
                 rows += valid_rows[language]
-            of_ngrams = model.logits(_joined(rows)) - self._adjustment(model.label_rows)
+            of_ngrams = self._ngram_logits(model, _joined(rows))
             mixture = fit_mixture(
                 torch.cat(of_network), of_ngrams, self._gold(rows), self.layout.is_imported
             )
@@ -448,8 +448,13 @@ class Classifier(Task):
         model = self.ngram_model
         if model is None or not self.is_mixed:
             return of_network
-        of_ngrams = model.logits([" ".join(row) for row in texts])
-        return self.mixture.logits(of_network, of_ngrams - self._adjustment(model.label_rows))
+        of_ngrams = self._ngram_logits(model, [" ".join(row) for row in texts])
+        return self.mixture.logits(of_network, of_ngrams)
+
+    def _ngram_logits(self, model: NgramModel, texts: Sequence[str]) -> Tensor:
+        """Return what the n-grams add to a mixture, [texts, labels]."""
+        adjusted = model.logits(texts) - self._adjustment(model.label_rows)
+        return model.familiarity(texts)[:, None] * adjusted
 
     # Inference
 

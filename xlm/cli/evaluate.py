@@ -17,6 +17,8 @@ from xlm.config import EvaluateOptions
 from xlm.errors import OptionError
 from xlm.metrics.base import Metrics
 
+_UNWRITTEN_FORMATS = (".json", ".ndjson", ".parquet", ".xlsx", ".gz", ".bz2", ".xz", ".zst")
+
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s CKPT --data DATA [DATA ...] [options]"
@@ -40,6 +42,8 @@ def run(flags: dict[str, Any]) -> int:
     options = options_in(flags, EvaluateOptions)
     if flags["output"] == "-":
         raise OptionError("standard output is for the scores. Name a file for --output.")
+    if flags["output"] and flags["output"].lower().endswith(_UNWRITTEN_FORMATS):
+        raise OptionError(f"--output {flags['output']}: name it .txt, .tsv, .csv or .jsonl.")
 
     from xlm.data.sources import split_spec
     from xlm.evaluation.evaluate import Details

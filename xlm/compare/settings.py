@@ -1,6 +1,7 @@
 """Which runs are seeds of one setting, and what to call it."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -8,10 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xlm.checkpoint import BEST, lineage
+from xlm.checkpoint import BEST, LAST, Checkpoint, lineage
 from xlm.config.train import DATA_OPTIONS
 from xlm.errors import OptionError
 from xlm.paths import user_path
+from xlm.training.state import Progress
+
+log = logging.getLogger(__name__)
 
 # These leave the model as it is. The data is known by its content, and --init by its own settings.
 _IGNORED = {
@@ -26,7 +30,7 @@ _SEED_IN_NAME = re.compile(r"[-_./]*(?:seed|(?<![a-z])s)?[-_=]?\d+$")
 class Setting:
     name: str = ""
     runs: list[str] = field(default_factory=list)  # as the user has named them
-    seeds: list[int | None] = field(default_factory=list)  # None for a published model
+    seeds: list[int | None] = field(default_factory=list)  # None for a published or exported model
 
 
 def settings_of(runs: Sequence[str]) -> list[Setting]:
@@ -68,18 +72,34 @@ def _checkpoint_of(run: str) -> Path:
 
 def _identity(run: str) -> tuple[str, list[int]]:
     """Return what a model and those that it started from have but their seeds, and those."""
-    path = _checkpoint_of(run)
-    facts: list[Any] = [path.name if path.name.startswith("checkpoint_") else ""]
+    facts: list[Any] = []
     seeds = []
     origin = run
-    for state in lineage(path):
+    for state in lineage(_checkpoint_of(run)):
+        if "data" not in state:  # An exported file does not tell what it was trained on.
+            break
         options = {name: value for name, value in state["args"].items() if name not in _IGNORED}
-        facts.append([options, state.get("data"), state.get("code_fingerprint")])
+        facts.append(
+            [_checkpoint_of(origin).name, options, state["data"], state["code_fingerprint"]]
+        )
         seeds.append(state["args"]["seed"])
         origin = state["args"].get("init")
-    # This is a published model, or a checkpoint that is gone.
+    # This is such a file, a published model, or a checkpoint that is gone.
     facts.append(origin)
+    if _is_unfinished(_checkpoint_of(run)):
+        log.warning("%s has not finished, so it has a row of its own.", run)
+        facts.append(run)
     return json.dumps(facts, sort_keys=True, default=str), seeds
+
+
+def _is_unfinished(checkpoint: Path) -> bool:
+    if checkpoint.name not in (BEST, LAST) or not checkpoint.with_name(LAST).is_file():
+        return False
+    last = Checkpoint(checkpoint.with_name(LAST))
+    with last.unpacking():
+        progress = Progress(**last.state["progress"])
+    has_lost_patience = 0 < last.options.patience <= progress.stalled
+    return not (progress.spent_budgets(last.options) or has_lost_patience)
 
 
 def _name(runs: Sequence[str]) -> str:

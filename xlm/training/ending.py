@@ -3,18 +3,18 @@
 import logging
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from xlm.checkpoint import BEST, Checkpoint
+from xlm.classify.data import rows_by_language
 from xlm.classify.task import Classifier
-from xlm.config import TrainOptions
 from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
 from xlm.metrics.base import FLOORS
+from xlm.tasks.base import Task
 from xlm.tasks.defaults import Data
-from xlm.tasks.lookup import task_classes
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
 from xlm.training.run_dir import RunDirectory
@@ -24,21 +24,38 @@ log = logging.getLogger(__name__)
 _SCORED_PAIRS = 200  # of each direction
 
 
+def read_ahead(network: MultiTaskModel, data: Data) -> None:
+    """Read the text that `conclude` will count, since a file may change during the run."""
+    for task in network.by_name.values():
+        if _counts_ngrams(task):
+            for corpus in (data.train, data.valid):
+                rows_by_language(corpus, task.labels)  # The corpus keeps what it has read.
+
+
+def _counts_ngrams(task: Task) -> TypeGuard[Classifier]:
+    return isinstance(task, Classifier) and task.options.ngrams
+
+
 @torch.no_grad()
-def conclude(run: RunDirectory, options: TrainOptions, data: Data, device: torch.device) -> None:
+def conclude(
+    run: RunDirectory, trained: MultiTaskModel, data: Data, device: torch.device
+) -> dict[str, Any]:
+    """Return the validation scores that this has changed, which are those of a classifier."""
     if not (run.path / BEST).is_file():
-        return
+        return {}
+    options = trained.options
     best = Checkpoint(run.path / BEST, whole=True)
-    classifies = any(issubclass(task, Classifier) for task in task_classes(options.task).values())
-    if "calibration" in best.state or not (options.calibrate or best.lexicons or classifies):
-        return
+    counts_ngrams = any(map(_counts_ngrams, trained.by_name.values()))
+    if "calibration" in best.state or not (options.calibrate or best.lexicons or counts_ngrams):
+        return {}
     network = best.network(options.task).to(device).eval()
+    scores: dict[str, Any] = {}
     with warnings.catch_warnings(action="ignore"):
         calibration = {}
         for name, task in network.by_name.items():
             if options.calibrate:
                 calibration[name] = task.calibrate(data.valid)
-            if isinstance(task, Classifier):
+            if _counts_ngrams(task):
                 log.info("Counting character n-grams")
                 ngrams = task.count_ngrams(data.train, data.valid)
                 calibration[name] = calibration.get(name, {}) | ngrams
@@ -47,20 +64,19 @@ def conclude(run: RunDirectory, options: TrainOptions, data: Data, device: torch
             run.write(BEST, best.state | {"calibration": calibration})
         if network.lexicons:
             _log_beside_floors(network, data.valid)
-        for task in network.by_name.values():
-            if isinstance(task, Classifier):
-                _log_beside_ngrams(task, data.valid, best.scores)
+        for task in filter(_counts_ngrams, network.by_name.values()):
+            scores |= task.evaluate(data.valid, Evaluation(keeps_rows=True))
+    _log_beside_ngrams(scores)
+    return {f"valid/{name}": score for name, score in scores.items()}
 
 
-def _log_beside_ngrams(task: Classifier, valid: Corpus, validated: Mapping[str, float]) -> None:
-    scores: dict[str, Any] = {name.removeprefix("valid/"): validated[name] for name in validated}
-    scores |= task.evaluate(valid, Evaluation())
+def _log_beside_ngrams(scores: Mapping[str, Any]) -> None:
     for name in scores:
         subject, _, metric = name.rpartition("/")
         if metric != "f1_ngrams":
             continue
         line = f"Validation {subject}: macro-F1 {scores[f'{subject}/macro_f1']:.1%}"
-        if task.is_mixed:
+        if f"{subject}/f1_network" in scores:
             line += f" with n-grams; the network alone, {scores[f'{subject}/f1_network']:.1%}"
         log.info("%s", f"{line}; n-grams alone, {scores[name]:.1%}")
 

@@ -23,7 +23,7 @@ from xlm.nn.device import pick_precision, training_on
 from xlm.nn.loss import Loss, LossMeter
 from xlm.tasks.base import Task
 from xlm.tasks.batch import Batch
-from xlm.training.ending import conclude
+from xlm.training.ending import conclude, read_ahead
 from xlm.training.header import log_header
 from xlm.training.loader import Loader, update_seeds
 from xlm.training.logging import TrainingLog
@@ -60,6 +60,7 @@ class Trainer:
         self._stopping = False  # as all the processes have agreed
         self._save_is_due = False
         self._saved_update: int | None = None
+        self._final_scores: dict[str, Any] = {}
         with self._failing_cleanly():
             self._prepare(user)
 
@@ -94,6 +95,8 @@ class Trainer:
                 self.optimizer.load_state(setup.resumed.state["optimizer"])
                 self._log.load_state(setup.resumed.state["monitor"])
 
+        if group.is_main:
+            read_ahead(self.network, self.data)
         log_header(setup, self.loader, self.strategy, group.world_size)
         if self.options.verbose:
             log.info("%s\n%s", self.network.transformer, self.optimizer)
@@ -346,7 +349,7 @@ class Trainer:
             self._save()
         self._run_dir.poll(wait=True)
         if self.finished and self._group.is_main:
-            conclude(self._run_dir, self.options, self.data, self.device)
+            self._final_scores = conclude(self._run_dir, self.network, self.data, self.device)
         self._synchronize()
 
     def _reached_limit(self) -> str | None:
@@ -362,7 +365,7 @@ class Trainer:
         failures = []
         if self.finished and self._group.is_main:
             best = summary_of(self._run_dir.path / BEST)
-            failures = failures_to_learn(best.get("scores", {}))
+            failures = failures_to_learn(best.get("scores", {}) | self._final_scores)
         if self.finished and not failures and self.progress.stalled >= _STALLED_TOO_LONG:
             log.warning(
                 "The best checkpoint, which generate uses, is %d validations old. If the model "
