@@ -37,9 +37,7 @@ class BriefTuner(SimplexModelWeightTuner):
         if time.monotonic() > self._deadline:
             return 1.0
         step = math.ceil(len(sources) / _TUNING_PAIRS)
-        error = super()._calculate_bleu(parameters, sources[::step], targets[::step])
-        print(f"BLEU {100 * (1 - error):.1f}", file=sys.stderr, flush=True)
-        return error
+        return super()._calculate_bleu(parameters, sources[::step], targets[::step])
 
 
 def main() -> None:
