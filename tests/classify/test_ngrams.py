@@ -114,10 +114,16 @@ def test_a_run_ends_with_the_floor_and_judges_the_whole_model(caplog):
         xlm.train(re_training="checkpoints", ngrams=False)
 
 
-def test_without_ngrams_it_is_the_network_alone():
-    model = xlm.train(**SMALL, train="en=" + table("a.tsv", ROWS), max_update=2, ngrams=False)
-    scores = model.evaluate("en=" + table("test.tsv", TEST))
-    assert "classify/en/macro_f1" in scores and "classify/en/f1_ngrams" not in scores
+@pytest.mark.parametrize("imported", [False, True])
+def test_without_ngrams_it_exports_and_still_has_its_floor(published, imported, caplog):
+    flags = (
+        {"task": "classify", "init": published("bert")} if imported else SMALL | {"ngrams": False}
+    )
+    flags |= {"train": "en=" + table("a.tsv", ROWS), "valid": "en=" + table("b.tsv", TEST)}
+    model = xlm.train(**flags, max_update=2)
+    assert "The n-grams beat the network" in caplog.text
+    scores = model.evaluate("en=b.tsv")
+    assert scores["classify/en/f1_ngrams"] > scores["classify/en/macro_f1"]
     assert (model.export("out") / "model.safetensors").exists()
 
 
@@ -147,31 +153,30 @@ def logits_with(right, rows=100):
 
 
 @pytest.mark.parametrize(
-    ("network", "counted", "imported", "is_mixed"),
+    ("network", "counted", "is_mixed"),
     [
-        (range(100), range(100), False, False),  # nothing is left to gain
-        (range(90), range(92), False, True),
-        (range(90), range(92), True, False),  # too little to give up the export for
-        (range(70), range(95), True, True),
+        (range(100), range(100), False),  # nothing is left to gain
+        (range(90), range(92), True),
+        (range(99), range(60), False),
     ],
 )
-def test_validation_decides_whether_to_mix(network, counted, imported, is_mixed):
+def test_validation_decides_whether_to_mix(network, counted, is_mixed):
     gold = torch.zeros(100, dtype=torch.long)
-    mixture = fit_mixture(logits_with(network), 3 * logits_with(counted), gold, imported)
+    mixture = fit_mixture(logits_with(network), 10 * logits_with(counted), gold)
     assert (mixture != NETWORK_ALONE) == is_mixed
 
 
 def test_two_lucky_rows_do_not_leave_the_network_alone():
     right, wrong = logits_with([0, 1], rows=2), logits_with([], rows=2)
     gold = torch.zeros(2, dtype=torch.long)
-    assert fit_mixture(right, wrong, gold, is_imported=False) != NETWORK_ALONE
+    assert fit_mixture(right, wrong, gold) != NETWORK_ALONE
 
 
 def test_useless_ngrams_change_no_label():
     gold = torch.zeros(1000, dtype=torch.long)
     of_network = 3 * logits_with(range(900), 1000)
     of_ngrams = logits_with(range(0, 1000, 2), 1000)
-    mixture = fit_mixture(of_network, of_ngrams, gold, is_imported=False)
+    mixture = fit_mixture(of_network, of_ngrams, gold)
     assert mixture.logits(of_network, of_ngrams).argmax(1).equal(of_network.argmax(1))
 
 

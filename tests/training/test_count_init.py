@@ -84,6 +84,7 @@ def test_a_masked_model_starts_with_larger_embeddings_and_the_same_logits(text, 
 def test_it_learns_sooner(text, task):
     for chosen in (True, False):
         flags = {"preset": "tiny", "max_update": 30, "count_init": chosen, "device": "cpu"}
+        flags["topic_share"] = 0  # These lines have no topics.
         xlm.train(train=text, task=task, savedir=str(chosen), **flags)
     counted, plain = (metrics_of(name)[-1]["valid/loss"] for name in ("True", "False"))
     assert counted < plain

@@ -26,14 +26,12 @@ _NETWORK_WEIGHTS = [step / 10 for step in range(1, 11)]  # never 0: a foreign te
 _NGRAM_WEIGHTS = [step / 4 for step in range(1, 13)]
 _PULL = 10  # towards the usual weights, in nats, so that a few dozen rows move them little
 
-# A mixture cannot be exported, so it has to gain by this many standard errors of a sign test. A
-# published model is mostly better alone, and one of ours mostly is not.
-_LEAST_GAIN_IF_IMPORTED = 2.0
-_LEAST_GAIN = -2.0
+# The network stays alone if the mixture loses by this many standard errors of a sign test.
+_CLEAR_LOSS = 2.0
 _FEWEST_FAULTLESS = 30  # rows; a network may label fewer rightly by luck
 
 
-def fit_mixture(of_network: Tensor, of_ngrams: Tensor, gold: Tensor, is_imported: bool) -> Mixture:
+def fit_mixture(of_network: Tensor, of_ngrams: Tensor, gold: Tensor) -> Mixture:
     """Take logits [rows, labels], and the right labels [rows]."""
     was_right = of_network.argmax(1) == gold
     if was_right.all() and len(gold) >= _FEWEST_FAULTLESS:
@@ -51,9 +49,8 @@ def fit_mixture(of_network: Tensor, of_ngrams: Tensor, gold: Tensor, is_imported
     is_right = best.logits(of_network, of_ngrams).argmax(1) == gold
     wins = int((is_right & ~was_right).sum())
     losses = int((was_right & ~is_right).sum())
-    gain = (wins - losses) / max(1, wins + losses) ** 0.5
-    least_gain = _LEAST_GAIN_IF_IMPORTED if is_imported else _LEAST_GAIN
-    return best if gain > least_gain else NETWORK_ALONE
+    is_worse = losses - wins >= _CLEAR_LOSS * max(1, wins + losses) ** 0.5
+    return NETWORK_ALONE if is_worse else best
 
 
 def log_shares(label_rows: Tensor) -> Tensor:

@@ -14,8 +14,9 @@ class ClassifyOptions(TrainOptions):
     )
     ngrams: bool = option(
         True,
-        "at the end, fit a linear model on character n-grams as the floor, and add it to the "
-        "classifier if validation favours that. transformers cannot run such a mixture",
+        "add the floor, a linear model on character n-grams, to the finished classifier. "
+        "transformers cannot run such a mixture",
+        default_help="on, but off for a Hugging Face model",
         fixed=True,
     )
     logit_adjustment: float = option(

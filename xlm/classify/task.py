@@ -143,6 +143,8 @@ class Classifier(Task):
             "paired": paired,
             "bptt_len": text_length(options, data, text_count=2 if paired else 1),
         }
+        if data.tokenizer.splitter.frame is not None:
+            defaults["ngrams"] = False  # A published model is mostly meant to be exported again.
         if labelled_tables(data.valid):
             # The loss turns while the labels still improve, and accuracy ignores rare labels.
             defaults["best_metric"] = f"valid/{MACRO_F1.name}"
@@ -417,7 +419,7 @@ class Classifier(Task):
         # Only languages that it has counted can tell what the n-grams are worth.
         counted = {table.source.languages[0] for table in labelled_tables(train)}
         languages = [name for name in valid_rows if name in counted] or list(valid_rows)
-        if languages:
+        if self.options.ngrams and languages:
             of_network = []
             rows = []
             for language in languages:
@@ -425,9 +427,7 @@ class Classifier(Task):
                 of_network.append(self._network_logits(texts, GenerateOptions(), language))
                 rows += valid_rows[language]
             of_ngrams = self._ngram_logits(model, _joined(rows))
-            mixture = fit_mixture(
-                torch.cat(of_network), of_ngrams, self._gold(rows), self.layout.is_imported
-            )
+            mixture = fit_mixture(torch.cat(of_network), of_ngrams, self._gold(rows))
         return {"ngrams": model.to_state(), "mixture": list(mixture)}
 
     @property

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
@@ -13,7 +13,6 @@ from xlm.classify.task import Classifier
 from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
 from xlm.metrics.base import FLOORS
-from xlm.tasks.base import Task
 from xlm.tasks.defaults import Data
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
@@ -27,13 +26,9 @@ _SCORED_PAIRS = 200  # of each direction
 def read_ahead(network: MultiTaskModel, data: Data) -> None:
     """Read the text that `conclude` will count, since a file may change during the run."""
     for task in network.by_name.values():
-        if _counts_ngrams(task):
+        if isinstance(task, Classifier):
             for corpus in (data.train, data.valid):
                 rows_by_language(corpus, task.labels)  # The corpus keeps what it has read.
-
-
-def _counts_ngrams(task: Task) -> TypeGuard[Classifier]:
-    return isinstance(task, Classifier) and task.options.ngrams
 
 
 @torch.no_grad()
@@ -45,8 +40,8 @@ def conclude(
         return {}
     options = trained.options
     best = Checkpoint(run.path / BEST, whole=True)
-    counts_ngrams = any(map(_counts_ngrams, trained.by_name.values()))
-    if "calibration" in best.state or not (options.calibrate or best.lexicons or counts_ngrams):
+    classifies = any(isinstance(task, Classifier) for task in trained.by_name.values())
+    if "calibration" in best.state or not (options.calibrate or best.lexicons or classifies):
         return {}
     network = best.network(options.task).to(device).eval()
     scores: dict[str, Any] = {}
@@ -55,7 +50,7 @@ def conclude(
         for name, task in network.by_name.items():
             if options.calibrate:
                 calibration[name] = task.calibrate(data.valid)
-            if _counts_ngrams(task):
+            if isinstance(task, Classifier):
                 log.info("Counting character n-grams")
                 ngrams = task.count_ngrams(data.train, data.valid)
                 calibration[name] = calibration.get(name, {}) | ngrams
@@ -64,8 +59,9 @@ def conclude(
             run.write(BEST, best.state | {"calibration": calibration})
         if network.lexicons:
             _log_beside_floors(network, data.valid)
-        for task in filter(_counts_ngrams, network.by_name.values()):
-            scores |= task.evaluate(data.valid, Evaluation(keeps_rows=True))
+        for task in network.by_name.values():
+            if isinstance(task, Classifier):
+                scores |= task.evaluate(data.valid, Evaluation(keeps_rows=True))
     _log_beside_ngrams(scores)
     return {f"valid/{name}": score for name, score in scores.items()}
 
@@ -79,6 +75,8 @@ def _log_beside_ngrams(scores: Mapping[str, Any]) -> None:
         if f"{subject}/f1_network" in scores:
             line += f" with n-grams; the network alone, {scores[f'{subject}/f1_network']:.1%}"
         log.info("%s", f"{line}; n-grams alone, {scores[name]:.1%}")
+        if f"{subject}/f1_network" not in scores and scores[name] > scores[f"{subject}/macro_f1"]:
+            log.warning("The n-grams beat the network. With --ngrams, a classifier uses both.")
 
 
 def _log_beside_floors(network: MultiTaskModel, valid: Corpus) -> None:
