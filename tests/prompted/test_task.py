@@ -250,3 +250,20 @@ def test_mistakes_are_explained(train, flags, message):
 def test_filling_masks_is_refused_by_name(teacher):
     with pytest.raises(xlm.CheckpointError, match="not trained to fill masks"):
         teacher.fill("A <mask>.")
+
+
+def test_a_query_uses_each_given_entity_unless_the_training_queries_choose():
+    records = RECORDS["sparql-masked"]
+    asked = {"question": "Is a dog here or at home?", "entities": ["Here", "At_Home"]}
+    learn("sparql-masked", records, 120, savedir="all")
+    model = xlm.load("all")
+    for settings in ({}, {"beam": 1}, {"temperature": 1.0}):
+        query = model.generate(asked, **settings)
+        assert "Here" in query
+        assert "At_Home" in query
+        assert "ENT" not in model.generate(asked | {"entities": ["Here"]}, **settings)
+
+    choosing = [record | {"entities": [*record["entities"], "Zoo"]} for record in records]
+    model = learn("sparql-masked", choosing, 120, savedir="some")
+    assert not model.tasks["prompted"].options.use_placeholders
+    assert "Zoo" not in model.generate(choosing[0])

@@ -21,7 +21,7 @@ from xlm.privacy import OWNER, Readers
 from xlm.textfile import content_digest
 
 # Part of every key. Raise it when the same files would give other entries.
-_VERSION = 8
+_VERSION = 9
 # Lists an entry's files with their digests, so that one that is cut short or damaged is rebuilt.
 _MANIFEST = "manifest.json"
 

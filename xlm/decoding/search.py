@@ -107,10 +107,7 @@ def generate(
     transformer: Transformer, prompts: Sequence[Prompt], search: Search, batch_size: int
 ) -> list[list[Hypothesis]]:
     """Generate `search.samples` hypotheses for each prompt."""
-    for model in (transformer, *search.ensemble):
-        if model.config.positions:
-            prompts = [_within_positions(prompt, model.config.positions) for prompt in prompts]
-
+    prompts = [within_positions(prompt, [transformer, *search.ensemble]) for prompt in prompts]
     if search.beam:
         if search.beam > WIDEST_SHARED_BEAM:
             batch_size = min(batch_size, max(1, _WIDE_BEAM_ROWS // search.beam))
@@ -127,9 +124,13 @@ def generate(
     return [samples[start : start + search.samples] for start in starts]
 
 
-def _within_positions(prompt: Prompt, positions: int) -> Prompt:
-    room = positions - len(prompt.ids) + 1  # The last new token is never read, so it needs none.
-    return dataclasses.replace(prompt, max_new=min(prompt.max_new, room))
+def within_positions(prompt: Prompt, models: Sequence[Transformer]) -> Prompt:
+    for model in models:
+        if model.config.positions:
+            # The last new token is never read, so it needs no position.
+            room = model.config.positions - len(prompt.ids) + 1
+            prompt = dataclasses.replace(prompt, max_new=min(prompt.max_new, room))
+    return prompt
 
 
 class Decoder:

@@ -30,6 +30,7 @@ class CachedExamples:
     targets: Spans
     tags: list[Spans]  # each as long as the prompts
     cut: Counter[str]  # how many were truncated: each "prompt" and "target", or by "overflow"
+    unused_placeholders: float  # among the targets that are given any, the share that lack one
     samples: list[tuple[str, str]]  # the first records, as JSON, each with a reference
 
 
@@ -39,6 +40,8 @@ def write_examples(
     """Write `examples`, each of which comes with its split."""
     cut = {split: {"prompt": 0, "target": 0, "overflow": 0} for split in SPLITS}
     samples: dict[str, dict[str, str]] = {split: {} for split in SPLITS}
+    given = dict.fromkeys(SPLITS, 0)  # targets that were given placeholders,
+    lacking = dict.fromkeys(SPLITS, 0)  # and those among them that lack one
     with array_writer(folder) as append:
         for split, example in examples:
             prompt = encoder.encode_prompt(example.input)
@@ -57,7 +60,12 @@ def write_examples(
                     cut[split]["target"] += 1
                 if prompt.overflows or target.overflows:
                     cut[split]["overflow"] += 1
-    (folder / _SUMMARY_FILE).write_bytes(json.dumps({"cut": cut, "samples": samples}).encode())
+                if example.input.placeholders.given:
+                    given[split] += 1
+                    lacking[split] += not encoder.placeholders(example.input).are_met_by(target.ids)
+    unused = {split: lacking[split] / max(1, given[split]) for split in SPLITS}
+    summary = {"cut": cut, "unused_placeholders": unused, "samples": samples}
+    (folder / _SUMMARY_FILE).write_bytes(json.dumps(summary).encode())
 
 
 def load_examples(folder: Path, split: str, template: Template) -> CachedExamples | None:
@@ -75,5 +83,6 @@ def load_examples(folder: Path, split: str, template: Template) -> CachedExample
         targets=load(_TARGETS, target_lengths),
         tags=[load(_FIRST_TAG + tag, prompt_lengths) for tag in range(len(template.tag_values))],
         cut=Counter(summary["cut"][split]),
+        unused_placeholders=summary["unused_placeholders"][split],
         samples=list(summary["samples"][split].items()),
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from xlm.decoding.phrases import Phrases
+from xlm.prompted.placeholders import placeholders_in
 from xlm.prompted.records import Item, RecordInput, Reference
 from xlm.prompted.templates import Field, Template, tag_token
 from xlm.text.tokenizer import Tokenizer
@@ -101,7 +103,21 @@ class TemplateEncoder:
         return False
 
     def decode_target(self, record_input: RecordInput, ids: Sequence[int]) -> dict[str, str]:
-        """Split generated ids at the markers, and return the text of each target field."""
+        """Return the text of each target field."""
+        names = [field.name for field in self.template.targets]
+        return dict(zip(names, record_input.from_model(self._as_written(ids)), strict=True))
+
+    def placeholders(self, record_input: RecordInput) -> Phrases:
+        """Return what a target must have in order to use each of the record's entities."""
+        spellings = {}
+        for placeholder in record_input.placeholders.given:
+            # One follows a prefix such as "dbr:". After a letter, it needs a space to count.
+            texts = [placeholder, f" {placeholder}"]
+            spellings[placeholder] = self.tokenizer.splitter.encode(texts, continued=True)
+        return Phrases(spellings, lambda output: placeholders_in(self._as_written(output)))
+
+    def _as_written(self, ids: Sequence[int]) -> Reference:
+        """Split generated ids at the markers, into the target fields' texts."""
         ids_by_marker: dict[int, list[int]] = {marker: [] for marker in self.target_marker_ids}
         marker_id = self.target_marker_ids[0]
         for token_id in ids:
@@ -113,8 +129,7 @@ class TemplateEncoder:
         generated = []
         for field_ids in ids_by_marker.values():
             generated.append(self.tokenizer.decode(field_ids).strip())
-        names = [field.name for field in self.template.targets]
-        return dict(zip(names, record_input.from_model(tuple(generated)), strict=True))
+        return tuple(generated)
 
     def _encode_item(self, item: Item) -> list[_Token]:
         ids = self._encode_text(item.text)

@@ -33,6 +33,11 @@ class PromptedOptions(TrainOptions):
         fixed=True,
         default_help="as many as the model reads, up to 4,096",
     )
+    use_placeholders: bool = option(
+        False,
+        "write only targets that use every placeholder of their record, and make up none",
+        default_help="if nine in ten training targets do",
+    )
     longest_target: int | None = option(
         None,
         "set by xlm: the most tokens to write, if the training targets outgrow their limits",

@@ -71,6 +71,10 @@ class Placeholders:
     def of(self, entity: Entity) -> str:
         return self._placeholders[entity.name]
 
+    @property
+    def given(self) -> list[str]:
+        return list(self._names)
+
     def mentions_in(self, text: str) -> list[Mention]:
         """Return the mentions in text order. Of two that overlap, the longer label wins."""
         mentions: list[Mention] = []
@@ -96,6 +100,10 @@ class Placeholders:
     def restore(self, query: str) -> str:
         """Undo `mask`. A placeholder that the model has made up stays as it is."""
         return _PLACEHOLDER.sub(lambda match: self._names.get(match[0], match[0]), query)
+
+
+def placeholders_in(texts: Iterable[str]) -> set[str]:
+    return set(_PLACEHOLDER.findall("\n".join(texts)))
 
 
 def any_of(texts: Iterable[str]) -> str:

@@ -47,14 +47,14 @@ class RecordInput:
                 entities += texts
             else:
                 other_texts += texts
-        self._placeholders = Placeholders(entities, other_texts)
+        self.placeholders = Placeholders(entities, other_texts)
         self.items_by_field = [
             self._items(field, texts_by_field[field.name]) for field in template.inputs
         ]
 
     def _items(self, field: Field, texts: list[str]) -> list[Item]:
         if field.placeholders:
-            return [Item(field.markers[0], text, tags={}) for text in self._placeholders.legend]
+            return [Item(field.markers[0], text, tags={}) for text in self.placeholders.legend]
         tags = {}
         for tag in field.tags:
             if self.record.get(tag):
@@ -95,8 +95,8 @@ class RecordInput:
     def _mask_entities(self, text: str, word_indices: list[int]) -> tuple[str, list[int]]:
         """Replace each mention by its placeholder, which gets the tags of its first word."""
         # Going backwards keeps the offsets of the remaining mentions valid.
-        for start, end, entity in reversed(self._placeholders.mentions_in(text)):
-            placeholder = self._placeholders.of(entity)
+        for start, end, entity in reversed(self.placeholders.mentions_in(text)):
+            placeholder = self.placeholders.of(entity)
             first = len(_without_spaces(text[:start]))
             stop = len(_without_spaces(text[:end]))
             word_indices[first:stop] = word_indices[first : first + 1] * len(placeholder)
@@ -131,7 +131,7 @@ class RecordInput:
         """Return the targets as the model generates them, with placeholders and short forms."""
         texts = []
         for field, text in zip(self.template.targets, reference, strict=True):
-            texts.append(_replace_all(self._placeholders.mask(text), field.shorten))
+            texts.append(_replace_all(self.placeholders.mask(text), field.shorten))
         return tuple(texts)
 
     def from_model(self, generated: Reference) -> Reference:
@@ -139,7 +139,7 @@ class RecordInput:
         texts = []
         for field, text in zip(self.template.targets, generated, strict=True):
             long_forms = {short: long for long, short in field.shorten.items()}
-            texts.append(self._placeholders.restore(_replace_all(text, long_forms)))
+            texts.append(self.placeholders.restore(_replace_all(text, long_forms)))
         return tuple(texts)
 
 

@@ -18,6 +18,7 @@ from xlm.data.dataset import Corpus
 from xlm.data.formats import ReadOptions
 from xlm.data.iterators import BucketIterator
 from xlm.data.tabular import parse_record
+from xlm.decoding.phrases import with_phrases
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import generate, plan_search
 from xlm.errors import DataError, OptionError, XLMWarning, warn
@@ -51,6 +52,7 @@ _CUT_FIELD = "a field is longer than its limit, and is cut as in training"
 _NOTHING_ADDED = -1
 # Evaluation seeds each record by its number, shifted to leave room for its samples' seeds.
 _SEED_SHIFT = 32
+_SELDOM = 0.1  # If more targets leave out an entity, then choosing among them is part of the task.
 
 
 class PromptedLM(Task):
@@ -90,12 +92,18 @@ class PromptedLM(Task):
         cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
         assert isinstance(options, PromptedOptions)
-        limit = min(template.longest_target for template in templates_of(options).values())
-        longest = limit
+        templates = templates_of(options).values()
+        limit = min(template.longest_target for template in templates)
+        defaults: dict[str, Any] = {
+            "use_placeholders": any(template.has_placeholders for template in templates)
+        }
         for _, examples in data.train.encoded(RecordFormat.layout):
             fitted = fitted_length(examples.targets.lengths, limit, options.record_len)
-            longest = max(longest, fitted)
-        return {"longest_target": longest} if longest > limit else {}
+            if fitted > defaults.get("longest_target", limit):
+                defaults["longest_target"] = fitted
+            if examples.unused_placeholders > _SELDOM:
+                defaults["use_placeholders"] = False
+        return defaults
 
     @classmethod
     def control_tokens(cls, options: TrainOptions, pairs: Sequence[tuple[str, str]]) -> list[str]:
@@ -353,7 +361,10 @@ class PromptedLM(Task):
         results = generate(transformer, prompts, search, options.batch_size)
 
         outputs = []
-        for record_input, hypotheses in zip(inputs, results, strict=True):
+        for record_input, prompt, hypotheses in zip(inputs, prompts, results, strict=True):
+            if self.options.use_placeholders and encoder.template.has_placeholders:
+                placeholders = encoder.placeholders(record_input)
+                hypotheses = with_phrases(hypotheses, transformer, prompt, search, placeholders)
             samples = []
             for hypothesis in hypotheses:
                 fields = encoder.decode_target(record_input, hypothesis.ids)

@@ -103,6 +103,10 @@ class Template:
         return [field for field in self.inputs if not field.optional]
 
     @property
+    def has_placeholders(self) -> bool:
+        return any(field.placeholders for field in self.inputs)
+
+    @property
     def required_names(self) -> list[str]:
         """The names of the fields that a training record must have."""
         return [field.name for field in [*self.required_inputs, *self.targets]]
