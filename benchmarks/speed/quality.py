@@ -155,7 +155,7 @@ def counting_seconds(flags: Flags) -> float:
     if not setup.options.count_init:
         return 0.0
     began = time.perf_counter()
-    embed_counts(setup.network.transformer, setup.data.train, setup.options)
+    embed_counts(setup.network.transformer, setup.data.train, setup.options, links={})
     return time.perf_counter() - began
 
 

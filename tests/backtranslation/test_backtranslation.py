@@ -40,6 +40,43 @@ def test_a_cipher_is_learnt_with_no_pairs():
     assert state_of("checkpoints")["args"]["best_metric"] == "valid/round_trip_gain"
 
 
+@pytest.fixture
+def knows_the_cipher(monkeypatch):
+    """Stand in for a long run: any network translates rightly, and enough of its text."""
+    plain = {enciphered(text): text for text in babble(800, seed=1)}
+
+    def translations(task, sources, options):
+        if options.to == "xx":
+            return [enciphered(source) for source in sources]
+        return [plain.get(source, "") for source in sources]
+
+    monkeypatch.setattr(xlm.TranslationLM, "translations", translations)
+    monkeypatch.setattr("xlm.training.lexicons._SYNTHETIC_SHARE", 1000)
+
+
+def test_with_no_pairs_a_lexicon_is_counted_in_the_models_own_translations(knows_the_cipher):
+    flags = SPECK | {"task": "backtranslation", "max_update": 2, "show_samples": 0}
+    train = plain_texts(400, babble)
+    dictionary = "en,xx=" + lines("words.tsv", ["unwritten\tнеписаный"])
+    model = xlm.train(**flags, train=[*train, dictionary], savedir="first")
+    into_cipher = {}
+    for entry in model.lexicon(to="xx"):
+        into_cipher.setdefault(entry.source, entry.target)
+    assert into_cipher.pop("unwritten") == "неписаный"
+    assert len(into_cipher) > 30
+    assert all(target == enciphered(source) for source, target in into_cipher.items())
+    word, secret = next(iter(into_cipher.items()))
+    assert model.translate(secret, lang="xx", to="en") == word
+
+    # Real pairs do not have to compete with it.
+    pairs = pairs_of("pairs.tsv", english(60, seed=1))
+    later = xlm.train(init="first", task="translation", train=pairs, max_update=1, savedir="later")
+    assert not into_cipher.keys() & {entry.source for entry in later.lexicon(to="xx")}
+
+    xlm.train(**flags, train=train, lexicon=False, savedir="without")
+    assert not state_of("without/checkpoint_best.pt")["lexicons"]
+
+
 def test_a_model_that_copies_is_warned_of_and_gains_nothing_by_its_round_trip(monkeypatch, caplog):
     def copy(task, sources, options):
         return list(sources)

@@ -61,6 +61,42 @@ def test_a_masked_models_words_start_near_their_translations():
     assert nearest_words(network, words, translations) == translations
 
 
+def coded_lines(side, seed):
+    rng = random.Random(seed)
+    rows = [rng.sample("abcdefghijkl", 4) for _ in range(600)]
+    return [" ".join(side + letter for letter in row) for row in rows]
+
+
+@pytest.mark.parametrize("task", ["translation", "backtranslation"])
+def test_a_translators_words_start_near_their_translations(task):
+    """Without topics, only the links can tell: those of the pairs, or those of a word list."""
+    words, translations = ([side + letter for letter in "abcdefghijkl"] for side in "xy")
+    if task == "translation":
+        pairs, plain = zip(coded_lines("x", 0), coded_lines("y", 0), strict=True), []
+    else:
+        pairs = zip(words, translations, strict=True)
+        plain = [
+            f"{language}=" + write(f"{language}.txt", "\n".join(coded_lines(side, ord(side))))
+            for language, side in (("en", "x"), ("de", "y"))
+        ]
+    train = [*plain, "en,de=" + write("a.tsv", "\n".join(map("\t".join, pairs)))]
+    flags = {"train": train, "task": task, "trust_data": True, "tokenizer": "word"}
+    flags |= {"embed_dim": 64, "heads": 2, "topic_share": 0, "max_update": 1}
+    assert nearest_words(begun(**flags), words, translations) == translations
+    unlinked = begun(**flags, link_weight=0, savedir="unlinked")
+    assert nearest_words(unlinked, words, translations) != translations
+
+
+@pytest.mark.slow
+def test_a_translator_learns_sooner_from_its_links(corpus):
+    flags = {"train": corpus, "task": "translation", "preset": "tiny", "max_update": 20}
+    flags |= {"calibrate": False, "device": "cpu"}
+    xlm.train(**flags, savedir="linked")
+    xlm.train(**flags, count_init=False, savedir="random")
+    linked, plain = (metrics_of(name)[-1] for name in ("linked", "random"))
+    assert linked["valid/translation/en-de/loss"] < plain["valid/translation/en-de/loss"]
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_new_model_prefers_common_tokens(text, tied):
     network = begun(train=text, embed_dim=128, tied_embed=tied)
@@ -101,8 +137,9 @@ def test_it_learns_sooner(text, task):
         ({"train": "pairs"}, False),
         ({"train": "pairs", "task": "masked"}, True),
         ({"train": "pairs", "task": "masked+translation"}, True),
-        ({"train": "pairs", "task": "translation"}, False),
-        ({"train": "pairs", "task": "translation", "count_init": True}, True),
+        ({"train": "pairs", "task": "translation"}, True),
+        ({"train": "pairs", "task": "causal+translation"}, False),
+        ({"train": "pairs", "task": "causal+translation", "count_init": True}, True),
     ],
 )
 def test_it_is_the_default_only_where_it_is_tuned(text, corpus, flags, expected):

@@ -83,7 +83,7 @@ def test_a_value_that_other_options_imply_may_be_given_too(runs, flags):
         ({"batch_tokens": 8192}, set()),
         ({"dropout": 0.5}, set()),
         ({"embed_dim": 64}, {"hidden-dim", "heads"}),
-        ({"optimizer": "adamw"}, {"weight-decay"}),
+        ({"optimizer": "adamw"}, {"weight-decay", "count-init", "topic-share", "link-weight"}),
         ({"patience": 2}, {"valid-share"}),
     ],
 )

@@ -7,6 +7,7 @@ word by word, or the model's own translation with its current weights (back-tran
 import dataclasses
 import itertools
 import logging
+import math
 import random
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -32,6 +33,7 @@ from xlm.data.iterators import BucketIterator, Spans
 from xlm.data.text_files import cache_of
 from xlm.decoding.search import generate
 from xlm.errors import OptionError, listed, warn
+from xlm.lexicon.learning import Pair, WordLinks, texts_of
 from xlm.metrics.base import CHRF, Metric
 from xlm.tasks.base import declared_metrics
 from xlm.tasks.batch import Batch, Example, Feed
@@ -50,6 +52,7 @@ _BACKTRANSLATION = "backtranslation"
 
 # How the model writes its own sources. The penalty discourages copies, which teach nothing.
 _GREEDY = GenerateOptions(temperature=0, off_target_penalty=1)
+_IN_BULK = dataclasses.replace(_GREEDY, as_is=True, batch_size=128)
 # A written source has at most this many tokens for each of its prompt's. Young models never stop.
 _LONGEST_RATIO = 1.5
 
@@ -73,7 +76,8 @@ class BackTranslationLM(TranslationLM):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # `feeds` fills these in from the training data. A pair of languages has no order here.
+        self._is_prepared = False
+        # `_prepare` fills these in from the training data. A pair of languages has no order here.
         self._real_pairs: set[frozenset[str]] = set()
         self._word_lists: dict[frozenset[str], WordList] = {}
         self._routes: dict[Direction, tuple[str, ...]] = {}  # see `_routes`
@@ -188,9 +192,7 @@ class BackTranslationLM(TranslationLM):
         if idle:
             warn(f"--directions leaves the text in {listed(idle)} out of back-translation")
 
-        if has_real_pairs(self.options):
-            self._real_pairs = set(map(frozenset, corpus.language_pairs))
-        self._prepare_word_lists(lines_by_language, corpus)
+        self._prepare(corpus)
         if not has_real_pairs(self.options):
             guards.warn_of_unused_pairs(guards.dictionary_of(corpus), self._word_lists.keys())
             guards.warn_of_aligned_files(corpus)
@@ -201,6 +203,22 @@ class BackTranslationLM(TranslationLM):
                 summary = self._summary(language, lines)
                 feeds.append(Feed((language,), self._buckets(lines), summary, synthetic=True))
         return feeds
+
+    def word_links(self, corpus: Corpus) -> WordLinks:
+        """Return the entries of the word lists that it makes from its training `corpus`."""
+        self._prepare(corpus)
+        links: WordLinks = {}
+        for word_list in self._word_lists.values():
+            links |= word_list.word_links()
+        return links
+
+    def _prepare(self, corpus: Corpus) -> None:
+        if self._is_prepared:
+            return
+        self._is_prepared = True
+        if has_real_pairs(self.options):
+            self._real_pairs = set(map(frozenset, corpus.language_pairs))
+        self._prepare_word_lists(self._lines_by_language(corpus.only(is_plain)), corpus)
 
     def _lines_by_language(self, corpus: Corpus) -> dict[str, Spans]:
         lines = {}
@@ -361,6 +379,21 @@ class BackTranslationLM(TranslationLM):
             self.transformer.train()
         rows = [torch.tensor(best.ids, dtype=torch.long) for (best,) in hypotheses]
         return pad_sequence(rows, batch_first=True, padding_value=self.tokenizer.pad_id)
+
+    def synthetic_pairs(self, corpus: Corpus, pair: Direction, most_tokens: int) -> list[Pair]:
+        """Return evenly spread lines of both languages, each with the model's translation."""
+        pairs: list[Pair] = []
+        plain = corpus.only(is_plain)
+        for origin, target in (pair, pair[::-1]):
+            if origin not in plain.languages:
+                continue
+            lines = plain.sentences(origin).cut(self._longest_line)
+            step = max(1, math.ceil(2 * int(lines.lengths.sum()) / most_tokens))
+            texts = texts_of(lines, np.arange(0, len(lines), step), self.tokenizer)
+            options = dataclasses.replace(_IN_BULK, lang=origin, to=target)
+            sides = {origin: texts, target: self.translations(texts, options)}
+            pairs += zip(sides[pair[0]], sides[pair[1]], strict=True)
+        return pairs
 
     # Validation
 

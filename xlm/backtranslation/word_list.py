@@ -19,6 +19,7 @@ from xlm.data.dataset import Corpus
 from xlm.data.dictionaries import is_entry
 from xlm.data.iterators import Spans
 from xlm.errors import DataError
+from xlm.lexicon.learning import WordLinks
 from xlm.lexicon.words import capitalised
 from xlm.tasks.pairs import Direction
 
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 _MOST_TOKENS = 3_000_000  # of a language, to count words in; this keeps induction to seconds
 _ROWS_AT_ONCE = 1000  # rows are read with padding, which would waste memory on all at once
 _FEWEST_SEEDS = 20  # from fewer known pairs of words, induction often goes astray
+_LINKS_PER_ENTRY = 1.5  # An entry tells about as much as this many links in aligned sentences.
 # The ranks of the words that a run's header shows. The first are punctuation and function words.
 _SHOWN_RANKS = range(10, 400, 50)
 
@@ -174,6 +176,14 @@ class WordList:
         first, second = self._pair
         other_language = second if language == first else first
         return f"{len(table):,} words listed in {other_language} ({', '.join(examples)})"
+
+    def word_links(self) -> WordLinks:
+        links = {}
+        for table in self._tables.values():
+            for word, translations in table.items():
+                for translation, weight in zip(*translations, strict=True):
+                    links[word, translation] = _LINKS_PER_ENTRY * weight
+        return links
 
     # Translating
 

@@ -129,11 +129,15 @@ class TrainOptions(Options):
     count_init: bool = option(
         False, "initialize a new llama model's embeddings from the text's bigram counts",
         fixed=True,
-        default_help="on with muon, on up to 4M tokens: for masked, and for causal on one language")
+        default_help="on with muon, on up to 4M tokens: for masked, for a translator, and for "
+        "causal on one language")
     topic_share: float = option(
         0.0, "share of a counted embedding that tells which lines and sentence pairs its token is "
         "in, and not its neighbours", least=0, most=1, fixed=True,
-        default_help="0.5 for masked, also beside translation; else {}")
+        default_help="0.5 for masked, also beside translation; 0.3 for a translator; else {}")
+    link_weight: float = option(
+        0.0, "how much of its translations' embeddings is added to a counted one", least=0,
+        most=10, fixed=True, default_help="1 for a translator, else {}")
 
     architecture: str = option(
         "llama", "transformer block; only llama has the fast kernels and the tuned initialization",
@@ -162,6 +166,10 @@ class TrainOptions(Options):
     dropout: float = option(
         0.1, "dropout on embeddings and sub-layer outputs", least=0, below=1, inherited=True,
         default_help=_FITTED)
+    expected_passes: float = option(
+        0.0, "the passes that --dropout, --subword-dropout and --substitution-share are meant for; "
+        "a run that is too slow to make them uses less of each. 0 is off", "N", least=0,
+        default_help="fitted with --max-minutes, unless one of the three is given")
     attention_dropout: float = option(
         0.0, "dropout on attention weights; slow on a CPU", least=0, below=1, inherited=True)
     activation_dropout: float = option(
@@ -187,8 +195,9 @@ class TrainOptions(Options):
     directions: tuple[str, ...] = option(
         (), "translate only in these directions, as in en-de (default: all)", "FROM-TO", fixed=True)
     lexicon: bool = option(
-        True, "count the pairs' words and their translations at the start, store them in the "
-        "checkpoints, and translate with them beside the network", fixed=True)
+        True, "count the pairs' words and their translations, store them in the checkpoints, and "
+        "translate with them beside the network; with no pairs, count the model's own at the end",
+        fixed=True)
     substitution_share: float = option(
         0.0, "share of the training pairs in which some aligned words are replaced by others, on "
         "both sides", least=0, most=1, default_help=_FITTED)

@@ -48,6 +48,7 @@ class Counts:
     is_spaced: bool = True  # whether the targets have spaces between their words
     corpus_words: int = 0  # of all the sources, though only a sample may have been counted
     usual_lengths: list[int] = field(default_factory=lambda: [1, 1])  # of the sources, in words
+    is_synthetic: bool = False  # whether the pairs were the model's own translations
 
     def joined(self, earlier: "Counts") -> "Counts":
         """Add an earlier lexicon. The larger count stays, as both may be of the same pairs."""

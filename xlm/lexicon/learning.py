@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,12 +21,15 @@ from xlm.lexicon.words import Word, WordSplitter, is_unspaced
 from xlm.text.tokenizer import Tokenizer
 
 Pair = tuple[str, str]
+# How often a word and a translation, each as its tokens, are linked.
+WordLinks = dict[tuple[tuple[int, ...], tuple[int, ...]], float]
 
 # Aligning takes time and memory for each token of a source beside each of its target. This many
 # are a whole Bible. Beyond that, the network needs little help, and a smaller sample will do.
 MOST_CELLS = 48_000_000
 _SAMPLE_SHARE = 1 / 3  # of that
 _ANY_SENTENCE = [(1, 512)] * 2  # the fewest and the most tokens of each side
+_LEAST_LINK = 0.2  # of the two directions' probabilities, multiplied
 _ROWS_AT_ONCE = 1000  # Rows are read with padding, which would waste memory on all at once.
 
 
@@ -38,6 +42,7 @@ class AlignedPairs:
     dictionary: Sequence[Pair]  # the user's own entries, which are among the pairs too
     pieces: Sequence[str]  # the words of any script without spaces
     share: float = 1.0  # of the corpus's pairs
+    is_synthetic: bool = False
 
     @classmethod
     def of(
@@ -64,6 +69,16 @@ class AlignedPairs:
         aligned = cls.of(pairs, dictionary, _unspaced_pieces(corpus, tokenizer, languages))
         return dataclasses.replace(aligned, share=share)
 
+    @classmethod
+    def synthetic(
+        cls, pairs: Sequence[Pair], corpus: Corpus, tokenizer: Tokenizer, languages: Pair
+    ) -> "AlignedPairs":
+        """Align `pairs` that a model has written, beside any dictionary in its `corpus`."""
+        dictionaries = corpus.only(lambda source: source.role == DICTIONARY)
+        dictionary, _ = _pairs(dictionaries, tokenizer, languages, math.inf)
+        aligned = cls.of(pairs, dictionary, _unspaced_pieces(corpus, tokenizer, languages))
+        return dataclasses.replace(aligned, is_synthetic=True)
+
     def reversed(self) -> "AlignedPairs":
         return dataclasses.replace(
             self,
@@ -73,6 +88,17 @@ class AlignedPairs:
             links=[Links(forward=pair.backward.T, backward=pair.forward.T) for pair in self.links],
             dictionary=[(target, source) for source, target in self.dictionary],
         )
+
+    def word_links(self, tokenizer: Tokenizer) -> WordLinks:
+        counts: dict[Pair, float] = defaultdict(float)
+        for source, target, links in zip(self.sources, self.targets, self.links, strict=True):
+            agreed = links.forward * links.backward  # [target words, source words]
+            for second, first in np.argwhere(agreed > _LEAST_LINK).tolist():
+                counts[_spaced(source[first]), _spaced(target[second])] += agreed[second, first]
+        texts = list(dict.fromkeys(itertools.chain(*counts)))
+        encoded = tokenizer.splitter.encode(texts, continued=True) if texts else []
+        ids = dict(zip(texts, map(tuple, encoded), strict=True))
+        return {(ids[first], ids[second]): float(n) for (first, second), n in counts.items()}
 
     def lexicon(self) -> Lexicon:
         split = WordSplitter(self.pieces)
@@ -84,7 +110,12 @@ class AlignedPairs:
                     single_words.append((words[0], translation))
         counts = count(self.sources, self.targets, self.links, single_words)
         counts.corpus_words = round(sum(counts.occurrences.values()) / self.share)
+        counts.is_synthetic = self.is_synthetic
         return Lexicon.of(counts, learn_habits(counts, self.sources), self.pieces)
+
+
+def _spaced(word: Word) -> str:
+    return " " + word.text if word.is_spaced else word.text
 
 
 def _senses(side: str) -> list[str]:
@@ -116,12 +147,12 @@ def _pairs(
     cells = int(pairs.first.lengths.astype(np.int64) @ pairs.second.lengths)
     share = 1.0 if cells <= most_cells else _SAMPLE_SHARE * most_cells / cells
     rows = np.linspace(0, total - 1, math.ceil(share * total)).round().astype(np.int64)
-    firsts = _texts(pairs.first, rows, tokenizer)
-    seconds = _texts(pairs.second, rows, tokenizer)
+    firsts = texts_of(pairs.first, rows, tokenizer)
+    seconds = texts_of(pairs.second, rows, tokenizer)
     return list(zip(firsts, seconds, strict=True)), share
 
 
-def _texts(sentences: Spans, rows: np.ndarray, tokenizer: Tokenizer) -> list[str]:
+def texts_of(sentences: Spans, rows: np.ndarray, tokenizer: Tokenizer) -> list[str]:
     texts = []
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         padded = sentences.read(rows[start : start + _ROWS_AT_ONCE], tokenizer.pad_id)

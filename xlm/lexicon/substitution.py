@@ -47,7 +47,7 @@ class Substitution:
     ) -> None:
         """`share` of the rows are changed. `longest` has the most tokens of each side."""
         self._tokenizer = tokenizer
-        self._share = share
+        self.share = share
         self._longest = longest
         self._rows = _rows(pairs)
 
@@ -59,7 +59,7 @@ class Substitution:
         numbers = []
         texts: list[str] = []
         for number, pair in enumerate(zip(sources, targets, strict=True)):
-            if python_rng.random() < self._share:
+            if python_rng.random() < self.share:
                 source, target = self._tokenizer.decode_rows(pair)
                 if (source, target) in self._rows:
                     numbers.append(number)

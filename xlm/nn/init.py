@@ -15,7 +15,7 @@ In a changed block, only the layers that kept their usual names and shapes are t
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -147,3 +147,12 @@ def _start_copying(
         if attention is not None:
             attention.value[near_rows:] = read[half]
             attention.output[:, near_rows:] = write[:, half]
+
+
+@torch.no_grad()
+def scale_copying(blocks: Iterable[nn.Module], factor: float) -> None:
+    """Keep up with enlarged embeddings. Only the heads that copy have an output as yet."""
+    for block in blocks:
+        output = _weight(block, "attention.output")
+        if output is not None:
+            output *= factor

@@ -300,6 +300,7 @@ class Transformer(nn.Module):
         position_rows = config.first_position + config.positions
         self.position_embedding = table(position_rows) if config.positions else None
         self.embedding_norm = make_norm(config) if switches.embedding_norm else nn.Identity()
+        self.dropout = config.dropout
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
         self.norm = make_norm(config)  # the final norm; with post-norm, the embeddings'
         self.head = None if config.tied_embed else table(config.vocab_size)
@@ -339,7 +340,7 @@ class Transformer(nn.Module):
         if positions is None:
             positions = torch.arange(tokens.size(1), device=self.device)[None]
         x = self.embed(tokens, positions, segments, added)
-        x = dropout(x, self.config.dropout, self.training)
+        x = dropout(x, self.dropout, self.training)
         contexts = self._contexts(tokens.size(1), positions, prefix, parts, select, cache)
 
         last = contexts[-1]
@@ -359,6 +360,11 @@ class Transformer(nn.Module):
             x = last.selected(x).flatten(0, -2)
         return x if self.config.switches.post_norm else self.norm(x)
 
+    def set_dropout(self, rate: float) -> None:
+        for module in self.modules():
+            if isinstance(module, Transformer | Block):
+                module.dropout = rate
+
     def states(
         self, tokens: Tensor, *, prefix: Tensor | None = None, segments: Tensor | None = None
     ) -> Iterator[Tensor]:
@@ -367,7 +373,7 @@ class Transformer(nn.Module):
         positions = padding.added_to(torch.arange(tokens.size(1), device=self.device)[None])
         tokens = padding.added_to(tokens)
         x = self.embed(tokens, positions, padding.added_to(segments), None)
-        x = dropout(x, self.config.dropout, self.training)
+        x = dropout(x, self.dropout, self.training)
         contexts = self._contexts(tokens.size(1), positions, padding.prefix(prefix))
         for layer, block in enumerate(self.blocks):
             yield padding.removed_from(x)

@@ -45,6 +45,7 @@ class AutoRules:
     spread_masks: bool = False  # for up to three passes; on repeated text it gains little
     count_init: bool = False  # whether counted embeddings help it, on one language
     topic_share: float = 0.0  # of those. With one, they help on several languages too
+    link_weight: float = 0.0  # of a token's translations in them
     # The usual learning rate would soon erase counted embeddings. Either it is lowered for them,
     # or they are enlarged.
     slow_counted_embeddings: bool = False

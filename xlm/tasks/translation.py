@@ -72,7 +72,15 @@ class TranslationLM(MaskingTask):
             return MaskedLM.auto_rules(options)
         # A word's counterpart is found soonest if the word is whole, so the tokens are large.
         # The bound keeps a tiny text's rare words in pieces.
-        return AutoRules(types=5800, type_growth=0.25, tokens_per_type=19, substitution_share=0.33)
+        return AutoRules(
+            types=5800,
+            type_growth=0.25,
+            tokens_per_type=19,
+            substitution_share=0.33,
+            count_init=True,
+            topic_share=0.3,
+            link_weight=1.0,
+        )
 
     @classmethod
     def defaults_for(

@@ -182,6 +182,10 @@ def fit(
         passes = max(passes, passes_if_alone * (1 - fitted["synthetic_share"]))
 
     fitted |= regularization(passes, trained / batch, rules)
+    # Synthetic data changes a run's speed as it goes, and a new dropout would be compiled anew.
+    keeps_pace = not (decodes or options.synthetic or options.compile)
+    if options.max_minutes and keeps_pace and fitted["dropout"]:
+        fitted["expected_passes"] = round(passes, 1)
     if not has_real_pairs:
         del fitted["substitution_share"]
     if not has_subwords:
@@ -290,19 +294,23 @@ def synthetic_shares(passes_if_alone: float) -> dict[str, float]:
     return {"synthetic_share": share, "finetune_share": 0.3 if share < 0.7 else 0.0}
 
 
-def regularization(passes: float, updates: float, rules: AutoRules) -> dict[str, Any]:
-    """None up to three passes; then it grows with their logarithm, up to about 100 passes.
+def repetition(passes: float) -> float:
+    """0 up to three passes; then it grows with their logarithm, to 1 at 30 and 1.5 at about 100."""
+    return _clamp(math.log10(passes / 3), 0, 1.5)
 
-    At 30 passes, dropout is 0.22, and weight decay forgets in a seventh of the run: at Muon's
-    rate of 0.01, a decay of 700 / updates takes 1 / (0.01 * decay) updates to do so.
+
+def regularization(passes: float, updates: float, rules: AutoRules) -> dict[str, Any]:
+    """At 30 passes, dropout is 0.22, and weight decay forgets in a seventh of the run.
+
+    At Muon's rate of 0.01, a decay of 700 / updates takes 1 / (0.01 * decay) updates to do so.
     """
-    repetition = _clamp(math.log10(passes / 3), 0, 1.5)
+    strength = repetition(passes)
     return {
-        "dropout": round(0.22 * repetition, 2),
-        "subword_dropout": round(rules.subword_dropout * repetition, 2),
-        "substitution_share": round(rules.substitution_share * repetition, 2),
-        "weight_decay": round(_clamp(700 * repetition / updates, 0.01, 0.5), 2),
-        "spread_masks": rules.spread_masks and repetition == 0,
+        "dropout": round(0.22 * strength, 2),
+        "subword_dropout": round(rules.subword_dropout * strength, 2),
+        "substitution_share": round(rules.substitution_share * strength, 2),
+        "weight_decay": round(_clamp(700 * strength / updates, 0.01, 0.5), 2),
+        "spread_masks": rules.spread_masks and strength == 0,
     }
 
 

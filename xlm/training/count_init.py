@@ -7,8 +7,13 @@ after Stratos, Collins and Hsu (2015).
 Masking teaches little of what a text is about, which a classifier needs most. So --topic-share adds
 latent semantic analysis: an SVD of which tokens each line has. A pair counts as one line, which
 puts a word near its translations (Littman, Dumais and Landauer, 1998).
+
+A translator's first need is to know which words translate which, and aligning has counted that. So
+--link-weight adds to a token's vector those of its translations. The heads that start out copying
+the source (`nn/init.py`) then start out translating it, word for word.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -20,6 +25,8 @@ from torch import Tensor
 from xlm.config import TrainOptions
 from xlm.data.dataset import Corpus
 from xlm.data.iterators import Ids, Spans
+from xlm.lexicon.learning import WordLinks
+from xlm.nn.init import scale_copying
 from xlm.nn.transformer import Transformer
 from xlm.tasks.pair_lengths import ANY_LENGTH
 from xlm.training.auto import rules_of
@@ -32,6 +39,7 @@ _SPARE_AXES = 8  # a randomized SVD finds its last axes better with a few more t
 # Embeddings that stay small are drowned by the blocks' outputs, which makes worse taggers. So
 # unless their learning rate is lowered, they are enlarged by this much.
 _GAIN = 3
+_LINKED_GAIN = 8  # These know more, so that updates should move them less.
 
 
 def is_suited(options: TrainOptions, corpus: Corpus) -> bool:
@@ -53,7 +61,9 @@ def has_slow_embeddings(options: TrainOptions) -> bool:
 
 
 @torch.no_grad()
-def embed_counts(transformer: Transformer, corpus: Corpus, options: TrainOptions) -> None:
+def embed_counts(
+    transformer: Transformer, corpus: Corpus, options: TrainOptions, links: WordLinks
+) -> None:
     """Replace the random part of a new model's embeddings, and start it as the unigram model."""
     embeddings = transformer.embedding.weight  # [vocabulary, width]
     per_language = MOST_TOKENS // len(corpus.languages)
@@ -66,9 +76,12 @@ def embed_counts(transformer: Transformer, corpus: Corpus, options: TrainOptions
 
     # Initial embeddings are `std` in every dimension, the shared direction, plus noise.
     std = transformer.config.embed_std
-    noise = embeddings - std
+    noise = embeddings / std - 1
     trust = (counts / (counts + _HALF_RANDOM) * vectors.any(1))[:, None]
-    embeddings.copy_(std + trust.sqrt() * std * vectors + (1 - trust).sqrt() * noise)
+    vectors = trust.sqrt() * vectors + (1 - trust).sqrt() * noise
+    if links:
+        vectors = _standardized(vectors + options.link_weight * _translated(vectors, links))
+    embeddings.copy_(std + std * vectors)
 
     # The final norm turns the shared direction into `signs` / √2, so an output vector's component
     # along `signs` acts as a bias. It is set to the token's log-frequency.
@@ -79,9 +92,29 @@ def embed_counts(transformer: Transformer, corpus: Corpus, options: TrainOptions
     head += (wanted_bias - head @ signs)[:, None] * signs / len(signs)
 
     if not has_slow_embeddings(options):
-        embeddings *= _GAIN
+        gain = _LINKED_GAIN if links else _GAIN
+        embeddings *= gain
         if head is embeddings:  # so that the logits stay as they were
-            signs.div_(_GAIN)
+            signs.div_(gain)
+        if links:
+            scale_copying(transformer.blocks, gain)
+
+
+def _translated(vectors: Tensor, links: WordLinks) -> Tensor:
+    """Return the mean vector of each token's translations, or less of it if they are doubtful."""
+    tokens = []
+    others = []
+    counts = []
+    for (word, translation), count in links.items():
+        for token, other in itertools.product(word, translation):
+            tokens += [token, other]
+            others += [other, token]
+            counts += [count / (len(word) * len(translation))] * 2
+    size = len(vectors)
+    indices = torch.tensor([tokens, others])
+    matrix = torch.sparse_coo_tensor(indices, counts, (size, size), check_invariants=True)
+    totals = matrix @ torch.ones(size, 1)
+    return matrix @ vectors / (totals + 1)
 
 
 def _neighbour_counts(tokens: Ids, counts: Tensor) -> Tensor:

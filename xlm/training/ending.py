@@ -12,10 +12,12 @@ from xlm.classify.data import rows_by_language
 from xlm.classify.task import Classifier
 from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
+from xlm.lexicon.lexicon import lexicons_to_state
 from xlm.metrics.base import FLOORS
 from xlm.tasks.defaults import Data
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
+from xlm.training.lexicons import count_synthetic_lexicons
 from xlm.training.run_dir import RunDirectory
 
 log = logging.getLogger(__name__)
@@ -41,11 +43,16 @@ def conclude(
     options = trained.options
     best = Checkpoint(run.path / BEST, whole=True)
     classifies = any(isinstance(task, Classifier) for task in trained.by_name.values())
-    if "calibration" in best.state or not (options.calibrate or best.lexicons or classifies):
+    back_translates = any(task.decodes_batches for task in trained.by_name.values())
+    counts = back_translates and options.lexicon
+    has_work = options.calibrate or best.lexicons or classifies or counts
+    if "calibration" in best.state or not has_work:
         return {}
     network = best.network(options.task).to(device).eval()
     scores: dict[str, Any] = {}
     with warnings.catch_warnings(action="ignore"):
+        if counts:
+            count_synthetic_lexicons(network, data.train, best.state["iteration"])
         calibration = {}
         for name, task in network.by_name.items():
             if options.calibrate:
@@ -55,8 +62,9 @@ def conclude(
                 ngrams = task.count_ngrams(data.train, data.valid)
                 calibration[name] = calibration.get(name, {}) | ngrams
             task.calibration = calibration.get(name, {})
-        if calibration:
-            run.write(BEST, best.state | {"calibration": calibration})
+        if calibration or network.lexicons.keys() != best.lexicons.keys():
+            lexicons = lexicons_to_state(network.lexicons)
+            run.write(BEST, best.state | {"calibration": calibration, "lexicons": lexicons})
         if network.lexicons:
             _log_beside_floors(network, data.valid)
         for task in network.by_name.values():

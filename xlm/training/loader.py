@@ -64,9 +64,9 @@ class Loader:
             translator, feeds = synthetic_feeds(network, data.synthetic)
             self._add_feeds(SYNTHETIC, translator, feeds)
 
-        self._subword_dropout = None
+        self.subword_dropout: SubwordDropout | None = None
         if self._options.subword_dropout:
-            self._subword_dropout = SubwordDropout.for_run(network.tokenizer, self._options)
+            self.subword_dropout = SubwordDropout.for_run(network.tokenizer, self._options)
         self._schedule = self._make_schedule()
 
     def _add_feeds(self, name: str, task: Task, feeds: Sequence[Feed]) -> None:
@@ -143,8 +143,8 @@ class Loader:
         sides = feed.sides(pick.batch)
         if feed.augment:
             sides = feed.augment(sides, rng)
-        if self._subword_dropout:
-            sides = self._subword_dropout.split_sides(sides, task, feed, rng)
+        if self.subword_dropout:
+            sides = self.subword_dropout.split_sides(sides, task, feed, rng)
         if feed.build:
             return task, feed.build(sides)
         if task.decodes_batches:

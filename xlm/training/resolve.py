@@ -45,6 +45,7 @@ Values = Mapping[str, Any]
 _SAMPLE_PRESET = "tiny"  # the built-in sample is for a quick look
 # The options that must match the --init checkpoint.
 _SHAPE = ("architecture", "embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
+_PACED = ("dropout", "subword_dropout", "substitution_share")  # by --expected-passes
 _PUBLISHED_MASK_RATE = 0.15  # BERT's, which most published models were trained with
 
 
@@ -132,6 +133,8 @@ def laid_over(lower: Values, upper: Values) -> dict[str, Any]:
         merged.pop("batch_tokens", None)
     if _wants_words(upper) and not _wants_words(lower):
         merged.pop("vocab_size", None)  # it was meant for subwords
+    if any(name in upper for name in _PACED):
+        merged.pop("expected_passes", None)  # A rate that is given is used as it is.
     merged.update(upper)
     return merged
 
@@ -331,6 +334,8 @@ def resolve_resumed(user: UserOptions, saved: TrainOptions, spent: list[str]) ->
     if any(name in changes for name in BUDGETS):
         for name in spent:
             del values[name]
+    if any(changes.get(name, values[name]) != values[name] for name in _PACED):
+        del values["expected_passes"]
     return user.kind.of(values | changes)
 
 

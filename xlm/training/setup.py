@@ -44,7 +44,7 @@ from xlm.training.data import (
     prepare_data,
     require_sound_data,
 )
-from xlm.training.lexicons import align_pairs
+from xlm.training.lexicons import align_words
 from xlm.training.resolve import (
     InitModel,
     UserOptions,
@@ -143,7 +143,10 @@ def _begin(user: UserOptions) -> RunSetup:
         task.check_lengths(setup.data, user.chosen)
     if not draft.trust_data:
         refuse_swapped(setup.data, setup.data.synthetic)
-    setup.notes += align_pairs(setup.network, setup.data, checkpoint)
+    notes, links = align_words(setup.network, setup.data, checkpoint)
+    setup.notes += notes
+    if setup.options.count_init:
+        count_init.embed_counts(setup.network.transformer, setup.data.train, setup.options, links)
     if vectors:
         setup.notes.append(vectors.initialize(setup.network))
         setup.inherited_rows = len(setup.data.tokenizer)
@@ -191,6 +194,7 @@ def _from_scratch(user: UserOptions, draft: TrainOptions) -> RunSetup:
     fitted["count_init"] = count_init.is_suited(draft, data.train)
     if rules and (fitted | stated)["count_init"]:
         fitted["topic_share"] = rules.topic_share
+        fitted["link_weight"] = rules.link_weight
     fitted |= _task_defaults(draft, data, init=None)
     options = resolve(user, None, fitted)
 
@@ -202,8 +206,6 @@ def _from_scratch(user: UserOptions, draft: TrainOptions) -> RunSetup:
             "standard to this run, and to those that you compare it with."
         )
     network = MultiTaskModel(options, config, data.tokenizer, data.languages)
-    if options.count_init:
-        count_init.embed_counts(network.transformer, data.train, options)
     setup = RunSetup(options, data, network)
     setup.slow_embeddings = count_init.has_slow_embeddings(options)
     if text_size:
@@ -341,9 +343,9 @@ def _resume(user: UserOptions, checkpoint: Checkpoint) -> RunSetup:
     if "train" in changed and not is_finished:
         _check_new_data(user, sources, data, network, checkpoint)
         # Only the checkpoint still has the words that came with --init.
-        notes += align_pairs(network, data, checkpoint if options.init else None)
+        notes += align_words(network, data, checkpoint if options.init else None).notes
     else:
-        align_pairs(network, data, checkpoint, recount=False)
+        align_words(network, data, checkpoint, recount=False)
     checkpoint.check_code()
     network.earlier_adapters = checkpoint.earlier_adapters
     return RunSetup(

@@ -108,6 +108,12 @@ class Progress:
         by_epochs = self.epoch_start + epochs_left * epoch_length
         return min(options.max_update or math.inf, by_epochs) - self.leg_update
 
+    def projected_passes(self, options: TrainOptions, epoch_length: int) -> float:
+        """Return how many epochs the whole run will have made, at its speed so far."""
+        by_time = self.update * 60 * (options.max_minutes or math.inf) / self.seconds
+        by_updates = self.leg_update + self.planned_updates(options, epoch_length)
+        return min(by_time, by_updates) / epoch_length
+
     def share_of_time(self, options: TrainOptions) -> float:
         """Return the share used of --max-minutes, or 0 without it."""
         planned_seconds = 60 * (options.max_minutes or math.inf) - self.leg_seconds

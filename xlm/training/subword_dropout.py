@@ -26,7 +26,7 @@ class SubwordDropout:
         """With `marks_tokens`, a word's first token bears its tag, and so is never a bare space."""
         if tokenizer.splitter.kind != "sentencepiece":
             raise OptionError("--subword-dropout needs a bpe or unigram vocabulary of xlm's own.")
-        self._rate = rate
+        self.rate = rate
         self._pad_id = tokenizer.pad_id
 
         special = {*tokenizer.controls.values(), *tokenizer.splitter.byte_ids}
@@ -103,7 +103,7 @@ class SubwordDropout:
         is_new = torch.ones_like(ids, dtype=torch.bool)  # each piece gets one chance to fall apart
         while True:
             draws, picks = torch.rand(2, len(ids), generator=rng, dtype=torch.float64)
-            falls = is_new & (draws < self._rate) & (self._counts[ids] > 0)
+            falls = is_new & (draws < self.rate) & (self._counts[ids] > 0)
             if not falls.any():
                 return ids, origins
             ways = self._starts[ids] + (picks * self._counts[ids]).long()

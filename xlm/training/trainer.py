@@ -28,6 +28,7 @@ from xlm.training.header import log_header
 from xlm.training.loader import Loader, update_seeds
 from xlm.training.logging import TrainingLog
 from xlm.training.optim import LossScaler, Optimizer, lr_factor
+from xlm.training.pacing import Pacing
 from xlm.training.resolve import UserOptions
 from xlm.training.run_dir import RunDirectory, summary_of
 from xlm.training.setup import run_folder, set_up_run
@@ -82,6 +83,7 @@ class Trainer:
 
         self.strategy = group.strategy(self.network)
         self.optimizer = Optimizer(self.strategy, setup.slow_embeddings)
+        self._pacing = Pacing(self.network, self.strategy.trained, self.loader)
         self._scaler = LossScaler(self.strategy, self.progress)
         throughput = Throughput(self.strategy.trained, precision, group.world_size)
         self._log = TrainingLog(
@@ -151,6 +153,7 @@ class Trainer:
 
     def _update(self) -> None:
         began = time.perf_counter()
+        self._pacing.apply(self.progress)
         task, batches = self.loader.next_batches()
         factor = lr_factor(self.options, self.progress, self.loader.epoch_length)
         losses, is_finite = self.train_step(task, batches, factor)
