@@ -9,14 +9,18 @@ Runs are kept: the command resumes them, or only scores them again.
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.command import describe_machine, parser_for, require_data, row, table
 from benchmarks.lab import Lab, effort
 
-_BASE = {"init": "distilbert/distilgpt2", "batch_tokens": 768, "dropout": 0, "attention_dropout": 0}
-_WAYS = {"adapter": {"adapter": "task:256"}, "full": {"lr": 2e-4}}
+_BASE = {"init": "distilbert/distilgpt2"}
+_WAYS: dict[str, dict[str, Any]] = {
+    "adapter": {"adapter": "task:256"},
+    "full": {"lr": 2e-4, "batch_tokens": 768, "dropout": 0, "attention_dropout": 0},
+}
 _SPARQL_TEMPLATES = ("sparql", "sparql-knowledge", "sparql-masked")
 _CHOOSING = 40  # validation records that choose a run's best checkpoint
 # Each template's data: what it trains on, and what it is scored on.

@@ -24,6 +24,7 @@ _ABSENT_OPTIONS: dict[str, Any] = {
     "logit_adjustment": 0.0,
     "mask_alpha": 0.0,
     "ngrams": False,
+    "paced": (),
     "record_len": 0,
     "reverse_share": 0.5,
     "spread_masks": False,

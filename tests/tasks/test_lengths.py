@@ -82,7 +82,9 @@ def test_the_loss_of_evaluate_takes_pairs_longer_than_trainings(models, pairs):
 
 def test_a_translation_may_be_as_long_as_the_targets_in_training(train, pairs):
     rows = [(en, " ".join([de] * 8)) for en, de in pairs]
-    model = train(task="translation", train=pair_file(rows), max_update=1, calibrate=False)
+    # Random weights never end a text, while counted ones know how common its end is.
+    flags = {"max_update": 1, "calibrate": False, "count_init": False}
+    model = train(task="translation", train=pair_file(rows), **flags)
     assert model.tasks["translation"].options.longest_ratio > 8
     source_tokens = len(model.tokenizer.encode(SENTENCE))
     untrained = model.translate(SENTENCE, to="de", beam=1, lexicon_weight=0)

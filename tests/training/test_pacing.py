@@ -24,7 +24,7 @@ def test_the_rates_follow_the_speed_downwards_also_after_resuming(
     corpus, monkeypatch, passes, expected_passes, scale
 ):
     flags = SPECK | RATES | {"task": "translation", "train": corpus, "max_minutes": 10}
-    trainer = xlm.Trainer(**flags, expected_passes=expected_passes, stop_after=2)
+    trainer = xlm.Trainer(**flags, expected_passes=expected_passes, paced=[*RATES], stop_after=2)
     seconds = 600 / passes / trainer.loader.epoch_length
     record_update = Progress.record_update
     monkeypatch.setattr(
@@ -38,19 +38,21 @@ def test_the_rates_follow_the_speed_downwards_also_after_resuming(
     resumed.fit()
     assert rates_of(resumed) == wanted
 
+    changed = xlm.Trainer(**flags | {"dropout": 0.4}, re_training="auto", stop_after=4)
+    changed.fit()
+    assert rates_of(changed) == pytest.approx([0.4, *wanted.expected[1:]])
+
 
 def test_only_fitted_rates_and_a_budget_of_time_are_paced(corpus):
     flags = {"task": "translation", "train": corpus}
     assert options_of(**flags, max_minutes=2).expected_passes > 30
-    assert not options_of(**flags, max_epoch=30).expected_passes
-    for name, rate in RATES.items():
-        assert not options_of(**flags, max_minutes=2, **{name: rate}).expected_passes
+    assert options_of(**flags, max_minutes=2).paced == ("dropout", "substitution_share")
+    assert options_of(**flags, max_minutes=2, dropout=0.2).paced == ("substitution_share",)
+    assert not options_of(**flags, max_epoch=30).paced
 
 
-def test_a_rate_that_is_given_later_is_used_as_it_is(train):
+def test_a_stored_run_repeats_its_pacing_but_for_a_rate_that_is_given(train):
     train(max_minutes=10, stop_after=1)
-    preset = "checkpoints/options.toml"
-    assert options_of(preset=preset, savedir="again").expected_passes
-    assert not options_of(preset=preset, savedir="again", dropout=0.01).expected_passes
-    assert options_of(re_training="auto").expected_passes
-    assert not options_of(re_training="auto", dropout=0.01).expected_passes
+    flags = {"preset": "checkpoints/options.toml", "savedir": "again"}
+    assert options_of(**flags).paced == ("dropout", "subword_dropout")
+    assert options_of(**flags, dropout=0.01).paced == ("subword_dropout",)

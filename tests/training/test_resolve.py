@@ -58,7 +58,8 @@ def test_each_flag_at_its_default_value_changes_nothing(runs, run):
     chosen = {key.replace("-", "_"): value for key, value in tomllib.loads(expected).items()}
     assert len(chosen) > 70
     for name, value in chosen.items():
-        assert toml_of(**runs[run] | {name: value}) == expected, name
+        if name not in chosen["paced"]:  # Giving such a rate fixes it, whatever the speed.
+            assert toml_of(**runs[run] | {name: value}) == expected, name
 
 
 @pytest.mark.parametrize("run", ["causal", "masked", "translation", "classify", "init"])

@@ -27,8 +27,8 @@ DEFAULT_RATES = {"muon": 0.01, "adamw": 0.002, "adam": 0.002, "sgd": 0.2, "adagr
 _ADAM_REFERENCE_WIDTH = 256  # Adam's best rate falls in proportion to the width beyond this
 # Lower rates for a pretrained Hugging Face model, to limit catastrophic forgetting.
 FINE_TUNING_RATES = {"muon": 2e-4, "adamw": 5e-5, "adam": 5e-5, "sgd": 2e-3, "adagrad": 5e-4}
-# An adapter starts from nothing, and so takes a rate between those two.
-ADAPTER_RATES = {"muon": 3e-3, "adamw": 1e-3, "adam": 1e-3, "sgd": 0.02, "adagrad": 5e-3}
+# An adapter starts from nothing, and so takes a far higher rate than its base would.
+ADAPTER_RATES = {"muon": 0.02, "adamw": 1e-3, "adam": 1e-3, "sgd": 0.02, "adagrad": 5e-3}
 
 COLUMNS_HELP = "columns of a table to read, by name or by number from 1; a label comes last"
 ENCODING_HELP = "text encoding of the files that are not UTF-8 (default: detected)"
@@ -167,9 +167,11 @@ class TrainOptions(Options):
         0.1, "dropout on embeddings and sub-layer outputs", least=0, below=1, inherited=True,
         default_help=_FITTED)
     expected_passes: float = option(
-        0.0, "the passes that --dropout, --subword-dropout and --substitution-share are meant for; "
-        "a run that is too slow to make them uses less of each. 0 is off", "N", least=0,
-        default_help="fitted with --max-minutes, unless one of the three is given")
+        0.0, "the passes that a fitted --dropout, --subword-dropout or --substitution-share is "
+        "meant for; a run that is too slow to make them uses less. 0 is off", "N", least=0,
+        default_help="fitted with --max-minutes")
+    paced: tuple[str, ...] = option(
+        (), "set by xlm: the rates that follow --expected-passes", "NAME", derived=True)
     attention_dropout: float = option(
         0.0, "dropout on attention weights; slow on a CPU", least=0, below=1, inherited=True)
     activation_dropout: float = option(
@@ -297,7 +299,8 @@ class TrainOptions(Options):
         "embeddings|N", fixed=True, numbered=True)
     adapter: tuple[str, ...] = option(
         (), "freeze the model, and train a bottleneck adapter after each block, of width "
-        f"{DEFAULT_ADAPTER_WIDTH} unless given, with adamw at {ADAPTER_RATES['adamw']:g}. Of "
+        f"{DEFAULT_ADAPTER_WIDTH} unless given, with adamw at {ADAPTER_RATES['adamw']:g}, or for a "
+        f"template with muon at {ADAPTER_RATES['muon']:g}. Of "
         "several, each serves the template or the task of its name", "NAME[:WIDTH]", fixed=True)
     train_base: bool = option(False, "with --adapter, train the base model too", fixed=True)
     teacher: str | None = option(

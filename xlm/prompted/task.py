@@ -69,6 +69,13 @@ class PromptedLM(Task):
     metrics = RECORD_METRICS
     exports_as = "causal"
     defaults: ClassVar[Mapping[str, Any]] = {"lines": "sentences", "valid_share": 1}
+    # An adapter starts from nothing, so it needs many updates more than it needs regularization.
+    adapter_defaults: ClassVar[Mapping[str, Any]] = {
+        "optimizer": "muon",
+        "batch_tokens": 512,
+        "dropout": 0.0,
+        "attention_dropout": 0.0,
+    }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -51,6 +51,7 @@ class Task(nn.Module):
     metrics: ClassVar[Sequence[Metric]] = ()  # of `scores` and `evaluate`, beside its bases'
     defaults: ClassVar[Mapping[str, Any]] = {}  # for options that no flag or preset sets
     tuning_defaults: ClassVar[Mapping[str, Any]] = {}  # for --init of our own model, with Muon
+    adapter_defaults: ClassVar[Mapping[str, Any]] = {}  # for an adapter on a frozen base
     exports_as: ClassVar[str | None] = None  # the kind of transformers model that it becomes
     predicts_tokens: ClassVar[bool] = True  # If not, only the input's embeddings get a gradient.
     decodes_batches: ClassVar[bool] = False  # whether `batches` uses the current weights

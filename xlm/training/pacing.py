@@ -6,6 +6,8 @@ would underfit with them.
 
 import logging
 
+from xlm.config import flag
+from xlm.errors import listed
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
 from xlm.training.auto import repetition
@@ -30,16 +32,17 @@ class Pacing:
         """Set the dropout and the noise of the next update."""
         options = self._network.options
         expected = options.expected_passes
-        if not (expected and repetition(expected) and progress.seconds):
+        if not (options.paced and expected and repetition(expected) and progress.seconds):
             return
         passes = progress.projected_passes(options, self._loader.epoch_length)
         scale = min(1, repetition(passes) / repetition(expected))
 
-        self._trained.transformer.set_dropout(scale * options.dropout)
-        if self._loader.subword_dropout:
+        if "dropout" in options.paced:
+            self._trained.transformer.set_dropout(scale * options.dropout)
+        if "subword_dropout" in options.paced and self._loader.subword_dropout:
             self._loader.subword_dropout.rate = scale * options.subword_dropout
         for task in self._network.by_name.values():
-            if isinstance(task, TranslationLM):
+            if "substitution_share" in options.paced and isinstance(task, TranslationLM):
                 for substitution in task.substitutions.values():
                     substitution.share = scale * options.substitution_share
 
@@ -47,9 +50,9 @@ class Pacing:
             self._has_reported = True
             if scale < _REPORTED_BELOW:
                 log.info(
-                    "At this speed the run makes %.1f passes and not %g, so its dropout and noise "
-                    "are %.0f%% of those stated.",
+                    "At this speed the run makes %.1f passes and not %g, so it uses %.0f%% of %s.",
                     passes,
                     expected,
                     100 * scale,
+                    listed(map(flag, options.paced)),
                 )

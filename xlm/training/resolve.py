@@ -3,7 +3,7 @@
 1. the defaults in `config/train.py`;
 2. what is fitted to the data, by `auto.py` and by each task's `defaults_for`;
 3. what the --init model passes on;
-4. each task's `defaults`, and its `tuning_defaults`;
+4. each task's `defaults`, and its `tuning_defaults` or `adapter_defaults`;
 5. the preset;
 6. the flags.
 
@@ -133,8 +133,8 @@ def laid_over(lower: Values, upper: Values) -> dict[str, Any]:
         merged.pop("batch_tokens", None)
     if _wants_words(upper) and not _wants_words(lower):
         merged.pop("vocab_size", None)  # it was meant for subwords
-    if any(name in upper for name in _PACED):
-        merged.pop("expected_passes", None)  # A rate that is given is used as it is.
+    if "paced" in merged:  # A rate that is given is used as it is.
+        merged["paced"] = tuple(name for name in merged["paced"] if name not in upper)
     merged.update(upper)
     return merged
 
@@ -145,7 +145,8 @@ def laid_over(lower: Values, upper: Values) -> dict[str, Any]:
 def resolve(user: UserOptions, init: InitModel | None, fitted: Values) -> TrainOptions:
     """Return a new run's options. `fitted` holds the defaults that were chosen for its data."""
     stated = stated_values(user, init)
-    values = laid_over(fitted, stated)
+    paced = tuple(name for name in _PACED if fitted.get(name) and "expected_passes" in fitted)
+    values = laid_over({**fitted, "paced": paced}, stated)
     values |= _fitted_lengths(user, fitted)
     values = _implied(values, init) | values
     if "src_maxlen" in fitted and "target_position" in fitted and "target_position" not in stated:
@@ -202,6 +203,8 @@ def stated_values(user: UserOptions, init: InitModel | None) -> dict[str, Any]:
             if not init.has_subwords:
                 tuning_defaults.pop("subword_dropout", None)
             values = laid_over(values, tuning_defaults)
+        if len(tasks) == 1 and _freezes_base(values | chosen):
+            values = laid_over(values, tasks[0].adapter_defaults)
     return laid_over(values, chosen)
 
 
@@ -334,8 +337,8 @@ def resolve_resumed(user: UserOptions, saved: TrainOptions, spent: list[str]) ->
     if any(name in changes for name in BUDGETS):
         for name in spent:
             del values[name]
-    if any(changes.get(name, values[name]) != values[name] for name in _PACED):
-        del values["expected_passes"]
+    changed = [name for name, value in changes.items() if value != values.get(name)]
+    values["paced"] = tuple(name for name in saved.paced if name not in changed)
     return user.kind.of(values | changes)
 
 
