@@ -30,6 +30,7 @@ marker = "<b>"
 target = true
 """
 DBR = "http://dbpedia.org/resource/"
+DBO = "http://dbpedia.org/ontology/"
 
 
 def shown(encoder, ids):
@@ -168,6 +169,28 @@ def test_entities_are_masked_and_restored(question, entities, query, prompt):
     assert example.input.from_model((masked,)) == (query,)
 
 
+@pytest.mark.parametrize(
+    ("query", "written"),
+    [
+        (
+            f"SELECT DISTINCT ?uri WHERE {{ <{DBR}Go> <{DBO}madeBy> ?x. ?x <{DBO}co-owner> ?uri}}",
+            "LIST { ENT1! madeBy@ THAT. THAT <dbo:co-owner> URI}",
+        ),
+        (
+            'ASK { wd:Go rdfs:label "Go!"@en, "a@b" FILTER(isURI(?uri2)) }',
+            'ASK { wd:ENT1 rdfs:label "\\Go!"@en, "\\a@b" FILTER(is\\URI(URI2)) }',
+        ),
+        # Without a space, the variable's short form would become part of the name.
+        (f"ASK {{ ?x<{DBO}madeBy> dbr:Go }}", f"ASK {{ ?x<{DBO}madeBy> dbr:ENT1 }}"),
+    ],
+)
+def test_any_query_comes_back_from_its_short_form(query, written):
+    record = {"question": "Go?", "entities": ["Go"], "sparql": query}
+    (example,) = examples_of(read_template("sparql-masked"), record)
+    assert example.input.to_model((query,)) == (written,)
+    assert example.input.from_model((written,)) == (query,)
+
+
 def test_a_query_that_would_not_come_back_is_refused():
     record = {"question": "Go?", "entities": ["Go"], "sparql": "ASK { dbr:Go ?p dbr:ENT1 }"}
     with pytest.raises(RecordError, match="already holds a placeholder"):
@@ -249,6 +272,8 @@ def test_a_record_that_lacks_a_field_is_named_by_line_and_field():
         (TWO_FIELDS.format('shorten = {a = "b"}'), "are for a target"),
         (TWO_FIELDS.format("") + "optional = true", "a target has one marker"),
         (TWO_FIELDS.format("") + 'shorten = {a = "c", b = "c"}', "shortened alike"),
+        (TWO_FIELDS.format("") + 'shorten = {"<{name}>" = "c"}', "must stand once"),
+        (TWO_FIELDS.format("") + 'shorten = {"<{name}>" = "{name}"}', "beside other text"),
         (TWO_FIELDS.format("").replace('"b"', '"a"'), "two fields have one name"),
         ('metrics = "meteor"\n' + TWO_FIELDS.format(""), "metrics must be among"),
     ],

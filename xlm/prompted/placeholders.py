@@ -94,7 +94,7 @@ class Placeholders:
         """Replace the entity names that follow a prefix or end a URI by their placeholders."""
         if not self._placeholders:
             return query
-        pattern = rf"(?<=[/:])(?:{any_of(self._placeholders)})(?!\w)"
+        pattern = rf"(?<=[/:])(?:{_any_of(self._placeholders)})(?!\w)"
         return re.sub(pattern, lambda match: self._placeholders[match[0]], query)
 
     def restore(self, query: str) -> str:
@@ -106,7 +106,7 @@ def placeholders_in(texts: Iterable[str]) -> set[str]:
     return set(_PLACEHOLDER.findall("\n".join(texts)))
 
 
-def any_of(texts: Iterable[str]) -> str:
+def _any_of(texts: Iterable[str]) -> str:
     """Return a regular expression that matches the longest of `texts` that it can."""
     longest_first = sorted(texts, key=len, reverse=True)
     return "|".join(map(re.escape, longest_first))

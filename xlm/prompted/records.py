@@ -8,7 +8,8 @@ from typing import Any
 
 from xlm.data.tabular import MISSING
 from xlm.errors import DataError
-from xlm.prompted.placeholders import Placeholders, any_of
+from xlm.prompted.placeholders import Placeholders
+from xlm.prompted.short_forms import expanded, shortened
 from xlm.prompted.templates import Field, Template
 from xlm.text.tokenizer import is_unicode, normalise
 
@@ -131,15 +132,14 @@ class RecordInput:
         """Return the targets as the model generates them, with placeholders and short forms."""
         texts = []
         for field, text in zip(self.template.targets, reference, strict=True):
-            texts.append(_replace_all(self.placeholders.mask(text), field.shorten))
+            texts.append(shortened(self.placeholders.mask(text), field.shorten))
         return tuple(texts)
 
     def from_model(self, generated: Reference) -> Reference:
         """Undo `to_model`."""
         texts = []
         for field, text in zip(self.template.targets, generated, strict=True):
-            long_forms = {short: long for long, short in field.shorten.items()}
-            texts.append(self.placeholders.restore(_replace_all(text, long_forms)))
+            texts.append(self.placeholders.restore(expanded(text, field.shorten)))
         return tuple(texts)
 
 
@@ -149,13 +149,6 @@ def _joined(items: Sequence[Item]) -> str:
 
 def _without_spaces(text: str) -> str:
     return "".join(text.split())
-
-
-def _replace_all(text: str, replacements: Mapping[str, str]) -> str:
-    """Replace in one pass, so that one replacement's result is never replaced again."""
-    if not replacements:
-        return text
-    return re.sub(any_of(replacements), lambda match: replacements[match[0]], text)
 
 
 # From a record to its examples
@@ -177,7 +170,7 @@ def examples_of(template: Template, record: Record) -> list[RecordExample]:
         references = [reference for reference in example.references if all(reference)]
         for reference in references:
             if example.input.from_model(example.input.to_model(reference)) != reference:
-                raise RecordError("has a target that already holds a placeholder or a short form")
+                raise RecordError("has a target that already holds a placeholder")
         if references:
             examples.append(RecordExample(example.input, references))
     if not examples:

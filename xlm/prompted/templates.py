@@ -11,6 +11,7 @@ from xlm.config.inference import DEFAULT_BEAM
 from xlm.config.presets import read_toml, shipped_names
 from xlm.config.train import TrainOptions
 from xlm.errors import OptionError, did_you_mean
+from xlm.prompted import short_forms
 from xlm.prompted.metrics import METRIC_NAMES
 from xlm.prompted.options import PromptedOptions
 
@@ -285,9 +286,7 @@ def _field_fault(field: Field) -> str | None:
             )
     elif field.from_turns or field.shorten:
         return "from-turns and shorten are for a target"
-    if _has_duplicates(list(field.shorten.values())):
-        return "no two texts can be shortened alike"
-    return None
+    return short_forms.fault_in(field.shorten)
 
 
 def _has_duplicates(texts: Sequence[str]) -> bool:
