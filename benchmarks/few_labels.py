@@ -21,7 +21,7 @@ import xlm
 from benchmarks import encoder, prompted
 from benchmarks.command import row
 from benchmarks.lab import Lab, choose_rows
-from xlm.classify.mixing import log_shares
+from xlm.tasks.mixing import log_shares
 
 _PRETRAINING_MINUTES = 15
 _SPARQL_MINUTES = 20

@@ -316,8 +316,9 @@ class Model:
     ) -> Path:
         """Write a folder for transformers. `as_` is causal, masked, classifier or tagger.
 
-        With `as_="model"` or `"adapter"`, it writes one file for xlm instead. A classifier that
-        uses n-grams is refused for transformers, unless `ngrams=False` asks for its network alone.
+        With `as_="model"` or `"adapter"`, it writes one file for xlm instead. A classifier or a
+        tagger that uses n-grams is refused for transformers, unless `ngrams=False` asks for its
+        network alone.
         """
         unrounded = self._unrounded()
         if unrounded is not None:

@@ -161,6 +161,9 @@ def upgrade_preset(options: Mapping[str, Any], is_current: bool) -> State:
         del upgraded["preset"]
     if is_current or len(upgraded) < _FEWEST_RECORDED_OPTIONS:
         return upgraded
+    is_new_classifier = upgraded.get("task") == "classify" and not upgraded.get("init")
+    if is_new_classifier and upgraded.get("optimizer") == "muon":
+        upgraded.setdefault("lr", 0.01)
     return _in_float32_on_cpus(_upgrade_options(upgraded))
 
 

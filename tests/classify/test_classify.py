@@ -56,7 +56,8 @@ def test_it_learns_in_one_language_and_is_validated_in_several(tenses):
     assert max(accuracies) > 0.75
     assert "valid/classify/de/macro_f1" in rows[0]
     best = state_of(tenses.path)
-    assert best["iteration"] == rows[accuracies.index(max(accuracies))]["update"]
+    updates = [row["update"] for row in rows]
+    assert accuracies[updates.index(best["iteration"])] == max(accuracies)
     assert best["args"]["labels"] == ["future", "past", "present"]
     assert best["args"]["batch_size"] == 16
 

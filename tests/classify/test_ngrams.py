@@ -16,9 +16,10 @@ from tests.classify.test_classify import ROUNDING, ROWS, SMALL, table
 from tests.huggingface.published import open_folder
 from tests.support import same_weights, state_of
 from xlm.classify import ngrams
-from xlm.classify.mixing import NETWORK_ALONE, fit_mixture
 from xlm.classify.ngrams import NgramModel
+from xlm.classify.task import USUAL_MIXTURE
 from xlm.sample import sample_labelled
+from xlm.tasks.mixing import NETWORK_ALONE, fit_mixture
 
 TEST = sample_labelled("en", 80, seed=9)
 TEXTS = [text for text, _ in TEST]
@@ -162,21 +163,21 @@ def logits_with(right, rows=100):
 )
 def test_validation_decides_whether_to_mix(network, counted, is_mixed):
     gold = torch.zeros(100, dtype=torch.long)
-    mixture = fit_mixture(logits_with(network), 10 * logits_with(counted), gold)
+    mixture = fit_mixture(logits_with(network), 10 * logits_with(counted), gold, USUAL_MIXTURE)
     assert (mixture != NETWORK_ALONE) == is_mixed
 
 
 def test_two_lucky_rows_do_not_leave_the_network_alone():
     right, wrong = logits_with([0, 1], rows=2), logits_with([], rows=2)
     gold = torch.zeros(2, dtype=torch.long)
-    assert fit_mixture(right, wrong, gold) != NETWORK_ALONE
+    assert fit_mixture(right, wrong, gold, USUAL_MIXTURE) != NETWORK_ALONE
 
 
 def test_useless_ngrams_change_no_label():
     gold = torch.zeros(1000, dtype=torch.long)
     of_network = 3 * logits_with(range(900), 1000)
     of_ngrams = logits_with(range(0, 1000, 2), 1000)
-    mixture = fit_mixture(of_network, of_ngrams, gold)
+    mixture = fit_mixture(of_network, of_ngrams, gold, USUAL_MIXTURE)
     assert mixture.logits(of_network, of_ngrams).argmax(1).equal(of_network.argmax(1))
 
 

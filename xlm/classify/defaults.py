@@ -1,5 +1,6 @@
-"""What a new classifier takes from its training rows: its labels, and the length of its windows."""
+"""What a new classifier takes from its training rows: its labels, epochs and window length."""
 
+import math
 import unicodedata
 from collections.abc import Sequence
 
@@ -22,6 +23,11 @@ _USUAL_CONTEXT = 512  # BERT's. A new model's windows grow up to this, which a l
 _MOST_UNQUESTIONED_LABELS = 20
 _FEWEST_ROWS_PER_LABEL = 2
 _SHOWN_LABELS = 12  # so that a message stays on a line or two
+
+
+def default_epochs(rows: int) -> int:
+    """Ten epochs for up to 500 rows, halving for four times as many, down to BERT's three."""
+    return round(min(10, max(3, 10 * math.sqrt(500 / rows))))
 
 
 def text_length(options: TrainOptions, data: Data, text_count: int) -> int:

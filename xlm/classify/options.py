@@ -12,13 +12,6 @@ class ClassifyOptions(TrainOptions):
         group="Classify task",
         fixed=True,
     )
-    ngrams: bool = option(
-        True,
-        "add the floor, a linear model on character n-grams, to the finished classifier. "
-        "transformers cannot run such a mixture",
-        default_help="on, but off for a Hugging Face model",
-        fixed=True,
-    )
     logit_adjustment: float = option(
         0.5,
         "favour rare labels, by this power of their share of the rows: 0 keeps the shares of "

@@ -20,13 +20,13 @@ from torch.utils.checkpoint import checkpoint
 
 from xlm.classify.data import LabelFormat, Labelled, Row, rows_by_language
 from xlm.classify.defaults import (
+    default_epochs,
     labelled_tables,
     labels_of,
     listed_labels,
     row_lengths_of,
     text_length,
 )
-from xlm.classify.mixing import NETWORK_ALONE, Mixture, fit_mixture, log_shares
 from xlm.classify.ngrams import NgramModel
 from xlm.classify.options import ClassifyOptions
 from xlm.classify.translate_train import TranslateTrain
@@ -36,26 +36,22 @@ from xlm.config.inference import Evaluation, ScoredRows
 from xlm.data.dataset import Corpus
 from xlm.data.iterators import BucketIterator, Spans
 from xlm.errors import DataError, OptionError, listed
-from xlm.metrics.base import ACCURACY, ACCURACY_FLOOR, Metric
+from xlm.metrics.base import ACCURACY, ACCURACY_FLOOR, NGRAMS, Metric
 from xlm.metrics.labels import accuracy_and_f1, label_counts
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, mean_where, to_device
 from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
-from xlm.tasks.defaults import Data
+from xlm.tasks.defaults import AutoRules, Data
 from xlm.tasks.layout import LabelledLayout
 from xlm.tasks.masked import split_pair
+from xlm.tasks.mixing import NETWORK_ALONE, Mixture, fit_mixture, log_shares
 from xlm.text.tokenizer import MASK
 
 LABEL = "label text"  # the task's job in `generate`
 MACRO_F1 = Metric("macro_f1", scale=1, needs="a classifier, and a table with labels")
-NGRAMS = Metric(
-    "ngrams",
-    scale=1,
-    slow=True,
-    needs="a classifier whose run has finished, and a table with labels",
-    variants=("accuracy_ngrams", "f1_ngrams", "accuracy_network", "f1_network"),
-)
+# A fine-tuned network is too sure of itself, and the regression is not.
+USUAL_MIXTURE = Mixture(0.4, 1.0)
 
 # Of the head's dense layer. XLM has none, and ModernBERT takes its language-model head's.
 _ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh, "distilbert": nn.ReLU}
@@ -99,7 +95,8 @@ class Classifier(Task):
         "lines": "sentences",
         "valid_share": 1,
     }
-    # At the rate of pretraining, a few hundred labels erase what it has learnt.
+    # At the rate of pretraining, a few hundred labels erase what a model has learnt, and a new one
+    # learns them by heart.
     tuning_defaults: ClassVar[Mapping[str, Any]] = {
         "lr": 0.003,
         "dropout": 0.1,
@@ -121,8 +118,8 @@ class Classifier(Task):
     # Before there is a model
 
     @classmethod
-    def auto_rules(cls, options: TrainOptions) -> None:
-        return None
+    def auto_rules(cls, options: TrainOptions) -> AutoRules | None:
+        return None if "+" in options.task else AutoRules(fits_training=False)
 
     @classmethod
     def defaults_for(
@@ -143,6 +140,12 @@ class Classifier(Task):
             "paired": paired,
             "bptt_len": text_length(options, data, text_count=2 if paired else 1),
         }
+        if "+" not in options.task:
+            defaults["max_epoch"] = default_epochs(sum(len(table.ids) for table in tables))
+            if init is None and options.optimizer == "muon":
+                defaults |= cls.tuning_defaults
+                if data.tokenizer.splitter.kind != "sentencepiece":
+                    del defaults["subword_dropout"]
         if data.tokenizer.splitter.frame is not None:
             defaults["ngrams"] = False  # A published model is mostly meant to be exported again.
         if labelled_tables(data.valid):
@@ -410,6 +413,9 @@ class Classifier(Task):
 
     # The n-grams. They are counted at the end of a run, and stored as its calibration.
 
+    def read_ahead(self, corpus: Corpus) -> None:
+        rows_by_language(corpus, self.labels)  # The corpus keeps what it has read.
+
     def count_ngrams(self, train: Corpus, valid: Corpus) -> dict[str, Any]:
         """Return the calibration: the n-grams of `train`, and their weight by `valid`."""
         rows = list(itertools.chain(*rows_by_language(train, self.labels).values()))
@@ -427,7 +433,7 @@ class Classifier(Task):
                 of_network.append(self._network_logits(texts, GenerateOptions(), language))
                 rows += valid_rows[language]
             of_ngrams = self._ngram_logits(model, _joined(rows))
-            mixture = fit_mixture(torch.cat(of_network), of_ngrams, self._gold(rows))
+            mixture = fit_mixture(torch.cat(of_network), of_ngrams, self._gold(rows), USUAL_MIXTURE)
         return {"ngrams": model.to_state(), "mixture": list(mixture)}
 
     @property

@@ -28,8 +28,8 @@ def add_arguments(parser: Parser) -> None:
         "--ngrams",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="refuse a classifier that uses n-grams, which transformers cannot run; --no-ngrams "
-        "writes its network alone (default: on)",
+        help="refuse a classifier or a tagger that uses n-grams, which transformers cannot run; "
+        "--no-ngrams writes its network alone (default: on)",
     )
     parser.add_argument("--task", help="repeat a custom task's name, to allow importing its module")
 

@@ -83,6 +83,10 @@ class TrainOptions(Options):
     labels: tuple[str, ...] = option(
         (), "the labels of a classifier or a tagger, in order (default: those of --train, sorted)",
         "LABEL", fixed=True, numbered=True)
+    ngrams: bool = option(
+        True, "add the floor, a linear model on character n-grams, to the finished classifier or "
+        "tagger. transformers cannot run such a mixture",
+        default_help="on, but off for a Hugging Face model", fixed=True)
     word_shapes: tuple[str, ...] = option(
         (), "which marks stay within a tagger's words, by which it splits raw text", "SHAPE",
         fixed=True, derived=True)

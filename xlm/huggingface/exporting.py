@@ -104,7 +104,7 @@ def export(
     safetensors = require("safetensors.torch", "exporting")
     _check_model(network)
     kind = _choose_kind(network, kind)
-    if ngrams and kind == "classifier":
+    if ngrams and kind in ("classifier", "tagger"):
         refuse_mixture(network)
     _check_folder(folder, overwrite)
     try:

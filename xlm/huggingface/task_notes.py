@@ -22,13 +22,14 @@ def export_obstacle(task: Task) -> str | None:
 
 
 def refuse_mixture(network: MultiTaskModel) -> None:
-    """Raise if transformers would label otherwise than the classifier that has been scored."""
-    if any(isinstance(task, Classifier) and task.is_mixed for task in network.by_name.values()):
-        raise CheckpointError(
-            "this classifier adds character n-grams to its network, and transformers cannot run "
-            "those. Keep all of it --as model, or add --no-ngrams for the network alone, which "
-            "`xlm evaluate` scores as f1_network."
-        )
+    """Raise if transformers would label otherwise than the model that has been scored."""
+    for task in network.by_name.values():
+        if isinstance(task, Classifier | Tagger) and task.is_mixed:
+            raise CheckpointError(
+                f"this {task.exports_as} adds character n-grams to its network, and transformers "
+                "cannot run those. Keep all of it --as model, or add --no-ngrams for the network "
+                "alone, which `xlm evaluate` scores as f1_network and accuracy_network."
+            )
 
 
 def export_opening(task: Task) -> list[int]:

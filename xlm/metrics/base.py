@@ -51,6 +51,13 @@ FLOORS = Metric(
     needs=_TRANSLATOR,
     variants=("chrf_copy", "chrf_wrong_source", "chrf_word_for_word", "bleu_word_for_word"),
 )
+NGRAMS = Metric(
+    "ngrams",
+    scale=1,
+    slow=True,
+    needs="a classifier or a tagger whose run has finished, and labelled data",
+    variants=("accuracy_ngrams", "f1_ngrams", "accuracy_network", "f1_network"),
+)
 
 _OF_EVERY_MODEL = (*LOSSES, ACCURACY, RETRIEVAL, GAIN)
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -18,14 +18,15 @@ from xlm.config.inference import Evaluation, ScoredRows
 from xlm.data.dataset import Corpus
 from xlm.data.files import LONGEST_LINE
 from xlm.data.iterators import BucketIterator, Ids, Spans
-from xlm.data.tagged.columns import names_entities
-from xlm.data.tagged.schemes import OUTSIDE, are_bio, spelling_of_labels
+from xlm.data.tagged.schemes import are_bio, spelling_of_labels
 from xlm.errors import DataError, OptionError, listed, warn
 from xlm.inference.words import Pieces, in_windows, split_words
-from xlm.metrics.base import ACCURACY
+from xlm.metrics.base import ACCURACY, NGRAMS, Metric
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, to_device
 from xlm.tag.data import TagFormat, TaggedRow, TaggedText
+from xlm.tag.labels import labels_of, named_by_labels, tagged_texts
+from xlm.tag.ngrams import NgramTagger, Sentences
 from xlm.tag.raw_text import RawTextSplitter, word_shapes
 from xlm.tag.scores import (
     F1,
@@ -43,6 +44,7 @@ from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
 from xlm.tasks.layout import LabelledLayout
+from xlm.tasks.mixing import NETWORK_ALONE, Mixture, fit_mixture
 from xlm.text.tokenizer import Tokenizer, checked
 
 TAG = "tag words"  # the task's job in `generate`
@@ -51,10 +53,7 @@ _MOST_WINDOWS = 4  # a longer sentence is trained on in parts, so that a batch s
 _PIECES_FOR_SHAPES = 100_000  # of each source
 _WINDOWS_AT_ONCE = 64  # outside training, where a sentence may have any length
 
-# A column with over 50 values, each on under 8 words on average, holds words or ids, and no tags.
-_MOST_UNQUESTIONED_TAGS = 50
-_FEWEST_WORDS_PER_TAG = 8
-_SHOWN_TAGS = 12  # enough to recognise such a column
+_USUAL_MIXTURE = Mixture(0.5, 0.5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +81,17 @@ class Tagged:
         return Output(" ".join(self.tags), details)
 
 
+class _Rows(NamedTuple):
+    """One language's sentences, as their files have them."""
+
+    words: list[list[str]]
+    tags: list[list[str]]  # named as the model's labels are
+
+
 class Tagger(Task):
     data = TagFormat
     layout_class = LabelledLayout
-    metrics = (F1, PRECISION, RECALL)
+    metrics = (F1, PRECISION, RECALL, NGRAMS)
     exports_as = "tagger"
     predicts_tokens = False
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -135,11 +141,17 @@ class Tagger(Task):
     def defaults_for(
         cls, options: TrainOptions, data: Data, init: TrainOptions | None
     ) -> dict[str, Any]:
-        texts = _tagged_texts(data.train)
-        labels = options.labels or _labels_of(texts, init, has_columns=bool(options.columns))
+        texts = tagged_texts(data.train)
+        labels = options.labels or labels_of(texts, init, has_columns=bool(options.columns))
         metric = F1 if spelling_of_labels(labels) else ACCURACY
         shapes = word_shapes(_first_words(texts, data.tokenizer))
-        return {"labels": labels, "word_shapes": shapes, "best_metric": f"valid/{metric.name}"}
+        return {
+            "labels": labels,
+            "word_shapes": shapes,
+            "best_metric": f"valid/{metric.name}",
+            # A published model is mostly meant to be exported again.
+            "ngrams": data.tokenizer.splitter.frame is None,
+        }
 
     # What it reads
 
@@ -160,11 +172,11 @@ class Tagger(Task):
         return self.context - len(before) - len(after)
 
     def feeds(self, corpus: Corpus) -> list[Feed]:
-        return [self._feed(text) for text in _tagged_texts(corpus)]
+        return [self._feed(text) for text in tagged_texts(corpus)]
 
     def _feed(self, text: TaggedText) -> Feed:
         names = text.names if self.is_bio else text.written_names
-        text = dataclasses.replace(text, names=_named_by_labels(names, self.labels))
+        text = dataclasses.replace(text, names=named_by_labels(names, self.labels))
         counts = text.counts()
         self._admit_unknown_tags(counts, text.source.name)
         pieces = Spans.tiling([text.pieces], text.lengths)
@@ -236,7 +248,12 @@ class Tagger(Task):
 
         counts = {}
         if not self.training:  # decoding would make training wait for the GPU
-            counts = self._count_matches(logits, gold, word_counts=is_first_piece.sum(1).tolist())
+            word_counts = is_first_piece.sum(1).tolist()
+            gold_tags = []
+            for row in gold.split(word_counts):
+                gold_tags.append([self._gold_tags[target] for target in row.tolist()])
+            matches = self._count_matches(self._decode(logits, word_counts), gold_tags)
+            counts = {name: torch.tensor(count) for name, count in matches.items()}
         # A tag that the model lacks counts as wrong in the scores, but has no loss.
         is_label = gold < len(self.labels)
         targets = to_device(gold.where(is_label, NO_TARGET), logits.device)
@@ -278,7 +295,7 @@ class Tagger(Task):
         """Return each sentence's tags, given the logits [words, labels] of all in turn."""
         sentences = []
         for sentence_logits in logits.detach().cpu().split(word_counts):
-            if self.viterbi:
+            if self.viterbi and len(sentence_logits):
                 label_ids = self.viterbi.confident(sentence_logits.numpy())
             else:
                 label_ids = sentence_logits.argmax(1).tolist()
@@ -291,47 +308,79 @@ class Tagger(Task):
 
     # Validation
 
-    def _count_matches(
-        self, logits: Tensor, gold: Tensor, word_counts: list[int]
-    ) -> dict[str, Tensor]:
+    def _count_matches(self, predicted: Sentences, gold: Sentences) -> Counter[str]:
+        """Take the tags of each sentence."""
         counts: Counter[str] = Counter()
-        predictions = self._decode(logits, word_counts)
-        for predicted_tags, targets in zip(predictions, gold.split(word_counts), strict=True):
-            gold_tags = [self._gold_tags[target] for target in targets.tolist()]
+        for predicted_tags, gold_tags in zip(predicted, gold, strict=True):
             counts.update(count_words(predicted_tags, gold_tags))
             if self.has_spans:
                 counts.update(count_spans(self._spans(predicted_tags), self._spans(gold_tags)))
             else:
                 counts.update(count_labels(gold_tags))
-        return {name: torch.tensor(count) for name, count in counts.items()}
+        return counts
 
     def scores(
         self, feed: Feed, loss: float, targets: int, counts: Mapping[str, Tensor]
     ) -> dict[str, float]:
-        totals = Counter({name: int(count) for name, count in counts.items()})
+        return self._scores_of(Counter({name: int(count) for name, count in counts.items()}))
+
+    def _scores_of(self, counts: Counter[str]) -> dict[str, float]:
         if self.has_spans:
-            return word_scores(totals) | span_scores(totals)
-        return word_scores(totals) | label_scores(totals)
+            return word_scores(counts) | span_scores(counts)
+        return word_scores(counts) | label_scores(counts)
+
+    def needs_evaluating(self, wanted: Collection[Metric]) -> bool:
+        # The pass that computes the loss has scored the network alone.
+        is_outdated = any(metric in wanted for metric in (ACCURACY, F1, PRECISION, RECALL))
+        return (self.is_mixed and is_outdated) or super().needs_evaluating(wanted)
 
     def evaluate(self, corpus: Corpus, request: Evaluation) -> dict[str, float | str]:
-        """Keep each sentence's tags, if asked to. The scores come with the loss."""
-        if not request.keeps_rows:
-            return {}
-        rows_by_language: dict[str, list[TaggedRow]] = {}
+        """Score the n-grams and, if they are part of the model, the whole and the network alone."""
+        scores: dict[str, float | str] = {}
+        for language, rows in self._rows_by_language(corpus).items():
+            subject = f"tag/{language}"
+            word_counts = [len(words) for words in rows.words]
+            parts = {}  # their logits
+            if self.ngram_model:
+                parts["ngrams"] = self.ngram_model.logits(rows.words)
+            whole = {}
+            if self.is_mixed or request.keeps_rows:
+                options = request.decoding(lang=language if self.options.lang_embed else None)
+                of_network = self._network_logits(rows.words, options)
+                if self.is_mixed:
+                    parts["network"] = of_network
+                tags = self._decode(self._mixed(of_network, rows.words), word_counts)
+                whole = self._scores_of(self._count_matches(tags, rows.tags))
+                request.rows[subject] = ScoredRows(
+                    inputs=[[" ".join(words)] for words in rows.words],
+                    outputs=[self._as_line(sentence) for sentence in tags],
+                    references=[[self._as_line(sentence)] for sentence in rows.tags],
+                )
+            for part, logits in parts.items():
+                tags = self._decode(logits, word_counts)
+                of_part = self._scores_of(self._count_matches(tags, rows.tags))
+                for name in (ACCURACY.name, F1.name):
+                    if name in of_part:
+                        scores[f"{subject}/{name}_{part}"] = of_part[name]
+            for name, score in whole.items():
+                scores[f"{subject}/{name}"] = score
+        return scores
+
+    def _rows_by_language(self, corpus: Corpus) -> dict[str, _Rows]:
+        payloads: dict[tuple[str, str], list[TaggedRow]] = {}  # by language and source
         for source, block in corpus.blocks(lambda source: source.kind == TagFormat.layout):
-            rows_by_language.setdefault(source.languages[0], []).extend(block.payload)
-        for language, rows in rows_by_language.items():
-            written = [row.tags if self.is_bio else row.written_tags for row in rows]
+            for row in block.payload:
+                payloads.setdefault((source.languages[0], source.name), []).append(row)
+        rows_by_language: dict[str, _Rows] = {}
+        for (language, _), payload in payloads.items():
+            written = [row.tags if self.is_bio else row.written_tags for row in payload]
             names = sorted(set(itertools.chain(*written)))
-            as_label = dict(zip(names, _named_by_labels(names, self.labels), strict=True))
-            options = request.decoding(lang=language if self.options.lang_embed else None)
-            results = self.tag([row.words for row in rows], options)
-            request.rows[f"tag/{language}"] = ScoredRows(
-                inputs=[[" ".join(row.words)] for row in rows],
-                outputs=[self._as_line(tagged.tags) for tagged in results],
-                references=[[self._as_line([as_label[tag] for tag in tags])] for tags in written],
-            )
-        return {}
+            as_label = dict(zip(names, named_by_labels(names, self.labels), strict=True))
+            rows = rows_by_language.setdefault(language, _Rows([], []))
+            for row, tags in zip(payload, written, strict=True):
+                rows.words.append(row.words)
+                rows.tags.append([as_label[tag] for tag in tags])
+        return rows_by_language
 
     def _as_line(self, tags: Sequence[str]) -> str:
         """Join a sentence's tags by spaces. Those of spans are written in BIO."""
@@ -354,6 +403,66 @@ class Tagger(Task):
         # The prompt is split at spaces, and must then have one word for each tag.
         words = [self.tokenizer.decode(ids).replace(" ", "") or "?" for ids in word_pieces]
         return Example(" ".join(words), " ".join(tags))
+
+    # The n-grams. They are counted at the end of a run, and stored as its calibration.
+
+    def read_ahead(self, corpus: Corpus) -> None:
+        self._rows_by_language(corpus)  # The corpus keeps what it has read.
+
+    def count_ngrams(self, train: Corpus, valid: Corpus) -> dict[str, Any]:
+        """Return the calibration: the n-grams of `train`, and their weight by `valid`."""
+        train_rows = self._rows_by_language(train)
+        sentences = []
+        targets = []
+        for rows in train_rows.values():
+            sentences += rows.words
+            targets += map(self._label_ids, rows.tags)
+        model = NgramTagger.fit(sentences, targets, len(self.labels))
+
+        mixture = NETWORK_ALONE
+        valid_rows = self._rows_by_language(valid)
+        # Only languages that it has counted can tell what the n-grams are worth.
+        languages = [name for name in valid_rows if name in train_rows] or list(valid_rows)
+        if self.options.ngrams and languages:
+            of_network = []
+            sentences = []
+            tags: list[str] = []
+            for language in languages:
+                rows = valid_rows[language]
+                options = GenerateOptions(lang=language if self.options.lang_embed else None)
+                of_network.append(self._network_logits(rows.words, options))
+                sentences += rows.words
+                tags += itertools.chain(*rows.tags)
+            gold = torch.tensor(self._label_ids(tags))
+            is_usable = (gold != NO_TARGET) & (model.familiarity(sentences) > 0)  # [words]
+            if is_usable.any():
+                logits = (torch.cat(of_network)[is_usable], model.logits(sentences)[is_usable])
+                mixture = fit_mixture(*logits, gold[is_usable], _USUAL_MIXTURE)
+        return {"ngrams": model.to_state(), "mixture": list(mixture)}
+
+    def _label_ids(self, tags: Sequence[str]) -> list[int]:
+        return [self.labels.index(tag) if tag in self.labels else NO_TARGET for tag in tags]
+
+    @property
+    def ngram_model(self) -> NgramTagger | None:
+        state = self.calibration.get("ngrams")
+        return NgramTagger.from_state(state) if state else None
+
+    @property
+    def mixture(self) -> Mixture:
+        return Mixture(*self.calibration.get("mixture", NETWORK_ALONE))
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.mixture != NETWORK_ALONE
+
+    def _mixed(self, of_network: Tensor, sentences: Sentences) -> Tensor:
+        """Return the whole model's logits [words, labels]. In a foreign text, the network's."""
+        model = self.ngram_model
+        if model is None or not self.is_mixed or not len(of_network):
+            return of_network
+        mixed = self.mixture.logits(of_network, model.logits(sentences))
+        return of_network.lerp(mixed, model.familiarity(sentences)[:, None])
 
     # Inference
 
@@ -389,18 +498,24 @@ class Tagger(Task):
             raise OptionError("tags are not sampled. Leave out --num-samples and --temperature.")
         checked_sentences = [list(map(checked, words)) for words in sentences]
         _refuse_long(sum(map(len, words)) for words in checked_sentences)
-        encoded = split_words(self.tokenizer, checked_sentences)
-
-        tags_by_index: dict[int, list[str]] = {}
-        for language, indices in self._plan_batches(encoded, options):
-            batch_tags = self._tag_batch([encoded[index] for index in indices], language)
-            tags_by_index.update(zip(indices, batch_tags, strict=True))
-
+        of_network = self._network_logits(checked_sentences, options)
+        logits = self._mixed(of_network, checked_sentences)
+        tags_by_sentence = self._decode(logits, [len(words) for words in sentences])
         results = []
-        for index, words in enumerate(sentences):
-            tags = tags_by_index.get(index, [])  # an empty sentence is in no batch
+        for words, tags in zip(sentences, tags_by_sentence, strict=True):
             results.append(Tagged(list(words), tags, self._spans(tags)))
         return results
+
+    def _network_logits(self, sentences: Sentences, options: GenerateOptions) -> Tensor:
+        """Return [words, labels] on the CPU, for the words of all sentences in turn."""
+        encoded = split_words(self.tokenizer, sentences)
+        no_words = torch.empty(0, len(self.labels))  # an empty sentence is in no batch
+        logits = [no_words] * len(encoded)
+        for language, indices in self._plan_batches(encoded, options):
+            batch = [encoded[index] for index in indices]
+            for index, of_sentence in zip(indices, self._logits_of(batch, language), strict=True):
+                logits[index] = of_sentence
+        return torch.cat([no_words, *logits])
 
     def _plan_batches(
         self, sentences: Sequence[Pieces], options: GenerateOptions
@@ -417,7 +532,8 @@ class Tagger(Task):
             for start in range(0, len(indices), options.batch_size):
                 yield language, indices[start : start + options.batch_size]
 
-    def _tag_batch(self, sentences: Sequence[Pieces], language: str) -> list[list[str]]:
+    def _logits_of(self, sentences: Sequence[Pieces], language: str) -> Sequence[Tensor]:
+        """Return [words, labels] for each sentence of one batch."""
         rows = []
         word_counts = []
         is_first_piece = []
@@ -427,7 +543,7 @@ class Tagger(Task):
             for piece_count in sentence.sizes:
                 is_first_piece += [True] + [False] * (piece_count - 1)
         logits = self._word_logits(rows, torch.tensor(is_first_piece), language)
-        return self._decode(logits, word_counts)
+        return logits.cpu().split(word_counts)
 
     def job(self, prompt: str, options: GenerateOptions) -> str | None:
         return None if options.to else TAG
@@ -456,79 +572,3 @@ def _first_words(texts: Sequence[TaggedText], tokenizer: Tokenizer) -> list[str]
         # WordPiece decodes every mark with spaces around it.
         words += [word.replace(" ", "") for word in tokenizer.decode_rows(rows)]
     return words
-
-
-# The set of labels
-
-
-def _tagged_texts(corpus: Corpus) -> list[TaggedText]:
-    return [text for _, text in corpus.encoded(TagFormat.layout)]
-
-
-def _labels_of(
-    texts: Sequence[TaggedText], init: TrainOptions | None, has_columns: bool
-) -> tuple[str, ...]:
-    """Return the labels for a run without --labels."""
-    tags = set()
-    written_tags = set()
-    word_count = 0
-    for text in texts:
-        tags.update(text.names)
-        written_tags.update(text.written_names)
-        word_count += text.counts().total()
-    if init and "tag" in init.task.split("+"):
-        init_tags = tags if are_bio(init.labels) else written_tags
-        if init_tags <= set(init.labels):
-            return init.labels  # so that the trained head can be reused
-
-    # Bare types, such as PERSON, say nothing that letters could add to.
-    spelling = spelling_of_labels(written_tags)
-    if spelling and not spelling.has_letters:
-        tags = written_tags
-    labels = _in_label_order(tags)
-    most_tags = max(_MOST_UNQUESTIONED_TAGS, word_count // _FEWEST_WORDS_PER_TAG)
-    are_too_many = len(labels) > most_tags and not has_columns and not are_bio(labels)
-    if len(labels) < 2 or are_too_many:
-        raise DataError(
-            f"the {word_count:,} words of --train have {len(labels):,} different tag(s): "
-            f"{listed(labels, _SHOWN_TAGS)}. Is that the right column? Name it with --columns."
-        )
-    if all(map(str.isdecimal, labels)):
-        _refuse_numbered_entities(texts, labels)
-    return tuple(labels)
-
-
-def _refuse_numbered_entities(texts: Sequence[TaggedText], labels: Sequence[str]) -> None:
-    """Hugging Face's `ner_tags` are indices of BIO tags. Only their names give spans."""
-    for text in texts:
-        layout = text.source.file_layout(0)
-        names = layout.fields[-1:]
-        if layout.header:
-            names = layout.header[layout.columns[-1] :][:1]
-        if any(map(names_entities, names)):
-            raise DataError(
-                f"the tags in {names[0]} of {text.source.name} are numbers. Name them in order, as "
-                "in --labels O B-PER I-PER …, or keep them as plain classes with --labels "
-                f"{' '.join(labels[:_SHOWN_TAGS])}."
-            )
-
-
-def _in_label_order(tags: Collection[str]) -> list[str]:
-    if are_bio(tags):
-        # O, B-LOC, I-LOC, B-PER, I-PER
-        return sorted(tags, key=lambda tag: (tag != OUTSIDE, tag[1:], tag[0]))
-    # Numbers go last, and by their length first, so that 9 comes before 10.
-    return sorted(tags, key=lambda tag: (len(tag) if tag.isdecimal() else 0, tag))
-
-
-def _named_by_labels(tags: Sequence[str], labels: Sequence[str]) -> list[str]:
-    """Read the tags as indices into `labels` if all are, as in Hugging Face's data sets.
-
-    Otherwise spans' tags get the labels' capitals, since one file's B-per is another's B-PER.
-    """
-    if all(tag.isdecimal() and tag not in labels and int(tag) < len(labels) for tag in tags):
-        return [labels[int(tag)] for tag in tags]
-    if not are_bio(labels):
-        return list(tags)
-    spellings = {label.lower(): label for label in labels} | {label: label for label in labels}
-    return [spellings.get(tag) or spellings.get(tag.lower(), tag) for tag in tags]

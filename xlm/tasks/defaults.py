@@ -49,3 +49,6 @@ class AutoRules:
     # The usual learning rate would soon erase counted embeddings. Either it is lowered for them,
     # or they are enlarged.
     slow_counted_embeddings: bool = False
+    # A task that learns from labels has only its model and vocabulary fitted. It sets its own
+    # batch, budget and regularization.
+    fits_training: bool = True

@@ -148,7 +148,7 @@ def fit(
     tasks = task_classes(options.task).values()
     decodes = any(task.decodes_batches for task in tasks)
     fitted: dict[str, Any] = {}
-    if has_budget:
+    if has_budget or not rules.fits_training:
         budget = _budget_of(options, decodes)
     else:
         fitted["max_epoch"] = default_epochs(text.tokens)
@@ -160,6 +160,8 @@ def fit(
     has_subwords = options.tokenizer_name in ("bpe", "unigram")
     if has_subwords:
         fitted["vocab_size"] = vocab_size(distinct, text.alphabet, rules)
+    if not rules.fits_training:
+        return fitted
 
     sizes = fitted | dict(preset)
     pace = Pace.of(sizes["embed_dim"], sizes["layers"], machine)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from xlm.checkpoint import BEST, Checkpoint
-from xlm.classify.data import rows_by_language
 from xlm.classify.task import Classifier
 from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
 from xlm.lexicon.lexicon import lexicons_to_state
 from xlm.metrics.base import FLOORS
+from xlm.tag.task import Tagger
 from xlm.tasks.defaults import Data
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
@@ -23,29 +23,31 @@ from xlm.training.run_dir import RunDirectory
 log = logging.getLogger(__name__)
 
 _SCORED_PAIRS = 200  # of each direction
+# The first of these that a model has is logged: its title, its name, and that of the parts' scores.
+_HEADLINES = [("macro-F1", "macro_f1", "f1"), ("F1", "f1", "f1"), ("accuracy",) * 3]
 
 
 def read_ahead(network: MultiTaskModel, data: Data) -> None:
     """Read the text that `conclude` will count, since a file may change during the run."""
     for task in network.by_name.values():
-        if isinstance(task, Classifier):
-            for corpus in (data.train, data.valid):
-                rows_by_language(corpus, task.labels)  # The corpus keeps what it has read.
+        if isinstance(task, Classifier | Tagger):
+            task.read_ahead(data.train)
+            task.read_ahead(data.valid)
 
 
 @torch.no_grad()
 def conclude(
     run: RunDirectory, trained: MultiTaskModel, data: Data, device: torch.device
 ) -> dict[str, Any]:
-    """Return the validation scores that this has changed, which are those of a classifier."""
+    """Return the validation scores that this has changed: a classifier's or a tagger's."""
     if not (run.path / BEST).is_file():
         return {}
     options = trained.options
     best = Checkpoint(run.path / BEST, whole=True)
-    classifies = any(isinstance(task, Classifier) for task in trained.by_name.values())
+    labels = any(isinstance(task, Classifier | Tagger) for task in trained.by_name.values())
     back_translates = any(task.decodes_batches for task in trained.by_name.values())
     counts = back_translates and options.lexicon
-    has_work = options.calibrate or best.lexicons or classifies or counts
+    has_work = options.calibrate or best.lexicons or labels or counts
     if "calibration" in best.state or not has_work:
         return {}
     network = best.network(options.task).to(device).eval()
@@ -57,7 +59,7 @@ def conclude(
         for name, task in network.by_name.items():
             if options.calibrate:
                 calibration[name] = task.calibrate(data.valid)
-            if isinstance(task, Classifier):
+            if isinstance(task, Classifier | Tagger):
                 log.info("Counting character n-grams")
                 ngrams = task.count_ngrams(data.train, data.valid)
                 calibration[name] = calibration.get(name, {}) | ngrams
@@ -68,23 +70,25 @@ def conclude(
         if network.lexicons:
             _log_beside_floors(network, data.valid)
         for task in network.by_name.values():
-            if isinstance(task, Classifier):
+            if isinstance(task, Classifier | Tagger):
                 scores |= task.evaluate(data.valid, Evaluation(keeps_rows=True))
     _log_beside_ngrams(scores)
     return {f"valid/{name}": score for name, score in scores.items()}
 
 
 def _log_beside_ngrams(scores: Mapping[str, Any]) -> None:
-    for name in scores:
-        subject, _, metric = name.rpartition("/")
-        if metric != "f1_ngrams":
-            continue
-        line = f"Validation {subject}: macro-F1 {scores[f'{subject}/macro_f1']:.1%}"
-        if f"{subject}/f1_network" in scores:
-            line += f" with n-grams; the network alone, {scores[f'{subject}/f1_network']:.1%}"
-        log.info("%s", f"{line}; n-grams alone, {scores[name]:.1%}")
-        if f"{subject}/f1_network" not in scores and scores[name] > scores[f"{subject}/macro_f1"]:
-            log.warning("The n-grams beat the network. With --ngrams, a classifier uses both.")
+    subjects = [name.rpartition("/")[0] for name in scores if name.endswith("/accuracy_ngrams")]
+    for subject in subjects:
+        title, whole, part = next(row for row in _HEADLINES if f"{subject}/{row[1]}" in scores)
+        score = scores[f"{subject}/{whole}"]
+        of_network = scores.get(f"{subject}/{part}_network")
+        of_ngrams = scores[f"{subject}/{part}_ngrams"]
+        line = f"Validation {subject}: {title} {score:.1%}"
+        if of_network is not None:
+            line += f" with n-grams; the network alone, {of_network:.1%}"
+        log.info("%s", f"{line}; n-grams alone, {of_ngrams:.1%}")
+        if of_network is None and of_ngrams > score:
+            log.warning("The n-grams beat the network. With --ngrams, a model uses both.")
 
 
 def _log_beside_floors(network: MultiTaskModel, valid: Corpus) -> None:

@@ -145,6 +145,8 @@ def laid_over(lower: Values, upper: Values) -> dict[str, Any]:
 def resolve(user: UserOptions, init: InitModel | None, fitted: Values) -> TrainOptions:
     """Return a new run's options. `fitted` holds the defaults that were chosen for its data."""
     stated = stated_values(user, init)
+    if any(name in stated for name in BUDGETS):
+        fitted = {name: value for name, value in fitted.items() if name not in BUDGETS}
     paced = tuple(name for name in _PACED if fitted.get(name) and "expected_passes" in fitted)
     values = laid_over({**fitted, "paced": paced}, stated)
     values |= _fitted_lengths(user, fitted)

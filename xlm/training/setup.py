@@ -273,13 +273,13 @@ def _task_defaults(draft: TrainOptions, data: Data, init: TrainOptions | None) -
 
 
 def _as_flags(options: TrainOptions, names: list[str]) -> str:
-    """Write options as the user would type them, but not those that are off."""
+    """Write options as the user would type them, but for lists and those that are off."""
     words = []
     for name in names:
         value = getattr(options, name)
         if value is True:
             words.append(flag(name))
-        elif value:
+        elif value and not isinstance(value, tuple):
             words.append(f"{flag(name)} {value}")
     return " ".join(words)
 

@@ -1,4 +1,4 @@
-"""How much a classifier believes its network and its n-grams, as fitted to the validation rows."""
+"""How much a classifier or a tagger believes its network and its n-grams, by validation data."""
 
 import itertools
 from typing import NamedTuple
@@ -20,8 +20,6 @@ class Mixture(NamedTuple):
 
 NETWORK_ALONE = Mixture(1.0, 0.0)
 
-# A fine-tuned network is too sure of itself, and the regression is not.
-_USUAL = Mixture(0.4, 1.0)
 _NETWORK_WEIGHTS = [step / 10 for step in range(1, 11)]  # never 0: a foreign text needs it
 _NGRAM_WEIGHTS = [step / 4 for step in range(1, 13)]
 _PULL = 10  # towards the usual weights, in nats, so that a few dozen rows move them little
@@ -31,7 +29,7 @@ _CLEAR_LOSS = 2.0
 _FEWEST_FAULTLESS = 30  # rows; a network may label fewer rightly by luck
 
 
-def fit_mixture(of_network: Tensor, of_ngrams: Tensor, gold: Tensor) -> Mixture:
+def fit_mixture(of_network: Tensor, of_ngrams: Tensor, gold: Tensor, usual: Mixture) -> Mixture:
     """Take logits [rows, labels], and the right labels [rows]."""
     was_right = of_network.argmax(1) == gold
     if was_right.all() and len(gold) >= _FEWEST_FAULTLESS:
@@ -39,8 +37,8 @@ def fit_mixture(of_network: Tensor, of_ngrams: Tensor, gold: Tensor) -> Mixture:
 
     def cost(mixture: Mixture) -> float:
         loss = F.cross_entropy(mixture.logits(of_network, of_ngrams), gold, reduction="sum")
-        distance = 4 * (mixture.network - _USUAL.network) ** 2
-        distance += (mixture.ngrams - _USUAL.ngrams) ** 2
+        distance = 4 * (mixture.network - usual.network) ** 2
+        distance += (mixture.ngrams - usual.ngrams) ** 2
         return float(loss) + _PULL * distance
 
     candidates = itertools.product(_NETWORK_WEIGHTS, _NGRAM_WEIGHTS)
