@@ -59,7 +59,7 @@ def test_the_model_is_the_textbook_one(labels):
 
 def test_much_text_is_sampled_from_all_of_the_file(monkeypatch):
     monkeypatch.setattr(ngrams, "_MOST_CHARACTERS", 1000)
-    monkeypatch.setattr(ngrams, "_MOST_WEIGHTS", 20)
+    monkeypatch.setattr("xlm.tasks.regression._MOST_WEIGHTS", 20)
     model = NgramModel.fit(["good thing"] * 500 + ["awful item"] * 500, [0] * 500 + [1] * 500, 2)
     assert model.label_rows.sum() == 100 and model.label_rows.min() > 30
     assert model.weights.shape == (10, 2)

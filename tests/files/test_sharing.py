@@ -88,7 +88,7 @@ def test_tags_stay_text_in_the_model_card(train):
     sentence = "".join(f"word{i}\tB-{kind}\nand\tO\n" for i, kind in enumerate(kinds))
     sentences = [f"{sentence}n{number}\tO\n" for number in range(40)]
     path = write("a.conll", "\n".join(sentences))
-    model = train(task="tag", train=f"en={path}")
+    model = train(task="tag", train=f"en={path}", ngrams=False)
     card = (model.export("out") / "README.md").read_text("utf-8")
 
     marks = set()

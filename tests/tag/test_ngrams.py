@@ -65,9 +65,11 @@ def test_the_mixture_is_what_tags_and_what_is_scored(mixed):
 
 def test_in_a_foreign_text_the_network_tags_alone(mixed):
     foreign = respelt(UNSEEN, lambda word: f"{word}zq")
-    scores = mixed.evaluate("xx=" + conll("foreign.txt", foreign))
-    assert scores["tag/xx/accuracy"] == scores["tag/xx/accuracy_network"]
-    assert scores["tag/xx/accuracy"] != scores["tag/xx/accuracy_ngrams"]
+    task = mixed.tasks["tag"]
+    sentences = [words_of(UNSEEN[0]), words_of(foreign[0])]
+    of_network = torch.randn(2 * len(UNSEEN[0]), len(task.labels))
+    is_kept = (task._mixed(of_network, sentences) == of_network).all(1)
+    assert is_kept.tolist() == [False] * len(UNSEEN[0]) + [True] * len(UNSEEN[0])
 
 
 def test_a_mixture_is_exported_only_whole_or_on_request(mixed):

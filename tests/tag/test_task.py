@@ -65,7 +65,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tagger(tmp_path_factory, data):
-    flags = FLAGS | {"embed_dim": 32, "layers": 2, "heads": 4, "max_epoch": 6}
+    flags = FLAGS | {"embed_dim": 32, "layers": 2, "heads": 4, "max_epoch": 6, "ngrams": False}
     return xlm.train(**flags, train=data, valid=data, savedir=tmp_path_factory.mktemp("run"))
 
 

@@ -462,7 +462,7 @@ class Tagger(Task):
         if model is None or not self.is_mixed or not len(of_network):
             return of_network
         mixed = self.mixture.logits(of_network, model.logits(sentences))
-        return of_network.lerp(mixed, model.familiarity(sentences)[:, None])
+        return of_network + model.familiarity(sentences)[:, None] * (mixed - of_network)
 
     # Inference
 
