@@ -413,7 +413,7 @@ class Tagger(Task):
         """Return the calibration: the n-grams of `train`, and their weight by `valid`."""
         train_rows = self._rows_by_language(train)
         sentences = []
-        targets = []
+        targets: list[list[int]] = []
         for rows in train_rows.values():
             sentences += rows.words
             targets += map(self._label_ids, rows.tags)
@@ -543,7 +543,7 @@ class Tagger(Task):
             for piece_count in sentence.sizes:
                 is_first_piece += [True] + [False] * (piece_count - 1)
         logits = self._word_logits(rows, torch.tensor(is_first_piece), language)
-        return logits.cpu().split(word_counts)
+        return torch.split(logits.cpu(), word_counts)
 
     def job(self, prompt: str, options: GenerateOptions) -> str | None:
         return None if options.to else TAG
