@@ -199,6 +199,9 @@ def upgrade_stage(stage: Mapping[str, Any], plan_format: int, before: Mapping[st
     is_plain_tuning = not (keeps_task or stage.get("adapter"))
     if tasks == ["classify"] and is_plain_tuning and stage.get("optimizer", "muon") == "muon":
         defaults |= {"lr": 0.01, "dropout": earlier["dropout"], "subword_dropout": 0.0}
+    has_budget = any(name in stage for name in ("max_epoch", "max_minutes", "max_update"))
+    if tasks == ["classify"] and not has_budget:
+        defaults["max_epoch"] = 10
     if "backtranslation" not in tasks:
         defaults["calibrate"] = False
         if "tag" not in tasks:

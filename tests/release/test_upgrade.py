@@ -185,3 +185,10 @@ def test_a_tagged_files_own_dialect_becomes_a_tables():
     (reading,) = upgrade(state)["file_layouts"]["digest"]
     assert reading["layout"]["dialect"] == {"delimiter": ";", "quoted": True}
     assert reading["layout"]["extras"]["id_columns"] == [0]
+
+
+@pytest.mark.parametrize(("budget", "epochs"), [({}, 10), ({"max_minutes": 5}, None)])
+def test_an_old_recipes_classifier_keeps_its_epochs(budget, epochs):
+    args = {"task": "masked", "preset": "tiny", "target_position": 0, "dropout": 0.0}
+    stage = upgrade_stage({"task": "classify"} | budget, 1, {"args": args, "imported": None})
+    assert stage.get("max_epoch") == epochs

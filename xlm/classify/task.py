@@ -40,12 +40,11 @@ from xlm.metrics.base import ACCURACY, ACCURACY_FLOOR, NGRAMS, Metric
 from xlm.metrics.labels import accuracy_and_f1, label_counts
 from xlm.nn.loss import Loss
 from xlm.nn.ops import dropout, mean_where, to_device
-from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import AutoRules, Data
 from xlm.tasks.layout import LabelledLayout
 from xlm.tasks.masked import split_pair
-from xlm.tasks.mixing import NETWORK_ALONE, Mixture, fit_mixture, log_shares
+from xlm.tasks.mixing import NETWORK_ALONE, MixingTask, Mixture, fit_mixture, log_shares
 from xlm.text.tokenizer import MASK
 
 LABEL = "label text"  # the task's job in `generate`
@@ -82,7 +81,7 @@ class _TextBatch(Batch):
     offsets: list[float]  # for each label's logit
 
 
-class Classifier(Task):
+class Classifier(MixingTask):
     Options = ClassifyOptions
     options: ClassifyOptions
     data = LabelFormat
@@ -440,14 +439,6 @@ class Classifier(Task):
     def ngram_model(self) -> NgramModel | None:
         state = self.calibration.get("ngrams")
         return NgramModel.from_state(state) if state else None
-
-    @property
-    def mixture(self) -> Mixture:
-        return Mixture(*self.calibration.get("mixture", NETWORK_ALONE))
-
-    @property
-    def is_mixed(self) -> bool:
-        return self.mixture != NETWORK_ALONE
 
     def _mixed(self, of_network: Tensor, texts: Sequence[Sequence[str]]) -> Tensor:
         """Return the whole model's logits [rows, labels]."""

@@ -7,6 +7,7 @@ from xlm.prompted.task import PromptedLM
 from xlm.tables.task import TableLM
 from xlm.tag.task import Tagger
 from xlm.tasks.base import Task
+from xlm.tasks.mixing import MixingTask
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
 from xlm.text.splitters import Characters
@@ -24,7 +25,7 @@ def export_obstacle(task: Task) -> str | None:
 def refuse_mixture(network: MultiTaskModel) -> None:
     """Raise if transformers would label otherwise than the model that has been scored."""
     for task in network.by_name.values():
-        if isinstance(task, Classifier | Tagger) and task.is_mixed:
+        if isinstance(task, MixingTask) and task.is_mixed:
             raise CheckpointError(
                 f"this {task.exports_as} adds character n-grams to its network, and transformers "
                 "cannot run those. Keep all of it --as model, or add --no-ngrams for the network "

@@ -40,11 +40,10 @@ from xlm.tag.scores import (
     word_scores,
 )
 from xlm.tag.spans import Span, Viterbi, spans_in, to_bio
-from xlm.tasks.base import Task
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
 from xlm.tasks.layout import LabelledLayout
-from xlm.tasks.mixing import NETWORK_ALONE, Mixture, fit_mixture
+from xlm.tasks.mixing import NETWORK_ALONE, MixingTask, Mixture, fit_mixture
 from xlm.text.tokenizer import Tokenizer, checked
 
 TAG = "tag words"  # the task's job in `generate`
@@ -88,7 +87,7 @@ class _Rows(NamedTuple):
     tags: list[list[str]]  # named as the model's labels are
 
 
-class Tagger(Task):
+class Tagger(MixingTask):
     data = TagFormat
     layout_class = LabelledLayout
     metrics = (F1, PRECISION, RECALL, NGRAMS)
@@ -447,14 +446,6 @@ class Tagger(Task):
     def ngram_model(self) -> NgramTagger | None:
         state = self.calibration.get("ngrams")
         return NgramTagger.from_state(state) if state else None
-
-    @property
-    def mixture(self) -> Mixture:
-        return Mixture(*self.calibration.get("mixture", NETWORK_ALONE))
-
-    @property
-    def is_mixed(self) -> bool:
-        return self.mixture != NETWORK_ALONE
 
     def _mixed(self, of_network: Tensor, sentences: Sentences) -> Tensor:
         """Return the whole model's logits [words, labels]. In a foreign text, the network's."""

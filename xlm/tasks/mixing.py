@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xlm.tasks.base import Task
+
 
 class Mixture(NamedTuple):
     """The weights of the two models' logits."""
@@ -27,6 +29,18 @@ _PULL = 10  # towards the usual weights, in nats, so that a few dozen rows move 
 # The network stays alone if the mixture loses by this many standard errors of a sign test.
 _CLEAR_LOSS = 2.0
 _FEWEST_FAULTLESS = 30  # rows; a network may label fewer rightly by luck
+
+
+class MixingTask(Task):
+    """A task whose finished model may add n-grams to its network."""
+
+    @property
+    def mixture(self) -> Mixture:
+        return Mixture(*self.calibration.get("mixture", NETWORK_ALONE))
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.mixture != NETWORK_ALONE
 
 
 def fit_mixture(of_network: Tensor, of_ngrams: Tensor, gold: Tensor, usual: Mixture) -> Mixture:

@@ -23,8 +23,6 @@ from xlm.training.run_dir import RunDirectory
 log = logging.getLogger(__name__)
 
 _SCORED_PAIRS = 200  # of each direction
-# The first of these that a model has is logged: its title, its name, and that of the parts' scores.
-_HEADLINES = [("macro-F1", "macro_f1", "f1"), ("F1", "f1", "f1"), ("accuracy",) * 3]
 
 
 def read_ahead(network: MultiTaskModel, data: Data) -> None:
@@ -44,10 +42,10 @@ def conclude(
         return {}
     options = trained.options
     best = Checkpoint(run.path / BEST, whole=True)
-    labels = any(isinstance(task, Classifier | Tagger) for task in trained.by_name.values())
+    has_ngrams = any(isinstance(task, Classifier | Tagger) for task in trained.by_name.values())
     back_translates = any(task.decodes_batches for task in trained.by_name.values())
     counts = back_translates and options.lexicon
-    has_work = options.calibrate or best.lexicons or labels or counts
+    has_work = options.calibrate or best.lexicons or has_ngrams or counts
     if "calibration" in best.state or not has_work:
         return {}
     network = best.network(options.task).to(device).eval()
@@ -79,8 +77,17 @@ def conclude(
 def _log_beside_ngrams(scores: Mapping[str, Any]) -> None:
     subjects = [name.rpartition("/")[0] for name in scores if name.endswith("/accuracy_ngrams")]
     for subject in subjects:
-        title, whole, part = next(row for row in _HEADLINES if f"{subject}/{row[1]}" in scores)
-        score = scores[f"{subject}/{whole}"]
+        if f"{subject}/macro_f1" in scores:
+            title = "macro-F1"
+            metric = "macro_f1"
+        elif f"{subject}/f1" in scores:
+            title = "F1"
+            metric = "f1"
+        else:
+            title = "accuracy"
+            metric = "accuracy"
+        score = scores[f"{subject}/{metric}"]
+        part = metric.removeprefix("macro_")  # as in f1_network
         of_network = scores.get(f"{subject}/{part}_network")
         of_ngrams = scores[f"{subject}/{part}_ngrams"]
         line = f"Validation {subject}: {title} {score:.1%}"
