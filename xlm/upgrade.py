@@ -23,7 +23,6 @@ _ABSENT_OPTIONS: dict[str, Any] = {
     "link_weight": 0.0,
     "logit_adjustment": 0.0,
     "mask_alpha": 0.0,
-    "ngrams": False,
     "paced": (),
     "record_len": 0,
     "reverse_share": 0.5,
@@ -143,6 +142,7 @@ def _upgrade_options(options: Mapping[str, Any]) -> State:
     for name, value in _ABSENT_OPTIONS.items():
         if upgraded.get(name) is None:
             upgraded[name] = value
+    upgraded.setdefault("ngrams", False)  # None is one of its values
     if not upgraded.get("batch_size") and not upgraded.get("batch_tokens"):
         upgraded["batch_tokens"] = _UNSET_BATCH_TOKENS
     if isinstance(upgraded.get("vocab_size"), int):

@@ -17,7 +17,7 @@ from tests.huggingface.published import open_folder
 from tests.support import same_weights, state_of
 from xlm.classify import ngrams
 from xlm.classify.ngrams import NgramModel
-from xlm.classify.task import USUAL_MIXTURE
+from xlm.classify.task import Classifier
 from xlm.sample import sample_labelled
 from xlm.tasks.mixing import NETWORK_ALONE, fit_mixture
 
@@ -115,17 +115,34 @@ def test_a_run_ends_with_the_floor_and_judges_the_whole_model(caplog):
         xlm.train(re_training="checkpoints", ngrams=False)
 
 
-@pytest.mark.parametrize("imported", [False, True])
-def test_without_ngrams_it_exports_and_still_has_its_floor(published, imported, caplog):
-    flags = (
-        {"task": "classify", "init": published("bert")} if imported else SMALL | {"ngrams": False}
-    )
-    flags |= {"train": "en=" + table("a.tsv", ROWS), "valid": "en=" + table("b.tsv", TEST)}
-    model = xlm.train(**flags, max_update=2)
+def test_without_ngrams_it_exports_and_still_has_its_floor(published, caplog):
+    flags = {"train": "en=" + table("a.tsv", ROWS), "valid": "en=" + table("b.tsv", TEST)}
+    model = xlm.train(**flags, task="classify", init=published("bert"), ngrams=False, max_update=2)
     assert "The n-grams beat the network" in caplog.text
     scores = model.evaluate("en=b.tsv")
     assert scores["classify/en/f1_ngrams"] > scores["classify/en/macro_f1"]
     assert (model.export("out") / "model.safetensors").exists()
+
+
+def test_a_published_model_below_the_floor_gets_the_ngrams(published):
+    flags = {"train": "en=" + table("a.tsv", ROWS), "valid": "en=" + table("b.tsv", TEST)}
+    model = xlm.train(**flags, task="classify", init=published("bert"), max_update=2)
+    scores = model.evaluate("en=b.tsv")
+    assert scores["classify/en/macro_f1"] > scores["classify/en/f1_network"] + 0.1
+
+
+@pytest.mark.parametrize(
+    ("ngrams", "ngram_faults", "is_mixed"), [(None, 9, True), (None, 10, False), (True, 10, True)]
+)
+def test_unless_they_are_asked_for_the_ngrams_must_beat_the_network(
+    mixed, ngrams, ngram_faults, is_mixed
+):
+    tokenizer = mixed.tasks["classify"].tokenizer
+    task = Classifier(tokenizer, labels=["a", "b"], ngrams=ngrams, embed_dim=32, layers=1, heads=2)
+    gold = torch.zeros(100, dtype=torch.long)
+    of_network = torch.tensor([[0.0, 1.0]] * 10 + [[3.0, 0.0]] * 90)
+    of_ngrams = torch.tensor([[3.0, 0.0]] * (100 - ngram_faults) + [[0.0, 1.0]] * ngram_faults)
+    assert (task._choose_mixture(of_network, of_ngrams, gold) != NETWORK_ALONE) == is_mixed
 
 
 def test_another_language_is_left_to_the_network(mixed):
@@ -163,21 +180,23 @@ def logits_with(right, rows=100):
 )
 def test_validation_decides_whether_to_mix(network, counted, is_mixed):
     gold = torch.zeros(100, dtype=torch.long)
-    mixture = fit_mixture(logits_with(network), 10 * logits_with(counted), gold, USUAL_MIXTURE)
+    mixture = fit_mixture(
+        logits_with(network), 10 * logits_with(counted), gold, Classifier.usual_mixture
+    )
     assert (mixture != NETWORK_ALONE) == is_mixed
 
 
 def test_two_lucky_rows_do_not_leave_the_network_alone():
     right, wrong = logits_with([0, 1], rows=2), logits_with([], rows=2)
     gold = torch.zeros(2, dtype=torch.long)
-    assert fit_mixture(right, wrong, gold, USUAL_MIXTURE) != NETWORK_ALONE
+    assert fit_mixture(right, wrong, gold, Classifier.usual_mixture) != NETWORK_ALONE
 
 
 def test_useless_ngrams_change_no_label():
     gold = torch.zeros(1000, dtype=torch.long)
     of_network = 3 * logits_with(range(900), 1000)
     of_ngrams = logits_with(range(0, 1000, 2), 1000)
-    mixture = fit_mixture(of_network, of_ngrams, gold, USUAL_MIXTURE)
+    mixture = fit_mixture(of_network, of_ngrams, gold, Classifier.usual_mixture)
     assert mixture.logits(of_network, of_ngrams).argmax(1).equal(of_network.argmax(1))
 
 

@@ -116,7 +116,7 @@ def test_scores_are_seqevals_also_with_long_sentences_and_unknown_types(tagger):
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"])
 def test_every_word_gets_one_valid_tag_and_the_export_has_its_logits(published, name, data):
-    model = xlm.train(init=published(name), train=data, trim_vocab=True, **BRIEF)
+    model = xlm.train(init=published(name), train=data, trim_vocab=True, ngrams=False, **BRIEF)
     odd = ["\u200b", "\xad", "", "x" * 900, "<mask>", "[SEP]", "a b", *"word " * 200]
     tagged, empty = model.tag([odd, []])
     assert tagged.words == odd
@@ -449,7 +449,7 @@ def test_accents_are_stripped_only_on_request_and_users_keep_theirs(published, n
     plain_words = words_of(UNSEEN[0])
     words = [accented(word) for word in plain_words]
     assert model.tag([words])[0].words == words
-    _, tokenizer = open_folder(model.export("out"))
+    _, tokenizer = open_folder(model.export("out", ngrams=False))
     encoding = tokenizer(" ".join(words), add_special_tokens=False)
     assert encoding.input_ids == model.tokenizer.encode(" ".join(plain_words))
 

@@ -67,11 +67,11 @@ def coded_lines(side, seed):
     return [" ".join(side + letter for letter in row) for row in rows]
 
 
-@pytest.mark.parametrize("task", ["translation", "backtranslation"])
+@pytest.mark.parametrize("task", ["translation", "masked+translation", "backtranslation"])
 def test_a_translators_words_start_near_their_translations(task):
     """Without topics, only the links can tell: those of the pairs, or those of a word list."""
     words, translations = ([side + letter for letter in "abcdefghijkl"] for side in "xy")
-    if task == "translation":
+    if task != "backtranslation":
         pairs, plain = zip(coded_lines("x", 0), coded_lines("y", 0), strict=True), []
     else:
         pairs = zip(words, translations, strict=True)

@@ -44,13 +44,11 @@ from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import AutoRules, Data
 from xlm.tasks.layout import LabelledLayout
 from xlm.tasks.masked import split_pair
-from xlm.tasks.mixing import NETWORK_ALONE, MixingTask, Mixture, fit_mixture, log_shares
+from xlm.tasks.mixing import NETWORK_ALONE, MixingTask, Mixture, log_shares
 from xlm.text.tokenizer import MASK
 
 LABEL = "label text"  # the task's job in `generate`
 MACRO_F1 = Metric("macro_f1", scale=1, needs="a classifier, and a table with labels")
-# A fine-tuned network is too sure of itself, and the regression is not.
-USUAL_MIXTURE = Mixture(0.4, 1.0)
 
 # Of the head's dense layer. XLM has none, and ModernBERT takes its language-model head's.
 _ACTIVATIONS = {"llama": nn.GELU, "gpt2": nn.GELU, "bert": nn.Tanh, "distilbert": nn.ReLU}
@@ -89,6 +87,8 @@ class Classifier(MixingTask):
     metrics = (MACRO_F1, NGRAMS)
     exports_as = "classifier"
     predicts_tokens = False
+    # A fine-tuned network is too sure of itself, and the regression is not.
+    usual_mixture = Mixture(0.4, 1.0)
     defaults: ClassVar[Mapping[str, Any]] = {
         "batch_size": 16,  # in rows, as BERT's authors fine-tune, since each row is one target
         "lines": "sentences",
@@ -138,6 +138,7 @@ class Classifier(MixingTask):
             "labels": options.labels or labels_of(tables, init),
             "paired": paired,
             "bptt_len": text_length(options, data, text_count=2 if paired else 1),
+            **cls.ngram_defaults(data.tokenizer),
         }
         if "+" not in options.task:
             defaults["max_epoch"] = default_epochs(sum(len(table.ids) for table in tables))
@@ -145,8 +146,6 @@ class Classifier(MixingTask):
                 defaults |= cls.tuning_defaults
                 if data.tokenizer.splitter.kind != "sentencepiece":
                     del defaults["subword_dropout"]
-        if data.tokenizer.splitter.frame is not None:
-            defaults["ngrams"] = False  # A published model is mostly meant to be exported again.
         if labelled_tables(data.valid):
             # The loss turns while the labels still improve, and accuracy ignores rare labels.
             defaults["best_metric"] = f"valid/{MACRO_F1.name}"
@@ -410,21 +409,19 @@ class Classifier(MixingTask):
         texts = [self.tokenizer.decode(ids).replace("\t", " ") for ids in sides[:-1]]
         return Example("\t".join(texts), self.labels[label_id])
 
-    # The n-grams. They are counted at the end of a run, and stored as its calibration.
+    # The n-grams
 
     def read_ahead(self, corpus: Corpus) -> None:
-        rows_by_language(corpus, self.labels)  # The corpus keeps what it has read.
+        rows_by_language(corpus, self.labels)
 
     def count_ngrams(self, train: Corpus, valid: Corpus) -> dict[str, Any]:
-        """Return the calibration: the n-grams of `train`, and their weight by `valid`."""
         rows = list(itertools.chain(*rows_by_language(train, self.labels).values()))
         model = NgramModel.fit(_joined(rows), self._gold(rows).tolist(), len(self.labels))
         mixture = NETWORK_ALONE
         valid_rows = rows_by_language(valid, self.labels)
-        # Only languages that it has counted can tell what the n-grams are worth.
         counted = {table.source.languages[0] for table in labelled_tables(train)}
-        languages = [name for name in valid_rows if name in counted] or list(valid_rows)
-        if self.options.ngrams and languages:
+        languages = self._judging_languages(valid_rows, counted)
+        if languages:
             of_network = []
             rows = []
             for language in languages:
@@ -432,7 +429,7 @@ class Classifier(MixingTask):
                 of_network.append(self._network_logits(texts, GenerateOptions(), language))
                 rows += valid_rows[language]
             of_ngrams = self._ngram_logits(model, _joined(rows))
-            mixture = fit_mixture(torch.cat(of_network), of_ngrams, self._gold(rows), USUAL_MIXTURE)
+            mixture = self._choose_mixture(torch.cat(of_network), of_ngrams, self._gold(rows))
         return {"ngrams": model.to_state(), "mixture": list(mixture)}
 
     @property

@@ -83,10 +83,10 @@ class TrainOptions(Options):
     labels: tuple[str, ...] = option(
         (), "the labels of a classifier or a tagger, in order (default: those of --train, sorted)",
         "LABEL", fixed=True, numbered=True)
-    ngrams: bool = option(
-        True, "add the floor, a linear model on character n-grams, to the finished classifier or "
+    ngrams: bool | None = option(
+        None, "add the floor, a linear model on character n-grams, to the finished classifier or "
         "tagger. transformers cannot run such a mixture",
-        default_help="on, but off for a Hugging Face model", fixed=True)
+        default_help="on; for a Hugging Face model, only if the floor beats it", fixed=True)
     word_shapes: tuple[str, ...] = option(
         (), "which marks stay within a tagger's words, by which it splits raw text", "SHAPE",
         fixed=True, derived=True)
@@ -141,7 +141,7 @@ class TrainOptions(Options):
         default_help="0.5 for masked, also beside translation; 0.3 for a translator; else {}")
     link_weight: float = option(
         0.0, "how much of its translations' embeddings is added to a counted one", least=0,
-        most=10, fixed=True, default_help="1 for a translator, else {}")
+        most=10, fixed=True, default_help="1 for a translator, also beside masked, else {}")
 
     architecture: str = option(
         "llama", "transformer block; only llama has the fast kernels and the tuned initialization",

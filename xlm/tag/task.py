@@ -43,7 +43,7 @@ from xlm.tag.spans import Span, Viterbi, spans_in, to_bio
 from xlm.tasks.batch import NO_TARGET, Batch, Example, Feed, Output, Request
 from xlm.tasks.defaults import Data
 from xlm.tasks.layout import LabelledLayout
-from xlm.tasks.mixing import NETWORK_ALONE, MixingTask, Mixture, fit_mixture
+from xlm.tasks.mixing import NETWORK_ALONE, MixingTask, Mixture
 from xlm.text.tokenizer import Tokenizer, checked
 
 TAG = "tag words"  # the task's job in `generate`
@@ -51,8 +51,6 @@ TAG = "tag words"  # the task's job in `generate`
 _MOST_WINDOWS = 4  # a longer sentence is trained on in parts, so that a batch stays small
 _PIECES_FOR_SHAPES = 100_000  # of each source
 _WINDOWS_AT_ONCE = 64  # outside training, where a sentence may have any length
-
-_USUAL_MIXTURE = Mixture(0.5, 0.5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +91,7 @@ class Tagger(MixingTask):
     metrics = (F1, PRECISION, RECALL, NGRAMS)
     exports_as = "tagger"
     predicts_tokens = False
+    usual_mixture = Mixture(0.5, 0.5)
     defaults: ClassVar[Mapping[str, Any]] = {
         "batch_size": 8,  # tagged sentences are few, so small batches give enough updates
         "lines": "sentences",
@@ -148,8 +147,7 @@ class Tagger(MixingTask):
             "labels": labels,
             "word_shapes": shapes,
             "best_metric": f"valid/{metric.name}",
-            # A published model is mostly meant to be exported again.
-            "ngrams": data.tokenizer.splitter.frame is None,
+            **cls.ngram_defaults(data.tokenizer),
         }
 
     # What it reads
@@ -403,13 +401,12 @@ class Tagger(MixingTask):
         words = [self.tokenizer.decode(ids).replace(" ", "") or "?" for ids in word_pieces]
         return Example(" ".join(words), " ".join(tags))
 
-    # The n-grams. They are counted at the end of a run, and stored as its calibration.
+    # The n-grams
 
     def read_ahead(self, corpus: Corpus) -> None:
-        self._rows_by_language(corpus)  # The corpus keeps what it has read.
+        self._rows_by_language(corpus)
 
     def count_ngrams(self, train: Corpus, valid: Corpus) -> dict[str, Any]:
-        """Return the calibration: the n-grams of `train`, and their weight by `valid`."""
         train_rows = self._rows_by_language(train)
         sentences = []
         targets: list[list[int]] = []
@@ -420,9 +417,8 @@ class Tagger(MixingTask):
 
         mixture = NETWORK_ALONE
         valid_rows = self._rows_by_language(valid)
-        # Only languages that it has counted can tell what the n-grams are worth.
-        languages = [name for name in valid_rows if name in train_rows] or list(valid_rows)
-        if self.options.ngrams and languages:
+        languages = self._judging_languages(valid_rows, train_rows)
+        if languages:
             of_network = []
             sentences = []
             tags: list[str] = []
@@ -436,7 +432,7 @@ class Tagger(MixingTask):
             is_usable = (gold != NO_TARGET) & (model.familiarity(sentences) > 0)  # [words]
             if is_usable.any():
                 logits = (torch.cat(of_network)[is_usable], model.logits(sentences)[is_usable])
-                mixture = fit_mixture(*logits, gold[is_usable], _USUAL_MIXTURE)
+                mixture = self._choose_mixture(*logits, gold[is_usable])
         return {"ngrams": model.to_state(), "mixture": list(mixture)}
 
     def _label_ids(self, tags: Sequence[str]) -> list[int]:

@@ -1,13 +1,16 @@
 """How much a classifier or a tagger believes its network and its n-grams, by validation data."""
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xlm.data.dataset import Corpus
 from xlm.tasks.base import Task
+from xlm.text.tokenizer import Tokenizer
 
 
 class Mixture(NamedTuple):
@@ -32,7 +35,40 @@ _FEWEST_FAULTLESS = 30  # rows; a network may label fewer rightly by luck
 
 
 class MixingTask(Task):
-    """A task whose finished model may add n-grams to its network."""
+    """A task whose finished model may add n-grams to its network.
+
+    They are counted at the end of a run, and stored as its calibration.
+    """
+
+    usual_mixture: ClassVar[Mixture]  # what the weights are pulled towards
+
+    @staticmethod
+    def ngram_defaults(tokenizer: Tokenizer) -> dict[str, Any]:
+        """A published model is often exported again, so it is left open whether it mixes."""
+        is_published = tokenizer.splitter.frame is not None
+        return {} if is_published else {"ngrams": True}
+
+    def read_ahead(self, corpus: Corpus) -> None:
+        """Read the rows that `count_ngrams` needs. The corpus keeps what it has read."""
+        raise NotImplementedError
+
+    def count_ngrams(self, train: Corpus, valid: Corpus) -> dict[str, Any]:
+        """Return the calibration: the n-grams of `train`, and their weight by `valid`."""
+        raise NotImplementedError
+
+    def _judging_languages(self, valid: Collection[str], counted: Collection[str]) -> list[str]:
+        """Return the languages whose validation rows fit the mixture, if one is wanted."""
+        if self.options.ngrams is False:
+            return []
+        # Only languages that it has counted can tell what the n-grams are worth.
+        return [language for language in valid if language in counted] or list(valid)
+
+    def _choose_mixture(self, of_network: Tensor, of_ngrams: Tensor, gold: Tensor) -> Mixture:
+        """Take validation logits [rows, labels], and the right labels [rows]."""
+        is_below_floor = (of_network.argmax(1) == gold).sum() < (of_ngrams.argmax(1) == gold).sum()
+        if self.options.ngrams or is_below_floor:
+            return fit_mixture(of_network, of_ngrams, gold, self.usual_mixture)
+        return NETWORK_ALONE
 
     @property
     def mixture(self) -> Mixture:

@@ -112,7 +112,8 @@ def rules_of(options: TrainOptions) -> AutoRules | None:
     # Masking beside pairs trains an encoder too, which starts as a masked model's does.
     topic_share = max(task_rules.topic_share for task_rules in rules)
     if topic_share and all(t.exports_as == "masked" and not t.decodes_batches for t in tasks):
-        return AutoRules(count_init=True, topic_share=topic_share)
+        link_weight = max(task_rules.link_weight for task_rules in rules)
+        return AutoRules(count_init=True, topic_share=topic_share, link_weight=link_weight)
     return AutoRules()
 
 

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from xlm.checkpoint import BEST, Checkpoint
-from xlm.classify.task import Classifier
 from xlm.config.inference import Evaluation
 from xlm.data.dataset import Corpus
 from xlm.lexicon.lexicon import lexicons_to_state
 from xlm.metrics.base import FLOORS
-from xlm.tag.task import Tagger
 from xlm.tasks.defaults import Data
+from xlm.tasks.mixing import MixingTask
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
 from xlm.training.lexicons import count_synthetic_lexicons
@@ -28,7 +27,7 @@ _SCORED_PAIRS = 200  # of each direction
 def read_ahead(network: MultiTaskModel, data: Data) -> None:
     """Read the text that `conclude` will count, since a file may change during the run."""
     for task in network.by_name.values():
-        if isinstance(task, Classifier | Tagger):
+        if isinstance(task, MixingTask):
             task.read_ahead(data.train)
             task.read_ahead(data.valid)
 
@@ -42,7 +41,7 @@ def conclude(
         return {}
     options = trained.options
     best = Checkpoint(run.path / BEST, whole=True)
-    has_ngrams = any(isinstance(task, Classifier | Tagger) for task in trained.by_name.values())
+    has_ngrams = any(isinstance(task, MixingTask) for task in trained.by_name.values())
     back_translates = any(task.decodes_batches for task in trained.by_name.values())
     counts = back_translates and options.lexicon
     has_work = options.calibrate or best.lexicons or has_ngrams or counts
@@ -57,7 +56,7 @@ def conclude(
         for name, task in network.by_name.items():
             if options.calibrate:
                 calibration[name] = task.calibrate(data.valid)
-            if isinstance(task, Classifier | Tagger):
+            if isinstance(task, MixingTask):
                 log.info("Counting character n-grams")
                 ngrams = task.count_ngrams(data.train, data.valid)
                 calibration[name] = calibration.get(name, {}) | ngrams
@@ -68,7 +67,7 @@ def conclude(
         if network.lexicons:
             _log_beside_floors(network, data.valid)
         for task in network.by_name.values():
-            if isinstance(task, Classifier | Tagger):
+            if isinstance(task, MixingTask):
                 scores |= task.evaluate(data.valid, Evaluation(keeps_rows=True))
     _log_beside_ngrams(scores)
     return {f"valid/{name}": score for name, score in scores.items()}
