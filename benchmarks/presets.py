@@ -16,6 +16,7 @@ _FOR_EVERY_SIZE = {
     "spread_masks": False,
     "valid_share": 1,
     "valid_pairs": 1000,
+    "decoded_rows": 200,
     "best_metric": "valid/loss",
     # These matter only to a translator.
     "translate_share": 0.75,
@@ -24,6 +25,7 @@ _FOR_EVERY_SIZE = {
     "calibrate": False,
     "lexicon": False,
     "substitution_share": 0,
+    "rdrop_weight": 0,
     "src_maxlen": 128,
     "tgt_maxlen": 128,
 }

@@ -10,7 +10,7 @@ import xlm
 from tests.support import state_of
 from xlm.decoding.prompts import Prompt
 from xlm.decoding.search import Search, generate
-from xlm.tasks.calibration import unrepeated_ngram
+from xlm.tasks.calibration import bleu_weight, unrepeated_ngram
 
 PROMPTS = [Prompt([7, 8, 9][:n], max_new=14) for n in (1, 3, 2)]
 
@@ -157,6 +157,10 @@ def test_the_blocked_ngram_is_one_that_real_text_does_not_repeat():
     assert unrepeated_ngram([[1, 2, 3, 1, 2]]) == 3
     assert unrepeated_ngram([[1, 2, 3, 4, 1, 2, 3, 4]]) == 5
     assert unrepeated_ngram([[1] * 30]) == 0
+
+
+def test_bleu_counts_for_more_on_more_pairs():
+    assert [bleu_weight(pairs) for pairs in (16, 200, 300, 1000)] == [0.5, 0.5, 0.75, 1]
 
 
 @pytest.mark.slow

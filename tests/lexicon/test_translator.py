@@ -16,6 +16,7 @@ from xlm.checkpoint import Checkpoint
 from xlm.lexicon.learning import AlignedPairs
 from xlm.lexicon.substitution import Substitution
 from xlm.sample import sample_pairs
+from xlm.tasks.translator import Translator
 
 ONCE = ("The red squirrel eats.", "El ardilla rojo come.")
 VALID = [("The green horse.", "El caballo verde."), ("The moth eats.", "El polilla come.")]
@@ -108,6 +109,24 @@ def test_calibration_gives_the_lexicon_what_the_network_has_not_learnt(tmp_path)
     scores = model.evaluate(data["valid"], metrics=["chrf", "floors", "length_ratio"])
     assert scores["translation/en-es/chrf"] > scores["translation/en-es/chrf_word_for_word"]
     assert 0.85 < scores["translation/en-es/length_ratio"] < 1.15
+
+
+def test_decoded_rows_sets_how_many_pairs_choose_the_checkpoint_and_calibrate(
+    tmp_path, monkeypatch
+):
+    sizes = []
+    translated = Translator.translated
+
+    def counted(self, requests, *arguments):
+        sizes.append(len(requests))
+        return translated(self, requests, *arguments)
+
+    monkeypatch.setattr(Translator, "translated", counted)
+    pairs = sample_pairs(("en", "de"), 384, seed=3)
+    data = {"train": table("c.tsv", pairs[84:]), "valid": table("d.tsv", pairs[:84])}
+    train_on(tmp_path, [], **data, max_update=1, directions=["en-es"], decoded_rows=21)
+    assert sizes.count(21) == 1
+    assert sizes.count(42) > 3
 
 
 def test_the_command_writes_the_word_list(model, cli):

@@ -11,6 +11,7 @@ from xlm.nn.decode_kernel import KernelStep
 from xlm.nn.decode_step import Inputs, PlainStep, TorchStep
 from xlm.nn.kv_cache import KVCache
 from xlm.nn.ops import RMSNorm, dropout
+from xlm.nn.shapes import with_rows
 from xlm.nn.transformer import Block, Transformer, TransformerConfig
 from xlm.training.muon import Muon, orthogonalise
 
@@ -170,6 +171,32 @@ def test_the_chunked_loss_equals_the_plain_one(smoothing, monkeypatch):
     torch.testing.assert_close(scored.total, plain)
     unchunked = loss_module.loss_of_logits(logits, targets, smoothing)
     torch.testing.assert_close((unchunked.total, unchunked.logged), (ours.total, ours.logged))
+
+
+@pytest.mark.parametrize("padding", [0, 7])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_rdrop_adds_the_gradient_of_the_divergence_from_the_twin(smoothing, padding, monkeypatch):
+    monkeypatch.setattr(loss_module, "CPU_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(
+        loss_module, "padded_rows", lambda rows, value=0: with_rows(rows, 600 + padding, value)
+    )
+    shapes = [(600, 8), (40, 8), (40,)]
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    hidden, weight, bias = inputs
+    targets = torch.randint(40, (300,)).repeat(2)
+
+    logits = F.linear(*inputs)
+    plain = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    first, second = logits.log_softmax(-1).chunk(2)
+    divergence = F.kl_div(first, second.detach(), reduction="sum", log_target=True)
+    divergence += F.kl_div(second, first.detach(), reduction="sum", log_target=True)
+    expected = torch.autograd.grad(plain + 2.5 * divergence, inputs)
+
+    chunked = loss_module.output_loss(hidden, weight, targets, smoothing, bias, rdrop=2.5)
+    unchunked = loss_module.loss_of_logits(F.linear(*inputs), targets, smoothing, rdrop=2.5)
+    for loss in (chunked, unchunked):
+        torch.testing.assert_close(loss.total, plain)
+        torch.testing.assert_close(torch.autograd.grad(loss.total, inputs), expected)
 
 
 @pytest.mark.parametrize("rows", [16, 264])

@@ -55,6 +55,35 @@ def test_spreading_changes_only_training_and_always_leaves_a_target(tokenizer):
     assert all(spread.train().mask(tokens[:1, :1], rng(seed))[1] == 300 for seed in range(20))
 
 
+def test_rdrop_pulls_on_two_readings_of_a_pair_and_counts_its_targets_once(tokenizer):
+    def trained(weight, dropout):
+        torch.manual_seed(0)
+        flags = {"languages": ["en", "de"], "rdrop_weight": weight, "dropout": 0.3}
+        task = make("translation", tokenizer, **flags).train()
+        task.transformer.set_dropout(dropout)
+        (loss,) = task.losses(task.pair_batch(A, B, ("en", "de"))).values()
+        loss.total.backward()
+        return loss, task.transformer.output_weight.grad
+
+    # Without dropout, the two readings agree already.
+    (once, plain), (twice, agreed) = trained(0, dropout=0), trained(3, dropout=0)
+    assert once.count == twice.count == 5
+    torch.testing.assert_close((twice.total, twice.logged), (once.total, once.logged))
+    torch.testing.assert_close(agreed, plain, atol=1e-4, rtol=1e-3)
+
+    weak, strong = (trained(weight, dropout=0.3)[1] for weight in (1, 3))
+    assert (strong - weak).norm() > 0.1 * weak.norm()
+
+
+def test_rdrop_is_only_for_training_with_dropout(tokenizer):
+    def weight(dropout, training):
+        flags = {"languages": ["en", "de"], "rdrop_weight": 2, "dropout": dropout}
+        task = make("translation", tokenizer, **flags).train(training)
+        return task.pair_batch(A, B, ("en", "de")).rdrop_weight
+
+    assert [weight(0.1, True), weight(0.1, False), weight(0, True)] == [2, 0, 0]
+
+
 def test_tlm_does_not_spread_its_masks(tokenizer):
     flags, tokens = {"languages": ["en", "de"]}, torch.full((20, 50), 300)
     tasks = (make("translation", tokenizer, spread_masks=on, **flags) for on in (True, False))

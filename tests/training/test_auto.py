@@ -146,6 +146,24 @@ def test_a_faster_kind_of_cpu_is_regularized_for_its_further_passes(monkeypatch)
     assert dropouts[0] < dropouts[1] < dropouts[2]
 
 
+def test_only_a_translator_with_time_to_spare_gets_rdrop():
+    def weight(task="translation", size=4e6, **flags):
+        return fitted(size, paired=size, task=task, **flags).rdrop_weight
+
+    assert weight(max_minutes=60) > 0
+    assert weight(max_minutes=20) == 0
+    assert weight(max_epoch=100) == 0
+    assert weight("masked+translation", max_minutes=60) == 0
+    assert weight("translation+backtranslation", max_minutes=600) == 0
+    assert weight(max_minutes=60, translate_share=0) == 0
+    assert weight(size=4e5, max_minutes=60) == 0
+
+
+def test_a_translators_long_run_decodes_more_validation_pairs():
+    runs = [fitted(4e6, paired=4e6, task="translation", max_epoch=n) for n in (1, 20, 1000)]
+    assert [run.decoded_rows for run in runs] == [200, 400, 1000]
+
+
 def test_the_settings_depend_on_neither_the_cores_nor_the_clock(corpus, monkeypatch):
     flags = {"task": "translation", "train": corpus, "max_minutes": 2}
     expected = options_of(**flags)

@@ -1,6 +1,7 @@
 """A timed run is regularized for the passes that it really makes."""
 
 import pytest
+import torch
 
 import xlm
 from tests.support import SPECK, options_of
@@ -41,6 +42,26 @@ def test_the_rates_follow_the_speed_downwards_also_after_resuming(
     changed = xlm.Trainer(**flags | {"dropout": 0.4}, re_training="auto", stop_after=4)
     changed.fit()
     assert rates_of(changed) == pytest.approx([0.4, *wanted.expected[1:]])
+
+
+@pytest.mark.parametrize(
+    ("passes", "paced", "weight"), [(13, True, 2), (11, True, 0), (11, False, 2)]
+)
+def test_a_fitted_rdrop_is_skipped_while_the_run_is_short_of_passes(
+    corpus, monkeypatch, passes, paced, weight
+):
+    flags = SPECK | RATES | {"task": "translation", "train": corpus, "max_minutes": 10}
+    names = ["dropout", "rdrop_weight"] if paced else ["dropout"]
+    trainer = xlm.Trainer(**flags, rdrop_weight=2, expected_passes=40, paced=names, stop_after=2)
+    seconds = 600 / passes / trainer.loader.epoch_length
+    record_update = Progress.record_update
+    monkeypatch.setattr(
+        Progress, "record_update", lambda self, _, skipped: record_update(self, seconds, skipped)
+    )
+    trainer.fit()
+    task = trainer.network.by_name["translation"].train()
+    ids = torch.tensor([[300, 301]])
+    assert task.pair_batch(ids, ids, task.directions[0]).rdrop_weight == weight
 
 
 def test_only_fitted_rates_and_a_budget_of_time_are_paced(corpus):

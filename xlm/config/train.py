@@ -172,8 +172,8 @@ class TrainOptions(Options):
         default_help=_FITTED)
     expected_passes: float = option(
         0.0, "the passes that a fitted --dropout, --subword-dropout or --substitution-share is "
-        "meant for; a run that is too slow to make them uses less. 0 is off", "N", least=0,
-        default_help="fitted with --max-minutes")
+        "meant for; a run that is too slow to make them uses less, and skips a fitted R-Drop. 0 is "
+        "off", "N", least=0, default_help="fitted with --max-minutes")
     paced: tuple[str, ...] = option(
         (), "set by xlm: the rates that follow --expected-passes", "NAME", derived=True)
     attention_dropout: float = option(
@@ -229,6 +229,10 @@ class TrainOptions(Options):
         f"(default: {DEFAULT_CONTRASTIVE:g}, but 0 with --translate-share 0 or 1)", "W", least=0)
     label_smoothing: float = option(
         0.1, "label smoothing for translating; reported losses are unsmoothed", least=0, below=1)
+    rdrop_weight: float = option(
+        0.0, "R-Drop: translate each pair twice, under different --dropout, and make the two "
+        "predictions agree; a pass takes about 1.7 times as long", "W", least=0, most=100,
+        default_help="fitted with --max-minutes, else {}")
 
     batch_size: int | None = option(
         None, "sequences per update, instead of --batch-tokens (default: classify 16, tag 8)",
@@ -285,6 +289,10 @@ class TrainOptions(Options):
     valid_pairs: int = option(
         200, "validate retrieval and the TLM gain on up to N sentence pairs for each language "
         "pair; 0 is not at all", least=0)
+    decoded_rows: int = option(
+        200, "decode N validation rows for a --best-metric that is a mean, such as chrf, and twice "
+        "as many for --calibrate", "N", least=1, fixed=True,
+        default_help="{}, or up to 1,000 for a translator's long run")
 
     extend_vocab: int = option(
         0, "with --init, learn up to N more tokens from --train", group="Fine-tuning", least=0,

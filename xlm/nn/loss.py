@@ -46,16 +46,22 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, _LARGEST_EXPONENT))
 
 
-def loss_of_logits(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Loss:
+def loss_of_logits(
+    logits: Tensor, targets: Tensor, smoothing: float = 0.0, rdrop: float = 0.0
+) -> Loss:
     """Cross-entropy of `logits` [n, vocab] against `targets` [n]: what `output_loss` speeds up."""
     counts = {}
     if not torch.is_grad_enabled():
         counts["correct"] = _is_argmax(logits, targets).sum()
     plain = F.cross_entropy(logits, targets, reduction="sum")
-    if not smoothing:
+    if not (smoothing or rdrop):
         return Loss(plain, len(targets), counts=counts)
-    smoothed = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
-    return Loss(smoothed, len(targets), reported=plain, counts=counts)
+    total = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    if rdrop:
+        twins = logits.detach().roll(len(logits) // 2, 0).softmax(-1)
+        pull = F.cross_entropy(logits, twins, reduction="sum")
+        total = total + rdrop * (pull - pull.detach())
+    return Loss(total, len(targets), reported=plain, counts=counts)
 
 
 def output_loss(
@@ -64,8 +70,13 @@ def output_loss(
     targets: Tensor,
     smoothing: float = 0.0,
     bias: Tensor | None = None,
+    rdrop: float = 0.0,
 ) -> Loss:
-    """Cross-entropy of `hidden @ weight.T` ([n, dim], [vocab, dim]) against `targets` ([n])."""
+    """Cross-entropy of `hidden @ weight.T` ([n, dim], [vocab, dim]) against `targets` ([n]).
+
+    With `rdrop`, the second half of the rows repeats the first under other dropout, and each row
+    also learns its twin's prediction, with that weight. This changes only the gradient.
+    """
     count = len(targets)
     hidden = padded_rows(hidden)
     ids = padded_rows(targets)  # These are tokens also in the padding, and so can be looked up.
@@ -73,7 +84,7 @@ def output_loss(
 
     counts = {}
     if torch.is_grad_enabled():
-        arguments = (hidden, weight, bias, ids, count, smoothing)
+        arguments = (hidden, weight, bias, ids, count, smoothing, rdrop)
         total, plain = _ChunkedLoss.apply(*arguments)  # type: ignore[no-untyped-call]
     else:
         plain = weight.new_zeros(())
@@ -147,6 +158,7 @@ class _ChunkedLoss(torch.autograd.Function):
         targets: Tensor,
         count: int,
         smoothing: float,
+        rdrop: float,
     ) -> tuple[Tensor, Tensor]:
         """Return the smoothed and the plain loss. Any rows after the first `count` are padding."""
         vocab_size = len(weight)
@@ -161,9 +173,11 @@ class _ChunkedLoss(torch.autograd.Function):
             margin.add_gradients(smoothing, hidden_grad, weight_grad, bias_grad)
             smoothed += smoothing * margin.total
 
+        mixed = _mixed_with_twins(hidden, count, rdrop)
         rounded = rounds_products(hidden, weight)
         if not rounded:
             hidden, weight, bias = _autocast(hidden, weight, bias)
+        mixed = mixed.to(hidden.dtype) if rdrop else hidden
         chunks = _chunks(hidden, weight)
         # One buffer serves all chunks: repeated large allocations would fragment the heap.
         most_rows = math.ceil(len(hidden) / max(1, len(chunks)))
@@ -183,9 +197,10 @@ class _ChunkedLoss(torch.autograd.Function):
 
             hidden_grad[rows] += matmul(logits_grad, weight, rounded=rounded)
             if weight_grad is not None:
-                _add_weight_gradient(weight_grad, logits_grad, chunk, rounded)
+                _add_weight_gradient(weight_grad, logits_grad, mixed[rows], rounded)
             if bias_grad is not None:
                 bias_grad += logits_grad[:, :vocab_size].sum(0, dtype=bias_grad.dtype)
+        hidden_grad = _mixed_with_twins(hidden_grad, count, rdrop)
         ctx.save_for_backward(hidden_grad, weight_grad, bias_grad)
         ctx.mark_non_differentiable(total)
         return total + smoothed, total
@@ -194,7 +209,19 @@ class _ChunkedLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [None if saved is None else saved * grad for saved in ctx.saved_tensors]
-        return *gradients, None, None, None  # The other arguments have no gradient.
+        return *gradients, None, None, None, None  # The other arguments have no gradient.
+
+
+def _mixed_with_twins(rows: Tensor, count: int, rdrop: float) -> Tensor:
+    """Add to each of the first `count` rows `rdrop` times its difference from its twin.
+
+    R-Drop does just this to the logits' gradient, in which the twins' common target cancels. That
+    gradient is only used in products, so their far smaller tensors can be mixed instead.
+    """
+    if not rdrop:
+        return rows
+    real = rows[:count]
+    return torch.cat([real + rdrop * (real - real.roll(count // 2, 0)), rows[count:]])
 
 
 def turn_into_gradient(logits: Tensor, targets: Tensor) -> Tensor:

@@ -407,10 +407,12 @@ class Transformer(nn.Module):
             return logits
         return torch.cat([logits, F.linear(hidden, adapter_head)], -1)
 
-    def loss(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Loss:
+    def loss(
+        self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0, rdrop: float = 0.0
+    ) -> Loss:
         """The cross-entropy of the logits of `hidden` [n, dim] against `targets` [n]."""
         if not self.takes_shortcuts:
-            return loss_of_logits(self.logits(hidden), targets, smoothing)
+            return loss_of_logits(self.logits(hidden), targets, smoothing, rdrop)
         weight = self.output_weight
         bias: Tensor | None = self.output_bias
         adapter_head = self._adapter_head()
@@ -418,7 +420,7 @@ class Transformer(nn.Module):
             weight = torch.cat([weight, adapter_head])
             if bias is not None:
                 bias = F.pad(bias, (0, len(adapter_head)))
-        return output_loss(self.before_head(hidden), weight, targets, smoothing, bias)
+        return output_loss(self.before_head(hidden), weight, targets, smoothing, bias, rdrop)
 
     def inv_freq(self, local: bool = False) -> Tensor:
         """Return RoPE's frequencies [head_dim / 2], or those of ModernBERT's local layers."""

@@ -242,10 +242,15 @@ class Task(nn.Module):
     def losses(self, batch: Batch) -> dict[str, Loss]:
         """Return summed losses by OBJECTIVE/LANG. By default, cross-entropy on the targets."""
         transformer = self.transformer.through(batch.adapter)
+        if batch.rdrop_weight:
+            batch = batch.twice()
         has_target = batch.targets != NO_TARGET  # [rows, time]
         targets = to_device(batch.targets[has_target], transformer.device)  # [n]
         hidden = self.hidden(batch, select=has_target)  # [n, dim]
-        return {batch.name: transformer.loss(hidden, targets, batch.label_smoothing)}
+        loss = transformer.loss(hidden, targets, batch.label_smoothing, batch.rdrop_weight)
+        if batch.rdrop_weight:  # A target counts once, beside those of other batches.
+            loss = Loss(loss.total / 2, loss.count // 2, reported=loss.logged / 2)
+        return {batch.name: loss}
 
     def hidden(self, batch: Batch, select: Tensor | None = None) -> Tensor:
         """Return the final hidden states: [rows, time, dim], or [n, dim] where `select` is true."""

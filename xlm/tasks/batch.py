@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
 from torch import Generator, Tensor
 
 from xlm.data.iterators import Batches
@@ -30,6 +31,7 @@ class Batch:
     added: Tensor | None = None  # [rows, time, n]; tokens whose embeddings are added, or -1
     adapter: str = ""  # which one to run, if the task has several
     rows_at_once: int | None = None  # for `Task.hidden`, if a batch that is not divisible is large
+    rdrop_weight: float = 0.0  # above 0, each row is read twice, and the two predictions must agree
 
     def split(self, rows: int | None) -> list[Self]:
         """Split into micro-batches of at most `rows` rows."""
@@ -43,6 +45,14 @@ class Batch:
                     slices[name] = value[start : start + rows]
             micro_batches.append(dataclasses.replace(self, **slices))
         return micro_batches
+
+    def twice(self) -> Self:
+        """Return the rows, and then the same rows again."""
+        doubled: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                doubled[name] = torch.cat([value, value])
+        return dataclasses.replace(self, **doubled)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 Pair = tuple[str, str]  # a source and its reference
 
 COUNTED_PAIRS = 1000  # of a direction, for statistics that need no decoding and so are cheap
-_DECODED_PAIRS = 400  # of all directions together, since they are decoded about ten times
 _FEWEST_PAIRS = 16  # of a direction; settings fitted on fewer would be noise
 _BATCH_SIZE = 64
 
@@ -37,7 +36,8 @@ _LEXICON_WEIGHTS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9)
 _COVERAGE_PENALTIES = (0.25, 0.5, 1.0, 2.0, 3.0, 4.5, 6.0)
 _FIRST_TRIED = (4, 3)  # places in those two
 # chrF rewards padding. So BLEU counts too, and each 1% of length beyond this costs half a point.
-_BLEU_WEIGHT = 0.5
+_LEAST_BLEU_WEIGHT = 0.5
+_PAIRS_FOR_WHOLE_BLEU = 400  # On fewer, BLEU is too noisy to count as much as chrF.
 _LONGEST_LENGTH = 1.05
 _PADDING_COST = 50
 # The network alone must win by this much, as it does far worse on text unlike its training pairs.
@@ -56,7 +56,9 @@ def calibrate(
     translator: Translator, pairs_by_direction: Mapping[Direction, Sequence[Pair]]
 ) -> dict[str, Any]:
     """Return the calibration by direction. A direction with too few pairs gets none."""
-    decoded_pairs = max(_FEWEST_PAIRS, _DECODED_PAIRS // max(1, len(pairs_by_direction)))
+    # Each is decoded about ten times, so the directions share a number of them.
+    shared_pairs = 2 * translator.layout.options.decoded_rows
+    decoded_pairs = max(_FEWEST_PAIRS, shared_pairs // max(1, len(pairs_by_direction)))
     calibration: dict[str, Any] = {}
     # It sees each direction's calibration as that grows.
     translator = dataclasses.replace(translator, calibration=calibration)
@@ -117,7 +119,7 @@ class _Trials:
             padding = max(0, self.length(settings) - _LONGEST_LENGTH)
             self._scores[translations] = (
                 float(scores["chrf"])
-                + _BLEU_WEIGHT * float(scores["bleu"])
+                + bleu_weight(len(translations)) * float(scores["bleu"])
                 - _PADDING_COST * padding
             )
         return self._scores[translations]
@@ -125,6 +127,10 @@ class _Trials:
     def length(self, settings: Mapping[str, Any]) -> float:
         """Return the translations' length, as a share of the references'."""
         return length_ratio(self._translated(settings), self._references)
+
+
+def bleu_weight(pairs: int) -> float:
+    return min(1.0, max(_LEAST_BLEU_WEIGHT, pairs / _PAIRS_FOR_WHOLE_BLEU))
 
 
 def _fit(

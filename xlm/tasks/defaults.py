@@ -42,6 +42,7 @@ class AutoRules:
     large_batch_from: float = math.inf
     subword_dropout: float = 0.0  # at 30 passes over the text
     substitution_share: float = 0.0  # at 30 passes too
+    rdrop_weight: float = 0.0  # for a timed run that has passes to spare
     spread_masks: bool = False  # for up to three passes; on repeated text it gains little
     count_init: bool = False  # whether counted embeddings help it, on one language
     topic_share: float = 0.0  # of those. With one, they help on several languages too

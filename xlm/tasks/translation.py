@@ -62,6 +62,7 @@ class TranslationLM(MaskingTask):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.substitutions: dict[Direction, Substitution] = {}  # A run's setup fills them in.
+        self.skips_rdrop = False  # while a timed run has no time for it
         self._known: dict[Direction, Knowledge] = {}
 
     # Before there is a model
@@ -77,6 +78,7 @@ class TranslationLM(MaskingTask):
             type_growth=0.25,
             tokens_per_type=19,
             substitution_share=0.33,
+            rdrop_weight=1.5,
             count_init=True,
             topic_share=0.3,
             link_weight=1.0,
@@ -288,8 +290,12 @@ class TranslationLM(MaskingTask):
 
     def pair_batch(self, source: Tensor, target: Tensor, direction: Direction) -> Batch:
         """Build the batch that teaches writing `target` from `source`, both padded ids."""
-        label_smoothing = self.options.label_smoothing if self.training else 0.0
-        return self.layout.translation_batch(source, target, direction, label_smoothing)
+        options = self.options
+        label_smoothing = options.label_smoothing if self.training else 0.0
+        batch = self.layout.translation_batch(source, target, direction, label_smoothing)
+        if self.training and options.dropout and not self.skips_rdrop:
+            return dataclasses.replace(batch, rdrop_weight=options.rdrop_weight)
+        return batch
 
     def _tlm_batch(
         self,

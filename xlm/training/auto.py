@@ -40,6 +40,10 @@ _HOST_MINUTES = 0.014 / 60  # that Python takes to launch an update of four laye
 _UPDATES_PER_DECODED_UPDATE = 2
 _MINUTES_PER_DECODED_MINUTE = 4
 
+RDROP_PASSES = 12  # that a run must still make with R-Drop; until then, more passes are worth more
+_RDROP_COST = 1.7  # of a pass with it, over one without
+_RDROP_BYTES = 2e6  # of pairs. On fewer it lowers the loss, but the translations are no better.
+
 
 @dataclass(frozen=True)
 class TextSize:
@@ -184,11 +188,17 @@ def fit(
         fitted |= synthetic_shares(passes_if_alone)
         passes = max(passes, passes_if_alone * (1 - fitted["synthetic_share"]))
 
+    if has_real_pairs and not decodes and options.translate_share:
+        fitted["decoded_rows"] = decoded_rows(trained)
     fitted |= regularization(passes, trained / batch, rules)
     # Synthetic data changes a run's speed as it goes, and a new dropout would be compiled anew.
     keeps_pace = not (decodes or options.synthetic or options.compile)
     if options.max_minutes and keeps_pace and fitted["dropout"]:
         fitted["expected_passes"] = round(passes, 1)
+        # It is paid for with passes, so the budget must be one of time.
+        has_time = passes >= RDROP_PASSES * _RDROP_COST
+        if rules.rdrop_weight and text.paired_bytes >= _RDROP_BYTES and has_time:
+            fitted["rdrop_weight"] = rules.rdrop_weight
     if not has_real_pairs:
         del fitted["substitution_share"]
     if not has_subwords:
@@ -285,6 +295,11 @@ def training_tokens(tokens: float, budget: Budget, pace: Pace, batch: int) -> fl
         updates = min(updates, budget.minutes / pace.host_minutes)
     by_epochs = tokens * min(budget.epochs, 1000)
     return min(by_epochs, pace.tokens_per_minute * budget.minutes, updates * batch)
+
+
+def decoded_rows(trained: float) -> int:
+    """200 for each 10M training tokens, up to 1,000: a long run can afford to choose with care."""
+    return 200 * int(_clamp(trained / 1e7, 1, 5))
 
 
 def synthetic_shares(passes_if_alone: float) -> dict[str, float]:

@@ -10,7 +10,7 @@ from xlm.config import flag
 from xlm.errors import listed
 from xlm.tasks.multitask import MultiTaskModel
 from xlm.tasks.translation import TranslationLM
-from xlm.training.auto import repetition
+from xlm.training.auto import RDROP_PASSES, repetition
 from xlm.training.loader import Loader
 from xlm.training.state import Progress
 
@@ -42,9 +42,13 @@ class Pacing:
         if "subword_dropout" in options.paced and self._loader.subword_dropout:
             self._loader.subword_dropout.rate = scale * options.subword_dropout
         for task in self._network.by_name.values():
-            if "substitution_share" in options.paced and isinstance(task, TranslationLM):
+            if not isinstance(task, TranslationLM):
+                continue
+            if "substitution_share" in options.paced:
                 for substitution in task.substitutions.values():
                     substitution.share = scale * options.substitution_share
+            # Skipping it gains passes, so a run near the limit uses it in some of its updates.
+            task.skips_rdrop = "rdrop_weight" in options.paced and passes < RDROP_PASSES
 
         if not self._has_reported and progress.share_of_time(options) >= _REPORTED_AT:
             self._has_reported = True
@@ -54,5 +58,5 @@ class Pacing:
                     passes,
                     expected,
                     100 * scale,
-                    listed(map(flag, options.paced)),
+                    listed(flag(name) for name in options.paced if name != "rdrop_weight"),
                 )

@@ -45,7 +45,8 @@ Values = Mapping[str, Any]
 _SAMPLE_PRESET = "tiny"  # the built-in sample is for a quick look
 # The options that must match the --init checkpoint.
 _SHAPE = ("architecture", "embed_dim", "hidden_dim", "layers", "heads", "tied_embed", "lang_embed")
-_PACED = ("dropout", "subword_dropout", "substitution_share")  # by --expected-passes
+# These follow --expected-passes.
+_PACED = ("dropout", "subword_dropout", "substitution_share", "rdrop_weight")
 _PUBLISHED_MASK_RATE = 0.15  # BERT's, which most published models were trained with
 
 

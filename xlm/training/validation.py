@@ -30,8 +30,7 @@ from xlm.training.run_dir import SAMPLES, RunDirectory
 log = logging.getLogger(__name__)
 
 # Decoding is slow, so a --best-metric that needs it is computed on some of the rows.
-_DECODED_FOR_ONE = 1000  # if it names one language or direction
-_DECODED_FOR_MEAN = 200  # of all feeds together, if it is their mean
+_DECODED_FOR_ONE = 1000  # if it names one language or direction; else --decoded-rows in all
 _FEWEST_DECODED = 20  # of each feed
 _PROBED_ROWS = 2  # enough to learn the names of the scores
 _BASELINES = ("/chance", f"/{ACCURACY_FLOOR}")  # scores that no training changes
@@ -71,7 +70,7 @@ class Validation:
         if self._best_is_mean:
             paired = [feed for _, feed in feeds if len(feed.languages) > 1]
             decoded_feeds = len(paired) or len(feeds) or 1
-            self._decoded_rows = max(_FEWEST_DECODED, _DECODED_FOR_MEAN // decoded_feeds)
+            self._decoded_rows = max(_FEWEST_DECODED, self._options.decoded_rows // decoded_feeds)
 
         names = [name for name in self.scores(probe=True) if not name.endswith(_BASELINES)]
         if "valid/loss" not in names:
