@@ -60,7 +60,8 @@ def loss_of_logits(
     if rdrop:
         twins = logits.detach().roll(len(logits) // 2, 0).softmax(-1)
         pull = F.cross_entropy(logits, twins, reduction="sum")
-        total = total + rdrop * (pull - pull.detach())
+        gradient_only = pull - pull.detach()  # The value stays that of `output_loss`.
+        total = total + rdrop * gradient_only
     return Loss(total, len(targets), reported=plain, counts=counts)
 
 
@@ -177,7 +178,7 @@ class _ChunkedLoss(torch.autograd.Function):
         rounded = rounds_products(hidden, weight)
         if not rounded:
             hidden, weight, bias = _autocast(hidden, weight, bias)
-        mixed = mixed.to(hidden.dtype) if rdrop else hidden
+            mixed = mixed.to(hidden.dtype)
         chunks = _chunks(hidden, weight)
         # One buffer serves all chunks: repeated large allocations would fragment the heap.
         most_rows = math.ceil(len(hidden) / max(1, len(chunks)))

@@ -53,10 +53,11 @@ class Pacing:
         if not self._has_reported and progress.share_of_time(options) >= _REPORTED_AT:
             self._has_reported = True
             if scale < _REPORTED_BELOW:
+                scaled = [name for name in options.paced if name != "rdrop_weight"]
                 log.info(
                     "At this speed the run makes %.1f passes and not %g, so it uses %.0f%% of %s.",
                     passes,
                     expected,
                     100 * scale,
-                    listed(flag(name) for name in options.paced if name != "rdrop_weight"),
+                    listed(map(flag, scaled)),
                 )
